@@ -1,0 +1,1 @@
+"""The retryable work that workflows ask for."""

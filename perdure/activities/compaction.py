@@ -1,0 +1,147 @@
+"""Moves a conversation's window forward, folding what leaves it into the summary."""
+
+from dataclasses import dataclass
+
+from temporalio import activity
+
+from perdure.activities.inbox import setup_of
+from perdure.activities.sending import WASTED_REPLIES, Outgoing, record
+from perdure.activities.supervision import TryAgain
+from perdure.domain.conversations import Window
+from perdure.domain.ids import derived_id
+from perdure.domain.messages import Message, Role, Text, ToolCall
+from perdure.domain.models import Compaction, CompactionMode
+from perdure.domain.prompts import Snapshot
+from perdure.domain.protocol import Activity, CompactRequest
+from perdure.domain.steps import Recipe, StepKind, StepStatus
+from perdure.llm.draft import Draft
+from perdure.llm.faults import FaultKind, ProviderFault
+from perdure.llm.providers import Providers
+from perdure.logs import log
+from perdure.memory import context, snapshots, summaries, window
+from perdure.settings import Settings
+from perdure.store import conversations, messages, steps
+from perdure.store.database import Database
+from perdure.store.work import Work, working_on
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One model call's worth of a compaction. It counts only if the window is still `before`."""
+
+    outgoing: Outgoing
+    before: Window
+    after: Window
+    agent: Snapshot
+    settings: Compaction
+
+
+class Compactor:
+    def __init__(self, database: Database, providers: Providers, settings: Settings) -> None:
+        self._database = database
+        self._providers = providers
+        self._settings = settings
+
+    @activity.defn(name=Activity.COMPACT.value)
+    async def compact(self, request: CompactRequest) -> bool:
+        while True:
+            async with working_on(self._database, request.run_id) as held:
+                next_pass = await _next_pass(held, request.target or await _pinned_target(held))
+            if next_pass is None:
+                return True
+            await self._summarize(request.run_id, next_pass)
+
+    async def _summarize(self, run_id: str, current: _Pass) -> None:
+        step, draft = current.outgoing.step, Draft()
+        try:
+            await self._providers.complete(step.model, current.outgoing.body, draft)
+            summary = _summary_in(draft)
+        except ProviderFault as fault:
+            log.warning(
+                "a summarizer call failed", run=run_id, model=step.model, kind=fault.kind.name, status=fault.status
+            )
+            worth_retrying = fault.kind in (FaultKind.PASSING, FaultKind.USELESS_REPLY)
+            wasted = step.wasted_replies + 1 if worth_retrying else WASTED_REPLIES
+            async with working_on(self._database, run_id) as held:
+                await steps.change(held.conn, step.id, wasted_replies=wasted, error=str(fault))
+            if wasted < WASTED_REPLIES:
+                seconds = max(self._settings.retry_first_seconds * wasted, fault.retry_after or 0)
+                raise TryAgain(min(seconds, self._settings.retry_longest_seconds)) from None
+            return
+        async with working_on(self._database, run_id) as held:
+            if held.conversation.window == current.before:
+                await _move(held, current.after, _fitted(summary, current.agent, current.settings), step.id)
+                await steps.end(held.conn, step.id, StepStatus.SUCCESS, usage=draft.usage, error=None)
+
+
+def _settings_of(held: Work) -> Compaction:
+    return held.run.options.compaction or held.agent.compaction
+
+
+async def _pinned_target(held: Work) -> Window:
+    """A requested compaction evicts a share of the window, so a retry must not take the share again."""
+    if held.plan.compact_to is None:
+        compiled = await context.assemble(
+            held.conn, setup_of(held), held.conversation, cache_lifetime=None, rebuild=True
+        )
+        await held.change_run(plan=held.plan.but(compact_to=compiled.compacted(_settings_of(held), live_run_id=None)))
+    assert held.plan.compact_to
+    return held.plan.compact_to
+
+
+async def _next_pass(held: Work, target: Window) -> _Pass | None:
+    """Prepares a call to the summarizer, or finishes the compaction if none is needed or none works."""
+    conn, conversation, settings = held.conn, held.conversation, _settings_of(held)
+    before = conversation.window
+    if before == target or before.start > target.start:
+        return None
+    leaving = await messages.in_window(conn, conversation.id, Window(start=before.start), target.start - 1)
+    if settings.mode is CompactionMode.TRUNCATE or not leaving:
+        await _move(held, target, None)
+        return None
+    agent = await snapshots.build(conn, setup_of(held), conversation, basis="")
+    so_far = await messages.summary_of(conn, conversation)
+    summarizer = summaries.summarizer(agent, settings, snapshots.fit_summary(so_far, agent), conversation.id)
+    earlier = await steps.attempts(conn, held.run.id, StepKind.SUMMARY, before.start)
+    if summarizer is None or sum(step.wasted_replies for step in earlier) >= WASTED_REPLIES:
+        for step in earlier:
+            await steps.end(conn, step.id, StepStatus.FAILED)
+        readable = [message for message in leaving if message.position not in before.withheld]
+        summary = _fitted(summaries.without_a_model(so_far, readable), agent, settings)
+        await _move(held, target, summary if len(summary) > len(so_far) else None)
+        return None
+    batch = summaries.next_batch(summarizer, leaving)
+    recipe = Recipe(
+        renderer=window.RENDERER,
+        first_position=before.start,
+        last_position=batch[-1].position,
+        max_output_tokens=summaries.output_tokens(summarizer),
+    )
+    await conversations.add_snapshot(conn, conversation, summarizer)
+    outgoing = await record(held, StepKind.SUMMARY, before.start, earlier, summarizer, batch, recipe)
+    if len(batch) == len(leaving):
+        return _Pass(outgoing, before, target, agent, settings)
+    start = leaving[len(batch)].position
+    return _Pass(
+        outgoing, before, before.but(start=start, kept=tuple(p for p in target.kept if p < start)), agent, settings
+    )
+
+
+def _summary_in(draft: Draft) -> str:
+    parts = draft.parts()
+    if any(isinstance(part, ToolCall) for part in parts):
+        raise ProviderFault(FaultKind.USELESS_REPLY, "The summarizer answered with a tool call.")
+    return "\n".join(part.text for part in parts if isinstance(part, Text)).strip()
+
+
+def _fitted(summary: str, agent: Snapshot, settings: Compaction) -> str:
+    return snapshots.fit_summary(summary[: settings.summary_chars], agent)
+
+
+async def _move(held: Work, to: Window, summary: str | None, step_id: str | None = None) -> None:
+    if not summary:
+        await conversations.change(held.conn, held.conversation, window=to)
+        return
+    message_id = derived_id("message", held.run.id, "summary", to.start)
+    message = Message(id=message_id, role=Role.SUMMARY, parts=[Text(text=summary)], step_id=step_id)
+    await held.append([message], window=to, summary_id=message_id)

@@ -1,0 +1,101 @@
+"""The short database work that starts and ends a run."""
+
+from contextlib import suppress
+
+from temporalio import activity
+
+from perdure.domain.errors import NotFound, RunOver
+from perdure.domain.protocol import Activity, Claim, ClaimedRun, Ending, Pace, Thread
+from perdure.domain.runs import Failure, RunPlan, RunStatus
+from perdure.domain.stops import StopReason
+from perdure.logs import log_defect
+from perdure.memory.snapshots import Setup
+from perdure.memory.window import measured
+from perdure.settings import Settings
+from perdure.store import conversations, steps, tools, work
+from perdure.store.database import Database, is_passing
+from perdure.store.work import Work, working_on
+
+_FAILURES = {
+    StopReason.ERROR: Failure(type="internal_error", message="Perdure failed. The worker's log says where."),
+    StopReason.INVALID_LLM_RESPONSE: Failure(
+        type="llm_error", message="The model's replies did not fit the agent's response_format."
+    ),
+}
+
+
+def setup_of(held: Work) -> Setup:
+    return Setup(held.agent, held.plan.tools, held.run.options)
+
+
+class Inbox:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._database = database
+        self._pace = Pace(
+            heartbeat_seconds=settings.heartbeat_seconds,
+            idle_seconds=settings.idle_seconds,
+            history_events=settings.history_events,
+        )
+
+    @activity.defn(name=Activity.CLAIM.value)
+    async def claim(self, thread: Thread) -> Claim:
+        while True:
+            try:
+                async with self._database.connection() as conn:
+                    run_id = await work.next_run_id(conn, thread.conversation_id)
+            except NotFound:
+                return Claim(pace=self._pace, agent_deleted=True)
+            if run_id is None:
+                return Claim(pace=self._pace)
+            try:
+                async with working_on(self._database, run_id) as held:
+                    return Claim(pace=self._pace, run=await _start_or_resume(held))
+            except RunOver:
+                continue
+            except Exception as error:
+                if is_passing(error):
+                    raise
+                # A run that cannot start must not block the ones behind it.
+                log_defect("a run could not start", error, run=run_id)
+                await self.finish(Ending(run_id=run_id, reason=StopReason.ERROR))
+
+    @activity.defn(name=Activity.IS_LIVE.value)
+    async def is_live(self, run_id: str) -> bool:
+        async with self._database.connection() as conn:
+            return await work.is_unfinished(conn, run_id)
+
+    @activity.defn(name=Activity.RESET.value)
+    async def reset(self, run_id: str) -> bool:
+        async with working_on(self._database, run_id) as held:
+            await conversations.clear_window(held.conn, held.conversation)
+        return True
+
+    @activity.defn(name=Activity.FINISH.value)
+    async def finish(self, ending: Ending) -> bool:
+        """Returns whether this ending is the one that counts."""
+        with suppress(RunOver):
+            async with working_on(self._database, ending.run_id) as held:
+                await held.finish(ending.reason, _FAILURES.get(ending.reason))
+            return True
+        return False
+
+
+async def _start_or_resume(held: Work) -> ClaimedRun:
+    run, agent = held.run, held.agent
+    if run.status is RunStatus.CREATED:
+        if waiting := await held.input():
+            await held.append([measured(message) for message in waiting])
+        parallel = (run.options.model or agent.model).settings.parallel_tool_calls is not False
+        await held.start(
+            RunPlan(rules=agent.rules, tools=await tools.pins(held.conn, agent.id), parallel_calls=parallel)
+        )
+    return ClaimedRun(
+        id=run.id,
+        kind=run.kind,
+        max_steps=run.options.max_steps,
+        heartbeats=agent.type.heartbeats,
+        parallel_calls=held.plan.parallel_calls,
+        rules=held.plan.rules,
+        tools={tool.name: tool.kind for tool in held.plan.tools},
+        replies=await steps.replies(held.conn, run.id) if run.status is RunStatus.RUNNING else [],
+    )

@@ -1,0 +1,184 @@
+"""One step's model call: compile the context, ask the provider, store the reply."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from temporalio import activity
+
+from perdure.activities import recovery
+from perdure.activities.inbox import setup_of
+from perdure.activities.previews import previewing
+from perdure.activities.sending import Outgoing, record
+from perdure.activities.supervision import TryAgain
+from perdure.domain.base import now
+from perdure.domain.errors import RunOver
+from perdure.domain.ids import new_id
+from perdure.domain.messages import Message, Preview, Reasoning, Role
+from perdure.domain.models import ResponseFormat
+from perdure.domain.protocol import Activity, StepRequest, StepResult
+from perdure.domain.rules import Call, Flaw, Reply
+from perdure.domain.runs import Failure
+from perdure.domain.steps import Recipe, Step, StepKind, StepStatus
+from perdure.domain.stops import StopReason
+from perdure.domain.tools import REQUEST_HEARTBEAT
+from perdure.llm import tokens
+from perdure.llm.draft import Draft
+from perdure.llm.faults import ProviderFault
+from perdure.llm.providers import Providers
+from perdure.memory import context, window, wording
+from perdure.memory.context import Context, TooLarge
+from perdure.memory.formats import format_violation
+from perdure.settings import Settings
+from perdure.store import steps
+from perdure.store.database import Database
+from perdure.store.work import Work, working_on
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    outgoing: Outgoing
+    context: Context
+    monologue: bool
+    previewed: bool
+
+
+class ModelCalls:
+    def __init__(self, database: Database, providers: Providers, settings: Settings) -> None:
+        self._database = database
+        self._providers = providers
+        self._settings = settings
+
+    @activity.defn(name=Activity.CALL_MODEL.value)
+    async def call_model(self, request: StepRequest) -> StepResult:
+        async with working_on(self._database, request.run_id) as held:
+            attempt = await self._prepare(held, request)
+        if not isinstance(attempt, _Attempt):
+            return _returned(attempt)
+        try:
+            draft, message = await self._ask(attempt)
+        except ProviderFault as fault:
+            async with working_on(self._database, request.run_id) as held:
+                result = await _overtaken(held, attempt) or await recovery.after_fault(
+                    held, fault, attempt.outgoing.step, attempt.context, request, self._settings
+                )
+        else:
+            async with working_on(self._database, request.run_id) as held:
+                result = await _overtaken(held, attempt) or await _store(held, attempt, draft, message)
+        return _returned(result)
+
+    async def _prepare(self, held: Work, request: StepRequest) -> _Attempt | recovery.Next:
+        earlier = await steps.attempts(held.conn, held.run.id, StepKind.REPLY, request.step)
+        if answered := await _stored_reply(held, earlier):
+            return answered
+        setup = setup_of(held)
+        cache_lifetime = timedelta(seconds=self._settings.prompt_cache_seconds) if request.step == 0 else None
+        compiled = await context.assemble(held.conn, setup, held.conversation, cache_lifetime=cache_lifetime)
+        reminder = wording.CALL_A_TOOL.format(tools=", ".join(request.allowed)) if request.remind_to_call else None
+        compiled = await context.with_notices(held, compiled, reminder)
+        try:
+            compiled.check_room()
+            if compiled.is_full(just_compacted=request.compactions > 0):
+                # Compaction ends in a rebuild, so it must plan with the blocks as they are now.
+                compiled = await context.assemble(
+                    held.conn, setup, held.conversation, cache_lifetime=None, rebuild=True
+                )
+                compiled.check_room()
+                target = compiled.compacted(held.agent.compaction, held.run.id)
+                if target != compiled.snapshot.window and request.compactions < recovery.COMPACTIONS:
+                    return StepResult(compact_to=target)
+        except TooLarge as error:
+            await held.finish(StopReason.CONTEXT_OVERFLOW, Failure(type="context_window_exceeded", message=str(error)))
+            return RunOver()
+        compiled = await context.adopt(held.conn, held.conversation, compiled)
+        recipe = Recipe(
+            renderer=window.RENDERER,
+            first_position=compiled.snapshot.window.start,
+            last_position=held.conversation.next_position - 1,
+            allowed_tools=request.allowed,
+            must_call=request.must_call,
+            max_output_tokens=compiled.output_tokens,
+        )
+        outgoing = await record(
+            held, StepKind.REPLY, request.step, earlier, compiled.snapshot, compiled.messages, recipe
+        )
+        # A reply that may yet be rejected for its format must not reach the caller early.
+        previewed = held.run.options.stream_tokens and held.agent.response_format is None
+        return _Attempt(outgoing, compiled, monologue=request.must_call, previewed=previewed)
+
+    async def _ask(self, attempt: _Attempt) -> tuple[Draft, Message]:
+        step, body, message_id = attempt.outgoing.step, attempt.outgoing.body, new_id("message")
+        draft = Draft({call.id for message in attempt.context.messages for call in message.calls})
+        if attempt.previewed:
+            preview = Preview(message_id=message_id, step_id=step.id, monologue=attempt.monologue, deltas=[])
+            async with previewing(self._database, step.run_id, preview) as draft.on_delta:
+                await self._providers.complete(step.model, body, draft)
+        else:
+            await self._providers.complete(step.model, body, draft)
+        parts = draft.parts()
+        replayed = [part for part in parts if isinstance(part, Reasoning) and part.opaque]
+        reasoning = (
+            max(draft.usage.reasoning_tokens, sum(tokens.count(part.text) for part in replayed)) if replayed else 0
+        )
+        message = Message(
+            id=message_id,
+            role=Role.ASSISTANT,
+            parts=parts,
+            step_id=step.id,
+            monologue=attempt.monologue,
+            reasoning_tokens=reasoning,
+        )
+        return draft, window.measured(message)
+
+
+def _returned(result: recovery.Next) -> StepResult:
+    """Raises only here, after the transaction that recorded the reason has committed."""
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+async def _stored_reply(held: Work, attempts: list[Step]) -> StepResult | None:
+    answered = next((step for step in attempts if step.status is StepStatus.SUCCESS), None)
+    return StepResult(reply=await steps.reply(held.conn, answered)) if answered else None
+
+
+async def _overtaken(held: Work, attempt: _Attempt) -> recovery.Next | None:
+    """Another attempt may have answered this step, or moved the conversation on, while this one waited."""
+    step, conversation = attempt.outgoing.step, held.conversation
+    if conversation.next_position == step.recipe.last_position + 1 and conversation.snapshot_id == step.snapshot_id:
+        return None
+    return await _stored_reply(held, await steps.attempts(held.conn, held.run.id, step.kind, step.number)) or TryAgain(
+        0.1
+    )
+
+
+async def _store(held: Work, attempt: _Attempt, draft: Draft, message: Message) -> StepResult:
+    step, pinned = attempt.outgoing.step, {tool.name for tool in held.plan.tools}
+    violation = _violation(message, held.agent.response_format)
+    calls = [
+        Call(tool=call.name if call.name in pinned else None, heartbeat=_is_true(call.parsed().get(REQUEST_HEARTBEAT)))
+        for call in message.calls
+    ]
+    reply = Reply(calls=calls, flaw=Flaw.WRONG_FORMAT if violation else Flaw.CUT_OFF if draft.cut_off else None)
+    new = [message.but(rejected=bool(violation))]
+    if violation and not calls:
+        new.append(window.notice(wording.WRONG_FORMAT.format(violation=violation)))
+    # Never below 1: some servers leave cached or truncated tokens out of their count.
+    ratio = max(draft.usage.prompt_tokens / attempt.context.tokens, 1.0)
+    await held.append(new, token_ratio=ratio, last_reply_at=now())
+    await steps.end(held.conn, step.id, StepStatus.SUCCESS, usage=step.usage + draft.usage, flaw=reply.flaw, error=None)
+    await steps.add_calls(held.conn, step.id, calls)
+    if held.run.waiting:
+        await held.change_run(waiting=None)
+    return StepResult(reply=reply)
+
+
+def _violation(message: Message, wanted: ResponseFormat | None) -> str | None:
+    if wanted is None:
+        return None
+    answers = [call.speech() for call in message.calls] if message.calls or message.monologue else [message.text]
+    return next(filter(None, (format_violation(answer, wanted) for answer in answers if answer is not None)), None)
+
+
+def _is_true(value: object) -> bool:
+    return str(value).lower() == "true"

@@ -1,0 +1,55 @@
+"""Sends token deltas to whichever API process is streaming the run. Best effort."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+from sqlalchemy import exc
+
+from perdure.domain.messages import Delta, Preview
+from perdure.store import events
+from perdure.store.database import Database
+
+FLUSH_SECONDS = 0.03
+_DELTA_CHARS = 1_000  # Even as six-byte escapes, these fit one notification.
+_ENVELOPE_BYTES = 300
+
+
+@asynccontextmanager
+async def previewing(database: Database, run_id: str, empty: Preview) -> AsyncIterator[Callable[[Delta], None]]:
+    pending: list[Delta] = []
+    finished = asyncio.Event()
+
+    async def publish() -> None:
+        while pending or not finished.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(finished.wait(), FLUSH_SECONDS)
+            batches = _batches(pending)
+            pending.clear()
+            with suppress(exc.SQLAlchemyError):
+                for batch in batches:
+                    async with database.connection() as conn:
+                        await events.announce(conn, run_id, empty.but(deltas=batch))
+
+    publisher = asyncio.create_task(publish())
+    try:
+        yield pending.append
+        finished.set()
+        await publisher
+    finally:
+        publisher.cancel()
+
+
+def _batches(deltas: list[Delta]) -> list[list[Delta]]:
+    batches: list[list[Delta]] = []
+    room = 0
+    for delta in deltas:
+        for at in range(0, len(delta.text), _DELTA_CHARS):
+            piece = delta.but(offset=delta.offset + at, text=delta.text[at : at + _DELTA_CHARS])
+            size = len(piece.model_dump_json().encode()) + 1
+            if size > room:
+                batches.append([])
+                room = events.MAX_PREVIEW_BYTES - _ENVELOPE_BYTES
+            batches[-1].append(piece)
+            room -= size
+    return batches

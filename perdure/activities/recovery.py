@@ -1,0 +1,105 @@
+"""What a run does about each kind of provider fault."""
+
+import random
+from datetime import timedelta
+
+from perdure.activities.sending import WASTED_REPLIES
+from perdure.activities.supervision import TryAgain
+from perdure.domain.base import now
+from perdure.domain.errors import RunOver
+from perdure.domain.messages import Image
+from perdure.domain.protocol import StepRequest, StepResult
+from perdure.domain.runs import Failure, Waiting
+from perdure.domain.steps import Step, StepStatus
+from perdure.domain.stops import StopReason
+from perdure.llm.faults import FaultKind, ProviderFault
+from perdure.logs import log
+from perdure.memory.context import Context
+from perdure.settings import Settings
+from perdure.store import conversations, steps
+from perdure.store.work import Work
+
+COMPACTIONS = 5  # For one step.
+
+# Exceptions are returned, not raised, because the transaction that explains them must commit.
+Next = StepResult | TryAgain | RunOver
+
+
+async def after_fault(
+    held: Work, fault: ProviderFault, step: Step, context: Context, request: StepRequest, settings: Settings
+) -> Next:
+    log.warning("a model call failed", run=held.run.id, model=step.model, kind=fault.kind.name, status=fault.status)
+    match fault.kind:
+        case FaultKind.PASSING:
+            return await _wait(held, fault, settings)
+        case FaultKind.OVERFLOW:
+            return await _shrink(held, fault, step, context, request)
+        case FaultKind.USELESS_REPLY if step.wasted_replies + 1 < WASTED_REPLIES:
+            await steps.change(held.conn, step.id, wasted_replies=step.wasted_replies + 1, error=str(fault))
+            return TryAgain(min(settings.retry_first_seconds, 1))
+        case FaultKind.USELESS_REPLY:
+            return await _fail(
+                held, StopReason.INVALID_LLM_RESPONSE, "llm_error", f"{fault} ({WASTED_REPLIES} attempts)"
+            )
+        case FaultKind.OUT_OF_TOKENS:
+            return await _fail(held, StopReason.MAX_TOKENS_EXCEEDED, "llm_error", str(fault))
+        case FaultKind.QUOTA:
+            return await _fail(held, StopReason.INSUFFICIENT_CREDITS, "llm_insufficient_credits", str(fault))
+        case FaultKind.REJECTED:
+            return await _withhold(held, fault, step, context)
+        case FaultKind.MISCONFIGURED:
+            kind = "llm_authentication" if fault.status in (401, 403) else "llm_bad_request"
+            return await _fail(held, StopReason.LLM_API_ERROR, kind, str(fault))
+
+
+async def _fail(held: Work, reason: StopReason, kind: str, message: str) -> RunOver:
+    await held.finish(reason, Failure(type=kind, message=message))
+    return RunOver()
+
+
+async def _wait(held: Work, fault: ProviderFault, settings: Settings) -> Next:
+    faults, since = (held.run.waiting.faults + 1, held.run.waiting.since) if held.run.waiting else (1, now())
+    patience = settings.retry_for_seconds - (now() - since).total_seconds()
+    if patience <= max(fault.retry_after or 0, 0):
+        kind = "llm_rate_limit" if fault.status == 429 else "llm_error"
+        return await _fail(held, StopReason.LLM_API_ERROR, kind, f"{fault} Gave up after {faults} attempts.")
+    backoff = min(settings.retry_first_seconds * 2 ** min(faults - 1, 30), settings.retry_longest_seconds)
+    # Jitter, so that runs which failed together do not come back together.
+    seconds = max(min(backoff * random.uniform(0.8, 1), patience), fault.retry_after or 0)
+    retry_at = now() + timedelta(seconds=seconds)
+    await held.change_run(waiting=Waiting(faults=faults, since=since, retry_at=retry_at, message=str(fault)))
+    return TryAgain(seconds)
+
+
+async def _shrink(held: Work, fault: ProviderFault, step: Step, context: Context, request: StepRequest) -> Next:
+    target = context.compacted(held.agent.compaction, held.run.id, halve=True)
+    if target == context.snapshot.window or request.compactions >= COMPACTIONS:
+        advice = "Evicting and clipping did not help. Set context_window_limit to the model's real window."
+        return await _fail(held, StopReason.LLM_API_ERROR, "context_window_exceeded", f"{fault} {advice}")
+    await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
+    return StepResult(compact_to=target)
+
+
+async def _withhold(held: Work, fault: ProviderFault, step: Step, context: Context) -> Next:
+    """Whatever the provider objects to must not be in every later prompt too."""
+    window, shown = held.conversation.window, context.messages
+    earlier = [m for m in shown if m.run_id != held.run.id and m.position >= window.images_from]
+    if any(
+        isinstance(part, Image)
+        for message in earlier
+        if message.position not in window.withheld
+        for part in message.parts
+    ):
+        # A link may have expired, or the agent may have moved to a model that takes no images.
+        await conversations.change(
+            held.conn, held.conversation, window=window.but(images_from=earlier[-1].position + 1)
+        )
+        await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
+        return TryAgain(0.01)
+    last_reply = max((m.position for m in shown if m.step_id and m.call_index is None), default=0)
+    never_accepted = [
+        m.position for m in shown if m.run_id and (m.position > last_reply or (m.position == last_reply and m.calls))
+    ]
+    withheld = tuple(sorted({*window.withheld, *never_accepted}))
+    await conversations.change(held.conn, held.conversation, window=window.but(withheld=withheld))
+    return await _fail(held, StopReason.LLM_API_ERROR, "llm_bad_request", str(fault))

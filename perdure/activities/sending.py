@@ -1,0 +1,47 @@
+"""A prompt on its way to a provider: recorded first, so that it can always be shown again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from perdure.domain.base import Json
+from perdure.domain.ids import derived_id, digest
+from perdure.domain.messages import Message
+from perdure.domain.prompts import Snapshot
+from perdure.domain.steps import Recipe, Step, StepKind
+from perdure.memory.requests import request_body
+from perdure.store import steps
+from perdure.store.work import Work
+
+WASTED_REPLIES = 3  # How often one prompt is sent while its answers are of no use.
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    step: Step
+    body: Json
+
+
+async def record(
+    held: Work,
+    kind: StepKind,
+    number: int,
+    earlier: Sequence[Step],
+    snapshot: Snapshot,
+    shown: Sequence[Message],
+    recipe: Recipe,
+) -> Outgoing:
+    body = request_body(kind, snapshot, shown, recipe, held.conversation.id)
+    step = Step(
+        id=derived_id("step", held.run.id, kind, number, len(earlier)),
+        tenant_id=held.run.tenant_id,
+        agent_id=held.agent.id,
+        run_id=held.run.id,
+        kind=kind,
+        number=number,
+        model=snapshot.model.handle,
+        context_window=snapshot.context_window,
+        snapshot_id=snapshot.id,
+        recipe=recipe,
+        request_hash=digest(body),
+    )
+    return Outgoing(await steps.begin(held.conn, step, earlier), body)

@@ -1,0 +1,67 @@
+"""Background work that needs no workflow, and must not: it is what brings workflows back."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+
+from temporalio.service import RPCError
+
+from perdure.logs import log, log_defect
+from perdure.memory.indexer import Indexer
+from perdure.settings import Settings
+from perdure.starter.workflows import AgentWorkflows
+from perdure.store import conversations, paging, runs
+from perdure.store.database import Database, is_passing
+
+_RESTORE_BATCH = 100
+
+
+class Sweeps:
+    def __init__(self, database: Database, workflows: AgentWorkflows, indexer: Indexer, settings: Settings) -> None:
+        self._database = database
+        self._workflows = workflows
+        self._indexer = indexer
+        self._settings = settings
+
+    async def run(self) -> None:
+        settings = self._settings
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._every(settings.wake_sweep_seconds, self.wake_overdue))
+            group.create_task(self._every(settings.restore_sweep_seconds, self.restore_workflows))
+            group.create_task(self._every(settings.index_seconds, self.embed))
+
+    async def wake_overdue(self) -> None:
+        """Covers a crash between a run's commit and its wake."""
+        async with self._database.connection() as conn:
+            threads = await runs.overdue_threads(conn, timedelta(seconds=self._settings.wake_sweep_seconds))
+        for thread in threads:
+            await self._workflows.wake(thread)
+
+    async def restore_workflows(self) -> None:
+        """Covers the loss of Temporal's database, for agents that have nothing to do."""
+        after = ""
+        while True:
+            async with self._database.connection() as conn:
+                threads = await conversations.threads(conn, after, _RESTORE_BATCH)
+                if not threads:
+                    return await paging.forget_old_tombstones(conn)
+            for thread in await self._workflows.missing(threads):
+                await self._workflows.wake(thread)
+            after = threads[-1].conversation_id
+
+    async def embed(self) -> None:
+        while await self._indexer.work_off():
+            pass
+
+    async def _every(self, seconds: float, sweep: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            pause = min(seconds, self._settings.wake_sweep_seconds)
+            try:
+                await sweep()
+                pause = seconds
+            except Exception as error:  # noqa: BLE001
+                if isinstance(error, RPCError) or is_passing(error):
+                    log.warning("a sweep must wait", sweep=sweep.__name__, error=type(error).__name__)
+                else:
+                    log_defect("a sweep failed", error, sweep=sweep.__name__)
+            await asyncio.sleep(pause)

@@ -1,0 +1,119 @@
+"""Turns requests to create or change an agent into stored records."""
+
+from perdure.api.services import Scope
+from perdure.api.wire.agents import AgentCreate, AgentUpdate
+from perdure.api.wire.models import carried_settings, resolve_model
+from perdure.domain.agents import Agent
+from perdure.domain.base import Json, now
+from perdure.domain.conversations import Conversation
+from perdure.domain.errors import Invalid
+from perdure.domain.ids import new_id
+from perdure.domain.messages import Message, Role
+from perdure.domain.models import Compaction, Model
+from perdure.domain.passages import Archive
+from perdure.domain.protocol import Thread
+from perdure.domain.rules import Rule
+from perdure.domain.tools import SEND_MESSAGE
+from perdure.llm.wire import given
+from perdure.memory import archival, blocks, window, wording
+from perdure.store import agents, conversations, tools
+from perdure.store.database import Connection
+from perdure.tools.registry import BASE_TOOLS, BUILTINS
+
+
+async def create_agent(scope: Scope, body: AgentCreate) -> Agent:
+    runtime, agent_id = scope.services.runtime, new_id("agent")
+    archive = Archive(id=new_id("archive"), embedding_model=body.embedding_handle() or runtime.settings.embedding)
+    defaults = {"name": f"agent_{agent_id[-8:]}", "instructions": wording.DEFAULT_INSTRUCTIONS}
+    fields = {**defaults, **await _changes(scope, body, None)}
+    agent = Agent(id=agent_id, tenant_id=scope.tenant_id, type=body.agent_type, archive_id=archive.id, **fields)
+    runtime.embedder.check_handle(archive.embedding_model)
+    opening = [Message(role=Role.INSTRUCTIONS, parts=[])]
+    opening += [window.measured(message.message()) for message in body.initial_message_sequence]
+    base_tools = BASE_TOOLS[agent.type] if body.include_base_tools else []
+    async with scope.database.transaction() as conn:
+        attached = await tools.resolve(conn, agent.tenant_id, [*base_tools, *body.tools, *(body.tool_ids or [])])
+        if agent.type.heartbeats and body.include_base_tool_rules:
+            ruled = {rule.tool_name for rule in agent.rules}
+            base_rules = [
+                _base_rule(tool.name) for tool in attached if tool.name in BUILTINS and tool.name not in ruled
+            ]
+            agent = agent.but(rules=[*agent.rules, *base_rules])
+        await archival.create_archive(conn, agent.tenant_id, archive)
+        await agents.create(conn, agent)
+        await tools.attach(conn, agent.id, attached)
+        for block in (wanted.block() for wanted in body.memory_blocks):
+            await blocks.create(conn, agent.tenant_id, block, created_with=agent.id)
+            await blocks.attach(conn, agent.id, block)
+        await _attach_blocks(conn, agent, body.block_ids or [])
+        conversation = Conversation(id=agent.id, agent_id=agent.id)
+        await conversations.create(conn, conversation)
+        await conversations.append(conn, conversation, opening)
+    scope.services.waker.wake(Thread.main(agent.id))
+    return agent
+
+
+async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
+    changes = await _changes(scope, body, await scope.agent(agent_id))  # May ask a provider, so it holds no lock.
+    async with scope.database.transaction() as conn:
+        agent = (await agents.get(conn, scope.tenant_id, agent_id, lock=True)).but(**changes, updated_at=now())
+        await agents.save(conn, agent)
+        if handle := body.embedding_handle():
+            scope.services.runtime.embedder.check_handle(handle)
+            await archival.switch_model(conn, agent.id, agent.archive_id, handle)
+        if body.tool_ids is not None:
+            await tools.detach(conn, agent.id)
+            await tools.attach(conn, agent.id, await tools.resolve(conn, agent.tenant_id, body.tool_ids))
+        if body.block_ids is not None:
+            for stamp in await blocks.stamps(conn, agent.id):
+                if stamp.id not in body.block_ids:
+                    await blocks.detach(conn, agent.id, stamp.id)
+            await _attach_blocks(conn, agent, body.block_ids)
+    return agent
+
+
+def _base_rule(tool: str) -> Rule:
+    return Rule(type="exit_loop" if tool == SEND_MESSAGE else "continue_loop", tool_name=tool)
+
+
+async def _attach_blocks(conn: Connection, agent: Agent, block_ids: list[str]) -> None:
+    for block_id in block_ids:
+        await blocks.attach(conn, agent.id, await blocks.get(conn, agent.tenant_id, block_id))
+
+
+async def _changes(scope: Scope, body: AgentUpdate, current: Agent | None) -> Json:
+    """The Agent fields that a request sets."""
+    changes = body.given("name", "description", "timezone", "tags", "metadata") | given(
+        instructions=body.system,
+        autoclear=body.message_buffer_autoclear,
+        context_window_limit=body.context_window_limit or (body.llm_config and body.llm_config.context_window),
+        rules=None if body.tool_rules is None else [rule.rule() for rule in body.tool_rules],
+    )
+    for holder in (body.llm_config, body.model_settings, body):
+        if holder and holder.response_format:
+            changes["response_format"] = holder.response_format.response_format()
+    model = await _model(scope, body, current.model if current else None)
+    if current is None or model is not current.model:
+        changes["model"] = model
+    if body.compaction_settings:
+        compaction = current.compaction if current else Compaction()
+        changes["compaction"] = await body.compaction_settings.applied_to(compaction, model, scope.services.catalog)
+    return changes
+
+
+async def _model(scope: Scope, body: AgentUpdate, current: Model | None) -> Model:
+    named = body.model or (body.llm_config.full_handle() if body.llm_config else None)
+    single_settings = given(
+        max_output_tokens=body.max_tokens,
+        parallel_tool_calls=body.parallel_tool_calls,
+        reasoning=body.enable_reasoner if body.reasoning is None else body.reasoning,
+        reasoning_budget=body.max_reasoning_tokens,
+    )
+    whole_settings = body.model_settings or body.llm_config
+    if current and not (named or single_settings or whole_settings):
+        return current
+    handle = named or (current.handle if current else scope.services.runtime.settings.model)
+    if not handle:
+        raise Invalid("An agent needs a `model`, such as openai/gpt-6.1-terra. GET /v1/models/ lists some.")
+    settings = whole_settings.settings() if whole_settings else carried_settings(current, handle) if current else {}
+    return await resolve_model(scope.services.catalog, handle, settings | single_settings)

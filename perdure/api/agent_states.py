@@ -1,0 +1,60 @@
+"""Gathers what Letta's clients expect to find on an agent."""
+
+from collections.abc import Sequence
+
+from perdure.api.services import Scope
+from perdure.api.wire.agents import AgentState, Memory
+from perdure.api.wire.blocks import BlockResponse
+from perdure.api.wire.models import EmbeddingConfig, LlmConfig, show_compaction, show_format, show_settings
+from perdure.api.wire.runs import nanoseconds
+from perdure.api.wire.tools import ToolResponse
+from perdure.domain.agents import Agent
+from perdure.memory import archival, blocks
+from perdure.store import conversations, messages, runs, tools
+from perdure.store.database import Connection
+
+
+async def state_of(scope: Scope, agent: Agent) -> AgentState:
+    async with scope.database.connection() as conn:
+        in_view = await messages.ids_in_view(conn, await conversations.get(conn, agent.id))
+        (state,) = await states_of(conn, [agent])
+    return state.model_copy(update={"message_ids": in_view})
+
+
+async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentState]:
+    ids = [agent.id for agent in agents]
+    blocks_of, tools_of = await blocks.of_agents(conn, ids), await tools.of_agents(conn, ids)
+    last_runs = await runs.last_finished(conn, ids)
+    archives = await archival.archives_by_id(conn, [agent.archive_id for agent in agents])
+    states = []
+    for agent in agents:
+        if not (archive := archives.get(agent.archive_id)):
+            continue  # Deleted since it was read.
+        attached, last = [BlockResponse.of(block) for block in blocks_of[agent.id]], last_runs.get(agent.id)
+        duration = nanoseconds(last.started_at, last.completed_at) if last else None
+        states.append(
+            AgentState(
+                **agent.model_dump(
+                    include={"id", "name", "description", "timezone", "tags", "metadata", "created_at", "updated_at"}
+                ),
+                agent_type=agent.type,
+                system=agent.instructions,
+                model=agent.model.handle,
+                model_settings=show_settings(agent.model, agent.response_format),
+                llm_config=LlmConfig.of(agent.model, agent.context_window),
+                embedding=archive.embedding_model,
+                embedding_config=EmbeddingConfig.of_archive(archive),
+                compaction_settings=show_compaction(agent.compaction),
+                response_format=show_format(agent.response_format),
+                message_buffer_autoclear=agent.autoclear,
+                message_ids=None,
+                blocks=attached,
+                memory=Memory(blocks=attached),
+                tools=[ToolResponse.of(tool) for tool in tools_of[agent.id]],
+                tool_rules=agent.rules,
+                last_run_completion=last.completed_at if last else None,
+                last_run_duration_ms=duration and duration // 1_000_000,
+                last_stop_reason=last.stop_reason if last else None,
+            )
+        )
+    return states

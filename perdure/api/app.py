@@ -1,0 +1,63 @@
+import asyncio
+import socket
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from importlib.metadata import version
+
+import uvicorn
+from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
+
+from perdure.api import errors
+from perdure.api.routes import agents, blocks, context, messages, passages, runs, server, steps, tools
+from perdure.api.services import Services
+from perdure.runtime import Runtime
+
+
+def create_app(services: Services) -> FastAPI:
+    app = FastAPIOffline(
+        title="Perdure",
+        version=version("perdure"),
+        summary="Durable, stateful agents, with Letta's REST API.",
+        redoc_url=None,
+        max_body_size=services.runtime.settings.max_body_bytes,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+    app.state.services = services
+    errors.install(app)
+    for resource in (messages, agents, blocks, passages, context, runs, steps, tools, server):
+        app.include_router(resource.routes)
+    return app
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The process that hosts the API decides when it stops.
+
+
+@asynccontextmanager
+async def running_api(runtime: Runtime, listener: socket.socket) -> AsyncIterator[None]:
+    services, drain = Services(runtime), runtime.settings.drain_seconds
+    config = uvicorn.Config(
+        create_app(services),
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=75,  # Longer than clients keep theirs, so that they never reuse one as it closes.
+        timeout_graceful_shutdown=int(drain) + 3,
+    )
+    server = _Server(config)
+    listening = asyncio.create_task(services.events.listen())
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        services.closes_at = time.monotonic() + drain
+        server.should_exit = True
+        await serving
+        await services.waker.flush()
+        listening.cancel()
+        await asyncio.wait([listening])

@@ -1,0 +1,72 @@
+"""Error bodies as Letta's clients expect them."""
+
+from collections.abc import Mapping
+from uuid import uuid4
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from sqlalchemy.exc import SQLAlchemyError
+from starlette.exceptions import HTTPException
+
+from perdure.domain.errors import Conflict, NotFound, Refusal, describe_violations
+from perdure.domain.runs import Failure
+from perdure.logs import log_defect
+from perdure.store.database import is_passing
+
+_FAILURE_STATUS = {
+    "llm_bad_request": 400,
+    "llm_authentication": 400,  # Not 401: it is the server's key that is wrong, not the caller's.
+    "context_window_exceeded": 400,
+    "llm_insufficient_credits": 402,
+    "llm_rate_limit": 429,
+}
+
+
+class RunFailed(Exception):
+    def __init__(self, run_id: str, failure: Failure) -> None:
+        self.run_id = run_id
+        self.failure = failure
+
+
+def answer(status: int, body: Mapping[str, object]) -> JSONResponse:
+    # `letta-client` re-sends after 409, 429 and 5xx unless it is told not to.
+    return JSONResponse(body, status, headers={"x-should-retry": "true" if status == 503 else "false"})
+
+
+def install(app: FastAPI) -> None:
+    for kind in (Refusal, RunFailed, RequestValidationError, HTTPException, SQLAlchemyError, Exception):
+        app.add_exception_handler(kind, _handle)
+
+
+async def _handle(request: Request, error: Exception) -> JSONResponse:
+    match error:
+        case Refusal():
+            status = 404 if isinstance(error, NotFound) else 409 if isinstance(error, Conflict) else 400
+            return answer(status, {"detail": str(error)})
+        case RunFailed(failure=failure):
+            described = {
+                "type": failure.type,
+                "message": failure.message,
+                "detail": failure.message,
+                "run_id": error.run_id,
+            }
+            return answer(_FAILURE_STATUS.get(failure.type, 500), {"error": described})
+        case RequestValidationError():
+            return _invalid(describe_violations(error.errors()))
+        case HTTPException(status_code=422):
+            return _invalid(error.detail)
+        case HTTPException(status_code=404 | 405):
+            return answer(error.status_code, {"detail": f"Perdure does not serve {request.method} {request.url.path}."})
+        case HTTPException(status_code=413):
+            return answer(413, {"detail": f"The request body is over the limit of {request.app.max_body_size} bytes."})
+        case HTTPException():
+            return answer(error.status_code, {"detail": error.detail})
+    if is_passing(error):
+        return answer(503, {"detail": "The database is not available. Try again."})
+    log_defect("a request failed", error, method=request.method, path=request.url.path)
+    return answer(500, {"detail": "Perdure failed. The server's log says where."})
+
+
+def _invalid(detail: str) -> JSONResponse:
+    return answer(422, {"trace_id": uuid4().hex, "detail": detail})

@@ -1,0 +1,52 @@
+"""Who may come in, and the cleaning of what they bring."""
+
+from collections.abc import Callable, Coroutine
+from hmac import compare_digest
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.routing import APIRoute
+
+from perdure.domain.text import parse_json
+from perdure.settings import is_loopback
+
+OPEN_PATHS = ("/v1/health/",)
+
+
+def router(tag: str) -> APIRouter:
+    return APIRouter(prefix="/v1", tags=[tag], route_class=_GatedRoute)
+
+
+class _CleanRequest(Request):
+    async def json(self) -> Any:
+        try:
+            return parse_json(await self.body())
+        except ValueError as error:
+            raise HTTPException(422, f"The request body is not usable JSON: {error}") from None
+
+
+class _GatedRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def gated(request: Request) -> Response:
+            _admit(request)
+            if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
+                raise HTTPException(422, "The URL contains U+0000.")
+            return await handle(_CleanRequest(request.scope, request.receive))
+
+        return gated
+
+
+def _admit(request: Request) -> None:
+    if request.scope["path"] in OPEN_PATHS:
+        return
+    if key := request.app.state.services.runtime.settings.api_key:
+        offered = request.headers.get("authorization", "").partition(" ")[2]
+        if not compare_digest(offered.encode(), key.get_secret_value().encode()):
+            raise HTTPException(401, "This server needs its API key as a bearer token.")
+        return
+    # With no key, being local is the only credential, and a web page in a local browser must not borrow it.
+    host, origin = request.headers.get("host", ""), request.headers.get("origin")
+    if not is_loopback(request.url.hostname or "") or (origin and origin.partition("://")[2] != host):
+        raise HTTPException(403, "Without PERDURE_API_KEY, this server answers only local programs and its own pages.")

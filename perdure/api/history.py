@@ -1,0 +1,32 @@
+"""Pages of messages."""
+
+from dataclasses import replace
+
+from perdure.api.wire.messages import LettaMessage, View, show
+from perdure.domain.paging import Page
+from perdure.store import messages
+from perdure.store.database import Connection
+
+_LEAST_BATCH = 50
+
+
+async def page_of_messages(
+    conn: Connection, page: Page, view: View, *, instructions: str = "", errors: bool = False, **owners: str
+) -> list[LettaMessage]:
+    """`limit` counts ids, so a page never ends among messages that share one.
+
+    Clients stop at an empty page, so this reads on past stored messages that the view hides.
+    """
+    view = view.model_copy(update={"include_compaction_messages": True})
+    batch, backwards = replace(page, limit=max(page.limit, _LEAST_BATCH)), bool(page.before)
+    visible: list[list[LettaMessage]] = []
+    while len(visible) < page.limit and (groups := await messages.page_of_groups(conn, batch, **owners)):
+        nearest_first = groups[::-1] if backwards else groups
+        visible += filter(
+            None, (show(group, view, instructions=instructions, errors=errors) for group in nearest_first)
+        )
+        farthest = nearest_first[-1][0].id
+        batch = replace(batch, before=farthest) if backwards else replace(batch, after=farthest)
+    visible = visible[: page.limit]
+    ordered = visible[::-1] if backwards else visible
+    return [item for items in ordered for item in (items if page.ascending else items[::-1])]

@@ -1,0 +1,45 @@
+from typing import Annotated
+
+from fastapi import Query
+
+from perdure.api import agent_setup, gate
+from perdure.api.agent_states import state_of, states_of
+from perdure.api.services import Caller
+from perdure.api.wire.agents import AgentCreate, AgentQuery, AgentState, AgentUpdate, IncludeQuery
+from perdure.api.wire.common import AgentId, order_from
+from perdure.domain.protocol import Thread
+from perdure.store import agents
+
+routes = gate.router("agents")
+
+
+@routes.post("/agents/")
+async def create_agent(caller: Caller, body: AgentCreate) -> AgentState:
+    return await state_of(caller, await agent_setup.create_agent(caller, body))
+
+
+@routes.get("/agents/")
+async def list_agents(caller: Caller, query: Annotated[AgentQuery, Query()]) -> list[AgentState]:
+    page = query.page(order_from(query.ascending))
+    async with caller.database.connection() as conn:
+        found = await agents.search(conn, caller.tenant_id, query.filter(), page, query.sort_by or query.order_by)
+        return await states_of(conn, found)
+
+
+@routes.get("/agents/{agent_id}")
+async def retrieve_agent(caller: Caller, agent_id: AgentId, _: Annotated[IncludeQuery, Query()]) -> AgentState:
+    return await state_of(caller, await caller.agent(agent_id))
+
+
+@routes.patch("/agents/{agent_id}")
+async def update_agent(caller: Caller, agent_id: AgentId, body: AgentUpdate) -> AgentState:
+    return await state_of(caller, await agent_setup.update_agent(caller, agent_id, body))
+
+
+@routes.delete("/agents/{agent_id}")
+async def delete_agent(caller: Caller, agent_id: AgentId) -> dict[str, str]:
+    """Also deletes its messages, its archive, and the blocks made with it that no other agent uses."""
+    async with caller.database.transaction() as conn:
+        await agents.remove(conn, await agents.get(conn, caller.tenant_id, agent_id))
+    caller.services.waker.wake(Thread.main(agent_id))  # The workflow finds no agent, and completes.
+    return {"message": f"Agent {agent_id} was deleted."}

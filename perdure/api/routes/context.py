@@ -1,0 +1,106 @@
+from datetime import timedelta
+
+from pydantic import BaseModel, Field
+
+from perdure.api import gate
+from perdure.api.services import Caller
+from perdure.api.wire.common import AgentId
+from perdure.domain.agents import Agent
+from perdure.domain.base import Json
+from perdure.domain.runs import RunOptions
+from perdure.memory import archival, blocks, context, window
+from perdure.memory.context import Context
+from perdure.memory.snapshots import Setup
+from perdure.store import conversations, messages, tools
+from perdure.store.database import Connection
+
+routes = gate.router("agents")
+
+
+class ShownMessage(BaseModel):
+    id: str
+    role: str
+    content: str
+    num_tokens: int
+
+
+class ContextWindow(BaseModel):
+    context_window_size_max: int
+    context_window_size_current: int
+    functions_definitions: list[Json]
+    num_tokens_functions_definitions: int
+    system_prompt: str
+    num_tokens_system: int
+    core_memory: str
+    num_tokens_core_memory: int
+    edited_blocks: list[str] = Field(
+        description="Labels of blocks that the agent has edited since `core_memory` was written. "
+        "It sees those edits in its tool results."
+    )
+    external_memory_summary: str
+    num_tokens_external_memory_summary: int
+    summary_memory: str | None
+    num_tokens_summary_memory: int
+    messages: list[ShownMessage]
+    num_tokens_messages: int
+    num_messages: int
+    num_recall_memory: int
+    num_archival_memory: int
+
+
+async def _assemble(conn: Connection, agent: Agent, cache_seconds: float) -> Context:
+    setup = Setup(agent, await tools.pins(conn, agent.id), RunOptions())
+    conversation = await conversations.get(conn, agent.id)
+    return await context.assemble(conn, setup, conversation, cache_lifetime=timedelta(seconds=cache_seconds))
+
+
+@routes.get("/agents/{agent_id}/context")
+async def retrieve_context(caller: Caller, agent_id: AgentId) -> ContextWindow:
+    """What the model would be sent if a run began now, section by section."""
+    agent = await caller.agent(agent_id)
+    async with caller.database.connection() as conn:
+        compiled = await _assemble(conn, agent, caller.services.runtime.settings.prompt_cache_seconds)
+        attached = await blocks.of_agent(conn, agent.id)
+        recalled, archived = await messages.count(conn, agent.id), await archival.count(conn, agent.archive_id)
+    snapshot = compiled.snapshot
+    shown = [
+        ShownMessage(
+            id=message.id,
+            role=message.role,
+            content=window.as_shown(message, snapshot).written,
+            num_tokens=window.shown_tokens([message], snapshot.window, snapshot.clip_tokens),
+        )
+        for message in compiled.messages
+    ]
+    return ContextWindow(
+        context_window_size_max=snapshot.context_window,
+        context_window_size_current=compiled.tokens,
+        functions_definitions=[{"type": "function", "function": tool.model_dump()} for tool in snapshot.tools],
+        num_tokens_functions_definitions=snapshot.tool_tokens,
+        system_prompt=snapshot.instructions.text,
+        num_tokens_system=snapshot.instructions.tokens,
+        core_memory=snapshot.core_memory.text,
+        num_tokens_core_memory=snapshot.core_memory.tokens,
+        edited_blocks=[block.label for block in attached if block.version != snapshot.block_versions.get(block.id)],
+        external_memory_summary=snapshot.external_memory.text,
+        num_tokens_external_memory_summary=snapshot.external_memory.tokens,
+        summary_memory=snapshot.summary.text or None,
+        num_tokens_summary_memory=snapshot.summary.tokens,
+        messages=shown,
+        num_tokens_messages=compiled.message_tokens,
+        num_messages=len(shown),
+        num_recall_memory=recalled,
+        num_archival_memory=archived,
+    )
+
+
+@routes.post("/agents/{agent_id}/recompile")
+async def recompile_context(
+    caller: Caller, agent_id: AgentId, dry_run: bool = False, update_timestamp: bool = False
+) -> str:
+    """Has the next run rebuild its system prompt, and returns that. It holds no timestamp to update."""
+    agent = await caller.agent(agent_id)
+    async with caller.database.transaction() as conn:
+        if not dry_run:
+            await conversations.change(conn, await conversations.get(conn, agent.id, lock=True), outdated=True)
+        return (await _assemble(conn, agent, cache_seconds=0)).snapshot.system

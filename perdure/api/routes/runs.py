@@ -1,0 +1,67 @@
+from typing import Annotated
+
+from fastapi import Query
+from pydantic import BaseModel
+
+from perdure.api import gate
+from perdure.api.history import page_of_messages
+from perdure.api.services import Caller
+from perdure.api.wire.common import LongPageQuery, RunId, order_from
+from perdure.api.wire.messages import LettaMessage, View
+from perdure.api.wire.runs import RunQuery, RunResponse, total_usage
+from perdure.api.wire.steps import StepResponse
+from perdure.store import runs, steps
+from perdure.store.steps import StepFilter
+
+routes = gate.router("runs")
+
+
+class RunUsage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[str, int]
+    completion_tokens_details: dict[str, int]
+
+
+@routes.get("/runs/")
+async def list_runs(caller: Caller, query: Annotated[RunQuery, Query()]) -> list[RunResponse]:
+    page = query.page(order_from(query.ascending))
+    async with caller.database.connection() as conn:
+        return [*map(RunResponse.of, await runs.search(conn, caller.tenant_id, query.filter(), page))]
+
+
+@routes.get("/runs/{run_id}")
+async def retrieve_run(caller: Caller, run_id: RunId) -> RunResponse:
+    async with caller.database.connection() as conn:
+        return RunResponse.of(await runs.get(conn, caller.tenant_id, run_id))
+
+
+@routes.get("/runs/{run_id}/messages")
+async def list_run_messages(
+    caller: Caller, run_id: RunId, query: Annotated[LongPageQuery, Query()]
+) -> list[LettaMessage]:
+    """Its input and its output. A run that is still queued has neither."""
+    async with caller.database.connection() as conn:
+        run = await runs.get(conn, caller.tenant_id, run_id)
+        return await page_of_messages(conn, query.page("asc"), View(**run.options.view), run_id=run.id)
+
+
+@routes.get("/runs/{run_id}/steps")
+async def list_run_steps(caller: Caller, run_id: RunId, query: Annotated[LongPageQuery, Query()]) -> list[StepResponse]:
+    async with caller.database.connection() as conn:
+        of_run = StepFilter(run_id=(await runs.get(conn, caller.tenant_id, run_id)).id)
+        return [*map(StepResponse.of, await steps.search(conn, caller.tenant_id, of_run, query.page("desc")))]
+
+
+@routes.get("/runs/{run_id}/usage")
+async def retrieve_run_usage(caller: Caller, run_id: RunId) -> RunUsage:
+    async with caller.database.connection() as conn:
+        usage = total_usage(await steps.of_run(conn, (await runs.get(conn, caller.tenant_id, run_id)).id))
+    cached = {"cached_tokens": usage.cached_tokens, "cache_read_tokens": usage.cached_tokens}
+    return RunUsage(
+        **dict(usage),
+        total_tokens=usage.total_tokens,
+        prompt_tokens_details={**cached, "cache_creation_tokens": usage.cache_write_tokens},
+        completion_tokens_details={"reasoning_tokens": usage.reasoning_tokens},
+    )

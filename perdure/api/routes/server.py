@@ -1,0 +1,94 @@
+"""Routes about the server as a whole."""
+
+from typing import Annotated, Literal
+
+from fastapi import Query, Request
+from pydantic import BaseModel
+
+from perdure.api import gate
+from perdure.api.services import Caller
+from perdure.api.wire.common import Input, PageQuery
+from perdure.api.wire.models import EmbeddingConfig, LlmConfig, provider_type
+from perdure.settings import LOCAL_EMBEDDING
+from perdure.store import agents
+
+routes = gate.router("server")
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+    version: str
+
+
+class ModelQuery(Input):
+    provider_name: str | None = None
+    provider_type: str | None = None
+    provider_category: list[Literal["base", "byok"]] = ["base"]
+
+
+class ModelResponse(LlmConfig):
+    name: str
+    display_name: str
+    provider_type: str
+    provider_category: Literal["base"] = "base"
+    model_type: Literal["llm"] = "llm"
+    max_context_window: int
+
+
+class EmbeddingModelResponse(EmbeddingConfig):
+    name: str
+    display_name: str
+    provider_name: str
+    provider_type: str
+    model_type: Literal["embedding"] = "embedding"
+
+
+class TagQuery(PageQuery):
+    order_by: Literal["name"] = "name"
+    name: str | None = None
+    query_text: str | None = None
+
+
+@routes.get("/health/")
+async def health(request: Request) -> Health:
+    return Health(version=request.app.version)
+
+
+@routes.get("/models/")
+async def list_models(caller: Caller, query: Annotated[ModelQuery, Query()]) -> list[ModelResponse]:
+    """The models of the providers that are set up, with the suggested one first. Other ids work too."""
+    return [
+        ModelResponse(
+            **dict(LlmConfig.of(model, model.window)),
+            name=model.id,
+            display_name=model.id,
+            provider_type=provider_type(model.provider),
+            max_context_window=model.window,
+        )
+        for model in await caller.services.catalog.chat_models()
+        if query.provider_name in (None, model.provider)
+        and query.provider_type in (None, provider_type(model.provider))
+        and "base" in query.provider_category
+    ]
+
+
+@routes.get("/models/embedding")
+async def list_embedding_models(caller: Caller) -> list[EmbeddingModelResponse]:
+    default, listed = caller.services.runtime.settings.embedding, await caller.services.catalog.embedding_handles()
+    return [
+        EmbeddingModelResponse(
+            **dict(config),
+            name=config.embedding_model,
+            display_name=config.embedding_model,
+            provider_name=config.handle.partition("/")[0],
+            provider_type=config.embedding_endpoint_type,
+        )
+        for config in map(EmbeddingConfig.of, dict.fromkeys([default, LOCAL_EMBEDDING, *listed]))
+    ]
+
+
+@routes.get("/tags/")
+async def list_tags(caller: Caller, query: Annotated[TagQuery, Query()]) -> list[str]:
+    """The tags on agents and blocks."""
+    async with caller.database.connection() as conn:
+        return await agents.tags(conn, caller.tenant_id, query.name or query.query_text, query.page("asc"))

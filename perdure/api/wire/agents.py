@@ -1,0 +1,158 @@
+from datetime import datetime
+from functools import cache
+from typing import Annotated, ClassVar, Literal
+from zoneinfo import available_timezones
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from perdure.api.wire.blocks import BlockCreate, BlockResponse
+from perdure.api.wire.common import Input, Name, PageQuery, Tags
+from perdure.api.wire.inputs import MAX_MESSAGES, MessageInput
+from perdure.api.wire.models import (
+    CompactionInput,
+    ContextWindow,
+    EmbeddingConfig,
+    EmbeddingConfigInput,
+    Handle,
+    LlmConfig,
+    LlmConfigInput,
+    ModelSettingsInput,
+    OutputTokens,
+    ReasoningTokens,
+    ResponseFormatInput,
+)
+from perdure.api.wire.tools import ToolResponse, ToolRule
+from perdure.domain.agents import AgentType
+from perdure.domain.base import Json
+from perdure.domain.rules import Rule
+from perdure.domain.stops import StopReason
+from perdure.store.agents import AgentFilter, AgentOrder
+
+MAX_BLOCKS = MAX_TOOLS = MAX_RULES = 1_000
+
+_timezones = cache(available_timezones)
+
+
+def _known_timezone(name: str) -> str:
+    if name not in _timezones():
+        raise ValueError(f"{name!r} is not an IANA time zone, such as Europe/Lisbon")
+    return name
+
+
+class AgentUpdate(Input):
+    unsupported: ClassVar[tuple[str, ...]] = (
+        *("base_template_id", "template_id", "project_id", "hidden", "identity_ids", "enable_sleeptime"),
+        *("folder_ids", "source_ids", "max_files_open", "per_file_view_window_char_limit"),
+        *("secrets", "tool_exec_environment_variables"),
+        *("message_ids", "last_run_completion", "last_run_duration_ms", "last_stop_reason"),
+    )
+
+    name: Name | None = None
+    description: str | None = Field(None, max_length=10_000)
+    system: str | None = Field(None, description="The agent's instructions. Its memory is shown after them.")
+    model: Handle | None = None
+    model_settings: ModelSettingsInput | None = None
+    context_window_limit: ContextWindow | None = None
+    compaction_settings: CompactionInput | None = None
+    response_format: ResponseFormatInput | None = None
+    embedding: Handle | None = None
+    timezone: Annotated[str, AfterValidator(_known_timezone)] | None = None
+    message_buffer_autoclear: bool | None = None
+    block_ids: list[str] | None = Field(None, max_length=MAX_BLOCKS)
+    tool_ids: list[str] | None = Field(None, max_length=MAX_TOOLS)
+    tool_rules: list[ToolRule] | None = Field(None, max_length=MAX_RULES)
+    tags: Tags | None = None
+    metadata: Json | None = None
+
+    llm_config: LlmConfigInput | None = None
+    embedding_config: EmbeddingConfigInput | None = None
+    max_tokens: OutputTokens | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: bool | None = None
+    enable_reasoner: bool | None = None
+    max_reasoning_tokens: ReasoningTokens | None = None
+
+    def embedding_handle(self) -> str | None:
+        return self.embedding or (self.embedding_config.full_handle() if self.embedding_config else None)
+
+
+class AgentCreate(AgentUpdate):
+    unsupported = (
+        *AgentUpdate.unsupported,
+        "from_template",
+        "template",
+        "project",
+        "memory_variables",
+        "include_default_source",
+    )
+    without_effect = ("embedding_chunk_size",)
+
+    agent_type: AgentType = AgentType.LETTA_V1
+    memory_blocks: list[BlockCreate] = Field([], max_length=MAX_BLOCKS)
+    tools: list[str] = Field([], max_length=MAX_TOOLS, description="Names.")
+    include_base_tools: bool = True
+    include_base_tool_rules: bool = True
+    initial_message_sequence: list[MessageInput] = Field([], max_length=MAX_MESSAGES)
+
+
+class IncludeQuery(Input):
+    without_effect = ("include", "include_relationships")  # Blocks, tools and tags always come along.
+
+
+class AgentPageQuery(PageQuery):
+    without_effect = IncludeQuery.without_effect
+
+
+class AgentQuery(AgentPageQuery):
+    unsupported = ("base_template_id", "template_id", "project_id", "created_by_id", "identifier_keys", "identity_id")
+
+    name: str | None = None
+    query_text: str | None = Field(None, description="Part of the name.")
+    tags: list[str] = []
+    match_all_tags: bool = False
+    last_stop_reason: str | None = None
+    order_by: AgentOrder = "created_at"
+    sort_by: AgentOrder | None = None
+    ascending: bool = False
+
+    def filter(self) -> AgentFilter:
+        return AgentFilter(
+            self.name, self.query_text, self.tags, self.match_all_tags, last_stop_reason=self.last_stop_reason
+        )
+
+
+class Memory(BaseModel):
+    blocks: list[BlockResponse]
+
+
+class AgentState(BaseModel):
+    id: str
+    name: str
+    description: str | None
+    agent_type: AgentType
+    system: str
+    model: str
+    model_settings: Json
+    llm_config: LlmConfig
+    embedding: str
+    embedding_config: EmbeddingConfig
+    compaction_settings: Json
+    response_format: Json | None
+    timezone: str
+    message_buffer_autoclear: bool
+    message_ids: list[str] | None = Field(description="The messages in the context window. Null in a list of agents.")
+    blocks: list[BlockResponse]
+    memory: Memory
+    tools: list[ToolResponse]
+    tool_rules: list[Rule]
+    tags: list[str]
+    metadata: Json | None
+    created_at: datetime
+    updated_at: datetime
+    last_run_completion: datetime | None
+    last_run_duration_ms: int | None
+    last_stop_reason: StopReason | None
+    sources: list[Json] = []
+    secrets: list[Json] = []
+    identities: list[Json] = []
+    enable_sleeptime: Literal[False] = False

@@ -1,0 +1,73 @@
+from datetime import datetime
+from typing import Annotated, Any, ClassVar, Literal
+
+from fastapi import Path
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from perdure.domain.ids import id_pattern
+from perdure.domain.paging import Page
+
+MAX_PAGE = 1_000
+MAX_INT = 2**31 - 1
+
+AgentId = Annotated[str, Path(pattern=id_pattern("agent"))]
+BlockId = Annotated[str, Path(pattern=id_pattern("block"))]
+MessageId = Annotated[str, Path(pattern=id_pattern("message"))]
+PassageId = Annotated[str, Path(pattern=id_pattern("passage"))]
+RunId = Annotated[str, Path(pattern=id_pattern("run"))]
+StepId = Annotated[str, Path(pattern=id_pattern("step"))]
+ToolId = Annotated[str, Path(pattern=id_pattern("tool"))]
+
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Tags = Annotated[list[Name], Field(max_length=100), AfterValidator(lambda tags: list(dict.fromkeys(tags)))]
+Order = Literal["asc", "desc"]
+
+
+def _in_range(moment: datetime) -> datetime:
+    if not 1000 <= moment.year <= 9000:  # Near the ends of the calendar, a change of time zone overflows.
+        raise ValueError("the year must be between 1000 and 9000")
+    return moment
+
+
+Moment = Annotated[datetime, AfterValidator(_in_range)]
+
+
+class Input(BaseModel):
+    """A request's body or query. Nothing is accepted and then dropped, and null means the same as absent."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    unsupported: ClassVar[tuple[str, ...]] = ()  # Letta's fields that are refused, unless they are empty or off.
+    without_effect: ClassVar[tuple[str, ...]] = ()  # Letta's fields whose value changes nothing here.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_is_not_honoured(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if refused := [name for name in cls.unsupported if data.get(name) and data[name] != "false"]:
+            raise ValueError(f"Perdure does not support {', '.join(f'`{name}`' for name in refused)}")
+        dropped = (*cls.unsupported, *cls.without_effect)
+        return {name: value for name, value in data.items() if value is not None and name not in dropped}
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+class PageQuery(Input):
+    limit: int = Field(50, ge=1, le=MAX_PAGE)
+    after: str | None = Field(None, description="An id. Only items later in the requested order are returned.")
+    before: str | None = Field(None, description="An id. The items just before it are returned.")
+    order: Order | None = None
+    order_by: str = Field("created_at", pattern="^created_at$")
+
+    def page(self, default: Order) -> Page:
+        return Page(self.limit, (self.order or default) == "asc", self.after, self.before)
+
+
+class LongPageQuery(PageQuery):
+    limit: int = Field(100, ge=1, le=MAX_PAGE)
+
+
+def order_from(ascending: bool) -> Order:
+    return "asc" if ascending else "desc"

@@ -1,0 +1,145 @@
+"""Messages as callers send them."""
+
+import binascii
+from base64 import b64decode
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from perdure.api.wire.common import Input, Name
+from perdure.api.wire.messages import View
+from perdure.api.wire.models import Handle
+from perdure.domain.messages import Image, Message, Part, Role, Text
+from perdure.domain.runs import DEFAULT_MAX_STEPS
+
+MAX_STEPS = 1_000
+MAX_MESSAGES = 1_000
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+class ImageSource(Input):
+    unsupported = ("file_id",)
+
+    type: Literal["url", "base64"] | None = None
+    url: str | None = None
+    media_type: str | None = None
+    data: str | None = None
+    detail: Literal["low", "high", "auto"] | None = None
+
+    def image(self) -> Image:
+        return Image(
+            url=self.url or f"data:{self.media_type};base64,{''.join((self.data or '').split())}", detail=self.detail
+        )
+
+    @model_validator(mode="after")
+    def _providers_can_read_it(self) -> Self:
+        if bool(self.url) == bool(self.data):
+            raise ValueError("an image needs either `url`, or `data` and `media_type`")
+        if not (inline := self.image().inline()):
+            if not self.image().url.startswith(("https://", "http://")):
+                raise ValueError("an image's `url` must start with https://, http:// or data:")
+            return self
+        if inline[0] not in _IMAGE_TYPES:
+            raise ValueError(f"an image's `media_type` must be one of {', '.join(_IMAGE_TYPES)}")
+        try:
+            b64decode(inline[1], validate=True)
+        except binascii.Error:
+            raise ValueError("an image's `data` is not base64") from None
+        return self
+
+
+class ContentInput(Input):
+    unsupported = ("signature",)
+
+    type: Literal["text", "image"] | None = None
+    text: str | None = None
+    source: ImageSource | None = None
+
+    @model_validator(mode="after")
+    def _is_one_or_the_other(self) -> Self:
+        if (self.text is None) == (self.source is None):
+            raise ValueError("content needs either `text` or an image's `source`")
+        return self
+
+
+Content = Annotated[
+    list[ContentInput],
+    Field(max_length=100),
+    BeforeValidator(
+        lambda content: [{"text": content}] if isinstance(content, str) else content,
+        json_schema_input_type=str | list[ContentInput],
+    ),
+]
+
+
+class MessageInput(Input):
+    unsupported = ("batch_item_id", "group_id")
+
+    type: Literal["message"] = "message"
+    role: Literal["user", "system", "assistant"]
+    content: Content
+    name: Name | None = None
+    otid: Name | None = Field(None, description="Sending the same otid again joins the first run.")
+    sender_id: Name | None = None
+
+    def parts(self) -> list[Part]:
+        parts: list[Part] = [
+            item.source.image() if item.source else Text(text=item.text or "") for item in self.content
+        ]
+        return [part for part in parts if not isinstance(part, Text) or part.text.strip()]
+
+    def message(self) -> Message:
+        return Message(
+            role=Role(self.role), parts=self.parts(), name=self.name, otid=self.otid, sender_id=self.sender_id
+        )
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if not self.parts():
+            raise ValueError("`content` is empty")
+        if self.role != "user" and any(item.source for item in self.content):
+            raise ValueError("only a user's message can hold an image")
+        return self
+
+
+class SendRequest(View):
+    unsupported: ClassVar[tuple[str, ...]] = (
+        "client_skills",
+        "client_tools",
+        "return_logprobs",
+        "return_token_ids",
+        "top_logprobs",
+        "callback_url",
+    )
+
+    messages: list[MessageInput] = Field([], max_length=MAX_MESSAGES)
+    input: Content | None = Field(None, description="Short for one user message.")
+    max_steps: int = Field(DEFAULT_MAX_STEPS, ge=1, le=MAX_STEPS)
+    override_model: Handle | None = None
+    override_system: str | None = Field(None, description="Replaces the whole system prompt, memory included.")
+    enable_thinking: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _input_is_a_message(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if (data.get("input") is None) == (not data.get("messages")):
+            raise ValueError("give either `input` or `messages`")
+        if data.get("input") is None:
+            return data
+        return {**data, "input": None, "messages": [{"role": "user", "content": data["input"]}]}
+
+    @model_validator(mode="after")
+    def _thinking_is_a_model_setting(self) -> Self:
+        if not self.enable_thinking:
+            raise ValueError("`enable_thinking` cannot be turned off for one request; use the agent's `reasoning`")
+        return self
+
+
+class StreamableRequest(SendRequest):
+    unsupported = (*SendRequest.unsupported, "background")
+
+    streaming: bool = False
+    stream_tokens: bool = False
+    include_pings: bool = True

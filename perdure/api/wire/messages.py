@@ -1,0 +1,252 @@
+"""Stored messages as Letta's clients see them. One stored message can become several, all with its id."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+from pydantic_core import from_json
+
+from perdure.api.wire.common import Input
+from perdure.domain.base import Json
+from perdure.domain.messages import Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
+from perdure.domain.text import to_json_text
+from perdure.domain.tools import SEND_MESSAGE, THINKING
+
+MessageType = Literal[
+    "system_message",
+    "user_message",
+    "assistant_message",
+    "reasoning_message",
+    "hidden_reasoning_message",
+    "tool_call_message",
+    "tool_return_message",
+    "approval_request_message",
+    "approval_response_message",
+    "summary_message",
+    "event_message",
+]
+
+
+class View(Input):
+    """How a caller wants messages presented."""
+
+    use_assistant_message: bool = True
+    assistant_message_tool_name: str = SEND_MESSAGE
+    assistant_message_tool_kwarg: str = "message"
+    include_return_message_types: list[MessageType] | None = None
+    include_compaction_messages: bool = False
+
+    def speaks(self, tool: str) -> bool:
+        return self.use_assistant_message and tool == self.assistant_message_tool_name
+
+    def wants(self, message_type: str) -> bool:
+        return not self.include_return_message_types or message_type in self.include_return_message_types
+
+
+class Envelope(BaseModel):
+    id: str
+    date: datetime
+    name: str | None = None
+    otid: str | None = None
+    sender_id: str | None = None
+    run_id: str | None = None
+    step_id: str | None = None
+    is_err: bool | None = None
+
+
+class SystemMessage(Envelope):
+    message_type: Literal["system_message"] = "system_message"
+    content: str
+
+
+class UserMessage(Envelope):
+    message_type: Literal["user_message"] = "user_message"
+    content: str | list[Json]
+
+
+class AssistantMessage(Envelope):
+    message_type: Literal["assistant_message"] = "assistant_message"
+    content: str
+
+
+class ReasoningMessage(Envelope):
+    message_type: Literal["reasoning_message"] = "reasoning_message"
+    reasoning: str
+    source: Literal["reasoner_model", "non_reasoner_model"]
+
+
+class HiddenReasoningMessage(Envelope):
+    message_type: Literal["hidden_reasoning_message"] = "hidden_reasoning_message"
+    state: Literal["redacted", "omitted"]
+
+
+class CallEntry(BaseModel):
+    tool_call_id: str
+    name: str | None = Field(description="In a token stream, only the first delta has it.")
+    arguments: str
+
+
+class ToolCallMessage(Envelope):
+    message_type: Literal["tool_call_message"] = "tool_call_message"
+    tool_call: CallEntry
+    tool_calls: list[CallEntry]
+
+
+class ReturnEntry(BaseModel):
+    type: Literal["tool"] = "tool"
+    tool_call_id: str
+    status: Literal["success", "error"]
+    tool_return: str
+    stdout: list[str] | None = None
+    stderr: list[str] | None = None
+
+
+class ToolReturnMessage(Envelope, ReturnEntry):
+    message_type: Literal["tool_return_message"] = "tool_return_message"
+    tool_returns: list[ReturnEntry]
+
+
+class SummaryMessage(Envelope):
+    message_type: Literal["summary_message"] = "summary_message"
+    summary: str
+
+
+LettaMessage = Annotated[
+    SystemMessage
+    | UserMessage
+    | AssistantMessage
+    | ReasoningMessage
+    | HiddenReasoningMessage
+    | ToolCallMessage
+    | ToolReturnMessage
+    | SummaryMessage,
+    Field(discriminator="message_type"),
+]
+
+
+@dataclass(frozen=True)
+class Strand:
+    """One continuous text of an assistant's message. While the model writes, it only grows."""
+
+    kind: Literal["reasoning", "hidden", "thought", "speech", "call"]
+    text: str
+    call: ToolCall | None = None
+
+    @property
+    def key(self) -> tuple[str, str | None]:
+        return self.kind, self.call.id if self.call else None
+
+
+def is_output(message: Message) -> bool:
+    """Whether a run made it, rather than received it."""
+    return message.step_id is not None or message.role is Role.SUMMARY
+
+
+def envelope(message: Message, index: int = 0) -> Json:
+    return {
+        "id": message.id,
+        "date": message.created_at,
+        "name": message.name,
+        "otid": message.otid or f"{message.id.removeprefix('message-')[:-2]}{index % 256:02x}",
+        "sender_id": message.sender_id,
+        "run_id": message.run_id,
+        "step_id": message.step_id,
+        "is_err": message.rejected or None,
+    }
+
+
+def show(group: Sequence[Message], view: View, *, instructions: str = "", errors: bool = False) -> list[LettaMessage]:
+    """`group` is one message, or the results of one step's calls."""
+    message = group[0]
+    shown: list[LettaMessage] = []
+    match message.role:
+        case Role.INSTRUCTIONS | Role.SYSTEM | Role.NOTICE:
+            shown = [SystemMessage(**envelope(message), content=message.text or instructions)]
+        case Role.USER:
+            shown = [UserMessage(**envelope(message), content=_user_content(message))]
+        case Role.ASSISTANT if errors or not message.rejected or message.calls:
+            shown = show_strands(message, list(enumerate(strands(message, view))))
+        case Role.TOOL:
+            shown = _returns(group, view)
+        case Role.SUMMARY if view.include_compaction_messages:
+            shown = [SummaryMessage(**envelope(message), summary=message.text)]
+    return [item for item in shown if view.wants(item.message_type)]
+
+
+def strands(message: Message, view: View, *, partial: bool = False) -> Iterator[Strand]:
+    reasoning = [part for part in message.parts if isinstance(part, Reasoning)]
+    if readable := "\n".join(part.text for part in reasoning if part.text):
+        yield Strand("reasoning", readable)
+    elif reasoning:
+        yield Strand("hidden", "redacted" if "data" in (reasoning[0].opaque or {}) else "omitted")
+    if message.text:
+        yield Strand("thought" if message.monologue else "speech", message.text)
+    for call in message.calls:
+        speaks = view.speaks(call.name) and not message.rejected
+        arguments = _arguments(call) if speaks or message.monologue else {}
+        if message.monologue and isinstance(thought := arguments.pop(THINKING, None), str) and thought:
+            yield Strand("thought", thought, call)
+        if speaks and isinstance(speech := arguments.get(view.assistant_message_tool_kwarg), str):
+            yield Strand("speech", speech, call)
+        elif call.unparsed is not None:
+            yield Strand("call", to_json_text({"unparsed": call.unparsed}), call)
+        elif not (partial and (speaks or message.monologue)):
+            yield Strand("call", to_json_text(arguments) if message.monologue else call.arguments, call)
+
+
+def show_strands(message: Message, numbered: Sequence[tuple[int, Strand]], *, named: bool = True) -> list[LettaMessage]:
+    shown: list[LettaMessage] = []
+    for index, strand in numbered:
+        if strand.kind == "speech":
+            shown.append(AssistantMessage(**envelope(message, index), content=strand.text))
+        elif strand.kind == "hidden":
+            shown.append(HiddenReasoningMessage.model_validate({**envelope(message, index), "state": strand.text}))
+        elif strand.kind != "call":
+            source: Any = "reasoner_model" if strand.kind == "reasoning" else "non_reasoner_model"
+            shown.append(ReasoningMessage(**envelope(message, index), reasoning=strand.text, source=source))
+    calls = {
+        index: CallEntry(tool_call_id=strand.call.id, name=strand.call.name if named else None, arguments=strand.text)
+        for index, strand in numbered
+        if strand.kind == "call" and strand.call
+    }
+    if calls:
+        first = min(calls)
+        shown.append(ToolCallMessage(**envelope(message, first), tool_call=calls[first], tool_calls=[*calls.values()]))
+    return shown
+
+
+def _arguments(call: ToolCall) -> Json:
+    try:
+        arguments = from_json(call.arguments, allow_partial="trailing-strings")
+    except ValueError:
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def _returns(group: Sequence[Message], view: View) -> list[LettaMessage]:
+    entries = [
+        ReturnEntry(tool_call_id=part.call_id, status="success" if part.ok else "error", tool_return=part.text)
+        for message in group
+        for part in message.parts
+        if isinstance(part, ToolResult) and not (part.ok and view.speaks(part.tool))
+    ]
+    return [ToolReturnMessage(**envelope(group[0]), **dict(entries[0]), tool_returns=entries)] if entries else []
+
+
+def _user_content(message: Message) -> str | list[Json]:
+    if len(message.parts) == 1 and isinstance(message.parts[0], Text):
+        return message.text
+    return [_content(part) for part in message.parts if isinstance(part, Text | Image)]
+
+
+def _content(part: Text | Image) -> Json:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    if inline := part.inline():
+        return {
+            "type": "image",
+            "source": {"type": "base64", "media_type": inline[0], "data": inline[1], "detail": part.detail},
+        }
+    return {"type": "image", "source": {"type": "url", "url": part.url}}

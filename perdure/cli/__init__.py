@@ -1,0 +1,1 @@
+"""The `perdure` command. Heavy imports stay inside commands, so that it starts quickly."""

@@ -1,0 +1,163 @@
+"""`perdure agents ...`"""
+
+import sys
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from perdure.cli.options import AgentName, ApiKey, AsJson, DataDir, Model, Url
+from perdure.cli.screen import print_json, print_table, say
+
+if TYPE_CHECKING:
+    from perdure.cli.client import Client
+
+app = typer.Typer(help="List, create, inspect, message and delete agents.", no_args_is_help=True)
+
+
+def _connect(
+    url: str | None, api_key: str | None, data_dir: Path | None, *, worker: bool = False
+) -> AbstractContextManager["Client"]:
+    from perdure.cli.client import connect
+
+    return connect(url, api_key, data_dir, "a worker" if worker else "the API")
+
+
+@app.command("list")
+def list_agents(as_json: AsJson = False, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None) -> None:
+    """List the agents, newest first."""
+    with _connect(url, api_key, data_dir) as client:
+        agents = list(client.every("/agents/"))
+    if as_json:
+        print_json(agents)
+    else:
+        rows: list[list[object]] = [[a["id"], a["name"], a["model"], _when(a["last_run_completion"])] for a in agents]
+        print_table(["id", "name", "model", "last run"], rows)
+
+
+@app.command()
+def create(
+    name: Annotated[str | None, typer.Argument(help="What to call it.")] = None,
+    model: Model = None,
+    block: Annotated[
+        list[str] | None, typer.Option(metavar="LABEL=TEXT", help="By default, an empty persona and human.")
+    ] = None,
+    tool: Annotated[list[str] | None, typer.Option(help="A tool to add to the base tools.")] = None,
+    tag: Annotated[list[str] | None, typer.Option()] = None,
+    system: Annotated[str | None, typer.Option(help="Its instructions.")] = None,
+    agent_type: Annotated[
+        str | None, typer.Option("--type", help="letta_v1_agent, memgpt_agent or memgpt_v2_agent.")
+    ] = None,
+    context_window: Annotated[int | None, typer.Option(help="In tokens. By default, the model's.")] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Create an agent, and print its id."""
+    pairs = [text.partition("=") for text in block or ["persona=", "human="]]
+    if not all(label and equals for label, equals, _ in pairs):
+        raise typer.BadParameter("write it as LABEL=TEXT", param_hint="--block")
+    with _connect(url, api_key, data_dir) as client:
+        agent = client.post(
+            "/agents/",
+            name=name,
+            model=model or client.suggested_model(),
+            memory_blocks=[{"label": label, "value": value} for label, _, value in pairs],
+            tools=tool,
+            tags=tag,
+            system=system,
+            agent_type=agent_type,
+            context_window_limit=context_window,
+        )
+    print_json(agent) if as_json else say(agent["id"])
+
+
+@app.command()
+def show(
+    agent: AgentName, as_json: AsJson = False, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None
+) -> None:
+    """Show how an agent is set up."""
+    with _connect(url, api_key, data_dir) as client:
+        found = client.agent(agent)
+    if as_json:
+        return print_json(found)
+    rows: list[list[object]] = [
+        [name, found[name]] for name in ("id", "name", "agent_type", "model", "embedding", "timezone")
+    ]
+    rows += [
+        ["context window", found["llm_config"]["context_window"]],
+        ["blocks", ", ".join(block["label"] for block in found["blocks"])],
+        ["tools", ", ".join(tool["name"] for tool in found["tools"])],
+        ["tags", ", ".join(found["tags"])],
+        ["last run", f"{_when(found['last_run_completion'])} {found['last_stop_reason'] or ''}"],
+    ]
+    return print_table(["", ""], rows)
+
+
+@app.command()
+def message(
+    agent: AgentName,
+    text: Annotated[str, typer.Argument(help="What to say, or - to read it from standard input.")],
+    as_json: AsJson = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Send one message, and print the turn."""
+    from perdure.cli.views import TurnView
+
+    text = sys.stdin.read() if text == "-" else text
+    with _connect(url, api_key, data_dir, worker=True) as client:
+        agent_id = client.agent(agent)["id"]
+        if as_json:
+            print_json(client.post(f"/agents/{agent_id}/messages", input=text))
+        elif not TurnView(client, agent_id).send(text):
+            raise typer.Exit(1)
+
+
+@app.command()
+def blocks(
+    agent: AgentName, as_json: AsJson = False, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None
+) -> None:
+    """Show an agent's core memory."""
+    from perdure.cli.views import print_blocks
+
+    with _connect(url, api_key, data_dir) as client:
+        found = client.agent(agent)["blocks"]
+    (print_json if as_json else print_blocks)(found)
+
+
+@app.command()
+def context(
+    agent: AgentName, as_json: AsJson = False, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None
+) -> None:
+    """Show what an agent's model is sent, with the tokens of each section."""
+    from perdure.cli.views import print_context
+
+    with _connect(url, api_key, data_dir) as client:
+        window = client.get(f"/agents/{client.agent(agent)['id']}/context")
+    print_json(window) if as_json else print_context(window, text=True)
+
+
+@app.command()
+def delete(
+    agent: AgentName,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Delete an agent and all that it remembers."""
+    with _connect(url, api_key, data_dir) as client:
+        found = client.agent(agent)
+        if not yes and sys.stdin.isatty():
+            typer.confirm(f"Delete {found['id']} and all that it remembers?", abort=True, err=True)
+        answer = client.request("DELETE", f"/agents/{found['id']}")
+    print_json(answer) if as_json else say(answer["message"])
+
+
+def _when(timestamp: str | None) -> str:
+    return f"{timestamp[:16].replace('T', ' ')} UTC" if timestamp else "never"

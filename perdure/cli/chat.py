@@ -1,0 +1,83 @@
+import sys
+from contextlib import suppress
+
+from perdure.cli.client import Client, ServerError
+from perdure.cli.screen import aside, say
+from perdure.cli.views import TurnView, print_blocks, print_context
+from perdure.domain.base import Json
+
+CHAT_TAG = "perdure-chat"
+HELP = "/memory shows the agent's blocks, /context its window. Ctrl-C stops a reply. /exit or Ctrl-D leaves."
+
+
+def create_companion(client: Client, model: str, **fields: object) -> Json:
+    """An agent with every kind of memory."""
+    from tzlocal import get_localzone_name
+
+    blocks = [
+        {
+            "label": "persona",
+            "value": "I am a helpful, candid assistant who gets to know the person I work with.",
+            "limit": 5000,
+        },
+        {"label": "human", "value": "", "limit": 5000},
+    ]
+    tools = ["memory_rethink", "archival_memory_insert", "archival_memory_search"]
+    return dict(
+        client.post("/agents/", model=model, memory_blocks=blocks, tools=tools, timezone=get_localzone_name(), **fields)
+    )
+
+
+def run_chat(client: Client, name_or_id: str | None, model: str | None) -> None:
+    agent = _meet(client, name_or_id, model)
+    aside(f"Talking to {agent['name']} ({agent['model']}). {HELP}")
+    view = TurnView(client, agent["id"])
+    while (text := _read_line()) not in (None, "/exit", "/quit"):
+        if text == "/memory":
+            print_blocks(client.agent(agent["id"])["blocks"])
+        elif text == "/context":
+            print_context(client.get(f"/agents/{agent['id']}/context"), text=False)
+        elif text == "/help":
+            say(HELP, "dim")
+        elif text:
+            _take_turn(client, agent["id"], view, text)
+
+
+def _meet(client: Client, name_or_id: str | None, model: str | None) -> Json:
+    if name_or_id:
+        agent = client.agent(name_or_id)
+    elif known := client.get("/agents/", tags=CHAT_TAG, order="asc", limit=1):
+        agent = known[0]
+        providers = {listed["provider_name"] for listed in client.get("/models/")}
+        if not model and agent["model"].partition("/")[0] not in {*providers, "ollama"}:
+            model = client.suggested_model()
+    else:
+        return create_companion(client, model or client.suggested_model(), name="chat", tags=[CHAT_TAG])
+    if model and model != agent["model"]:
+        aside(f"Moving the agent from {agent['model']} to {model}. It keeps its memory.")
+        agent = client.request("PATCH", f"/agents/{agent['id']}", json={"model": model})
+    return agent
+
+
+def _read_line() -> str | None:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        import readline  # noqa: F401  Gives input() line editing and history.
+    try:
+        return input("\nyou> " if interactive else "").strip()
+    except (EOFError, KeyboardInterrupt):
+        return None
+
+
+def _take_turn(client: Client, agent_id: str, view: TurnView, text: str) -> None:
+    try:
+        view.send(text)
+    except KeyboardInterrupt:
+        if view.run_id:
+            with suppress(ServerError):  # It may have finished meanwhile.
+                client.post(f"/agents/{agent_id}/messages/cancel", run_ids=[view.run_id])
+                say("  Cancelled.", "yellow")
+    except ServerError as error:
+        say(f"  {error}", "red")
+        if view.run_id:
+            say("  Your message is stored, and the agent will answer it when the server is back.", "dim")

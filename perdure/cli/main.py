@@ -1,0 +1,97 @@
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from perdure.cli import agents
+from perdure.cli.options import ApiKey, DataDir, Model, Url
+from perdure.domain.errors import SetupError
+
+DEFAULT_PORT = 8283
+
+app = typer.Typer(
+    help="Durable, stateful LLM agents on Temporal and Postgres.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(agents.app, name="agents")
+
+Host = Annotated[str, typer.Option(help="Any address but loopback needs PERDURE_API_KEY.")]
+Port = Annotated[int, typer.Option(min=0, max=65535)]
+UntilStdinCloses = Annotated[bool, typer.Option("--until-stdin-closes", hidden=True)]
+
+
+@app.command()
+def demo() -> None:
+    """Watch an agent remember, and survive kill -9. Takes about a minute, and leaves nothing behind."""
+    from perdure.cli.demo import run_demo
+
+    run_demo()
+
+
+@app.command()
+def chat(
+    agent: Annotated[
+        str | None, typer.Option(help="An agent's id or name. By default, the one you met last time.")
+    ] = None,
+    model: Model = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Talk to an agent that remembers you. Starts a server if none is running."""
+    from perdure.cli.chat import run_chat
+    from perdure.cli.client import connect
+
+    with connect(
+        url, api_key, data_dir, needs="a model" if not (model or agent) else "a worker", port=DEFAULT_PORT
+    ) as client:
+        run_chat(client, agent, model)
+
+
+@app.command()
+def serve(
+    host: Host = "127.0.0.1", port: Port = DEFAULT_PORT, data_dir: DataDir = None, leashed: UntilStdinCloses = False
+) -> None:
+    """Run the API and a worker, with a local Postgres and Temporal unless you name your own."""
+    from perdure.cli.hosting import host_until_stopped
+
+    host_until_stopped(data_dir, address=(host, port), worker=True, leashed=leashed)
+
+
+@app.command()
+def api(
+    host: Host = "127.0.0.1", port: Port = DEFAULT_PORT, data_dir: DataDir = None, leashed: UntilStdinCloses = False
+) -> None:
+    """Run only the REST API."""
+    from perdure.cli.hosting import host_until_stopped
+
+    host_until_stopped(data_dir, address=(host, port), worker=False, leashed=leashed)
+
+
+@app.command()
+def worker(data_dir: DataDir = None, leashed: UntilStdinCloses = False) -> None:
+    """Run only a worker, which takes agents' turns."""
+    from perdure.cli.hosting import host_until_stopped
+
+    host_until_stopped(data_dir, address=None, worker=True, leashed=leashed)
+
+
+@app.command()
+def migrate(data_dir: DataDir = None) -> None:
+    """Create the database's tables, or bring them up to date."""
+    from perdure.cli.hosting import migrate_database
+
+    migrate_database(data_dir)
+
+
+def main() -> None:
+    # As an exception, so that whatever a command has started is stopped on the way out.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="perdure")
+    except SetupError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,1 @@
+"""Pure types and rules, with no I/O."""

@@ -1,0 +1,19 @@
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+Json = dict[str, Any]
+
+
+class Record(BaseModel):
+    """An immutable value. Unknown fields are ignored, so that older code reads what newer code wrote."""
+
+    model_config = ConfigDict(frozen=True)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+def now() -> datetime:
+    return datetime.now(UTC)

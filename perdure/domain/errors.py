@@ -1,0 +1,35 @@
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+class Refusal(Exception):
+    """A request that its sender can correct: a 4xx for a caller, an error result for a model."""
+
+
+class Invalid(Refusal):
+    pass
+
+
+class NotFound(Refusal):
+    pass
+
+
+class Conflict(Refusal):
+    pass
+
+
+class RunOver(Exception):
+    """The run is finished, cancelled or deleted, so nothing more may be written for it."""
+
+
+class SetupError(Exception):
+    """Perdure cannot start. The message tells the operator why."""
+
+
+def describe_violations(violations: Iterable[Mapping[str, Any]]) -> str:
+    """Pydantic's errors as one line that names each field."""
+    lines = [
+        f"{'.'.join(map(str, violation['loc']))}: {violation['msg'].removeprefix('Value error, ')}"
+        for violation in violations
+    ]
+    return "; ".join(line.removeprefix(": ") for line in lines[:10])

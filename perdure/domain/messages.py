@@ -1,0 +1,135 @@
+"""The one message type, the same for every provider."""
+
+import json
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from perdure.domain.base import Json, Record, now
+from perdure.domain.ids import new_id
+from perdure.domain.tools import SEND_MESSAGE
+
+
+class Role(StrEnum):
+    INSTRUCTIONS = "instructions"  # Holds the place of the agent's instructions at the head of its history.
+    USER = "user"
+    SYSTEM = "system"  # From the caller's application.
+    NOTICE = "notice"  # From Perdure.
+    ASSISTANT = "assistant"
+    TOOL = "tool"
+    SUMMARY = "summary"
+
+
+class Text(Record):
+    kind: Literal["text"] = "text"
+    text: str
+    phase: str | None = None  # OpenAI tells commentary from the final answer, and wants that back.
+
+
+class Image(Record):
+    kind: Literal["image"] = "image"
+    url: str
+    detail: str | None = None
+
+    def inline(self) -> tuple[str, str] | None:
+        """The media type and base64 data, if the URL carries them."""
+        if not self.url.startswith("data:"):
+            return None
+        media_type, _, data = self.url.removeprefix("data:").partition(";base64,")
+        return media_type, data
+
+
+class Reasoning(Record):
+    kind: Literal["reasoning"] = "reasoning"
+    text: str
+    opaque: Json | None = None  # Signature or ciphertext, valid only for the model and prompt that made it.
+
+
+class ToolCall(Record):
+    kind: Literal["call"] = "call"
+    id: str
+    name: str
+    arguments: str  # Always a JSON object, spelled as the model wrote it.
+    unparsed: str | None = None  # What the model wrote, if that was no JSON object. Never run or replayed.
+    opaque: Json | None = None
+
+    def parsed(self) -> Json:
+        arguments: Json = json.loads(self.arguments)
+        return arguments
+
+    def speech(self) -> str | None:
+        """What this call says to the user, if it is a well-formed `send_message`."""
+        message = self.parsed().get("message") if self.name == SEND_MESSAGE else None
+        return message if isinstance(message, str) else None
+
+
+class ToolResult(Record):
+    kind: Literal["result"] = "result"
+    call_id: str
+    tool: str
+    text: str
+    ok: bool
+
+
+Part = Annotated[Text | Image | Reasoning | ToolCall | ToolResult, Field(discriminator="kind")]
+
+
+class Message(Record):
+    id: str = Field(default_factory=lambda: new_id("message"))
+    role: Role
+    parts: list[Part]
+    created_at: datetime = Field(default_factory=now)
+    position: int = 0  # Its place in the conversation, given when it is stored.
+    tokens: int = 0  # Its size in a prompt, unclipped and without reasoning.
+    reasoning_tokens: int = 0
+    run_id: str | None = None
+    step_id: str | None = None
+    call_index: int | None = None  # On a tool result: which of the step's calls it answers.
+    name: str | None = None
+    otid: str | None = None
+    sender_id: str | None = None
+    monologue: bool = False  # MemGPT style: its prose and `thinking` arguments are thoughts, not speech.
+    rejected: bool = False  # It broke the response format, and the caller was not given it.
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.parts if isinstance(part, Text | ToolResult))
+
+    @property
+    def spoken(self) -> str:
+        """What it said to its reader. This is what recall searches."""
+        if self.rejected or self.role in (Role.NOTICE, Role.SUMMARY):
+            return ""
+        said = [None if self.monologue else self.text, *(call.speech() for call in self.calls)]
+        return "\n".join(filter(None, said))
+
+    @property
+    def written(self) -> str:
+        """Its text followed by its calls. Pointers into recall count characters of this."""
+        return "\n".join(filter(None, [self.text, *(f"{call.name}({call.arguments})" for call in self.calls)]))
+
+
+class Delta(Record):
+    """A piece of a reply that the model is still writing."""
+
+    part: int
+    kind: Literal["text", "reasoning", "call"]
+    offset: int
+    text: str
+    call_id: str = ""
+    tool: str = ""
+
+
+class Preview(Record):
+    """Deltas on their way to a stream. Each attempt at a reply has its own message id."""
+
+    message_id: str
+    step_id: str
+    monologue: bool
+    deltas: list[Delta]

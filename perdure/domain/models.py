@@ -1,0 +1,62 @@
+"""Which model an agent uses, and how."""
+
+from enum import StrEnum
+from typing import Literal
+
+from perdure.domain.base import Json, Record
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+
+
+class ModelSettings(Record):
+    """None leaves the choice to Perdure or the provider."""
+
+    max_output_tokens: int | None = None
+    parallel_tool_calls: bool | None = None
+    temperature: float | None = None
+    frequency_penalty: float | None = None
+    reasoning: bool | None = None
+    reasoning_effort: Effort | None = None
+    reasoning_budget: int | None = None
+    verbosity: Verbosity | None = None
+
+    def portable(self) -> "ModelSettings":
+        """The settings that mean the same to every provider."""
+        return ModelSettings(max_output_tokens=self.max_output_tokens, parallel_tool_calls=self.parallel_tool_calls)
+
+
+class Model(Record):
+    handle: str  # `<provider>/<id>`
+    window: int  # The model's own context window, as far as we could learn it.
+    settings: ModelSettings = ModelSettings()
+
+    @property
+    def provider(self) -> str:
+        return self.handle.partition("/")[0]
+
+    @property
+    def id(self) -> str:
+        return self.handle.partition("/")[2]
+
+
+class ResponseFormat(Record):
+    """Replies must be JSON: any object, or whatever the schema describes."""
+
+    json_schema: Json | None = None
+    name: str | None = None
+    strict: bool | None = None
+
+
+class CompactionMode(StrEnum):
+    SLIDING_WINDOW = "sliding_window"
+    ALL = "all"
+    TRUNCATE = "truncate"
+
+
+class Compaction(Record):
+    mode: CompactionMode = CompactionMode.SLIDING_WINDOW
+    share: float = 0.3  # The least part of the window's messages, by tokens, that one pass evicts.
+    model: Model | None = None  # None: the agent's own.
+    prompt: str | None = None
+    summary_chars: int | None = 50_000

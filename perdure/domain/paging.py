@@ -1,0 +1,11 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Page:
+    """`after` and `before` are ids, and mean later and earlier in the requested order."""
+
+    limit: int
+    ascending: bool
+    after: str | None = None
+    before: str | None = None

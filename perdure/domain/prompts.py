@@ -1,0 +1,64 @@
+from dataclasses import dataclass
+
+from pydantic import Field
+
+from perdure.domain.base import Record
+from perdure.domain.conversations import Window
+from perdure.domain.messages import Message
+from perdure.domain.models import Model, ResponseFormat
+from perdure.domain.tools import ToolSchema
+
+
+class Section(Record):
+    text: str = ""
+    tokens: int = 0
+
+
+class Snapshot(Record):
+    """The part of a prompt before the messages, and all that decides how the messages are shown."""
+
+    id: str
+    basis: str = ""  # A digest of the configuration that it was built from.
+    model: Model
+    context_window: int
+    response_format: ResponseFormat | None = None
+    timezone: str
+    tools: list[ToolSchema] = Field(default_factory=list)
+    tool_tokens: int = 0
+    instructions: Section
+    core_memory: Section = Section()
+    external_memory: Section = Section()
+    summary: Section = Section()
+    block_versions: dict[str, int] = Field(default_factory=dict)
+    window: Window
+    built_at: int = 0  # Reasoning from before this position was signed for another prompt.
+    room: int = 0  # Tokens left for the summary and the messages.
+    clip_tokens: int = 0  # No one message is shown larger than this.
+
+    @property
+    def system(self) -> str:
+        sections = (self.instructions, self.core_memory, self.external_memory, self.summary)
+        return "\n\n".join(section.text for section in sections if section.text)
+
+    @property
+    def fixed_tokens(self) -> int:
+        """What compaction cannot make smaller."""
+        return self.tool_tokens + self.instructions.tokens + self.core_memory.tokens + self.external_memory.tokens
+
+    @property
+    def summary_room(self) -> int:
+        return min(self.room // 5, 4_000)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A request to any provider. Its messages have only the roles user, assistant and tool."""
+
+    model: Model
+    system: str
+    messages: list[Message]
+    tools: list[ToolSchema]
+    must_call: bool
+    max_output_tokens: int
+    response_format: ResponseFormat | None
+    cache_key: str

@@ -1,0 +1,14 @@
+from enum import StrEnum
+
+
+class StopReason(StrEnum):
+    END_TURN = "end_turn"
+    MAX_STEPS = "max_steps"
+    TOOL_RULE = "tool_rule"
+    CANCELLED = "cancelled"
+    ERROR = "error"
+    LLM_API_ERROR = "llm_api_error"
+    INVALID_LLM_RESPONSE = "invalid_llm_response"
+    MAX_TOKENS_EXCEEDED = "max_tokens_exceeded"
+    INSUFFICIENT_CREDITS = "insufficient_credits"
+    CONTEXT_OVERFLOW = "context_window_overflow_in_system_prompt"

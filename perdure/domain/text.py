@@ -1,0 +1,41 @@
+"""The boundary that text from callers and models crosses on its way in."""
+
+import json
+import math
+from typing import Any
+
+MAX_NESTING = 64
+_TOO_DEEP = f"JSON is nested more than {MAX_NESTING} levels deep"
+
+
+def clean_text(text: str) -> str:
+    """Drops U+0000, which Postgres refuses, and replaces unpaired surrogates, which UTF-8 cannot encode."""
+    if not text.isascii():
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text.replace("\0", "")
+
+
+def clean_json(value: Any, depth: int = 0) -> Any:
+    if depth > MAX_NESTING:
+        raise ValueError(_TOO_DEEP)
+    if isinstance(value, str):
+        return clean_text(value)
+    if isinstance(value, list):
+        return [clean_json(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return {clean_text(key): clean_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{value} is not a JSON number")
+    return value
+
+
+def parse_json(source: str | bytes) -> Any:
+    """Parses and cleans JSON from outside. Raises ValueError with the cause."""
+    try:
+        return clean_json(json.loads(source, strict=False))
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+
+
+def to_json_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

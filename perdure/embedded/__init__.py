@@ -1,0 +1,1 @@
+"""Installs and supervises a local Postgres and Temporal."""

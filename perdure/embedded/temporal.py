@@ -1,0 +1,54 @@
+import asyncio
+import subprocess
+from datetime import timedelta
+
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from perdure.embedded.service import HOST, Service
+
+# By default tasks are polled 20 times a second and spread over four partitions, which only adds latency on one machine.
+_TUNING = {
+    "history.transferProcessorMaxPollRPS": "1000",
+    "matching.numTaskqueueReadPartitions": "1",
+    "matching.numTaskqueueWritePartitions": "1",
+    "system.enableActivityEagerExecution": "true",
+}
+
+
+class Temporal(Service):
+    name = "temporal"
+    namespace = "default"
+
+    @property
+    def marker(self) -> str:
+        return f"--db-filename={self.folder / 'temporal.db'}"
+
+    @property
+    def address(self) -> str:
+        return f"{HOST}:{self.port}"
+
+    def launch(self) -> subprocess.Popen[bytes]:
+        self.folder.mkdir(exist_ok=True)
+        return self.spawn(
+            *(self.programs / "temporal", "server", "start-dev", "--headless", self.marker),
+            *(f"--ip={HOST}", f"--port={self.port}", f"--namespace={self.namespace}"),
+            *("--sqlite-pragma=journal_mode=WAL", "--disable-config-file", "--disable-config-env"),
+            *(f"--dynamic-config-value={name}={value}" for name, value in _TUNING.items()),
+            env={"TEMPORAL_VERSION_CHECK_DISABLED": "1", "HOME": str(self.folder)},
+            cwd=self.folder,
+        )
+
+    def is_ready(self) -> bool:
+        return asyncio.run(self._has_namespace())
+
+    async def _has_namespace(self) -> bool:
+        try:
+            service = (await Client.connect(self.address)).workflow_service
+            await service.describe_namespace(
+                DescribeNamespaceRequest(namespace=self.namespace), timeout=timedelta(seconds=2)
+            )
+        except (RuntimeError, RPCError):
+            return False
+        return True

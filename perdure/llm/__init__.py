@@ -1,0 +1,1 @@
+"""Chat models, embeddings and token counting."""

@@ -1,0 +1,134 @@
+"""Collects a streamed reply into parts that every provider will accept back."""
+
+import json
+import re
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+from uuid import uuid4
+
+from perdure.domain.base import Json
+from perdure.domain.messages import Delta, Part, Reasoning, Text, ToolCall
+from perdure.domain.steps import Usage
+from perdure.domain.text import clean_json, clean_text, parse_json, to_json_text
+from perdure.llm.faults import FaultKind, ProviderFault
+
+MAX_CALLS = 128
+MAX_REPLY_CHARS = 8_000_000
+_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_HIGH_SURROGATES = range(0xD800, 0xDC00)
+
+Kind = Literal["text", "reasoning", "call"]
+
+
+@dataclass
+class _Piece:
+    kind: Kind
+    number: int
+    text: str = ""
+    held: str = ""  # Half a surrogate pair, whose other half may be in the next delta.
+    call_id: str = ""
+    tool: str = ""
+    phase: str | None = None
+    opaque: Json | None = None
+
+
+@dataclass
+class Draft:
+    """Adapters write into it, each part under a key of their choosing."""
+
+    taken_call_ids: set[str] = field(default_factory=set)
+    on_delta: Callable[[Delta], None] | None = None
+    usage: Usage = field(default_factory=Usage)
+    complete: bool = False  # The provider said that it had finished.
+    cut_off: bool = False  # It finished because it reached its output limit.
+    _pieces: dict[Hashable, _Piece] = field(default_factory=dict)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._pieces
+
+    def is_empty(self) -> bool:
+        return not self._pieces
+
+    def has_text(self, key: Hashable) -> bool:
+        return key in self._pieces and bool(self._pieces[key].text)
+
+    def is_whole_object(self, key: Hashable) -> bool:
+        return self.has_text(key) and _call(self._pieces[key], self._pieces[key].text).unparsed is None
+
+    def write(self, key: Hashable, kind: Kind, text: str) -> None:
+        piece = self._piece(key, kind)
+        text, piece.held = piece.held + text, ""
+        if text and ord(text[-1]) in _HIGH_SURROGATES:
+            text, piece.held = text[:-1], text[-1]
+        self._extend(piece, clean_text(text))
+
+    def open_call(self, key: Hashable, call_id: object, tool: object) -> None:
+        """Keeps the provider's id if all providers would take it, and no other call in the window has it."""
+        piece = self._piece(key, "call")
+        usable = isinstance(call_id, str) and _CALL_ID.fullmatch(call_id) and call_id not in self.taken_call_ids
+        piece.call_id = piece.call_id or (str(call_id) if usable else f"call_{uuid4().hex[:24]}")
+        piece.tool = re.sub(r"[^A-Za-z0-9_-]", "_", str(tool or ""))[:64]
+        self.taken_call_ids.add(piece.call_id)
+
+    def write_arguments(self, key: Hashable, arguments: Any) -> None:
+        """Some local servers send an object where the protocol has JSON text."""
+        if arguments is not None:
+            self.write(key, "call", arguments if isinstance(arguments, str) else json.dumps(arguments))
+
+    def annotate(self, key: Hashable, kind: Kind, *, opaque: Json | None = None, phase: str | None = None) -> None:
+        piece = self._piece(key, kind)
+        piece.opaque, piece.phase = clean_json(opaque), phase
+
+    def parts(self) -> list[Part]:
+        if not self.complete:
+            raise ProviderFault(FaultKind.PASSING, "The provider's stream ended before the reply did.")
+        parts = list(self._finished_parts())
+        if sum(isinstance(part, ToolCall) for part in parts) > MAX_CALLS:
+            raise ProviderFault(FaultKind.USELESS_REPLY, f"The model made more than {MAX_CALLS} calls at once.")
+        if not all(isinstance(part, Reasoning) for part in parts):
+            return parts
+        if self.cut_off:
+            raise ProviderFault(FaultKind.OUT_OF_TOKENS, "The model used up its output tokens before it replied.")
+        raise ProviderFault(FaultKind.USELESS_REPLY, "The model's reply was empty.")
+
+    def _piece(self, key: Hashable, kind: Kind) -> _Piece:
+        return self._pieces.setdefault(key, _Piece(kind, len(self._pieces)))
+
+    def _extend(self, piece: _Piece, text: str) -> None:
+        if len(piece.text) > MAX_REPLY_CHARS:
+            raise ProviderFault(FaultKind.USELESS_REPLY, f"The reply ran past {MAX_REPLY_CHARS:,} characters.")
+        if text and self.on_delta:
+            where = {"part": piece.number, "offset": len(piece.text), "call_id": piece.call_id, "tool": piece.tool}
+            self.on_delta(Delta.model_validate({"kind": piece.kind, "text": text, **where}))
+        piece.text += text
+
+    def _finished_parts(self) -> Iterable[Part]:
+        for piece in self._pieces.values():
+            text = piece.text + clean_text(piece.held)
+            if piece.kind == "call":
+                yield _call(piece, text)
+            elif piece.kind == "reasoning" and (text or piece.opaque):
+                yield Reasoning(text=text, opaque=piece.opaque)
+            elif text.strip():
+                yield Text(text=text, phase=piece.phase)
+
+
+def _call(piece: _Piece, written: str) -> ToolCall:
+    call = ToolCall(id=piece.call_id, name=piece.tool or "unnamed", arguments="{}", opaque=piece.opaque)
+    if not written.strip():
+        return call
+    try:
+        arguments = parse_json(written)
+    except ValueError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        return call.but(unparsed=written)
+    return call.but(arguments=written if _reads_as(written, arguments) else to_json_text(arguments))
+
+
+def _reads_as(written: str, arguments: Json) -> bool:
+    try:
+        return bool(json.loads(written) == arguments)
+    except ValueError:
+        return False

@@ -1,0 +1,71 @@
+import asyncio
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from perdure.domain.errors import NotFound
+from perdure.llm import tokens
+from perdure.llm.faults import FaultKind, ProviderFault
+from perdure.llm.providers import Providers
+from perdure.settings import LOCAL_EMBEDDING
+
+if TYPE_CHECKING:
+    from fastembed import TextEmbedding
+
+Vector = list[float]
+
+LOCAL_REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+LOCAL_WIDTH = 384
+EMBEDDED_TOKENS = 2_000  # Of each text. Well inside hosted models' limits, so no text is refused for its size.
+REMOTE_SECONDS = 30
+MAX_WIDTH = 16_000  # pgvector's.
+
+
+class Embedder:
+    def __init__(self, providers: Providers, cache_dir: Path) -> None:
+        self._providers = providers
+        self._cache_dir = cache_dir
+        self._local: TextEmbedding | None = None
+        self._thread = ThreadPoolExecutor(1, "embedder")  # One, so that embedding leaves cores for turns.
+
+    def check_handle(self, handle: str) -> None:
+        if handle != LOCAL_EMBEDDING and (
+            handle.startswith("local/") or self._providers.endpoints.of(handle).name == "anthropic"
+        ):
+            raise NotFound(f"The embedding model {handle!r} was not found. The built-in one is {LOCAL_EMBEDDING}.")
+
+    async def embed(self, handle: str, texts: list[str]) -> list[Vector]:
+        """Raises ProviderFault."""
+        texts = [tokens.head(text, EMBEDDED_TOKENS) for text in texts]
+        if handle == LOCAL_EMBEDDING:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._embed_locally, texts)
+        vectors = await self._providers.embed(handle, texts, REMOTE_SECONDS)
+        if len(vectors) != len(texts) or not all(_is_vector(vector, len(vectors[0])) for vector in vectors):
+            raise ProviderFault(FaultKind.USELESS_REPLY, f"{handle} did not answer with one vector for each text.")
+        return vectors
+
+    def _embed_locally(self, texts: list[str]) -> list[Vector]:
+        self._local = self._local or self._load_local()
+        # One by one: a batch is padded to its longest text, which wastes more than batching saves.
+        return [vector.tolist() for vector in self._local.embed(texts, batch_size=1)]
+
+    def _load_local(self) -> "TextEmbedding":
+        os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+        from fastembed import TextEmbedding
+        from fastembed.common.model_description import ModelSource, PoolingType
+
+        if all(model["model"] != LOCAL_REPOSITORY for model in TextEmbedding.list_supported_models()):
+            source = ModelSource(hf=LOCAL_REPOSITORY)
+            TextEmbedding.add_custom_model(LOCAL_REPOSITORY, PoolingType.MEAN, True, source, LOCAL_WIDTH)
+        try:
+            return TextEmbedding(LOCAL_REPOSITORY, cache_dir=str(self._cache_dir / "models"), threads=1)
+        except Exception as error:  # The hub's client and the runtime raise many kinds.
+            said = f"Could not load {LOCAL_REPOSITORY} from huggingface.co: {error}"
+            raise ProviderFault(FaultKind.PASSING, said) from error
+
+
+def _is_vector(vector: object, width: int) -> bool:
+    sized = isinstance(vector, list) and 0 < len(vector) == width <= MAX_WIDTH
+    return sized and isinstance(vector, list) and all(isinstance(x, int | float) and math.isfinite(x) for x in vector)

@@ -1,0 +1,51 @@
+"""What the three providers' modules have in common."""
+
+from typing import Any, Protocol
+
+from perdure.domain.base import Json
+from perdure.domain.messages import ToolResult
+from perdure.domain.models import Model
+from perdure.domain.prompts import Prompt
+from perdure.llm.draft import Draft
+
+
+class Dialect(Protocol):
+    """A module that speaks one provider's API. `body` is pure, so a past prompt can be rendered again."""
+
+    @property
+    def PATH(self) -> str: ...
+
+    @property
+    def UNSUPPORTED(self) -> tuple[str, ...]:
+        """The fields of ModelSettings that it cannot send."""
+
+    def body(self, prompt: Prompt) -> Json: ...
+
+    def read(self, event: Json, draft: Draft) -> None: ...
+
+
+def given(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def counted(usage: Any, *path: str) -> int:
+    """A token count, or 0 where a server leaves it out."""
+    for key in path:
+        usage = usage.get(key) if isinstance(usage, dict) else None
+    return usage if isinstance(usage, int) else 0
+
+
+def result_text(result: ToolResult) -> str:
+    """For APIs with no error flag."""
+    return result.text if result.ok else f"Error: {result.text}"
+
+
+def can_reason(model: Model) -> bool:
+    """OpenAI's older models refuse every reasoning parameter, even one that turns it off."""
+    return not model.id.startswith(("gpt-3", "gpt-4"))
+
+
+def openai_effort(model: Model) -> str | None:
+    if not can_reason(model):
+        return None
+    return "none" if model.settings.reasoning is False else model.settings.reasoning_effort

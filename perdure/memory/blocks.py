@@ -1,0 +1,187 @@
+"""Core memory: labelled blocks, each change a revision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from sqlalchemy import bindparam, delete, exc, func, select, update
+from sqlalchemy.dialects.postgresql import insert
+
+from perdure.domain.blocks import Author, Block, Revision
+from perdure.domain.errors import Conflict, Invalid, NotFound
+from perdure.domain.paging import Page
+from perdure.store.database import Connection, columns, load, violated_constraint
+from perdure.store.paging import delete_rows, fetch_page, tagged
+from perdure.store.schema import agent_blocks, block_revisions, blocks
+
+_BLOCKS = select(*columns(blocks, Block))
+_READ_ONLY = (blocks.c.read_only | agent_blocks.c.read_only).label("read_only")
+_ATTACHED = select(*(_READ_ONLY if c.name == "read_only" else c for c in columns(blocks, Block))).select_from(
+    blocks.join(agent_blocks, agent_blocks.c.block_id == blocks.c.id)
+)
+_STAMPS = (
+    _ATTACHED.with_only_columns(blocks.c.id, blocks.c.version, agent_blocks.c.read_only)
+    .where(agent_blocks.c.agent_id == bindparam("agent"))
+    .order_by(agent_blocks.c.ordinal)
+)
+
+
+class Stamp(NamedTuple):
+    """Enough of an attached block to tell whether it has changed."""
+
+    id: str
+    version: int
+    restricted: bool
+
+
+@dataclass(frozen=True)
+class BlockFilter:
+    label: str | None = None
+    containing: dict[str, str] = field(default_factory=dict)  # Column to substring.
+    tags: list[str] = field(default_factory=list)
+    match_all_tags: bool = False
+    agents_above: int | None = None
+    agents_below: int | None = None
+    agents_among: list[int] = field(default_factory=list)
+
+
+async def create(conn: Connection, tenant_id: str, block: Block, created_with: str | None = None) -> None:
+    _check_limit(block, size_before=0)
+    await conn.execute(insert(blocks), {**dict(block), "tenant_id": tenant_id, "created_with": created_with})
+    await _record(conn, block, Author())
+
+
+async def get(conn: Connection, tenant_id: str, block_id: str, *, lock: bool = False) -> Block:
+    query = _BLOCKS.where(blocks.c.id == block_id, blocks.c.tenant_id == tenant_id)
+    row = (await conn.execute(query.with_for_update(key_share=True) if lock else query)).first()
+    if row is None:
+        raise NotFound(f"Block {block_id} was not found.")
+    return load(Block, row)
+
+
+async def labelled(conn: Connection, agent_id: str, label: str, *, lock: bool = False) -> Block:
+    query = _ATTACHED.where(agent_blocks.c.agent_id == agent_id, agent_blocks.c.label == label)
+    row = (await conn.execute(query.with_for_update(of=blocks, key_share=True) if lock else query)).first()
+    if row is None:
+        labels = ", ".join(block.label for block in await of_agent(conn, agent_id)) or "none"
+        raise NotFound(f"No block is labelled {label!r}. The agent's labels are: {labels}.")
+    return load(Block, row)
+
+
+async def revise(conn: Connection, block: Block, author: Author, **changes: Any) -> Block:
+    """The one way to change a block. The caller has read it with a lock."""
+    changes = {name: value for name, value in changes.items() if value != getattr(block, name)}
+    if not changes:
+        return block
+    revised = block.but(**changes, version=block.version + 1)
+    _check_limit(revised, size_before=len(block.value))
+    try:
+        written = update(blocks).where(blocks.c.id == block.id).values(**changes, version=revised.version)
+        stored = load(Block, (await conn.execute(written.returning(*columns(blocks, Block)))).one())
+    except exc.IntegrityError as error:
+        if violated_constraint(error) != "one_block_for_each_label":
+            raise
+        raise Conflict(f"An agent that uses this block already has one labelled {revised.label!r}.") from None
+    await _record(conn, stored, author)
+    return revised
+
+
+def _check_limit(block: Block, size_before: int) -> None:
+    if len(block.value) > block.limit:
+        raise Invalid(
+            f"Block {block.label!r} would hold {len(block.value)} characters, over its limit of {block.limit}. "
+            f"It holds {size_before} now, which leaves room for {max(block.limit - size_before, 0)} more."
+        )
+
+
+async def _record(conn: Connection, block: Block, author: Author) -> None:
+    revision = Revision(**dict(block), block_id=block.id, author=author.name, step_id=author.step_id)
+    await conn.execute(insert(block_revisions), dict(revision))
+
+
+async def revisions(conn: Connection, block_id: str, limit: int, before: int | None = None) -> list[Revision]:
+    """Newest first."""
+    query = select(*columns(block_revisions, Revision)).where(block_revisions.c.block_id == block_id)
+    if before is not None:
+        query = query.where(block_revisions.c.version < before)
+    return [
+        load(Revision, row) for row in await conn.execute(query.order_by(block_revisions.c.version.desc()).limit(limit))
+    ]
+
+
+async def remove(conn: Connection, block: Block) -> None:
+    await delete_rows(conn, blocks, blocks.c.id == block.id)
+
+
+async def attach(conn: Connection, agent_id: str, block: Block, read_only: bool | None = None) -> None:
+    """Attaching again is harmless, and changes the restriction only if one is given."""
+    row = insert(agent_blocks).values(
+        agent_id=agent_id, block_id=block.id, label=block.label, read_only=bool(read_only)
+    )
+    restriction = agent_blocks.c.read_only if read_only is None else read_only
+    try:
+        await conn.execute(
+            row.on_conflict_do_update(index_elements=["agent_id", "block_id"], set_={"read_only": restriction})
+        )
+    except exc.IntegrityError as error:
+        if violated_constraint(error) != "one_block_for_each_label":
+            raise NotFound(f"Block {block.id} or agent {agent_id} was deleted meanwhile.") from None
+        raise Conflict(f"The agent already has a block labelled {block.label!r}.") from None
+
+
+async def detach(conn: Connection, agent_id: str, block_id: str) -> None:
+    await conn.execute(
+        delete(agent_blocks).where(agent_blocks.c.agent_id == agent_id, agent_blocks.c.block_id == block_id)
+    )
+
+
+async def restrict(conn: Connection, agent_id: str, block: Block, read_only: bool) -> None:
+    """Makes a locked block read-only or writable for one agent, and leaves it as it was for the others."""
+    others = (agent_blocks.c.block_id == block.id, agent_blocks.c.agent_id != agent_id)
+    shared = bool(await conn.scalar(select(func.count()).where(*others)))
+    if block.read_only and not read_only:
+        await conn.execute(update(agent_blocks).where(*others).values(read_only=True))
+    if not (shared and read_only):
+        await revise(conn, block, Author(), read_only=read_only)
+    await attach(conn, agent_id, block, read_only=shared and read_only)
+
+
+async def stamps(conn: Connection, agent_id: str) -> list[Stamp]:
+    return [Stamp(*row) for row in await conn.execute(_STAMPS, {"agent": agent_id})]
+
+
+async def of_agent(conn: Connection, agent_id: str) -> list[Block]:
+    return (await of_agents(conn, [agent_id]))[agent_id]
+
+
+async def of_agents(conn: Connection, agent_ids: Sequence[str]) -> dict[str, list[Block]]:
+    query = _ATTACHED.add_columns(agent_blocks.c.agent_id).where(agent_blocks.c.agent_id.in_(agent_ids))
+    attached: dict[str, list[Block]] = {agent_id: [] for agent_id in agent_ids}
+    for row in await conn.execute(query.order_by(agent_blocks.c.ordinal)):
+        attached[row.agent_id].append(load(Block, row))
+    return attached
+
+
+async def page_of_agent(conn: Connection, agent_id: str, page: Page) -> list[Block]:
+    return [
+        load(Block, row)
+        for row in await fetch_page(conn, _ATTACHED.where(agent_blocks.c.agent_id == agent_id), blocks, page)
+    ]
+
+
+async def search(conn: Connection, tenant_id: str, wanted: BlockFilter, page: Page) -> list[Block]:
+    query = _BLOCKS.where(blocks.c.tenant_id == tenant_id)
+    users = select(func.count()).where(agent_blocks.c.block_id == blocks.c.id).scalar_subquery()
+    if wanted.label is not None:
+        query = query.where(blocks.c.label == wanted.label)
+    for name, text in wanted.containing.items():
+        query = query.where(blocks.c[name].icontains(text, autoescape=True))
+    if wanted.tags:
+        query = query.where(tagged(blocks.c.tags, wanted.tags, wanted.match_all_tags))
+    if wanted.agents_above is not None:
+        query = query.where(users > wanted.agents_above)
+    if wanted.agents_below is not None:
+        query = query.where(users < wanted.agents_below)
+    if wanted.agents_among:
+        query = query.where(users.in_(wanted.agents_among))
+    return [load(Block, row) for row in await fetch_page(conn, query, blocks, page)]

@@ -1,0 +1,140 @@
+"""Compiles an agent's context. Between rebuilds, each prompt extends the one before it."""
+
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+from perdure.domain.base import now
+from perdure.domain.conversations import Conversation, Window
+from perdure.domain.errors import Invalid
+from perdure.domain.messages import Message, Role
+from perdure.domain.models import Compaction, CompactionMode
+from perdure.domain.prompts import Snapshot
+from perdure.memory import blocks, eviction, snapshots, window, wording
+from perdure.memory.snapshots import LEAST_ROOM, Setup
+from perdure.store import conversations, messages
+from perdure.store.database import Connection
+from perdure.store.work import Work
+
+_LEAST_OUTPUT = 200
+_SLACK_TOKENS = 16  # Counts in a snapshot gain digits when it is rebuilt.
+
+
+class TooLarge(Invalid):
+    """What cannot be evicted leaves no room for a conversation."""
+
+
+@dataclass(frozen=True)
+class Context:
+    snapshot: Snapshot
+    messages: list[Message]
+    token_ratio: float
+    stored: bool  # Whether the snapshot is the conversation's current one.
+    changed_blocks: list[str]  # Those that others have changed since the model last saw them.
+
+    @property
+    def message_tokens(self) -> int:
+        reasoning = sum(m.reasoning_tokens for m in self.messages if m.position >= self.snapshot.built_at)
+        return window.shown_tokens(self.messages, self.snapshot.window, self.snapshot.clip_tokens) + reasoning
+
+    @property
+    def tokens(self) -> int:
+        """Our own count."""
+        return self.snapshot.fixed_tokens + self.snapshot.summary.tokens + self.message_tokens
+
+    @property
+    def output_tokens(self) -> int:
+        room_left = self.snapshot.context_window - int(self.tokens * self.token_ratio)
+        return min(snapshots.wanted_output(self.snapshot.model), max(room_left, _LEAST_OUTPUT))
+
+    @property
+    def _reported_room(self) -> int:
+        """The snapshot's room, if the provider counts as it did last time."""
+        fixed = self.snapshot.fixed_tokens
+        return int((fixed + self.snapshot.room) / self.token_ratio) - fixed
+
+    @property
+    def _assured_room(self) -> int:
+        # One odd usage report may cost past turns their place, but must not squeeze out the live one.
+        return max(self._reported_room, self.snapshot.room // 2, min(self.snapshot.room, LEAST_ROOM))
+
+    def is_full(self, *, just_compacted: bool) -> bool:
+        room = self._assured_room if just_compacted else self._reported_room
+        return self.snapshot.summary.tokens + self.message_tokens > room
+
+    def check_room(self) -> None:
+        snapshot = self.snapshot
+        if snapshot.room < LEAST_ROOM:
+            raise TooLarge(
+                f"The memory blocks ({snapshot.core_memory.tokens} tokens), instructions "
+                f"({snapshot.instructions.tokens}) and tools ({snapshot.tool_tokens}) leave no room for a "
+                f"conversation in a context window of {snapshot.context_window} tokens. "
+                "Shorten or detach a block, or raise context_window_limit."
+            )
+
+    def compacted(self, settings: Compaction, live_run_id: str | None, *, halve: bool = False) -> Window:
+        """The window to compact down to. `halve` is for when the provider has found the prompt too long."""
+        snapshot = self.snapshot
+        summary = snapshot.summary.tokens if settings.mode is CompactionMode.TRUNCATE else snapshot.summary_room
+        held = window.shown_tokens(self.messages, snapshot.window, snapshot.clip_tokens)
+        room = min(self._assured_room - summary - _SLACK_TOKENS, held // 2 if halve else held)
+        share = 1 if settings.mode is CompactionMode.ALL else settings.share
+        low_water = int(min(room, self._reported_room - summary) * (1 - share))
+        return eviction.plan(self.messages, snapshot.window, snapshot.clip_tokens, room, low_water, live_run_id)
+
+
+async def assemble(
+    conn: Connection,
+    setup: Setup,
+    conversation: Conversation,
+    *,
+    cache_lifetime: timedelta | None,
+    rebuild: bool = False,
+) -> Context:
+    """Writes nothing. `cache_lifetime` is given at the start of a run, when a rebuild costs the least."""
+    stamps = await blocks.stamps(conn, setup.agent.id)
+    basis = setup.basis(conversation, stamps)
+    changed = [stamp.id for stamp in stamps if conversation.seen_blocks.get(stamp.id) != stamp.version]
+    current = await conversations.get_snapshot(conn, conversation.snapshot_id) if conversation.snapshot_id else None
+    if cache_lifetime is not None:
+        cold = conversation.last_reply_at is None or now() - conversation.last_reply_at > cache_lifetime
+        stale = bool(changed) or conversation.outdated or cold
+    else:
+        stale = False
+    snapshot = current
+    if snapshot is None or snapshot.basis != basis or stale or rebuild:
+        snapshot, changed = await snapshots.build(conn, setup, conversation, basis), []
+        if current and not rebuild and snapshot.but(id=current.id, built_at=current.built_at) == current:
+            snapshot = current
+    same_model = current is not None and current.model.handle == snapshot.model.handle
+    held = await messages.in_window(conn, conversation.id, conversation.window, conversation.next_position)
+    return Context(snapshot, held, conversation.token_ratio if same_model else 1.0, snapshot is current, changed)
+
+
+async def adopt(conn: Connection, conversation: Conversation, context: Context) -> Context:
+    """Makes a newly built snapshot the locked conversation's current one."""
+    if not context.stored:
+        await conversations.add_snapshot(conn, conversation, context.snapshot)
+        seen, ratio = context.snapshot.block_versions, context.token_ratio
+        await conversations.change(
+            conn, conversation, snapshot_id=context.snapshot.id, seen_blocks=seen, outdated=False, token_ratio=ratio
+        )
+    return replace(context, stored=True)
+
+
+async def with_notices(work: Work, context: Context, reminder: str | None) -> Context:
+    """Appends what the model must be told before its next step. Doing so twice adds nothing."""
+    texts, seen = [], dict(work.conversation.seen_blocks)
+    for block in await blocks.of_agent(work.conn, work.agent.id) if context.changed_blocks else ():
+        if block.id in context.changed_blocks:
+            (known,) = await blocks.revisions(work.conn, block.id, limit=1, before=seen[block.id] + 1)
+            texts.append(
+                "Someone else changed your memory. " + wording.block_change(block.label, known.value, block.value)
+            )
+            seen[block.id] = block.version
+    changes = {"seen_blocks": seen, "outdated": True} if texts else {}
+    if context.messages and context.messages[-1].role is Role.ASSISTANT:  # Providers refuse to continue one.
+        texts.insert(0, reminder or wording.CARRY_ON)
+    if not texts:
+        return context
+    notices = await work.append([window.notice(text) for text in texts], **changes)
+    return replace(context, messages=[*context.messages, *notices], changed_blocks=[])

@@ -1,0 +1,28 @@
+"""Turns a step's records into the request that its provider gets, whether now or years later."""
+
+from collections.abc import Sequence
+
+from perdure.domain.base import Json
+from perdure.domain.ids import digest
+from perdure.domain.messages import Message
+from perdure.domain.prompts import Snapshot
+from perdure.domain.steps import Recipe, Step, StepKind
+from perdure.llm.endpoints import dialect_of
+from perdure.memory import summaries, window
+from perdure.store import conversations, messages
+from perdure.store.database import Connection
+
+
+def request_body(
+    kind: StepKind, snapshot: Snapshot, shown: Sequence[Message], recipe: Recipe, conversation_id: str
+) -> Json:
+    render = summaries.render if kind is StepKind.SUMMARY else window.render
+    return dialect_of(snapshot.model.provider).body(render(snapshot, shown, recipe, conversation_id))
+
+
+async def past_request(conn: Connection, step: Step, conversation_id: str) -> tuple[Json, bool]:
+    """The request, and whether it hashes to what was sent."""
+    snapshot = await conversations.get_snapshot(conn, step.snapshot_id)
+    shown = await messages.in_window(conn, conversation_id, snapshot.window, step.recipe.last_position)
+    body = request_body(step.kind, snapshot, shown, step.recipe, conversation_id)
+    return body, digest(body) == step.request_hash

@@ -1,0 +1,136 @@
+"""Builds the part of a prompt that stays the same from one request to the next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from perdure.domain.agents import Agent
+from perdure.domain.blocks import Block
+from perdure.domain.conversations import Conversation
+from perdure.domain.ids import digest, new_id
+from perdure.domain.models import Model
+from perdure.domain.prompts import Section, Snapshot
+from perdure.domain.runs import RunOptions
+from perdure.domain.text import to_json_text
+from perdure.domain.tools import REQUEST_HEARTBEAT, SEND_MESSAGE, THINKING, PinnedTool, Tool, ToolSchema
+from perdure.llm import tokens
+from perdure.memory import archival, blocks, markup, wording
+from perdure.memory.window import RENDERER
+from perdure.store import messages, tools
+from perdure.store.database import Connection
+
+LEAST_ROOM = 400  # Tokens of conversation, without which a turn is not worth starting.
+_SUMMARY_TAG_TOKENS = 12
+
+
+@dataclass(frozen=True)
+class Setup:
+    """An agent's configuration, as one run overrides it."""
+
+    agent: Agent
+    tools: list[PinnedTool]
+    options: RunOptions
+
+    @property
+    def model(self) -> Model:
+        return self.options.model or self.agent.model
+
+    @property
+    def context_window(self) -> int:
+        return self.agent.context_window_limit or self.model.window
+
+    def basis(self, conversation: Conversation, stamps: Sequence[blocks.Stamp]) -> str:
+        """Differs whenever a snapshot cannot be kept, whatever blocks' values have done."""
+        agent = self.agent
+        configured = (agent.type, agent.instructions, agent.rules, agent.response_format, agent.timezone)
+        attached = [(stamp.id, stamp.restricted) for stamp in stamps]
+        run = (self.model, self.context_window, self.options.instructions, self.tools)
+        return digest(RENDERER, configured, attached, run, conversation.window, conversation.summary_id)
+
+
+def wanted_output(model: Model) -> int:
+    return model.settings.max_output_tokens or (16_384 if model.provider in ("openai", "anthropic") else 8_192)
+
+
+def prompt_limit(model: Model, context_window: int) -> int:
+    """The rest of the window is kept for the reply."""
+    return context_window - min(wanted_output(model), context_window // 5)
+
+
+def section(text: str) -> Section:
+    return Section(text=text, tokens=tokens.count(text))
+
+
+async def build(conn: Connection, setup: Setup, conversation: Conversation, basis: str) -> Snapshot:
+    agent = setup.agent
+    attached = await blocks.of_agent(conn, agent.id)
+    schemas = [_schema(tool, agent) for tool in await tools.by_id(conn, [pin.id for pin in setup.tools])]
+    snapshot = Snapshot(
+        id=new_id("snapshot"),
+        basis=basis,
+        model=setup.model,
+        context_window=setup.context_window,
+        # A MemGPT-style agent speaks through a tool, which a provider's output format does not reach.
+        response_format=None if agent.type.heartbeats else agent.response_format,
+        timezone=agent.timezone,
+        tools=schemas,
+        tool_tokens=sum(tokens.count(to_json_text(schema.model_dump())) for schema in schemas),
+        instructions=section(setup.options.instructions or _instructions(agent)),
+        block_versions={block.id: block.version for block in attached},
+        window=conversation.window,
+        built_at=conversation.next_position,
+    )
+    if not setup.options.instructions:
+        external = await _external_memory(conn, agent, conversation)
+        snapshot = snapshot.but(core_memory=section(core_memory(attached)), external_memory=section(external))
+    room = prompt_limit(setup.model, setup.context_window) - snapshot.fixed_tokens
+    snapshot = snapshot.but(room=room, clip_tokens=max(room, LEAST_ROOM) * 2 // 5)
+    if conversation.summary_id and not setup.options.instructions:
+        summary = fit_summary(await messages.summary_of(conn, conversation), snapshot)
+        snapshot = snapshot.but(summary=section(markup.element("conversation_summary", summary)))
+    return snapshot
+
+
+def fit_summary(summary: str, snapshot: Snapshot) -> str:
+    return tokens.head(summary, max(snapshot.summary_room, LEAST_ROOM // 5) - _SUMMARY_TAG_TOKENS)
+
+
+def core_memory(attached: Sequence[Block]) -> str:
+    shown = [
+        markup.element(
+            "memory_block",
+            block.value,
+            label=block.label,
+            description=block.description,
+            chars=f"{len(block.value)}/{block.limit}",
+            read_only="true" if block.read_only else None,
+        )
+        for block in attached
+    ]
+    return "\n".join(["<core_memory>", *shown, "</core_memory>"])
+
+
+def _instructions(agent: Agent) -> str:
+    protocol = wording.HEARTBEAT_PROTOCOL if agent.type.heartbeats else ""
+    shape = wording.format_instructions(agent.response_format) if agent.response_format else ""
+    return "\n\n".join(filter(None, [agent.instructions, protocol, shape]))
+
+
+async def _external_memory(conn: Connection, agent: Agent, conversation: Conversation) -> str:
+    evicted = conversation.window.start - 1 - len(conversation.window.kept)
+    passages, tags = await archival.overview(conn, agent.archive_id)
+    lines = [f"Messages out of view, in recall: {evicted}", f"Passages in archival memory: {passages}"]
+    return markup.element("external_memory", "\n".join(lines + ([f"Their tags: {to_json_text(tags)}"] if tags else [])))
+
+
+def _schema(tool: Tool, agent: Agent) -> ToolSchema:
+    parameters = tool.parameters
+    if agent.type.heartbeats:
+        ends_turn = tool.name == SEND_MESSAGE or any(
+            r.type == "exit_loop" and r.tool_name == tool.name for r in agent.rules
+        )
+        heartbeat = {} if ends_turn else {REQUEST_HEARTBEAT: {"type": "boolean"}}
+        # `thinking` comes first, so that the model reasons before it commits to the other arguments.
+        properties = {THINKING: {"type": "string"}, **parameters.get("properties", {}), **heartbeat}
+        required = list(dict.fromkeys([THINKING, *parameters.get("required", []), *heartbeat]))
+        parameters = {**parameters, "properties": properties, "required": required}
+    return ToolSchema(name=tool.name, description=tool.description, parameters=parameters)

@@ -1,0 +1,74 @@
+"""The connections that the API and the worker both need, and share when they run in one process."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from temporalio.client import Client
+from temporalio.contrib.pydantic import pydantic_data_converter
+
+from perdure.domain.errors import SetupError
+from perdure.llm import tokens
+from perdure.llm.embeddings import Embedder
+from perdure.llm.providers import Providers
+from perdure.memory.indexer import Indexer
+from perdure.settings import Settings
+from perdure.starter.workflows import AgentWorkflows
+from perdure.store.database import Database
+from perdure.store.migrate import prepare_schema
+from perdure.tools import registry
+
+
+@dataclass(frozen=True)
+class Runtime:
+    settings: Settings
+    database: Database
+    workflows: AgentWorkflows
+    providers: Providers
+    embedder: Embedder
+    indexer: Indexer
+
+    async def warm_up(self) -> None:
+        """Loads what is slow to load, off the event loop, so that the first turn need not."""
+        await asyncio.to_thread(tokens.encoding)
+        await self.providers.warm_up()
+
+
+@asynccontextmanager
+async def open_database(settings: Settings, *, upgrade: bool) -> AsyncIterator[Database]:
+    assert settings.database_url, "the embedded stack fills this in"
+    database = Database(settings.database_url.get_secret_value(), settings.database_connections)
+    try:
+        await prepare_schema(database, upgrade=upgrade)
+        async with database.transaction() as conn:
+            await registry.install(conn)
+        yield database
+    finally:
+        await database.close()
+
+
+@asynccontextmanager
+async def open_runtime(settings: Settings, *, upgrade: bool) -> AsyncIterator[Runtime]:
+    async with open_database(settings, upgrade=upgrade) as database:
+        workflows = AgentWorkflows(await _connect_temporal(settings), settings.task_queue)
+        providers = Providers(settings)
+        embedder = Embedder(providers, settings.cache_dir)
+        try:
+            yield Runtime(settings, database, workflows, providers, embedder, Indexer(database, embedder))
+        finally:
+            await providers.close()
+
+
+async def _connect_temporal(settings: Settings) -> Client:
+    assert settings.temporal_address, "the embedded stack fills this in"
+    try:
+        return await Client.connect(
+            settings.temporal_address,
+            namespace=settings.temporal_namespace,
+            tls=settings.temporal_tls,
+            api_key=settings.temporal_api_key.get_secret_value() if settings.temporal_api_key else None,
+            data_converter=pydantic_data_converter,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise SetupError(f"Cannot reach Temporal at {settings.temporal_address}: {error}") from None

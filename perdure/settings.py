@@ -1,0 +1,111 @@
+"""Every setting, read from the environment. docs/configuration.md describes them."""
+
+import os
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import platformdirs
+from pydantic import AfterValidator, BaseModel, Field, PositiveFloat, PositiveInt, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+
+from perdure.domain.errors import SetupError, describe_violations
+
+LOCAL_EMBEDDING = "local/all-MiniLM-L6-v2"
+
+
+def _http_url(url: str) -> str:
+    if not url.startswith(("http://", "https://")):
+        raise ValueError("must start with http:// or https://")
+    return url.rstrip("/")
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().resolve()
+
+
+HttpUrl = Annotated[str, AfterValidator(_http_url)]
+Folder = Annotated[Path, AfterValidator(_absolute)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def running_as_root() -> bool:
+    return hasattr(os, "geteuid") and os.geteuid() == 0
+
+
+def _data_dir() -> Path:
+    return Path("/var/lib/perdure") if running_as_root() else platformdirs.user_data_path("perdure")
+
+
+def _cache_dir() -> Path:
+    # Under root, Postgres runs as `nobody`, who cannot reach programs in root's home.
+    return Path("/var/cache/perdure") if running_as_root() else platformdirs.user_cache_path("perdure")
+
+
+class NamedEndpoint(BaseModel, extra="forbid"):
+    url: HttpUrl
+    api_key: SecretStr | None = None
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="PERDURE_", env_nested_delimiter="__", env_ignore_empty=True)
+
+    data_dir: Folder = Field(default_factory=_data_dir)
+    cache_dir: Folder = Field(default_factory=_cache_dir)
+    api_key: SecretStr | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    database_url: SecretStr | None = None
+    database_connections: PositiveInt = 16
+    temporal_address: str | None = None
+    temporal_namespace: str = "default"
+    temporal_tls: bool | None = None
+    temporal_api_key: SecretStr | None = None
+    temporal_port: int | None = Field(None, ge=1, le=65535)
+    task_queue: str = "perdure"
+
+    model: str | None = None
+    embedding: str = LOCAL_EMBEDDING
+    endpoints: dict[str, NamedEndpoint] = Field(default_factory=dict)
+    openai_api_key: SecretStr | None = Field(None, validation_alias="OPENAI_API_KEY")
+    openai_base_url: HttpUrl | None = Field(None, validation_alias="OPENAI_BASE_URL")
+    anthropic_api_key: SecretStr | None = Field(None, validation_alias="ANTHROPIC_API_KEY")
+    anthropic_base_url: HttpUrl | None = Field(None, validation_alias="ANTHROPIC_BASE_URL")
+    ollama_base_url: HttpUrl | None = Field(None, validation_alias="OLLAMA_BASE_URL")
+
+    model_timeout_seconds: PositiveFloat = 600
+    retry_first_seconds: PositiveFloat = 1
+    retry_longest_seconds: PositiveFloat = 60
+    retry_for_seconds: PositiveFloat = 24 * 3600
+    prompt_cache_seconds: PositiveFloat = 300
+    heartbeat_seconds: PositiveFloat = 5
+    idle_seconds: PositiveFloat = 300
+    history_events: PositiveInt = 1000
+    wake_sweep_seconds: PositiveFloat = 5
+    restore_sweep_seconds: PositiveFloat = 3600
+    index_seconds: PositiveFloat = 2
+    ping_seconds: PositiveFloat = 15
+    drain_seconds: PositiveFloat = 5
+    concurrent_activities: PositiveInt = 1000
+    max_body_bytes: PositiveInt = 32 * 1024 * 1024
+
+
+def load_settings(**overrides: Any) -> Settings:
+    try:
+        return Settings(**{name: value for name, value in overrides.items() if value is not None})
+    except ValidationError as error:
+        violations = [{**violation, "loc": [_variable(violation["loc"])]} for violation in error.errors()]
+        raise SetupError(describe_violations(violations)) from None
+    except SettingsError as error:
+        raise SetupError(f"{error}: {error.__cause__}") from None
+
+
+def _variable(location: tuple[str | int, ...]) -> str:
+    name = "__".join(map(str, location))
+    return name if name.isupper() else f"PERDURE_{name.upper()}"

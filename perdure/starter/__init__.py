@@ -1,0 +1,1 @@
+"""Starts and signals agents' workflows. Light enough for other services to import."""

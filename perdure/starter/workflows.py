@@ -1,0 +1,35 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from temporalio.client import Client
+
+from perdure.domain.protocol import AGENT_WORKFLOW, WAKE_SIGNAL, Thread
+from perdure.domain.text import to_json_text
+
+# How long a dead worker can hold a workflow task before another takes it.
+WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
+
+
+@dataclass(frozen=True)
+class AgentWorkflows:
+    client: Client
+    task_queue: str
+
+    async def wake(self, thread: Thread) -> None:
+        """Has the workflow look in Postgres, and starts it if it is not running."""
+        await self.client.start_workflow(
+            AGENT_WORKFLOW,
+            thread,
+            id=thread.workflow_id,
+            task_queue=self.task_queue,
+            task_timeout=WORKFLOW_TASK_TIMEOUT,
+            start_signal=WAKE_SIGNAL,
+        )
+
+    async def missing(self, threads: Sequence[Thread]) -> list[Thread]:
+        """Those with no running workflow."""
+        ids = ", ".join(to_json_text(thread.workflow_id) for thread in threads)
+        found = self.client.list_workflows(f"ExecutionStatus = 'Running' AND WorkflowId IN ({ids})")
+        running = {execution.id async for execution in found}
+        return [thread for thread in threads if thread.workflow_id not in running]

@@ -1,0 +1,1 @@
+"""Postgres: the schema, its migrations, and the records of agents and runs."""

@@ -1,0 +1,103 @@
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sqlalchemy import ColumnElement, delete, func, insert, select, update
+
+from perdure.domain.agents import Agent
+from perdure.domain.errors import NotFound
+from perdure.domain.paging import Page
+from perdure.domain.runs import RunKind
+from perdure.store.database import Connection, columns, load
+from perdure.store.paging import delete_rows, fetch_page, tagged
+from perdure.store.schema import agent_blocks, agents, archives, blocks, conversations, runs, tenants
+
+AgentOrder = Literal["created_at", "updated_at", "last_run_completion"]
+
+_AGENTS = select(*columns(agents, Agent))
+
+
+@dataclass(frozen=True)
+class AgentFilter:
+    name: str | None = None
+    name_contains: str | None = None
+    tags: list[str] = field(default_factory=list)
+    match_all_tags: bool = False
+    block_id: str | None = None
+    last_stop_reason: str | None = None
+
+
+async def tenant_ids(conn: Connection) -> list[str]:
+    return list(await conn.scalars(select(tenants.c.id)))
+
+
+async def create(conn: Connection, agent: Agent) -> None:
+    await conn.execute(insert(agents), dict(agent))
+
+
+async def get(conn: Connection, tenant_id: str, agent_id: str, *, lock: bool = False) -> Agent:
+    query = _AGENTS.where(agents.c.id == agent_id, agents.c.tenant_id == tenant_id)
+    row = (await conn.execute(query.with_for_update(key_share=True) if lock else query)).first()
+    if row is None:
+        raise NotFound(f"Agent {agent_id} was not found.")
+    return load(Agent, row)
+
+
+async def save(conn: Connection, agent: Agent) -> None:
+    await conn.execute(update(agents).where(agents.c.id == agent.id).values(dict(agent)))
+
+
+async def remove(conn: Connection, agent: Agent) -> None:
+    """Deletes an agent with its history, its archive, and the blocks made for it that nobody else uses."""
+    # Conversations first, as every writer locks them, so that work in flight ends before the rows go.
+    await conn.execute(select(conversations.c.id).where(conversations.c.agent_id == agent.id).with_for_update())
+    mine = select(agent_blocks.c.block_id).where(agent_blocks.c.agent_id == agent.id)
+    shared = select(agent_blocks).where(agent_blocks.c.block_id == blocks.c.id, agent_blocks.c.agent_id != agent.id)
+    await delete_rows(conn, blocks, blocks.c.id.in_(mine), blocks.c.created_with == agent.id, ~shared.exists())
+    await delete_rows(conn, agents, agents.c.id == agent.id)
+    await conn.execute(delete(archives).where(archives.c.id == agent.archive_id))
+
+
+async def search(
+    conn: Connection, tenant_id: str, wanted: AgentFilter, page: Page, order_by: AgentOrder = "created_at"
+) -> list[Agent]:
+    query = _AGENTS.where(agents.c.tenant_id == tenant_id)
+    if wanted.name is not None:
+        query = query.where(agents.c.name == wanted.name)
+    if wanted.name_contains:
+        query = query.where(agents.c.name.icontains(wanted.name_contains, autoescape=True))
+    if wanted.tags:
+        query = query.where(tagged(agents.c.tags, wanted.tags, wanted.match_all_tags))
+    if wanted.block_id:
+        users = select(agent_blocks.c.agent_id).where(agent_blocks.c.block_id == wanted.block_id)
+        query = query.where(agents.c.id.in_(users))
+    if wanted.last_stop_reason:
+        query = query.where(_of_last_run("stop_reason") == wanted.last_stop_reason)
+    sort_key = {
+        "created_at": None,
+        "updated_at": agents.c.updated_at,
+        "last_run_completion": func.coalesce(_of_last_run("completed_at"), func.to_timestamp(0)),
+    }[order_by]
+    return [load(Agent, row) for row in await fetch_page(conn, query, agents, page, sort_key)]
+
+
+def _of_last_run(column: str) -> ColumnElement[object]:
+    finished = select(runs.c[column]).where(
+        runs.c.agent_id == agents.c.id, runs.c.kind == RunKind.TURN, runs.c.completed_at.is_not(None)
+    )
+    return finished.order_by(runs.c.ordinal.desc()).limit(1).correlate(agents).scalar_subquery()
+
+
+async def tags(conn: Connection, tenant_id: str, containing: str | None, page: Page) -> list[str]:
+    """The tags on agents and blocks, by name. A tag is its own paging cursor."""
+    each = [select(func.unnest(t.c.tags).label("tag")).where(t.c.tenant_id == tenant_id) for t in (agents, blocks)]
+    tag = each[0].union(each[1]).subquery().c.tag
+    query = select(tag).where(tag.icontains(containing or "", autoescape=True))
+    if page.after:
+        query = query.where(tag > page.after if page.ascending else tag < page.after)
+    if page.before:
+        query = query.where(tag < page.before if page.ascending else tag > page.before)
+    backwards = bool(page.before)
+    found = list(
+        await conn.scalars(query.order_by(tag if page.ascending != backwards else tag.desc()).limit(page.limit))
+    )
+    return found[::-1] if backwards else found

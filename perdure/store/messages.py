@@ -1,0 +1,107 @@
+"""Reading messages. They are written by `conversations.append`, and never changed."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import ARRAY, Integer, any_, bindparam, func, select
+
+from perdure.domain.conversations import Conversation, Window
+from perdure.domain.errors import NotFound
+from perdure.domain.messages import Message, Role
+from perdure.domain.paging import Page
+from perdure.store.database import Connection, columns, load
+from perdure.store.paging import fetch_page
+from perdure.store.schema import agents, messages
+
+MESSAGES = select(*columns(messages, Message))
+
+_SHOWN = MESSAGES.where(messages.c.conversation_id == bindparam("conversation"), messages.c.role != Role.SUMMARY)
+_RANGE = _SHOWN.where(messages.c.position.between(bindparam("first"), bindparam("last"))).order_by(messages.c.position)
+_KEPT = _SHOWN.where(messages.c.position == any_(bindparam("kept", type_=ARRAY(Integer)))).order_by(messages.c.position)
+_OF_RUN = MESSAGES.where(messages.c.run_id == bindparam("run"), messages.c.position > bindparam("after")).order_by(
+    messages.c.position
+)
+_OF_STEP = MESSAGES.where(messages.c.run_id == bindparam("run"), messages.c.step_id == bindparam("step")).order_by(
+    messages.c.position
+)
+_REPLY = _OF_STEP.where(messages.c.role == Role.ASSISTANT)
+
+
+async def in_window(conn: Connection, conversation_id: str, window: Window, last: int) -> list[Message]:
+    rows = list(await conn.execute(_RANGE, {"conversation": conversation_id, "first": window.start, "last": last}))
+    if window.kept:
+        rows[:0] = await conn.execute(_KEPT, {"conversation": conversation_id, "kept": list(window.kept)})
+    return [load(Message, row) for row in rows]
+
+
+async def of_run(conn: Connection, run_id: str, after: int = -1) -> list[Message]:
+    return [load(Message, row) for row in await conn.execute(_OF_RUN, {"run": run_id, "after": after})]
+
+
+async def of_step(conn: Connection, run_id: str, step_id: str) -> list[Message]:
+    return [load(Message, row) for row in await conn.execute(_OF_STEP, {"run": run_id, "step": step_id})]
+
+
+async def reply_of(conn: Connection, run_id: str, step_id: str) -> Message:
+    return load(Message, (await conn.execute(_REPLY, {"run": run_id, "step": step_id})).one())
+
+
+async def summary_of(conn: Connection, conversation: Conversation) -> str:
+    return (await get(conn, conversation.agent_id, conversation.summary_id)).text if conversation.summary_id else ""
+
+
+async def get(conn: Connection, agent_id: str, message_id: str) -> Message:
+    row = (await conn.execute(MESSAGES.where(messages.c.id == message_id, messages.c.agent_id == agent_id))).first()
+    if row is None:
+        raise NotFound(f"Message {message_id} was not found.")
+    return load(Message, row)
+
+
+async def owner(conn: Connection, tenant_id: str, message_id: str) -> str:
+    query = select(agents.c.id).join(messages).where(messages.c.id == message_id, agents.c.tenant_id == tenant_id)
+    agent_id: str | None = await conn.scalar(query)
+    if agent_id is None:
+        raise NotFound(f"Message {message_id} was not found.")
+    return agent_id
+
+
+def grouped(ordered: Sequence[Message]) -> list[list[Message]]:
+    """Messages one by one, except that the results of one step's calls are a group."""
+    groups: list[list[Message]] = []
+    for message in ordered:
+        if message.call_index:
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return groups
+
+
+async def page_of_groups(conn: Connection, page: Page, **owners: str) -> list[list[Message]]:
+    leaders = MESSAGES.where(
+        func.coalesce(messages.c.call_index, 0) == 0, *(messages.c[name] == value for name, value in owners.items())
+    )
+    return await with_siblings(conn, [load(Message, row) for row in await fetch_page(conn, leaders, messages, page)])
+
+
+async def with_siblings(conn: Connection, leaders: Sequence[Message]) -> list[list[Message]]:
+    results = {message.step_id: [message] for message in leaders if message.role is Role.TOOL}
+    if results:
+        run_ids = {group[0].run_id for group in results.values()}
+        later = MESSAGES.where(
+            messages.c.run_id.in_(run_ids), messages.c.step_id.in_(results), messages.c.call_index > 0
+        )
+        for row in await conn.execute(later.order_by(messages.c.position)):
+            results[row.step_id].append(load(Message, row))
+    return [results[message.step_id] if message.role is Role.TOOL else [message] for message in leaders]
+
+
+async def count(conn: Connection, agent_id: str) -> int:
+    query = select(func.count()).where(messages.c.agent_id == agent_id, messages.c.role != Role.INSTRUCTIONS)
+    return (await conn.execute(query)).scalar_one()
+
+
+async def ids_in_view(conn: Connection, conversation: Conversation) -> list[str]:
+    """The instructions, the summary and the window's messages, in the order that the model reads them."""
+    window, position = conversation.window, messages.c.position
+    held = _SHOWN.with_only_columns(messages.c.id).where((position >= window.start) | position.in_([0, *window.kept]))
+    first, *rest = await conn.scalars(held.order_by(position), {"conversation": conversation.id})
+    return [first, *filter(None, [conversation.summary_id]), *rest]

@@ -1,0 +1,36 @@
+from pathlib import Path
+
+from alembic import command
+from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import Connection, exc, func, select
+
+from perdure.domain.errors import SetupError
+from perdure.store.database import Database
+
+VERSION_TABLE = "perdure_version"
+
+
+async def prepare_schema(database: Database, *, upgrade: bool) -> None:
+    """Brings the schema up to date or, without `upgrade`, checks that it is."""
+    try:
+        async with database.transaction() as connection:
+            await connection.run_sync(_prepare, upgrade)
+    except exc.DBAPIError as error:
+        raise SetupError(f"Cannot prepare the database: {error.orig}") from None
+
+
+def _prepare(connection: Connection, upgrade: bool) -> None:
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
+    connection.execute(select(func.pg_advisory_xact_lock(func.hashtext(VERSION_TABLE))))
+    current = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE}).get_current_revision()
+    if current == known[0]:
+        return
+    if current is not None and current not in known:
+        raise SetupError(f"The database has schema {current}, from a newer Perdure than this one. Upgrade Perdure.")
+    if not upgrade:
+        raise SetupError("The database's schema is not up to date. Run `perdure migrate`.")
+    command.upgrade(config, "head")

@@ -1,0 +1,352 @@
+"""The first schema."""
+
+import sqlalchemy as sa
+from alembic import op
+from pgvector.sqlalchemy import VECTOR
+from sqlalchemy.dialects import postgresql
+
+revision = "1"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.execute("CREATE EXTENSION IF NOT EXISTS vector")
+    op.create_table(
+        "tenants",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
+        "tombstones",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("deleted_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
+        "archives",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("embedding_model", sa.Text(), nullable=False),
+        sa.Column("embedding_width", sa.Integer(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
+        "blocks",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("label", sa.Text(), nullable=False),
+        sa.Column("value", sa.Text(), nullable=False),
+        sa.Column("description", sa.Text(), nullable=True),
+        sa.Column("limit", sa.Integer(), nullable=False),
+        sa.Column("read_only", sa.Boolean(), nullable=False),
+        sa.Column("tags", postgresql.ARRAY(sa.Text()), nullable=False),
+        sa.Column("metadata", sa.JSON(), nullable=True),
+        sa.Column("version", sa.Integer(), nullable=False),
+        sa.Column("created_with", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.CheckConstraint('char_length(value) <= "limit"', name="blocks_keep_their_limit"),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("id", "label", name="blocks_id_and_label"),
+    )
+    op.create_index("blocks_in_order", "blocks", ["tenant_id", "ordinal"])
+    op.create_table(
+        "tools",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("description", sa.Text(), nullable=False),
+        sa.Column("parameters", sa.JSON(), nullable=False),
+        sa.Column("revision", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("tenant_id", "name", name="one_tool_for_each_name"),
+    )
+    op.create_table(
+        "agents",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("description", sa.Text(), nullable=True),
+        sa.Column("type", sa.Text(), nullable=False),
+        sa.Column("instructions", sa.Text(), nullable=False),
+        sa.Column("model", sa.JSON(), nullable=False),
+        sa.Column("context_window_limit", sa.Integer(), nullable=True),
+        sa.Column("compaction", sa.JSON(), nullable=False),
+        sa.Column("response_format", sa.JSON(), nullable=True),
+        sa.Column("rules", sa.JSON(), nullable=False),
+        sa.Column("timezone", sa.Text(), nullable=False),
+        sa.Column("autoclear", sa.Boolean(), nullable=False),
+        sa.Column("archive_id", sa.Text(), nullable=False),
+        sa.Column("tags", postgresql.ARRAY(sa.Text()), nullable=False),
+        sa.Column("metadata", sa.JSON(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("updated_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["archive_id"],
+            ["archives.id"],
+        ),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("agents_by_name", "agents", ["tenant_id", "name"])
+    op.create_index("agents_by_tag", "agents", ["tags"], postgresql_using="gin")
+    op.create_index("agents_in_order", "agents", ["tenant_id", "ordinal"])
+    op.create_index(op.f("ix_agents_archive_id"), "agents", ["archive_id"])
+    op.create_table(
+        "block_revisions",
+        sa.Column("block_id", sa.Text(), nullable=False),
+        sa.Column("version", sa.Integer(), nullable=False),
+        sa.Column("label", sa.Text(), nullable=False),
+        sa.Column("value", sa.Text(), nullable=False),
+        sa.Column("description", sa.Text(), nullable=True),
+        sa.Column("limit", sa.Integer(), nullable=False),
+        sa.Column("read_only", sa.Boolean(), nullable=False),
+        sa.Column("author", sa.Text(), nullable=False),
+        sa.Column("step_id", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["block_id"], ["blocks.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("block_id", "version"),
+    )
+    op.create_table(
+        "passages",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("archive_id", sa.Text(), nullable=False),
+        sa.Column("text", sa.Text(), nullable=False),
+        sa.Column("tags", postgresql.ARRAY(sa.Text()), nullable=False),
+        sa.Column(
+            "words",
+            postgresql.TSVECTOR(),
+            sa.Computed("to_tsvector('english'::regconfig, text)", persisted=True),
+            nullable=False,
+        ),
+        sa.Column("embedding", VECTOR(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["archive_id"], ["archives.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("passages_by_word", "passages", ["words"], postgresql_using="gin")
+    op.create_index("passages_in_order", "passages", ["archive_id", "created_at", "ordinal"])
+    op.create_index("passages_to_embed", "passages", ["archive_id"], postgresql_where=sa.text("embedding IS NULL"))
+    op.create_table(
+        "agent_blocks",
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("block_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("label", sa.Text(), nullable=False),
+        sa.Column("read_only", sa.Boolean(), nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(
+            ["block_id", "label"], ["blocks.id", "blocks.label"], onupdate="CASCADE", ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("agent_id", "block_id"),
+        sa.UniqueConstraint("agent_id", "label", name="one_block_for_each_label"),
+    )
+    op.create_index(op.f("ix_agent_blocks_block_id"), "agent_blocks", ["block_id"])
+    op.create_table(
+        "agent_tools",
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("tool_id", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["tool_id"], ["tools.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("agent_id", "tool_id"),
+    )
+    op.create_index(op.f("ix_agent_tools_tool_id"), "agent_tools", ["tool_id"])
+    op.create_table(
+        "conversations",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("next_position", sa.Integer(), nullable=False),
+        sa.Column("window", sa.JSON(), nullable=False),
+        sa.Column("summary_id", sa.Text(), nullable=True),
+        sa.Column("snapshot_id", sa.Text(), nullable=True),
+        sa.Column("seen_blocks", sa.JSON(), nullable=False),
+        sa.Column("outdated", sa.Boolean(), nullable=False),
+        sa.Column("token_ratio", sa.Double(), nullable=False),
+        sa.Column("last_reply_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("embedded_until", sa.Integer(), server_default="1", nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(
+        "conversations_to_embed",
+        "conversations",
+        ["agent_id"],
+        postgresql_where=sa.text("embedded_until < next_position"),
+    )
+    op.create_index(op.f("ix_conversations_agent_id"), "conversations", ["agent_id"])
+    op.create_table(
+        "messages",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("conversation_id", sa.Text(), nullable=False),
+        sa.Column("position", sa.Integer(), nullable=False),
+        sa.Column("role", sa.Text(), nullable=False),
+        sa.Column("parts", sa.JSON(), nullable=False),
+        sa.Column("words", postgresql.TSVECTOR(), nullable=False),
+        sa.Column("tokens", sa.Integer(), nullable=False),
+        sa.Column("reasoning_tokens", sa.Integer(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=True),
+        sa.Column("step_id", sa.Text(), nullable=True),
+        sa.Column("call_index", sa.Integer(), nullable=True),
+        sa.Column("name", sa.Text(), nullable=True),
+        sa.Column("otid", sa.Text(), nullable=True),
+        sa.Column("sender_id", sa.Text(), nullable=True),
+        sa.Column("monologue", sa.Boolean(), nullable=False),
+        sa.Column("rejected", sa.Boolean(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["conversation_id"], ["conversations.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("conversation_id", "position", name="one_message_in_each_place"),
+    )
+    op.create_index(op.f("ix_messages_run_id"), "messages", ["run_id"])
+    op.create_index("messages_by_word", "messages", ["words"], postgresql_using="gin")
+    op.create_index("messages_of_agent", "messages", ["agent_id", "ordinal"])
+    op.create_table(
+        "runs",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("conversation_id", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("input", sa.JSON(), nullable=True),
+        sa.Column("options", sa.JSON(), nullable=False),
+        sa.Column("plan", sa.JSON(), nullable=True),
+        sa.Column("idempotency_key", sa.Text(), nullable=True),
+        sa.Column("request_hash", sa.Text(), nullable=True),
+        sa.Column("delivered", sa.Boolean(), server_default="false", nullable=False),
+        sa.Column("stop_reason", sa.Text(), nullable=True),
+        sa.Column("failure", sa.JSON(), nullable=True),
+        sa.Column("waiting", sa.JSON(), nullable=True),
+        sa.Column("woken_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("started_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("completed_at", sa.DateTime(timezone=True), nullable=True),
+        sa.CheckConstraint("(status IN ('created', 'running')) = (stop_reason IS NULL)", name="finished_runs_say_why"),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["conversation_id"], ["conversations.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(
+        "inbox", "runs", ["conversation_id", "ordinal"], postgresql_where=sa.text("status IN ('created', 'running')")
+    )
+    op.create_index(op.f("ix_runs_conversation_id"), "runs", ["conversation_id"])
+    op.create_index(
+        "one_run_for_each_key",
+        "runs",
+        ["conversation_id", "idempotency_key"],
+        unique=True,
+        postgresql_where=sa.text("idempotency_key IS NOT NULL"),
+    )
+    op.create_index(
+        "one_running_run", "runs", ["conversation_id"], unique=True, postgresql_where=sa.text("status = 'running'")
+    )
+    op.create_index("runs_in_order", "runs", ["tenant_id", "ordinal"])
+    op.create_index("runs_of_agent", "runs", ["agent_id", "ordinal"])
+    op.create_table(
+        "snapshots",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("conversation_id", sa.Text(), nullable=False),
+        sa.Column("content", sa.JSON(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["conversation_id"], ["conversations.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_snapshots_conversation_id"), "snapshots", ["conversation_id"])
+    op.create_table(
+        "message_embeddings",
+        sa.Column("message_id", sa.Text(), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("embedding", VECTOR(), nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["message_id"], ["messages.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("message_id"),
+    )
+    op.create_index(op.f("ix_message_embeddings_agent_id"), "message_embeddings", ["agent_id"])
+    op.create_table(
+        "steps",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("number", sa.Integer(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("context_window", sa.Integer(), nullable=False),
+        sa.Column("snapshot_id", sa.Text(), nullable=False),
+        sa.Column("recipe", sa.JSON(), nullable=False),
+        sa.Column("request_hash", sa.Text(), nullable=False),
+        sa.Column("usage", sa.JSON(), nullable=False),
+        sa.Column("flaw", sa.Text(), nullable=True),
+        sa.Column("wasted_replies", sa.Integer(), nullable=False),
+        sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("feedback", sa.Text(), nullable=True),
+        sa.Column("tags", postgresql.ARRAY(sa.Text()), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("completed_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["run_id"], ["runs.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["snapshot_id"], ["snapshots.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_steps_run_id"), "steps", ["run_id"])
+    op.create_index(op.f("ix_steps_snapshot_id"), "steps", ["snapshot_id"])
+    op.create_index(
+        "one_reply_for_each_step",
+        "steps",
+        ["run_id", "number"],
+        unique=True,
+        postgresql_where=sa.text("status = 'success' AND kind = 'reply'"),
+    )
+    op.create_index("steps_in_order", "steps", ["tenant_id", "ordinal"])
+    op.create_index("steps_of_agent", "steps", ["agent_id", "ordinal"])
+    op.create_table(
+        "calls",
+        sa.Column("step_id", sa.Text(), nullable=False),
+        sa.Column("index", sa.Integer(), nullable=False),
+        sa.Column("tool", sa.Text(), nullable=True),
+        sa.Column("heartbeat", sa.Boolean(), nullable=False),
+        sa.Column("outcome", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["step_id"], ["steps.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("step_id", "index"),
+    )
+    op.execute("INSERT INTO tenants (id) VALUES ('default')")

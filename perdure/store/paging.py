@@ -1,0 +1,54 @@
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy import ColumnElement, Select, Table, delete, func, select, tuple_
+from sqlalchemy.dialects.postgresql import insert
+
+from perdure.domain.errors import NotFound
+from perdure.domain.paging import Page
+from perdure.store.database import AnyRow, Connection
+from perdure.store.schema import tombstones
+
+AnySelect = Select[*tuple[Any, ...]]
+Condition = ColumnElement[bool]
+TOMBSTONE_LIFETIME = timedelta(days=7)
+
+
+async def fetch_page(
+    conn: Connection, query: AnySelect, table: Table, page: Page, sort_key: ColumnElement[Any] | None = None
+) -> list[AnyRow]:
+    """With `before`, the rows just before it, so that a client can page backwards too."""
+    keys = [table.c.ordinal] if sort_key is None else [sort_key, table.c.ordinal]
+    for cursor, greater in ((page.after, page.ascending), (page.before, not page.ascending)):
+        if cursor:
+            bound = tuple_(*await _place_of(conn, table, keys, cursor))
+            query = query.where(tuple_(*keys) > bound if greater else tuple_(*keys) < bound)
+    backwards = bool(page.before)
+    order = [key.asc() if page.ascending != backwards else key.desc() for key in keys]
+    rows = list(await conn.execute(query.order_by(*order).limit(page.limit)))
+    return rows[::-1] if backwards else rows
+
+
+async def _place_of(conn: Connection, table: Table, keys: list[Any], cursor: str) -> AnyRow:
+    place = (await conn.execute(select(*keys).where(table.c.id == cursor))).first()
+    if place is None and all(key.key in tombstones.c for key in keys):
+        buried = select(*(tombstones.c[key.key] for key in keys)).where(tombstones.c.id == cursor)
+        place = (await conn.execute(buried)).first()
+    if place is None:
+        raise NotFound(f"The paging cursor {cursor} is not one of the {table.name}.")
+    return place
+
+
+async def delete_rows(conn: Connection, table: Table, *conditions: Condition) -> int:
+    """Deletes rows, and leaves their ids usable as paging cursors."""
+    gone = delete(table).where(*conditions).returning(table.c.id, table.c.ordinal, table.c.created_at).cte()
+    bury = insert(tombstones).from_select(["id", "ordinal", "created_at"], select(gone)).on_conflict_do_nothing()
+    return (await conn.execute(select(func.count()).select_from(gone).add_cte(bury.cte()))).scalar_one()
+
+
+async def forget_old_tombstones(conn: Connection) -> None:
+    await conn.execute(delete(tombstones).where(tombstones.c.deleted_at < func.now() - TOMBSTONE_LIFETIME))
+
+
+def tagged(column: ColumnElement[Any], tags: list[str], match_all: bool) -> Condition:
+    return column.bool_op("@>" if match_all else "&&")(tags)

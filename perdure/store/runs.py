@@ -1,0 +1,108 @@
+"""Accepting and reading runs. `work` has what happens to one after that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from sqlalchemy import bindparam, exc, func, or_, select, true, update
+from sqlalchemy.dialects.postgresql import insert
+
+from perdure.domain.errors import Conflict, NotFound
+from perdure.domain.messages import Message
+from perdure.domain.paging import Page
+from perdure.domain.protocol import Thread
+from perdure.domain.runs import Run, RunKind
+from perdure.store.database import Connection, columns, load
+from perdure.store.paging import fetch_page
+from perdure.store.schema import UNFINISHED, agents, runs
+
+# How long after its end a run can still be joined by a client that re-sends without a key.
+REJOIN_FOR = timedelta(minutes=10)
+
+RUNS = select(*columns(runs, Run))
+_GET = RUNS.where(runs.c.id == bindparam("id"), runs.c.tenant_id == bindparam("tenant"))
+_ACCEPT = insert(runs).on_conflict_do_nothing().returning(runs.c.id)
+_DELIVERED = update(runs).where(runs.c.id == bindparam("run")).values(delivered=True)
+
+
+@dataclass(frozen=True)
+class RunFilter:
+    agent_ids: list[str] = field(default_factory=list)
+    statuses: list[str] = field(default_factory=list)
+    unfinished: bool = False
+    background: bool | None = None
+    stop_reason: str | None = None
+
+
+async def accept(conn: Connection, run: Run, messages: Sequence[Message]) -> Run:
+    """Puts a run in its conversation's inbox, or returns the one that already has its key."""
+    try:
+        if await conn.scalar(_ACCEPT, {**dict(run), "input": messages}):
+            return run
+    except exc.IntegrityError:
+        raise NotFound(f"Agent {run.agent_id} was not found.") from None
+    same_key = RUNS.where(runs.c.conversation_id == run.conversation_id, runs.c.idempotency_key == run.idempotency_key)
+    first = load(Run, (await conn.execute(same_key)).one())
+    if first.request_hash != run.request_hash:
+        raise Conflict(f"This otid or Idempotency-Key was already used for a different message, in {first.id}.")
+    return first
+
+
+async def unanswered_twin(conn: Connection, run: Run) -> Run | None:
+    """The latest identical run whose outcome reached nobody."""
+    recent = RUNS.where(runs.c.agent_id == run.agent_id).order_by(runs.c.ordinal.desc()).limit(1000)
+    twins = RUNS.where(
+        runs.c.id.in_(recent.with_only_columns(runs.c.id)),
+        runs.c.conversation_id == run.conversation_id,
+        runs.c.request_hash == run.request_hash,
+        runs.c.idempotency_key.is_(None),
+        ~runs.c.delivered,
+        or_(UNFINISHED, runs.c.completed_at > func.now() - REJOIN_FOR),
+    )
+    row = (await conn.execute(twins.order_by(runs.c.ordinal.desc()).limit(1))).first()
+    return load(Run, row) if row else None
+
+
+async def mark_delivered(conn: Connection, run_id: str) -> None:
+    await conn.execute(_DELIVERED, {"run": run_id})
+
+
+async def get(conn: Connection, tenant_id: str, run_id: str) -> Run:
+    row = (await conn.execute(_GET, {"id": run_id, "tenant": tenant_id})).first()
+    if row is None:
+        raise NotFound(f"Run {run_id} was not found.")
+    return load(Run, row)
+
+
+async def search(conn: Connection, tenant_id: str, wanted: RunFilter, page: Page) -> list[Run]:
+    query = RUNS.where(runs.c.tenant_id == tenant_id, runs.c.kind == RunKind.TURN)
+    if wanted.agent_ids:
+        query = query.where(runs.c.agent_id.in_(wanted.agent_ids))
+    if wanted.statuses:
+        query = query.where(runs.c.status.in_(wanted.statuses))
+    if wanted.unfinished:
+        query = query.where(UNFINISHED)
+    if wanted.background is not None:
+        query = query.where(runs.c.options["background"].as_boolean() == wanted.background)
+    if wanted.stop_reason:
+        query = query.where(runs.c.stop_reason == wanted.stop_reason)
+    return [load(Run, row) for row in await fetch_page(conn, query, runs, page)]
+
+
+async def last_finished(conn: Connection, agent_ids: Sequence[str]) -> dict[str, Run]:
+    finished = RUNS.where(runs.c.agent_id == agents.c.id, runs.c.kind == RunKind.TURN, runs.c.completed_at.is_not(None))
+    last = finished.order_by(runs.c.ordinal.desc()).limit(1).lateral()
+    query = select(last).select_from(agents.join(last, true())).where(agents.c.id.in_(agent_ids))
+    return {row.agent_id: load(Run, row) for row in await conn.execute(query)}
+
+
+async def overdue_threads(conn: Connection, interval: timedelta) -> set[Thread]:
+    """Conversations with unfinished runs that are due a wake.
+
+    The gaps double, up to twelve intervals, since each wake adds to a workflow's history.
+    """
+    gap = func.least(func.greatest(runs.c.woken_at - runs.c.created_at, interval), interval * 12)
+    due = select(runs.c.id).where(UNFINISHED, runs.c.woken_at + gap < func.now())
+    woken = update(runs).where(runs.c.id.in_(due.with_for_update(key_share=True, skip_locked=True)))
+    rows = await conn.execute(woken.values(woken_at=func.now()).returning(runs.c.agent_id, runs.c.conversation_id))
+    return {load(Thread, row) for row in rows}

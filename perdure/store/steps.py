@@ -1,0 +1,128 @@
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import bindparam, insert, select, update
+
+from perdure.domain.base import now
+from perdure.domain.errors import NotFound
+from perdure.domain.paging import Page
+from perdure.domain.rules import Call, Outcome, Reply
+from perdure.domain.steps import Step, StepKind, StepStatus
+from perdure.store.database import Connection, columns, load
+from perdure.store.paging import fetch_page, tagged
+from perdure.store.schema import calls, steps
+
+_STEPS = select(*columns(steps, Step))
+_OF_RUN = _STEPS.where(steps.c.run_id == bindparam("run")).order_by(steps.c.ordinal)
+_ATTEMPTS = _OF_RUN.where(steps.c.kind == bindparam("kind"), steps.c.number == bindparam("number"))
+_INSERT = insert(steps)
+_UPDATE = update(steps).where(steps.c.id == bindparam("step"))
+_CALLS = select(*columns(calls, Call)).where(calls.c.step_id == bindparam("step")).order_by(calls.c.index)
+
+
+@dataclass(frozen=True)
+class StepFilter:
+    agent_id: str | None = None
+    run_id: str | None = None
+    model_id: str | None = None
+    feedback: str | None = None
+    has_feedback: bool | None = None
+    tags: list[str] = field(default_factory=list)
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+async def attempts(conn: Connection, run_id: str, kind: StepKind, number: int) -> list[Step]:
+    """Usually one. A step has more if its prompt changed between attempts."""
+    return [load(Step, row) for row in await conn.execute(_ATTEMPTS, {"run": run_id, "kind": kind, "number": number})]
+
+
+async def begin(conn: Connection, step: Step, earlier: Sequence[Step]) -> Step:
+    """Records a prompt before it is sent. Sending the same one again adds no row."""
+    for attempt in earlier:
+        if attempt.status is StepStatus.PENDING:
+            if attempt.request_hash == step.request_hash:
+                return attempt
+            await end(conn, attempt.id, StepStatus.FAILED, error=attempt.error or "A newer prompt replaced this one.")
+    await conn.execute(_INSERT, dict(step))
+    return step
+
+
+async def change(conn: Connection, step_id: str, **changes: Any) -> None:
+    await conn.execute(_UPDATE, {"step": step_id, **changes})
+
+
+async def end(conn: Connection, step_id: str, status: StepStatus, **changes: Any) -> None:
+    await change(conn, step_id, status=status, completed_at=now(), **changes)
+
+
+async def end_pending(conn: Connection, run_id: str, status: StepStatus, error: str | None) -> None:
+    pending = update(steps).where(steps.c.run_id == run_id, steps.c.status == StepStatus.PENDING)
+    await conn.execute(pending.values(status=status, error=error, completed_at=now()))
+
+
+async def add_calls(conn: Connection, step_id: str, new: Sequence[Call]) -> None:
+    if new:
+        await conn.execute(
+            insert(calls), [{"step_id": step_id, "index": i, **dict(call)} for i, call in enumerate(new)]
+        )
+
+
+async def settle_call(conn: Connection, step_id: str, index: int, outcome: Outcome) -> None:
+    await conn.execute(update(calls).where(calls.c.step_id == step_id, calls.c.index == index).values(outcome=outcome))
+
+
+async def reply(conn: Connection, step: Step) -> Reply:
+    return Reply(calls=[load(Call, row) for row in await conn.execute(_CALLS, {"step": step.id})], flaw=step.flaw)
+
+
+async def replies(conn: Connection, run_id: str) -> list[Reply]:
+    answered = select(steps.c.number, steps.c.flaw, calls).outerjoin(calls)
+    answered = answered.where(
+        steps.c.run_id == run_id, steps.c.kind == StepKind.REPLY, steps.c.status == StepStatus.SUCCESS
+    )
+    found: dict[int, Reply] = {}
+    for number, flaw, step_id, _, *call in await conn.execute(answered.order_by(steps.c.number, calls.c.index)):
+        step_calls = found.setdefault(number, Reply(flaw=flaw)).calls
+        if step_id:
+            step_calls.append(load(Call, tuple(call)))
+    return list(found.values())
+
+
+async def open_calls(conn: Connection, run_id: str) -> list[tuple[str, int]]:
+    query = (
+        select(calls.c.step_id, calls.c.index).join(steps).where(steps.c.run_id == run_id, calls.c.outcome.is_(None))
+    )
+    return [(step_id, index) for step_id, index in await conn.execute(query.order_by(calls.c.index))]
+
+
+async def of_run(conn: Connection, run_id: str) -> list[Step]:
+    return [load(Step, row) for row in await conn.execute(_OF_RUN, {"run": run_id})]
+
+
+async def get(conn: Connection, tenant_id: str, step_id: str) -> Step:
+    row = (await conn.execute(_STEPS.where(steps.c.id == step_id, steps.c.tenant_id == tenant_id))).first()
+    if row is None:
+        raise NotFound(f"Step {step_id} was not found.")
+    return load(Step, row)
+
+
+async def search(conn: Connection, tenant_id: str, wanted: StepFilter, page: Page) -> list[Step]:
+    query = _STEPS.where(steps.c.tenant_id == tenant_id)
+    for name in ("agent_id", "run_id", "feedback"):
+        if value := getattr(wanted, name):
+            query = query.where(steps.c[name] == value)
+    if wanted.model_id:
+        named = steps.c.model.endswith(f"/{wanted.model_id}", autoescape=True)
+        query = query.where(named | (steps.c.model == wanted.model_id))
+    if wanted.has_feedback is not None:
+        query = query.where(steps.c.feedback.is_not(None) == wanted.has_feedback)
+    if wanted.tags:
+        query = query.where(tagged(steps.c.tags, wanted.tags, match_all=False))
+    if wanted.since:
+        query = query.where(steps.c.created_at >= wanted.since)
+    if wanted.until:
+        query = query.where(steps.c.created_at <= wanted.until)
+    return [load(Step, row) for row in await fetch_page(conn, query, steps, page)]

@@ -1,0 +1,143 @@
+"""A run's life: claim, locked writes, and its one ending.
+
+Every writer locks the conversation, then the run, then any block.
+"""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import bindparam, select, update
+
+from perdure.domain.agents import Agent
+from perdure.domain.base import now
+from perdure.domain.conversations import Conversation
+from perdure.domain.errors import NotFound, RunOver
+from perdure.domain.ids import derived_id
+from perdure.domain.messages import Message, Role, ToolCall, ToolResult
+from perdure.domain.rules import Outcome
+from perdure.domain.runs import Failure, Run, RunKind, RunPlan, RunStatus
+from perdure.domain.steps import StepStatus
+from perdure.domain.stops import StopReason
+from perdure.store import conversations, events, messages, schema, steps
+from perdure.store.database import AnyRow, Connection, Database, columns, load
+from perdure.store.schema import UNFINISHED, runs
+
+_NOT_RUN = "The run ended before this call was made."
+_NOT_RUN_TOKENS = 24
+
+_RUN, _CONVERSATION = columns(runs, Run), columns(schema.conversations, Conversation)
+_WORK = select(*_RUN, *_CONVERSATION, *columns(schema.agents, Agent)).select_from(
+    schema.conversations.join(runs).join(schema.agents, schema.agents.c.id == runs.c.agent_id)
+)
+_LOCK = _WORK.where(runs.c.id == bindparam("run")).with_for_update(of=[schema.conversations, runs], key_share=True)
+_NEXT = (
+    select(runs.c.id)
+    .where(runs.c.conversation_id == schema.conversations.c.id, UNFINISHED)
+    .order_by((runs.c.status == "running").desc(), runs.c.ordinal)
+    .limit(1)
+)
+_PEEK = select(_NEXT.scalar_subquery()).where(schema.conversations.c.id == bindparam("conversation"))
+_INPUT = select(runs.c.input).where(runs.c.id == bindparam("run"))
+_UPDATE = update(runs).where(runs.c.id == bindparam("run"))
+
+
+@dataclass
+class Work:
+    """An open transaction that holds the locks on an unfinished run and its conversation."""
+
+    conn: Connection
+    run: Run
+    conversation: Conversation
+    agent: Agent
+
+    @property
+    def plan(self) -> RunPlan:
+        assert self.run.plan, "a run is pinned when it is claimed"
+        return self.run.plan
+
+    async def change_run(self, **changes: Any) -> None:
+        await self.conn.execute(_UPDATE, {"run": self.run.id, **changes})
+        self.run = self.run.but(**{name: value for name, value in changes.items() if name in Run.model_fields})
+
+    async def input(self) -> list[Message]:
+        return [Message.model_validate(item) for item in await self.conn.scalar(_INPUT, {"run": self.run.id}) or ()]
+
+    async def start(self, plan: RunPlan) -> None:
+        await self.change_run(status=RunStatus.RUNNING, plan=plan, started_at=now(), input=None)
+
+    async def append(self, new: Sequence[Message], **changes: Any) -> list[Message]:
+        mine = [message.but(run_id=self.run.id) for message in new]
+        placed = await conversations.append(self.conn, self.conversation, mine, **changes)
+        if self.run.options.stream_steps:
+            await events.announce(self.conn, self.run.id)
+        return placed
+
+    async def finish(self, reason: StopReason, failure: Failure | None = None) -> None:
+        status, started = RunStatus.after(reason), self.run.status is RunStatus.RUNNING
+        if started and status is not RunStatus.COMPLETED:
+            await self._close_open_calls()
+            ending = StepStatus.CANCELLED if status is RunStatus.CANCELLED else StepStatus.FAILED
+            await steps.end_pending(self.conn, self.run.id, ending, failure.message if failure else None)
+        if started and self.agent.autoclear and self.run.kind is RunKind.TURN:
+            await conversations.clear_window(self.conn, self.conversation)
+        await self.change_run(status=status, stop_reason=reason, failure=failure, waiting=None, completed_at=now())
+        await events.announce(self.conn, self.run.id)
+
+    async def _close_open_calls(self) -> None:
+        # Providers refuse a history in which a call has no result.
+        for step_id, index in await steps.open_calls(self.conn, self.run.id):
+            call = (await messages.reply_of(self.conn, self.run.id, step_id)).calls[index]
+            await self.append([result_message(step_id, index, call, _NOT_RUN, ok=False).but(tokens=_NOT_RUN_TOKENS)])
+            await steps.settle_call(self.conn, step_id, index, Outcome.REFUSED)
+
+
+def result_message(step_id: str, index: int, call: ToolCall, text: str, *, ok: bool) -> Message:
+    result = ToolResult(call_id=call.id, tool=call.name, text=text, ok=ok)
+    return Message(
+        id=derived_id("message", step_id, index), role=Role.TOOL, parts=[result], step_id=step_id, call_index=index
+    )
+
+
+async def lock(conn: Connection, run_id: str) -> Work:
+    row = (await conn.execute(_LOCK, {"run": run_id})).first()
+    work = _load(conn, row) if row else None
+    if work is None or work.run.status.finished:
+        raise RunOver
+    return work
+
+
+@asynccontextmanager
+async def working_on(database: Database, run_id: str) -> AsyncIterator[Work]:
+    """The only way to write for a run. Raises RunOver once it is finished, cancelled or deleted."""
+    async with database.transaction() as conn:
+        yield await lock(conn, run_id)
+
+
+def _load(conn: Connection, row: AnyRow) -> Work:
+    conversation, agent = row[len(_RUN) :], row[len(_RUN) + len(_CONVERSATION) :]
+    return Work(conn, load(Run, row), load(Conversation, conversation), load(Agent, agent))
+
+
+async def next_run_id(conn: Connection, conversation_id: str) -> str | None:
+    """The running run, or else the oldest queued one. Nothing is popped, so asking again is harmless."""
+    row = (await conn.execute(_PEEK, {"conversation": conversation_id})).first()
+    if row is None:
+        raise NotFound(f"Conversation {conversation_id} was not found.")
+    run_id: str | None = row[0]
+    return run_id
+
+
+async def is_unfinished(conn: Connection, run_id: str) -> bool:
+    return await conn.scalar(select(runs.c.id).where(runs.c.id == run_id, UNFINISHED)) is not None
+
+
+async def cancel(conn: Connection, conversation_id: str, run_ids: Sequence[str] | None) -> list[str]:
+    """Cancels the given runs of a conversation, or all of them. Returns those that were unfinished."""
+    await conversations.get(conn, conversation_id, lock=True)
+    query = select(runs.c.id).where(runs.c.conversation_id == conversation_id, UNFINISHED).order_by(runs.c.ordinal)
+    cancelled = list(await conn.scalars(query.where(runs.c.id.in_(run_ids)) if run_ids else query))
+    for run_id in cancelled:
+        await (await lock(conn, run_id)).finish(StopReason.CANCELLED)
+    return cancelled

@@ -1,0 +1,1 @@
+"""The providers' side of each API: `parse` reads a request, `events` streams an answer."""

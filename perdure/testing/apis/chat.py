@@ -1,0 +1,62 @@
+from collections.abc import Iterator
+from itertools import pairwise
+
+from perdure.domain.base import Json
+from perdure.testing.apis.common import Counts, identified, pieces
+from perdure.testing.checks import require
+from perdure.testing.script import Answer, Call, Fault, ModelRequest, Turn
+
+OVERFLOW = Fault(400, "The request exceeds the available context size.", "exceed_context_size_error")
+
+
+def parse(body: Json) -> ModelRequest:
+    system, *messages = body["messages"]
+    require(system["role"] == "system", "the system message must come first")
+    roles = [message["role"] for message in messages]
+    require("system" not in roles, "only the first message may have the role system")
+    require(("user", "user") not in pairwise(roles), "conversation roles must alternate")
+    tools = [tool["function"]["name"] for tool in body.get("tools", [])]
+    return ModelRequest(system["content"], [*map(_turn, messages)], tools, body)
+
+
+def _turn(message: Json) -> Turn:
+    content = message["content"]
+    parts: list[Json] = content if isinstance(content, list) else [{"text": content or ""}]
+    return Turn(
+        message["role"],
+        "\n".join(part["text"] for part in parts if "text" in part),
+        tuple(Call(c["function"]["name"], c["function"]["arguments"], c["id"]) for c in message.get("tool_calls", [])),
+        message.get("tool_call_id"),
+        tuple(part["image_url"]["url"] for part in parts if "image_url" in part),
+        tuple(filter(None, [message.get("reasoning_content")])),
+    )
+
+
+def events(request: ModelRequest, answer: Answer, counts: Counts) -> Iterator[Json]:
+    frame = {"id": "chatcmpl-scripted", "object": "chat.completion.chunk", "created": 0, "model": request.body["model"]}
+
+    def chunk(finish_reason: str | None = None, **delta: object) -> Json:
+        return {**frame, "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
+
+    yield chunk(role="assistant")
+    yield from (chunk(reasoning_content=piece) for piece in pieces(answer.reasoning or ""))
+    yield from (chunk(content=piece) for piece in pieces(answer.text))
+    for index, call in enumerate(identified(answer, "call")):
+        yield chunk(tool_calls=[{"index": index, "id": call.id, "type": "function", "function": {"name": call.name}}])
+        yield from (
+            chunk(tool_calls=[{"index": index, "function": {"arguments": p}}]) for p in pieces(call.arguments_text)
+        )
+    yield chunk("length" if answer.cut_off else "tool_calls" if answer.calls else "stop")
+    usage = {
+        "prompt_tokens": counts.prompt,
+        "completion_tokens": counts.completion,
+        "total_tokens": counts.prompt + counts.completion,
+        "prompt_tokens_details": {"cached_tokens": counts.cached},
+        "completion_tokens_details": {"reasoning_tokens": counts.reasoning},
+    }
+    yield {**frame, "choices": [], "usage": usage}
+
+
+def error(fault: Fault) -> Json:
+    kind = "server_error" if fault.status >= 500 else "invalid_request_error"
+    return {"error": {"message": fault.message, "type": kind, "code": fault.code, "param": None}}

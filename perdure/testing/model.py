@@ -1,0 +1,185 @@
+"""A loopback HTTP server that speaks OpenAI's and Anthropic's APIs from scripts."""
+
+import json
+import re
+import threading
+import time
+import traceback
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
+from os.path import commonprefix
+from typing import Any, Self
+
+from perdure.domain.base import Json
+from perdure.llm import tokens
+from perdure.testing.apis import anthropic, chat, responses
+from perdure.testing.apis.common import Counts
+from perdure.testing.checks import Malformed, check_conversation, require
+from perdure.testing.script import Answer, Fault, ModelRequest, Script, Step
+
+_APIS: dict[str, Any] = {"/v1/chat/completions": chat, "/v1/responses": responses, "/v1/messages": anthropic}
+_LONGEST_WAIT_SECONDS = 600
+
+
+class ScriptedModel:
+    """Refuses what real providers refuse, so a test that passes sends requests that they would take."""
+
+    def __init__(self) -> None:
+        self.listing: list[Json] | None = None  # What GET /models answers. None: there is no such route.
+        self.embedding_fault: Fault | None = None
+        self._scripts: dict[str, Script] = {}
+        self._numbers = count(1)
+        self._server = _HttpServer(("127.0.0.1", 0), _Handler)
+        self._server.model = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Points a Perdure server at this model."""
+        return {
+            "OPENAI_BASE_URL": f"{self.url}/v1",
+            "OPENAI_API_KEY": "scripted",
+            "ANTHROPIC_BASE_URL": self.url,
+            "ANTHROPIC_API_KEY": "scripted",
+        }
+
+    def script(
+        self,
+        *steps: Step,
+        provider: str = "openai-proxy",
+        otherwise: Step = "OK.",
+        summary: Step = "Earlier, the user and the assistant talked.",
+        window: int | None = None,
+    ) -> Script:
+        """A step is a text, a Call, an Answer, a Fault, or a function from the request to one of those."""
+        model_id = f"scripted-{next(self._numbers)}"
+        self._scripts[model_id] = Script(f"{provider}/{model_id}", steps, otherwise, summary, window)
+        return self._scripts[model_id]
+
+    def _script_for(self, model_id: str) -> Script:
+        return self._scripts.get(model_id) or Script(model_id, (), "OK.", "Earlier messages.", None)
+
+
+class _HttpServer(ThreadingHTTPServer):
+    model: ScriptedModel
+    request_queue_size = 1024
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _HttpServer
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # Tests kill their clients.
+            super().handle()
+
+    def do_GET(self) -> None:
+        listing = self.server.model.listing
+        if listing is None or not self.path.startswith("/v1/models"):
+            return self._refuse(chat, Fault(404, "Not found."))
+        return self._send(200, {"object": "list", "data": listing})
+
+    def do_POST(self) -> None:
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if self.path == "/v1/embeddings":
+            fault = self.server.model.embedding_fault
+            return self._refuse(chat, fault) if fault else self._send(200, _embeddings(body))
+        if not (api := _APIS.get(self.path)):
+            return self._refuse(chat, Fault(404, "Not found."))
+        script = self.server.model._script_for(body["model"])
+        try:
+            require(body.get("stream"), "this server only streams")
+            request = api.parse(body)
+            check_conversation(request)
+            counts = _prompt_counts(script, request)
+            answer = api.OVERFLOW if script.window and counts[0] > script.window else script._answer(request)
+        except Exception as error:  # noqa: BLE001
+            # A script's own failed assertion ends the run at once, with the traceback as its cause.
+            script.refusals.append(str(error) if isinstance(error, Malformed) else traceback.format_exc())
+            return self._refuse(api, Fault(400, script.refusals[-1]))
+        if isinstance(answer, Fault):
+            return self._refuse(api, answer)
+        written = len(answer.text) + sum(len(call.arguments_text) for call in answer.calls)
+        reasoning = len(answer.reasoning or "") // 4
+        usage = Counts(answer.prompt_tokens or counts[0], counts[1], 1 + written // 4 + reasoning, reasoning)
+        return self._stream(
+            api.events(request, answer, usage) if answer.events is None else answer.events, answer, api is chat
+        )
+
+    def _refuse(self, api: Any, fault: Fault) -> None:
+        self._send(fault.status, api.error(fault), **fault.headers)
+
+    def _send(self, status: int, body: Json, **headers: str) -> None:
+        content = json.dumps(body).encode()
+        self._head(status, {"content-type": "application/json", "content-length": str(len(content)), **headers})
+        self.wfile.write(content)
+
+    def _head(self, status: int, headers: dict[str, str]) -> None:
+        self.send_response_only(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def _stream(self, events: Iterable[Json], answer: Answer, unnamed: bool) -> None:
+        frames = [
+            ("" if unnamed else f"event: {event['type']}\n") + f"data: {json.dumps(event)}\n\n" for event in events
+        ]
+        frames += ["data: [DONE]\n\n"] * unnamed
+        half = len(frames) // 2 if answer.stall or answer.drop else 0
+        _wait(answer.wait)
+        self._head(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
+        self.wfile.write(_chunk(frames[:half]))
+        _wait(answer.stall)
+        self.close_connection = answer.drop
+        if not answer.drop:
+            self.wfile.write(_chunk(frames[half:]) + b"0\r\n\r\n")
+
+
+def _chunk(frames: list[str]) -> bytes:
+    data = "".join(frames).encode()
+    return b"%x\r\n%s\r\n" % (len(data), data) if data else b""
+
+
+def _wait(until: float | threading.Event) -> None:
+    if isinstance(until, threading.Event):
+        until.wait(_LONGEST_WAIT_SECONDS)
+    elif until:
+        time.sleep(until)
+
+
+def _prompt_counts(script: Script, request: ModelRequest) -> tuple[int, int]:
+    """The prompt's tokens, and how many of them began the previous prompt too."""
+    text = request.text
+    previous = script.requests[-1].text if script.requests else ""
+    shared = len(previous) if text.startswith(previous) else len(commonprefix([text, previous]))  # noqa: RUF071
+    if script.window is None:
+        return len(text) // 5, shared // 5  # A low guess is enough, and costs a benchmark nothing.
+    total = tokens.count(text + json.dumps(request.body.get("tools", [])))
+    return total, min(tokens.count(text[:shared]), total)
+
+
+def _embeddings(body: Json) -> Json:
+    """Texts are close when they share words. An id that ends in a number sets the width."""
+    width = int(match[0]) if (match := re.search(r"\d+$", body["model"])) else 256
+    data = []
+    for index, text in enumerate(body["input"]):
+        vector = [0.01] + [0.0] * (width - 1)
+        for word in re.findall(r"\w+", text.lower()):
+            vector[zlib.crc32(word.encode()) % width] += 1
+        data.append({"object": "embedding", "index": index, "embedding": vector})
+    return {"object": "list", "model": body["model"], "data": data, "usage": {"prompt_tokens": 0, "total_tokens": 0}}

@@ -1,0 +1,32 @@
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from perdure.embedded.server import ServerProcess
+from perdure.embedded.service import free_port
+from perdure.testing.model import ScriptedModel
+
+_OWN_SETTINGS = ("PERDURE_", "OPENAI_", "ANTHROPIC_", "OLLAMA_")
+
+
+def isolated_environment() -> dict[str, str]:
+    """This process's environment, less what would lead a test to a real database or a real provider."""
+    return {k: v for k, v in os.environ.items() if not k.startswith(_OWN_SETTINGS) or k == "PERDURE_CACHE_DIR"}
+
+
+class Server(ServerProcess):
+    """A real Perdure, Postgres and Temporal in a throwaway folder, talking to a scripted model.
+
+    It has `url`, and `kill()` and `start()` for testing crashes.
+    """
+
+    def __init__(self, model: ScriptedModel, environment: Mapping[str, str] | None = None) -> None:
+        scripted = {**model.environment, "PERDURE_EMBEDDING": "openai/scripted-embedding-256"}
+        data_dir = Path(tempfile.mkdtemp(prefix="perdure-"))
+        super().__init__(data_dir, free_port(), {**isolated_environment(), **scripted, **(environment or {})})
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        shutil.rmtree(self.data_dir)

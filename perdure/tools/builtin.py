@@ -1,0 +1,88 @@
+"""What a built-in tool is: a model of its arguments, with its description as the docstring."""
+
+import inspect
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from perdure.domain.agents import Agent
+from perdure.domain.base import Json
+from perdure.domain.errors import Invalid, describe_violations
+from perdure.domain.ids import derived_id, digest
+from perdure.domain.prompts import Snapshot
+from perdure.domain.tools import REQUEST_HEARTBEAT, THINKING, Tool, ToolKind
+from perdure.memory.indexer import Indexer
+from perdure.store.database import Database
+from perdure.store.work import Work
+
+
+@dataclass(frozen=True)
+class EditScope:
+    work: Work
+    step_id: str
+    snapshot: Snapshot
+
+
+@dataclass(frozen=True)
+class LookupScope:
+    database: Database
+    indexer: Indexer
+    agent: Agent
+    run_id: str
+    result_tokens: int  # A longer result would be clipped.
+
+
+class Builtin(BaseModel, ABC):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    name: ClassVar[str]
+    kind: ClassVar[ToolKind]
+
+    @classmethod
+    def as_tool(cls, tenant_id: str) -> Tool:
+        schema = cls.model_json_schema()
+        properties = {name: _compact(field) for name, field in schema["properties"].items()}
+        parameters = {"type": "object", "properties": properties, "required": schema.get("required", [])}
+        description = " ".join(inspect.cleandoc(cls.__doc__ or "").split())
+        return Tool(
+            id=derived_id("tool", tenant_id, cls.name),
+            name=cls.name,
+            kind=cls.kind,
+            description=description,
+            parameters=parameters,
+            revision=digest(description, parameters)[:12],
+        )
+
+    @classmethod
+    def parse(cls, arguments: Json) -> "Builtin":
+        """Models often fill an optional argument with null, which means the same as leaving it out."""
+        own = {k: v for k, v in arguments.items() if k not in (THINKING, REQUEST_HEARTBEAT) and v is not None}
+        try:
+            return cls.model_validate(own)
+        except ValidationError as error:
+            raise Invalid(f"Wrong arguments for {cls.name}. {describe_violations(error.errors())}") from None
+
+
+class Edit(Builtin):
+    kind = ToolKind.EDIT
+
+    @abstractmethod
+    async def apply(self, scope: EditScope) -> str:
+        """Runs in the transaction that stores its result. Any Refusal comes before the first write."""
+
+
+class Lookup(Builtin):
+    kind = ToolKind.LOOKUP
+
+    @abstractmethod
+    async def find(self, scope: LookupScope) -> str:
+        """Writes nothing, so it may run more than once."""
+
+
+def _compact(field: Json) -> Json:
+    """Tool schemas are in every prompt, so they carry only what helps a model to call them."""
+    inner: dict[str, Any] = next((option for option in field.get("anyOf", ()) if option["type"] != "null"), field)
+    kept = {key: value for key, value in {**inner, **field}.items() if key in ("type", "enum", "description")}
+    return {**kept, "items": _compact(inner["items"])} if "items" in inner else kept

@@ -1,0 +1,134 @@
+"""The tools with which an agent edits its blocks."""
+
+from abc import abstractmethod
+
+from pydantic import AliasChoices, Field
+
+from perdure.domain.blocks import Author, Block
+from perdure.domain.errors import Conflict, Invalid
+from perdure.llm import tokens
+from perdure.memory import blocks, markup, snapshots, wording
+from perdure.store import conversations
+from perdure.tools.builtin import Edit, EditScope
+
+
+class BlockEdit(Edit):
+    label: str
+
+    @abstractmethod
+    def edited(self, block: Block, *, up_to_date: bool) -> str:
+        """The new value. `up_to_date` says whether the model has seen the block's current version."""
+
+    async def apply(self, scope: EditScope) -> str:
+        work = scope.work
+        block = await blocks.labelled(work.conn, work.agent.id, self.label, lock=True)
+        if block.read_only:
+            raise Invalid(f"Block {block.label!r} is read-only.")
+        seen = work.conversation.seen_blocks
+        up_to_date = seen.get(block.id) == block.version
+        value = self.edited(block, up_to_date=up_to_date)
+        if len(block.value) < len(value) <= block.limit:
+            await _check_window(scope, block.but(value=value))
+        revised = await blocks.revise(work.conn, block, Author(name=work.agent.id, step_id=scope.step_id), value=value)
+        if up_to_date:  # Otherwise a notice must still tell the model what the other writer did.
+            await conversations.change(work.conn, work.conversation, seen_blocks={**seen, block.id: revised.version})
+        return wording.block_change(block.label, block.value, value)
+
+
+async def _check_window(scope: EditScope, grown: Block) -> None:
+    """A block's limit may be larger than the window. An agent that filled it could never take another turn."""
+    snapshot = scope.snapshot
+    kept_free = max(snapshot.context_window // 5, snapshots.LEAST_ROOM * 3 // 2)
+    allowed = snapshot.core_memory.tokens + snapshot.room - kept_free
+    attached = await blocks.of_agent(scope.work.conn, scope.work.agent.id)
+    text = snapshots.core_memory([grown if block.id == grown.id else block for block in attached])
+    if len(text.encode()) > allowed and (size := tokens.count(text)) > allowed:
+        raise Invalid(
+            f"Core memory would take {size} tokens, and your context window has room for {max(allowed, 0)}. "
+            "Shorten a block first."
+        )
+
+
+def _appended(value: str, addition: str) -> str:
+    return value + addition if not value or value.endswith("\n") else f"{value}\n{addition}"
+
+
+def _replaced(block: Block, old: str, new: str) -> str:
+    if not old and block.value:
+        raise Invalid("The text to replace is empty. Quote it from the block.")
+    old = old if old in block.value else markup.unescape(old)
+    if (found := block.value.count(old)) == 1:
+        return block.value.replace(old, new)
+    if found:
+        raise Invalid(f"That text is in block {block.label!r} {found} times. Quote enough around it to single one out.")
+    raise Invalid(f"That text is not in block {block.label!r}, which reads:\n{block.value}")
+
+
+class MemoryInsert(BlockEdit):
+    """Add text to a core memory block."""
+
+    name = "memory_insert"
+
+    new_string: str = Field(validation_alias=AliasChoices("new_string", "new_str"))
+    insert_line: int = Field(-1, description="The line to insert after. 0 is the top; leave out for the end.")
+
+    def edited(self, block: Block, *, up_to_date: bool) -> str:
+        if self.insert_line == -1 or not block.value:
+            return _appended(block.value, self.new_string)
+        lines = block.value.split("\n")
+        if not 0 <= self.insert_line <= len(lines):
+            raise Invalid(f"insert_line must be between 0 and {len(lines)}, or left out.")
+        return "\n".join([*lines[: self.insert_line], self.new_string, *lines[self.insert_line :]])
+
+
+class MemoryReplace(BlockEdit):
+    """Replace text in a core memory block. An empty new_string deletes it."""
+
+    name = "memory_replace"
+
+    old_string: str = Field(
+        description="Exact text that occurs once in the block.", validation_alias=AliasChoices("old_string", "old_str")
+    )
+    new_string: str = Field(validation_alias=AliasChoices("new_string", "new_str"))
+
+    def edited(self, block: Block, *, up_to_date: bool) -> str:
+        return _replaced(block, self.old_string, self.new_string)
+
+
+class MemoryRethink(BlockEdit):
+    """Rewrite a whole core memory block, to reorganize or shorten it."""
+
+    name = "memory_rethink"
+
+    new_memory: str
+
+    def edited(self, block: Block, *, up_to_date: bool) -> str:
+        if not up_to_date:
+            raise Conflict(
+                f"Someone else changed block {block.label!r} after you read it, and this rewrite would undo that. "
+                f"Start again from its current text:\n{block.value}"
+            )
+        return self.new_memory
+
+
+class CoreMemoryAppend(BlockEdit):
+    """Add a line to the end of a core memory block."""
+
+    name = "core_memory_append"
+
+    content: str
+
+    def edited(self, block: Block, *, up_to_date: bool) -> str:
+        return _appended(block.value, self.content)
+
+
+class CoreMemoryReplace(BlockEdit):
+    """Replace text in a core memory block. An empty new_content deletes it."""
+
+    name = "core_memory_replace"
+
+    old_content: str = Field(description="Exact text that occurs once in the block.")
+    new_content: str
+
+    def edited(self, block: Block, *, up_to_date: bool) -> str:
+        return _replaced(block, self.old_content, self.new_content)

@@ -1,0 +1,46 @@
+"""The built-in tools, and which of them a new agent gets."""
+
+from perdure.domain.agents import AgentType
+from perdure.domain.tools import SEND_MESSAGE
+from perdure.store import agents, tools
+from perdure.store.database import Connection
+from perdure.tools.builtin import Builtin, Edit, EditScope
+from perdure.tools.core_memory import CoreMemoryAppend, CoreMemoryReplace, MemoryInsert, MemoryReplace, MemoryRethink
+from perdure.tools.external_memory import ArchivalMemoryInsert, ArchivalMemorySearch, ConversationSearch
+
+
+class SendMessage(Edit):
+    """Say something to the user. This ends your turn."""
+
+    name = SEND_MESSAGE
+
+    message: str
+
+    async def apply(self, scope: EditScope) -> str:
+        return "Sent."
+
+
+_ALL: tuple[type[Builtin], ...] = (
+    SendMessage,
+    ConversationSearch,
+    MemoryInsert,
+    MemoryReplace,
+    MemoryRethink,
+    CoreMemoryAppend,
+    CoreMemoryReplace,
+    ArchivalMemoryInsert,
+    ArchivalMemorySearch,
+)
+BUILTINS = {builtin.name: builtin for builtin in _ALL}
+
+BASE_TOOLS = {
+    AgentType.LETTA_V1: [ConversationSearch.name, MemoryInsert.name, MemoryReplace.name],
+    AgentType.MEMGPT_V2: [SEND_MESSAGE, ConversationSearch.name, MemoryInsert.name, MemoryReplace.name],
+    AgentType.MEMGPT: [SEND_MESSAGE, ConversationSearch.name, CoreMemoryAppend.name, CoreMemoryReplace.name],
+}
+
+
+async def install(conn: Connection) -> None:
+    """Gives every tenant this release's built-in tools, as rows that list and attach like any others."""
+    for tenant_id in await agents.tenant_ids(conn):
+        await tools.upsert(conn, tenant_id, [builtin.as_tool(tenant_id) for builtin in _ALL])

@@ -1,0 +1,58 @@
+"""Wires stores and providers into activities, and runs the Temporal worker."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import timedelta
+
+from temporalio.worker import Worker
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+
+from perdure.activities.compaction import Compactor
+from perdure.activities.inbox import Inbox
+from perdure.activities.model import ModelCalls
+from perdure.activities.supervision import Supervision
+from perdure.activities.sweeps import Sweeps
+from perdure.activities.tools import ToolCalls
+from perdure.runtime import Runtime
+from perdure.workflows.agent import AgentWorkflow
+
+WORKFLOWS = [AgentWorkflow]
+# Importing our models afresh for each workflow would cost it a megabyte and 50 ms.
+WORKFLOW_RUNNER = SandboxedWorkflowRunner(SandboxRestrictions.default.with_passthrough_modules("perdure.domain"))
+# How long a dead worker's workflows wait before any other worker may take them.
+STICKY_TIMEOUT = timedelta(seconds=2)
+
+
+@asynccontextmanager
+async def running_worker(runtime: Runtime) -> AsyncIterator[None]:
+    settings, database = runtime.settings, runtime.database
+    inbox, tools = Inbox(database, settings), ToolCalls(database, runtime.indexer)
+    worker = Worker(
+        runtime.workflows.client,
+        task_queue=settings.task_queue,
+        workflows=WORKFLOWS,
+        workflow_runner=WORKFLOW_RUNNER,
+        activities=[
+            inbox.claim,
+            inbox.is_live,
+            inbox.reset,
+            inbox.finish,
+            ModelCalls(database, runtime.providers, settings).call_model,
+            Compactor(database, runtime.providers, settings).compact,
+            tools.settle_call,
+            tools.run_tool,
+        ],
+        interceptors=[Supervision()],
+        max_concurrent_activities=settings.concurrent_activities,
+        sticky_queue_schedule_to_start_timeout=STICKY_TIMEOUT,
+        max_heartbeat_throttle_interval=timedelta(seconds=settings.heartbeat_seconds * 0.3),
+        graceful_shutdown_timeout=timedelta(seconds=settings.drain_seconds),
+    )
+    async with worker:
+        sweeps = asyncio.create_task(Sweeps(database, runtime.workflows, runtime.indexer, settings).run())
+        try:
+            yield
+        finally:
+            sweeps.cancel()
+            await asyncio.wait([sweeps])
