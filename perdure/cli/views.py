@@ -55,7 +55,8 @@ class TurnView:
             case "assistant_message":
                 self._continue_line(event, "agent> ", event["content"], None)
             case "tool_call_message":
-                self._tools |= {call["tool_call_id"]: call["name"] for call in event["tool_calls"] if call["name"]}
+                calls = event["tool_calls"] if isinstance(event["tool_calls"], list) else [event["tool_call"]]
+                self._tools |= {call["tool_call_id"]: call["name"] for call in calls if call["name"]}
             case "tool_return_message":
                 self._show_results(event["tool_returns"])
             case "summary_message":

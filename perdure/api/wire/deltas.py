@@ -45,9 +45,7 @@ class TokenStream:
             sent = self._sent.get(strand.key, "")
             if len(strand.text) > len(sent) and strand.text.startswith(sent):
                 self._sent[strand.key] = strand.text
-                shown += show_strands(
-                    message, [(index, replace(strand, text=strand.text[len(sent) :]))], named=not sent
-                )
+                shown += show_strands(message, [(index, replace(strand, text=strand.text[len(sent) :]))], earlier=sent)
         return [item for item in shown if self._view.wants(item.message_type)]
 
 

@@ -91,7 +91,7 @@ class CallEntry(BaseModel):
 class ToolCallMessage(Envelope):
     message_type: Literal["tool_call_message"] = "tool_call_message"
     tool_call: CallEntry
-    tool_calls: list[CallEntry]
+    tool_calls: list[CallEntry] | CallEntry = Field(description="In a token stream, the same delta as `tool_call`.")
 
 
 class ReturnEntry(BaseModel):
@@ -196,7 +196,10 @@ def strands(message: Message, view: View, *, partial: bool = False) -> Iterator[
             yield Strand("call", to_json_text(arguments) if message.monologue else call.arguments, call)
 
 
-def show_strands(message: Message, numbered: Sequence[tuple[int, Strand]], *, named: bool = True) -> list[LettaMessage]:
+def show_strands(
+    message: Message, numbered: Sequence[tuple[int, Strand]], *, earlier: str | None = None
+) -> list[LettaMessage]:
+    """In a token stream there is one strand, and `earlier` is what was sent of it before."""
     shown: list[LettaMessage] = []
     for index, strand in numbered:
         if strand.kind == "speech":
@@ -207,13 +210,14 @@ def show_strands(message: Message, numbered: Sequence[tuple[int, Strand]], *, na
             source: Any = "reasoner_model" if strand.kind == "reasoning" else "non_reasoner_model"
             shown.append(ReasoningMessage(**envelope(message, index), reasoning=strand.text, source=source))
     calls = {
-        index: CallEntry(tool_call_id=strand.call.id, name=strand.call.name if named else None, arguments=strand.text)
+        index: CallEntry(tool_call_id=strand.call.id, name=None if earlier else strand.call.name, arguments=strand.text)
         for index, strand in numbered
         if strand.kind == "call" and strand.call
     }
     if calls:
         first = min(calls)
-        shown.append(ToolCallMessage(**envelope(message, first), tool_call=calls[first], tool_calls=[*calls.values()]))
+        entries = [*calls.values()] if earlier is None else calls[first]
+        shown.append(ToolCallMessage(**envelope(message, first), tool_call=calls[first], tool_calls=entries))
     return shown
 
 

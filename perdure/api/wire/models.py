@@ -228,10 +228,11 @@ class LlmConfig(BaseModel):
     enable_reasoner: bool | None
     max_reasoning_tokens: int | None
     reasoning_effort: str | None
+    effort: str | None
 
     @classmethod
     def of(cls, model: Model, context_window: int) -> "LlmConfig":
-        settings = model.settings
+        settings, is_anthropic = model.settings, model.provider == "anthropic"
         return cls(
             handle=model.handle,
             model=model.id,
@@ -243,7 +244,8 @@ class LlmConfig(BaseModel):
             parallel_tool_calls=settings.parallel_tool_calls is not False,
             enable_reasoner=settings.reasoning,
             max_reasoning_tokens=settings.reasoning_budget,
-            reasoning_effort=settings.reasoning_effort,
+            reasoning_effort=None if is_anthropic else settings.reasoning_effort,
+            effort=settings.reasoning_effort if is_anthropic else None,
         )
 
 

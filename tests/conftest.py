@@ -1,0 +1,111 @@
+import httpx2
+import pytest
+from hypothesis import settings
+from letta_client import Letta
+
+from perdure.testing import ScriptedModel, Server
+from tests.helpers import HUMAN, QUICK
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--record-histories", action="store_true", help="Add this code's histories to tests/histories.")
+
+
+@pytest.fixture(scope="session")
+def model():
+    with ScriptedModel() as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def shared_server(model):
+    with Server(model, QUICK) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """A module that kills its server, or needs other settings, overrides this."""
+    return shared_server
+
+
+@pytest.fixture
+def letta(server):
+    # Strict: every answer must validate against the client's own types.
+    with Letta(base_url=server.url, api_key="ignored", _strict_response_validation=True) as client:
+        yield client
+
+
+@pytest.fixture
+def http(server):
+    with httpx2.Client(base_url=f"{server.url}/v1", timeout=60) as client:
+        yield client
+
+
+class Agent:
+    """An agent with a scripted model of its own."""
+
+    def __init__(self, letta, http, script, fields):
+        self._letta, self._http, self.script = letta, http, script
+        self.state = letta.agents.create(model=script.handle, **{"memory_blocks": [HUMAN], **fields})
+        self.id = self.state.id
+
+    @property
+    def requests(self):
+        return [request for request in self.script.requests if not request.is_summary]
+
+    @property
+    def summary_requests(self):
+        return [request for request in self.script.requests if request.is_summary]
+
+    def send(self, text="Hello", **options):
+        return self._letta.agents.messages.create(self.id, input=text, **options)
+
+    def stream(self, text="Hello", **options):
+        return self.send(text, streaming=True, **options)
+
+    def enqueue(self, text="Hello", **options):
+        return self._letta.agents.messages.create_async(self.id, input=text, **options)
+
+    def update(self, **fields):
+        return self._letta.agents.update(self.id, **fields)
+
+    def history(self, **options):
+        return list(self._letta.agents.messages.list(self.id, order="asc", **options))
+
+    def runs(self):
+        return list(self._letta.runs.list(agent_id=self.id, order="asc"))
+
+    def block(self, label="human"):
+        return self._letta.agents.blocks.retrieve(label, agent_id=self.id)
+
+    def revisions(self, label="human"):
+        return self._http.get(f"/blocks/{self.block(label).id}/revisions").json()[::-1]
+
+    def context(self):
+        return self._http.get(f"/agents/{self.id}/context").json()
+
+
+@pytest.fixture
+def make_agent(model, server, letta, http):
+    """After each test: no request was malformed, nothing was logged as a defect, and prompts can be shown again."""
+    made, log_size = [], server.log.stat().st_size
+
+    def make(*steps, provider="openai-proxy", otherwise="OK.", summary="A summary.", window=None, **fields):
+        script = model.script(*steps, provider=provider, otherwise=otherwise, summary=summary, window=window)
+        made.append(Agent(letta, http, script, fields))
+        return made[-1]
+
+    yield make
+    assert b"[error" not in server.log.read_bytes()[log_size:].lower(), server.log.read_text()[-3000:]
+    for agent in made:
+        assert agent.script.refusals == []
+        sent = [request.body for request in agent.script.requests]
+        for step in http.get("/steps/", params={"agent_id": agent.id, "limit": 20}).json():
+            trace = http.get(f"/steps/{step['id']}/trace").json()
+            assert trace["exact"]
+            if step["status"] == "success" and step["model_handle"] == agent.script.handle:
+                assert trace["request_json"] in sent

@@ -1,0 +1,101 @@
+import asyncio
+import time
+
+import psycopg
+from temporalio.client import Client
+
+from perdure.embedded.postgres import Postgres
+
+PROVIDERS = ["openai", "anthropic", "openai-proxy"]
+HUMAN = {"label": "human", "value": "Name: Ada"}
+# Time cannot be skipped on a real Temporal server, so the durations are short instead.
+QUICK = {
+    "PERDURE_RETRY_FIRST_SECONDS": "0.1",
+    "PERDURE_RETRY_LONGEST_SECONDS": "0.8",
+    "PERDURE_HEARTBEAT_SECONDS": "3",
+    "PERDURE_WAKE_SWEEP_SECONDS": "1",
+    "PERDURE_HISTORY_EVENTS": "300",
+    "PERDURE_DRAIN_SECONDS": "0.5",
+}
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+def finished(letta, run, seconds=60):
+    return eventually(lambda: (now := letta.runs.retrieve(run.id)).completed_at and now, seconds)
+
+
+def kinds(messages):
+    return [message.message_type.removesuffix("_message") for message in messages]
+
+
+def of_kind(messages, kind):
+    return [message for message in messages if message.message_type == f"{kind}_message"]
+
+
+def said(messages, kind="assistant"):
+    return [message.content for message in of_kind(messages, kind)]
+
+
+def results(response):
+    return [entry for message in of_kind(response.messages, "tool_return") for entry in message.tool_returns]
+
+
+def prose(tokens, seed=""):
+    """Text of about that many tokens."""
+    return seed + " word" * tokens
+
+
+def database_url(server):
+    postgres = Postgres(server.data_dir, server.data_dir)
+    assert postgres.is_run_by_another()
+    return postgres.url
+
+
+def connect(server, **options):
+    return psycopg.connect(database_url(server), **options)
+
+
+def sql(server, query, *parameters):
+    with connect(server) as connection:
+        cursor = connection.execute(query, parameters)
+        return cursor.fetchall() if cursor.description else None
+
+
+def wait_until_blocked(server, statement):
+    query = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query ILIKE %s"
+    eventually(lambda: sql(server, query, statement))
+
+
+def temporal_address(server):
+    return f"127.0.0.1:{(server.data_dir / 'temporal.port').read_text()}"
+
+
+def with_temporal(server, action):
+    async def run():
+        return await action(await Client.connect(temporal_address(server)))
+
+    return asyncio.run(run())
+
+
+def workflow_of(server, agent):
+    return with_temporal(server, lambda client: client.get_workflow_handle(agent.id).describe())
+
+
+def histories_of(server, agent):
+    """Every execution of the agent's workflow, oldest first."""
+
+    async def fetch(client):
+        histories, run_id = [], None
+        while run_id != "":
+            histories.insert(0, await client.get_workflow_handle(agent.id, run_id=run_id).fetch_history())
+            run_id = histories[0].events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+        return histories
+
+    return with_temporal(server, fetch)

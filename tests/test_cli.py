@@ -1,0 +1,113 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from perdure.testing import Call, Fault
+from perdure.testing.server import isolated_environment
+
+ROOT = Path(__file__).parent.parent
+
+
+def perdure(*arguments, typed="", succeeds=True, **environment):
+    done = subprocess.run(
+        [sys.executable, "-m", "perdure", *arguments],
+        env={**isolated_environment(), **environment},
+        input=typed,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode == 0) == succeeds, done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stdout if succeeds else done.stdout + done.stderr
+
+
+def test_help_imports_nothing_heavy():
+    heavy = "{'temporalio', 'sqlalchemy', 'pydantic', 'openai', 'httpx2'}"
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, perdure.cli.main; assert not {heavy} & set(sys.modules)"], check=True
+    )
+
+
+def test_agents_are_managed_from_the_command_line(server, model):
+    edit = Call("memory_replace", {"label": "human", "old_string": "Lisbon", "new_string": "Porto"})
+    script = model.script(edit, "[bold]Noted[/bold]\x1b[2J", "Again.", Fault(400, "Refused."))
+
+    def agents(*arguments, **options):
+        return perdure("agents", *arguments, "--url", server.url, "--api-key", "ignored", **options)
+
+    agent_id = agents("create", "from the cli", "--model", script.handle, "--block", "human=In Lisbon").strip()
+    assert agents("message", "from the cli", "I moved").splitlines() == [
+        "  memory_replace",
+        "    human - In Lisbon",
+        "    human + In Porto",
+        "agent> [bold]Noted[/bold][2J",
+    ]
+    assert json.loads(agents("message", agent_id, "-", "--json", typed="Piped"))["messages"][0]["content"] == "Again."
+    assert "Refused." in agents("message", agent_id, "Hi", succeeds=False)
+    assert re.search(f"{agent_id} +from the cli", agents("list"))
+    assert script.handle in agents("show", agent_id)
+    assert json.loads(agents("blocks", agent_id, "--json"))[0]["value"] == "In Porto"
+    assert re.search(r"Piped.*core memory +\d+.*total", agents("context", agent_id), re.DOTALL)
+    agents("delete", agent_id)
+    assert "No agent is named" in agents("show", "from the cli", succeeds=False)
+
+
+def test_chat_starts_the_stack_stops_it_and_meets_the_same_agent_next_time(model, tmp_path):
+    script = model.script(Call("memory_insert", {"label": "human", "new_string": "Likes tea"}), "Noted.", "Tea.")
+    environment = {**model.environment, "PERDURE_MODEL": script.handle, "PERDURE_EMBEDDING": "openai/scripted-8"}
+    environment["PERDURE_DATA_DIR"] = str(tmp_path / "a folder, with spaces")
+    assert "human + Likes tea\nagent> Noted." in perdure("chat", typed="I like tea\n", **environment)
+    assert not [p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(p.info["cmdline"] or ())]
+    assert not (tmp_path / "a folder, with spaces/postgres/postmaster.pid").exists()
+    shown = perdure("chat", typed="What do I like?\n/memory\n/exit\n", **environment)
+    assert re.search(r"agent> Tea\..*Likes tea", shown, re.DOTALL)
+    assert "I like tea" in script.requests[-1].text
+    assert {"archival_memory_search", "conversation_search", "memory_rethink"} <= set(script.requests[-1].tools)
+    assert [agent["name"] for agent in json.loads(perdure("agents", "list", "--json", **environment))] == ["chat"]
+
+
+def test_chat_with_no_model_says_how_to_give_it_one(tmp_path):
+    assert "export ANTHROPIC_API_KEY" in perdure("chat", "--data-dir", str(tmp_path), succeeds=False)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_chat_talks_to_a_named_agent_on_a_named_server(make_agent, server):
+    agent = make_agent("Hello from afar.")
+    assert "Hello from afar." in perdure("chat", "--url", server.url, "--agent", agent.id, typed="Hi\n")
+
+
+def test_the_demo_tells_its_story():
+    story = [
+        "scripted",
+        r"human - Lives in Lisbon\n +human \+ Lives in Porto",
+        "were summarized",
+        "It was The Salt Orchard",
+        r"\+ Sister: Inês\n +kill -9",
+        "The run is completed. Replies: 1. Memory edits: 1.",
+    ]
+    shown = perdure("demo")
+    assert re.search(".*".join(story), shown, re.DOTALL)
+    assert not Path(re.search(r" in (\S+) \.\.\.", shown)[1]).exists()
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/testing.md"])
+def test_the_examples_in_the_docs_run(page, server, model, tmp_path):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    code = re.sub(r'"anthropic/[\w-]+"', repr(model.script().handle), code.replace("http://127.0.0.1:8283", server.url))
+    (example := tmp_path / "test_example.py").write_text(code)
+    runner = ["-m", "pytest", "-q"] if "def test_" in code else []
+    done = subprocess.run([sys.executable, *runner, example], capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, bool(done.stdout)) == (0, True), done.stdout + done.stderr
+
+
+def test_every_setting_is_documented():
+    from perdure.settings import Settings
+
+    page = (ROOT / "docs/configuration.md").read_text()
+    names = [field.validation_alias or f"PERDURE_{name.upper()}" for name, field in Settings.model_fields.items()]
+    assert [name for name in names if name not in page] == []

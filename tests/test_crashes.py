@@ -1,0 +1,136 @@
+"""Each test kills real processes, and sends nothing a second time."""
+
+import os
+import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from temporalio.service import RPCError
+
+from perdure.embedded.server import ServerProcess
+from perdure.testing import Answer, Call, Server
+from tests.helpers import QUICK, connect, eventually, finished, kinds, said, sql, wait_until_blocked, workflow_of
+
+REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
+ONE_TURN = ["system", "user", "tool_call", "tool_return", "assistant"]
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with Server(model, QUICK) as server:
+        yield server
+
+
+def remember_then_reply(request):
+    return "Noted." if request.last.role == "tool" else REMEMBER
+
+
+def assert_one_reply_and_one_edit(letta, agent, run):
+    assert finished(letta, run).status == "completed"
+    assert kinds(agent.history()) == ONE_TURN
+    assert [revision["value"] for revision in agent.revisions()] == ["Name: Ada", "Name: Ada\nLikes tea"]
+
+
+def service(server, name):
+    return next((child for child in psutil.Process(server.pid).children() if child.name() == name), None)
+
+
+def test_kill_9_of_everything_during_a_model_call(make_agent, letta, server):
+    agent = make_agent(Answer(calls=[REMEMBER], stall=threading.Event()), otherwise=remember_then_reply)
+    run = agent.enqueue()
+    agent.script.wait_for_requests(1)
+    assert server.kill() > 3
+    server.start()
+    assert_one_reply_and_one_edit(letta, agent, run)
+
+
+def test_kill_9_of_everything_between_a_memory_edit_and_the_next_step(make_agent, letta, server):
+    agent = make_agent(otherwise=remember_then_reply)
+    holds_block, holds_steps = connect(server), connect(server)
+    holds_block.execute("SELECT FROM blocks WHERE id = %s FOR UPDATE", [agent.block().id])
+    run = agent.enqueue()
+    wait_until_blocked(server, "SELECT blocks.id%")
+    holds_steps.execute("LOCK TABLE steps IN SHARE MODE")
+    holds_block.close()
+    wait_until_blocked(server, "%INSERT INTO steps%")
+    assert (len(agent.revisions()), len(agent.requests)) == (2, 1)
+    server.kill()
+    holds_steps.close()
+    server.start()
+    assert_one_reply_and_one_edit(letta, agent, run)
+    assert len(agent.requests) == 2
+
+
+def test_a_start_after_kill_9_replaces_the_services_that_outlived_it(make_agent, letta, server):
+    agent = make_agent(Answer(wait=threading.Event()), otherwise=remember_then_reply)
+    run = agent.enqueue()
+    agent.script.wait_for_requests(1)
+    survivors = [service(server, "postgres"), service(server, "temporal")]
+    server.kill(services=False)
+    assert all(survivor.status() != psutil.STATUS_ZOMBIE for survivor in survivors)
+    server.start()
+    assert not any(s.is_running() and s.status() != psutil.STATUS_ZOMBIE for s in survivors)
+    assert_one_reply_and_one_edit(letta, agent, run)
+
+
+@pytest.mark.parametrize("name", ["postgres", "temporal"])
+def test_a_service_that_dies_is_restarted_and_the_waiting_caller_gets_the_reply(make_agent, letta, server, name):
+    release = threading.Event()
+    agent = make_agent(Answer(calls=[REMEMBER], wait=release), otherwise=remember_then_reply)
+    with ThreadPoolExecutor(1) as pool:
+        turn = pool.submit(agent.send)
+        agent.script.wait_for_requests(1)
+        service(server, name).kill()
+        release.set()
+        assert said(turn.result().messages) == ["Noted."]
+    assert_one_reply_and_one_edit(letta, agent, agent.runs()[0])
+
+
+def test_a_worker_that_is_stopped_mid_stream_is_not_a_cancel(make_agent, letta, server):
+    agent = make_agent(Answer("Half of a long reply", stall=threading.Event()), otherwise=remember_then_reply)
+    run = agent.enqueue()
+    agent.script.wait_for_requests(1)
+    children = psutil.Process(server.pid).children(recursive=True)
+    server.stop()
+    assert not any(child.is_running() for child in children)
+    server.start()
+    assert_one_reply_and_one_edit(letta, agent, run)
+
+
+def test_losing_temporal_s_database_loses_nothing(make_agent, letta, server):
+    idle, busy = make_agent(), make_agent(REMEMBER, Answer(wait=threading.Event()), otherwise=remember_then_reply)
+    run = busy.enqueue()
+    busy.script.wait_for_requests(2)
+    server.kill()
+    shutil.rmtree(server.data_dir / "temporal")
+    server.start()
+    assert_one_reply_and_one_edit(letta, busy, run)
+
+    def restored():
+        try:
+            return workflow_of(server, idle).status.name == "RUNNING"
+        except RPCError:
+            return False
+
+    eventually(restored)
+
+
+def test_a_frozen_worker_that_thaws_after_another_took_over_changes_nothing(make_agent, letta, server):
+    thawed = threading.Event()
+    agent = make_agent(Answer(calls=[REMEMBER], wait=thawed), otherwise=remember_then_reply)
+    run = agent.enqueue()
+    agent.script.wait_for_requests(1)
+    with ServerProcess(server.data_dir, 0, server.environment, "worker"):
+        os.kill(server.pid, signal.SIGSTOP)
+        try:
+            eventually(lambda: sql(server, "SELECT status FROM runs WHERE id = %s", run.id) == [("completed",)], 150)
+        finally:
+            thawed.set()
+            os.kill(server.pid, signal.SIGCONT)
+    assert_one_reply_and_one_edit(letta, agent, run)
+    agent.script.add("Still well.")
+    assert said(agent.send().messages) == ["Still well."]
+    assert len(agent.revisions()) == 2

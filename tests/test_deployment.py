@@ -1,0 +1,109 @@
+"""Servers that are set up differently from the shared one."""
+
+import subprocess
+import sys
+from urllib.parse import urlsplit, urlunsplit
+
+import letta_client
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.runtime.migration import MigrationContext
+from letta_client import Letta
+from sqlalchemy import create_engine, text
+
+from perdure.embedded.server import ServerProcess
+from perdure.embedded.service import free_port
+from perdure.store.migrate import VERSION_TABLE
+from perdure.store.schema import metadata
+from perdure.testing import ScriptedModel
+from perdure.testing.server import isolated_environment
+from tests.helpers import connect, database_url, eventually, histories_of, said, temporal_address
+
+
+def perdure(*arguments, **environment):
+    command = [sys.executable, "-m", "perdure", *arguments]
+    return subprocess.run(
+        command, env={**isolated_environment(), **environment}, capture_output=True, text=True, timeout=120
+    )
+
+
+@pytest.fixture
+def own_services(server, tmp_path):
+    """An empty database and a task queue of their own, on servers that Perdure did not start for them."""
+    name = f"own_{free_port()}"
+    with connect(server, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    url = urlunsplit(urlsplit(database_url(server))._replace(scheme="postgresql+psycopg", path=name))
+    return {
+        "PERDURE_DATABASE_URL": url,
+        "PERDURE_TEMPORAL_ADDRESS": temporal_address(server),
+        "PERDURE_TASK_QUEUE": name,
+        "PERDURE_DATA_DIR": str(tmp_path),
+    }
+
+
+def test_the_api_and_a_worker_run_apart_on_the_user_s_own_services(own_services, server, tmp_path):
+    refused = perdure("worker", **own_services)
+    assert (refused.returncode, "Run `perdure migrate`" in refused.stderr) == (1, True)
+    assert perdure("migrate", **own_services).returncode == 0
+    with ScriptedModel() as bare, ScriptedModel() as named:
+        named.listing = [{"id": "small", "max_model_len": 8192}, {"id": "nomic-embed"}]
+        environment = {
+            **isolated_environment(),
+            **own_services,
+            "OPENAI_BASE_URL": f"{bare.url}/v1",  # No key, and no /models.
+            "PERDURE_ENDPOINTS__LAB__URL": f"{named.url}/v1",
+            "PERDURE_EMBEDDING": "lab/nomic-embed",
+            "PERDURE_API_KEY": "sesame",
+            "PERDURE_IDLE_SECONDS": "0.5",
+        }
+        api, worker = (ServerProcess(tmp_path, free_port(), environment, command) for command in ("api", "worker"))
+        with api, worker, Letta(base_url=api.url, api_key="sesame") as letta:
+            with pytest.raises(letta_client.AuthenticationError):
+                letta.with_options(api_key="wrong").agents.list()
+            windows = {model.handle: model.context_window for model in letta.models.list()}
+            assert windows == {"openai-proxy/default": 30_000, "lab/small": 8192}
+            assert letta.agents.create(model="lab/small", context_window_limit=9000).llm_config.context_window == 9000
+            for handle in windows:
+                agent = letta.agents.create(model=handle)
+                assert said(letta.agents.messages.create(agent.id, input="Hi", streaming=True, stream_tokens=True)) == [
+                    "OK."
+                ]
+            # An idle agent continues as new, once, and has next to nothing to replay.
+            eventually(lambda: len(histories_of(server, agent)) == 2)
+            assert len(histories_of(server, agent)[-1].events) < 8
+            with pytest.raises(letta_client.BadRequestError, match="needs ANTHROPIC_API_KEY"):
+                letta.agents.messages.create(agent.id, input="Hi", override_model="anthropic/claude-sonnet-5-6")
+    assert not (tmp_path / "postgres").exists()
+
+
+def test_migrations_give_the_schema_and_a_newer_schema_is_left_alone(own_services):
+    assert perdure("migrate", **own_services).returncode == 0
+    engine = create_engine(own_services["PERDURE_DATABASE_URL"])
+    with engine.begin() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+        assert compare_metadata(context, metadata) == []
+        connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '999'"))
+    engine.dispose()
+    assert "newer Perdure" in perdure("migrate", **own_services).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "cause"),
+    [
+        (["serve", "--host", "0.0.0.0"], {}, "without a key"),
+        (["serve"], {"PERDURE_HEARTBEAT_SECONDS": "soon"}, "PERDURE_HEARTBEAT_SECONDS"),
+        (["serve"], {"OPENAI_BASE_URL": "localhost:8080"}, "OPENAI_BASE_URL: must start with http"),
+        (["migrate"], {"PERDURE_DATABASE_URL": "not a url"}, "Cannot prepare the database"),
+        (["migrate", "--data-dir", __file__], {}, "as the data folder"),
+    ],
+)
+def test_a_start_that_cannot_work_says_why(tmp_path, arguments, environment, cause):
+    done = perdure(*arguments, **environment, PERDURE_DATA_DIR=str(tmp_path))
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+    assert cause in done.stderr
+
+
+def test_a_port_that_is_taken_is_reported(server, tmp_path):
+    done = perdure("serve", "--port", server.url.rpartition(":")[2], "--data-dir", str(tmp_path))
+    assert "Choose another --port" in done.stderr

@@ -1,0 +1,158 @@
+import asyncio
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import letta_client
+import pytest
+from temporalio.client import WorkflowHistory
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.worker import Replayer
+
+from perdure.domain.ids import digest, new_id
+from perdure.testing import Answer, Call, Fault
+from perdure.worker import WORKFLOW_RUNNER, WORKFLOWS
+from tests.helpers import (
+    QUICK,
+    eventually,
+    finished,
+    histories_of,
+    prose,
+    results,
+    said,
+    sql,
+    with_temporal,
+    workflow_of,
+)
+
+RECORDED = Path(__file__).with_name("histories")
+LIMIT = int(QUICK["PERDURE_HISTORY_EVENTS"])
+SECRET = "xylophone"
+
+
+def replay(history):
+    replayer = Replayer(workflows=WORKFLOWS, workflow_runner=WORKFLOW_RUNNER, data_converter=pydantic_data_converter)
+    return asyncio.run(replayer.replay_workflow(history))
+
+
+def raw(history):
+    return b"".join(event.SerializeToString() for event in history.events)
+
+
+def record(history):
+    text = re.sub(r'"(\d+)@[^"]*"', r'"\1@worker"', history.to_json())
+    (RECORDED / f"{digest(text)[:8]}.json").write_text(json.dumps(json.loads(text), separators=(",", ":")) + "\n")
+
+
+@pytest.mark.parametrize("path", sorted(RECORDED.glob("*.json")) or [RECORDED], ids=lambda path: path.name)
+def test_recorded_histories_replay(path):
+    assert replay(WorkflowHistory.from_json("agent", path.read_text())).replay_failure is None
+
+
+def test_histories_replay_and_hold_no_text(make_agent, letta, server, request):
+    edit = Call("memory_insert", {"label": "human", "new_string": SECRET})
+    agent = make_agent(summary=SECRET, name=SECRET, system=SECRET, memory_blocks=[{"label": "human", "value": SECRET}])
+    agent.script.add(
+        Fault(500, SECRET), Answer(SECRET, [edit, Call(SECRET), Call("conversation_search", {"query": SECRET})])
+    )
+    agent.send(SECRET)
+    agent.script.add(Fault(400, SECRET, "context_length_exceeded"), SECRET, Fault(400, SECRET))
+    agent.send(SECRET)
+    with pytest.raises(letta_client.BadRequestError):
+        agent.send(SECRET)
+    agent.script.add(Answer(wait=threading.Event()))
+    asked = len(agent.script.requests)
+    agent.enqueue(SECRET)
+    agent.script.wait_for_requests(asked + 1)
+    letta.agents.messages.cancel(agent.id)
+    letta.agents.messages.compact(agent.id)
+    letta.agents.messages.reset(agent.id)
+    letta.agents.delete(agent.id)
+    eventually(lambda: workflow_of(server, agent).status.name == "COMPLETED")
+    histories = histories_of(server, agent)
+    assert b"memory_insert" in raw(histories[0])
+    for history in histories:
+        assert SECRET.encode() not in raw(history)
+        assert replay(history).replay_failure is None
+        if request.config.getoption("--record-histories"):
+            record(history)
+    assert SECRET not in server.log.read_text()
+
+
+def test_the_workflow_starts_with_the_agent_and_has_no_timeout(make_agent, server):
+    agent = make_agent()
+    agent.send()
+    started = histories_of(server, agent)[0].events[0].workflow_execution_started_event_attributes
+    assert (started.workflow_type.name, started.workflow_execution_timeout.seconds) == ("Agent", 0)
+
+
+def test_a_hundred_large_calls_in_one_run_keep_history_small(make_agent, server):
+    rewrites = [Call("memory_rethink", {"label": "human", "new_memory": prose(1000, f"{n}")}) for n in range(100)]
+    agent = make_agent(*rewrites, "Done.", tools=["memory_rethink"], context_window_limit=16_000, window=16_000)
+    response = agent.send("The task", max_steps=200)
+    assert [result.status for result in results(response)] == ["success"] * 100
+    assert (len(agent.requests), agent.block().version) == (101, 101)
+    assert "The task" in agent.requests[-1].text
+    histories = histories_of(server, agent)
+    assert len(histories) > 2
+    assert max(len(raw(history)) for history in histories) < 100_000
+
+
+def test_four_megabytes_in_and_out_pass_temporal_by(make_agent, server):
+    text = "four megabytes " * 280_000
+    agent = make_agent(Call("memory_replace", {"label": "human", "old_string": text, "new_string": ""}), text)
+    assert said(agent.send(text).messages) == [text]
+    assert said(agent.send().messages) == ["OK."]
+    assert sum(len(raw(history)) for history in histories_of(server, agent)) < 100_000
+
+
+@pytest.mark.timeout(600)
+def test_two_thousand_and_one_messages_are_answered_in_order_across_continue_as_new(make_agent, letta, http, server):
+    agent = make_agent(
+        otherwise=lambda request: request.last.text.splitlines()[-1],
+        context_window_limit=2000,
+        compaction_settings={"mode": "truncate", "sliding_window_percentage": 0.9},
+    )
+    sent = [str(number) for number in range(2001)]
+    for text in sent:
+        last = http.post(f"/agents/{agent.id}/messages/async", json={"input": text}).json()
+    finished(letta, letta.runs.retrieve(last["id"]), 500)
+    replies = "SELECT parts->0->>'text' FROM messages WHERE agent_id = %s AND role = 'assistant' ORDER BY position"
+    assert [text for (text,) in sql(server, replies, agent.id)] == sent
+    assert len(agent.requests) == len(sent)
+    histories = histories_of(server, agent)
+    assert len(histories) > 10
+    assert max(len(history.events) for history in histories) < LIMIT + 200
+
+
+def test_a_burst_of_bare_wakes_changes_nothing(make_agent, server):
+    agent = make_agent(otherwise=Answer("OK.", wait=0.2))
+
+    async def burst(client):
+        await asyncio.gather(*(client.get_workflow_handle(agent.id).signal("wake") for _ in range(100)))
+
+    agent.send()
+    with ThreadPoolExecutor(3) as pool:
+        turns = [pool.submit(agent.send) for _ in range(3)]
+        with_temporal(server, burst)
+    assert [said(turn.result().messages) for turn in turns] == [["OK."]] * 3
+    assert len(agent.requests) == 4
+
+
+def test_a_run_whose_wake_was_lost_is_found_by_the_sweep(make_agent, server):
+    agent = make_agent("One.", "Two.")
+    agent.send()
+    message = json.dumps([{"role": "user", "parts": [{"kind": "text", "text": "Stored, but never signalled."}]}])
+    columns = "id, tenant_id, agent_id, conversation_id, kind, status, options, input"
+    values = "%s, 'default', %s, %s, 'turn', 'created', '{}', %s"
+    sql(server, f"INSERT INTO runs ({columns}) VALUES ({values})", new_id("run"), agent.id, agent.id, message)
+    eventually(lambda: said(agent.history()) == ["One.", "Two."])
+
+
+def test_a_terminated_workflow_comes_back_with_the_next_message(make_agent, server):
+    agent = make_agent()
+    agent.send()
+    with_temporal(server, lambda client: client.get_workflow_handle(agent.id).terminate())
+    assert said(agent.send().messages) == ["OK."]
