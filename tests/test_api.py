@@ -173,14 +173,17 @@ def test_the_client_s_own_paging_visits_every_item_once(make_agent, letta, limit
         lambda **page: letta.steps.list(agent_id=agent.id, **page),
     ]
     ordering = {"order": order} if order else {}
+
+    def seen(items):
+        return [(item.id, getattr(item, "otid", None)) for item in items]
+
     for listing in listings:
-        whole = listing(limit=1000, **ordering).items
-        assert len(whole) >= 3
-        assert list(listing(limit=limit, **ordering)) == whole
-        pages = [page.items for page in listing(limit=limit, before=whole[-1].id, **ordering).iter_pages()]
-        assert [item for page in reversed(pages) for item in page] == [
-            item for item in whole if item.id != whole[-1].id
-        ]
+        whole = seen(listing(limit=1000, **ordering).items)
+        assert len(set(whole)) == len(whole) >= 3
+        assert seen(listing(limit=limit, **ordering)) == whole
+        last_id = whole[-1][0]
+        backwards = list(listing(limit=limit, before=last_id, **ordering).iter_pages())
+        assert [key for page in backwards[::-1] for key in seen(page.items)] == [k for k in whole if k[0] != last_id]
     assert letta.agents.messages.list(agent.id, limit=1).items[0].content == "Hi."
 
 

@@ -75,7 +75,7 @@ def test_a_long_conversation_in_a_small_window_is_summarized_recursively(make_ag
 
 def test_truncation_calls_no_model_and_leaves_messages_in_recall(make_agent):
     agent = make_agent(
-        initial_message_sequence=conversation(10, 200), compaction_settings={"mode": "truncate"}, **SMALL
+        initial_message_sequence=conversation(10, 200), compaction_settings={"summarize": False}, **SMALL
     )
     agent.script.add(Call("conversation_search", {"query": "user 0", "limit": 1}))
     (result,) = results(agent.send())
@@ -172,7 +172,7 @@ def test_a_message_twice_the_size_of_the_window_is_stored_whole_shown_clipped_an
         pointer = re.search(r'message_id="(.+?)"', request.text)
         return Call("conversation_search", {"message_id": pointer[1], "offset": found[1]}) if found else "Read it all."
 
-    agent = make_agent(otherwise=read_on, compaction_settings={"mode": "truncate"}, **SMALL)
+    agent = make_agent(otherwise=read_on, compaction_settings={"summarize": False}, **SMALL)
     response = agent.send(text)
     shown = agent.requests[0].last.text
     assert shown.endswith("Which is last?")

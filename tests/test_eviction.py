@@ -92,6 +92,7 @@ def test_a_clipped_message_is_about_as_small_as_planned_and_points_to_the_rest(t
     )
     shown = window.abridged(message, snapshot(clip))
     assert window.measured(shown).tokens <= window.shown_tokens([message], Window(), clip) * 1.05 + 10
-    if cut := re.search(r"\n\[(\d+) characters clipped.*offset=(\d+)\)\]\n", shown.text):
+    clipped = shown.parts[0].text
+    if cut := re.search(r"\n\[(\d+) characters clipped.*offset=(\d+)\)\]\n", clipped):
         start, skipped = int(cut[2]), int(cut[1])
-        assert shown.text[: cut.start()] + text[start : start + skipped] + shown.text[cut.end() :] == text
+        assert clipped[: cut.start()] + text[start : start + skipped] + clipped[cut.end() :] == text

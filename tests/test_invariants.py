@@ -21,7 +21,7 @@ from perdure.runtime import open_runtime
 from perdure.settings import Settings
 from perdure.testing import Answer, Call
 from perdure.testing.server import isolated_environment
-from tests.helpers import QUICK, database_url, kinds, of_kind, said, sql, temporal_address
+from tests.helpers import QUICK, database_url, eventually, kinds, of_kind, said, sql, temporal_address
 
 pytestmark = pytest.mark.anyio
 
@@ -161,11 +161,11 @@ async def test_a_late_reply_to_an_outdated_prompt_is_dropped(make_agent, letta, 
     assert [step.status for step in letta.runs.steps.list(run.id, order="asc")] == ["failed", "success"]
 
 
-async def test_a_repeated_compaction_evicts_once(make_agent, letta, activities):
+async def test_a_repeated_compaction_evicts_once(make_agent, letta, activities, server):
     agent = make_agent(initial_message_sequence=[{"role": "user", "content": f"Message {n}"} for n in range(10)])
     request = asyncio.create_task(asyncio.to_thread(letta.agents.messages.compact, agent.id))
-    while not (run := await activities.claim(agent)):
-        await asyncio.sleep(0.02)
+    await asyncio.to_thread(eventually, lambda: sql(server, "SELECT 1 FROM runs WHERE agent_id = %s", agent.id))
+    run = await activities.claim(agent)
     await asyncio.gather(*(activities.compactor.compact(CompactRequest(run_id=run.id)) for _ in range(3)))
     await activities.compactor.compact(CompactRequest(run_id=run.id))
     await activities.finish(run)

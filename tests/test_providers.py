@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import letta_client
 import pytest
@@ -25,7 +26,7 @@ def test_each_request_extends_the_last_and_is_served_from_the_cache(make_agent, 
     usage = agent.send().usage
     bodies = [request.body for request in agent.requests]
     key = "input" if provider == "openai" else "messages"
-    for earlier, later in zip(bodies, bodies[1:], strict=False):
+    for earlier, later in pairwise(bodies):
         assert json.dumps(later[key]).startswith(json.dumps(earlier[key])[:-1])
         assert {**later, key: None} == {**earlier, key: None}
     assert 0 < usage.cached_input_tokens < usage.prompt_tokens

@@ -10,7 +10,7 @@ from perdure.activities.supervision import TryAgain
 from perdure.domain.conversations import Window
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role, Text, ToolCall
-from perdure.domain.models import Compaction, CompactionMode
+from perdure.domain.models import Compaction
 from perdure.domain.prompts import Snapshot
 from perdure.domain.protocol import Activity, CompactRequest
 from perdure.domain.steps import Recipe, StepKind, StepStatus
@@ -96,7 +96,7 @@ async def _next_pass(held: Work, target: Window) -> _Pass | None:
     if before == target or before.start > target.start:
         return None
     leaving = await messages.in_window(conn, conversation.id, Window(start=before.start), target.start - 1)
-    if settings.mode is CompactionMode.TRUNCATE or not leaving:
+    if not settings.summarize or not leaving:
         await _move(held, target, None)
         return None
     agent = await snapshots.build(conn, setup_of(held), conversation, basis="")

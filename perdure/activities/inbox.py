@@ -5,6 +5,7 @@ from contextlib import suppress
 from temporalio import activity
 
 from perdure.domain.errors import NotFound, RunOver
+from perdure.domain.messages import Message
 from perdure.domain.protocol import Activity, Claim, ClaimedRun, Ending, Pace, Thread
 from perdure.domain.runs import Failure, RunPlan, RunStatus
 from perdure.domain.stops import StopReason
@@ -83,8 +84,8 @@ class Inbox:
 async def _start_or_resume(held: Work) -> ClaimedRun:
     run, agent = held.run, held.agent
     if run.status is RunStatus.CREATED:
-        if waiting := await held.input():
-            await held.append([measured(message) for message in waiting])
+        if held.queued_input:
+            await held.append([measured(Message.model_validate(message)) for message in held.queued_input])
         parallel = (run.options.model or agent.model).settings.parallel_tool_calls is not False
         await held.start(
             RunPlan(rules=agent.rules, tools=await tools.pins(held.conn, agent.id), parallel_calls=parallel)

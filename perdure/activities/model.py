@@ -63,7 +63,7 @@ class ModelCalls:
                 )
         else:
             async with working_on(self._database, request.run_id) as held:
-                result = await _overtaken(held, attempt) or await _store(held, attempt, draft, message)
+                result = await _overtaken(held, attempt) or await _store(held, request, attempt, draft, message)
         return _returned(result)
 
     async def _prepare(self, held: Work, request: StepRequest) -> _Attempt | recovery.Next:
@@ -152,7 +152,7 @@ async def _overtaken(held: Work, attempt: _Attempt) -> recovery.Next | None:
     )
 
 
-async def _store(held: Work, attempt: _Attempt, draft: Draft, message: Message) -> StepResult:
+async def _store(held: Work, request: StepRequest, attempt: _Attempt, draft: Draft, message: Message) -> StepResult:
     step, pinned = attempt.outgoing.step, {tool.name for tool in held.plan.tools}
     violation = _violation(message, held.agent.response_format)
     calls = [
@@ -168,6 +168,9 @@ async def _store(held: Work, attempt: _Attempt, draft: Draft, message: Message) 
     await held.append(new, token_ratio=ratio, last_reply_at=now())
     await steps.end(held.conn, step.id, StepStatus.SUCCESS, usage=step.usage + draft.usage, flaw=reply.flaw, error=None)
     await steps.add_calls(held.conn, step.id, calls)
+    if request.plain_reply_ends and reply == Reply():
+        await held.finish(request.plain_reply_ends)
+        return StepResult(reply=reply, run_ended=True)
     if held.run.waiting:
         await held.change_run(waiting=None)
     return StepResult(reply=reply)

@@ -21,7 +21,6 @@ def create_app(services: Services) -> FastAPI:
         version=version("perdure"),
         summary="Durable, stateful agents, with Letta's REST API.",
         redoc_url=None,
-        max_body_size=services.runtime.settings.max_body_bytes,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         swagger_ui_parameters={"validatorUrl": None},
     )

@@ -58,8 +58,6 @@ async def _handle(request: Request, error: Exception) -> JSONResponse:
             return _invalid(error.detail)
         case HTTPException(status_code=404 | 405):
             return answer(error.status_code, {"detail": f"Perdure does not serve {request.method} {request.url.path}."})
-        case HTTPException(status_code=413):
-            return answer(413, {"detail": f"The request body is over the limit of {request.app.max_body_size} bytes."})
         case HTTPException():
             return answer(error.status_code, {"detail": error.detail})
     if is_passing(error):

@@ -1,6 +1,6 @@
 """Who may come in, and the cleaning of what they bring."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from hmac import compare_digest
 from typing import Any
 
@@ -18,6 +18,14 @@ def router(tag: str) -> APIRouter:
 
 
 class _CleanRequest(Request):
+    async def stream(self) -> AsyncGenerator[bytes, None]:
+        # Starlette's own limit answers in plain text, and does not say what the limit is.
+        limit, size = self.app.state.services.runtime.settings.max_body_bytes, 0
+        async for chunk in super().stream():
+            if (size := size + len(chunk)) > limit:
+                raise HTTPException(413, f"The request body is over the limit of {limit} bytes.")
+            yield chunk
+
     async def json(self) -> Any:
         try:
             return parse_json(await self.body())

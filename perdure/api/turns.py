@@ -61,11 +61,12 @@ async def reread(scope: Scope, run: Run) -> Run:
 async def finished(scope: Scope, run: Run) -> Run:
     """Raises RunFailed for a run that ended with a cause to report."""
     with scope.services.events.subscribe(run.id) as subscription:
-        while not (run := await reread(scope, run)).status.finished:
+        while not run.status.finished:
             if scope.services.closing or await scope.request.is_disconnected():
                 raise HTTPException(503, f"The server is stopping. {run.id} is stored, and will finish.")
             while await subscription.next():
                 pass  # Someone else's previews.
+            run = await reread(scope, run)
     if run.failure:
         await note_delivery(scope, run, await scope.request.is_disconnected())
         raise RunFailed(run.id, run.failure)

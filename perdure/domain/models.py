@@ -51,11 +51,11 @@ class ResponseFormat(Record):
 class CompactionMode(StrEnum):
     SLIDING_WINDOW = "sliding_window"
     ALL = "all"
-    TRUNCATE = "truncate"
 
 
 class Compaction(Record):
     mode: CompactionMode = CompactionMode.SLIDING_WINDOW
+    summarize: bool = True  # False: plain truncation.
     share: float = 0.3  # The least part of the window's messages, by tokens, that one pass evicts.
     model: Model | None = None  # None: the agent's own.
     prompt: str | None = None

@@ -75,6 +75,8 @@ class StepRequest(Record):
     allowed: list[str]
     must_call: bool
     remind_to_call: bool = False
+    # The rules' verdict on a plain reply, given in advance so that the reply and the run's end commit together.
+    plain_reply_ends: StopReason | None = None
     compactions: int = 0  # How often room has been made for this step.
 
 
@@ -82,6 +84,7 @@ class StepResult(Record):
     """A stored reply, or else the window to compact down to before asking again."""
 
     reply: Reply | None = None
+    run_ended: bool = False
     compact_to: Window | None = None
 
 

@@ -74,7 +74,7 @@ class Context:
     def compacted(self, settings: Compaction, live_run_id: str | None, *, halve: bool = False) -> Window:
         """The window to compact down to. `halve` is for when the provider has found the prompt too long."""
         snapshot = self.snapshot
-        summary = snapshot.summary.tokens if settings.mode is CompactionMode.TRUNCATE else snapshot.summary_room
+        summary = snapshot.summary_room if settings.summarize else snapshot.summary.tokens
         held = window.shown_tokens(self.messages, snapshot.window, snapshot.clip_tokens)
         room = min(self._assured_room - summary - _SLACK_TOKENS, held // 2 if halve else held)
         share = 1 if settings.mode is CompactionMode.ALL else settings.share

@@ -20,6 +20,7 @@ from perdure.store.database import Connection
 
 LEAST_ROOM = 400  # Tokens of conversation, without which a turn is not worth starting.
 _SUMMARY_TAG_TOKENS = 12
+_TOOL_FRAME_TOKENS = 10
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
         response_format=None if agent.type.heartbeats else agent.response_format,
         timezone=agent.timezone,
         tools=schemas,
-        tool_tokens=sum(tokens.count(to_json_text(schema.model_dump())) for schema in schemas),
+        tool_tokens=sum(tokens.count(to_json_text(schema.model_dump())) + _TOOL_FRAME_TOKENS for schema in schemas),
         instructions=section(setup.options.instructions or _instructions(agent)),
         block_versions={block.id: block.version for block in attached},
         window=conversation.window,

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sqlalchemy import ColumnElement, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, bindparam, delete, func, insert, select, update
 
 from perdure.domain.agents import Agent
 from perdure.domain.errors import NotFound
@@ -14,6 +14,7 @@ from perdure.store.schema import agent_blocks, agents, archives, blocks, convers
 AgentOrder = Literal["created_at", "updated_at", "last_run_completion"]
 
 _AGENTS = select(*columns(agents, Agent))
+_GET = _AGENTS.where(agents.c.id == bindparam("id"), agents.c.tenant_id == bindparam("tenant"))
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ async def create(conn: Connection, agent: Agent) -> None:
 
 
 async def get(conn: Connection, tenant_id: str, agent_id: str, *, lock: bool = False) -> Agent:
-    query = _AGENTS.where(agents.c.id == agent_id, agents.c.tenant_id == tenant_id)
-    row = (await conn.execute(query.with_for_update(key_share=True) if lock else query)).first()
+    query = _GET.with_for_update(key_share=True) if lock else _GET
+    row = (await conn.execute(query, {"id": agent_id, "tenant": tenant_id})).first()
     if row is None:
         raise NotFound(f"Agent {agent_id} was not found.")
     return load(Agent, row)

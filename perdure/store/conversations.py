@@ -17,7 +17,12 @@ SEARCHED_CHARS = 100_000  # A tsvector holds at most 1 MB.
 _GET = select(*columns(conversations, Conversation)).where(conversations.c.id == bindparam("id"))
 _LOCK = _GET.with_for_update(key_share=True)
 _UPDATE = update(conversations).where(conversations.c.id == bindparam("conversation"))
+_STORED = (*Message.model_fields, "agent_id", "conversation_id")
 _APPEND = insert(messages).values(words=func.to_tsvector(literal_column("'english'"), bindparam("said", type_=Text)))
+# With the counter, so that the usual case of one message is one trip to the database.
+_APPEND_LAST = _UPDATE.add_cte(
+    _APPEND.values({name: bindparam(f"new_{name}", type_=messages.c[name].type) for name in _STORED}).cte()
+)
 _SNAPSHOT = select(snapshots.c.content).where(snapshots.c.id == bindparam("id"))
 
 
@@ -34,17 +39,20 @@ async def get(conn: Connection, conversation_id: str, *, lock: bool = False) -> 
 
 async def change(conn: Connection, conversation: Conversation, **changes: Any) -> None:
     await conn.execute(_UPDATE, {"conversation": conversation.id, **changes})
-    for name, value in changes.items():
-        setattr(conversation, name, value)
+    vars(conversation).update(changes)
 
 
 async def append(conn: Connection, conversation: Conversation, new: Sequence[Message], **changes: Any) -> list[Message]:
     """Gives messages the next places in a locked conversation, and applies `changes` to it."""
     placed = [message.but(position=place) for place, message in enumerate(new, conversation.next_position)]
     owners = {"agent_id": conversation.agent_id, "conversation_id": conversation.id}
-    rows = [{**dict(message), **owners, "said": _searchable(message)} for message in placed]
-    await conn.execute(_APPEND, rows)
-    await change(conn, conversation, next_position=conversation.next_position + len(placed), **changes)
+    *others, last = [{**vars(message), **owners, "said": _searchable(message)} for message in placed]
+    if others:
+        await conn.execute(_APPEND, others)
+    changes["next_position"] = conversation.next_position + len(placed)
+    renamed = {f"new_{name}": last[name] for name in _STORED}
+    await conn.execute(_APPEND_LAST, {"conversation": conversation.id, "said": last["said"], **renamed, **changes})
+    vars(conversation).update(changes)
     return placed
 
 

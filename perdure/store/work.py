@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import bindparam, select, update
+from sqlalchemy import bindparam, func, select, update
 
 from perdure.domain.agents import Agent
-from perdure.domain.base import now
+from perdure.domain.base import Json, now
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.ids import derived_id
@@ -28,7 +28,7 @@ _NOT_RUN = "The run ended before this call was made."
 _NOT_RUN_TOKENS = 24
 
 _RUN, _CONVERSATION = columns(runs, Run), columns(schema.conversations, Conversation)
-_WORK = select(*_RUN, *_CONVERSATION, *columns(schema.agents, Agent)).select_from(
+_WORK = select(*_RUN, *_CONVERSATION, *columns(schema.agents, Agent), runs.c.input).select_from(
     schema.conversations.join(runs).join(schema.agents, schema.agents.c.id == runs.c.agent_id)
 )
 _LOCK = _WORK.where(runs.c.id == bindparam("run")).with_for_update(of=[schema.conversations, runs], key_share=True)
@@ -39,8 +39,8 @@ _NEXT = (
     .limit(1)
 )
 _PEEK = select(_NEXT.scalar_subquery()).where(schema.conversations.c.id == bindparam("conversation"))
-_INPUT = select(runs.c.input).where(runs.c.id == bindparam("run"))
 _UPDATE = update(runs).where(runs.c.id == bindparam("run"))
+_UPDATE_AND_ANNOUNCE = _UPDATE.returning(func.pg_notify(events.CHANNEL, runs.c.id))
 
 
 @dataclass
@@ -51,6 +51,7 @@ class Work:
     run: Run
     conversation: Conversation
     agent: Agent
+    queued_input: list[Json] | None
 
     @property
     def plan(self) -> RunPlan:
@@ -58,11 +59,10 @@ class Work:
         return self.run.plan
 
     async def change_run(self, **changes: Any) -> None:
-        await self.conn.execute(_UPDATE, {"run": self.run.id, **changes})
+        await self.conn.execute(
+            _UPDATE_AND_ANNOUNCE if "stop_reason" in changes else _UPDATE, {"run": self.run.id, **changes}
+        )
         self.run = self.run.but(**{name: value for name, value in changes.items() if name in Run.model_fields})
-
-    async def input(self) -> list[Message]:
-        return [Message.model_validate(item) for item in await self.conn.scalar(_INPUT, {"run": self.run.id}) or ()]
 
     async def start(self, plan: RunPlan) -> None:
         await self.change_run(status=RunStatus.RUNNING, plan=plan, started_at=now(), input=None)
@@ -83,7 +83,6 @@ class Work:
         if started and self.agent.autoclear and self.run.kind is RunKind.TURN:
             await conversations.clear_window(self.conn, self.conversation)
         await self.change_run(status=status, stop_reason=reason, failure=failure, waiting=None, completed_at=now())
-        await events.announce(self.conn, self.run.id)
 
     async def _close_open_calls(self) -> None:
         # Providers refuse a history in which a call has no result.
@@ -117,7 +116,7 @@ async def working_on(database: Database, run_id: str) -> AsyncIterator[Work]:
 
 def _load(conn: Connection, row: AnyRow) -> Work:
     conversation, agent = row[len(_RUN) :], row[len(_RUN) + len(_CONVERSATION) :]
-    return Work(conn, load(Run, row), load(Conversation, conversation), load(Agent, agent))
+    return Work(conn, load(Run, row), load(Conversation, conversation), load(Agent, agent), row[-1])
 
 
 async def next_run_id(conn: Connection, conversation_id: str) -> str | None:

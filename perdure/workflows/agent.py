@@ -44,6 +44,7 @@ class AgentWorkflow:
         self._thread = thread
         self._woken = False
         self._pace: Pace
+        self._ended_run: str | None = None
 
     @workflow.signal(name=WAKE_SIGNAL)
     def wake(self) -> None:
@@ -79,7 +80,8 @@ class AgentWorkflow:
         except (ActivityError, ApplicationError):
             # Usually the run is over already, with its cause in Postgres, and this changes nothing.
             reason = StopReason.ERROR
-        await _locally(Activity.FINISH, Ending(run_id=run.id, reason=reason), bool)
+        if self._ended_run != run.id:
+            await _locally(Activity.FINISH, Ending(run_id=run.id, reason=reason), bool)
 
     async def _drive(self, run: ClaimedRun) -> StopReason:
         machine = RuleMachine(tuple(run.rules), frozenset(run.tools), run.heartbeats, run.parallel_calls)
@@ -103,10 +105,12 @@ class AgentWorkflow:
             allowed=machine.allowed(),
             must_call=machine.must_call(),
             remind_to_call=machine.ignored_must_call(),
+            plain_reply_ends=machine.after_reply(Reply()).stop_reason(),
         )
         while True:  # The activity fails the run once compacting has stopped helping.
             result = await self._attend(run, Activity.CALL_MODEL, request, StepResult)
             if result.reply:
+                self._ended_run = run.id if result.run_ended else None
                 return result.reply
             await self._attend(run, Activity.COMPACT, CompactRequest(run_id=run.id, target=result.compact_to), bool)
             request = request.but(compactions=request.compactions + 1)

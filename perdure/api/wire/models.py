@@ -147,7 +147,8 @@ def carried_settings(model: Model, handle: str) -> Json:
 class CompactionInput(Input):
     without_effect = ("prompt_acknowledgement",)
 
-    mode: Literal["sliding_window", "all", "truncate", "self_compact_sliding_window", "self_compact_all"] | None = None
+    mode: Literal["sliding_window", "all", "self_compact_sliding_window", "self_compact_all"] | None = None
+    summarize: bool | None = Field(None, description="Ours. False evicts messages without calling a model.")
     sliding_window_percentage: float | None = Field(None, gt=0, le=1, description="The least share to evict.")
     model: Handle | None = None
     model_settings: ModelSettingsInput | None = None
@@ -155,7 +156,12 @@ class CompactionInput(Input):
     clip_chars: int | None = Field(None, ge=1)
 
     async def applied_to(self, current: Compaction, agent_model: Model, catalog: Catalog) -> Compaction:
-        changes = given(share=self.sliding_window_percentage, prompt=self.prompt, summary_chars=self.clip_chars)
+        changes = given(
+            share=self.sliding_window_percentage,
+            prompt=self.prompt,
+            summary_chars=self.clip_chars,
+            summarize=self.summarize,
+        )
         by_itself = self.mode is not None and self.mode.startswith("self_compact_")
         if self.mode:
             changes["mode"] = CompactionMode(self.mode.removeprefix("self_compact_"))
@@ -208,6 +214,7 @@ def show_settings(model: Model, wanted: ResponseFormat | None = None) -> Json:
 def show_compaction(compaction: Compaction) -> Json:
     return {
         "mode": compaction.mode,
+        "summarize": compaction.summarize,
         "sliding_window_percentage": compaction.share,
         "model": compaction.model.handle if compaction.model else None,
         "model_settings": show_settings(compaction.model) if compaction.model else None,
