@@ -87,15 +87,14 @@ def test_a_read_only_block_stops_tools_but_not_the_api(make_agent, letta):
     assert letta.agents.blocks.update("human", agent_id=agent.id, value="w").value == "w"
 
 
-@pytest.mark.parametrize("how", ["on attaching", "by restricting the reader", "by freeing the writer"])
+@pytest.mark.parametrize("how", ["on attaching", "by restricting the reader"])
 def test_a_shared_block_can_be_writable_for_one_agent_and_read_only_for_another(make_agent, letta, how):
-    block = letta.blocks.create(label="board", value="", read_only=how == "by freeing the writer")
+    block = letta.blocks.create(label="board", value="")
     writer, reader = (make_agent(append(name, "board"), tools=EDITING, block_ids=[block.id]) for name in ("w", "r"))
     if how == "on attaching":
         letta.agents.blocks.attach(block.id, agent_id=reader.id, extra_query={"read_only": True})
     else:
-        subject, read_only = (reader, True) if "reader" in how else (writer, False)
-        letta.agents.blocks.update("board", agent_id=subject.id, read_only=read_only)
+        letta.agents.blocks.update("board", agent_id=reader.id, read_only=True)
     assert [results(agent.send())[0].status for agent in (writer, reader)] == ["success", "error"]
     assert [(a.block("board").value, a.block("board").read_only) for a in (writer, reader)] == [
         ("w", False),
@@ -197,3 +196,29 @@ def test_labels_are_unique_for_an_agent_and_may_hold_slashes(make_agent, letta):
     letta.blocks.update(other.id, label="renamed")
     assert agent.block("renamed").id == other.id
     assert [block.label for block in letta.agents.blocks.detach(other.id, agent_id=agent.id).blocks] == ["human"]
+
+
+def test_one_agent_cannot_be_freed_of_a_shared_block_s_own_lock(make_agent, letta):
+    block = letta.blocks.create(label="board", value="", read_only=True)
+    agent, _ = (make_agent(block_ids=[block.id]) for _ in range(2))
+    with pytest.raises(letta_client.ConflictError, match="read-only for all"):
+        letta.agents.blocks.update("board", agent_id=agent.id, read_only=False)
+
+
+def test_a_change_too_large_for_a_notice_rebuilds_the_prompt(make_agent, letta):
+    def change_then_search(_):
+        letta.agents.blocks.update("human", agent_id=agent.id, value=prose(1500))
+        return Call("conversation_search", {"query": "x"})
+
+    agent = make_agent(change_then_search, context_window_limit=4000)
+    agent.send()
+    assert prose(1500) in agent.requests[1].system
+
+
+def test_a_block_that_was_never_shown_cannot_be_rewritten(make_agent):
+    agent = make_agent(Call("memory_rethink", {"label": "human", "new_memory": ""}), tools=EDITING)
+    assert results(agent.send(override_system="No memory here."))[0].status == "error"
+
+
+def test_escaping_takes_linear_time(make_agent):
+    assert make_agent().send("a <" + " " * 300_000 + "b").stop_reason.stop_reason == "end_turn"

@@ -53,7 +53,9 @@ def test_agents_are_managed_from_the_command_line(server, model):
     assert script.handle in agents("show", agent_id)
     assert json.loads(agents("blocks", agent_id, "--json"))[0]["value"] == "In Porto"
     assert re.search(r"Piped.*core memory +\d+.*total", agents("context", agent_id), re.DOTALL)
-    agents("delete", agent_id)
+    assert "no such unfinished run" in agents("cancel", agent_id, succeeds=False)
+    agents("delete", agent_id, typed="n\n", succeeds=False)
+    agents("delete", agent_id, "--yes")
     assert "No agent is named" in agents("show", "from the cli", succeeds=False)
 
 

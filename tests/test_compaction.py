@@ -189,7 +189,9 @@ def test_a_huge_reply_and_huge_arguments_do_not_wedge_the_agent(make_agent):
     assert said(agent.send().messages) == ["OK."]
 
 
-@pytest.mark.parametrize("answer", ["", Call("memory_insert"), Fault(500), Fault(400)], ids=str)
+@pytest.mark.parametrize(
+    "answer", ["", Answer("The us", cut_off=True), Call("memory_insert"), Fault(500), Fault(400)], ids=str
+)
 def test_a_summarizer_that_fails_is_retried_a_little_and_the_old_summary_is_kept(make_agent, letta, answer):
     agent = make_agent(initial_message_sequence=conversation(2), summary="The old summary.", **SMALL)
     letta.agents.messages.compact(agent.id)

@@ -246,3 +246,25 @@ def test_nul_and_half_a_surrogate_pair_are_cleaned_wherever_they_come_in(make_ag
 
 def test_a_surrogate_pair_that_is_split_between_deltas_is_kept(make_agent):
     assert said(make_agent(chat_chunks({"content": "Hi \ud83d"}, {"content": "\ude00"})).send().messages) == ["Hi 😀"]
+
+
+def test_a_last_chunk_that_repeats_a_call_s_name_is_not_another_call(make_agent):
+    chunks = [
+        {"index": 0, "id": "a", "function": {"name": REMEMBER.name, "arguments": text}}
+        for text in (REMEMBER.arguments_text, "")
+    ]
+    agent = make_agent(chat_chunks(*({"tool_calls": [chunk]} for chunk in chunks)))
+    assert [result.status for result in results(agent.send())] == ["success"]
+
+
+@pytest.mark.parametrize(
+    ("provider", "schema", "reply"),
+    [
+        ("anthropic", {"type": "object", "properties": {"map": {"type": "object"}}}, "{}"),
+        ("openai", {"type": "array"}, "[]"),
+    ],
+)
+def test_a_schema_that_a_provider_would_distort_or_refuse_is_only_checked_by_us(make_agent, provider, schema, reply):
+    agent = make_agent("1", reply, provider=provider, response_format={"type": "json_schema", "json_schema": schema})
+    assert said(agent.send().messages) == [reply]
+    assert not {"output_config", "text"} & set(agent.requests[0].body)

@@ -4,6 +4,7 @@ from itertools import pairwise
 import letta_client
 import pytest
 
+from perdure.llm.faults import FaultKind, classify
 from perdure.testing import Answer, Call, Fault
 from tests.helpers import PROVIDERS, eventually, finished, said
 
@@ -118,3 +119,41 @@ def test_a_refused_key_fails_at_once_and_is_not_repeated_to_the_caller(make_agen
 def test_a_model_that_is_silent_for_longer_than_the_heartbeat_timeout_is_not_killed(make_agent):
     agent = make_agent(Answer("Worth the wait.", wait=7))
     assert (said(agent.send().messages), len(agent.requests)) == (["Worth the wait."], 1)
+
+
+def test_older_history_that_a_provider_refuses_is_left_out_on_the_second_refusal(make_agent):
+    opening = [{"role": "user", "content": "POISON"}]
+    agent = make_agent(
+        otherwise=lambda r: Fault(400) if "POISON" in r.text else "Fine.", initial_message_sequence=opening
+    )
+    with pytest.raises(letta_client.BadRequestError):
+        agent.send()
+    assert said(agent.send("Second").messages) == ["Fine."]
+    assert "Second" in agent.requests[-1].last.text
+
+
+def test_refusals_that_were_about_a_setting_hide_nothing_once_it_is_changed(make_agent):
+    agent = make_agent(otherwise=lambda r: Fault(400) if "temperature" in r.body else "Fine.")
+    agent.send("Zeroth")
+    agent.update(model_settings={"temperature": 0.5})
+    for text in ("First", "Second"):
+        with pytest.raises(letta_client.BadRequestError):
+            agent.send(text)
+    assert "Zeroth" in agent.context()["messages"][0]["content"]
+    agent.update(model_settings={})
+    agent.send()
+    assert all(text in agent.requests[-1].text for text in ("Zeroth", "First", "Second"))
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "kind"),
+    [
+        (429, {"message": "Request too large for this model on tokens per min."}, FaultKind.OVERFLOW),
+        (500, {"message": "image input is not supported"}, FaultKind.REJECTED),
+        (404, {"message": "No endpoints found that support image input"}, FaultKind.REJECTED),
+        (400, {"message": "Unsupported parameter.", "param": "temperature"}, FaultKind.MISCONFIGURED),
+        (400, {"message": "Invalid image.", "param": "input[2].content"}, FaultKind.REJECTED),
+    ],
+)
+def test_faults_are_sorted_by_what_can_be_done_and_not_by_status_alone(status, error, kind):
+    assert classify({"error": error}, status).kind is kind

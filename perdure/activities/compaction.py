@@ -55,7 +55,7 @@ class Compactor:
         step, draft = current.outgoing.step, Draft()
         try:
             await self._providers.complete(step.model, current.outgoing.body, draft)
-            summary = _summary_in(draft)
+            summary = _summary_in(draft, current.agent)
         except ProviderFault as fault:
             log.warning(
                 "a summarizer call failed", run=run_id, model=step.model, kind=fault.kind.name, status=fault.status
@@ -127,11 +127,14 @@ async def _next_pass(held: Work, target: Window) -> _Pass | None:
     )
 
 
-def _summary_in(draft: Draft) -> str:
+def _summary_in(draft: Draft, agent: Snapshot) -> str:
     parts = draft.parts()
     if any(isinstance(part, ToolCall) for part in parts):
         raise ProviderFault(FaultKind.USELESS_REPLY, "The summarizer answered with a tool call.")
-    return "\n".join(part.text for part in parts if isinstance(part, Text)).strip()
+    summary = "\n".join(part.text for part in parts if isinstance(part, Text)).strip()
+    if draft.cut_off and snapshots.fit_summary(summary, agent) == summary:
+        raise ProviderFault(FaultKind.USELESS_REPLY, "The summarizer ran out of output tokens.")
+    return summary
 
 
 def _fitted(summary: str, agent: Snapshot, settings: Compaction) -> str:

@@ -74,7 +74,7 @@ class ModelCalls:
         cache_lifetime = timedelta(seconds=self._settings.prompt_cache_seconds) if request.step == 0 else None
         compiled = await context.assemble(held.conn, setup, held.conversation, cache_lifetime=cache_lifetime)
         reminder = wording.CALL_A_TOOL.format(tools=", ".join(request.allowed)) if request.remind_to_call else None
-        compiled = await context.with_notices(held, compiled, reminder)
+        compiled = await context.with_notices(held, setup, compiled, reminder)
         try:
             compiled.check_room()
             if compiled.is_full(just_compacted=request.compactions > 0):

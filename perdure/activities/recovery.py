@@ -6,8 +6,9 @@ from datetime import timedelta
 from perdure.activities.sending import WASTED_REPLIES
 from perdure.activities.supervision import TryAgain
 from perdure.domain.base import now
+from perdure.domain.conversations import Window
 from perdure.domain.errors import RunOver
-from perdure.domain.messages import Image
+from perdure.domain.messages import Image, Message
 from perdure.domain.protocol import StepRequest, StepResult
 from perdure.domain.runs import Failure, Waiting
 from perdure.domain.steps import Step, StepStatus
@@ -42,6 +43,8 @@ async def after_fault(
                 held, StopReason.INVALID_LLM_RESPONSE, "llm_error", f"{fault} ({WASTED_REPLIES} attempts)"
             )
         case FaultKind.OUT_OF_TOKENS:
+            # One inflated usage report may be what left it so few, and only a reply would correct that.
+            await conversations.change(held.conn, held.conversation, token_ratio=1.0)
             return await _fail(held, StopReason.MAX_TOKENS_EXCEEDED, "llm_error", str(fault))
         case FaultKind.QUOTA:
             return await _fail(held, StopReason.INSUFFICIENT_CREDITS, "llm_insufficient_credits", str(fault))
@@ -83,23 +86,27 @@ async def _shrink(held: Work, fault: ProviderFault, step: Step, context: Context
 async def _withhold(held: Work, fault: ProviderFault, step: Step, context: Context) -> Next:
     """Whatever the provider objects to must not be in every later prompt too."""
     window, shown = held.conversation.window, context.messages
-    earlier = [m for m in shown if m.run_id != held.run.id and m.position >= window.images_from]
-    if any(
-        isinstance(part, Image)
-        for message in earlier
-        if message.position not in window.withheld
-        for part in message.parts
-    ):
-        # A link may have expired, or the agent may have moved to a model that takes no images.
-        await conversations.change(
-            held.conn, held.conversation, window=window.but(images_from=earlier[-1].position + 1)
-        )
+    last_reply = max((m.position for m in shown if m.step_id and m.call_index is None), default=0)
+    if without := _without_the_past(window, [m for m in shown if m.run_id != held.run.id], last_reply):
+        await conversations.change(held.conn, held.conversation, window=without)
         await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
         return TryAgain(0.01)
-    last_reply = max((m.position for m in shown if m.step_id and m.call_index is None), default=0)
-    never_accepted = [
-        m.position for m in shown if m.run_id and (m.position > last_reply or (m.position == last_reply and m.calls))
-    ]
-    withheld = tuple(sorted({*window.withheld, *never_accepted}))
-    await conversations.change(held.conn, held.conversation, window=window.but(withheld=withheld))
+    # Leaving out the past has not helped, so it goes back in.
+    first, *_ = await steps.attempts(held.conn, held.run.id, step.kind, step.number)
+    before = (await conversations.get_snapshot(held.conn, first.snapshot_id)).window
+    unaccepted = [m.position for m in shown if m.run_id and m.position >= last_reply + (not m.calls)]
+    withheld = tuple(sorted(filter(window.holds, {*before.withheld, *unaccepted})))
+    await conversations.change(
+        held.conn, held.conversation, window=window.but(images_from=before.images_from, withheld=withheld)
+    )
     return await _fail(held, StopReason.LLM_API_ERROR, "llm_bad_request", str(fault))
+
+
+def _without_the_past(window: Window, past: list[Message], last_reply: int) -> Window | None:
+    """The next thing to try leaving out: earlier images, and then, if the last run was refused too, all earlier text."""
+    visible = [message for message in past if message.position not in window.withheld]
+    if any(isinstance(part, Image) for m in visible if m.position >= window.images_from for part in m.parts):
+        return window.but(images_from=past[-1].position + 1)  # A link may have expired, or the model take no images.
+    if visible and any(position > last_reply for position in window.withheld):
+        return window.but(withheld=tuple(message.position for message in past))
+    return None

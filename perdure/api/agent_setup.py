@@ -56,6 +56,9 @@ async def create_agent(scope: Scope, body: AgentCreate) -> Agent:
 async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
     changes = await _changes(scope, body, await scope.agent(agent_id))  # May ask a provider, so it holds no lock.
     async with scope.database.transaction() as conn:
+        conversation = await conversations.get(conn, agent_id, lock=True)
+        if {"model", "response_format"} & set(changes):  # What was refused under the old settings gets another chance.
+            await conversations.change(conn, conversation, window=conversation.window.but(withheld=(), images_from=0))
         agent = (await agents.get(conn, scope.tenant_id, agent_id, lock=True)).but(**changes, updated_at=now())
         await agents.save(conn, agent)
         if handle := body.embedding_handle():

@@ -28,6 +28,7 @@ async def accept(
     if len(header_key := headers.get("idempotency-key", "")) > MAX_KEY_CHARS:
         raise Invalid(f"Idempotency-Key is longer than {MAX_KEY_CHARS} characters.")
     keys = [header_key] if header_key else [message.otid for message in messages if message.otid]
+    said = [(message.role, message.parts, message.name, message.sender_id) for message in messages]
     run = Run(
         tenant_id=agent.tenant_id,
         agent_id=agent.id,
@@ -35,7 +36,7 @@ async def accept(
         kind=kind,
         options=options,
         idempotency_key=digest(keys)[:32] if keys else None,
-        request_hash=digest(kind, [(message.role, message.parts) for message in messages])[:32],
+        request_hash=digest(kind, said, options.instructions, options.model and options.model.handle)[:32],
     )
     # `letta-client` sends a request again when it times out, with no key but with this header.
     resent = not keys and headers.get("x-stainless-retry-count", "0") != "0"

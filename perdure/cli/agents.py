@@ -153,10 +153,20 @@ def delete(
     """Delete an agent and all that it remembers."""
     with _connect(url, api_key, data_dir) as client:
         found = client.agent(agent)
-        if not yes and sys.stdin.isatty():
+        if not yes:
             typer.confirm(f"Delete {found['id']} and all that it remembers?", abort=True, err=True)
         answer = client.request("DELETE", f"/agents/{found['id']}")
     print_json(answer) if as_json else say(answer["message"])
+
+
+@app.command()
+def cancel(
+    agent: AgentName, as_json: AsJson = False, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None
+) -> None:
+    """Cancel all of an agent's unfinished runs."""
+    with _connect(url, api_key, data_dir) as client:
+        cancelled = client.post(f"/agents/{client.agent(agent)['id']}/messages/cancel")
+    print_json(cancelled) if as_json else say("\n".join(f"Cancelled {run_id}." for run_id in cancelled))
 
 
 def _when(timestamp: str | None) -> str:

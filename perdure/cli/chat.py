@@ -1,7 +1,7 @@
+import re
 import sys
-from contextlib import suppress
 
-from perdure.cli.client import Client, ServerError
+from perdure.cli.client import Client
 from perdure.cli.screen import aside, say
 from perdure.cli.views import TurnView, print_blocks, print_context
 from perdure.domain.base import Json
@@ -28,19 +28,21 @@ def create_companion(client: Client, model: str, **fields: object) -> Json:
     )
 
 
-def run_chat(client: Client, name_or_id: str | None, model: str | None) -> None:
+def run_chat(client: Client, name_or_id: str | None, model: str | None) -> bool:
+    """Returns whether the last turn succeeded."""
     agent = _meet(client, name_or_id, model)
     aside(f"Talking to {agent['name']} ({agent['model']}). {HELP}")
-    view = TurnView(client, agent["id"])
+    view, succeeded = TurnView(client, agent["id"]), True
     while (text := _read_line()) not in (None, "/exit", "/quit"):
         if text == "/memory":
             print_blocks(client.agent(agent["id"])["blocks"])
         elif text == "/context":
             print_context(client.get(f"/agents/{agent['id']}/context"), text=False)
-        elif text == "/help":
+        elif text and re.fullmatch(r"/\w+", text):
             say(HELP, "dim")
         elif text:
-            _take_turn(client, agent["id"], view, text)
+            succeeded = view.send(text)
+    return succeeded
 
 
 def _meet(client: Client, name_or_id: str | None, model: str | None) -> Json:
@@ -62,22 +64,12 @@ def _meet(client: Client, name_or_id: str | None, model: str | None) -> Json:
 def _read_line() -> str | None:
     interactive = sys.stdin.isatty()
     if interactive:
-        import readline  # noqa: F401  Gives input() line editing and history.
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # A pasted text is then one message.
     try:
         return input("\nyou> " if interactive else "").strip()
-    except (EOFError, KeyboardInterrupt):
+    except EOFError:
         return None
-
-
-def _take_turn(client: Client, agent_id: str, view: TurnView, text: str) -> None:
-    try:
-        view.send(text)
     except KeyboardInterrupt:
-        if view.run_id:
-            with suppress(ServerError):  # It may have finished meanwhile.
-                client.post(f"/agents/{agent_id}/messages/cancel", run_ids=[view.run_id])
-                say("  Cancelled.", "yellow")
-    except ServerError as error:
-        say(f"  {error}", "red")
-        if view.run_id:
-            say("  Your message is stored, and the agent will answer it when the server is back.", "dim")
+        return "" if interactive else None

@@ -138,7 +138,10 @@ def connect(
             server = start_server(settings, dict(os.environ), port, "api" if needs == "the API" else "serve")
             aside(f"Starting Perdure in {settings.data_dir} ...")
             url = stack.enter_context(server).url
-        yield Client(url.rstrip("/").removesuffix("/v1"), api_key)
+        client = Client(url.rstrip("/").removesuffix("/v1"), api_key)
+        if "version" not in client.get("/health/"):
+            raise ServerError(f"{url} is not a Perdure server.")
+        yield client
 
 
 def _running_server(settings: Settings, chosen_folder: bool) -> str | None:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from perdure.cli import agents
-from perdure.cli.options import ApiKey, DataDir, Model, Url
+from perdure.cli.options import ApiKey, DataDir, Url
 from perdure.domain.errors import SetupError
 
 DEFAULT_PORT = 8283
@@ -23,6 +23,21 @@ Port = Annotated[int, typer.Option(min=0, max=65535)]
 UntilStdinCloses = Annotated[bool, typer.Option("--until-stdin-closes", hidden=True)]
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("perdure"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def demo() -> None:
     """Watch an agent remember, and survive kill -9. Takes about a minute, and leaves nothing behind."""
@@ -36,7 +51,7 @@ def chat(
     agent: Annotated[
         str | None, typer.Option(help="An agent's id or name. By default, the one you met last time.")
     ] = None,
-    model: Model = None,
+    model: Annotated[str | None, typer.Option(help="A handle. The agent moves to this model, and stays on it.")] = None,
     url: Url = None,
     api_key: ApiKey = None,
     data_dir: DataDir = None,
@@ -46,9 +61,13 @@ def chat(
     from perdure.cli.client import connect
 
     with connect(
-        url, api_key, data_dir, needs="a model" if not (model or agent) else "a worker", port=DEFAULT_PORT
+        url,
+        api_key,
+        data_dir,
+        needs="a model" if not (model or agent) else "a worker",
+        port=0 if data_dir else DEFAULT_PORT,
     ) as client:
-        run_chat(client, agent, model)
+        raise typer.Exit(0 if run_chat(client, agent, model) else 1)
 
 
 @app.command()

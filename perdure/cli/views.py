@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from difflib import unified_diff
 
-from perdure.cli.client import Client
+from perdure.cli.client import Client, ServerError
 from perdure.cli.screen import print_table, say
 from perdure.domain.base import Json
 
@@ -23,16 +24,27 @@ class TurnView:
     """Prints one agent's streamed turns, with what they changed in its memory as diffs."""
 
     def __init__(self, client: Client, agent_id: str) -> None:
-        self.run_id: str | None = None
+        self._run_id: str | None = None
         self._client, self._agent_id = client, agent_id
         self._blocks: dict[str, str] = {}
         self._tools: dict[str, str] = {}
         self._line: tuple[str, str] | None = None  # The id and type of the message that is being printed.
 
     def send(self, text: str) -> bool:
-        """Returns whether the turn succeeded."""
-        self.run_id, self._blocks = None, self._read_blocks()
-        return self.show(self._client.stream(self._agent_id, text))
+        """Returns whether the turn succeeded. Ctrl-C cancels it."""
+        self._run_id = None
+        try:
+            self._blocks = self._read_blocks()
+            return self.show(self._client.stream(self._agent_id, text))
+        except KeyboardInterrupt:
+            if self._run_id:
+                with suppress(ServerError):  # It may have finished meanwhile.
+                    self._client.post(f"/agents/{self._agent_id}/messages/cancel", run_ids=[self._run_id])
+                    self._note("Cancelled.", "yellow")
+        except ServerError as error:
+            stored = "It is stored, and will be answered when the server is back."
+            self._note(f"{error}\n  {stored if self._run_id else 'The message was not acknowledged.'}", "red")
+        return False
 
     def show(self, events: Iterable[Json]) -> bool:
         succeeded = True
@@ -47,7 +59,9 @@ class TurnView:
     def _show(self, event: Json) -> None:
         match event["message_type"]:
             case "ping":
-                self.run_id = event["run_id"]
+                if self._run_id and event["status"] == "created":
+                    self._note("Waiting behind an earlier run. `perdure agents cancel` ends them all.", "yellow")
+                self._run_id = event["run_id"]
                 if waiting := event.get("waiting"):
                     self._note(f"Waiting for the model (attempt {waiting['faults']}). {waiting['message']}", "yellow")
             case "reasoning_message":

@@ -40,7 +40,7 @@ def body(prompt: Prompt) -> Json:
 
 def _thinking(settings: ModelSettings, max_tokens: int) -> Json | None:
     # Never "disabled": the newest models refuse that, and the others think only when asked.
-    if not settings.reasoning:
+    if settings.reasoning is False or not (settings.reasoning or settings.reasoning_budget):
         return None
     if settings.reasoning_budget is None:
         return {"type": "adaptive", "display": "summarized"}
@@ -56,10 +56,23 @@ def _format(wanted: ResponseFormat | None) -> Json | None:
     """Anthropic enforces a subset of JSON Schema. Beyond it, the instructions and our own check do the work."""
     from anthropic import transform_schema
 
-    if wanted and wanted.json_schema and wanted.json_schema.get("properties"):
+    if (
+        wanted
+        and wanted.json_schema
+        and wanted.json_schema.get("properties")
+        and not _has_open_object(wanted.json_schema)
+    ):
         with suppress(ValueError, AssertionError, TypeError):
             return {"type": "json_schema", "schema": transform_schema(wanted.json_schema)}
     return None
+
+
+def _has_open_object(schema: object) -> bool:
+    """Anthropic closes every object, which would leave a map no keys at all."""
+    if not isinstance(schema, dict):
+        return isinstance(schema, list) and any(map(_has_open_object, schema))
+    is_open = schema.get("additionalProperties") or (schema.get("type") == "object" and not schema.get("properties"))
+    return bool(is_open) or any(map(_has_open_object, schema.values()))
 
 
 def _turns(messages: list[Message]) -> list[Json]:

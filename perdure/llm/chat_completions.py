@@ -7,7 +7,7 @@ from perdure.domain.prompts import Prompt
 from perdure.domain.steps import Usage
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault
-from perdure.llm.wire import counted, given, openai_effort, result_text
+from perdure.llm.wire import counted, format_name, given, openai_effort, result_text
 
 PATH = "/chat/completions"
 UNSUPPORTED = ("reasoning_budget",)
@@ -44,7 +44,7 @@ def _format(wanted: ResponseFormat | None) -> Json | None:
         return {"type": "json_object"}
     return {
         "type": "json_schema",
-        "json_schema": given(name=wanted.name or "response", schema=wanted.json_schema, strict=wanted.strict),
+        "json_schema": given(name=format_name(wanted), schema=wanted.json_schema, strict=wanted.strict),
     }
 
 
@@ -115,11 +115,8 @@ def _read_call(call: Json, draft: Draft) -> None:
     repeat = 0
     while (index, repeat + 1) in draft:
         repeat += 1
-    if (
-        function.get("name")
-        and (call.get("id") or function.get("arguments"))
-        and draft.is_whole_object((index, repeat))
-    ):
+    is_another = function.get("arguments") or (call.get("id") and call["id"] not in draft.taken_call_ids)
+    if function.get("name") and is_another and draft.is_whole_object((index, repeat)):
         repeat += 1
     key = (index, repeat)
     if function.get("name") or key not in draft:

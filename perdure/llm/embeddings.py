@@ -9,6 +9,7 @@ from perdure.domain.errors import NotFound
 from perdure.llm import tokens
 from perdure.llm.faults import FaultKind, ProviderFault
 from perdure.llm.providers import Providers
+from perdure.logs import log
 from perdure.settings import LOCAL_EMBEDDING
 
 if TYPE_CHECKING:
@@ -41,7 +42,14 @@ class Embedder:
         texts = [tokens.head(text, EMBEDDED_TOKENS) for text in texts]
         if handle == LOCAL_EMBEDDING:
             return await asyncio.get_running_loop().run_in_executor(self._thread, self._embed_locally, texts)
-        vectors = await self._providers.embed(handle, texts, REMOTE_SECONDS)
+        try:
+            vectors = await self._providers.embed(handle, texts, REMOTE_SECONDS)
+        except ProviderFault as fault:
+            # One text that a small model finds too long must not hold up all the others for ever.
+            if fault.kind not in (FaultKind.REJECTED, FaultKind.OVERFLOW) or (len(texts) == 1 and len(texts[0]) < 2):
+                raise
+            singly = texts if len(texts) > 1 else [texts[0][: len(texts[0]) // 2]]
+            return [(await self.embed(handle, [text]))[0] for text in singly]
         if len(vectors) != len(texts) or not all(_is_vector(vector, len(vectors[0])) for vector in vectors):
             raise ProviderFault(FaultKind.USELESS_REPLY, f"{handle} did not answer with one vector for each text.")
         return vectors
@@ -63,6 +71,7 @@ class Embedder:
             return TextEmbedding(LOCAL_REPOSITORY, cache_dir=str(self._cache_dir / "models"), threads=1)
         except Exception as error:  # The hub's client and the runtime raise many kinds.
             said = f"Could not load {LOCAL_REPOSITORY} from huggingface.co: {error}"
+            log.warning(said)
             raise ProviderFault(FaultKind.PASSING, said) from error
 
 

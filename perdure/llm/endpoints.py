@@ -7,7 +7,7 @@ from pydantic import SecretStr
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.models import Model
 from perdure.llm import anthropic_messages, chat_completions, openai_responses
-from perdure.llm.wire import Dialect
+from perdure.llm.wire import Dialect, can_reason
 from perdure.settings import Settings
 
 OPENAI_URL = "https://api.openai.com/v1"
@@ -30,6 +30,8 @@ def dialect_of(provider: str) -> Dialect:
 
 
 def check_settings(model: Model) -> None:
+    if not can_reason(model) and model.settings.reasoning_effort not in (None, "none", "minimal"):
+        raise Invalid(f"{model.handle} does not reason, so it takes no `reasoning_effort`.")
     for name in dialect_of(model.provider).UNSUPPORTED:
         if getattr(model.settings, name) is not None:
             raise Invalid(f"The model setting `{name}` cannot be sent to {model.provider} models.")

@@ -19,6 +19,9 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 _QUOTA = re.compile(r"insufficient_quota|billing_error|credit balance|spend(ing)?[ _]limit", re.IGNORECASE)
+_OVER_RATE = re.compile("request too large", re.IGNORECASE)  # A 429 that no wait will cure.
+_NO_IMAGES = re.compile(r"support image|images? (input )?(is|are) not supported", re.IGNORECASE)
+_CONTENT = ("input", "messages", "prompt")
 _REJECTED = re.compile(r"invalid_|image_|_policy")
 
 
@@ -29,7 +32,7 @@ class FaultKind(Enum):
     OUT_OF_TOKENS = auto()  # The reply hit its limit before it said anything.
     REJECTED = auto()  # Something in the request is unacceptable.
     QUOTA = auto()
-    MISCONFIGURED = auto()  # A key, a URL or a model id is wrong.
+    MISCONFIGURED = auto()  # A key, a URL, a model id or a setting is wrong.
 
 
 class ProviderFault(Exception):
@@ -53,9 +56,12 @@ def classify(body: object, status: int | None = None, headers: Mapping[str, str]
     message = f"The provider answered {status}: {said}" if status else f"The provider failed mid-reply: {said}"
     if status == 402 or _QUOTA.search(said):
         return ProviderFault(FaultKind.QUOTA, f"The account's quota is exhausted. {message}", status)
-    if status == 413 or (status != 429 and _OVERFLOW.search(said)):
+    if status == 413 or (_OVER_RATE if status == 429 else _OVERFLOW).search(said):
         return ProviderFault(FaultKind.OVERFLOW, message, status)
-    if status in (400, 422) or (status is None and _REJECTED.search(label)):
+    parameter = error.get("param") if isinstance(error, dict) else None
+    if status in (400, 422) and parameter and not str(parameter).startswith(_CONTENT):
+        return ProviderFault(FaultKind.MISCONFIGURED, message, status)
+    if status in (400, 422) or _NO_IMAGES.search(said) or (status is None and _REJECTED.search(label)):
         return ProviderFault(FaultKind.REJECTED, message, status)
     if status is None or status in (408, 409, 425, 429) or status >= 500:
         return ProviderFault(FaultKind.PASSING, message, status, _retry_after(headers or {}))

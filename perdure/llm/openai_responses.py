@@ -9,7 +9,7 @@ from perdure.domain.prompts import Prompt
 from perdure.domain.steps import Usage
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault, classify
-from perdure.llm.wire import can_reason, counted, given, openai_effort, result_text
+from perdure.llm.wire import counted, format_name, given, openai_effort, result_text
 
 PATH = "/responses"
 UNSUPPORTED = ("frequency_penalty", "reasoning_budget")
@@ -18,7 +18,7 @@ UNSUPPORTED = ("frequency_penalty", "reasoning_budget")
 def body(prompt: Prompt) -> Json:
     settings = prompt.model.settings
     effort = openai_effort(prompt.model)
-    summary = "auto" if can_reason(prompt.model) and effort != "none" and (effort or settings.reasoning) else None
+    summary = None if effort in (None, "none") else "auto"
     tools = [{"type": "function", **tool.model_dump(), "strict": False} for tool in prompt.tools]
     return given(
         model=prompt.model.id,
@@ -42,7 +42,9 @@ def _format(wanted: ResponseFormat | None) -> Json | None:
         return None
     # Not `json_object` for "any object": that mode is refused unless the input happens to say "JSON".
     schema = wanted.json_schema or {"type": "object"}
-    return {"type": "json_schema", "name": wanted.name or "response", "schema": schema, "strict": bool(wanted.strict)}
+    if schema.get("type") != "object":
+        return None  # OpenAI takes no other root. The instructions and our own check still apply.
+    return {"type": "json_schema", "name": format_name(wanted), "schema": schema, "strict": bool(wanted.strict)}
 
 
 def _items(message: Message) -> Iterator[Json]:

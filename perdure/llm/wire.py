@@ -1,10 +1,11 @@
 """What the three providers' modules have in common."""
 
+import re
 from typing import Any, Protocol
 
 from perdure.domain.base import Json
 from perdure.domain.messages import ToolResult
-from perdure.domain.models import Model
+from perdure.domain.models import Model, ResponseFormat
 from perdure.domain.prompts import Prompt
 from perdure.llm.draft import Draft
 
@@ -46,6 +47,13 @@ def can_reason(model: Model) -> bool:
 
 
 def openai_effort(model: Model) -> str | None:
+    settings = model.settings
     if not can_reason(model):
         return None
-    return "none" if model.settings.reasoning is False else model.settings.reasoning_effort
+    if settings.reasoning is False:
+        return "low" if re.match(r"o\d", model.id) else "none"  # The o-series cannot go lower.
+    return settings.reasoning_effort or ("medium" if settings.reasoning else None)
+
+
+def format_name(wanted: ResponseFormat) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", wanted.name or "response")[:64]

@@ -139,8 +139,10 @@ async def restrict(conn: Connection, agent_id: str, block: Block, read_only: boo
     """Makes a locked block read-only or writable for one agent, and leaves it as it was for the others."""
     others = (agent_blocks.c.block_id == block.id, agent_blocks.c.agent_id != agent_id)
     shared = bool(await conn.scalar(select(func.count()).where(*others)))
-    if block.read_only and not read_only:
-        await conn.execute(update(agent_blocks).where(*others).values(read_only=True))
+    if shared and block.read_only and not read_only:
+        raise Conflict(
+            f"Block {block.id} is read-only for all who share it. Unlock the block itself, and restrict the others."
+        )
     if not (shared and read_only):
         await revise(conn, block, Author(), read_only=read_only)
     await attach(conn, agent_id, block, read_only=shared and read_only)

@@ -121,16 +121,17 @@ async def adopt(conn: Connection, conversation: Conversation, context: Context) 
     return replace(context, stored=True)
 
 
-async def with_notices(work: Work, context: Context, reminder: str | None) -> Context:
+async def with_notices(work: Work, setup: Setup, context: Context, reminder: str | None) -> Context:
     """Appends what the model must be told before its next step. Doing so twice adds nothing."""
     texts, seen = [], dict(work.conversation.seen_blocks)
     for block in await blocks.of_agent(work.conn, work.agent.id) if context.changed_blocks else ():
         if block.id in context.changed_blocks:
             (known,) = await blocks.revisions(work.conn, block.id, limit=1, before=seen[block.id] + 1)
-            texts.append(
-                "Someone else changed your memory. " + wording.block_change(block.label, known.value, block.value)
-            )
+            texts.append(wording.MEMORY_CHANGED + wording.block_change(block.label, known.value, block.value))
             seen[block.id] = block.version
+    if any(window.notice(text).tokens > context.snapshot.clip_tokens for text in texts):
+        # Clipped, a notice would leave the model believing that it knows the block.
+        texts, context = [], await assemble(work.conn, setup, work.conversation, cache_lifetime=None, rebuild=True)
     changes = {"seen_blocks": seen, "outdated": True} if texts else {}
     if context.messages and context.messages[-1].role is Role.ASSISTANT:  # Providers refuse to continue one.
         texts.insert(0, reminder or wording.CARRY_ON)

@@ -78,7 +78,12 @@ class Indexer:
             return await self._embedder.embed(model, texts)
         except ProviderFault as fault:
             self._resting_until[model] = time.monotonic() + REST_SECONDS
-            log.warning("embedding failed; search goes by words meanwhile", model=model, cause=str(fault))
+            log.warning(
+                "embedding failed; search goes by words meanwhile",
+                model=model,
+                kind=fault.kind.name,
+                status=fault.status,
+            )
             raise
 
     async def _embed_passages(self, archive_id: str, model: str) -> bool:

@@ -5,8 +5,8 @@ from html import escape as escape_attribute
 
 _TAGS = "core_memory|memory_block|external_memory|conversation_summary|system_notice|transcript|sent"
 # Only our own tags are escaped, so that code and HTML in a message reach the model unchanged.
-_FORGED = re.compile(rf"<(?=\s*/?\s*(?:{_TAGS})\b)", re.IGNORECASE)
-_ESCAPED = re.compile(rf"&lt;(?=\s*/?\s*(?:{_TAGS})\b)", re.IGNORECASE)
+_FORGED = re.compile(rf"<(?=\s*+/?\s*+(?:{_TAGS})\b)", re.IGNORECASE)
+_ESCAPED = re.compile(rf"&lt;(?=\s*+/?\s*+(?:{_TAGS})\b)", re.IGNORECASE)
 
 
 def escape(text: str) -> str:

@@ -21,6 +21,7 @@ from perdure.store.database import Connection
 LEAST_ROOM = 400  # Tokens of conversation, without which a turn is not worth starting.
 _SUMMARY_TAG_TOKENS = 12
 _TOOL_FRAME_TOKENS = 10
+_MEMORY_PLACEHOLDER = "{CORE_MEMORY}"  # Letta puts the blocks there. Ours always follow the instructions.
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def core_memory(attached: Sequence[Block]) -> str:
 def _instructions(agent: Agent) -> str:
     protocol = wording.HEARTBEAT_PROTOCOL if agent.type.heartbeats else ""
     shape = wording.format_instructions(agent.response_format) if agent.response_format else ""
-    return "\n\n".join(filter(None, [agent.instructions, protocol, shape]))
+    return "\n\n".join(filter(None, [agent.instructions.replace(_MEMORY_PLACEHOLDER, ""), protocol, shape]))
 
 
 async def _external_memory(conn: Connection, agent: Agent, conversation: Conversation) -> str:

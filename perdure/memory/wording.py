@@ -19,6 +19,7 @@ send_message, which ends your turn. To take another step after any other tool, s
 
 CALL_A_TOOL = "Nobody saw that text. Answer with a tool call. You may call: {tools}."
 WRONG_FORMAT = "That reply was not delivered, because it does not fit the required format: {violation}. Try again."
+MEMORY_CHANGED = "Your memory has changed. "
 CARRY_ON = "Carry on from here."
 EARLIER_MESSAGES = "The conversation began before this point."
 

@@ -62,7 +62,7 @@ def _searchable(message: Message) -> str:
 
 async def clear_window(conn: Connection, conversation: Conversation) -> None:
     """The messages stay in recall."""
-    await change(conn, conversation, window=Window(start=conversation.next_position), summary_id=None)
+    await change(conn, conversation, window=Window(start=conversation.next_position), summary_id=None, token_ratio=1.0)
 
 
 async def threads(conn: Connection, after: str, limit: int) -> list[Thread]:

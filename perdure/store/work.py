@@ -15,7 +15,7 @@ from perdure.domain.base import Json, now
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import Message, Role, ToolCall, ToolResult
+from perdure.domain.messages import Message, Role, Text, ToolCall, ToolResult
 from perdure.domain.rules import Outcome
 from perdure.domain.runs import Failure, Run, RunKind, RunPlan, RunStatus
 from perdure.domain.steps import StepStatus
@@ -25,7 +25,8 @@ from perdure.store.database import AnyRow, Connection, Database, columns, load
 from perdure.store.schema import UNFINISHED, runs
 
 _NOT_RUN = "The run ended before this call was made."
-_NOT_RUN_TOKENS = 24
+_CANCELLED = "That request was cancelled. Do not take it up again unless you are asked to."
+_FIXED_TEXT_TOKENS = 50
 
 _RUN, _CONVERSATION = columns(runs, Run), columns(schema.conversations, Conversation)
 _WORK = select(*_RUN, *_CONVERSATION, *columns(schema.agents, Agent), runs.c.input).select_from(
@@ -80,6 +81,8 @@ class Work:
             await self._close_open_calls()
             ending = StepStatus.CANCELLED if status is RunStatus.CANCELLED else StepStatus.FAILED
             await steps.end_pending(self.conn, self.run.id, ending, failure.message if failure else None)
+        if started and status is RunStatus.CANCELLED and self.run.kind is RunKind.TURN:
+            await self.append([Message(role=Role.NOTICE, parts=[Text(text=_CANCELLED)], tokens=_FIXED_TEXT_TOKENS)])
         if started and self.agent.autoclear and self.run.kind is RunKind.TURN:
             await conversations.clear_window(self.conn, self.conversation)
         await self.change_run(status=status, stop_reason=reason, failure=failure, waiting=None, completed_at=now())
@@ -88,7 +91,7 @@ class Work:
         # Providers refuse a history in which a call has no result.
         for step_id, index in await steps.open_calls(self.conn, self.run.id):
             call = (await messages.reply_of(self.conn, self.run.id, step_id)).calls[index]
-            await self.append([result_message(step_id, index, call, _NOT_RUN, ok=False).but(tokens=_NOT_RUN_TOKENS)])
+            await self.append([result_message(step_id, index, call, _NOT_RUN, ok=False).but(tokens=_FIXED_TEXT_TOKENS)])
             await steps.settle_call(self.conn, step_id, index, Outcome.REFUSED)
 
 

@@ -26,7 +26,7 @@ class BlockEdit(Edit):
             raise Invalid(f"Block {block.label!r} is read-only.")
         seen = work.conversation.seen_blocks
         up_to_date = seen.get(block.id) == block.version
-        value = self.edited(block, up_to_date=up_to_date)
+        value = self.edited(block, up_to_date=up_to_date and bool(scope.snapshot.core_memory.text))
         if len(block.value) < len(value) <= block.limit:
             await _check_window(scope, block.but(value=value))
         revised = await blocks.revise(work.conn, block, Author(name=work.agent.id, step_id=scope.step_id), value=value)

@@ -67,11 +67,12 @@ class Ping(BaseModel):
     id: str = Field(default_factory=lambda: new_id("ping"))
     date: datetime = Field(default_factory=now)
     run_id: str
+    status: RunStatus
     waiting: Waiting | None
 
     @classmethod
     def of(cls, run: Run) -> "Ping":
-        return cls(run_id=run.id, waiting=run.waiting)
+        return cls(run_id=run.id, status=run.status, waiting=run.waiting)
 
 
 class ErrorMessage(BaseModel):
