@@ -103,7 +103,7 @@ async def _withhold(held: Work, fault: ProviderFault, step: Step, context: Conte
 
 
 def _without_the_past(window: Window, past: list[Message], last_reply: int) -> Window | None:
-    """The next thing to try leaving out: earlier images, and then, if the last run was refused too, all earlier text."""
+    """What to try leaving out next: earlier images and then, if the last run was refused too, all earlier text."""
     visible = [message for message in past if message.position not in window.withheld]
     if any(isinstance(part, Image) for m in visible if m.position >= window.images_from for part in m.parts):
         return window.but(images_from=past[-1].position + 1)  # A link may have expired, or the model take no images.
