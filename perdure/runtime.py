@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
@@ -17,7 +17,10 @@ from perdure.settings import Settings
 from perdure.starter.workflows import AgentWorkflows
 from perdure.store.database import Database
 from perdure.store.migrate import prepare_schema
+from perdure.store.secrets import Vault
 from perdure.tools import registry
+from perdure.tools.sandbox import FindBubblewrap, Sandbox
+from perdure.tools.toolbox import Toolbox
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Runtime:
     providers: Providers
     embedder: Embedder
     indexer: Indexer
+    vault: Vault
+    toolbox: Toolbox
 
     async def warm_up(self) -> None:
         """Loads what is slow to load, off the event loop, so that the first turn need not."""
@@ -49,13 +54,17 @@ async def open_database(settings: Settings, *, upgrade: bool) -> AsyncIterator[D
 
 
 @asynccontextmanager
-async def open_runtime(settings: Settings, *, upgrade: bool) -> AsyncIterator[Runtime]:
+async def open_runtime(
+    settings: Settings, *, upgrade: bool, find_bubblewrap: FindBubblewrap = tuple
+) -> AsyncIterator[Runtime]:
     async with open_database(settings, upgrade=upgrade) as database:
         workflows = AgentWorkflows(await _connect_temporal(settings), settings.task_queue)
         providers = Providers(settings)
         embedder = Embedder(providers, settings.cache_dir)
+        indexer, vault = Indexer(database, embedder), Vault(settings)
+        toolbox = Toolbox(settings, database, indexer, vault, Sandbox(settings, find_bubblewrap))
         try:
-            yield Runtime(settings, database, workflows, providers, embedder, Indexer(database, embedder))
+            yield Runtime(settings, database, workflows, providers, embedder, indexer, vault, toolbox)
         finally:
             await providers.close()
 
@@ -68,7 +77,7 @@ async def _connect_temporal(settings: Settings) -> Client:
             namespace=settings.temporal_namespace,
             tls=settings.temporal_tls,
             api_key=settings.temporal_api_key.get_secret_value() if settings.temporal_api_key else None,
-            data_converter=pydantic_data_converter,
+            data_converter=replace(pydantic_data_converter, payload_codec=settings.temporal_codec),
         )
     except (RuntimeError, ValueError) as error:
         raise SetupError(f"Cannot reach Temporal at {settings.temporal_address}: {error}") from None

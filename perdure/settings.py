@@ -6,8 +6,18 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import AfterValidator, BaseModel, Field, PositiveFloat, PositiveInt, SecretStr, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ImportString,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from perdure.domain.errors import SetupError, describe_violations
 
@@ -18,6 +28,10 @@ def _http_url(url: str) -> str:
     if not url.startswith(("http://", "https://")):
         raise ValueError("must start with http:// or https://")
     return url.rstrip("/")
+
+
+def _comma_separated(value: str | list[str]) -> list[str]:
+    return value.lower().replace(",", " ").split() if isinstance(value, str) else value
 
 
 def _absolute(path: Path) -> Path:
@@ -67,6 +81,7 @@ class Settings(BaseSettings):
     temporal_namespace: str = "default"
     temporal_tls: bool | None = None
     temporal_api_key: SecretStr | None = None
+    temporal_codec: ImportString[Any] | None = None
     temporal_port: int | None = Field(None, ge=1, le=65535)
     task_queue: str = "perdure"
 
@@ -78,6 +93,21 @@ class Settings(BaseSettings):
     anthropic_api_key: SecretStr | None = Field(None, validation_alias="ANTHROPIC_API_KEY")
     anthropic_base_url: HttpUrl | None = Field(None, validation_alias="ANTHROPIC_BASE_URL")
     ollama_base_url: HttpUrl | None = Field(None, validation_alias="OLLAMA_BASE_URL")
+
+    secret_key: SecretStr | None = None
+    tool_network: bool = False
+    tool_seconds: PositiveFloat = 180
+    tool_memory_mb: PositiveInt = 1024
+    tool_files_dir: Folder | None = None
+    concurrent_tools: PositiveInt = 32
+    bubblewrap: Path | None = None
+    allow_unsandboxed_tools: bool = False
+    allow_stdio_mcp: bool = False
+    private_hosts: Annotated[list[str], NoDecode, BeforeValidator(_comma_separated)] = []
+    mcp_connect_seconds: PositiveFloat = 20
+    tool_queue_seconds: PositiveFloat = 3600
+    tool_heartbeat_seconds: PositiveFloat = 30
+    approval_seconds: PositiveFloat = 7 * 24 * 3600
 
     model_timeout_seconds: PositiveFloat = 600
     retry_first_seconds: PositiveFloat = 1

@@ -15,9 +15,11 @@ from perdure.activities.supervision import Supervision
 from perdure.activities.sweeps import Sweeps
 from perdure.activities.tools import ToolCalls
 from perdure.runtime import Runtime
+from perdure.tools.python import CallApi
 from perdure.workflows.agent import AgentWorkflow
+from perdure.workflows.worker_tools import ToolWorkflow
 
-WORKFLOWS = [AgentWorkflow]
+WORKFLOWS = [AgentWorkflow, ToolWorkflow]
 # Importing our models afresh for each workflow would cost it a megabyte and 50 ms.
 WORKFLOW_RUNNER = SandboxedWorkflowRunner(SandboxRestrictions.default.with_passthrough_modules("perdure.domain"))
 # How long a dead worker's workflows wait before any other worker may take them.
@@ -25,9 +27,9 @@ STICKY_TIMEOUT = timedelta(seconds=2)
 
 
 @asynccontextmanager
-async def running_worker(runtime: Runtime) -> AsyncIterator[None]:
+async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[None]:
     settings, database = runtime.settings, runtime.database
-    inbox, tools = Inbox(database, settings), ToolCalls(database, runtime.indexer)
+    inbox, tools = Inbox(database, settings), ToolCalls(database, runtime.toolbox, call_api)
     worker = Worker(
         runtime.workflows.client,
         task_queue=settings.task_queue,
@@ -41,6 +43,7 @@ async def running_worker(runtime: Runtime) -> AsyncIterator[None]:
             ModelCalls(database, runtime.providers, settings).call_model,
             Compactor(database, runtime.providers, settings).compact,
             tools.settle_call,
+            tools.fence_call,
             tools.run_tool,
         ],
         interceptors=[Supervision()],

@@ -1,3 +1,6 @@
+import inspect
+import textwrap
+
 import httpx2
 import pytest
 from hypothesis import settings
@@ -21,8 +24,21 @@ def model():
 
 
 @pytest.fixture(scope="session")
-def shared_server(model):
-    with Server(model, QUICK) as server:
+def shared_server(model, tmp_path_factory):
+    wheels = tmp_path_factory.mktemp("wheels")
+    for_tools = {
+        "PERDURE_TOOL_SECONDS": "8",
+        "PERDURE_TOOL_MEMORY_MB": "512",
+        "PERDURE_TOOL_FILES_DIR": str(tmp_path_factory.mktemp("files")),
+        "PERDURE_TOOL_HEARTBEAT_SECONDS": "3",
+        "PERDURE_TOOL_QUEUE_SECONDS": "8",
+        "PERDURE_PRIVATE_HOSTS": "127.0.0.1",
+        "PERDURE_ALLOW_STDIO_MCP": "true",
+        "PERDURE_MCP_CONNECT_SECONDS": "12",
+        "UV_FIND_LINKS": str(wheels),
+        "UV_OFFLINE": "true",
+    }
+    with Server(model, {**QUICK, **for_tools}) as server:
         yield server
 
 
@@ -70,6 +86,14 @@ class Agent:
     def enqueue(self, text="Hello", **options):
         return self._letta.agents.messages.create_async(self.id, input=text, **options)
 
+    def answer(self, *approvals, **options):
+        return self._letta.agents.messages.create(
+            self.id, messages=[{"type": "approval", "approvals": approvals}], **options
+        )
+
+    def rules(self):
+        return self._http.get(f"/agents/{self.id}/rules").json()
+
     def update(self, **fields):
         return self._letta.agents.update(self.id, **fields)
 
@@ -87,6 +111,17 @@ class Agent:
 
     def context(self):
         return self._http.get(f"/agents/{self.id}/context").json()
+
+
+@pytest.fixture
+def make_tool(letta):
+    """Uploads a function's source. Tests share one server, and each upload replaces the last of that name."""
+
+    def make(function, **fields):
+        source = function if isinstance(function, str) else inspect.getsource(function)
+        return letta.tools.upsert(source_code=textwrap.dedent(source), **{"default_requires_approval": False, **fields})
+
+    return make
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 import asyncio
 import time
+from pathlib import Path
 
+import psutil
 import psycopg
 from temporalio.client import Client
 
@@ -99,3 +101,31 @@ def histories_of(server, agent):
         return histories
 
     return with_temporal(server, fetch)
+
+
+def write_line(text: str, then_sleep: float = 0):
+    """Appends a line to a file: an outside effect that can be counted."""
+    import time
+
+    with open("effects", "a") as file:  # noqa: PTH123
+        file.write(text + "\n")
+    time.sleep(then_sleep)
+    return "written"
+
+
+def effects(server, agent):
+    file = Path(server.environment["PERDURE_TOOL_FILES_DIR"], agent.id, "effects")
+    return file.read_text().splitlines() if file.exists() else []
+
+
+def yes(call, **more):
+    return {"type": "approval", "tool_call_id": call.tool_call_id, "approve": True, **more}
+
+
+def asked(response):
+    assert response.stop_reason.stop_reason == "requires_approval"
+    return response.messages[-1].tool_calls
+
+
+def is_running(argument):
+    return any(argument in (p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))

@@ -6,10 +6,11 @@ import letta_client
 import pytest
 from letta_client import types
 
+from perdure.api.routes.mcp_servers import ConfigInput
 from perdure.api.routes.messages import MessageQuery
 from perdure.api.routes.passages import PassageCreate, PassageQuery, SearchQuery
 from perdure.api.routes.server import ModelQuery, TagQuery
-from perdure.api.wire import agents, blocks, inputs, models, runs, steps, tools
+from perdure.api.wire import agents, approvals, blocks, inputs, models, rules, runs, steps, tools
 from perdure.testing import Answer, Call
 from tests.helpers import HUMAN, eventually, kinds, sql, workflow_of
 
@@ -40,6 +41,13 @@ REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
         (types.RunListParams, runs.RunQuery),
         (types.StepListParams, steps.StepQuery),
         (types.TagListParams, TagQuery),
+        (types.ToolCreateParams, tools.ToolUpdate),
+        (types.agents.ApprovalCreateParam, approvals.AnswerInput),
+        (types.agents.ToolReturnParam, approvals.CallAnswer),
+        (types.ChildToolRuleParam, rules.ToolRule),
+        (types.ConditionalToolRuleParam, rules.ToolRule),
+        (types.CreateStreamableHTTPMcpServerParam, ConfigInput),
+        (types.CreateStdioMcpServerParam, ConfigInput),
         (types.ToolListParams, tools.ToolQuery),
     ],
     ids=lambda kind: kind.__name__,

@@ -13,11 +13,12 @@ from perdure.testing.server import isolated_environment
 ROOT = Path(__file__).parent.parent
 
 
-def perdure(*arguments, typed="", succeeds=True, **environment):
+def perdure(*arguments, typed="", succeeds=True, cwd=None, **environment):
     done = subprocess.run(
         [sys.executable, "-m", "perdure", *arguments],
         env={**isolated_environment(), **environment},
         input=typed,
+        cwd=cwd,
         capture_output=True,
         text=True,
     )
@@ -81,6 +82,44 @@ def test_chat_with_no_model_says_how_to_give_it_one(tmp_path):
 def test_chat_talks_to_a_named_agent_on_a_named_server(make_agent, server):
     agent = make_agent("Hello from afar.")
     assert "Hello from afar." in perdure("chat", "--url", server.url, "--agent", agent.id, typed="Hi\n")
+
+
+def test_chat_lets_an_agent_work_in_the_current_folder_one_approval_at_a_time(make_agent, server, tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    (folder / "notes.txt").write_bytes(b"alpha\r\nbeta\r\n")
+    (tmp_path / "private").write_text("beta")
+    (folder / "link").symlink_to(tmp_path / "private")
+    calls = [
+        ("list_local_files", {}, "link\nnotes.txt"),
+        ("search_local_files", {"pattern": "b.ta"}, "notes.txt:2: beta"),
+        ("edit_local_file", {"path": "notes.txt", "old_text": "alpha\nbeta", "new_text": "a\nb"}, "Edited notes.txt."),
+        ("read_local_file", {"path": "notes.txt", "first_line": 2}, "2: b"),
+        ("read_local_file", {"path": "link"}, "Error: link is outside the folder."),
+        ("run_local_command", {"command": "wc -c < notes.txt"}, "Exit code 0.\n6\n"),
+        ("run_local_command", {"command": "rm notes.txt"}, "Error: This call was denied. Reason: Keep it."),
+    ]
+    agent = make_agent(*[Call(name, arguments) for name, arguments, _ in calls], "Done.")
+    typed = "Tidy up\n" + "y\n" * 6 + "Keep it.\n"
+    shown = perdure("chat", "--local-tools", "--url", server.url, "--agent", agent.id, typed=typed, cwd=folder)
+    assert [request.last.text for request in agent.requests[1:]] == [result for *_, result in calls]
+    assert re.search(r"command: rm notes.txt.*agent> Done", shown, re.DOTALL)
+    assert (folder / "notes.txt").read_bytes() == b"a\r\nb\r\n"
+
+
+def test_approvals_are_listed_and_answered_and_rules_are_drawn(make_agent, server):
+    edit = Call("memory_insert", {"label": "human", "new_string": "x"})
+    agent = make_agent(edit, tool_rules=[{"type": "requires_approval", "tool_name": "memory_insert"}])
+    (waiting,) = re.findall(r"approval-\S+", perdure("agents", "message", agent.id, "Hi", "--url", server.url))
+    assert "is denied" in perdure(
+        "approvals", "deny", waiting, "--reason", "No.", "--approver", "ada", "--url", server.url
+    )
+    assert re.search(
+        "denied +ada +memory_insert", perdure("approvals", "list", "--all", "--agent", agent.id, "--url", server.url)
+    )
+    assert (
+        perdure("agents", "rules", agent.id, "--url", server.url)
+        == 'flowchart TD\n    t0["memory_insert<br>requires approval"]\n'
+    )
 
 
 def test_the_demo_tells_its_story():

@@ -1,5 +1,6 @@
 """Each test kills real processes, and sends nothing a second time."""
 
+import inspect
 import os
 import shutil
 import signal
@@ -12,15 +13,30 @@ from temporalio.service import RPCError
 
 from perdure.embedded.server import ServerProcess
 from perdure.testing import Answer, Call, Server
-from tests.helpers import QUICK, connect, eventually, finished, kinds, said, sql, wait_until_blocked, workflow_of
+from tests.helpers import (
+    QUICK,
+    asked,
+    connect,
+    effects,
+    eventually,
+    finished,
+    kinds,
+    results,
+    said,
+    sql,
+    wait_until_blocked,
+    workflow_of,
+    write_line,
+    yes,
+)
 
 REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
 ONE_TURN = ["system", "user", "tool_call", "tool_return", "assistant"]
 
 
 @pytest.fixture(scope="module")
-def server(model):
-    with Server(model, QUICK) as server:
+def server(model, tmp_path_factory):
+    with Server(model, {**QUICK, "PERDURE_TOOL_FILES_DIR": str(tmp_path_factory.mktemp("files"))}) as server:
         yield server
 
 
@@ -134,3 +150,41 @@ def test_a_frozen_worker_that_thaws_after_another_took_over_changes_nothing(make
     agent.script.add("Still well.")
     assert said(agent.send().messages) == ["Still well."]
     assert len(agent.revisions()) == 2
+
+
+def test_a_worker_that_dies_after_a_tool_s_effect_runs_it_again_only_if_it_is_idempotent(
+    make_agent, make_tool, letta, server
+):
+    source = (
+        inspect.getsource(write_line)
+        .replace("write_line", "write_key")
+        .replace("text +", "os.environ['PERDURE_IDEMPOTENCY_KEY'] +")
+    )
+    make_tool(write_line)
+    make_tool(
+        "import os\n" + source.replace("then_sleep)", "then_sleep * (os.path.getsize('effects') < 50))"),
+        extra_body={"idempotent": True},
+    )
+    once, safe = (
+        make_agent(Call(name, {"text": "paid", "then_sleep": 60}), tools=[name]) for name in ("write_line", "write_key")
+    )
+    runs = [once.enqueue(), safe.enqueue()]
+    eventually(lambda: effects(server, once) and effects(server, safe))
+    server.kill(services=False)
+    server.start()
+    assert [finished(letta, run).status for run in runs] == ["completed"] * 2
+    assert effects(server, once) == ["paid"]
+    assert "The outcome is unknown" in once.requests[-1].last.text
+    assert effects(server, safe) == effects(server, safe)[:1] * 2
+    assert safe.requests[-1].last.text == "written"
+
+
+def test_a_pause_and_the_state_of_the_rules_survive_kill_9(make_agent, make_tool, server):
+    make_tool(write_line, default_requires_approval=True)
+    rules = [{"type": "max_count_per_step", "tool_name": "memory_insert", "max_count_limit": 1}]
+    agent = make_agent(REMEMBER, Call("write_line", {"text": "paid"}), REMEMBER, tools=["write_line"], tool_rules=rules)
+    (call,) = asked(agent.send())
+    server.kill()
+    server.start()
+    assert [result.status for result in results(agent.answer(yes(call)))] == ["success", "error"]
+    assert (effects(server, agent), len(agent.revisions())) == (["paid"], 2)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 from urllib.parse import urlsplit, urlunsplit
 
 import letta_client
@@ -15,9 +16,17 @@ from perdure.embedded.server import ServerProcess
 from perdure.embedded.service import free_port
 from perdure.store.migrate import VERSION_TABLE
 from perdure.store.schema import metadata
-from perdure.testing import ScriptedModel
+from perdure.testing import Call, ScriptedModel
 from perdure.testing.server import isolated_environment
 from tests.helpers import connect, database_url, eventually, histories_of, said, temporal_address
+
+PROBE = """
+def probe(port: int):
+    "Connects to a local port."
+    import os, socket
+    socket.create_connection(("127.0.0.1", port)).close()
+    return ["connected", os.environ.get("PERDURE_DATABASE_URL")]
+"""
 
 
 def perdure(*arguments, **environment):
@@ -56,6 +65,7 @@ def test_the_api_and_a_worker_run_apart_on_the_user_s_own_services(own_services,
             "PERDURE_EMBEDDING": "lab/nomic-embed",
             "PERDURE_API_KEY": "sesame",
             "PERDURE_IDLE_SECONDS": "0.5",
+            "PERDURE_BUBBLEWRAP": "/bin/false",
         }
         api, worker = (ServerProcess(tmp_path, free_port(), environment, command) for command in ("api", "worker"))
         with api, worker, Letta(base_url=api.url, api_key="sesame") as letta:
@@ -74,7 +84,33 @@ def test_the_api_and_a_worker_run_apart_on_the_user_s_own_services(own_services,
             assert len(histories_of(server, agent)[-1].events) < 8
             with pytest.raises(letta_client.BadRequestError, match="needs ANTHROPIC_API_KEY"):
                 letta.agents.messages.create(agent.id, input="Hi", override_model="anthropic/claude-sonnet-5-6")
+            letta.agents.tools.attach(letta.tools.create(source_code=PROBE).id, agent_id=agent.id)
+            refused = letta.agents.tools.run("probe", agent_id=agent.id, args={"port": 0}).func_return
+            assert "cannot isolate" in refused
+            assert "PERDURE_ALLOW_UNSANDBOXED_TOOLS" in refused
+            for config, setting in (
+                ({"command": "true", "args": []}, "ALLOW_STDIO_MCP"),
+                ({"server_url": bare.url}, "PRIVATE_HOSTS"),
+            ):
+                with pytest.raises(letta_client.BadRequestError, match=setting):
+                    letta.mcp_servers.create(server_name="refused", config=config)
     assert not (tmp_path / "postgres").exists()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"PERDURE_TOOL_NETWORK": "true"}, {"PERDURE_BUBBLEWRAP": "/bin/false", "PERDURE_ALLOW_UNSANDBOXED_TOOLS": "true"}],
+    ids=["with the network on", "with no sandbox"],
+)
+def test_the_operator_can_open_the_sandbox(own_services, model, tmp_path, settings):
+    environment = {**isolated_environment(), **own_services, **model.environment, **settings}
+    environment |= {"PERDURE_TEMPORAL_CODEC": "tests.codec:REVERSED", "PYTHONPATH": str(Path(__file__).parent.parent)}
+    with ServerProcess(tmp_path, free_port(), environment) as own, Letta(base_url=own.url, api_key="x") as letta:
+        script = model.script(Call("probe", {"port": urlsplit(model.url).port}))
+        agent = letta.agents.create(
+            model=script.handle, embedding="openai/e", tool_ids=[letta.tools.create(source_code=PROBE).id]
+        )
+        assert letta.agents.messages.create(agent.id, input="Hi").messages[1].tool_return == '["connected", null]'
 
 
 def test_migrations_give_the_schema_and_a_newer_schema_is_left_alone(own_services):

@@ -49,7 +49,7 @@ def conversation(shape):
 @given(turns, st.integers(400, 6000), st.floats(0.05, 1))
 def test_a_plan_fits_keeps_what_was_asked_and_never_orphans_a_result(shape, room, share):
     messages, clip, live = conversation(shape), room * 2 // 5, str(len(shape) - 1)
-    planned = eviction.plan(messages, Window(), clip, room, int(room * (1 - share)), live)
+    planned = eviction.plan(messages, Window(), clip, room, int(room * (1 - share)), [live])
     left = [message for message in messages if planned.holds(message.position)]
     of_live_run = [message for message in messages if message.run_id == live]
     assert window.shown_tokens(left, planned, clip) <= room
@@ -58,7 +58,7 @@ def test_a_plan_fits_keeps_what_was_asked_and_never_orphans_a_result(shape, room
     assert left[0].role is Role.USER
     if window.shown_tokens(of_live_run, Window(), clip) <= room:
         assert (left[-len(of_live_run) :], planned.tight_tokens) == (of_live_run, 0)
-    assert eviction.plan(left, planned, clip, room, room, live) == planned
+    assert eviction.plan(left, planned, clip, room, room, [live]) == planned
 
 
 @given(turns, st.integers(200, 3000))

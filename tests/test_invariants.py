@@ -11,9 +11,9 @@ from perdure.activities.inbox import Inbox
 from perdure.activities.model import ModelCalls
 from perdure.activities.supervision import TryAgain
 from perdure.activities.tools import ToolCalls
+from perdure.domain.calls import Outcome
 from perdure.domain.errors import RunOver
-from perdure.domain.protocol import CallRequest, CompactRequest, Ending, StepRequest, Thread
-from perdure.domain.rules import Outcome
+from perdure.domain.protocol import CallRequest, CompactRequest, Ending, Returned, StepRequest, Thread
 from perdure.domain.stops import StopReason
 from perdure.embedded.server import ServerProcess
 from perdure.embedded.service import free_port
@@ -43,14 +43,16 @@ def server(model, tmp_path_factory):
 class Activities:
     def __init__(self, runtime):
         database, providers, settings = runtime.database, runtime.providers, runtime.settings
-        self.inbox, self.tools = Inbox(database, settings), ToolCalls(database, runtime.indexer)
+        self.inbox, self.tools = Inbox(database, settings), ToolCalls(database, runtime.toolbox, call_api=None)
         self.model, self.compactor = ModelCalls(database, providers, settings), Compactor(database, providers, settings)
 
     async def claim(self, agent):
         return (await self.inbox.claim(Thread.main(agent.id))).run
 
     def step(self, run, step=0):
-        return self.model.call_model(StepRequest(run_id=run.id, step=step, allowed=[], must_call=False))
+        return self.model.call_model(
+            StepRequest(run_id=run.id, step=step, allowed=["any", "of", "its", "tools"], must_call=False)
+        )
 
     def finish(self, run, reason=StopReason.END_TURN):
         return self.inbox.finish(Ending(run_id=run.id, reason=reason))
@@ -135,7 +137,7 @@ async def test_a_cancel_gives_every_open_call_a_closing_result(make_agent, letta
     await activities.step(run)
     await activities.tools.settle_call(CallRequest(run_id=run.id, step=0, index=0))
     letta.agents.messages.cancel(agent.id)
-    assert [entry.status for entry in agent.history()[-1].tool_returns] == ["success", "error"]
+    assert [entry.status for entry in of_kind(agent.history(), "tool_return")[0].tool_returns] == ["success", "error"]
     run = agent.enqueue()
     await activities.claim(agent)
     await activities.step(run)
@@ -179,3 +181,33 @@ async def test_a_run_that_cannot_start_fails_and_does_not_block_the_inbox(make_a
     sql(server, """UPDATE runs SET input = '[{"role": "nobody"}]' WHERE id = %s""", broken.id)
     assert (await activities.claim(agent)).id == sound.id
     assert agent.runs()[0].status == "failed"
+
+
+@pytest.fixture
+async def worker_call(make_agent, letta, activities):
+    """An agent whose model has just called a tool in a user's worker, and the request to run it."""
+    letta.tools.upsert(source_code=None, json_schema={"name": "ship"}, extra_body={"task_queue": "orders"})
+    agent = make_agent(Call("ship"), tools=["ship"])
+    run = agent.enqueue()
+    await activities.claim(agent)
+    await activities.step(run)
+    return agent, CallRequest(run_id=run.id, step=0, index=0)
+
+
+async def test_only_the_first_owner_passes_the_fence_and_a_late_result_does_not_replace_unknown(
+    worker_call, activities
+):
+    agent, request = worker_call
+    fence = activities.tools.fence_call
+    first, again = await fence(request.but(owner="first")), await fence(request.but(owner="first"))
+    assert first.dispatch == again.dispatch is not None
+    assert (await fence(request.but(owner="second"))).dispatch is None
+    await activities.tools.settle_call(request.but(returned=Returned(value="Late.")))
+    assert "outcome is unknown" in agent.history()[-1].tool_return
+
+
+async def test_nothing_passes_the_fence_after_a_cancel(worker_call, letta, activities):
+    agent, request = worker_call
+    letta.agents.messages.cancel(agent.id)
+    with pytest.raises(RunOver):
+        await activities.tools.fence_call(request.but(owner="first"))

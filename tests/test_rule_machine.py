@@ -1,48 +1,124 @@
-from hypothesis import given
+"""Whatever a model does, what runs obeys every rule. Each property reads the rules afresh, without the machine."""
+
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perdure.domain.rules import Call, Outcome, Reply, Rule, RuleMachine
-from perdure.domain.stops import StopReason
+from perdure.domain.calls import Call, Consent, Outcome, Reply
+from perdure.domain.errors import Invalid
+from perdure.domain.machine import RuleMachine
+from perdure.domain.rule_checks import check_rules
+from perdure.domain.rules import Rule, RuleType, label, matched_labels
 
-names = st.sampled_from(["a", "b", "c", "send_message"])
-rules = st.lists(st.builds(Rule, type=st.sampled_from(["exit_loop", "continue_loop"]), tool_name=names), max_size=5)
-machines = st.builds(RuleMachine, rules.map(tuple), st.frozensets(names), st.booleans(), st.booleans())
-calls = st.lists(
-    st.builds(Call, tool=names, heartbeat=st.booleans(), outcome=st.sampled_from([Outcome.SUCCESS, Outcome.ERROR])),
-    max_size=3,
+TOOLS = ["a", "b", "c", "send_message"]
+names = st.sampled_from(TOOLS)
+
+
+@st.composite
+def rules(draw):
+    rule = Rule(type=draw(st.sampled_from(RuleType)), tool_name=draw(names))
+    if rule.type in (RuleType.CHILDREN, RuleType.PARENT):
+        return rule.but(children=draw(st.lists(names, min_size=1, max_size=3)))
+    if rule.type is RuleType.CONDITIONAL:
+        return rule.but(branches={"x": draw(names)}, default_child=draw(st.none() | names), strict=draw(st.booleans()))
+    return rule.but(limit=draw(st.integers(1, 2)))
+
+
+rule_sets = st.lists(rules(), max_size=5)
+calls = st.builds(
+    Call,
+    tool=names,
+    heartbeat=st.booleans(),
+    consent=st.sampled_from([Consent.APPROVED, Consent.APPROVED, Consent.DENIED, None]),
+    outcome=st.sampled_from([Outcome.SUCCESS, Outcome.SUCCESS, Outcome.ERROR]),
+    matched=st.sampled_from([[], [label("x")]]),
 )
+models = st.lists(st.lists(calls, max_size=3), min_size=4, max_size=10)
 
 
-def after(machine, made):
-    machine = machine.after_reply(Reply(calls=made))
-    for call in made:
-        machine = machine.after_call(call.but(outcome=Outcome.REFUSED) if machine.objection(call) else call)
-    return machine
+def play(rule_set, tools, heartbeats, model):
+    """The calls that ran, the replies as they would be stored, and the machine at the end."""
+    machine = RuleMachine(tuple(rule.without_text() for rule in rule_set), frozenset(tools), heartbeats)
+    replies = []
+    for made in model:
+        if machine.is_stuck() or (replies and machine.stop_reason()):
+            break
+        machine = machine.after_reply(Reply(calls=made))
+        for call in made:
+            machine = machine.after_call(call.but(outcome=Outcome.REFUSED) if machine.objection(call) else call)
+        replies.append(Reply(calls=list(machine.step)))
+    return [call for reply in replies for call in reply.calls if call.outcome is not Outcome.REFUSED], replies, machine
 
 
-@given(machines, calls)
-def test_only_attached_tools_run(machine, made):
-    ran = [call.tool for call in after(machine, made).step if call.outcome is not Outcome.REFUSED]
-    assert set(ran) <= machine.tools
-    assert machine.parallel_calls or len(ran) <= 1
+@settings(max_examples=600)
+@given(rule_sets, st.sets(names, min_size=2), st.booleans(), models)
+def test_what_runs_obeys_every_rule(rule_set, tools, heartbeats, model):
+    ran, replies, machine = play(rule_set, tools, heartbeats, model)
+    order, live = [call.tool for call in ran], [rule for rule in rule_set if rule.tool_name in tools]
+    firsts = {rule.tool_name for rule in live if rule.type is RuleType.RUN_FIRST}
+    assert set(order) <= tools
+    assert not (firsts and order) or order[0] in firsts
+    for rule in live:
+        followers = [(call, after.tool) for call, after in pairwise(ran) if call.tool == rule.tool_name]
+        assert all(after in rule.children for _, after in followers if rule.children)
+        for call, after in followers if rule.branches else ():
+            wanted = rule.branches["x"] if call.matched else "nothing" if rule.strict else rule.default_child
+            assert wanted in (None, after)
+        if rule.type is RuleType.PARENT:
+            for before, tool in pairwise([None, *order]):
+                parents = {r.tool_name for r in live if r.type is RuleType.PARENT and tool in r.children}
+                assert not parents or before in parents or (before is None and tool in firsts)
+        if rule.type is RuleType.MAX_COUNT:
+            assert order.count(rule.tool_name) <= rule.limit
+        if rule.type is RuleType.APPROVAL:
+            assert all(call.consent is Consent.APPROVED for call in ran if call.tool == rule.tool_name)
+        if rule.type is RuleType.REQUIRED and replies and machine.stop_reason():
+            assert rule.tool_name in order
 
 
-@given(machines, calls)
-def test_the_order_of_rules_and_rules_on_absent_tools_do_not_matter(machine, made):
-    relevant = tuple(rule for rule in reversed(machine.rules) if rule.tool_name in machine.tools)
-    same = RuleMachine(relevant, machine.tools, machine.heartbeats, machine.parallel_calls)
-    assert after(same, made).stop_reason() == after(machine, made).stop_reason()
+@given(rule_sets, st.sets(names), st.booleans(), models)
+def test_state_is_a_fold_of_stored_outcomes_whatever_the_order_of_the_rules(rule_set, tools, heartbeats, model):
+    ran, replies, machine = play(rule_set, tools, heartbeats, model)
+    assert RuleMachine(machine.rules, machine.tools, heartbeats).after_all(replies) == machine
+    attached = [rule for rule in reversed(rule_set) if rule.tool_name in tools]
+    assert play(attached, tools, heartbeats, model)[:2] == (ran, replies)
 
 
-@given(machines, calls)
-def test_a_message_that_was_sent_ends_the_turn_and_a_refusal_alone_never_does(machine, made):
-    settled = after(machine, made)
-    if any(call.tool == "send_message" and call.outcome is Outcome.SUCCESS for call in settled.step):
-        assert settled.stop_reason() is StopReason.END_TURN
-    if made and all(call.outcome is Outcome.REFUSED for call in settled.step):
-        assert settled.stop_reason() is None
+@given(rule_sets, st.booleans(), models)
+def test_rules_that_are_refused_as_never_ending_really_never_let_a_run_end(rule_set, heartbeats, model):
+    try:
+        check_rules(rule_set, None, heartbeats)
+    except Invalid as refusal:
+        tools = {tool for rule in rule_set for tool in rule.tools()} | {"send_message"} - {
+            None if heartbeats else "send_message"
+        }
+        _, replies, machine = play(rule_set, tools, heartbeats, [made[:1] for made in model])
+        if "in common" not in str(refusal):
+            assert not (replies and machine.stop_reason())
 
 
-@given(machines)
-def test_prose_ends_a_turn_unless_a_call_is_required(machine):
-    assert (after(machine, []).stop_reason() is None) == machine.must_call()
+@pytest.mark.parametrize(
+    ("returned", "equal"),
+    [
+        ("yes", ["yes"]),
+        (" yes\n", ["yes"]),
+        ({"message": "yes"}, ["yes"]),
+        ('{"message": "yes"}', ["yes"]),
+        (True, ["True", "true"]),
+        ("true", ["True", "true"]),
+        (1, ["1", "1.0"]),
+        (1.0, ["1", "1.0"]),
+        ({"message": 1}, ["1", "1.0"]),
+        (None, ["None"]),
+        ("Yes", []),
+        ({"other": "yes"}, []),
+        (["yes"], []),
+    ],
+    ids=repr,
+)
+def test_which_values_a_result_equals(returned, equal):
+    values = ["yes", "True", "true", "1", "1.0", "None"]
+    assert matched_labels(returned, Outcome.SUCCESS, values) == [label(value) for value in equal]
+    assert matched_labels(returned, Outcome.ERROR, values) == []

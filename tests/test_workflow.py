@@ -16,6 +16,7 @@ from perdure.testing import Answer, Call, Fault
 from perdure.worker import WORKFLOW_RUNNER, WORKFLOWS
 from tests.helpers import (
     QUICK,
+    asked,
     eventually,
     finished,
     histories_of,
@@ -25,6 +26,7 @@ from tests.helpers import (
     sql,
     with_temporal,
     workflow_of,
+    yes,
 )
 
 RECORDED = Path(__file__).with_name("histories")
@@ -79,6 +81,40 @@ def test_histories_replay_and_hold_no_text(make_agent, letta, server, request):
         if request.config.getoption("--record-histories"):
             record(history)
     assert SECRET not in server.log.read_text()
+
+
+def test_rules_approvals_and_secrets_put_no_text_in_histories_either(make_agent, make_tool, letta, server, request):
+    make_tool(f"def echo(text: str):\n    '{SECRET}'\n    return text", default_requires_approval=True)
+    letta.tools.upsert(source_code=None, json_schema={"name": "unserved"}, extra_body={"task_queue": "nobody"})
+    rules = [
+        {"type": "run_first", "tool_name": "echo", "args": {"text": SECRET}},
+        {"type": "conditional", "tool_name": "echo", "child_output_mapping": {SECRET: "unserved"}},
+    ]
+    state = {"name": "only", "instruction": SECRET, "tools": ["echo", "unserved"]}
+    flow = {"states": [{**state, "transitions": [{"tool": "echo", "value": SECRET, "to": "only"}]}]}
+    agent = make_agent(
+        Call("echo"),
+        Call("unserved"),
+        tools=["echo", "unserved"],
+        tool_rules=rules,
+        secrets={"KEY": SECRET * 2},
+        extra_body={"flow": flow},
+    )
+    (call,) = asked(agent.send())
+    assert "no worker on the task queue nobody" in results(agent.answer(yes(call, reason=SECRET)))[1].tool_return
+    for history in histories_of(server, agent):
+        assert SECRET.encode() not in raw(history)
+        assert replay(history).replay_failure is None
+        if request.config.getoption("--record-histories"):
+            record(history)
+
+
+def test_the_state_of_the_rules_survives_continue_as_new(make_agent, server):
+    edit = Call("memory_insert", {"label": "human", "new_string": "x"})
+    rules = [{"type": "max_count_per_step", "tool_name": "memory_insert", "max_count_limit": 45}]
+    agent = make_agent(*[edit] * 47, tool_rules=rules)
+    assert [result.status for result in results(agent.send())] == ["success"] * 45 + ["error"] * 2
+    assert len(histories_of(server, agent)) > 1
 
 
 def test_the_workflow_starts_with_the_agent_and_has_no_timeout(make_agent, server):

@@ -84,7 +84,7 @@ async def _pinned_target(held: Work) -> Window:
         compiled = await context.assemble(
             held.conn, setup_of(held), held.conversation, cache_lifetime=None, rebuild=True
         )
-        await held.change_run(plan=held.plan.but(compact_to=compiled.compacted(_settings_of(held), live_run_id=None)))
+        await held.change_run(plan=held.plan.but(compact_to=compiled.compacted(_settings_of(held), live_runs=())))
     assert held.plan.compact_to
     return held.plan.compact_to
 

@@ -1,19 +1,21 @@
 """The short database work that starts and ends a run."""
 
 from contextlib import suppress
+from datetime import timedelta
 
 from temporalio import activity
 
 from perdure.domain.errors import NotFound, RunOver
-from perdure.domain.messages import Message
+from perdure.domain.messages import OUTCOME_NOTICE, Message
 from perdure.domain.protocol import Activity, Claim, ClaimedRun, Ending, Pace, Thread
 from perdure.domain.runs import Failure, RunPlan, RunStatus
 from perdure.domain.stops import StopReason
 from perdure.logs import log_defect
+from perdure.memory import wording
 from perdure.memory.snapshots import Setup
-from perdure.memory.window import measured
+from perdure.memory.window import measured, notice
 from perdure.settings import Settings
-from perdure.store import conversations, steps, tools, work
+from perdure.store import approvals, conversations, steps, tools, work
 from perdure.store.database import Database, is_passing
 from perdure.store.work import Work, working_on
 
@@ -32,6 +34,7 @@ def setup_of(held: Work) -> Setup:
 class Inbox:
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
+        self._approval_lifetime = timedelta(seconds=settings.approval_seconds)
         self._pace = Pace(
             heartbeat_seconds=settings.heartbeat_seconds,
             idle_seconds=settings.idle_seconds,
@@ -76,7 +79,12 @@ class Inbox:
         """Returns whether this ending is the one that counts."""
         with suppress(RunOver):
             async with working_on(self._database, ending.run_id) as held:
-                await held.finish(ending.reason, _FAILURES.get(ending.reason))
+                if ending.stuck:
+                    await held.append([notice(wording.STUCK).but(name=OUTCOME_NOTICE)])
+                if ending.reason is StopReason.REQUIRES_APPROVAL:
+                    await approvals.pause(held, self._approval_lifetime)
+                else:
+                    await held.finish(ending.reason, _FAILURES.get(ending.reason))
             return True
         return False
 
@@ -84,19 +92,22 @@ class Inbox:
 async def _start_or_resume(held: Work) -> ClaimedRun:
     run, agent = held.run, held.agent
     if run.status is RunStatus.CREATED:
+        plan = RunPlan.of(agent, await tools.pins(held.conn, agent.id), run.options, held.conversation.state)
         if held.queued_input:
-            await held.append([measured(Message.model_validate(message)) for message in held.queued_input])
-        parallel = (run.options.model or agent.model).settings.parallel_tool_calls is not False
-        await held.start(
-            RunPlan(rules=agent.rules, tools=await tools.pins(held.conn, agent.id), parallel_calls=parallel)
-        )
+            await held.append(
+                [measured(Message.model_validate(item)) for item in held.queued_input], state=plan.start_state
+            )
+        await held.start(plan)
+    machine = held.plan.machine(agent.type.heartbeats)
     return ClaimedRun(
         id=run.id,
         kind=run.kind,
-        max_steps=run.options.max_steps,
-        heartbeats=agent.type.heartbeats,
-        parallel_calls=held.plan.parallel_calls,
-        rules=held.plan.rules,
+        max_steps=held.plan.earlier_steps + run.options.max_steps,
+        heartbeats=machine.heartbeats,
+        parallel_calls=machine.parallel_calls,
+        rules=list(machine.rules),
         tools={tool.name: tool.kind for tool in held.plan.tools},
-        replies=await steps.replies(held.conn, run.id) if run.status is RunStatus.RUNNING else [],
+        replies=await steps.replies(held.conn, held.run_ids) if run.status is RunStatus.RUNNING else [],
+        flow=machine.flow,
+        start_state=machine.state_name,
     )

@@ -8,26 +8,22 @@ from temporalio import activity
 from perdure.activities import recovery
 from perdure.activities.inbox import setup_of
 from perdure.activities.previews import previewing
+from perdure.activities.replies import store_reply
 from perdure.activities.sending import Outgoing, record
 from perdure.activities.supervision import TryAgain
-from perdure.domain.base import now
 from perdure.domain.errors import RunOver
 from perdure.domain.ids import new_id
 from perdure.domain.messages import Message, Preview, Reasoning, Role
-from perdure.domain.models import ResponseFormat
 from perdure.domain.protocol import Activity, StepRequest, StepResult
-from perdure.domain.rules import Call, Flaw, Reply
 from perdure.domain.runs import Failure
 from perdure.domain.steps import Recipe, Step, StepKind, StepStatus
 from perdure.domain.stops import StopReason
-from perdure.domain.tools import REQUEST_HEARTBEAT
 from perdure.llm import tokens
 from perdure.llm.draft import Draft
 from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers
 from perdure.memory import context, window, wording
 from perdure.memory.context import Context, TooLarge
-from perdure.memory.formats import format_violation
 from perdure.settings import Settings
 from perdure.store import steps
 from perdure.store.database import Database
@@ -40,6 +36,7 @@ class _Attempt:
     context: Context
     monologue: bool
     previewed: bool
+    unpreviewed_tools: set[str]  # Their calls are shown as something other than what the model writes.
 
 
 class ModelCalls:
@@ -63,7 +60,9 @@ class ModelCalls:
                 )
         else:
             async with working_on(self._database, request.run_id) as held:
-                result = await _overtaken(held, attempt) or await _store(held, request, attempt, draft, message)
+                result = await _overtaken(held, attempt) or await store_reply(
+                    held, request, attempt.outgoing.step, attempt.context, draft, message
+                )
         return _returned(result)
 
     async def _prepare(self, held: Work, request: StepRequest) -> _Attempt | recovery.Next:
@@ -74,7 +73,8 @@ class ModelCalls:
         cache_lifetime = timedelta(seconds=self._settings.prompt_cache_seconds) if request.step == 0 else None
         compiled = await context.assemble(held.conn, setup, held.conversation, cache_lifetime=cache_lifetime)
         reminder = wording.CALL_A_TOOL.format(tools=", ".join(request.allowed)) if request.remind_to_call else None
-        compiled = await context.with_notices(held, setup, compiled, reminder)
+        guidance = wording.guidance(request, held.plan, held.agent.type.heartbeats)
+        compiled = await context.with_notices(held, setup, compiled, reminder, guidance)
         try:
             compiled.check_room()
             if compiled.is_full(just_compacted=request.compactions > 0):
@@ -83,7 +83,7 @@ class ModelCalls:
                     held.conn, setup, held.conversation, cache_lifetime=None, rebuild=True
                 )
                 compiled.check_room()
-                target = compiled.compacted(held.agent.compaction, held.run.id)
+                target = compiled.compacted(held.agent.compaction, held.run_ids)
                 if target != compiled.snapshot.window and request.compactions < recovery.COMPACTIONS:
                     return StepResult(compact_to=target)
         except TooLarge as error:
@@ -103,14 +103,20 @@ class ModelCalls:
         )
         # A reply that may yet be rejected for its format must not reach the caller early.
         previewed = held.run.options.stream_tokens and held.agent.response_format is None
-        return _Attempt(outgoing, compiled, monologue=request.must_call, previewed=previewed)
+        return _Attempt(
+            outgoing,
+            compiled,
+            held.agent.type.heartbeats and request.must_call,
+            previewed,
+            {*request.gated, *request.prefills},
+        )
 
     async def _ask(self, attempt: _Attempt) -> tuple[Draft, Message]:
         step, body, message_id = attempt.outgoing.step, attempt.outgoing.body, new_id("message")
         draft = Draft({call.id for message in attempt.context.messages for call in message.calls})
         if attempt.previewed:
             preview = Preview(message_id=message_id, step_id=step.id, monologue=attempt.monologue, deltas=[])
-            async with previewing(self._database, step.run_id, preview) as draft.on_delta:
+            async with previewing(self._database, step.run_id, preview, attempt.unpreviewed_tools) as draft.on_delta:
                 await self._providers.complete(step.model, body, draft)
         else:
             await self._providers.complete(step.model, body, draft)
@@ -150,38 +156,3 @@ async def _overtaken(held: Work, attempt: _Attempt) -> recovery.Next | None:
     return await _stored_reply(held, await steps.attempts(held.conn, held.run.id, step.kind, step.number)) or TryAgain(
         0.1
     )
-
-
-async def _store(held: Work, request: StepRequest, attempt: _Attempt, draft: Draft, message: Message) -> StepResult:
-    step, pinned = attempt.outgoing.step, {tool.name for tool in held.plan.tools}
-    violation = _violation(message, held.agent.response_format)
-    calls = [
-        Call(tool=call.name if call.name in pinned else None, heartbeat=_is_true(call.parsed().get(REQUEST_HEARTBEAT)))
-        for call in message.calls
-    ]
-    reply = Reply(calls=calls, flaw=Flaw.WRONG_FORMAT if violation else Flaw.CUT_OFF if draft.cut_off else None)
-    new = [message.but(rejected=bool(violation))]
-    if violation and not calls:
-        new.append(window.notice(wording.WRONG_FORMAT.format(violation=violation)))
-    # Never below 1: some servers leave cached or truncated tokens out of their count.
-    ratio = max(draft.usage.prompt_tokens / attempt.context.tokens, 1.0)
-    await held.append(new, token_ratio=ratio, last_reply_at=now())
-    await steps.end(held.conn, step.id, StepStatus.SUCCESS, usage=step.usage + draft.usage, flaw=reply.flaw, error=None)
-    await steps.add_calls(held.conn, step.id, calls)
-    if request.plain_reply_ends and reply == Reply():
-        await held.finish(request.plain_reply_ends)
-        return StepResult(reply=reply, run_ended=True)
-    if held.run.waiting:
-        await held.change_run(waiting=None)
-    return StepResult(reply=reply)
-
-
-def _violation(message: Message, wanted: ResponseFormat | None) -> str | None:
-    if wanted is None:
-        return None
-    answers = [call.speech() for call in message.calls] if message.calls or message.monologue else [message.text]
-    return next(filter(None, (format_violation(answer, wanted) for answer in answers if answer is not None)), None)
-
-
-def _is_true(value: object) -> bool:
-    return str(value).lower() == "true"

@@ -1,7 +1,7 @@
 """Sends token deltas to whichever API process is streaming the run. Best effort."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 
 from sqlalchemy import exc
@@ -16,7 +16,9 @@ _ENVELOPE_BYTES = 300
 
 
 @asynccontextmanager
-async def previewing(database: Database, run_id: str, empty: Preview) -> AsyncIterator[Callable[[Delta], None]]:
+async def previewing(
+    database: Database, run_id: str, empty: Preview, but_for: Collection[str]
+) -> AsyncIterator[Callable[[Delta], None]]:
     pending: list[Delta] = []
     finished = asyncio.Event()
 
@@ -33,7 +35,7 @@ async def previewing(database: Database, run_id: str, empty: Preview) -> AsyncIt
 
     publisher = asyncio.create_task(publish())
     try:
-        yield pending.append
+        yield lambda delta: None if delta.tool in but_for else pending.append(delta)
         finished.set()
         await publisher
     finally:

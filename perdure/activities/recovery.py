@@ -75,7 +75,7 @@ async def _wait(held: Work, fault: ProviderFault, settings: Settings) -> Next:
 
 
 async def _shrink(held: Work, fault: ProviderFault, step: Step, context: Context, request: StepRequest) -> Next:
-    target = context.compacted(held.agent.compaction, held.run.id, halve=True)
+    target = context.compacted(held.agent.compaction, held.run_ids, halve=True)
     if target == context.snapshot.window or request.compactions >= COMPACTIONS:
         advice = "Evicting and clipping did not help. Set context_window_limit to the model's real window."
         return await _fail(held, StopReason.LLM_API_ERROR, "context_window_exceeded", f"{fault} {advice}")
@@ -87,7 +87,7 @@ async def _withhold(held: Work, fault: ProviderFault, step: Step, context: Conte
     """Whatever the provider objects to must not be in every later prompt too."""
     window, shown = held.conversation.window, context.messages
     last_reply = max((m.position for m in shown if m.step_id and m.call_index is None), default=0)
-    if without := _without_the_past(window, [m for m in shown if m.run_id != held.run.id], last_reply):
+    if without := _without_the_past(window, [m for m in shown if m.run_id not in held.run_ids], last_reply):
         await conversations.change(held.conn, held.conversation, window=without)
         await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
         return TryAgain(0.01)

@@ -6,11 +6,13 @@ from datetime import timedelta
 
 from temporalio.service import RPCError
 
+from perdure.domain.calls import Consent
+from perdure.domain.protocol import Thread
 from perdure.logs import log, log_defect
 from perdure.memory.indexer import Indexer
 from perdure.settings import Settings
 from perdure.starter.workflows import AgentWorkflows
-from perdure.store import conversations, paging, runs
+from perdure.store import approvals, conversations, paging, runs
 from perdure.store.database import Database, is_passing
 
 _RESTORE_BATCH = 100
@@ -27,6 +29,7 @@ class Sweeps:
         settings = self._settings
         async with asyncio.TaskGroup() as group:
             group.create_task(self._every(settings.wake_sweep_seconds, self.wake_overdue))
+            group.create_task(self._every(settings.wake_sweep_seconds, self.expire_approvals))
             group.create_task(self._every(settings.restore_sweep_seconds, self.restore_workflows))
             group.create_task(self._every(settings.index_seconds, self.embed))
 
@@ -36,6 +39,15 @@ class Sweeps:
             threads = await runs.overdue_threads(conn, timedelta(seconds=self._settings.wake_sweep_seconds))
         for thread in threads:
             await self._workflows.wake(thread)
+
+    async def expire_approvals(self) -> None:
+        async with self._database.connection() as conn:
+            overdue = await approvals.overdue_conversations(conn)
+        for conversation_id in overdue:
+            async with self._database.transaction() as conn:
+                run = await approvals.settle_all(conn, conversation_id, Consent.EXPIRED)
+            if run:
+                await self._workflows.wake(Thread(agent_id=run.agent_id, conversation_id=conversation_id))
 
     async def restore_workflows(self) -> None:
         """Covers the loss of Temporal's database, for agents that have nothing to do."""

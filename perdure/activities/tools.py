@@ -1,120 +1,120 @@
-"""Runs tool calls. A call's result, its receipt and its effect on memory commit together."""
+"""Runs tool calls. An edit commits with its result; an outside effect comes after a fence."""
 
-from dataclasses import dataclass
+import asyncio
+from dataclasses import replace
+from uuid import uuid4
 
 from temporalio import activity
 
-from perdure.domain.errors import Invalid, Refusal
-from perdure.domain.messages import ToolCall
-from perdure.domain.prompts import Snapshot
-from perdure.domain.protocol import Activity, CallRequest
-from perdure.domain.rules import Call, Objection, Outcome
-from perdure.domain.steps import StepKind, StepStatus
+from perdure.activities.settling import OpenCall
+from perdure.domain.calls import Call, Consent
+from perdure.domain.errors import Refusal, RunOver
+from perdure.domain.protocol import Activity, CallRequest, Fenced
+from perdure.domain.tools import RETURN_CHARS
 from perdure.logs import log_defect
-from perdure.memory import window, wording
-from perdure.memory.formats import format_violation
-from perdure.memory.indexer import Indexer
-from perdure.store import conversations, messages, steps
 from perdure.store.database import Database, is_passing
-from perdure.store.work import Work, result_message, working_on
-from perdure.tools.builtin import Builtin, Edit, EditScope, Lookup, LookupScope
-from perdure.tools.registry import BUILTINS
+from perdure.store.work import working_on
+from perdure.tools.core_memory import apply_changes
+from perdure.tools.python import CallApi
+from perdure.tools.registry import edit
+from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure, from_worker
+from perdure.tools.toolbox import MAX_RESULT_TOKENS, Invocation, Toolbox
 
-MAX_RESULT_TOKENS = 4_000  # Of one page of a search.
-
-
-@dataclass(frozen=True)
-class _Pending:
-    step_id: str
-    snapshot_id: str
-    call: Call
-    written: ToolCall
+_UNKNOWN = failure(OUTCOME_UNKNOWN.format(cause="its worker stopped"))
 
 
 class ToolCalls:
-    def __init__(self, database: Database, indexer: Indexer) -> None:
+    def __init__(self, database: Database, toolbox: Toolbox, call_api: CallApi) -> None:
         self._database = database
-        self._indexer = indexer
+        self._toolbox = toolbox
+        self._call_api = call_api
 
     @activity.defn(name=Activity.SETTLE_CALL.value)
     async def settle_call(self, request: CallRequest) -> Call:
-        """Refuses a call, or makes an edit, in one transaction."""
+        """All that takes one transaction: a refusal, an edit, or a result from a client or a user's worker."""
         async with working_on(self._database, request.run_id) as held:
-            pending = await _find(held, request)
-            if pending.call.outcome:
-                return pending.call
+            found = await OpenCall.find(held, request)
+            if found.stored.call.outcome:
+                return found.stored.call
             if request.objection:
-                return await _settle(held, request, pending, Outcome.REFUSED, _explain(held, request, pending.written))
-            scope = EditScope(held, pending.step_id, await conversations.get_snapshot(held.conn, pending.snapshot_id))
+                return await found.refuse()
+            if found.stored.call.consent is Consent.RETURNED:
+                return await found.settle(await found.client_result())
             try:
                 async with held.conn.begin_nested():
-                    tool = _parse(pending.written)
-                    assert isinstance(tool, Edit)
-                    outcome, text = Outcome.SUCCESS, await tool.apply(scope)
+                    call = await found.invocation()
+                    if request.returned:
+                        result = from_worker(request.returned, call.tool)
+                    else:
+                        result = await edit(call.tool, call.arguments, await found.edit_scope())
             except Exception as error:  # noqa: BLE001
-                outcome, text = _as_result(error, request)
-            return await _settle(held, request, pending, outcome, text)
+                return await found.settle(_as_result(error, request))
+            return await found.settle(result, call.tool.return_chars)
+
+    @activity.defn(name=Activity.FENCE_CALL.value)
+    async def fence_call(self, request: CallRequest) -> Fenced:
+        async with working_on(self._database, request.run_id) as held:
+            found = await OpenCall.find(held, request)
+            if found.stored.call.outcome:
+                return Fenced(call=found.stored.call)
+            try:
+                call = await found.invocation()
+                dispatch = self._toolbox.dispatch(call)
+            except Refusal as refusal:
+                return Fenced(call=await found.settle(failure(str(refusal))))
+            if await found.pass_fence(call.tool, request.owner or ""):
+                return Fenced(call=found.stored.call, dispatch=dispatch)
+            return Fenced(call=await found.settle(_UNKNOWN))
 
     @activity.defn(name=Activity.RUN_TOOL.value)
     async def run_tool(self, request: CallRequest) -> Call:
         """Runs a tool that may take a while, with no lock held."""
-        async with working_on(self._database, request.run_id) as held:
-            pending = await _find(held, request)
-            snapshot = await conversations.get_snapshot(held.conn, pending.snapshot_id)
-        if pending.call.outcome:
-            return pending.call
-        scope = LookupScope(self._database, self._indexer, held.agent, held.run.id, _result_tokens(snapshot))
+        limit = RETURN_CHARS
         try:
-            tool = _parse(pending.written)
-            assert isinstance(tool, Lookup)
-            outcome, text = Outcome.SUCCESS, await tool.find(scope)
+            async with working_on(self._database, request.run_id) as held:
+                found = await OpenCall.find(held, request)
+                if found.stored.call.outcome:
+                    return found.stored.call
+                call = await found.invocation()
+                if found.stored.started_by and not call.tool.idempotent:
+                    return await found.settle(_UNKNOWN)
+                if call.tool.kind.built_in:
+                    room = (await found.edit_scope()).snapshot.clip_tokens - 20
+                    call = replace(call, result_tokens=min(room, MAX_RESULT_TOKENS))
+            limit = call.tool.return_chars
+            result = await self._run_fenced(request, call)
         except Exception as error:  # noqa: BLE001
-            outcome, text = _as_result(error, request)
-        async with working_on(self._database, request.run_id) as held:
-            pending = await _find(held, request)
-            return pending.call if pending.call.outcome else await _settle(held, request, pending, outcome, text)
+            result = _as_result(error, request)
+        return await self._store(request, result, limit)
+
+    async def _run_fenced(self, request: CallRequest, call: Invocation) -> Result:
+        async with self._toolbox.prepared(call, self._call_api) as run:
+            if not call.tool.kind.built_in:
+                async with working_on(self._database, request.run_id) as held:
+                    found = await OpenCall.find(held, request)
+                    if found.stored.call.outcome or not await found.pass_fence(call.tool, uuid4().hex):
+                        return _UNKNOWN
+            return await run()
+
+    async def _store(self, request: CallRequest, result: Result, limit: int) -> Call:
+        while True:  # Leaving this to Temporal's retry would turn a known outcome into an unknown one.
+            try:
+                async with working_on(self._database, request.run_id) as held:
+                    found = await OpenCall.find(held, request)
+                    if found.stored.call.outcome:
+                        return found.stored.call
+                    applied = await apply_changes(await found.edit_scope(), result) if result.block_changes else result
+                    return await found.settle(applied, limit)
+            except Exception as error:
+                if not is_passing(error):
+                    raise
+            await asyncio.sleep(0.5)
 
 
-async def _find(held: Work, request: CallRequest) -> _Pending:
-    attempts = await steps.attempts(held.conn, held.run.id, StepKind.REPLY, request.step)
-    (step,) = (step for step in attempts if step.status is StepStatus.SUCCESS)
-    call = (await steps.reply(held.conn, step)).calls[request.index]
-    written = (await messages.reply_of(held.conn, held.run.id, step.id)).calls[request.index]
-    return _Pending(step.id, step.snapshot_id, call, written)
-
-
-async def _settle(held: Work, request: CallRequest, pending: _Pending, outcome: Outcome, text: str) -> Call:
-    result = result_message(pending.step_id, request.index, pending.written, text, ok=outcome is Outcome.SUCCESS)
-    await held.append([window.measured(result)])
-    await steps.settle_call(held.conn, pending.step_id, request.index, outcome)
-    return pending.call.but(outcome=outcome)
-
-
-def _parse(written: ToolCall) -> Builtin:
-    if written.unparsed is not None:
-        raise Invalid("The arguments were not a complete JSON object, so nothing was run. Make the call again.")
-    return BUILTINS[written.name].parse(written.parsed())
-
-
-def _as_result(error: Exception, request: CallRequest) -> tuple[Outcome, str]:
-    if is_passing(error):
+def _as_result(error: Exception, request: CallRequest) -> Result:
+    if is_passing(error) or isinstance(error, RunOver):
         raise error
     if isinstance(error, Refusal):
-        return Outcome.ERROR, str(error)
+        return failure(str(error))
     log_defect("a tool failed", error, run=request.run_id, step=request.step)
-    return Outcome.ERROR, f"The tool failed unexpectedly ({type(error).__name__})."
-
-
-def _explain(held: Work, request: CallRequest, written: ToolCall) -> str:
-    if request.objection is Objection.ONE_CALL_ONLY:
-        return "This call was not run: make one call at a time."
-    if request.objection is Objection.WRONG_FORMAT:
-        wanted = held.agent.response_format
-        violation = wanted and format_violation(written.speech() or "", wanted)
-        return wording.WRONG_FORMAT.format(violation=violation or "another message in it did not")
-    allowed = ", ".join(request.allowed) or "none"
-    return f"[ToolConstraintError] You cannot call {written.name} now. The tools that you may call are: {allowed}."
-
-
-def _result_tokens(snapshot: Snapshot) -> int:
-    return min(snapshot.clip_tokens - 20, MAX_RESULT_TOKENS)
+    return failure(f"The tool failed unexpectedly ({type(error).__name__}).")

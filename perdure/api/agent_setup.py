@@ -1,5 +1,7 @@
 """Turns requests to create or change an agent into stored records."""
 
+import asyncio
+
 from perdure.api.services import Scope
 from perdure.api.wire.agents import AgentCreate, AgentUpdate
 from perdure.api.wire.models import carried_settings, resolve_model
@@ -12,11 +14,13 @@ from perdure.domain.messages import Message, Role
 from perdure.domain.models import Compaction, Model
 from perdure.domain.passages import Archive
 from perdure.domain.protocol import Thread
-from perdure.domain.rules import Rule
+from perdure.domain.rule_checks import check_rules
+from perdure.domain.rules import Rule, RuleType
 from perdure.domain.tools import SEND_MESSAGE
 from perdure.llm.wire import given
 from perdure.memory import archival, blocks, window, wording
-from perdure.store import agents, conversations, tools
+from perdure.memory.formats import schema_violation
+from perdure.store import agents, conversations, secrets, tools
 from perdure.store.database import Connection
 from perdure.tools.registry import BASE_TOOLS, BUILTINS
 
@@ -34,7 +38,7 @@ async def create_agent(scope: Scope, body: AgentCreate) -> Agent:
     async with scope.database.transaction() as conn:
         attached = await tools.resolve(conn, agent.tenant_id, [*base_tools, *body.tools, *(body.tool_ids or [])])
         if agent.type.heartbeats and body.include_base_tool_rules:
-            ruled = {rule.tool_name for rule in agent.rules}
+            ruled = {rule.tool_name for rule in agent.rules if rule.type in (RuleType.EXIT, RuleType.CONTINUE)}
             base_rules = [
                 _base_rule(tool.name) for tool in attached if tool.name in BUILTINS and tool.name not in ruled
             ]
@@ -42,6 +46,7 @@ async def create_agent(scope: Scope, body: AgentCreate) -> Agent:
         await archival.create_archive(conn, agent.tenant_id, archive)
         await agents.create(conn, agent)
         await tools.attach(conn, agent.id, attached)
+        await _set_secrets_and_check_rules(conn, scope, agent, body)
         for block in (wanted.block() for wanted in body.memory_blocks):
             await blocks.create(conn, agent.tenant_id, block, created_with=agent.id)
             await blocks.attach(conn, agent.id, block)
@@ -65,8 +70,8 @@ async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
             scope.services.runtime.embedder.check_handle(handle)
             await archival.switch_model(conn, agent.id, agent.archive_id, handle)
         if body.tool_ids is not None:
-            await tools.detach(conn, agent.id)
-            await tools.attach(conn, agent.id, await tools.resolve(conn, agent.tenant_id, body.tool_ids))
+            await tools.attach_only(conn, agent.id, await tools.resolve(conn, agent.tenant_id, body.tool_ids))
+        await _set_secrets_and_check_rules(conn, scope, agent, body)
         if body.block_ids is not None:
             for stamp in await blocks.stamps(conn, agent.id):
                 if stamp.id not in body.block_ids:
@@ -75,8 +80,23 @@ async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
     return agent
 
 
+async def _set_secrets_and_check_rules(conn: Connection, scope: Scope, agent: Agent, body: AgentUpdate) -> None:
+    if (given_secrets := body.given_secrets()) is not None:
+        await secrets.replace(conn, scope.services.runtime.vault, agent.id, given_secrets)
+    if body.tool_rules or body.flow:
+        await asyncio.to_thread(check_rules, agent.rules, agent.flow, agent.type.heartbeats)
+        prefills = [prefill for rule in agent.rules for prefill in rule.prefills.items()]
+        known = {
+            tool.name: tool for tool in await tools.existing(conn, agent.tenant_id, [name for name, _ in prefills])
+        }
+        for name, arguments in (prefill for prefill in prefills if prefill[0] in known):
+            partial = {"additionalProperties": False, **known[name].parameters, "required": []}
+            if violation := schema_violation(arguments, partial):
+                raise Invalid(f"A rule's arguments do not fit {name}. {violation}")
+
+
 def _base_rule(tool: str) -> Rule:
-    return Rule(type="exit_loop" if tool == SEND_MESSAGE else "continue_loop", tool_name=tool)
+    return Rule(type=RuleType.EXIT if tool == SEND_MESSAGE else RuleType.CONTINUE, tool_name=tool)
 
 
 async def _attach_blocks(conn: Connection, agent: Agent, block_ids: list[str]) -> None:
@@ -92,6 +112,8 @@ async def _changes(scope: Scope, body: AgentUpdate, current: Agent | None) -> Js
         context_window_limit=body.context_window_limit or (body.llm_config and body.llm_config.context_window),
         rules=None if body.tool_rules is None else [rule.rule() for rule in body.tool_rules],
     )
+    if body.flow:
+        changes["flow"] = body.flow.flow()
     for holder in (body.llm_config, body.model_settings, body):
         if holder and holder.response_format:
             changes["response_format"] = holder.response_format.response_format()

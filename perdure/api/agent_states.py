@@ -5,13 +5,18 @@ from collections.abc import Sequence
 from perdure.api.services import Scope
 from perdure.api.wire.agents import AgentState, Memory
 from perdure.api.wire.blocks import BlockResponse
+from perdure.api.wire.messages import LettaMessage, View, show
 from perdure.api.wire.models import EmbeddingConfig, LlmConfig, show_compaction, show_format, show_settings
+from perdure.api.wire.rules import show_rule
 from perdure.api.wire.runs import nanoseconds
 from perdure.api.wire.tools import ToolResponse
 from perdure.domain.agents import Agent
+from perdure.domain.approvals import Approval
+from perdure.domain.rules import Rule, RuleType
 from perdure.memory import archival, blocks
-from perdure.store import conversations, messages, runs, tools
+from perdure.store import approvals, conversations, messages, runs, secrets, tools
 from perdure.store.database import Connection
+from perdure.store.secrets import MASK
 
 
 async def state_of(scope: Scope, agent: Agent) -> AgentState:
@@ -26,12 +31,15 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
     blocks_of, tools_of = await blocks.of_agents(conn, ids), await tools.of_agents(conn, ids)
     last_runs = await runs.last_finished(conn, ids)
     archives = await archival.archives_by_id(conn, [agent.archive_id for agent in agents])
+    secret_names = await secrets.names(conn, ids)
+    waiting = {approval.agent_id: approval for approval in await approvals.pending(conn, ids)}
     states = []
     for agent in agents:
         if not (archive := archives.get(agent.archive_id)):
             continue  # Deleted since it was read.
         attached, last = [BlockResponse.of(block) for block in blocks_of[agent.id]], last_runs.get(agent.id)
         duration = nanoseconds(last.started_at, last.completed_at) if last else None
+        gates = [Rule(type=RuleType.APPROVAL, tool_name=tool.name) for tool, gated in tools_of[agent.id] if gated]
         states.append(
             AgentState(
                 **agent.model_dump(
@@ -50,11 +58,20 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
                 message_ids=None,
                 blocks=attached,
                 memory=Memory(blocks=attached),
-                tools=[ToolResponse.of(tool) for tool in tools_of[agent.id]],
-                tool_rules=agent.rules,
+                tools=[ToolResponse.of(tool) for tool, _ in tools_of[agent.id]],
+                tool_rules=[
+                    show_rule(rule) for rule in [*agent.rules, *(gate for gate in gates if gate not in agent.rules)]
+                ],
+                flow=agent.flow,
+                pending_approval=await _request(conn, waiting[agent.id]) if agent.id in waiting else None,
+                secrets=[{"agent_id": agent.id, "key": name, "value": MASK} for name in secret_names[agent.id]],
                 last_run_completion=last.completed_at if last else None,
                 last_run_duration_ms=duration and duration // 1_000_000,
                 last_stop_reason=last.stop_reason if last else None,
             )
         )
     return states
+
+
+async def _request(conn: Connection, approval: Approval) -> LettaMessage:
+    return show([await messages.get(conn, approval.agent_id, approval.message_id)], View())[-1]

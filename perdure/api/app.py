@@ -10,7 +10,20 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
 from perdure.api import errors
-from perdure.api.routes import agents, blocks, context, messages, passages, runs, server, steps, tools
+from perdure.api.routes import (
+    agents,
+    approvals,
+    blocks,
+    context,
+    mcp_servers,
+    messages,
+    passages,
+    rules,
+    runs,
+    server,
+    steps,
+    tools,
+)
 from perdure.api.services import Services
 from perdure.runtime import Runtime
 
@@ -26,7 +39,20 @@ def create_app(services: Services) -> FastAPI:
     )
     app.state.services = services
     errors.install(app)
-    for resource in (messages, agents, blocks, passages, context, runs, steps, tools, server):
+    for resource in (
+        messages,
+        agents,
+        blocks,
+        passages,
+        context,
+        runs,
+        steps,
+        tools,
+        rules,
+        approvals,
+        mcp_servers,
+        server,
+    ):
         app.include_router(resource.routes)
     return app
 
@@ -38,10 +64,23 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def running_api(runtime: Runtime, listener: socket.socket) -> AsyncIterator[None]:
-    services, drain = Services(runtime), runtime.settings.drain_seconds
+async def open_api(runtime: Runtime) -> AsyncIterator[Services]:
+    services = Services(runtime)
+    services.app = create_app(services)
+    listening = asyncio.create_task(services.events.listen())
+    try:
+        yield services
+    finally:
+        await services.waker.flush()
+        listening.cancel()
+        await asyncio.wait([listening])
+
+
+@asynccontextmanager
+async def serving(services: Services, listener: socket.socket) -> AsyncIterator[None]:
+    drain = services.runtime.settings.drain_seconds
     config = uvicorn.Config(
-        create_app(services),
+        services.app,
         lifespan="off",
         log_config=None,
         access_log=False,
@@ -49,14 +88,10 @@ async def running_api(runtime: Runtime, listener: socket.socket) -> AsyncIterato
         timeout_graceful_shutdown=int(drain) + 3,
     )
     server = _Server(config)
-    listening = asyncio.create_task(services.events.listen())
-    serving = asyncio.create_task(server.serve([listener]))
+    running = asyncio.create_task(server.serve([listener]))
     try:
         yield
     finally:
         services.closes_at = time.monotonic() + drain
         server.should_exit = True
-        await serving
-        await services.waker.flush()
-        listening.cancel()
-        await asyncio.wait([listening])
+        await running

@@ -9,6 +9,7 @@ from fastapi.responses import JSONResponse
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 
+from perdure.domain.approvals import ApprovalPending
 from perdure.domain.errors import Conflict, NotFound, Refusal, describe_violations
 from perdure.domain.runs import Failure
 from perdure.logs import log_defect
@@ -41,6 +42,11 @@ def install(app: FastAPI) -> None:
 
 async def _handle(request: Request, error: Exception) -> JSONResponse:
     match error:
+        case ApprovalPending():
+            return answer(
+                409,
+                {"detail": {"code": "PENDING_APPROVAL", "message": str(error), "pending_request_id": error.message_id}},
+            )
         case Refusal():
             status = 404 if isinstance(error, NotFound) else 409 if isinstance(error, Conflict) else 400
             return answer(status, {"detail": str(error)})

@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.routing import APIRoute
 
+from perdure.api.services import TENANT_KEY
 from perdure.domain.text import parse_json
 from perdure.settings import is_loopback
 
@@ -47,7 +48,7 @@ class _GatedRoute(APIRoute):
 
 
 def _admit(request: Request) -> None:
-    if request.scope["path"] in OPEN_PATHS:
+    if request.scope["path"] in OPEN_PATHS or TENANT_KEY in request.scope:
         return
     if key := request.app.state.services.runtime.settings.api_key:
         offered = request.headers.get("authorization", "").partition(" ")[2]

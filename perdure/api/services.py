@@ -2,13 +2,17 @@
 
 import asyncio
 import time
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
+import httpx2
 from fastapi import Depends, Request
+from starlette.types import ASGIApp, Receive, Send
 from temporalio.service import RPCError
 
 from perdure.domain.agents import Agent
+from perdure.domain.base import Json
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.domain.protocol import Thread
 from perdure.llm.catalog import Catalog
@@ -18,6 +22,8 @@ from perdure.starter.workflows import AgentWorkflows
 from perdure.store import agents
 from perdure.store.database import Database
 from perdure.store.events import RunEvents
+
+TENANT_KEY = "perdure.tenant"  # In the ASGI scope of a request that was made inside this process.
 
 
 class Waker:
@@ -55,6 +61,7 @@ class Services:
     catalog: Catalog = field(init=False)
     events: RunEvents = field(init=False)
     waker: Waker = field(init=False)
+    app: ASGIApp = field(init=False)
     closes_at: float = float("inf")
 
     def __post_init__(self) -> None:
@@ -65,6 +72,17 @@ class Services:
     @property
     def closing(self) -> bool:
         return time.monotonic() > self.closes_at
+
+    async def call_api(self, tenant_id: str, method: str, target: str, body: str) -> Json:
+        """A request from a Python tool's `client`. It passes through no socket, and can act for no other tenant."""
+
+        async def as_tenant(scope: MutableMapping[str, Any], receive: Receive, send: Send) -> None:
+            await self.app({**scope, TENANT_KEY: tenant_id}, receive, send)
+
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(as_tenant, raise_app_exceptions=False)) as http:
+            url = f"http://localhost/{target.lstrip('/')}"
+            answer = await http.request(method, url, content=body, headers={"content-type": "application/json"})
+        return {"status": answer.status_code, "headers": dict(answer.headers), "body": answer.text}
 
 
 @dataclass(frozen=True)
@@ -79,13 +97,18 @@ class Scope:
     def database(self) -> Database:
         return self.services.runtime.database
 
+    @property
+    def is_resent(self) -> bool:
+        """`letta-client` sends a request again when it times out, with no key but with this header."""
+        return self.request.headers.get("x-stainless-retry-count", "0") != "0"
+
     async def agent(self, agent_id: str) -> Agent:
         async with self.database.connection() as conn:
             return await agents.get(conn, self.tenant_id, agent_id)
 
 
 async def _scope(request: Request) -> Scope:
-    return Scope(request, request.app.state.services, DEFAULT_TENANT)
+    return Scope(request, request.app.state.services, request.scope.get(TENANT_KEY, DEFAULT_TENANT))
 
 
 Caller = Annotated[Scope, Depends(_scope)]

@@ -12,7 +12,7 @@ from perdure.api.wire.deltas import TokenStream
 from perdure.api.wire.messages import View, is_output
 from perdure.api.wire.runs import ErrorMessage, Ping, StopReasonMessage, UsageStatistics
 from perdure.domain.errors import NotFound
-from perdure.domain.messages import Message, Role
+from perdure.domain.messages import Message, Role, ToolResult
 from perdure.domain.runs import Failure, Run
 from perdure.domain.stops import StopReason
 from perdure.store import messages, steps
@@ -37,7 +37,6 @@ class _Reader:
         self._scope, self._run_id = scope, run_id
         self._position = -1
         self._results: list[Message] = []
-        self._calls = 0
 
     async def new_groups(self) -> list[list[Message]]:
         async with self._scope.database.connection() as conn:
@@ -46,12 +45,12 @@ class _Reader:
         for message in new:
             self._position = message.position
             if message.role is not Role.TOOL:
-                self._calls, self._results = len(message.calls), []
                 groups.append([message])
                 continue
             self._results.append(message)
-            if len(self._results) == self._calls:
+            if any(isinstance(part, ToolResult) and part.is_last for part in message.parts):
                 groups.append(self._results)
+                self._results = []
         return [group for group in groups if is_output(group[0])]
 
 

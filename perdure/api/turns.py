@@ -8,13 +8,15 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from perdure.api.errors import RunFailed
 from perdure.api.services import Scope
+from perdure.api.wire.approvals import AnswerInput
 from perdure.domain.agents import Agent
+from perdure.domain.approvals import ApprovalPending
 from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.ids import digest
 from perdure.domain.messages import Message
 from perdure.domain.protocol import Thread
 from perdure.domain.runs import Run, RunKind, RunOptions, RunStatus
-from perdure.store import runs
+from perdure.store import approvals, runs
 from perdure.store.database import is_passing
 
 MAX_KEY_CHARS = 256
@@ -38,12 +40,37 @@ async def accept(
         idempotency_key=digest(keys)[:32] if keys else None,
         request_hash=digest(kind, said, options.instructions, options.model and options.model.handle)[:32],
     )
-    # `letta-client` sends a request again when it times out, with no key but with this header.
-    resent = not keys and headers.get("x-stainless-retry-count", "0") != "0"
     async with scope.database.connection() as conn:
-        accepted = (await runs.unanswered_twin(conn, run) if resent else None) or await runs.accept(conn, run, messages)
+        accepted = await runs.unanswered_twin(conn, run) if scope.is_resent and not keys else None
+        # A caller who does not wait for the reply can wait for the approval too.
+        if (
+            not accepted
+            and not options.background
+            and (waiting := await approvals.pending(conn, [run.conversation_id]))
+        ):
+            accepted = await runs.with_same_key(conn, run) if keys else None
+            if not accepted:
+                raise ApprovalPending(waiting)
+        accepted = accepted or await runs.accept(conn, run, messages)
     scope.services.waker.wake(Thread(agent_id=agent.id, conversation_id=run.conversation_id))
     return accepted
+
+
+async def accept_answer(scope: Scope, agent: Agent, answer: AnswerInput, options: RunOptions) -> Run:
+    """All the calls of a request are answered together, or none is."""
+    decisions = [each.answer() for each in [*answer.approvals, *answer.tool_returns]]
+    async with scope.database.transaction() as conn:
+        if not decisions:
+            requested = await approvals.of_request(conn, agent.id, answer.approval_request_id or "")
+            if not (decisions := [answer.decision(approval.call_id) for approval in requested]):
+                raise Invalid(f"{answer.approval_request_id} is not a request for approval.")
+        if not (run := await approvals.decide(conn, agent.id, decisions, answer.approval_request_id, options)):
+            missing = ", ".join(approval.call_id for approval in await approvals.pending(conn, [agent.id]))
+            raise Invalid(f"Answer all of the request's calls at once. These are missing: {missing}.")
+        if options.client_tools not in ([], run.options.client_tools):
+            raise Invalid("`client_tools` cannot change in the middle of a turn. Send the same ones, or none.")
+    scope.services.waker.wake(Thread.main(agent.id))
+    return run
 
 
 async def reread(scope: Scope, run: Run) -> Run:

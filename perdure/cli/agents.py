@@ -1,33 +1,20 @@
 """`perdure agents ...`"""
 
 import sys
-from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from perdure.cli.options import AgentName, ApiKey, AsJson, DataDir, Model, Url
+from perdure.cli.options import AgentName, ApiKey, AsJson, DataDir, Model, Url, connected
 from perdure.cli.screen import print_json, print_table, say
 
-if TYPE_CHECKING:
-    from perdure.cli.client import Client
-
 app = typer.Typer(help="List, create, inspect, message and delete agents.", no_args_is_help=True)
-
-
-def _connect(
-    url: str | None, api_key: str | None, data_dir: Path | None, *, worker: bool = False
-) -> AbstractContextManager["Client"]:
-    from perdure.cli.client import connect
-
-    return connect(url, api_key, data_dir, "a worker" if worker else "the API")
 
 
 @app.command("list")
 def list_agents(as_json: AsJson = False, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None) -> None:
     """List the agents, newest first."""
-    with _connect(url, api_key, data_dir) as client:
+    with connected(url, api_key, data_dir) as client:
         agents = list(client.every("/agents/"))
     if as_json:
         print_json(agents)
@@ -59,7 +46,7 @@ def create(
     pairs = [text.partition("=") for text in block or ["persona=", "human="]]
     if not all(label and equals for label, equals, _ in pairs):
         raise typer.BadParameter("write it as LABEL=TEXT", param_hint="--block")
-    with _connect(url, api_key, data_dir) as client:
+    with connected(url, api_key, data_dir) as client:
         agent = client.post(
             "/agents/",
             name=name,
@@ -79,7 +66,7 @@ def show(
     agent: AgentName, as_json: AsJson = False, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None
 ) -> None:
     """Show how an agent is set up."""
-    with _connect(url, api_key, data_dir) as client:
+    with connected(url, api_key, data_dir) as client:
         found = client.agent(agent)
     if as_json:
         return print_json(found)
@@ -106,15 +93,18 @@ def message(
     data_dir: DataDir = None,
 ) -> None:
     """Send one message, and print the turn."""
-    from perdure.cli.views import TurnView
+    from perdure.cli.views import TurnView, print_approvals
 
     text = sys.stdin.read() if text == "-" else text
-    with _connect(url, api_key, data_dir, worker=True) as client:
+    with connected(url, api_key, data_dir, worker=True) as client:
         agent_id = client.agent(agent)["id"]
         if as_json:
             print_json(client.post(f"/agents/{agent_id}/messages", input=text))
-        elif not TurnView(client, agent_id).send(text):
+        elif not TurnView(client, agent_id).send(input=text):
             raise typer.Exit(1)
+        elif waiting := client.get("/approvals/", agent_id=agent_id):
+            say("Waiting for `perdure approvals approve ID`, or `deny ID`:", "yellow")
+            print_approvals(waiting)
 
 
 @app.command()
@@ -124,7 +114,7 @@ def blocks(
     """Show an agent's core memory."""
     from perdure.cli.views import print_blocks
 
-    with _connect(url, api_key, data_dir) as client:
+    with connected(url, api_key, data_dir) as client:
         found = client.agent(agent)["blocks"]
     (print_json if as_json else print_blocks)(found)
 
@@ -136,9 +126,19 @@ def context(
     """Show what an agent's model is sent, with the tokens of each section."""
     from perdure.cli.views import print_context
 
-    with _connect(url, api_key, data_dir) as client:
+    with connected(url, api_key, data_dir) as client:
         window = client.get(f"/agents/{client.agent(agent)['id']}/context")
     print_json(window) if as_json else print_context(window, text=True)
+
+
+@app.command()
+def rules(
+    agent: AgentName, as_json: AsJson = False, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None
+) -> None:
+    """Print an agent's tool rules and states as a Mermaid diagram, with the current state outlined."""
+    with connected(url, api_key, data_dir) as client:
+        machine = client.get(f"/agents/{client.agent(agent)['id']}/rules")
+    print_json(machine) if as_json else say(machine["mermaid"])
 
 
 @app.command()
@@ -151,7 +151,7 @@ def delete(
     data_dir: DataDir = None,
 ) -> None:
     """Delete an agent and all that it remembers."""
-    with _connect(url, api_key, data_dir) as client:
+    with connected(url, api_key, data_dir) as client:
         found = client.agent(agent)
         if not yes:
             typer.confirm(f"Delete {found['id']} and all that it remembers?", abort=True, err=True)
@@ -164,7 +164,7 @@ def cancel(
     agent: AgentName, as_json: AsJson = False, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None
 ) -> None:
     """Cancel all of an agent's unfinished runs."""
-    with _connect(url, api_key, data_dir) as client:
+    with connected(url, api_key, data_dir) as client:
         cancelled = client.post(f"/agents/{client.agent(agent)['id']}/messages/cancel")
     print_json(cancelled) if as_json else say("\n".join(f"Cancelled {run_id}." for run_id in cancelled))
 

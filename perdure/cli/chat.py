@@ -1,7 +1,10 @@
 import re
 import sys
+from pathlib import Path
 
 from perdure.cli.client import Client
+from perdure.cli.consent import answer_waiting_calls
+from perdure.cli.local_tools import SCHEMAS
 from perdure.cli.screen import aside, say
 from perdure.cli.views import TurnView, print_blocks, print_context
 from perdure.domain.base import Json
@@ -28,11 +31,13 @@ def create_companion(client: Client, model: str, **fields: object) -> Json:
     )
 
 
-def run_chat(client: Client, name_or_id: str | None, model: str | None) -> bool:
+def run_chat(client: Client, name_or_id: str | None, model: str | None, local_tools: bool) -> bool:
     """Returns whether the last turn succeeded."""
     agent = _meet(client, name_or_id, model)
     aside(f"Talking to {agent['name']} ({agent['model']}). {HELP}")
     view, succeeded = TurnView(client, agent["id"]), True
+    folder = Path.cwd() if local_tools else None
+    answer_waiting_calls(client, agent["id"], view, folder)
     while (text := _read_line()) not in (None, "/exit", "/quit"):
         if text == "/memory":
             print_blocks(client.agent(agent["id"])["blocks"])
@@ -41,7 +46,8 @@ def run_chat(client: Client, name_or_id: str | None, model: str | None) -> bool:
         elif text and re.fullmatch(r"/\w+", text):
             say(HELP, "dim")
         elif text:
-            succeeded = view.send(text)
+            succeeded = view.send(input=text, client_tools=SCHEMAS if folder else [])
+            succeeded &= answer_waiting_calls(client, agent["id"], view, folder)
     return succeeded
 
 

@@ -57,8 +57,8 @@ class Client:
             yield from page
             query["after"] = page[-1]["id"]
 
-    def stream(self, agent_id: str, text: str) -> Iterator[Json]:
-        body = {"input": text, "streaming": True, "stream_tokens": True, "include_compaction_messages": True}
+    def stream(self, agent_id: str, **request: Any) -> Iterator[Json]:
+        body = {**request, "streaming": True, "stream_tokens": True, "include_compaction_messages": True}
         with self._response("POST", f"/agents/{agent_id}/messages", json=body) as response:
             for event in httpx2.EventSource(response):
                 if event.data != "[DONE]":
@@ -95,7 +95,8 @@ class Client:
 def _complaint(response: httpx2.Response) -> str:
     try:
         body = json.loads(response.read())
-        return str(body.get("detail") or body["error"]["message"])
+        detail = body.get("detail") or body["error"]
+        return str(detail["message"] if isinstance(detail, dict) else detail)
     except (ValueError, LookupError, AttributeError, TypeError):
         return f"{response.url} answered {response.status_code}."
 

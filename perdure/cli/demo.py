@@ -68,7 +68,7 @@ class _Story:
     def _say(self, text: str, shown: str | None = None) -> None:
         say("you> ", "bold", end="")
         say(shown or text)
-        if not self._view.send(text):
+        if not self._view.send(input=text):
             raise SetupError("The demo cannot go on, because that turn failed.")
 
     def _fill_window(self) -> None:

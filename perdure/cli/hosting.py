@@ -13,6 +13,7 @@ from pathlib import Path
 import uvloop
 
 from perdure.domain.errors import SetupError
+from perdure.embedded.programs import bubblewraps
 from perdure.embedded.server import announcing
 from perdure.embedded.stack import local_services
 from perdure.logs import configure_logging
@@ -47,17 +48,21 @@ def _import_the_rest() -> None:
 
 
 async def _host(settings: Settings, listener: socket.socket | None, worker: bool, upgrade: bool, leashed: bool) -> None:
-    from perdure.api.app import running_api
+    from perdure.api.app import open_api, serving
     from perdure.runtime import open_runtime
     from perdure.worker import running_worker
 
     stop = _stop_signal(leashed)
     async with AsyncExitStack() as stack:
-        runtime = await stack.enter_async_context(open_runtime(settings, upgrade=upgrade))
+        runtime = await stack.enter_async_context(
+            open_runtime(settings, upgrade=upgrade, find_bubblewrap=lambda: bubblewraps(settings))
+        )
+        # A worker has the API too, though on no port: it is what its Python tools' `client` talks to.
+        services = await stack.enter_async_context(open_api(runtime))
         if worker:
-            await stack.enter_async_context(running_worker(runtime))
+            await stack.enter_async_context(running_worker(runtime, services.call_api))
         if listener:
-            await stack.enter_async_context(running_api(runtime, listener))
+            await stack.enter_async_context(serving(services, listener))
             stack.enter_context(announcing(settings.data_dir, _url(listener)))
         _print_banner(settings, listener, worker)
         await runtime.warm_up()

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.cli import agents
+from perdure.cli import agents, approvals
 from perdure.cli.options import ApiKey, DataDir, Url
 from perdure.domain.errors import SetupError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(agents.app, name="agents")
+app.add_typer(approvals.app, name="approvals")
 
 Host = Annotated[str, typer.Option(help="Any address but loopback needs PERDURE_API_KEY.")]
 Port = Annotated[int, typer.Option(min=0, max=65535)]
@@ -52,6 +53,12 @@ def chat(
         str | None, typer.Option(help="An agent's id or name. By default, the one you met last time.")
     ] = None,
     model: Annotated[str | None, typer.Option(help="A handle. The agent moves to this model, and stays on it.")] = None,
+    local_tools: Annotated[
+        bool,
+        typer.Option(
+            "--local-tools", help="Let the agent use files and commands in this folder, each with your approval."
+        ),
+    ] = False,
     url: Url = None,
     api_key: ApiKey = None,
     data_dir: DataDir = None,
@@ -67,7 +74,7 @@ def chat(
         needs="a model" if not (model or agent) else "a worker",
         port=0 if data_dir else DEFAULT_PORT,
     ) as client:
-        raise typer.Exit(0 if run_chat(client, agent, model) else 1)
+        raise typer.Exit(0 if run_chat(client, agent, model, local_tools) else 1)
 
 
 @app.command()

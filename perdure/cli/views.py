@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 from difflib import unified_diff
+from typing import Any
 
 from perdure.cli.client import Client, ServerError
 from perdure.cli.screen import print_table, say
@@ -30,12 +31,12 @@ class TurnView:
         self._tools: dict[str, str] = {}
         self._line: tuple[str, str] | None = None  # The id and type of the message that is being printed.
 
-    def send(self, text: str) -> bool:
+    def send(self, **request: Any) -> bool:
         """Returns whether the turn succeeded. Ctrl-C cancels it."""
         self._run_id = None
         try:
             self._blocks = self._read_blocks()
-            return self.show(self._client.stream(self._agent_id, text))
+            return self.show(self._client.stream(self._agent_id, **request))
         except KeyboardInterrupt:
             if self._run_id:
                 with suppress(ServerError):  # It may have finished meanwhile.
@@ -71,11 +72,15 @@ class TurnView:
             case "tool_call_message":
                 calls = event["tool_calls"] if isinstance(event["tool_calls"], list) else [event["tool_call"]]
                 self._tools |= {call["tool_call_id"]: call["name"] for call in calls if call["name"]}
+            case "approval_request_message":
+                self._tools |= {call["tool_call_id"]: call["name"] for call in event["tool_calls"]}
+            case "system_message":
+                self._note(event["content"], "yellow")
             case "tool_return_message":
                 self._show_results(event["tool_returns"])
             case "summary_message":
                 self._note(f"Older messages were summarized: {_short(event['summary'])}", "magenta")
-            case "stop_reason" if event["stop_reason"] != "end_turn":
+            case "stop_reason" if event["stop_reason"] not in ("end_turn", "requires_approval"):
                 self._note(f"Stopped: {event['stop_reason']}", "yellow")
             case "error_message":
                 self._note(event["message"], "red")
@@ -148,3 +153,10 @@ def print_context(context: Json, *, text: bool) -> None:
     print_table(["section", " tokens"], [*rows, ["total", total]])
     if context["edited_blocks"]:
         say(f"The agent sees its latest edits to {', '.join(context['edited_blocks'])} in its tool results.", "dim")
+
+
+def print_approvals(approvals: list[Json]) -> None:
+    rows: list[list[object]] = [
+        [a["id"], a["agent_id"], a["status"], a["decided_by"], f"{a['tool']} {a['arguments']}"] for a in approvals
+    ]
+    print_table(["id", "agent", "status", "by", "call"], rows)

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from perdure.domain.base import Json, Record, now
 from perdure.domain.models import Compaction, Model, ResponseFormat
-from perdure.domain.rules import Rule
+from perdure.domain.rules import Flow, Rule
 
 
 class AgentType(StrEnum):
@@ -31,6 +31,7 @@ class Agent(Record):
     compaction: Compaction = Compaction()
     response_format: ResponseFormat | None = None
     rules: list[Rule] = Field(default_factory=list)
+    flow: Flow | None = None
     timezone: str = "UTC"
     autoclear: bool = False
     archive_id: str

@@ -31,6 +31,8 @@ class Conversation(BaseModel):
     window: Window = Window()
     summary_id: str | None = None
     snapshot_id: str | None = None
+    paused_run_id: str | None = None  # While it is set, nothing is claimed.
+    state: str | None = None  # Of the agent's flow.
     seen_blocks: dict[str, int] = Field(default_factory=dict)  # The version of each block that the model knows.
     outdated: bool = False  # A notice stands in for someone else's edit, until the next run rebuilds.
     token_ratio: float = 1.0  # The provider's count of the last prompt, over ours.

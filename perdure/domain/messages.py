@@ -7,9 +7,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from perdure.domain.approvals import Decision
 from perdure.domain.base import Json, Record, now
 from perdure.domain.ids import new_id
+from perdure.domain.text import to_json_text
 from perdure.domain.tools import SEND_MESSAGE
+
+OUTCOME_NOTICE = "outcome"  # The name on a notice that is for the run's caller too.
 
 
 class Role(StrEnum):
@@ -20,6 +24,7 @@ class Role(StrEnum):
     ASSISTANT = "assistant"
     TOOL = "tool"
     SUMMARY = "summary"
+    APPROVAL = "approval"  # Answers to calls that waited. The model reads only their results.
 
 
 class Text(Record):
@@ -54,6 +59,12 @@ class ToolCall(Record):
     arguments: str  # Always a JSON object, spelled as the model wrote it.
     unparsed: str | None = None  # What the model wrote, if that was no JSON object. Never run or replayed.
     opaque: Json | None = None
+    prefilled: Json | None = None  # Rules' arguments, which override the model's.
+    waits: bool = False  # For an approval, or for a client to run it.
+
+    @property
+    def effective_arguments(self) -> str:
+        return to_json_text({**self.parsed(), **self.prefilled}) if self.prefilled else self.arguments
 
     def parsed(self) -> Json:
         arguments: Json = json.loads(self.arguments)
@@ -61,7 +72,7 @@ class ToolCall(Record):
 
     def speech(self) -> str | None:
         """What this call says to the user, if it is a well-formed `send_message`."""
-        message = self.parsed().get("message") if self.name == SEND_MESSAGE else None
+        message = {**self.parsed(), **(self.prefilled or {})}.get("message") if self.name == SEND_MESSAGE else None
         return message if isinstance(message, str) else None
 
 
@@ -71,9 +82,12 @@ class ToolResult(Record):
     tool: str
     text: str
     ok: bool
+    is_last: bool = True  # Of its step's results.
+    stdout: list[str] | None = None
+    stderr: list[str] | None = None
 
 
-Part = Annotated[Text | Image | Reasoning | ToolCall | ToolResult, Field(discriminator="kind")]
+Part = Annotated[Text | Image | Reasoning | ToolCall | ToolResult | Decision, Field(discriminator="kind")]
 
 
 class Message(Record):

@@ -58,7 +58,12 @@ class Prompt:
     system: str
     messages: list[Message]
     tools: list[ToolSchema]
+    allowed_tools: list[str]
     must_call: bool
     max_output_tokens: int
     response_format: ResponseFormat | None
     cache_key: str
+
+    @property
+    def narrowed_tools(self) -> list[ToolSchema]:
+        return [tool for tool in self.tools if tool.name in self.allowed_tools]

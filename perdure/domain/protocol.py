@@ -1,20 +1,24 @@
-"""What crosses Temporal: ids, counts and tool names, never text.
+"""What crosses Temporal: ids, counts and names. Text crosses only to and from users' own workers.
 
 Running workflows hold these in their histories. Add fields with defaults; never rename or remove one.
 """
 
 from enum import StrEnum
+from typing import Any, Literal
 
 from pydantic import Field
 
-from perdure.domain.base import Record
+from perdure.domain.base import Json, Record
+from perdure.domain.calls import Call, Objection, Reply
 from perdure.domain.conversations import Window
-from perdure.domain.rules import Objection, Reply, Rule
+from perdure.domain.machine import RuleMachine
+from perdure.domain.rules import Flow, Rule
 from perdure.domain.runs import RunKind
 from perdure.domain.stops import StopReason
 from perdure.domain.tools import ToolKind
 
 AGENT_WORKFLOW = "Agent"
+TOOL_WORKFLOW = "ToolCall"
 WAKE_SIGNAL = "wake"
 
 
@@ -26,6 +30,7 @@ class Activity(StrEnum):
     COMPACT = "compact"
     RESET = "reset"
     SETTLE_CALL = "settle_call"
+    FENCE_CALL = "fence_call"
     RUN_TOOL = "run_tool"
 
 
@@ -61,6 +66,13 @@ class ClaimedRun(Record):
     rules: list[Rule]
     tools: dict[str, ToolKind]
     replies: list[Reply] = Field(default_factory=list)  # The steps that it has already taken.
+    flow: Flow | None = None
+    start_state: str | None = None
+
+    def machine(self) -> RuleMachine:
+        return RuleMachine(
+            tuple(self.rules), frozenset(self.tools), self.heartbeats, self.parallel_calls, self.flow, self.start_state
+        )
 
 
 class Claim(Record):
@@ -75,9 +87,28 @@ class StepRequest(Record):
     allowed: list[str]
     must_call: bool
     remind_to_call: bool = False
+    outstanding: list[str] = Field(default_factory=list)
+    gated: list[str] = Field(default_factory=list)
+    prefills: dict[str, list[int]] = Field(default_factory=dict)
+    state: str | None = None
     # The rules' verdict on a plain reply, given in advance so that the reply and the run's end commit together.
     plain_reply_ends: StopReason | None = None
     compactions: int = 0  # How often room has been made for this step.
+
+    @classmethod
+    def asked_by(cls, machine: RuleMachine, run_id: str, step: int) -> "StepRequest":
+        return cls(
+            run_id=run_id,
+            step=step,
+            allowed=machine.allowed(),
+            must_call=machine.must_call(),
+            remind_to_call=machine.ignored_must_call(),
+            outstanding=machine.outstanding(),
+            gated=machine.gated(),
+            prefills=machine.prefills(),
+            state=machine.state_name,
+            plain_reply_ends=machine.after_reply(Reply()).stop_reason(),
+        )
 
 
 class StepResult(Record):
@@ -93,14 +124,52 @@ class CompactRequest(Record):
     target: Window | None = None  # None: as far as the run's compaction settings say.
 
 
+class ToolInput(Record):
+    """What an activity in a user's worker is given."""
+
+    arguments: Json
+    agent_id: str
+    run_id: str | None
+    idempotency_key: str
+
+
+class Returned(Record):
+    """What it answers, as `{ok, value}`, or why there is no answer."""
+
+    ok: bool = True
+    value: Any = None
+    length: int | None = None  # Of the whole, if the value is only the start of a text that was too long.
+    failure: Literal["no_worker", "lost"] | None = None
+
+
+class Dispatch(Record):
+    tool: str
+    task_queue: str
+    idempotent: bool
+    queue_seconds: float
+    heartbeat_seconds: float
+    input: ToolInput
+
+
 class CallRequest(Record):
     run_id: str
     step: int
     index: int
     objection: Objection | None = None
     allowed: list[str] = Field(default_factory=list)
+    prefills: list[int] = Field(default_factory=list)  # Places in the run's rules.
+    owner: str | None = None  # Who passes the fence. The same owner may pass it again.
+    returned: Returned | None = None
+
+
+class Fenced(Record):
+    """Leave to run a call in a user's worker, or else the call as it was settled."""
+
+    call: Call
+    dispatch: Dispatch | None = None
 
 
 class Ending(Record):
     run_id: str
     reason: StopReason
+    stuck: bool = False  # The rules left nothing to call.

@@ -1,115 +1,123 @@
-"""The rule machine: what an agent may call, and whether its turn goes on. A pure fold over replies."""
+"""Tool rules and named states, as users set them. `machine` runs them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from contextlib import suppress
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from perdure.domain.base import Record
-from perdure.domain.stops import StopReason
-from perdure.domain.tools import SEND_MESSAGE
+from perdure.domain.base import Json, Record
+from perdure.domain.calls import Call, Outcome
+from perdure.domain.ids import digest
+from perdure.domain.text import parse_json
 
-FORMAT_RETRIES = 2
+
+class RuleType(StrEnum):
+    RUN_FIRST = "run_first"
+    CHILDREN = "constrain_child_tools"
+    PARENT = "parent_last_tool"
+    CONDITIONAL = "conditional"
+    MAX_COUNT = "max_count_per_step"
+    EXIT = "exit_loop"
+    CONTINUE = "continue_loop"
+    REQUIRED = "required_before_exit"
+    APPROVAL = "requires_approval"
+
+
+def label(value: str) -> str:
+    """Stands for a value that rules compare results with, where text may not go."""
+    return digest(value)[:10]
 
 
 class Rule(Record):
-    type: Literal["exit_loop", "continue_loop"]
+    type: RuleType
     tool_name: str
+    children: list[str] = Field(default_factory=list)
+    prefills: dict[str, Json] = Field(default_factory=dict)  # Arguments that override the model's, by tool.
+    branches: dict[str, str] = Field(default_factory=dict)  # The next tool, by return value.
+    default_child: str | None = None
+    strict: bool = False  # With no matching branch, nothing is allowed.
+    limit: int = 0
+
+    def without_text(self) -> "Rule":
+        branches = {label(value): child for value, child in self.branches.items()}
+        return self.but(prefills={tool: {} for tool in self.prefills}, branches=branches)
+
+    def tools(self) -> set[str]:
+        return {self.tool_name, *self.children, *self.branches.values(), *filter(None, [self.default_child])}
 
 
-class Outcome(StrEnum):
-    SUCCESS = "success"
-    ERROR = "error"
-    REFUSED = "refused"  # Not run, so no rule counts it as called.
+class Transition(Record):
+    tool: str
+    outcome: Literal["success", "error"] = "success"
+    value: str | None = None
+    to: str
+
+    def follows(self, call: Call) -> bool:
+        return call.tool == self.tool and call.outcome == self.outcome and self.value in (None, *call.matched)
 
 
-class Call(Record):
-    """A tool call, as far as rules need to know it."""
+class State(Record):
+    name: str
+    instruction: str = ""
+    tools: list[str] = Field(default_factory=list)
+    transitions: list[Transition] = Field(default_factory=list)
+    must_call: bool = False  # The agent cannot end its turn here.
+    final: bool = False
 
-    tool: str | None  # None if the agent has no such tool: an invented name is the model's text.
-    heartbeat: bool = False
-    outcome: Outcome | None = None
-
-
-class Flaw(StrEnum):
-    CUT_OFF = "cut_off"
-    WRONG_FORMAT = "wrong_format"
-
-
-class Reply(Record):
-    calls: list[Call] = Field(default_factory=list)
-    flaw: Flaw | None = None
+    def without_text(self) -> "State":
+        transitions = [t if t.value is None else t.but(value=label(t.value)) for t in self.transitions]
+        return self.but(instruction=self.instruction and label(self.instruction), transitions=transitions)
 
 
-class Objection(StrEnum):
-    """Why a call is not run."""
+class Flow(Record):
+    initial: str
+    states: list[State]
+    persist: bool = False  # A run starts where the last one stopped, unless that was a final state.
 
-    NOT_ALLOWED = "not_allowed"
-    ONE_CALL_ONLY = "one_call_only"
-    WRONG_FORMAT = "wrong_format"
+    def state(self, name: str | None) -> State:
+        """The initial one, for a name that the flow does not have."""
+        by_name = {state.name: state for state in self.states}
+        return by_name.get(name or "") or by_name[self.initial]
+
+    def start(self, last: str | None) -> str:
+        return self.state(last).name if self.persist and not self.state(last).final else self.initial
+
+    def after(self, name: str | None, call: Call) -> str:
+        """A transition on a value wins over one without. The flow must be `without_text`."""
+        state = self.state(name)
+        ordered = sorted(state.transitions, key=lambda transition: transition.value is None)
+        return next((transition.to for transition in ordered if transition.follows(call)), state.name)
+
+    def without_text(self) -> "Flow":
+        return self.but(states=[state.without_text() for state in self.states])
 
 
-@dataclass(frozen=True)
-class RuleMachine:
-    rules: tuple[Rule, ...]
-    tools: frozenset[str]
-    heartbeats: bool
-    parallel_calls: bool = True
-    step: tuple[Call, ...] = ()  # The settled calls of the latest reply.
-    flaw: Flaw | None = None
-    wrong_formats: int = 0
-    replies: int = 0
+def compared_values(tool: str, rules: Iterable[Rule], flow: Flow | None) -> list[str]:
+    values = [value for rule in rules if rule.tool_name == tool for value in rule.branches]
+    transitions = [t for state in (flow.states if flow else ()) for t in state.transitions if t.tool == tool]
+    return list(dict.fromkeys([*values, *(t.value for t in transitions if t.value is not None)]))
 
-    def allowed(self) -> list[str]:
-        # Sorted: set order differs between processes, and a replay must decide the same way.
-        return sorted(self.tools)
 
-    def must_call(self) -> bool:
-        return self.heartbeats and bool(self.tools)
+def matched_labels(returned: Any, outcome: Outcome, values: Iterable[str]) -> list[str]:
+    """All that a workflow learns of what a tool returned."""
+    return [label(value) for value in values if outcome is Outcome.SUCCESS and _equals(returned, value)]
 
-    def ignored_must_call(self) -> bool:
-        return self.replies > 0 and not self.step and self.must_call()
 
-    def objection(self, call: Call) -> Objection | None:
-        if call.tool not in self.allowed():
-            return Objection.NOT_ALLOWED
-        if self.step and not self.parallel_calls:
-            return Objection.ONE_CALL_ONLY
-        if call.tool == SEND_MESSAGE and self.flaw is Flaw.WRONG_FORMAT:
-            return Objection.WRONG_FORMAT
-        return None
-
-    def after_reply(self, reply: Reply) -> "RuleMachine":
-        wrong_formats = self.wrong_formats + (reply.flaw is Flaw.WRONG_FORMAT)
-        return replace(self, step=(), flaw=reply.flaw, wrong_formats=wrong_formats, replies=self.replies + 1)
-
-    def after_call(self, call: Call) -> "RuleMachine":
-        return replace(self, step=(*self.step, call))
-
-    def stop_reason(self) -> StopReason | None:
-        """Why the turn ends after the latest reply and its calls, or None if it goes on."""
-        if self.flaw is Flaw.WRONG_FORMAT:
-            return StopReason.INVALID_LLM_RESPONSE if self.wrong_formats > FORMAT_RETRIES else None
-        if not self.step:
-            if self.flaw is Flaw.CUT_OFF:
-                return StopReason.MAX_TOKENS_EXCEEDED
-            return None if self.must_call() else StopReason.END_TURN
-        if any(call.tool == SEND_MESSAGE and call.outcome is Outcome.SUCCESS for call in self.step):
-            return StopReason.END_TURN
-        if exits := [call for call in self.step if self._exits(call)]:
-            overruled = not self.heartbeats or any(call.heartbeat for call in exits)
-            return StopReason.TOOL_RULE if overruled else StopReason.END_TURN
-        return None if any(self._continues(call) for call in self.step) else StopReason.END_TURN
-
-    def _exits(self, call: Call) -> bool:
-        # A `send_message` that failed has said nothing yet.
-        ran = call.outcome is not Outcome.REFUSED and call.tool != SEND_MESSAGE
-        return ran and self._has("exit_loop", call)
-
-    def _continues(self, call: Call) -> bool:
-        failed = call.outcome is not Outcome.SUCCESS
-        return not self.heartbeats or call.heartbeat or failed or self._has("continue_loop", call)
-
-    def _has(self, rule_type: str, call: Call) -> bool:
-        return any(rule.type == rule_type and rule.tool_name == call.tool for rule in self.rules)
+def _equals(returned: Any, value: str) -> bool:
+    if isinstance(returned, str):
+        if returned.strip() == value:
+            return True
+        with suppress(ValueError):  # Client and MCP tools can only return text.
+            if not isinstance(parsed := parse_json(returned), str):
+                return _equals(parsed, value)
+        return returned.strip().lower() == value.lower() in ("true", "false")
+    if isinstance(returned, dict):
+        return "message" in returned and _equals(returned["message"], value)
+    if returned is None or isinstance(returned, bool):
+        return value.lower() in (str(returned).lower(), "null" if returned is None else None)
+    with suppress(ValueError):
+        number = parse_json(value)
+        return isinstance(returned, int | float) and not isinstance(number, bool) and returned == number
+    return False

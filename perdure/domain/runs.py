@@ -3,13 +3,15 @@ from enum import StrEnum
 
 from pydantic import Field
 
+from perdure.domain.agents import Agent
 from perdure.domain.base import Json, Record, now
 from perdure.domain.conversations import Window
 from perdure.domain.ids import new_id
+from perdure.domain.machine import RuleMachine
 from perdure.domain.models import Compaction, Model
-from perdure.domain.rules import Rule
+from perdure.domain.rules import Flow, Rule, RuleType
 from perdure.domain.stops import StopReason
-from perdure.domain.tools import PinnedTool
+from perdure.domain.tools import PinnedTool, ToolKind, ToolSchema
 
 DEFAULT_MAX_STEPS = 50
 
@@ -35,7 +37,7 @@ class RunStatus(StrEnum):
 
     @classmethod
     def after(cls, reason: StopReason) -> "RunStatus":
-        if reason in (StopReason.END_TURN, StopReason.MAX_STEPS, StopReason.TOOL_RULE):
+        if reason in (StopReason.END_TURN, StopReason.MAX_STEPS, StopReason.TOOL_RULE, StopReason.REQUIRES_APPROVAL):
             return cls.COMPLETED
         return cls.CANCELLED if reason is StopReason.CANCELLED else cls.FAILED
 
@@ -45,10 +47,17 @@ class RunOptions(Record):
     model: Model | None = None
     instructions: str | None = None
     compaction: Compaction | None = None
+    client_tools: list[ToolSchema] = Field(default_factory=list)
     background: bool = False
     stream_steps: bool = False
     stream_tokens: bool = False
     view: Json = Field(default_factory=dict)  # How the API was asked to present its messages.
+
+    def continued_by(self, answer: "RunOptions | None") -> "RunOptions":
+        """For the run that goes on after a pause, which keeps its model and instructions unless told otherwise."""
+        answer = answer or RunOptions(max_steps=self.max_steps, background=True, view=self.view)
+        inherited = {"model": answer.model or self.model, "instructions": answer.instructions or self.instructions}
+        return answer.but(**inherited, client_tools=self.client_tools)
 
 
 class RunPlan(Record):
@@ -57,7 +66,31 @@ class RunPlan(Record):
     rules: list[Rule]
     tools: list[PinnedTool]
     parallel_calls: bool
+    flow: Flow | None = None
+    start_state: str | None = None
+    earlier_runs: list[str] = Field(default_factory=list)  # Those that paused, and that this one continues.
+    earlier_steps: int = 0
     compact_to: Window | None = None  # Of a run that only compacts.
+
+    @classmethod
+    def of(cls, agent: Agent, tools: list[PinnedTool], options: RunOptions, last_state: str | None) -> "RunPlan":
+        """A client's tool hides a server's of the same name."""
+        clients = [PinnedTool(name=t.name, kind=ToolKind.CLIENT, requires_approval=True) for t in options.client_tools]
+        tools = list({tool.name: tool for tool in [*tools, *clients]}.values())
+        gates = [Rule(type=RuleType.APPROVAL, tool_name=tool.name) for tool in tools if tool.requires_approval]
+        return cls(
+            rules=[*agent.rules, *gates],
+            tools=tools,
+            parallel_calls=(options.model or agent.model).settings.parallel_tool_calls is not False,
+            flow=agent.flow,
+            start_state=agent.flow.start(last_state) if agent.flow else None,
+        )
+
+    def machine(self, heartbeats: bool) -> RuleMachine:
+        rules, flow = tuple(rule.without_text() for rule in self.rules), self.flow.without_text() if self.flow else None
+        return RuleMachine(
+            rules, frozenset(t.name for t in self.tools), heartbeats, self.parallel_calls, flow, self.start_state
+        )
 
 
 class Failure(Record):

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from perdure.domain.base import Record, now
-from perdure.domain.rules import Flaw
+from perdure.domain.calls import Flaw
 
 
 class StepKind(StrEnum):

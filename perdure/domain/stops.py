@@ -5,6 +5,7 @@ class StopReason(StrEnum):
     END_TURN = "end_turn"
     MAX_STEPS = "max_steps"
     TOOL_RULE = "tool_rule"
+    REQUIRES_APPROVAL = "requires_approval"
     CANCELLED = "cancelled"
     ERROR = "error"
     LLM_API_ERROR = "llm_api_error"

@@ -1,17 +1,33 @@
+import re
 from enum import StrEnum
 
+from pydantic import Field
+
 from perdure.domain.base import Json, Record
+from perdure.domain.ids import digest
 
 SEND_MESSAGE = "send_message"
 THINKING = "thinking"
 REQUEST_HEARTBEAT = "request_heartbeat"
+
+TOOL_NAME = r"^[A-Za-z0-9_-]{1,64}$"  # What every provider accepts.
+RETURN_CHARS = 50_000
+CROSSING_BYTES = 256 * 1024  # Of arguments or a result that go through Temporal, to or from a user's worker.
 
 
 class ToolKind(StrEnum):
     """How a tool is run."""
 
     EDIT = "edit"  # Built in. Its effect is in Postgres and commits with its result.
-    LOOKUP = "lookup"  # Built in. It only reads, but may wait for an embedding model.
+    LOOKUP = "lookup"  # Built in. It only reads, but may be slow.
+    PYTHON = "python"  # A user's source, in a sandbox.
+    WORKER = "worker"  # An activity in a user's own worker.
+    MCP = "mcp"
+    CLIENT = "client"  # The caller runs it, while the run is paused.
+
+    @property
+    def built_in(self) -> bool:
+        return self in (ToolKind.EDIT, ToolKind.LOOKUP)
 
 
 class ToolSchema(Record):
@@ -22,14 +38,49 @@ class ToolSchema(Record):
     parameters: Json
 
 
+class Requirement(Record):
+    name: str
+    version: str | None = None
+
+    @property
+    def spec(self) -> str:
+        return self.name + ("==" if re.match(r"\w", self.version or "") else "") + (self.version or "")
+
+
 class Tool(ToolSchema):
     id: str
     kind: ToolKind
-    revision: str  # Changes whenever the schema does.
+    source: str | None = None
+    requirements: list[Requirement] = Field(default_factory=list)
+    task_queue: str | None = None
+    mcp_server_id: str | None = None
+    remote_name: str | None = None  # What its MCP server calls it.
+    schema_given: bool = False  # By its author, rather than derived from the source.
+    idempotent: bool = False
+    requires_approval: bool = False
+    return_chars: int = RETURN_CHARS
+    tags: list[str] = Field(default_factory=list)
+    metadata: Json | None = None
+
+    @property
+    def revision(self) -> str:
+        return digest(self)[:24]
 
 
 class PinnedTool(Record):
-    id: str
     name: str
     kind: ToolKind
-    revision: str
+    revision: str = ""  # A client's tool has none: its schema comes with the run.
+    requires_approval: bool = False
+
+
+def worker_activity(tool: str) -> str:
+    """Prefixed, so that registering a tool cannot reach a worker's other activities."""
+    return f"perdure.tool.{tool}"
+
+
+def clipped(text: str, limit: int, length: int | None = None) -> str:
+    """`length` is that of the whole, if the text has been cut before."""
+    if len(kept := text[:limit]) == (length or len(text)):
+        return text
+    return f"{kept}\n[Clipped: this is the first {len(kept)} of {length or len(text)} characters.]"

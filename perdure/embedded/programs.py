@@ -4,6 +4,8 @@ import asyncio
 import os
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from filelock import FileLock
 
 from perdure.domain.errors import SetupError
 from perdure.domain.ids import digest
+from perdure.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,18 @@ class Programs:
 # A data folder can be opened only by the major version of Postgres that made it.
 POSTGRES = Programs("postgres", ("postgresql==18.6", "pgvector==0.8.1"))
 TEMPORAL = Programs("temporal", ("temporalio-cli==1.7.0",))
+BUBBLEWRAP = Programs("bubblewrap", ("bubblewrap==0.11.1",))
+
+
+def bubblewraps(settings: Settings) -> Iterator[Path]:
+    """The system's first: some distributions let no other make namespaces."""
+    if settings.bubblewrap:
+        yield settings.bubblewrap
+        return
+    if system := shutil.which("bwrap"):
+        yield Path(system)
+    with suppress(SetupError):
+        yield install(BUBBLEWRAP, settings.cache_dir) / "bwrap"
 
 
 def install(programs: Programs, cache_dir: Path) -> Path:

@@ -18,13 +18,15 @@ _NEEDS_COMPLETION_LIMIT = ("gpt-5", "gpt-6", "o1", "o3", "o4")  # These refuse `
 
 def body(prompt: Prompt) -> Json:
     settings = prompt.model.settings
-    tools = [{"type": "function", "function": tool.model_dump()} for tool in prompt.tools]
+    # The list itself is narrowed: servers differ on every other way, and none binds reasoning to it.
+    tools = [{"type": "function", "function": tool.model_dump()} for tool in prompt.narrowed_tools or prompt.tools]
+    choice = "none" if not prompt.narrowed_tools else "required" if prompt.must_call else "auto"
     limit = "max_completion_tokens" if prompt.model.id.startswith(_NEEDS_COMPLETION_LIMIT) else "max_tokens"
     return given(
         model=prompt.model.id,
         tools=tools or None,
         messages=[{"role": "system", "content": prompt.system}, *map(_message, _joined(prompt.messages))],
-        tool_choice=("required" if prompt.must_call else "auto") if tools else None,
+        tool_choice=choice if tools else None,
         parallel_tool_calls=settings.parallel_tool_calls if tools else None,
         **{limit: prompt.max_output_tokens},
         temperature=settings.temperature,

@@ -25,7 +25,7 @@ def body(prompt: Prompt) -> Json:
         tools=tools or None,
         instructions=prompt.system,
         input=[item for message in prompt.messages for item in _items(message)],
-        tool_choice=("required" if prompt.must_call else "auto") if tools else None,
+        tool_choice=_tool_choice(prompt) if tools else None,
         parallel_tool_calls=settings.parallel_tool_calls if tools else None,
         max_output_tokens=prompt.max_output_tokens,
         temperature=settings.temperature,
@@ -35,6 +35,18 @@ def body(prompt: Prompt) -> Json:
         store=False,
         stream=True,
     )
+
+
+def _tool_choice(prompt: Prompt) -> str | Json:
+    """Narrows the choice, not the list, which keeps the cache warm."""
+    mode, allowed = "required" if prompt.must_call else "auto", prompt.narrowed_tools
+    if len(allowed) in (0, len(prompt.tools)):
+        return mode if allowed else "none"
+    return {
+        "type": "allowed_tools",
+        "mode": mode,
+        "tools": [{"type": "function", "name": tool.name} for tool in allowed],
+    }
 
 
 def _format(wanted: ResponseFormat | None) -> Json | None:

@@ -45,10 +45,12 @@ class BlockFilter:
     agents_among: list[int] = field(default_factory=list)
 
 
-async def create(conn: Connection, tenant_id: str, block: Block, created_with: str | None = None) -> None:
+async def create(
+    conn: Connection, tenant_id: str, block: Block, created_with: str | None = None, author: Author | None = None
+) -> None:
     _check_limit(block, size_before=0)
     await conn.execute(insert(blocks), {**dict(block), "tenant_id": tenant_id, "created_with": created_with})
-    await _record(conn, block, Author())
+    await _record(conn, block, author or Author())
 
 
 async def get(conn: Connection, tenant_id: str, block_id: str, *, lock: bool = False) -> Block:

@@ -1,5 +1,6 @@
 """Compiles an agent's context. Between rebuilds, each prompt extends the one before it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
@@ -15,6 +16,7 @@ from perdure.store import conversations, messages
 from perdure.store.database import Connection
 from perdure.store.work import Work
 
+_RULES = "rules"  # The name on notices that say what rules allow. The latest one holds.
 _LEAST_OUTPUT = 200
 _SLACK_TOKENS = 16  # Counts in a snapshot gain digits when it is rebuilt.
 
@@ -71,7 +73,7 @@ class Context:
                 "Shorten or detach a block, or raise context_window_limit."
             )
 
-    def compacted(self, settings: Compaction, live_run_id: str | None, *, halve: bool = False) -> Window:
+    def compacted(self, settings: Compaction, live_runs: Collection[str], *, halve: bool = False) -> Window:
         """The window to compact down to. `halve` is for when the provider has found the prompt too long."""
         snapshot = self.snapshot
         summary = snapshot.summary_room if settings.summarize else snapshot.summary.tokens
@@ -79,7 +81,7 @@ class Context:
         room = min(self._assured_room - summary - _SLACK_TOKENS, held // 2 if halve else held)
         share = 1 if settings.mode is CompactionMode.ALL else settings.share
         low_water = int(min(room, self._reported_room - summary) * (1 - share))
-        return eviction.plan(self.messages, snapshot.window, snapshot.clip_tokens, room, low_water, live_run_id)
+        return eviction.plan(self.messages, snapshot.window, snapshot.clip_tokens, room, low_water, live_runs)
 
 
 async def assemble(
@@ -121,7 +123,9 @@ async def adopt(conn: Connection, conversation: Conversation, context: Context) 
     return replace(context, stored=True)
 
 
-async def with_notices(work: Work, setup: Setup, context: Context, reminder: str | None) -> Context:
+async def with_notices(
+    work: Work, setup: Setup, context: Context, reminder: str | None, guidance: str | None
+) -> Context:
     """Appends what the model must be told before its next step. Doing so twice adds nothing."""
     texts, seen = [], dict(work.conversation.seen_blocks)
     for block in await blocks.of_agent(work.conn, work.agent.id) if context.changed_blocks else ():
@@ -133,9 +137,16 @@ async def with_notices(work: Work, setup: Setup, context: Context, reminder: str
         # Clipped, a notice would leave the model believing that it knows the block.
         texts, context = [], await assemble(work.conn, setup, work.conversation, cache_lifetime=None, rebuild=True)
     changes = {"seen_blocks": seen, "outdated": True} if texts else {}
-    if context.messages and context.messages[-1].role is Role.ASSISTANT:  # Providers refuse to continue one.
-        texts.insert(0, reminder or wording.CARRY_ON)
-    if not texts:
+    new = [window.notice(text) for text in texts]
+    told = next(
+        (m.text for m in reversed(context.messages) if m.role is Role.NOTICE and m.name == _RULES), wording.NO_RULES
+    )
+    if (guidance or wording.NO_RULES) != told:
+        new.append(window.notice(guidance or wording.NO_RULES).but(name=_RULES))
+    # Providers refuse to continue an assistant's message.
+    if context.messages and context.messages[-1].role is Role.ASSISTANT and (reminder or not new):
+        new.insert(0, window.notice(reminder or wording.CARRY_ON))
+    if not new:
         return context
-    notices = await work.append([window.notice(text) for text in texts], **changes)
+    notices = await work.append(new, **changes)
     return replace(context, messages=[*context.messages, *notices], changed_blocks=[])

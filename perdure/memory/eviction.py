@@ -1,6 +1,6 @@
 """Decides what leaves a full window. Pure."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 
 from perdure.domain.conversations import Window
@@ -11,7 +11,7 @@ _INPUT = (Role.USER, Role.SYSTEM)
 
 
 def plan(
-    messages: Sequence[Message], window: Window, clip_tokens: int, room: int, low_water: int, live_run_id: str | None
+    messages: Sequence[Message], window: Window, clip_tokens: int, room: int, low_water: int, live_runs: Collection[str]
 ) -> Window:
     """Gives up as little as will do, in this order:
 
@@ -26,7 +26,7 @@ def plan(
         return window
     sizes = [shown_tokens([message], window, clip_tokens) for message in messages]
     left_from = [*reversed([*accumulate(reversed(sizes))]), 0]
-    live = next((i for i, m in enumerate(messages) if live_run_id and m.run_id == live_run_id), len(messages))
+    live = next((i for i, m in enumerate(messages) if m.run_id in live_runs), len(messages))
     asked = max((i for i in range(live, len(messages)) if messages[i].role in _INPUT), default=None)
 
     def left(cut: int) -> int:

@@ -21,6 +21,14 @@ def check_schema(schema: Json, name: str) -> None:
         raise Invalid(f"`{name}` is not a valid JSON Schema: {getattr(error, 'message', error)}") from None
 
 
+def object_schema(schema: Json, name: str) -> Json:
+    """A tool's parameters, in the form that every provider takes."""
+    check_schema(schema, name)
+    if schema.get("type", "object") != "object":
+        raise Invalid(f"`{name}` must describe an object.")
+    return {**schema, "type": "object", "properties": schema.get("properties") or {}}
+
+
 def schema_violation(value: Any, schema: Json) -> str | None:
     # An empty registry: a `$ref` to a URL must not make the server fetch it.
     validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())

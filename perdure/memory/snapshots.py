@@ -9,9 +9,10 @@ from perdure.domain.conversations import Conversation
 from perdure.domain.ids import digest, new_id
 from perdure.domain.models import Model
 from perdure.domain.prompts import Section, Snapshot
+from perdure.domain.rules import RuleType
 from perdure.domain.runs import RunOptions
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import REQUEST_HEARTBEAT, SEND_MESSAGE, THINKING, PinnedTool, Tool, ToolSchema
+from perdure.domain.tools import REQUEST_HEARTBEAT, SEND_MESSAGE, THINKING, PinnedTool, ToolSchema
 from perdure.llm import tokens
 from perdure.memory import archival, blocks, markup, wording
 from perdure.memory.window import RENDERER
@@ -45,7 +46,7 @@ class Setup:
         agent = self.agent
         configured = (agent.type, agent.instructions, agent.rules, agent.response_format, agent.timezone)
         attached = [(stamp.id, stamp.restricted) for stamp in stamps]
-        run = (self.model, self.context_window, self.options.instructions, self.tools)
+        run = (self.model, self.context_window, self.options.instructions, self.tools, self.options.client_tools)
         return digest(RENDERER, configured, attached, run, conversation.window, conversation.summary_id)
 
 
@@ -65,7 +66,7 @@ def section(text: str) -> Section:
 async def build(conn: Connection, setup: Setup, conversation: Conversation, basis: str) -> Snapshot:
     agent = setup.agent
     attached = await blocks.of_agent(conn, agent.id)
-    schemas = [_schema(tool, agent) for tool in await tools.by_id(conn, [pin.id for pin in setup.tools])]
+    schemas = [_schema(tool, agent) for tool in [*await tools.pinned(conn, setup.tools), *setup.options.client_tools]]
     snapshot = Snapshot(
         id=new_id("snapshot"),
         basis=basis,
@@ -124,11 +125,11 @@ async def _external_memory(conn: Connection, agent: Agent, conversation: Convers
     return markup.element("external_memory", "\n".join(lines + ([f"Their tags: {to_json_text(tags)}"] if tags else [])))
 
 
-def _schema(tool: Tool, agent: Agent) -> ToolSchema:
+def _schema(tool: ToolSchema, agent: Agent) -> ToolSchema:
     parameters = tool.parameters
     if agent.type.heartbeats:
         ends_turn = tool.name == SEND_MESSAGE or any(
-            r.type == "exit_loop" and r.tool_name == tool.name for r in agent.rules
+            r.type is RuleType.EXIT and r.tool_name == tool.name for r in agent.rules
         )
         heartbeat = {} if ends_turn else {REQUEST_HEARTBEAT: {"type": "boolean"}}
         # `thinking` comes first, so that the model reasons before it commits to the other arguments.

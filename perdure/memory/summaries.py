@@ -68,6 +68,7 @@ def render(snapshot: Snapshot, batch: Sequence[Message], recipe: Recipe, cache_k
         system=snapshot.instructions.text,
         messages=[Message(role=Role.USER, parts=[Text(text=text)])],
         tools=[],
+        allowed_tools=[],
         must_call=False,
         max_output_tokens=recipe.max_output_tokens,
         response_format=None,

@@ -66,6 +66,7 @@ def render(snapshot: Snapshot, messages: Sequence[Message], recipe: Recipe, cach
         system=snapshot.system,
         messages=shown,
         tools=snapshot.tools,
+        allowed_tools=recipe.allowed_tools,
         must_call=recipe.must_call,
         max_output_tokens=recipe.max_output_tokens,
         response_format=snapshot.response_format,

@@ -3,6 +3,8 @@
 from difflib import unified_diff
 
 from perdure.domain.models import ResponseFormat
+from perdure.domain.protocol import StepRequest
+from perdure.domain.runs import RunPlan
 from perdure.domain.text import to_json_text
 
 DEFAULT_INSTRUCTIONS = """\
@@ -17,7 +19,9 @@ HEARTBEAT_PROTOCOL = """\
 Answer only with tool calls, and put your private reasoning in `thinking`. The user sees nothing but what you pass to \
 send_message, which ends your turn. To take another step after any other tool, set `request_heartbeat`."""
 
-CALL_A_TOOL = "Nobody saw that text. Answer with a tool call. You may call: {tools}."
+CALL_A_TOOL = "Text alone does not end this turn. Answer with a tool call. You may call: {tools}."
+NO_RULES = "You may call any of your tools again, or none."
+STUCK = "The run ended, because its tool rules leave no tool that may be called."
 WRONG_FORMAT = "That reply was not delivered, because it does not fit the required format: {violation}. Try again."
 MEMORY_CHANGED = "Your memory has changed. "
 CARRY_ON = "Carry on from here."
@@ -47,3 +51,19 @@ def block_change(label: str, before: str, after: str) -> str:
         if len(changes) < len(after):
             return f"Block {label!r} has {len(after)} characters after this change:\n{changes}"
     return f"Block {label!r} now reads:\n{after}"
+
+
+def guidance(request: StepRequest, plan: RunPlan, heartbeats: bool) -> str | None:
+    """What the rules ask of this step, or None if that is nothing unusual."""
+    lines = []
+    if plan.flow:
+        state = plan.flow.state(request.state)
+        lines.append(f"You are in the state {state.name}. {state.instruction}".strip())
+    if not request.allowed and plan.tools:
+        lines.append("You may call no tool now.")
+    elif len(request.allowed) < len(plan.tools) or (request.must_call and not heartbeats):
+        verb = "must call one of" if request.must_call else "may call only"
+        lines.append(f"You {verb} these tools now: {', '.join(request.allowed)}.")
+    if request.outstanding:
+        lines.append(f"Before this turn can end, you must call: {', '.join(request.outstanding)}.")
+    return "\n".join(lines) or None

@@ -1,1 +1,5 @@
-"""Starts and signals agents' workflows. Light enough for other services to import."""
+"""What other services import. It is light: it loads no database driver, web framework or model SDK."""
+
+from perdure.starter.tools import ToolContext, WorkerTools, tool
+
+__all__ = ["ToolContext", "WorkerTools", "tool"]

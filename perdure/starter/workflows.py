@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from temporalio.client import Client
 
-from perdure.domain.protocol import AGENT_WORKFLOW, WAKE_SIGNAL, Thread
+from perdure.domain.protocol import AGENT_WORKFLOW, TOOL_WORKFLOW, WAKE_SIGNAL, Dispatch, Returned, Thread
 from perdure.domain.text import to_json_text
 
 # How long a dead worker can hold a workflow task before another takes it.
@@ -26,6 +26,12 @@ class AgentWorkflows:
             task_timeout=WORKFLOW_TASK_TIMEOUT,
             start_signal=WAKE_SIGNAL,
         )
+
+    async def call_worker_tool(self, dispatch: Dispatch) -> Returned:
+        returned: Returned = await self.client.execute_workflow(
+            TOOL_WORKFLOW, dispatch, id=dispatch.input.idempotency_key, task_queue=self.task_queue, result_type=Returned
+        )
+        return returned
 
     async def missing(self, threads: Sequence[Thread]) -> list[Thread]:
         """Those with no running workflow."""

@@ -14,7 +14,11 @@ from perdure.store.schema import agents, messages
 
 MESSAGES = select(*columns(messages, Message))
 
-_SHOWN = MESSAGES.where(messages.c.conversation_id == bindparam("conversation"), messages.c.role != Role.SUMMARY)
+_SHOWN = MESSAGES.where(
+    messages.c.conversation_id == bindparam("conversation"),
+    messages.c.role != Role.SUMMARY,
+    messages.c.role != Role.APPROVAL,
+)
 _RANGE = _SHOWN.where(messages.c.position.between(bindparam("first"), bindparam("last"))).order_by(messages.c.position)
 _KEPT = _SHOWN.where(messages.c.position == any_(bindparam("kept", type_=ARRAY(Integer)))).order_by(messages.c.position)
 _OF_RUN = MESSAGES.where(messages.c.run_id == bindparam("run"), messages.c.position > bindparam("after")).order_by(

@@ -14,7 +14,7 @@ from perdure.domain.protocol import Thread
 from perdure.domain.runs import Run, RunKind
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page
-from perdure.store.schema import UNFINISHED, agents, runs
+from perdure.store.schema import UNFINISHED, agents, conversations, runs
 
 # How long after its end a run can still be joined by a client that re-sends without a key.
 REJOIN_FOR = timedelta(minutes=10)
@@ -41,8 +41,16 @@ async def accept(conn: Connection, run: Run, messages: Sequence[Message]) -> Run
             return run
     except exc.IntegrityError:
         raise NotFound(f"Agent {run.agent_id} was not found.") from None
+    first = await with_same_key(conn, run)
+    assert first, "only its key can have kept a run out"
+    return first
+
+
+async def with_same_key(conn: Connection, run: Run) -> Run | None:
     same_key = RUNS.where(runs.c.conversation_id == run.conversation_id, runs.c.idempotency_key == run.idempotency_key)
-    first = load(Run, (await conn.execute(same_key)).one())
+    if not (row := (await conn.execute(same_key)).first()):
+        return None
+    first = load(Run, row)
     if first.request_hash != run.request_hash:
         raise Conflict(f"This otid or Idempotency-Key was already used for a different message, in {first.id}.")
     return first
@@ -102,7 +110,10 @@ async def overdue_threads(conn: Connection, interval: timedelta) -> set[Thread]:
     The gaps double, up to twelve intervals, since each wake adds to a workflow's history.
     """
     gap = func.least(func.greatest(runs.c.woken_at - runs.c.created_at, interval), interval * 12)
-    due = select(runs.c.id).where(UNFINISHED, runs.c.woken_at + gap < func.now())
+    paused = select(conversations).where(
+        conversations.c.id == runs.c.conversation_id, conversations.c.paused_run_id.is_not(None)
+    )
+    due = select(runs.c.id).where(UNFINISHED, runs.c.woken_at + gap < func.now(), ~paused.exists())
     woken = update(runs).where(runs.c.id.in_(due.with_for_update(key_share=True, skip_locked=True)))
     rows = await conn.execute(woken.values(woken_at=func.now()).returning(runs.c.agent_id, runs.c.conversation_id))
     return {load(Thread, row) for row in rows}

@@ -18,6 +18,7 @@ from sqlalchemy import (
     Identity,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -91,6 +92,7 @@ agents = Table(
     _required("compaction", Document),
     Column("response_format", Document),
     _required("rules", Document),
+    Column("flow", Document),
     _required("timezone"),
     _required("autoclear", Boolean),
     Column("archive_id", Text, ForeignKey("archives.id"), nullable=False, index=True),
@@ -112,6 +114,8 @@ conversations = Table(
     _required("window", Document),
     Column("summary_id", Text),
     Column("snapshot_id", Text),
+    Column("paused_run_id", Text),
+    Column("state", Text),
     _required("seen_blocks", Document),
     _required("outdated", Boolean),
     _required("token_ratio", Double),
@@ -210,7 +214,38 @@ calls = Table(
     Column("index", Integer, primary_key=True),
     Column("tool", Text),
     _required("heartbeat", Boolean),
+    Column("consent", Text),
+    Column("started_by", Text),  # The fence: set once, and only whoever set it may run the tool.
     Column("outcome", Text),
+    _required("matched", ARRAY(Text)),
+)
+
+approvals = Table(
+    "approvals",
+    metadata,
+    _id(),
+    _tenant(),
+    _ordinal(),
+    _required("agent_id"),
+    _owner("conversation_id", "conversations"),
+    _required("run_id"),
+    _required("step_id"),
+    _required("call_index", Integer),
+    _required("message_id"),
+    _required("call_id"),
+    _required("tool"),
+    _required("arguments"),
+    _required("for_client", Boolean),
+    _required("status"),
+    Column("decision", Document),
+    Column("next_run_id", Text),
+    _stamp(),
+    _stamp("expires_at"),
+    _moment("decided_at"),
+    CheckConstraint("(status = 'pending') = (decision IS NULL)", name="settled_approvals_say_how"),
+    Index("approvals_by_call", "conversation_id", "call_id"),
+    Index("approvals_in_order", "tenant_id", "ordinal"),
+    Index("pending_approvals", "conversation_id", "expires_at", postgresql_where=text("status = 'pending'")),
 )
 
 messages = Table(
@@ -312,6 +347,17 @@ passages = Table(
     Index("passages_to_embed", "archive_id", postgresql_where=text("embedding IS NULL")),
 )
 
+mcp_servers = Table(
+    "mcp_servers",
+    metadata,
+    _id(),
+    _tenant(),
+    _required("name"),
+    _required("sealed", LargeBinary),
+    _stamp(),
+    UniqueConstraint("tenant_id", "name", name="one_mcp_server_for_each_name"),
+)
+
 tools = Table(
     "tools",
     metadata,
@@ -320,11 +366,15 @@ tools = Table(
     _ordinal(),
     _required("name"),
     _required("kind"),
-    _required("description"),
-    _required("parameters", Document),
+    _required("requires_approval", Boolean),
+    Column("mcp_server_id", Text, ForeignKey("mcp_servers.id", ondelete="CASCADE"), index=True),
     _required("revision"),
     _stamp(),
     UniqueConstraint("tenant_id", "name", name="one_tool_for_each_name"),
+)
+
+tool_revisions = Table(
+    "tool_revisions", metadata, _id(), _owner("tool_id", "tools", index=True), _required("content", Document), _stamp()
 )
 
 agent_tools = Table(
@@ -332,6 +382,15 @@ agent_tools = Table(
     metadata,
     _owner("agent_id", "agents", primary_key=True),
     _owner("tool_id", "tools", primary_key=True, index=True),
+    Column("requires_approval", Boolean),  # Null: as the tool says.
+)
+
+agent_secrets = Table(
+    "agent_secrets",
+    metadata,
+    _owner("agent_id", "agents", primary_key=True),
+    Column("name", Text, primary_key=True),
+    _required("sealed", LargeBinary),
 )
 
 # Where a deleted row stood, so that a client that deletes as it pages can still ask for the next page.

@@ -3,14 +3,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import bindparam, insert, select, update
+from sqlalchemy import bindparam, func, insert, select, update
 
 from perdure.domain.base import now
+from perdure.domain.calls import Call, Reply
 from perdure.domain.errors import NotFound
 from perdure.domain.paging import Page
-from perdure.domain.rules import Call, Outcome, Reply
 from perdure.domain.steps import Step, StepKind, StepStatus
-from perdure.store.database import Connection, columns, load
+from perdure.store.database import AnyRow, Connection, columns, load
 from perdure.store.paging import fetch_page, tagged
 from perdure.store.schema import calls, steps
 
@@ -20,6 +20,20 @@ _ATTEMPTS = _OF_RUN.where(steps.c.kind == bindparam("kind"), steps.c.number == b
 _INSERT = insert(steps)
 _UPDATE = update(steps).where(steps.c.id == bindparam("step"))
 _CALLS = select(*columns(calls, Call)).where(calls.c.step_id == bindparam("step")).order_by(calls.c.index)
+_ANSWERED = (steps.c.kind == StepKind.REPLY, steps.c.status == StepStatus.SUCCESS)
+_STORED_CALLS = select(
+    *columns(calls, Call), steps.c.run_id, calls.c.step_id, calls.c.index, steps.c.snapshot_id, calls.c.started_by
+).join(steps)
+
+
+@dataclass(frozen=True)
+class StoredCall:
+    call: Call
+    run_id: str
+    step_id: str
+    index: int
+    snapshot_id: str
+    started_by: str | None
 
 
 @dataclass(frozen=True)
@@ -70,32 +84,45 @@ async def add_calls(conn: Connection, step_id: str, new: Sequence[Call]) -> None
         )
 
 
-async def settle_call(conn: Connection, step_id: str, index: int, outcome: Outcome) -> None:
-    await conn.execute(update(calls).where(calls.c.step_id == step_id, calls.c.index == index).values(outcome=outcome))
+async def change_call(conn: Connection, step_id: str, index: int, **changes: Any) -> None:
+    await conn.execute(update(calls).filter_by(step_id=step_id, index=index).values(changes))
+
+
+async def find_call(conn: Connection, run_ids: Sequence[str], number: int, index: int) -> StoredCall:
+    query = _STORED_CALLS.where(steps.c.run_id.in_(run_ids), steps.c.number == number, calls.c.index == index)
+    return _stored_call((await conn.execute(query)).one())
+
+
+def _stored_call(row: AnyRow) -> StoredCall:
+    return StoredCall(load(Call, row), *row[len(Call.model_fields) :])
 
 
 async def reply(conn: Connection, step: Step) -> Reply:
     return Reply(calls=[load(Call, row) for row in await conn.execute(_CALLS, {"step": step.id})], flaw=step.flaw)
 
 
-async def replies(conn: Connection, run_id: str) -> list[Reply]:
-    answered = select(steps.c.number, steps.c.flaw, calls).outerjoin(calls)
-    answered = answered.where(
-        steps.c.run_id == run_id, steps.c.kind == StepKind.REPLY, steps.c.status == StepStatus.SUCCESS
+async def replies(conn: Connection, run_ids: Sequence[str]) -> list[Reply]:
+    query = select(*columns(calls, Call), calls.c.index, steps.c.number, steps.c.flaw).select_from(
+        steps.outerjoin(calls)
     )
     found: dict[int, Reply] = {}
-    for number, flaw, step_id, _, *call in await conn.execute(answered.order_by(steps.c.number, calls.c.index)):
+    for row in await conn.execute(
+        query.where(steps.c.run_id.in_(run_ids), *_ANSWERED).order_by(steps.c.number, calls.c.index)
+    ):
+        *_, index, number, flaw = row
         step_calls = found.setdefault(number, Reply(flaw=flaw)).calls
-        if step_id:
-            step_calls.append(load(Call, tuple(call)))
+        if index is not None:
+            step_calls.append(load(Call, row))
     return list(found.values())
 
 
-async def open_calls(conn: Connection, run_id: str) -> list[tuple[str, int]]:
-    query = (
-        select(calls.c.step_id, calls.c.index).join(steps).where(steps.c.run_id == run_id, calls.c.outcome.is_(None))
-    )
-    return [(step_id, index) for step_id, index in await conn.execute(query.order_by(calls.c.index))]
+async def count_replies(conn: Connection, run_ids: Sequence[str]) -> int:
+    return (await conn.execute(select(func.count()).where(steps.c.run_id.in_(run_ids), *_ANSWERED))).scalar_one()
+
+
+async def open_calls(conn: Connection, run_ids: Sequence[str]) -> list[StoredCall]:
+    query = _STORED_CALLS.where(steps.c.run_id.in_(run_ids), calls.c.outcome.is_(None))
+    return [*map(_stored_call, await conn.execute(query.order_by(calls.c.index)))]
 
 
 async def of_run(conn: Connection, run_id: str) -> list[Step]:

@@ -1,19 +1,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sqlalchemy import bindparam, delete, or_, select
+from sqlalchemy import bindparam, delete, exc, func, or_, select, update
 from sqlalchemy.dialects.postgresql import insert
 
-from perdure.domain.errors import NotFound
+from perdure.domain.errors import Conflict, NotFound
 from perdure.domain.paging import Page
 from perdure.domain.tools import PinnedTool, Tool, ToolKind
-from perdure.store.database import Connection, columns, load
-from perdure.store.paging import fetch_page
-from perdure.store.schema import agent_tools, tools
+from perdure.store.database import Connection, load
+from perdure.store.paging import delete_rows, fetch_page
+from perdure.store.schema import agent_tools, tool_revisions, tools
 
-_TOOLS = select(*columns(tools, Tool))
+_TOOLS = select(tool_revisions.c.content).select_from(
+    tools.join(tool_revisions, tool_revisions.c.id == tools.c.revision)
+)
+_GATED = func.coalesce(agent_tools.c.requires_approval, tools.c.requires_approval)
 _PINS = (
-    select(*columns(tools, PinnedTool))
+    select(tools.c.name, tools.c.kind, tools.c.revision, _GATED)
     .join(agent_tools)
     .where(agent_tools.c.agent_id == bindparam("agent"))
     .order_by(tools.c.name)
@@ -23,47 +26,80 @@ _PINS = (
 @dataclass(frozen=True)
 class ToolFilter:
     agent_id: str | None = None
+    mcp_server_id: str | None = None
     names: list[str] = field(default_factory=list)
     ids: list[str] = field(default_factory=list)
     kinds: list[ToolKind] | None = None
     containing: str | None = None
 
 
-async def upsert(conn: Connection, tenant_id: str, new: Sequence[Tool]) -> None:
-    statement = insert(tools).values([{**dict(tool), "tenant_id": tenant_id} for tool in new])
-    changes = {name: statement.excluded[name] for name in Tool.model_fields if name != "id"}
-    await conn.execute(statement.on_conflict_do_update(constraint="one_tool_for_each_name", set_=changes))
+async def save(conn: Connection, tenant_id: str, tool: Tool) -> None:
+    """Earlier revisions stay, for the runs that have pinned them."""
+    values = {
+        **tool.model_dump(include={"name", "kind", "requires_approval", "mcp_server_id"}),
+        "revision": tool.revision,
+    }
+    row = insert(tools).values(id=tool.id, tenant_id=tenant_id, **values)
+    try:
+        await conn.execute(row.on_conflict_do_update(index_elements=["id"], set_=values))
+    except exc.IntegrityError:
+        raise Conflict(f"Another tool is already named {tool.name}.") from None
+    revision = insert(tool_revisions).values(id=tool.revision, tool_id=tool.id, content=tool)
+    await conn.execute(revision.on_conflict_do_nothing())
+
+
+async def lock_names(conn: Connection, tenant_id: str) -> None:
+    """Until the transaction ends, nobody else can take a name that this one has found free."""
+    await conn.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"tool names of {tenant_id}"))))
+
+
+async def names(conn: Connection, tenant_id: str) -> set[str]:
+    return set(await conn.scalars(select(tools.c.name).filter_by(tenant_id=tenant_id)))
+
+
+async def remove(conn: Connection, ids: Sequence[str]) -> None:
+    await delete_rows(conn, tools, tools.c.id.in_(ids))
 
 
 async def resolve(conn: Connection, tenant_id: str, wanted: Sequence[str]) -> list[Tool]:
     """Tools by name or id. All must exist."""
-    query = _TOOLS.where(tools.c.tenant_id == tenant_id, or_(tools.c.id.in_(wanted), tools.c.name.in_(wanted)))
-    found = [load(Tool, row) for row in await conn.execute(query.order_by(tools.c.name))]
+    found = await existing(conn, tenant_id, wanted)
     if missing := set(wanted) - {key for tool in found for key in (tool.id, tool.name)}:
         raise NotFound(f"There is no tool {', '.join(sorted(missing))}.")
     return found
 
 
-async def by_id(conn: Connection, ids: Sequence[str]) -> list[Tool]:
-    return [load(Tool, row) for row in await conn.execute(_TOOLS.where(tools.c.id.in_(ids)).order_by(tools.c.name))]
+async def existing(conn: Connection, tenant_id: str, wanted: Sequence[str]) -> list[Tool]:
+    query = _TOOLS.where(tools.c.tenant_id == tenant_id, or_(tools.c.id.in_(wanted), tools.c.name.in_(wanted)))
+    return [Tool.model_validate(content) for content in await conn.scalars(query.order_by(tools.c.name))]
+
+
+async def pinned(conn: Connection, pins: Sequence[PinnedTool]) -> list[Tool]:
+    """As they were when they were pinned, less those that have been deleted."""
+    query = select(tool_revisions.c.content).where(tool_revisions.c.id.in_([pin.revision for pin in pins]))
+    return sorted(map(Tool.model_validate, await conn.scalars(query)), key=lambda tool: tool.name)
 
 
 async def pins(conn: Connection, agent_id: str) -> list[PinnedTool]:
     return [load(PinnedTool, row) for row in await conn.execute(_PINS, {"agent": agent_id})]
 
 
-async def of_agents(conn: Connection, agent_ids: Sequence[str]) -> dict[str, list[Tool]]:
-    query = _TOOLS.add_columns(agent_tools.c.agent_id).join(agent_tools).where(agent_tools.c.agent_id.in_(agent_ids))
-    attached: dict[str, list[Tool]] = {agent_id: [] for agent_id in agent_ids}
-    for row in await conn.execute(query.order_by(tools.c.name)):
-        attached[row.agent_id].append(load(Tool, row))
+async def of_agents(conn: Connection, agent_ids: Sequence[str]) -> dict[str, list[tuple[Tool, bool]]]:
+    """Each tool, and whether it needs approval for that agent."""
+    query = _TOOLS.add_columns(_GATED, agent_tools.c.agent_id).join(agent_tools, agent_tools.c.tool_id == tools.c.id)
+    attached: dict[str, list[tuple[Tool, bool]]] = {agent_id: [] for agent_id in agent_ids}
+    rows = await conn.execute(query.where(agent_tools.c.agent_id.in_(agent_ids)).order_by(tools.c.name))
+    for content, gated, agent_id in rows:
+        attached[agent_id].append((Tool.model_validate(content), gated))
     return attached
 
 
 async def search(conn: Connection, tenant_id: str, wanted: ToolFilter, page: Page) -> list[Tool]:
     query = _TOOLS.where(tools.c.tenant_id == tenant_id)
     if wanted.agent_id:
-        query = query.join(agent_tools).where(agent_tools.c.agent_id == wanted.agent_id)
+        query = query.where(tools.c.id.in_(select(agent_tools.c.tool_id).filter_by(agent_id=wanted.agent_id)))
+    if wanted.mcp_server_id:
+        query = query.where(tools.c.mcp_server_id == wanted.mcp_server_id)
     if wanted.names:
         query = query.where(tools.c.name.in_(wanted.names))
     if wanted.ids:
@@ -72,7 +108,7 @@ async def search(conn: Connection, tenant_id: str, wanted: ToolFilter, page: Pag
         query = query.where(tools.c.kind.in_(wanted.kinds))
     if wanted.containing:
         query = query.where(tools.c.name.icontains(wanted.containing, autoescape=True))
-    return [load(Tool, row) for row in await fetch_page(conn, query, tools, page)]
+    return [Tool.model_validate(row.content) for row in await fetch_page(conn, query, tools, page)]
 
 
 async def attach(conn: Connection, agent_id: str, new: Sequence[Tool]) -> None:
@@ -81,7 +117,25 @@ async def attach(conn: Connection, agent_id: str, new: Sequence[Tool]) -> None:
         await conn.execute(insert(agent_tools).values(rows).on_conflict_do_nothing())
 
 
-async def detach(conn: Connection, agent_id: str, tool_id: str | None = None) -> None:
-    """Detaches one tool, or all of them."""
-    attached = delete(agent_tools).where(agent_tools.c.agent_id == agent_id)
-    await conn.execute(attached.where(agent_tools.c.tool_id == tool_id) if tool_id else attached)
+async def detach(conn: Connection, agent_id: str, tool: Tool) -> None:
+    await conn.execute(delete(agent_tools).filter_by(agent_id=agent_id, tool_id=tool.id))
+
+
+async def attach_only(conn: Connection, agent_id: str, wanted: Sequence[Tool]) -> None:
+    others = agent_tools.c.tool_id.not_in([tool.id for tool in wanted])
+    await conn.execute(delete(agent_tools).where(agent_tools.c.agent_id == agent_id, others))
+    await attach(conn, agent_id, wanted)
+
+
+async def attached(conn: Connection, agent_id: str, name: str) -> Tool:
+    for tool, _ in (await of_agents(conn, [agent_id]))[agent_id]:
+        if tool.name == name:
+            return tool
+    raise NotFound(f"The agent has no tool named {name}.")
+
+
+async def gate(conn: Connection, agent_id: str, tool: Tool, requires_approval: bool) -> None:
+    """Overrides the tool's own default, for one agent."""
+    await conn.execute(
+        update(agent_tools).filter_by(agent_id=agent_id, tool_id=tool.id).values(requires_approval=requires_approval)
+    )

@@ -12,11 +12,11 @@ from sqlalchemy import bindparam, func, select, update
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, now
+from perdure.domain.calls import Outcome
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import Message, Role, Text, ToolCall, ToolResult
-from perdure.domain.rules import Outcome
+from perdure.domain.messages import Message, Role, Text, ToolResult
 from perdure.domain.runs import Failure, Run, RunKind, RunPlan, RunStatus
 from perdure.domain.steps import StepStatus
 from perdure.domain.stops import StopReason
@@ -25,6 +25,7 @@ from perdure.store.database import AnyRow, Connection, Database, columns, load
 from perdure.store.schema import UNFINISHED, runs
 
 _NOT_RUN = "The run ended before this call was made."
+_INTERRUPTED = "The run ended while this tool was running. Its outcome is unknown."
 _CANCELLED = "That request was cancelled. Do not take it up again unless you are asked to."
 _FIXED_TEXT_TOKENS = 50
 
@@ -35,7 +36,9 @@ _WORK = select(*_RUN, *_CONVERSATION, *columns(schema.agents, Agent), runs.c.inp
 _LOCK = _WORK.where(runs.c.id == bindparam("run")).with_for_update(of=[schema.conversations, runs], key_share=True)
 _NEXT = (
     select(runs.c.id)
-    .where(runs.c.conversation_id == schema.conversations.c.id, UNFINISHED)
+    .where(
+        runs.c.conversation_id == schema.conversations.c.id, UNFINISHED, schema.conversations.c.paused_run_id.is_(None)
+    )
     .order_by((runs.c.status == "running").desc(), runs.c.ordinal)
     .limit(1)
 )
@@ -58,6 +61,11 @@ class Work:
     def plan(self) -> RunPlan:
         assert self.run.plan, "a run is pinned when it is claimed"
         return self.run.plan
+
+    @property
+    def run_ids(self) -> list[str]:
+        """This run, and the paused ones that it continues."""
+        return [*self.plan.earlier_runs, self.run.id]
 
     async def change_run(self, **changes: Any) -> None:
         await self.conn.execute(
@@ -83,20 +91,22 @@ class Work:
             await steps.end_pending(self.conn, self.run.id, ending, failure.message if failure else None)
         if started and status is RunStatus.CANCELLED and self.run.kind is RunKind.TURN:
             await self.append([Message(role=Role.NOTICE, parts=[Text(text=_CANCELLED)], tokens=_FIXED_TEXT_TOKENS)])
-        if started and self.agent.autoclear and self.run.kind is RunKind.TURN:
+        if started and self.agent.autoclear and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
             await conversations.clear_window(self.conn, self.conversation)
         await self.change_run(status=status, stop_reason=reason, failure=failure, waiting=None, completed_at=now())
 
     async def _close_open_calls(self) -> None:
         # Providers refuse a history in which a call has no result.
-        for step_id, index in await steps.open_calls(self.conn, self.run.id):
-            call = (await messages.reply_of(self.conn, self.run.id, step_id)).calls[index]
-            await self.append([result_message(step_id, index, call, _NOT_RUN, ok=False).but(tokens=_FIXED_TEXT_TOKENS)])
-            await steps.settle_call(self.conn, step_id, index, Outcome.REFUSED)
+        for stored in await steps.open_calls(self.conn, self.run_ids):
+            reply = await messages.reply_of(self.conn, stored.run_id, stored.step_id)
+            result = result_message(reply, stored.index, text=_INTERRUPTED if stored.started_by else _NOT_RUN, ok=False)
+            await self.append([result.but(tokens=_FIXED_TEXT_TOKENS)])
+            await steps.change_call(self.conn, stored.step_id, stored.index, outcome=Outcome.REFUSED)
 
 
-def result_message(step_id: str, index: int, call: ToolCall, text: str, *, ok: bool) -> Message:
-    result = ToolResult(call_id=call.id, tool=call.name, text=text, ok=ok)
+def result_message(reply: Message, index: int, **fields: Any) -> Message:
+    call, step_id = reply.calls[index], reply.step_id or ""
+    result = ToolResult(call_id=call.id, tool=call.name, is_last=index == len(reply.calls) - 1, **fields)
     return Message(
         id=derived_id("message", step_id, index), role=Role.TOOL, parts=[result], step_id=step_id, call_index=index
     )
@@ -123,7 +133,7 @@ def _load(conn: Connection, row: AnyRow) -> Work:
 
 
 async def next_run_id(conn: Connection, conversation_id: str) -> str | None:
-    """The running run, or else the oldest queued one. Nothing is popped, so asking again is harmless."""
+    """The running run, or else the oldest queued one; none during a pause. Nothing is popped, so a repeat is safe."""
     row = (await conn.execute(_PEEK, {"conversation": conversation_id})).first()
     if row is None:
         raise NotFound(f"Conversation {conversation_id} was not found.")

@@ -2,6 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,20 +10,25 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
+from perdure.domain.blocks import Author
+from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid, describe_violations
-from perdure.domain.ids import derived_id, digest
+from perdure.domain.ids import derived_id
 from perdure.domain.prompts import Snapshot
 from perdure.domain.tools import REQUEST_HEARTBEAT, THINKING, Tool, ToolKind
 from perdure.memory.indexer import Indexer
-from perdure.store.database import Database
-from perdure.store.work import Work
+from perdure.store.database import Connection, Database
 
 
 @dataclass(frozen=True)
 class EditScope:
-    work: Work
-    step_id: str
+    """An open transaction."""
+
+    conn: Connection
+    agent: Agent
+    conversation: Conversation | None  # None outside a run, where no model has seen anything.
     snapshot: Snapshot
+    author: Author
 
 
 @dataclass(frozen=True)
@@ -30,8 +36,9 @@ class LookupScope:
     database: Database
     indexer: Indexer
     agent: Agent
-    run_id: str
+    run_id: str | None
     result_tokens: int  # A longer result would be clipped.
+    private_hosts: Collection[str]
 
 
 class Builtin(BaseModel, ABC):
@@ -52,7 +59,7 @@ class Builtin(BaseModel, ABC):
             kind=cls.kind,
             description=description,
             parameters=parameters,
-            revision=digest(description, parameters)[:12],
+            idempotent=True,
         )
 
     @classmethod
@@ -70,7 +77,7 @@ class Edit(Builtin):
 
     @abstractmethod
     async def apply(self, scope: EditScope) -> str:
-        """Runs in the transaction that stores its result. Any Refusal comes before the first write."""
+        """Runs in the transaction that stores its result."""
 
 
 class Lookup(Builtin):

@@ -1,15 +1,17 @@
 """The tools with which an agent edits its blocks."""
 
 from abc import abstractmethod
+from dataclasses import replace
 
 from pydantic import AliasChoices, Field
 
-from perdure.domain.blocks import Author, Block
-from perdure.domain.errors import Conflict, Invalid
+from perdure.domain.blocks import Block
+from perdure.domain.errors import Conflict, Invalid, Refusal
 from perdure.llm import tokens
 from perdure.memory import blocks, markup, snapshots, wording
 from perdure.store import conversations
 from perdure.tools.builtin import Edit, EditScope
+from perdure.tools.results import Result
 
 
 class BlockEdit(Edit):
@@ -20,28 +22,51 @@ class BlockEdit(Edit):
         """The new value. `up_to_date` says whether the model has seen the block's current version."""
 
     async def apply(self, scope: EditScope) -> str:
-        work = scope.work
-        block = await blocks.labelled(work.conn, work.agent.id, self.label, lock=True)
-        if block.read_only:
-            raise Invalid(f"Block {block.label!r} is read-only.")
-        seen = work.conversation.seen_blocks
-        up_to_date = seen.get(block.id) == block.version
+        block, conversation = await writable(scope, self.label), scope.conversation
+        up_to_date = conversation is None or conversation.seen_blocks.get(block.id) == block.version
         value = self.edited(block, up_to_date=up_to_date and bool(scope.snapshot.core_memory.text))
-        if len(block.value) < len(value) <= block.limit:
-            await _check_window(scope, block.but(value=value))
-        revised = await blocks.revise(work.conn, block, Author(name=work.agent.id, step_id=scope.step_id), value=value)
-        if up_to_date:  # Otherwise a notice must still tell the model what the other writer did.
-            await conversations.change(work.conn, work.conversation, seen_blocks={**seen, block.id: revised.version})
+        revised = await _write(scope, block, value)
+        if conversation and up_to_date:  # Otherwise a notice must still tell the model what the other writer did.
+            seen = {**conversation.seen_blocks, block.id: revised.version}
+            await conversations.change(scope.conn, conversation, seen_blocks=seen)
         return wording.block_change(block.label, block.value, value)
 
 
-async def _check_window(scope: EditScope, grown: Block) -> None:
+async def writable(scope: EditScope, label: str) -> Block:
+    block = await blocks.labelled(scope.conn, scope.agent.id, label, lock=True)
+    if block.read_only:
+        raise Invalid(f"Block {block.label!r} is read-only.")
+    return block
+
+
+async def apply_changes(scope: EditScope, result: Result) -> Result:
+    """Saves what a Python tool did to its `agent_state`, all or nothing."""
+    try:
+        async with scope.conn.begin_nested():
+            for read, value in sorted(result.block_changes, key=lambda change: change[0].id):
+                block = await writable(scope, read.label)
+                if (block.id, block.value) != (read.id, read.value):
+                    raise Conflict(f"Someone else changed block {block.label!r} while the tool ran.")
+                await _write(scope, block, value)
+    except Refusal as refusal:
+        said = f"The tool ran, but its changes to memory were refused. {refusal}\nIt returned: {result.text}"
+        return replace(result, value=said, ok=False)
+    return result
+
+
+async def _write(scope: EditScope, block: Block, value: str) -> Block:
+    if len(block.value) < len(value) <= block.limit:
+        await check_window(scope, block.but(value=value))
+    return await blocks.revise(scope.conn, block, scope.author, value=value)
+
+
+async def check_window(scope: EditScope, grown: Block) -> None:
     """A block's limit may be larger than the window. An agent that filled it could never take another turn."""
     snapshot = scope.snapshot
     kept_free = max(snapshot.context_window // 5, snapshots.LEAST_ROOM * 3 // 2)
     allowed = snapshot.core_memory.tokens + snapshot.room - kept_free
-    attached = await blocks.of_agent(scope.work.conn, scope.work.agent.id)
-    text = snapshots.core_memory([grown if block.id == grown.id else block for block in attached])
+    others = [block for block in await blocks.of_agent(scope.conn, scope.agent.id) if block.id != grown.id]
+    text = snapshots.core_memory([*others, grown])
     if len(text.encode()) > allowed and (size := tokens.count(text)) > allowed:
         raise Invalid(
             f"Core memory would take {size} tokens, and your context window has room for {max(allowed, 0)}. "

@@ -76,10 +76,8 @@ class ArchivalMemoryInsert(Edit):
     tags: list[Annotated[str, Field(max_length=256)]] = Field(default_factory=list, max_length=100)
 
     async def apply(self, scope: EditScope) -> str:
-        passage = Passage(
-            archive_id=scope.work.agent.archive_id, text=self.content, tags=list(dict.fromkeys(self.tags))
-        )
-        await archival.add(scope.work.conn, passage)
+        passage = Passage(archive_id=scope.agent.archive_id, text=self.content, tags=list(dict.fromkeys(self.tags)))
+        await archival.add(scope.conn, passage)
         return "Stored in archival memory."
 
 

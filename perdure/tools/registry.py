@@ -1,12 +1,16 @@
 """The built-in tools, and which of them a new agent gets."""
 
 from perdure.domain.agents import AgentType
-from perdure.domain.tools import SEND_MESSAGE
+from perdure.domain.base import Json
+from perdure.domain.tools import SEND_MESSAGE, Tool
 from perdure.store import agents, tools
 from perdure.store.database import Connection
 from perdure.tools.builtin import Builtin, Edit, EditScope
 from perdure.tools.core_memory import CoreMemoryAppend, CoreMemoryReplace, MemoryInsert, MemoryReplace, MemoryRethink
 from perdure.tools.external_memory import ArchivalMemoryInsert, ArchivalMemorySearch, ConversationSearch
+from perdure.tools.memory_files import Memory, MemoryApplyPatch
+from perdure.tools.results import Result
+from perdure.tools.web import FetchWebpage
 
 
 class SendMessage(Edit):
@@ -30,6 +34,9 @@ _ALL: tuple[type[Builtin], ...] = (
     CoreMemoryReplace,
     ArchivalMemoryInsert,
     ArchivalMemorySearch,
+    Memory,
+    MemoryApplyPatch,
+    FetchWebpage,
 )
 BUILTINS = {builtin.name: builtin for builtin in _ALL}
 
@@ -43,4 +50,15 @@ BASE_TOOLS = {
 async def install(conn: Connection) -> None:
     """Gives every tenant this release's built-in tools, as rows that list and attach like any others."""
     for tenant_id in await agents.tenant_ids(conn):
-        await tools.upsert(conn, tenant_id, [builtin.as_tool(tenant_id) for builtin in _ALL])
+        await tools.lock_names(conn, tenant_id)
+        # A user's tool keeps its name, if a later release brings a built-in one with the same.
+        taken = {tool.name for tool in await tools.existing(conn, tenant_id, [*BUILTINS]) if not tool.kind.built_in}
+        for builtin in _ALL:
+            if builtin.name not in taken:
+                await tools.save(conn, tenant_id, builtin.as_tool(tenant_id))
+
+
+async def edit(tool: Tool, arguments: Json, scope: EditScope) -> Result:
+    parsed = BUILTINS[tool.name].parse(arguments)
+    assert isinstance(parsed, Edit)
+    return Result(await parsed.apply(scope))

@@ -4,10 +4,13 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
+from perdure.workflows.worker_tools import RETRY_QUICKLY, outcome_of, start_worker_tool
+
 with workflow.unsafe.imports_passed_through():
+    from perdure.domain.calls import Call, Reply
+    from perdure.domain.machine import RuleMachine
     from perdure.domain.protocol import (
         AGENT_WORKFLOW,
         WAKE_SIGNAL,
@@ -17,20 +20,18 @@ with workflow.unsafe.imports_passed_through():
         ClaimedRun,
         CompactRequest,
         Ending,
+        Fenced,
         Pace,
         StepRequest,
         StepResult,
         Thread,
     )
-    from perdure.domain.rules import Call, Reply, RuleMachine
     from perdure.domain.runs import RunKind
     from perdure.domain.stops import StopReason
     from perdure.domain.tools import ToolKind
 
 T = TypeVar("T")
 
-# Quick, because these cover lost workers and connections. A provider's fault brings its own delay.
-RETRY = RetryPolicy(initial_interval=timedelta(milliseconds=100), maximum_interval=timedelta(seconds=2))
 LOCAL_TIMEOUT = timedelta(seconds=60)
 ACTIVITY_TIMEOUT = timedelta(days=7)  # Heartbeats, not this, tell a slow activity from a lost one.
 # Far below Temporal's limit of 51,200 events. Past this, starting afresh is worth a repeated model call.
@@ -68,79 +69,96 @@ class AgentWorkflow:
             self._renew_if_long()
 
     async def _serve(self, run: ClaimedRun) -> None:
-        reason = StopReason.END_TURN
+        ending = Ending(run_id=run.id, reason=StopReason.END_TURN)
         try:
             match run.kind:
                 case RunKind.TURN:
-                    reason = await self._drive(run)
+                    ending = await self._drive(run)
                 case RunKind.COMPACT:
-                    await self._attend(run, Activity.COMPACT, CompactRequest(run_id=run.id), bool)
+                    await self._slowly(run, Activity.COMPACT, CompactRequest(run_id=run.id), bool)
                 case RunKind.RESET:
                     await _locally(Activity.RESET, run.id, bool)
         except (ActivityError, ApplicationError):
             # Usually the run is over already, with its cause in Postgres, and this changes nothing.
-            reason = StopReason.ERROR
+            ending = Ending(run_id=run.id, reason=StopReason.ERROR)
         if self._ended_run != run.id:
-            await _locally(Activity.FINISH, Ending(run_id=run.id, reason=reason), bool)
+            await _locally(Activity.FINISH, ending, bool)
 
-    async def _drive(self, run: ClaimedRun) -> StopReason:
-        machine = RuleMachine(tuple(run.rules), frozenset(run.tools), run.heartbeats, run.parallel_calls)
+    async def _drive(self, run: ClaimedRun) -> Ending:
+        machine = run.machine()
         for step in range(run.max_steps):
             taken = step < len(run.replies)
+            if not taken and machine.is_stuck():
+                return Ending(run_id=run.id, reason=StopReason.TOOL_RULE, stuck=True)
             reply = run.replies[step] if taken else await self._call_model(run, step, machine)
+            if reply.must_wait:
+                return Ending(run_id=run.id, reason=StopReason.REQUIRES_APPROVAL)
             machine = machine.after_reply(reply)
             for index, call in enumerate(reply.calls):
-                settled = call if call.outcome else await self._run_if_allowed(run, step, index, call, machine)
-                machine = machine.after_call(settled)
+                request = CallRequest(run_id=run.id, step=step, index=index)
+                machine = machine.after_call(call if call.outcome else await self._call(run, request, call, machine))
             if stop := machine.stop_reason():
-                return stop
+                return Ending(run_id=run.id, reason=stop)
             if not taken:
                 self._renew_if_long()
-        return StopReason.MAX_STEPS
+        return Ending(run_id=run.id, reason=StopReason.MAX_STEPS)
 
     async def _call_model(self, run: ClaimedRun, step: int, machine: RuleMachine) -> Reply:
-        request = StepRequest(
-            run_id=run.id,
-            step=step,
-            allowed=machine.allowed(),
-            must_call=machine.must_call(),
-            remind_to_call=machine.ignored_must_call(),
-            plain_reply_ends=machine.after_reply(Reply()).stop_reason(),
-        )
+        request = StepRequest.asked_by(machine, run.id, step)
         while True:  # The activity fails the run once compacting has stopped helping.
-            result = await self._attend(run, Activity.CALL_MODEL, request, StepResult)
+            result = await self._slowly(run, Activity.CALL_MODEL, request, StepResult)
             if result.reply:
                 self._ended_run = run.id if result.run_ended else None
                 return result.reply
-            await self._attend(run, Activity.COMPACT, CompactRequest(run_id=run.id, target=result.compact_to), bool)
+            await self._slowly(run, Activity.COMPACT, CompactRequest(run_id=run.id, target=result.compact_to), bool)
             request = request.but(compactions=request.compactions + 1)
 
-    async def _run_if_allowed(self, run: ClaimedRun, step: int, index: int, call: Call, machine: RuleMachine) -> Call:
-        request = CallRequest(run_id=run.id, step=step, index=index)
+    async def _call(self, run: ClaimedRun, request: CallRequest, call: Call, machine: RuleMachine) -> Call:
         if objection := machine.objection(call):
-            request = request.but(objection=objection, allowed=machine.allowed())
-        elif call.tool and run.tools[call.tool] is not ToolKind.EDIT:
-            return await self._attend(run, Activity.RUN_TOOL, request, Call)
-        return await _locally(Activity.SETTLE_CALL, request, Call)
+            return await _locally(
+                Activity.SETTLE_CALL, request.but(objection=objection, allowed=machine.allowed()), Call
+            )
+        assert call.tool, "the machine objects to a tool that the agent lacks"
+        request = request.but(prefills=machine.prefills().get(call.tool, []))
+        match run.tools[call.tool]:
+            case ToolKind.EDIT | ToolKind.CLIENT:
+                return await _locally(Activity.SETTLE_CALL, request, Call)
+            case ToolKind.WORKER:
+                return await self._call_worker(run, request)
+            case _:
+                return await self._slowly(run, Activity.RUN_TOOL, request, Call)
 
-    async def _attend(self, run: ClaimedRun, name: Activity, argument: Any, result_type: type[T]) -> T:
-        """Awaits slow work. A wake meanwhile may mean that the run was cancelled, so each one is checked."""
+    async def _call_worker(self, run: ClaimedRun, request: CallRequest) -> Call:
+        # This execution schedules the activity once however often its fence runs. Another must not.
+        fenced = await _locally(Activity.FENCE_CALL, request.but(owner=workflow.info().run_id), Fenced)
+        if fenced.dispatch is None:
+            return fenced.call
+        activity = start_worker_tool(fenced.dispatch)
+        await self._attend(run, activity)
+        return await _locally(Activity.SETTLE_CALL, request.but(returned=await outcome_of(activity)), Call)
+
+    async def _slowly(self, run: ClaimedRun, name: Activity, argument: Any, result_type: type[T]) -> T:
         activity: workflow.ActivityHandle[T] = workflow.start_activity(
             name.value,
             argument,
             result_type=result_type,
             start_to_close_timeout=ACTIVITY_TIMEOUT,
             heartbeat_timeout=timedelta(seconds=self._pace.heartbeat_seconds),
-            retry_policy=RETRY,
+            retry_policy=RETRY_QUICKLY,
         )
+        await self._attend(run, activity)
+        return await activity
+
+    async def _attend(self, run: ClaimedRun, activity: workflow.ActivityHandle[Any]) -> None:
+        """Waits for slow work. A wake meanwhile may mean that the run was cancelled, so each one is checked."""
         while True:
             await workflow.wait_condition(lambda: activity.done() or self._woken)
             if activity.done():
-                return await activity
+                return
             self._woken = False
             if not await _locally(Activity.IS_LIVE, run.id, bool):
                 activity.cancel()
-                return await activity
+                return
             if workflow.info().get_current_history_length() > HISTORY_CEILING:
                 workflow.continue_as_new(self._thread)
 
@@ -159,6 +177,6 @@ class AgentWorkflow:
 
 async def _locally(name: Activity, argument: Any, result_type: type[T]) -> T:
     result: T = await workflow.execute_local_activity(
-        name.value, argument, result_type=result_type, start_to_close_timeout=LOCAL_TIMEOUT, retry_policy=RETRY
+        name.value, argument, result_type=result_type, start_to_close_timeout=LOCAL_TIMEOUT, retry_policy=RETRY_QUICKLY
     )
     return result

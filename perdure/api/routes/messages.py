@@ -10,15 +10,17 @@ from perdure.api.history import page_of_messages
 from perdure.api.services import Caller, Scope
 from perdure.api.streaming import stream_run
 from perdure.api.wire.agents import AgentState
+from perdure.api.wire.approvals import AnswerInput
 from perdure.api.wire.common import AgentId, Input, LongPageQuery, MessageId
-from perdure.api.wire.inputs import SendRequest, StreamableRequest
+from perdure.api.wire.inputs import MessageInput, SendRequest, StreamableRequest
 from perdure.api.wire.messages import LettaMessage, View, is_output, show
 from perdure.api.wire.models import CompactionInput, carried_settings, resolve_model
 from perdure.api.wire.runs import RunResponse, StopReasonMessage, TurnResponse, UsageStatistics
+from perdure.domain.calls import Consent
 from perdure.domain.errors import Conflict
 from perdure.domain.protocol import Thread
 from perdure.domain.runs import Run, RunKind, RunOptions, RunStatus
-from perdure.store import agents, conversations, messages, steps, work
+from perdure.store import agents, approvals, conversations, messages, steps, work
 
 routes = gate.router("messages")
 
@@ -56,9 +58,17 @@ async def _accept(scope: Scope, agent_id: str, body: SendRequest, **delivery: bo
         model = await resolve_model(scope.services.catalog, handle, carried_settings(agent.model, handle))
     view = body.model_dump(include=set(View.model_fields), exclude_defaults=True)
     options = RunOptions(
-        max_steps=body.max_steps, model=model, instructions=body.override_system, view=view, **delivery
+        max_steps=body.max_steps,
+        model=model,
+        instructions=body.override_system,
+        view=view,
+        client_tools=[tool.tool() for tool in body.client_tools],
+        **delivery,
     )
-    return await turns.accept(scope, agent, RunKind.TURN, options, [message.message() for message in body.messages])
+    if isinstance(answer := body.messages[0], AnswerInput):
+        return await turns.accept_answer(scope, agent, answer, options)
+    said = [message.message() for message in body.messages if isinstance(message, MessageInput)]
+    return await turns.accept(scope, agent, RunKind.TURN, options, said)
 
 
 @routes.post("/agents/{agent_id}/messages", response_model=TurnResponse, responses=_EVENT_STREAM)
@@ -101,7 +111,16 @@ async def cancel_runs(caller: Caller, agent_id: AgentId, body: CancelRequest | N
     """Cancels the given runs, or all unfinished ones. They write nothing once this has answered."""
     async with caller.database.transaction() as conn:
         await agents.get(conn, caller.tenant_id, agent_id)
-        cancelled = await work.cancel(conn, agent_id, body.run_ids if body else None)
+        run_ids, paused = (
+            body.run_ids if body else None,
+            (await conversations.get(conn, agent_id, lock=True)).paused_run_id,
+        )
+        # A pause is cancelled by answering it, and then cancelling the run that would go on, which closes its calls.
+        closer = (
+            await approvals.settle_all(conn, agent_id, Consent.CANCELLED) if paused in (run_ids or [paused]) else None
+        )
+        ended = await work.cancel(conn, agent_id, [*run_ids, closer.id] if run_ids and closer else run_ids)
+        cancelled = [paused if closer and paused and run_id == closer.id else run_id for run_id in ended]
     if not cancelled:
         raise Conflict("The agent has no such unfinished run.")
     caller.services.waker.wake(Thread.main(agent_id))

@@ -4,14 +4,66 @@ from fastapi import Query
 
 from perdure.api import gate
 from perdure.api.agent_states import state_of
+from perdure.api.direct_calls import run_directly
 from perdure.api.services import Caller
 from perdure.api.wire.agents import AgentState
-from perdure.api.wire.common import AgentId, PageQuery, ToolId
-from perdure.api.wire.tools import ToolQuery, ToolResponse
-from perdure.store import tools
+from perdure.api.wire.common import AgentId, Input, PageQuery, ToolId
+from perdure.api.wire.tools import ExecutionResult, RunRequest, ToolQuery, ToolResponse, ToolUpdate
+from perdure.domain.errors import Conflict, Invalid
+from perdure.domain.rules import RuleType
+from perdure.domain.tools import ToolKind
+from perdure.store import agents, tools
 from perdure.store.tools import ToolFilter
 
 routes = gate.router("tools")
+
+
+class ApprovalSetting(Input):
+    requires_approval: bool | None = None
+
+
+@routes.post("/tools/")
+async def create_tool(caller: Caller, body: ToolUpdate) -> ToolResponse:
+    """The source is parsed, but never run, here."""
+    tool = body.new_tool()
+    async with caller.database.transaction() as conn:
+        await tools.save(conn, caller.tenant_id, tool)
+    return ToolResponse.of(tool)
+
+
+@routes.put("/tools/")
+async def upsert_tool(caller: Caller, body: ToolUpdate) -> ToolResponse:
+    """Replaces the tool of the same name, which stays attached to its agents, or else creates it."""
+    tool = body.new_tool()
+    async with caller.database.transaction() as conn:
+        await tools.lock_names(conn, caller.tenant_id)
+        for old in await tools.existing(conn, caller.tenant_id, [tool.name]):
+            if old.kind not in (ToolKind.PYTHON, ToolKind.WORKER):
+                raise Conflict(f"A built-in or MCP tool is already named {tool.name}.")
+            # Uploading new source must not quietly lift the need for approval.
+            gated = old.requires_approval if body.default_requires_approval is None else tool.requires_approval
+            tool = tool.but(id=old.id, requires_approval=gated)
+        await tools.save(conn, caller.tenant_id, tool)
+    return ToolResponse.of(tool)
+
+
+@routes.patch("/tools/{tool_id}")
+async def update_tool(caller: Caller, tool_id: ToolId, body: ToolUpdate) -> ToolResponse:
+    """Runs that have begun keep the tool as it was."""
+    async with caller.database.transaction() as conn:
+        await tools.lock_names(conn, caller.tenant_id)
+        (old,) = await tools.resolve(conn, caller.tenant_id, [tool_id])
+        await tools.save(conn, caller.tenant_id, tool := body.applied_to(old))
+    return ToolResponse.of(tool)
+
+
+@routes.delete("/tools/{tool_id}")
+async def delete_tool(caller: Caller, tool_id: ToolId) -> None:
+    async with caller.database.connection() as conn:
+        (tool,) = await tools.resolve(conn, caller.tenant_id, [tool_id])
+        if tool.kind.built_in:
+            raise Invalid(f"{tool.name} is built in, and cannot be changed or deleted.")
+        await tools.remove(conn, [tool.id])
 
 
 @routes.get("/tools/")
@@ -51,5 +103,36 @@ async def detach_tool(caller: Caller, agent_id: AgentId, tool_id: ToolId) -> Age
     agent = await caller.agent(agent_id)
     async with caller.database.connection() as conn:
         (tool,) = await tools.resolve(conn, caller.tenant_id, [tool_id])
-        await tools.detach(conn, agent.id, tool.id)
+        await tools.detach(conn, agent.id, tool)
     return await state_of(caller, agent)
+
+
+@routes.patch("/agents/{agent_id}/tools/approval/{tool_name}")
+async def set_tool_approval(
+    caller: Caller,
+    agent_id: AgentId,
+    tool_name: str,
+    body: ApprovalSetting | None = None,
+    requires_approval: bool | None = None,
+) -> AgentState:
+    """For this agent alone, from its next run."""
+    wanted = body.requires_approval if body and body.requires_approval is not None else requires_approval
+    if wanted is None:
+        raise Invalid("Give `requires_approval`.")
+    async with caller.database.transaction() as conn:
+        agent = await agents.get(conn, caller.tenant_id, agent_id, lock=True)
+        await tools.gate(conn, agent.id, await tools.attached(conn, agent.id, tool_name), wanted)
+        agent = agent.but(rules=[r for r in agent.rules if (r.type, r.tool_name) != (RuleType.APPROVAL, tool_name)])
+        await agents.save(conn, agent)
+    return await state_of(caller, agent)
+
+
+@routes.post("/agents/{agent_id}/tools/{tool_name}/run")
+async def run_agent_tool(
+    caller: Caller, agent_id: AgentId, tool_name: str, body: RunRequest | None = None
+) -> ExecutionResult:
+    """Runs an attached tool now, with the agent's secrets and memory. No message is stored."""
+    agent = await caller.agent(agent_id)
+    async with caller.database.connection() as conn:
+        tool = await tools.attached(conn, agent.id, tool_name)
+    return ExecutionResult.of(await run_directly(caller, agent, tool, body.args if body else {}), tool)

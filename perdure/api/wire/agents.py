@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, Field
 from perdure.api.wire.blocks import BlockCreate, BlockResponse
 from perdure.api.wire.common import Input, Name, PageQuery, Tags
 from perdure.api.wire.inputs import MAX_MESSAGES, MessageInput
+from perdure.api.wire.messages import LettaMessage
 from perdure.api.wire.models import (
     CompactionInput,
     ContextWindow,
@@ -21,14 +22,20 @@ from perdure.api.wire.models import (
     ReasoningTokens,
     ResponseFormatInput,
 )
-from perdure.api.wire.tools import ToolResponse, ToolRule
+from perdure.api.wire.rules import FlowInput, ToolRule
+from perdure.api.wire.tools import ToolResponse
 from perdure.domain.agents import AgentType
 from perdure.domain.base import Json
-from perdure.domain.rules import Rule
+from perdure.domain.rules import Flow
 from perdure.domain.stops import StopReason
 from perdure.store.agents import AgentFilter, AgentOrder
 
 MAX_BLOCKS = MAX_TOOLS = MAX_RULES = 1_000
+
+Secrets = Annotated[
+    dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,255}$")], Annotated[str, Field(max_length=100_000)]],
+    Field(max_length=200),
+]
 
 _timezones = cache(available_timezones)
 
@@ -43,7 +50,6 @@ class AgentUpdate(Input):
     unsupported: ClassVar[tuple[str, ...]] = (
         *("base_template_id", "template_id", "project_id", "hidden", "identity_ids", "enable_sleeptime"),
         *("folder_ids", "source_ids", "max_files_open", "per_file_view_window_char_limit"),
-        *("secrets", "tool_exec_environment_variables"),
         *("message_ids", "last_run_completion", "last_run_duration_ms", "last_stop_reason"),
     )
 
@@ -61,16 +67,23 @@ class AgentUpdate(Input):
     block_ids: list[str] | None = Field(None, max_length=MAX_BLOCKS)
     tool_ids: list[str] | None = Field(None, max_length=MAX_TOOLS)
     tool_rules: list[ToolRule] | None = Field(None, max_length=MAX_RULES)
+    flow: FlowInput | None = Field(None, description="Ours. Named states, each with its instruction and tools.")
+    secrets: Secrets | None = Field(None, description="Environment variables for Python tools. Replaces them all.")
     tags: Tags | None = None
     metadata: Json | None = None
 
     llm_config: LlmConfigInput | None = None
     embedding_config: EmbeddingConfigInput | None = None
+    tool_exec_environment_variables: Secrets | None = None
     max_tokens: OutputTokens | None = None
     parallel_tool_calls: bool | None = None
     reasoning: bool | None = None
     enable_reasoner: bool | None = None
     max_reasoning_tokens: ReasoningTokens | None = None
+
+    def given_secrets(self) -> dict[str, str] | None:
+        given = self.given("tool_exec_environment_variables", "secrets").values()
+        return {name: value for secrets in given for name, value in secrets.items()} if given else None
 
     def embedding_handle(self) -> str | None:
         return self.embedding or (self.embedding_config.full_handle() if self.embedding_config else None)
@@ -144,7 +157,9 @@ class AgentState(BaseModel):
     blocks: list[BlockResponse]
     memory: Memory
     tools: list[ToolResponse]
-    tool_rules: list[Rule]
+    tool_rules: list[Json]
+    flow: Flow | None
+    pending_approval: LettaMessage | None
     tags: list[str]
     metadata: Json | None
     created_at: datetime
@@ -153,6 +168,6 @@ class AgentState(BaseModel):
     last_run_duration_ms: int | None
     last_stop_reason: StopReason | None
     sources: list[Json] = []
-    secrets: list[Json] = []
+    secrets: list[Json] = Field(description="Their names. The values are masked.")
     identities: list[Json] = []
     enable_sleeptime: Literal[False] = False

@@ -40,12 +40,13 @@ class TokenStream:
         return show(group, self._view)
 
     def _growth(self, message: Message, *, partial: bool) -> list[LettaMessage]:
-        shown = []
-        for index, strand in enumerate(strands(message, self._view, partial=partial)):
+        shown, numbered = [], list(enumerate(strands(message, self._view, partial=partial)))
+        for index, strand in (item for item in numbered if item[1].kind != "request"):
             sent = self._sent.get(strand.key, "")
             if len(strand.text) > len(sent) and strand.text.startswith(sent):
                 self._sent[strand.key] = strand.text
                 shown += show_strands(message, [(index, replace(strand, text=strand.text[len(sent) :]))], earlier=sent)
+        shown += show_strands(message, [item for item in numbered if item[1].kind == "request"])
         return [item for item in shown if self._view.wants(item.message_type)]
 
 

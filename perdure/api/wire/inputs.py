@@ -4,13 +4,18 @@ import binascii
 from base64 import b64decode
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from perdure.api.wire.approvals import AnswerInput
 from perdure.api.wire.common import Input, Name
 from perdure.api.wire.messages import View
 from perdure.api.wire.models import Handle
+from perdure.api.wire.rules import ToolName
+from perdure.domain.base import Json
 from perdure.domain.messages import Image, Message, Part, Role, Text
 from perdure.domain.runs import DEFAULT_MAX_STEPS
+from perdure.domain.tools import ToolSchema
+from perdure.memory.formats import object_schema
 
 MAX_STEPS = 1_000
 MAX_MESSAGES = 1_000
@@ -102,17 +107,38 @@ class MessageInput(Input):
         return self
 
 
+def _kind_of(sent: Any) -> str:
+    is_answer = isinstance(sent, dict) and (sent.get("type") in ("approval", "tool_return") or "approvals" in sent)
+    return "answer" if is_answer else "message"
+
+
+AnyInput = Annotated[
+    Annotated[MessageInput, Tag("message")] | Annotated[AnswerInput, Tag("answer")], Discriminator(_kind_of)
+]
+
+
+class ClientTool(Input):
+    name: ToolName
+    description: str = ""
+    parameters: Json = {}
+
+    def tool(self) -> ToolSchema:
+        return ToolSchema(
+            name=self.name, description=self.description, parameters=object_schema(self.parameters, self.name)
+        )
+
+
 class SendRequest(View):
     unsupported: ClassVar[tuple[str, ...]] = (
         "client_skills",
-        "client_tools",
         "return_logprobs",
         "return_token_ids",
         "top_logprobs",
         "callback_url",
     )
 
-    messages: list[MessageInput] = Field([], max_length=MAX_MESSAGES)
+    messages: list[AnyInput] = Field([], max_length=MAX_MESSAGES)
+    client_tools: list[ClientTool] = Field([], max_length=1000)
     input: Content | None = Field(None, description="Short for one user message.")
     max_steps: int = Field(DEFAULT_MAX_STEPS, ge=1, le=MAX_STEPS)
     override_model: Handle | None = None
@@ -129,6 +155,14 @@ class SendRequest(View):
         if data.get("input") is None:
             return data
         return {**data, "input": None, "messages": [{"role": "user", "content": data["input"]}]}
+
+    @model_validator(mode="after")
+    def _an_answer_comes_alone(self) -> Self:
+        if len(self.messages) > 1 and any(isinstance(message, AnswerInput) for message in self.messages):
+            raise ValueError("an approval or a tool's result must be the only one of the `messages`")
+        if len({tool.name for tool in self.client_tools}) < len(self.client_tools):
+            raise ValueError("two `client_tools` have the same name")
+        return self
 
     @model_validator(mode="after")
     def _thinking_is_a_model_setting(self) -> Self:

@@ -9,8 +9,10 @@ from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
 from perdure.api.wire.common import Input
+from perdure.domain.approvals import Decision
 from perdure.domain.base import Json
-from perdure.domain.messages import Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
+from perdure.domain.calls import Consent
+from perdure.domain.messages import OUTCOME_NOTICE, Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import SEND_MESSAGE, THINKING
 
@@ -94,6 +96,19 @@ class ToolCallMessage(Envelope):
     tool_calls: list[CallEntry] | CallEntry = Field(description="In a token stream, the same delta as `tool_call`.")
 
 
+class ApprovalRequestMessage(Envelope):
+    message_type: Literal["approval_request_message"] = "approval_request_message"
+    tool_call: CallEntry
+    tool_calls: list[CallEntry]
+
+
+class ApprovalResponseMessage(Envelope):
+    message_type: Literal["approval_response_message"] = "approval_response_message"
+    approvals: list[Json]
+    approve: bool
+    reason: str | None
+
+
 class ReturnEntry(BaseModel):
     type: Literal["tool"] = "tool"
     tool_call_id: str
@@ -121,6 +136,8 @@ LettaMessage = Annotated[
     | HiddenReasoningMessage
     | ToolCallMessage
     | ToolReturnMessage
+    | ApprovalRequestMessage
+    | ApprovalResponseMessage
     | SummaryMessage,
     Field(discriminator="message_type"),
 ]
@@ -130,7 +147,7 @@ LettaMessage = Annotated[
 class Strand:
     """One continuous text of an assistant's message. While the model writes, it only grows."""
 
-    kind: Literal["reasoning", "hidden", "thought", "speech", "call"]
+    kind: Literal["reasoning", "hidden", "thought", "speech", "call", "request"]
     text: str
     call: ToolCall | None = None
 
@@ -141,7 +158,11 @@ class Strand:
 
 def is_output(message: Message) -> bool:
     """Whether a run made it, rather than received it."""
-    return message.step_id is not None or message.role is Role.SUMMARY
+    return (
+        message.step_id is not None
+        or message.role is Role.SUMMARY
+        or (message.role, message.name) == (Role.NOTICE, OUTCOME_NOTICE)
+    )
 
 
 def envelope(message: Message, index: int = 0) -> Json:
@@ -168,6 +189,8 @@ def show(group: Sequence[Message], view: View, *, instructions: str = "", errors
             shown = [UserMessage(**envelope(message), content=_user_content(message))]
         case Role.ASSISTANT if errors or not message.rejected or message.calls:
             shown = show_strands(message, list(enumerate(strands(message, view))))
+        case Role.APPROVAL:
+            shown = [_answers(message)]
         case Role.TOOL:
             shown = _returns(group, view)
         case Role.SUMMARY if view.include_compaction_messages:
@@ -184,7 +207,7 @@ def strands(message: Message, view: View, *, partial: bool = False) -> Iterator[
     if message.text:
         yield Strand("thought" if message.monologue else "speech", message.text)
     for call in message.calls:
-        speaks = view.speaks(call.name) and not message.rejected
+        speaks = view.speaks(call.name) and not message.rejected and not call.waits
         arguments = _arguments(call) if speaks or message.monologue else {}
         if message.monologue and isinstance(thought := arguments.pop(THINKING, None), str) and thought:
             yield Strand("thought", thought, call)
@@ -193,7 +216,8 @@ def strands(message: Message, view: View, *, partial: bool = False) -> Iterator[
         elif call.unparsed is not None:
             yield Strand("call", to_json_text({"unparsed": call.unparsed}), call)
         elif not (partial and (speaks or message.monologue)):
-            yield Strand("call", to_json_text(arguments) if message.monologue else call.arguments, call)
+            text = to_json_text(arguments) if message.monologue else call.effective_arguments
+            yield Strand("request" if call.waits else "call", text, call)
 
 
 def show_strands(
@@ -206,24 +230,53 @@ def show_strands(
             shown.append(AssistantMessage(**envelope(message, index), content=strand.text))
         elif strand.kind == "hidden":
             shown.append(HiddenReasoningMessage.model_validate({**envelope(message, index), "state": strand.text}))
-        elif strand.kind != "call":
+        elif strand.kind in ("reasoning", "thought"):
             source: Any = "reasoner_model" if strand.kind == "reasoning" else "non_reasoner_model"
             shown.append(ReasoningMessage(**envelope(message, index), reasoning=strand.text, source=source))
-    calls = {
-        index: CallEntry(tool_call_id=strand.call.id, name=None if earlier else strand.call.name, arguments=strand.text)
-        for index, strand in numbered
-        if strand.kind == "call" and strand.call
-    }
-    if calls:
+    if calls := _entries(numbered, "call", named=not earlier):
         first = min(calls)
         entries = [*calls.values()] if earlier is None else calls[first]
         shown.append(ToolCallMessage(**envelope(message, first), tool_call=calls[first], tool_calls=entries))
+    if asked := _entries(numbered, "request", named=True):
+        first = min(asked)
+        shown.append(
+            ApprovalRequestMessage(**envelope(message, first), tool_call=asked[first], tool_calls=[*asked.values()])
+        )
     return shown
+
+
+def _entries(numbered: Sequence[tuple[int, Strand]], kind: str, *, named: bool) -> dict[int, CallEntry]:
+    return {
+        index: CallEntry(tool_call_id=strand.call.id, name=strand.call.name if named else None, arguments=strand.text)
+        for index, strand in numbered
+        if strand.kind == kind and strand.call
+    }
+
+
+def _answers(message: Message) -> ApprovalResponseMessage:
+    decisions = [part for part in message.parts if isinstance(part, Decision)]
+    entries = [
+        {"type": "tool", "tool_call_id": d.call_id, "tool_return": d.result, "status": "success" if d.ok else "error"}
+        if d.consent is Consent.RETURNED
+        else {
+            "type": "approval",
+            "tool_call_id": d.call_id,
+            "approve": d.consent is Consent.APPROVED,
+            "reason": d.reason,
+        }
+        for d in decisions
+    ]
+    return ApprovalResponseMessage(
+        **envelope(message),
+        approvals=[{**entry, "approver": d.decided_by} for entry, d in zip(entries, decisions, strict=True)],
+        approve=all(entry.get("approve", True) for entry in entries),
+        reason=decisions[0].reason,
+    )
 
 
 def _arguments(call: ToolCall) -> Json:
     try:
-        arguments = from_json(call.arguments, allow_partial="trailing-strings")
+        arguments = from_json(call.effective_arguments, allow_partial="trailing-strings")
     except ValueError:
         return {}
     return arguments if isinstance(arguments, dict) else {}
@@ -231,7 +284,13 @@ def _arguments(call: ToolCall) -> Json:
 
 def _returns(group: Sequence[Message], view: View) -> list[LettaMessage]:
     entries = [
-        ReturnEntry(tool_call_id=part.call_id, status="success" if part.ok else "error", tool_return=part.text)
+        ReturnEntry(
+            tool_call_id=part.call_id,
+            status="success" if part.ok else "error",
+            tool_return=part.text,
+            stdout=part.stdout,
+            stderr=part.stderr,
+        )
         for message in group
         for part in message.parts
         if isinstance(part, ToolResult) and not (part.ok and view.speaks(part.tool))

@@ -1,24 +1,107 @@
-from typing import Literal
+import re
+import textwrap
+from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, field_validator
 
-from perdure.api.wire.common import Input, PageQuery
+from perdure.api.wire.common import Input, Name, PageQuery, Tags
 from perdure.domain.base import Json
-from perdure.domain.rules import Rule
-from perdure.domain.tools import Tool, ToolKind
+from perdure.domain.errors import Invalid
+from perdure.domain.ids import new_id
+from perdure.domain.tools import TOOL_NAME, Requirement, Tool, ToolKind, ToolSchema
+from perdure.llm.wire import given
+from perdure.memory.formats import object_schema
 from perdure.store.tools import ToolFilter
+from perdure.tools import signature
+from perdure.tools.results import Result
 
-_TOOL_TYPES = {ToolKind.EDIT: "letta_memory_core", ToolKind.LOOKUP: "letta_core"}
+MAX_RETURN_CHARS = 16_000_000
+_TOOL_TYPES = {
+    ToolKind.EDIT: "letta_memory_core",
+    ToolKind.LOOKUP: "letta_core",
+    ToolKind.PYTHON: "custom",
+    ToolKind.WORKER: "custom",
+    ToolKind.MCP: "external_mcp",
+}
 
 
-class ToolRule(Input):
-    unsupported = ("prompt_template",)
+class PipRequirement(Input):
+    # No URL, path or option: only what an index can be asked for.
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._,\[\]<>=!~* -]*$", max_length=200)
+    version: str | None = Field(None, pattern=r"^[A-Za-z0-9._,+<>=!~* -]*$", max_length=100)
 
-    type: Literal["exit_loop", "continue_loop"]
-    tool_name: str
 
-    def rule(self) -> Rule:
-        return Rule(type=self.type, tool_name=self.tool_name)
+class ToolUpdate(Input):
+    unsupported: ClassVar[tuple[str, ...]] = ("npm_requirements", "enable_parallel_execution")
+
+    source_code: str | None = Field(None, max_length=signature.MAX_SOURCE_CHARS)
+    source_type: Literal["python", "json"] | None = None
+    description: str | None = Field(None, max_length=10_000)
+    json_schema: Json | None = Field(
+        None, description="`{name, description, parameters}`. By default, read from the source."
+    )
+    args_json_schema: Json | None = Field(None, description="The parameters alone.")
+    pip_requirements: list[PipRequirement] | None = Field(None, max_length=100)
+    return_char_limit: int | None = Field(None, ge=1, le=MAX_RETURN_CHARS)
+    default_requires_approval: bool | None = None
+    tags: Tags | None = None
+    metadata_: Json | None = None
+    idempotent: bool | None = Field(None, description="Ours. The tool may be run again after a crash.")
+    task_queue: Name | None = Field(None, description="Ours. The tool is an activity in your own worker, not source.")
+
+    @field_validator("source_code")
+    @classmethod
+    def _as_a_module(cls, source: str) -> str:
+        """Takes the source as editors save it, and as `inspect.getsource` gives a nested function's."""
+        source = source.removeprefix("\ufeff").replace("\r\n", "\n")
+        return textwrap.dedent(source) if source.lstrip("\n")[:1] in " \t" else source
+
+    def new_tool(self) -> Tool:
+        if (self.source_code is None) == (self.task_queue is None):
+            raise Invalid("A tool needs either `source_code` or a `task_queue`.")
+        if self.task_queue and not (self.json_schema or {}).get("name"):
+            raise Invalid("A tool in your own worker needs a `json_schema` with its name.")
+        kind = ToolKind.WORKER if self.task_queue else ToolKind.PYTHON
+        return self.applied_to(Tool(id=new_id("tool"), kind=kind, name="", description="", parameters={}))
+
+    def applied_to(self, tool: Tool) -> Tool:
+        if tool.kind.built_in:
+            raise Invalid(f"{tool.name} is built in, and cannot be changed or deleted.")
+        own = {ToolKind.PYTHON: {"source_code", "pip_requirements"}, ToolKind.WORKER: {"task_queue"}}.get(
+            tool.kind, set()
+        )
+        if stray := {name for name in ("source_code", "pip_requirements", "task_queue") if getattr(self, name)} - own:
+            raise Invalid(f"`{min(stray)}` does not apply to a tool of the kind {tool.kind}.")
+        requirements = (
+            None if self.pip_requirements is None else [Requirement(**dict(r)) for r in self.pip_requirements]
+        )
+        tool = tool.but(
+            **self.given("tags", "idempotent", "task_queue"),
+            **given(source=self.source_code, requirements=requirements, metadata=self.metadata_),
+            **given(return_chars=self.return_char_limit, requires_approval=self.default_requires_approval),
+        )
+        schema = self._schema(tool)
+        if not re.match(TOOL_NAME, schema.name):
+            raise Invalid(f"{schema.name!r} cannot name a tool: use up to 64 ASCII letters, digits, _ and -.")
+        return tool.but(
+            **dict(schema), schema_given=tool.schema_given or bool(self.json_schema or self.args_json_schema)
+        )
+
+    def _schema(self, tool: Tool) -> ToolSchema:
+        sent, source = self.json_schema or {}, self.source_code
+        parameters = sent.get("parameters", self.args_json_schema)
+        if source is not None and not (sent or parameters or tool.schema_given):
+            return signature.schema_of(source, self.description)
+        name = str(sent.get("name") or tool.name)
+        name = name or signature.entry_of(source or "").function
+        documented = signature.description_of(source, name) if source is not None else ""
+        if parameters is not None and not isinstance(parameters, dict):
+            raise Invalid("`json_schema.parameters` must be a JSON Schema.")
+        return ToolSchema(
+            name=name,
+            description=self.description or str(sent.get("description") or tool.description or documented),
+            parameters=object_schema(tool.parameters if parameters is None else parameters, "json_schema.parameters"),
+        )
 
 
 class ToolQuery(PageQuery):
@@ -34,7 +117,9 @@ class ToolQuery(PageQuery):
         kinds = [
             kind
             for kind, name in _TOOL_TYPES.items()
-            if name in (self.tool_types or [name]) and name not in self.exclude_tool_types
+            if name in (self.tool_types or [name])
+            and name not in self.exclude_tool_types
+            and (kind.built_in or not self.return_only_letta_tools)
         ]
         names = [*self.names, *filter(None, [self.name])]
         return ToolFilter(names=names, ids=self.tool_ids, kinds=kinds, containing=self.search)
@@ -46,16 +131,46 @@ class ToolResponse(BaseModel):
     description: str
     tool_type: str
     json_schema: Json
+    source_code: str | None
     source_type: str = "python"
-    tags: list[str] = []
+    pip_requirements: list[Requirement]
+    return_char_limit: int
+    default_requires_approval: bool
+    idempotent: bool
+    task_queue: str | None
+    tags: list[str]
+    metadata_: Json | None
 
     @classmethod
     def of(cls, tool: Tool) -> "ToolResponse":
-        schema = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
         return cls(
-            id=tool.id,
-            name=tool.name,
-            description=tool.description,
+            **dict(tool),
             tool_type=_TOOL_TYPES[tool.kind],
-            json_schema=schema,
+            json_schema=tool.model_dump(include=set(ToolSchema.model_fields)),
+            source_code=tool.source,
+            pip_requirements=tool.requirements,
+            return_char_limit=tool.return_chars,
+            default_requires_approval=tool.requires_approval,
+            metadata_=tool.metadata,
+        )
+
+
+class RunRequest(Input):
+    args: Json = {}
+
+
+class ExecutionResult(BaseModel):
+    status: Literal["success", "error"]
+    func_return: Any
+    stdout: list[str]
+    stderr: list[str]
+
+    @classmethod
+    def of(cls, result: Result, tool: Tool) -> "ExecutionResult":
+        shown = result.shown(tool.return_chars)
+        return cls(
+            status="success" if result.ok else "error",
+            func_return=result.value if shown == result.text else shown,
+            stdout=result.stdout.splitlines(),
+            stderr=result.stderr.splitlines(),
         )

@@ -64,22 +64,18 @@ def upgrade() -> None:
     )
     op.create_index("blocks_in_order", "blocks", ["tenant_id", "ordinal"])
     op.create_table(
-        "tools",
+        "mcp_servers",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("tenant_id", sa.Text(), nullable=False),
-        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
-        sa.Column("kind", sa.Text(), nullable=False),
-        sa.Column("description", sa.Text(), nullable=False),
-        sa.Column("parameters", sa.JSON(), nullable=False),
-        sa.Column("revision", sa.Text(), nullable=False),
+        sa.Column("sealed", sa.LargeBinary(), nullable=False),
         sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
         sa.ForeignKeyConstraint(
             ["tenant_id"],
             ["tenants.id"],
         ),
         sa.PrimaryKeyConstraint("id"),
-        sa.UniqueConstraint("tenant_id", "name", name="one_tool_for_each_name"),
+        sa.UniqueConstraint("tenant_id", "name", name="one_mcp_server_for_each_name"),
     )
     op.create_table(
         "agents",
@@ -95,6 +91,7 @@ def upgrade() -> None:
         sa.Column("compaction", sa.JSON(), nullable=False),
         sa.Column("response_format", sa.JSON(), nullable=True),
         sa.Column("rules", sa.JSON(), nullable=False),
+        sa.Column("flow", sa.JSON(), nullable=True),
         sa.Column("timezone", sa.Text(), nullable=False),
         sa.Column("autoclear", sa.Boolean(), nullable=False),
         sa.Column("archive_id", sa.Text(), nullable=False),
@@ -153,6 +150,26 @@ def upgrade() -> None:
     op.create_index("passages_in_order", "passages", ["archive_id", "created_at", "ordinal"])
     op.create_index("passages_to_embed", "passages", ["archive_id"], postgresql_where=sa.text("embedding IS NULL"))
     op.create_table(
+        "tools",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("requires_approval", sa.Boolean(), nullable=False),
+        sa.Column("mcp_server_id", sa.Text(), nullable=True),
+        sa.Column("revision", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["mcp_server_id"], ["mcp_servers.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("tenant_id", "name", name="one_tool_for_each_name"),
+    )
+    op.create_index(op.f("ix_tools_mcp_server_id"), "tools", ["mcp_server_id"])
+    op.create_table(
         "agent_blocks",
         sa.Column("agent_id", sa.Text(), nullable=False),
         sa.Column("block_id", sa.Text(), nullable=False),
@@ -168,9 +185,18 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_agent_blocks_block_id"), "agent_blocks", ["block_id"])
     op.create_table(
+        "agent_secrets",
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("sealed", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("agent_id", "name"),
+    )
+    op.create_table(
         "agent_tools",
         sa.Column("agent_id", sa.Text(), nullable=False),
         sa.Column("tool_id", sa.Text(), nullable=False),
+        sa.Column("requires_approval", sa.Boolean(), nullable=True),
         sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
         sa.ForeignKeyConstraint(["tool_id"], ["tools.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("agent_id", "tool_id"),
@@ -184,6 +210,8 @@ def upgrade() -> None:
         sa.Column("window", sa.JSON(), nullable=False),
         sa.Column("summary_id", sa.Text(), nullable=True),
         sa.Column("snapshot_id", sa.Text(), nullable=True),
+        sa.Column("paused_run_id", sa.Text(), nullable=True),
+        sa.Column("state", sa.Text(), nullable=True),
         sa.Column("seen_blocks", sa.JSON(), nullable=False),
         sa.Column("outdated", sa.Boolean(), nullable=False),
         sa.Column("token_ratio", sa.Double(), nullable=False),
@@ -200,6 +228,53 @@ def upgrade() -> None:
         postgresql_where=sa.text("embedded_until < next_position"),
     )
     op.create_index(op.f("ix_conversations_agent_id"), "conversations", ["agent_id"])
+    op.create_table(
+        "tool_revisions",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tool_id", sa.Text(), nullable=False),
+        sa.Column("content", sa.JSON(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["tool_id"], ["tools.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_tool_revisions_tool_id"), "tool_revisions", ["tool_id"])
+    op.create_table(
+        "approvals",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("conversation_id", sa.Text(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("step_id", sa.Text(), nullable=False),
+        sa.Column("call_index", sa.Integer(), nullable=False),
+        sa.Column("message_id", sa.Text(), nullable=False),
+        sa.Column("call_id", sa.Text(), nullable=False),
+        sa.Column("tool", sa.Text(), nullable=False),
+        sa.Column("arguments", sa.Text(), nullable=False),
+        sa.Column("for_client", sa.Boolean(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("decision", sa.JSON(), nullable=True),
+        sa.Column("next_run_id", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("expires_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("decided_at", sa.DateTime(timezone=True), nullable=True),
+        sa.CheckConstraint("(status = 'pending') = (decision IS NULL)", name="settled_approvals_say_how"),
+        sa.ForeignKeyConstraint(["conversation_id"], ["conversations.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("approvals_by_call", "approvals", ["conversation_id", "call_id"])
+    op.create_index("approvals_in_order", "approvals", ["tenant_id", "ordinal"])
+    op.create_index(
+        "pending_approvals",
+        "approvals",
+        ["conversation_id", "expires_at"],
+        postgresql_where=sa.text("status = 'pending'"),
+    )
     op.create_table(
         "messages",
         sa.Column("id", sa.Text(), nullable=False),
@@ -345,7 +420,10 @@ def upgrade() -> None:
         sa.Column("index", sa.Integer(), nullable=False),
         sa.Column("tool", sa.Text(), nullable=True),
         sa.Column("heartbeat", sa.Boolean(), nullable=False),
+        sa.Column("consent", sa.Text(), nullable=True),
+        sa.Column("started_by", sa.Text(), nullable=True),
         sa.Column("outcome", sa.Text(), nullable=True),
+        sa.Column("matched", postgresql.ARRAY(sa.Text()), nullable=False),
         sa.ForeignKeyConstraint(["step_id"], ["steps.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("step_id", "index"),
     )

@@ -1,0 +1,44 @@
+from typing import Annotated, Literal
+
+from fastapi import Path, Query
+
+from perdure.api import gate
+from perdure.api.services import Caller
+from perdure.api.wire.approvals import ApprovalResponse, Verdict
+from perdure.api.wire.common import PageQuery
+from perdure.domain.calls import Consent
+from perdure.domain.ids import id_pattern
+from perdure.domain.protocol import Thread
+from perdure.store import approvals
+
+routes = gate.router("approvals")
+
+ApprovalId = Annotated[str, Path(pattern=id_pattern("approval"))]
+
+
+class ApprovalQuery(PageQuery):
+    agent_id: str | None = None
+    status: Consent | Literal["any"] = Consent.PENDING
+
+
+class ApprovalVerdict(Verdict):
+    approve: bool
+
+
+@routes.get("/approvals/")
+async def list_approvals(caller: Caller, query: Annotated[ApprovalQuery, Query()]) -> list[ApprovalResponse]:
+    """The calls that wait, oldest first. With `status=any`, also those that were decided, and by whom."""
+    wanted = query.given("agent_id", *([] if query.status == "any" else ["status"]))
+    async with caller.database.connection() as conn:
+        return [*map(ApprovalResponse.of, await approvals.search(conn, caller.tenant_id, query.page("asc"), **wanted))]
+
+
+@routes.post("/approvals/{approval_id}")
+async def decide_approval(caller: Caller, approval_id: ApprovalId, body: ApprovalVerdict) -> ApprovalResponse:
+    """Answers one call, without waiting for the run that goes on."""
+    async with caller.database.transaction() as conn:
+        approval = await approvals.get(conn, caller.tenant_id, approval_id)
+        await approvals.decide(conn, approval.conversation_id, [body.decision(approval.call_id)], approval.message_id)
+        approval = await approvals.get(conn, caller.tenant_id, approval_id)
+    caller.services.waker.wake(Thread(agent_id=approval.agent_id, conversation_id=approval.conversation_id))
+    return ApprovalResponse.of(approval)

@@ -1,0 +1,220 @@
+from typing import Annotated, Self
+
+from fastapi import Path
+from pydantic import BaseModel, Field, model_validator
+
+from perdure.api import gate
+from perdure.api.direct_calls import refuse_second_try
+from perdure.api.services import Caller, Scope
+from perdure.api.wire.common import Input, Name, ToolId
+from perdure.api.wire.tools import ExecutionResult, RunRequest, ToolResponse
+from perdure.domain.errors import Invalid, NotFound
+from perdure.domain.ids import id_pattern, new_id
+from perdure.domain.mcp import McpConnection, McpServer, Transport
+from perdure.domain.paging import Page
+from perdure.domain.tools import Tool
+from perdure.llm.wire import given
+from perdure.store import mcp_servers, tools
+from perdure.store.database import Connection
+from perdure.store.secrets import MASK
+from perdure.store.tools import ToolFilter
+from perdure.tools import mcp
+from perdure.tools.results import redacted
+from perdure.tools.toolbox import checked_arguments
+
+routes = gate.router("mcp-servers")
+
+ServerId = Annotated[str, Path(pattern=id_pattern("mcp_server"))]
+_ALL_NAMES = Page(limit=1_000_000, ascending=True)
+
+
+class ConfigInput(Input):
+    mcp_server_type: Transport | None = None
+    server_url: str | None = Field(None, pattern="^https?://", max_length=4_000)
+    auth_header: Name | None = None
+    auth_token: str | None = None
+    custom_headers: dict[str, str] | None = None
+    command: str | None = None
+    args: list[str] | None = None
+    env: dict[str, str] | None = None
+
+    @model_validator(mode="after")
+    def _is_a_url_or_a_command(self) -> Self:
+        remote = self.given("server_url", "auth_header", "auth_token", "custom_headers")
+        local = self.given("command", "args", "env")
+        if (remote and local) or (local if self.mcp_server_type != "stdio" and self.mcp_server_type else {}):
+            raise ValueError("`command`, `args` and `env` are for stdio servers, which have no URL or headers")
+        if remote and self.mcp_server_type == "stdio":
+            raise ValueError("a stdio server has no URL or headers")
+        return self
+
+    def applied_to(self, old: McpConnection | None) -> McpConnection:
+        transport = self.mcp_server_type or ("stdio" if self.command else old.transport if old else "streamable_http")
+        # Credentials stay with the server that they were given for.
+        same = (
+            old
+            and old.transport == transport
+            and self.server_url in (None, old.url)
+            and self.command in (None, old.command)
+        )
+        kept = old if old and same else McpConnection(transport=transport)
+        token = _unmasked({"auth_token": self.auth_token}, {"auth_token": kept.auth_token}) if self.auth_token else {}
+        connection = kept.but(
+            **given(url=self.server_url, command=self.command, args=self.args, auth_header=self.auth_header),
+            **given(headers=_unmasked(self.custom_headers, kept.headers), env=_unmasked(self.env, kept.env)),
+            **(token or {}),
+        )
+        if not (connection.command if transport == "stdio" else connection.url):
+            raise Invalid("An MCP server needs a `server_url` or, for stdio, a `command`.")
+        return connection
+
+
+def _unmasked(sent: dict[str, str] | None, stored: dict[str, str] | dict[str, str | None]) -> dict[str, str] | None:
+    if sent is None:
+        return None
+    if unknown := [name for name, value in sent.items() if value == MASK and not stored.get(name)]:
+        raise Invalid(f"`{unknown[0]}` has the mask for its value. Send the real one.")
+    return {name: stored.get(name) or "" if value == MASK else value for name, value in sent.items()}
+
+
+class ServerUpdate(Input):
+    server_name: Name | None = None
+    config: ConfigInput
+
+
+class ServerCreate(ServerUpdate):
+    server_name: Name
+
+
+class ServerResponse(BaseModel):
+    id: str
+    server_name: str
+    mcp_server_type: Transport
+    server_url: str | None = None
+    auth_header: str | None = None
+    auth_token: str | None = None
+    custom_headers: dict[str, str] | None = None
+    command: str | None = None
+    args: list[str] | None = None
+    env: dict[str, str] | None = None
+
+    @classmethod
+    def of(cls, server: McpServer) -> "ServerResponse":
+        link = server.connection
+        shown = cls(id=server.id, server_name=server.name, mcp_server_type=link.transport)
+        if link.transport == "stdio":
+            local = {
+                "command": link.command,
+                "args": redacted(link.args, link.secrets()),
+                "env": dict.fromkeys(link.env, MASK),
+            }
+            return shown.model_copy(update=local)
+        masked = {"auth_token": link.auth_token and MASK, "custom_headers": dict.fromkeys(link.headers, MASK)}
+        return shown.model_copy(update={"server_url": link.url, "auth_header": link.auth_header, **masked})
+
+
+async def _server(scope: Scope, server_id: str) -> McpServer:
+    async with scope.database.connection() as conn:
+        return await mcp_servers.get(conn, scope.services.runtime.vault, scope.tenant_id, server_id)
+
+
+async def _tools_of(conn: Connection, scope: Scope, server: McpServer) -> list[Tool]:
+    return await tools.search(conn, scope.tenant_id, ToolFilter(mcp_server_id=server.id), _ALL_NAMES)
+
+
+async def _synchronize(scope: Scope, server: McpServer) -> dict[str, list[str]]:
+    """Stores a server with the tools that it lists now. A tool that stays keeps its id, name and settings."""
+    listed = await mcp.list_tools(server, scope.services.runtime.settings)
+    async with scope.database.transaction() as conn:
+        await tools.lock_names(conn, scope.tenant_id)
+        await mcp_servers.save(conn, scope.services.runtime.vault, scope.tenant_id, server)
+        known = {tool.id: tool for tool in await _tools_of(conn, scope, server)}
+        gone = [known.pop(tool_id) for tool_id in known.keys() - {tool.id for tool in listed}]
+        await tools.remove(conn, [tool.id for tool in gone])
+        taken = await tools.names(conn, scope.tenant_id)
+        changes: dict[str, list[str]] = {"added": [], "updated": [], "deleted": [tool.name for tool in gone]}
+        for remote in listed:
+            if old := known.get(remote.id):
+                tool = old.but(
+                    description=remote.description, parameters=remote.parameters, idempotent=remote.idempotent
+                )
+            else:
+                tool = remote.but(name=mcp.alias(server, remote.name, taken))
+            if tool != old:
+                taken.add(tool.name)
+                changes["updated" if old else "added"].append(tool.name)
+                await tools.save(conn, scope.tenant_id, tool)
+    return changes
+
+
+@routes.post("/mcp-servers/", response_model_exclude_none=True)
+async def create_mcp_server(caller: Caller, body: ServerCreate) -> ServerResponse:
+    """Connects to the server and lists its tools, which can then be attached like any others."""
+    server = McpServer(name=body.server_name, connection=body.config.applied_to(None))
+    await _synchronize(caller, server)
+    return ServerResponse.of(server)
+
+
+@routes.get("/mcp-servers/", response_model_exclude_none=True)
+async def list_mcp_servers(caller: Caller) -> list[ServerResponse]:
+    async with caller.database.connection() as conn:
+        return [
+            *map(ServerResponse.of, await mcp_servers.of_tenant(conn, caller.services.runtime.vault, caller.tenant_id))
+        ]
+
+
+@routes.get("/mcp-servers/{server_id}", response_model_exclude_none=True)
+async def retrieve_mcp_server(caller: Caller, server_id: ServerId) -> ServerResponse:
+    return ServerResponse.of(await _server(caller, server_id))
+
+
+@routes.patch("/mcp-servers/{server_id}", response_model_exclude_none=True)
+async def update_mcp_server(caller: Caller, server_id: ServerId, body: ServerUpdate) -> ServerResponse:
+    old = await _server(caller, server_id)
+    server = old.but(name=body.server_name or old.name, connection=body.config.applied_to(old.connection))
+    await _synchronize(caller, server)
+    return ServerResponse.of(server)
+
+
+@routes.delete("/mcp-servers/{server_id}", status_code=204)
+async def delete_mcp_server(caller: Caller, server_id: ServerId) -> None:
+    async with caller.database.connection() as conn:
+        await mcp_servers.remove(conn, caller.tenant_id, server_id)
+
+
+@routes.patch("/mcp-servers/{server_id}/refresh")
+async def refresh_mcp_server(caller: Caller, server_id: ServerId, agent_id: str | None = None) -> dict[str, list[str]]:
+    """`agent_id` changes nothing: every agent reaches a server with the same credentials."""
+    return await _synchronize(caller, await _server(caller, server_id))
+
+
+@routes.get("/mcp-servers/{server_id}/tools")
+async def list_mcp_tools(caller: Caller, server_id: ServerId) -> list[ToolResponse]:
+    server = await _server(caller, server_id)
+    async with caller.database.connection() as conn:
+        return [*map(ToolResponse.of, await _tools_of(conn, caller, server))]
+
+
+async def _tool(scope: Scope, server_id: str, tool_id: str) -> Tool:
+    async with scope.database.connection() as conn:
+        (tool,) = await tools.resolve(conn, scope.tenant_id, [tool_id])
+    if tool.mcp_server_id != server_id:
+        raise NotFound(f"MCP server {server_id} has no tool {tool_id}.")
+    return tool
+
+
+@routes.get("/mcp-servers/{server_id}/tools/{tool_id}")
+async def retrieve_mcp_tool(caller: Caller, server_id: ServerId, tool_id: ToolId) -> ToolResponse:
+    return ToolResponse.of(await _tool(caller, server_id, tool_id))
+
+
+@routes.post("/mcp-servers/{server_id}/tools/{tool_id}/run")
+async def run_mcp_tool(
+    caller: Caller, server_id: ServerId, tool_id: ToolId, body: RunRequest | None = None
+) -> ExecutionResult:
+    server, tool = await _server(caller, server_id), await _tool(caller, server_id, tool_id)
+    refuse_second_try(caller, tool)
+    arguments = checked_arguments(tool, body.args if body else {})
+    return ExecutionResult.of(
+        await mcp.call_tool(server, tool, arguments, new_id("call"), caller.services.runtime.settings), tool
+    )

@@ -1,0 +1,53 @@
+from pydantic import BaseModel, Field
+
+from perdure.api import gate
+from perdure.api.services import Caller
+from perdure.api.wire.common import AgentId
+from perdure.api.wire.rules import show_rule
+from perdure.domain.base import Json
+from perdure.domain.diagram import mermaid
+from perdure.domain.rules import Flow
+from perdure.domain.runs import RunOptions, RunPlan, RunStatus
+from perdure.store import conversations, runs, steps, tools, work
+
+routes = gate.router("agents")
+
+
+class RuleState(BaseModel):
+    run_id: str | None = Field(description="The running or paused run. Without one, the rest is about the next run.")
+    state: str | None = Field(description="The named state that the agent is in, or that its last run ended in.")
+    allowed_tools: list[str]
+    must_call: bool
+    required_before_exit: list[str]
+    calls: dict[str, int] = Field(description="How often each tool has run in this run.")
+    tool_rules: list[Json]
+    flow: Flow | None
+    mermaid: str
+
+
+@routes.get("/agents/{agent_id}/rules")
+async def retrieve_rule_state(caller: Caller, agent_id: AgentId) -> RuleState:
+    """Where the rule machine stands, folded from the stored outcomes just as the workflow folds them."""
+    agent = await caller.agent(agent_id)
+    async with caller.database.connection() as conn:
+        conversation = await conversations.get(conn, agent.id)
+        run_id = conversation.paused_run_id or await work.next_run_id(conn, conversation.id)
+        run = await runs.get(conn, caller.tenant_id, run_id) if run_id else None
+        if run and run.plan and run.status is not RunStatus.CREATED:
+            plan, replies = run.plan, await steps.replies(conn, [*run.plan.earlier_runs, run.id])
+        else:
+            run_id, replies = None, []
+            plan = RunPlan.of(agent, await tools.pins(conn, agent.id), RunOptions(), conversation.state)
+    machine = plan.machine(agent.type.heartbeats).after_all(replies)
+    state = plan.flow.state(conversation.state).name if plan.flow else None
+    return RuleState(
+        run_id=run_id,
+        state=state,
+        allowed_tools=machine.allowed(),
+        must_call=machine.must_call(),
+        required_before_exit=machine.outstanding(),
+        calls=dict(machine.counts),
+        tool_rules=[*map(show_rule, plan.rules)],
+        flow=plan.flow,
+        mermaid=mermaid(plan.rules, plan.flow, state),
+    )

@@ -1,0 +1,52 @@
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from perdure.domain.base import Record, now
+from perdure.domain.calls import Consent
+from perdure.domain.errors import Conflict
+
+
+class Decision(Record):
+    """Someone's answer to a call that waits."""
+
+    kind: Literal["decision"] = "decision"
+    call_id: str
+    consent: Consent
+    decided_by: str
+    reason: str | None = None
+    result: str = ""  # This and the rest come from a client that has run its own tool.
+    ok: bool = True
+    stdout: list[str] | None = None
+    stderr: list[str] | None = None
+
+
+class Approval(Record):
+    """A call that waits, or waited, for a person's consent or a client's result."""
+
+    id: str
+    tenant_id: str
+    agent_id: str
+    conversation_id: str
+    run_id: str  # The run that paused.
+    step_id: str
+    call_index: int
+    message_id: str
+    call_id: str
+    tool: str
+    arguments: str
+    for_client: bool
+    status: Consent = Consent.PENDING
+    decision: Decision | None = None
+    next_run_id: str | None = None  # The run that went on.
+    created_at: datetime = Field(default_factory=now)
+    expires_at: datetime
+    decided_at: datetime | None = None
+
+
+class ApprovalPending(Conflict):
+    def __init__(self, waiting: list[Approval]) -> None:
+        calls = ", ".join(f"{approval.tool} ({approval.call_id})" for approval in waiting)
+        super().__init__(f"The agent is waiting for an answer about {calls}. Answer or cancel that first.")
+        self.message_id = waiting[0].message_id

@@ -1,0 +1,56 @@
+"""A model's reply and its tool calls, as far as rules need to know them. They hold no text."""
+
+from enum import StrEnum
+
+from pydantic import Field
+
+from perdure.domain.base import Record
+
+
+class Outcome(StrEnum):
+    SUCCESS = "success"
+    ERROR = "error"
+    REFUSED = "refused"  # Not run, so no rule counts it as called.
+
+
+class Consent(StrEnum):
+    """Where a call stands that must wait for someone."""
+
+    PENDING = "pending"
+    APPROVED = "approved"
+    RETURNED = "returned"  # A client has run its own tool, and given the result.
+    DENIED = "denied"
+    EXPIRED = "expired"
+    CANCELLED = "cancelled"
+
+
+class Call(Record):
+    tool: str | None  # None if the agent has no such tool: an invented name is the model's text.
+    heartbeat: bool = False
+    consent: Consent | None = None
+    outcome: Outcome | None = None
+    matched: list[str] = Field(default_factory=list)  # The labels of the values that its result equals.
+
+
+class Flaw(StrEnum):
+    CUT_OFF = "cut_off"
+    WRONG_FORMAT = "wrong_format"
+
+
+class Reply(Record):
+    calls: list[Call] = Field(default_factory=list)
+    flaw: Flaw | None = None
+
+    @property
+    def must_wait(self) -> bool:
+        return any(call.consent is Consent.PENDING for call in self.calls)
+
+
+class Objection(StrEnum):
+    """Why a call is not run."""
+
+    NOT_ALLOWED = "not_allowed"
+    ONE_CALL_ONLY = "one_call_only"
+    WRONG_FORMAT = "wrong_format"
+    TURN_OVER = "turn_over"
+    NO_CONSENT = "no_consent"

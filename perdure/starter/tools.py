@@ -1,0 +1,161 @@
+"""Your own functions as agents' tools, run as activities in your own Temporal worker."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, get_type_hints, overload
+
+import docstring_parser
+from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic_core import to_jsonable_python
+from temporalio import activity
+
+from perdure.domain.base import Json
+from perdure.domain.protocol import ToolInput
+from perdure.domain.text import clean_json, clean_text, to_json_text
+from perdure.domain.tools import CROSSING_BYTES, worker_activity
+
+F = TypeVar("F", bound=Callable[..., Any])
+_MARK = "__perdure_tool__"
+
+
+@dataclass(frozen=True)
+class ToolContext:
+    """A parameter of this type is filled in by Perdure, and hidden from the model."""
+
+    agent_id: str
+    run_id: str | None
+    idempotency_key: str  # The same for every attempt at one call.
+    cancelled: threading.Event = field(default_factory=threading.Event)  # For sync tools. Async ones are cancelled.
+
+
+@dataclass(frozen=True)
+class _Options:
+    name: str | None
+    idempotent: bool
+    requires_approval: bool
+
+
+@overload
+def tool(function: F, /) -> F: ...
+@overload
+def tool(*, name: str | None = None, idempotent: bool = False, requires_approval: bool = False) -> Callable[[F], F]: ...
+def tool(
+    function: F | None = None, /, *, name: str | None = None, idempotent: bool = False, requires_approval: bool = False
+) -> F | Callable[[F], F]:
+    """Marks a function or method, sync or async, as a tool. It stays callable as it was.
+
+    Only an `idempotent` tool is run again after its worker is lost.
+    """
+
+    def mark(function: F) -> F:
+        setattr(function, _MARK, _Options(name, idempotent, requires_approval))
+        return function
+
+    return mark(function) if function else mark
+
+
+class WorkerTools:
+    """Give `activities` to a Temporal worker on `task_queue`, and `register` the tools with Perdure."""
+
+    def __init__(self, task_queue: str, functions: Iterable[Callable[..., Any]]) -> None:
+        self.task_queue = task_queue
+        self._tools = [_Tool(function) for function in functions]
+        self.activities: list[Callable[..., Any]] = [each.activity() for each in self._tools]
+
+    async def register(self, url: str = "http://127.0.0.1:8283", api_key: str | None = None) -> list[str]:
+        """Creates or updates the tools, and returns their ids. Call it on every start."""
+        import httpx2
+
+        ids = []
+        async with httpx2.AsyncClient(base_url=url, headers={"authorization": f"Bearer {api_key or 'none'}"}) as http:
+            for each in self._tools:
+                answer = await http.put("/v1/tools/", json={**each.registration(), "task_queue": self.task_queue})
+                if not answer.is_success:
+                    raise RuntimeError(f"Perdure refused the tool {each.name}: {answer.text}")
+                ids.append(answer.json()["id"])
+        return ids
+
+
+class _Tool:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not hasattr(function, _MARK):
+            raise TypeError(f"{function.__name__} is not decorated with @tool.")
+        self._function = function
+        self._options: _Options = getattr(function, _MARK)
+        self.name = self._options.name or function.__name__
+        self._docstring = docstring_parser.parse(inspect.getdoc(function) or "")
+        if not self._docstring.description:
+            raise TypeError(f"The tool {self.name} needs a docstring that tells the model what it does.")
+        hints = get_type_hints(function, include_extras=True)
+        self._contexts = [name for name, hint in hints.items() if hint is ToolContext]
+        self._arguments = self._arguments_model(hints)
+
+    def registration(self) -> Json:
+        description = (self._docstring.description or "").strip()
+        return {
+            "json_schema": {
+                "name": self.name,
+                "description": description,
+                "parameters": self._arguments.model_json_schema(),
+            },
+            "idempotent": self._options.idempotent,
+            "default_requires_approval": self._options.requires_approval,
+        }
+
+    def activity(self) -> Callable[[Json], Awaitable[Json]]:
+        @activity.defn(name=worker_activity(self.name))
+        async def run(sent: Json) -> Json:
+            call = ToolInput.model_validate(sent)
+            context = ToolContext(call.agent_id, call.run_id, call.idempotency_key)
+            heartbeats = asyncio.create_task(_beat())
+            try:
+                return {"ok": True, **_portable(await self._call(call.arguments, context))}
+            except asyncio.CancelledError:
+                context.cancelled.set()
+                raise
+            except Exception as error:  # noqa: BLE001
+                activity.logger.warning("The tool %s failed", self.name, exc_info=True)
+                return {"ok": False, **_portable(clean_text(f"{type(error).__name__}: {error}"))}
+            finally:
+                heartbeats.cancel()
+
+        return run
+
+    async def _call(self, arguments: Json, context: ToolContext) -> Any:
+        parsed = self._arguments.model_validate(arguments)
+        given = {info.alias or name: getattr(parsed, name) for name, info in self._arguments.model_fields.items()}
+        given |= dict.fromkeys(self._contexts, context)
+        if inspect.iscoroutinefunction(self._function):
+            return await self._function(**given)
+        return await asyncio.to_thread(self._function, **given)
+
+    def _arguments_model(self, hints: dict[str, Any]) -> type[BaseModel]:
+        described = {parameter.arg_name: parameter.description for parameter in self._docstring.params}
+        fields: dict[str, Any] = {}
+        for number, (name, parameter) in enumerate(inspect.signature(self._function).parameters.items()):
+            if name not in hints:
+                raise TypeError(f"The parameter `{name}` of the tool {self.name} needs a type annotation.")
+            if name not in self._contexts:
+                default: Any = ... if parameter.default is parameter.empty else parameter.default
+                more: dict[str, Any] = {"description": described[name]} if name in described else {}
+                # Under an alias, since pydantic keeps names such as `json` and `schema` for itself.
+                fields[f"argument_{number}"] = (hints[name], Field(default, alias=name, **more))
+        return create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+
+
+async def _beat() -> None:
+    while timeout := activity.info().heartbeat_timeout:
+        activity.heartbeat()
+        await asyncio.sleep(timeout.total_seconds() / 5)
+
+
+def _portable(value: Any) -> Json:
+    """JSON that is small enough to go through Temporal."""
+    value = clean_json(to_jsonable_python(value, fallback=str, inf_nan_mode="strings"))
+    text = value if isinstance(value, str) else to_json_text(value)
+    if len(encoded := text.encode()) <= CROSSING_BYTES:
+        return {"value": value}
+    return {"value": encoded[: CROSSING_BYTES // 2].decode(errors="ignore"), "length": len(text)}

@@ -1,0 +1,85 @@
+"""Secrets, encrypted before they reach Postgres."""
+
+import os
+import tempfile
+from base64 import urlsafe_b64encode
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+
+from cryptography.fernet import Fernet, InvalidToken
+from sqlalchemy import delete, insert, select
+
+from perdure.domain.errors import Invalid
+from perdure.settings import Settings
+from perdure.store.database import Connection
+from perdure.store.schema import agent_secrets
+
+MASK = "********"  # Shown in place of a value. Sent back, it keeps the value.
+KEY_FILE = "secret.key"
+
+
+class Vault:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def seal(self, text: str) -> bytes:
+        return self._fernet.encrypt(text.encode())
+
+    def open(self, sealed: bytes) -> str:
+        try:
+            return self._fernet.decrypt(sealed).decode()
+        except InvalidToken:
+            raise Invalid(
+                "A secret was stored under another key. Give every process the same PERDURE_SECRET_KEY."
+            ) from None
+
+    @cached_property
+    def _fernet(self) -> Fernet:
+        given = self._settings.secret_key
+        key = given.get_secret_value() if given else _generated_key(self._settings.data_dir)
+        return Fernet(urlsafe_b64encode(sha256(key.strip().encode()).digest()))
+
+
+def _generated_key(data_dir: Path) -> str:
+    try:
+        if not (path := data_dir / KEY_FILE).exists():
+            data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=data_dir) as new, suppress(FileExistsError):
+                new.write(Fernet.generate_key())
+                new.flush()
+                os.fsync(new.fileno())
+                os.link(new.name, path)  # Whole or not at all, and never over another process's.
+        return path.read_text()
+    except OSError as error:
+        raise Invalid(
+            f"Secrets need a key. Set PERDURE_SECRET_KEY, since {data_dir} cannot hold one: {error.strerror}."
+        ) from None
+
+
+async def replace(conn: Connection, vault: Vault, agent_id: str, secrets: Mapping[str, str]) -> None:
+    kept = [name for name, value in secrets.items() if value == MASK]
+    if unknown := set(kept) - set((await names(conn, [agent_id]))[agent_id]):
+        raise Invalid(f"The secret {min(unknown)} has the mask for its value. Send the real one.")
+    await conn.execute(
+        delete(agent_secrets).where(agent_secrets.c.agent_id == agent_id, agent_secrets.c.name.not_in(kept))
+    )
+    if rows := [
+        {"agent_id": agent_id, "name": k, "sealed": vault.seal(v)} for k, v in secrets.items() if k not in kept
+    ]:
+        await conn.execute(insert(agent_secrets), rows)
+
+
+async def of_agent(conn: Connection, vault: Vault, agent_id: str) -> dict[str, str]:
+    rows = await conn.execute(select(agent_secrets.c.name, agent_secrets.c.sealed).filter_by(agent_id=agent_id))
+    return {name: vault.open(sealed) for name, sealed in rows}
+
+
+async def names(conn: Connection, agent_ids: Sequence[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {agent_id: [] for agent_id in agent_ids}
+    query = select(agent_secrets.c.agent_id, agent_secrets.c.name).where(agent_secrets.c.agent_id.in_(agent_ids))
+    for agent_id, name in await conn.execute(query.order_by(agent_secrets.c.name)):
+        found[agent_id].append(name)
+    return found

@@ -1,0 +1,140 @@
+"""Runs inside the sandbox, as a script. Every import here adds to every call, so most are made only when needed.
+
+It exchanges lines of JSON with its host: the call, then any API requests of the tool's `client`, then the result.
+"""
+
+import json
+import os
+import resource
+import sys
+import typing
+from _thread import allocate_lock
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+
+class Host:
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self._reader, self._writer = os.fdopen(descriptor, "rb"), os.fdopen(os.dup(descriptor), "wb")
+        self.lock = allocate_lock()
+
+    def receive(self) -> Any:
+        return json.loads(self._reader.readline())
+
+    def send(self, **message: Any) -> None:
+        self._writer.write(json.dumps(message, default=plain, allow_nan=False).encode() + b"\n")
+        self._writer.flush()
+
+
+class LazyClient:
+    """Letta's client, sending its requests through the host. It needs no key and no network."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._client: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        import httpx
+        from letta_client import Letta
+
+        def forward(request: httpx.Request) -> httpx.Response:
+            with self._host.lock:
+                target, body = request.url.raw_path.decode(), request.read().decode()
+                self._host.send(request={"method": request.method, "target": target, "body": body})
+                answer = self._host.receive()
+            return httpx.Response(answer["status"], headers=answer["headers"], text=answer["body"])
+
+        if self._client is None:
+            http = httpx.Client(transport=httpx.MockTransport(forward))
+            self._client = Letta(base_url="http://localhost", api_key="unused", http_client=http, max_retries=0)
+        return getattr(self._client, name)
+
+
+class Memory:
+    def __init__(self, blocks: list[dict[str, Any]]) -> None:
+        self.blocks = [SimpleNamespace(**block) for block in blocks]
+
+    def list_block_labels(self) -> list[str]:
+        return [block.label for block in self.blocks]
+
+    def get_blocks(self) -> list[SimpleNamespace]:
+        return self.blocks
+
+    def get_block(self, label: str) -> SimpleNamespace:
+        for block in self.blocks:
+            if block.label == label:
+                return block
+        raise KeyError(f"No block is labelled {label!r}.")
+
+    def update_block_value(self, label: str, value: str) -> None:
+        self.get_block(label).value = value
+
+
+def plain(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    return list(value) if isinstance(value, set | frozenset) else str(value)
+
+
+def confine(call: dict[str, Any]) -> None:
+    os.umask(0)
+    if user := call["user"]:
+        os.setgroups([])
+        os.setgid(user)
+        os.setuid(user)
+    for name, limit in call["limits"].items():
+        resource.setrlimit(getattr(resource, name), (limit, limit))
+    os.environ.update(call["environment"])
+    sys.path[1:1] = call["packages"]
+    sys.path += call["fallback_packages"]
+
+
+def invoke(call: dict[str, Any], host: Host, memory: Memory) -> Any:
+    import __future__
+
+    module = sys.modules["tool"] = ModuleType("tool")
+    # Source that was cut out of a file has lost that file's imports, and annotations are not evaluated.
+    vars(module).update({name: getattr(typing, name) for name in typing.__all__}, client=LazyClient(host))
+    exec(compile(call["source"], "<tool>", "exec", __future__.annotations.compiler_flag), vars(module))
+    function, arguments = vars(module)[call["function"]], call["arguments"]
+    if call["converts"]:
+        from pydantic import TypeAdapter
+
+        for name in arguments.keys() & function.__annotations__.keys():
+            annotation = SimpleNamespace(__annotations__={name: function.__annotations__[name]})
+            hint = typing.get_type_hints(annotation, vars(module))[name]
+            arguments[name] = TypeAdapter(hint).validate_python(arguments[name])
+    if agent := call["agent"]:
+        arguments["agent_state"] = SimpleNamespace(**{**agent, "memory": memory, "blocks": memory.blocks})
+    value = function(**arguments)
+    if hasattr(value, "__await__"):
+        import asyncio
+
+        return asyncio.run(value)
+    return value
+
+
+def main() -> None:
+    host, process = Host(int(sys.argv[1])), os.getpid()
+    call = host.receive()
+    confine(call)
+    memory = Memory(call["agent"]["blocks"] if call["agent"] else [])
+    try:
+        value = invoke(call, host, memory)
+        result = {"value": value, "blocks": {block.label: block.value for block in memory.blocks}}
+        json.dumps(value, default=plain, allow_nan=False)
+    except BaseException as error:  # noqa: BLE001
+        import traceback
+
+        traceback.print_exception(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next))
+        result = {"error": f"{type(error).__name__}: {error}"}
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if os.getpid() == process:  # A fork that returns has no say.
+        host.send(**result)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

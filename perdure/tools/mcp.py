@@ -1,0 +1,147 @@
+"""Tools on MCP servers. Each listing and call has its own connection, so one server cannot hold up another."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncIterator, Collection
+from contextlib import AsyncExitStack, asynccontextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+import httpx2
+
+from perdure.domain.base import Json
+from perdure.domain.errors import Invalid, Refusal
+from perdure.domain.ids import derived_id, digest
+from perdure.domain.mcp import McpConnection, McpServer
+from perdure.domain.text import clean_json, clean_text
+from perdure.domain.tools import Tool, ToolKind
+from perdure.memory.formats import object_schema
+from perdure.settings import Settings
+from perdure.tools.network import checked_client
+from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure, redacted
+
+if TYPE_CHECKING:
+    from mcp import Client
+
+MAX_TOOLS = 1_000
+
+
+async def list_tools(server: McpServer, settings: Settings) -> list[Tool]:
+    """Under their remote names. Raises Invalid with the cause."""
+    listed: list[Any] = []
+    try:
+        async with _connected(server.connection, settings, settings.mcp_connect_seconds) as client:
+            page = await client.list_tools()
+            while len(listed := listed + page.tools) <= MAX_TOOLS and page.next_cursor:
+                page = await client.list_tools(cursor=page.next_cursor)
+    except Exception as error:  # noqa: BLE001
+        raise Invalid(f"The MCP server {server.name!r} could not be listed: {_cause(error, server)}") from None
+    if len(listed) > MAX_TOOLS:
+        raise Invalid(f"The MCP server {server.name!r} has more than {MAX_TOOLS} tools.")
+    return [_tool(server, remote) for remote in {remote.name: remote for remote in listed}.values()]
+
+
+async def call_tool(server: McpServer, tool: Tool, arguments: Json, key: str, settings: Settings) -> Result:
+    sent, result = False, None
+    try:
+        async with _connected(server.connection, settings, settings.tool_seconds) as client:
+            sent = True
+            meta: Any = {"perdure/idempotencyKey": key}
+            result = _result(await client.call_tool(tool.remote_name or tool.name, arguments, meta=meta))
+    except Exception as error:  # noqa: BLE001
+        cause = _cause(error, server)
+        if not sent:
+            return failure(f"The tool was not run: the MCP server {server.name!r} is not available. {cause}")
+        result = result or failure(OUTCOME_UNKNOWN.format(cause=f"the MCP server {server.name!r} failed ({cause})"))
+    return result.without(server.connection.secrets())
+
+
+def alias(server: McpServer, remote_name: str, taken: Collection[str]) -> str:
+    """A name that providers accept, and that no other tool has."""
+    plain, prefixed = (re.sub(r"[^A-Za-z0-9_-]", "_", name) for name in (remote_name, f"{server.name}_{remote_name}"))
+    unique = f"{plain[:55]}_{digest(server.id, remote_name)[:8]}"
+    return next((name for name in (plain, prefixed) if 0 < len(name) <= 64 and name not in taken), unique)
+
+
+@asynccontextmanager
+async def _connected(connection: McpConnection, settings: Settings, seconds: float) -> AsyncIterator["Client"]:
+    await asyncio.to_thread(import_module, "mcp")  # It takes over a second.
+    from mcp import Client, StdioServerParameters
+    from mcp.client.sse import sse_client
+    from mcp.client.stdio import stdio_client
+    from mcp.client.streamable_http import streamable_http_client
+
+    def http(**_: Any) -> httpx2.AsyncClient:
+        return checked_client(settings.private_hosts, headers=_headers(connection), timeout=seconds)
+
+    async with asyncio.timeout(settings.mcp_connect_seconds) as deadline, AsyncExitStack() as stack:
+        if connection.transport == "stdio":
+            if not settings.allow_stdio_mcp:
+                raise Invalid(
+                    "A stdio server is a command on this machine. Its operator must set PERDURE_ALLOW_STDIO_MCP=true."
+                )
+            parameters = StdioServerParameters(command=connection.command, args=connection.args, env=connection.env)
+            transport: Any = stdio_client(parameters, errlog=stack.enter_context(_nowhere()))
+        elif connection.transport == "sse":
+            factory: Any = http
+            transport = sse_client(connection.url, httpx_client_factory=factory)
+        else:
+            client = await stack.enter_async_context(http())
+            transport = streamable_http_client(connection.url, http_client=client, max_sse_event_size=32 * 2**20)
+        session = await stack.enter_async_context(Client(transport, validate_tool_results=False))
+        deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+        yield session
+
+
+def _nowhere() -> TextIO:
+    """For a server's own log, which may hold its secrets."""
+    return Path(os.devnull).open("w")
+
+
+def _headers(connection: McpConnection) -> dict[str, str]:
+    if not (token := connection.auth_token):
+        return connection.headers
+    header = connection.auth_header or "Authorization"
+    bare = header.lower() == "authorization" and " " not in token
+    return {**connection.headers, header: f"Bearer {token}" if bare else token}
+
+
+def _cause(error: BaseException, server: McpServer) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    said = "it did not answer in time." if isinstance(error, TimeoutError) else f"{type(error).__name__}: {error}"
+    return str(redacted(clean_text(str(error) if isinstance(error, Refusal) else said), server.connection.secrets()))[
+        :500
+    ]
+
+
+def _tool(server: McpServer, remote: Any) -> Tool:
+    hints = remote.annotations
+    try:
+        parameters = object_schema(clean_json(remote.input_schema or {}), remote.name)
+    except (Invalid, ValueError):
+        parameters = object_schema({}, remote.name)  # Its server still checks the arguments.
+    return Tool(
+        id=derived_id("tool", server.id, clean_text(remote.name)),
+        name=clean_text(remote.name),
+        remote_name=clean_text(remote.name),
+        kind=ToolKind.MCP,
+        mcp_server_id=server.id,
+        description=clean_text(remote.description or ""),
+        parameters=parameters,
+        idempotent=bool(hints and (hints.read_only_hint or hints.idempotent_hint)),
+        tags=[f"mcp:{server.name}"],
+    )
+
+
+def _result(answer: Any) -> Result:
+    texts = [
+        getattr(part, "text", None)
+        or getattr(getattr(part, "resource", None), "text", None)
+        or f"[{part.type} left out]"
+        for part in answer.content
+        if getattr(part, "text", None) != ""
+    ]
+    return Result(clean_json("\n".join(texts) if texts else answer.structured_content or ""), ok=not answer.is_error)

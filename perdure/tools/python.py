@@ -1,0 +1,174 @@
+"""One call of a Python tool: a fresh process, watched for time and output."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from perdure.domain.agents import Agent
+from perdure.domain.base import Json
+from perdure.domain.blocks import Block
+from perdure.domain.text import clean_text, parse_json
+from perdure.domain.tools import Tool, clipped
+from perdure.settings import Settings
+from perdure.tools.results import Result, failure, redacted
+from perdure.tools.sandbox import SERVER_PACKAGES, Launch
+from perdure.tools.signature import entry_of
+
+MAX_OUTPUT_BYTES = 16 * 2**20  # Of the result, and of each of stdout and stderr.
+KEPT_OUTPUT_CHARS = 20_000
+MAX_PROCESSES = 64  # Threads count too.
+MAX_FILE_BYTES = 2**30
+
+# Makes a request to the REST API as a tenant: (tenant, method, target, body) to {status, headers, body}.
+CallApi = Callable[[str, str, str, str], Awaitable[Json]]
+
+
+class _Stopped(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class PythonCall:
+    tool: Tool
+    arguments: Json
+    agent: Agent
+    blocks: Sequence[Block]
+    secrets: Mapping[str, str]
+    idempotency_key: str
+    launch: Launch
+    packages: Sequence[Path]
+    folder: Path | None
+    call_api: CallApi
+    settings: Settings
+
+    async def run(self) -> Result:
+        stdout, stderr = bytearray(), bytearray()
+        answer: Json = {}
+        try:
+            async with self._guest() as (process, reader, writer), asyncio.timeout(self.settings.tool_seconds):
+                assert process.stdout
+                assert process.stderr
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(_collect(process.stdout, stdout))
+                    group.create_task(_collect(process.stderr, stderr))
+                    answer = await self._converse(reader, writer)
+                    _kill(process)  # And whatever it left running, which would hold the pipes open.
+        except* TimeoutError:
+            answer = answer or {"error": f"The tool was stopped after {self.settings.tool_seconds:g} seconds."}
+        except* _Stopped as stopped:
+            answer = {"error": str(stopped.exceptions[0])}
+        result = self._result(answer).without(self.secrets)
+        return Result(result.value, result.ok, self._kept(stdout), self._kept(stderr), result.block_changes)
+
+    @asynccontextmanager
+    async def _guest(
+        self,
+    ) -> AsyncIterator[tuple[asyncio.subprocess.Process, asyncio.StreamReader, asyncio.StreamWriter]]:
+        ours, theirs = socket.socketpair()
+        with ours, tempfile.TemporaryDirectory(prefix="perdure-tool-", ignore_cleanup_errors=True) as scratch:
+            with theirs:
+                process = await asyncio.create_subprocess_exec(
+                    *self.launch.command,
+                    str(theirs.fileno()),
+                    stdin=asyncio.subprocess.DEVNULL,
+                    stdout=asyncio.subprocess.PIPE,
+                    stderr=asyncio.subprocess.PIPE,
+                    pass_fds=[theirs.fileno()],
+                    env={"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp" if self.launch.isolated else scratch},
+                    cwd=self.folder or scratch,
+                    start_new_session=True,
+                )
+            try:
+                reader, writer = await asyncio.open_connection(sock=ours.dup(), limit=MAX_OUTPUT_BYTES)
+                try:
+                    yield process, reader, writer
+                finally:
+                    writer.transport.abort()
+            finally:
+                _kill(process)
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Json:
+        outgoing = self._call()
+        while True:
+            try:
+                writer.write(json.dumps(outgoing).encode() + b"\n")
+                line = await reader.readuntil()
+                message = parse_json(line)
+                if "request" not in message:
+                    return dict(message)
+                method, target, body = (str(message["request"][key]) for key in ("method", "target", "body"))
+            except asyncio.LimitOverrunError:
+                raise _Stopped(f"The tool's result is over the limit of {MAX_OUTPUT_BYTES // 2**20} MB.") from None
+            except (EOFError, ConnectionError):
+                return {"error": "The tool's process ended without a result. It may have crashed or run out of memory."}
+            except (ValueError, TypeError, KeyError) as error:
+                raise _Stopped(f"The tool's result is not usable JSON: {error}") from None
+            outgoing = await self.call_api(self.agent.tenant_id, method, target, redacted(body, self.secrets))
+
+    def _call(self) -> Json:
+        source = self.tool.source or ""
+        entry, launch = entry_of(source, self.tool.name), self.launch
+        limits = {"RLIMIT_AS": self.settings.tool_memory_mb * 2**20, "RLIMIT_FSIZE": MAX_FILE_BYTES, "RLIMIT_CORE": 0}
+        # Unisolated, a tool's processes would be counted with all the others of our user.
+        limits |= (
+            {"RLIMIT_NPROC": MAX_PROCESSES} if launch.isolated else {"RLIMIT_CPU": int(self.settings.tool_seconds) + 1}
+        )
+        agent = self.agent.model_dump(include={"id", "name", "description", "tags", "metadata", "timezone"})
+        identity = {
+            "LETTA_AGENT_ID": self.agent.id,
+            "LETTA_TOOL_ID": self.tool.id,
+            "PERDURE_IDEMPOTENCY_KEY": self.idempotency_key,
+        }
+        return {
+            "source": source,
+            "function": entry.function,
+            "converts": entry.converts,
+            # Ours are removed first, so that the model cannot pose as another agent.
+            "arguments": {
+                name: value for name, value in self.arguments.items() if name not in ("agent_id", "agent_state")
+            }
+            | ({"agent_id": self.agent.id} if "agent_id" in entry.parameters else {}),
+            "agent": {**agent, "blocks": [b.model_dump() for b in self.blocks]}
+            if "agent_state" in entry.parameters
+            else None,
+            "environment": {"LANG": "C.UTF-8", "OPENBLAS_NUM_THREADS": "1", **self.secrets, **identity},
+            "packages": [str(path) for path in self.packages],
+            "fallback_packages": SERVER_PACKAGES,
+            "limits": limits,
+            "user": launch.user,
+        }
+
+    def _result(self, answer: Json) -> Result:
+        if "value" not in answer:
+            error = str(answer.get("error"))
+            offline = self.launch.isolated and not self.settings.tool_network
+            if offline and any(sign in error for sign in ("name resolution", "Network is unreachable", "refused")):
+                error += " (Tools have no network unless the server sets PERDURE_TOOL_NETWORK=true.)"
+            return failure(error)
+        values = answer["blocks"] if isinstance(answer.get("blocks"), dict) else {}
+        changes = [(b, values[b.label]) for b in self.blocks if values.get(b.label, b.value) != b.value]
+        if not all(isinstance(value, str) for _, value in changes):
+            return failure("The tool ran, but its changes to memory were refused: a block's value must be a string.")
+        return Result(answer["value"], block_changes=changes)
+
+    def _kept(self, output: bytearray) -> str:
+        return clipped(redacted(clean_text(output.decode(errors="replace")), self.secrets), KEPT_OUTPUT_CHARS)
+
+
+async def _collect(pipe: asyncio.StreamReader, into: bytearray) -> None:
+    while chunk := await pipe.read(2**16):
+        into += chunk
+        if len(into) > MAX_OUTPUT_BYTES:
+            raise _Stopped(f"The tool was stopped, because it printed more than {MAX_OUTPUT_BYTES // 2**20} MB.")
+
+
+def _kill(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,189 @@
+"""Reads a Python tool's name and schema from its source, without running any of it."""
+
+import ast
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import docstring_parser
+
+from perdure.domain.base import Json
+from perdure.domain.errors import Invalid
+from perdure.domain.text import clean_json, clean_text
+from perdure.domain.tools import ToolSchema
+
+MAX_SOURCE_CHARS = 500_000
+PROVIDED = ("agent_state", "agent_id")  # Perdure fills these in, so the model never sees them.
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+_MAX_TYPE_PARTS = 2_000
+_SIMPLE = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "None": "null"}
+_SIMPLE |= dict.fromkeys(("dict", "Dict", "Mapping"), "object")
+_SIMPLE |= dict.fromkeys(("list", "List", "Sequence", "Iterable", "set", "Set", "tuple", "Tuple"), "array")
+_SIMPLE |= dict.fromkeys(("date", "datetime", "UUID"), "string")
+_CONVERTED = {"set", "Set", "tuple", "Tuple", "date", "datetime", "UUID"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """How to call a tool."""
+
+    function: str
+    parameters: tuple[str, ...]
+    converts: bool  # Some argument must be built from its JSON, by pydantic.
+
+
+@lru_cache(maxsize=256)
+def entry_of(source: str, name: str | None = None) -> Entry:
+    module, function = _parse(source, name)
+    rich = {*_classes(module), *_CONVERTED}
+    own = [argument for argument in _arguments(function) if argument.arg not in PROVIDED and argument.annotation]
+    converts = any(_name(node) in rich for argument in own for node in ast.walk(argument))
+    return Entry(function.name, tuple(argument.arg for argument in _arguments(function)), converts)
+
+
+def description_of(source: str, name: str | None = None) -> str:
+    return clean_text(
+        (docstring_parser.parse(ast.get_docstring(_parse(source, name)[1]) or "").description or "").strip()
+    )
+
+
+def schema_of(source: str, given_description: str | None = None) -> ToolSchema:
+    module, function = _parse(source, None)
+    if not (description := given_description or description_of(source)):
+        raise Invalid(f"The function {function.name} needs a docstring that tells the model what it does.")
+    if function.args.posonlyargs:
+        raise Invalid(f"The function {function.name} cannot have positional-only parameters.")
+    described = {p.arg_name: p.description for p in docstring_parser.parse(ast.get_docstring(function) or "").params}
+    types, signature = _Types(_classes(module)), function.args
+    optional = {a.arg for a in signature.args[len(signature.args) - len(signature.defaults) :]}
+    optional |= {a.arg for a, default in zip(signature.kwonlyargs, signature.kw_defaults, strict=True) if default}
+    properties = {}
+    for argument in _arguments(function):
+        if argument.arg in PROVIDED:
+            continue
+        if argument.annotation is None:
+            raise Invalid(f"The parameter `{argument.arg}` of {function.name} needs a type annotation.")
+        properties[argument.arg] = types.schema(argument.annotation) | _described(described.get(argument.arg))
+    parameters = {"type": "object", "properties": properties, "required": [p for p in properties if p not in optional]}
+    return ToolSchema(name=function.name, description=description, parameters=clean_json(parameters))
+
+
+def _parse(source: str, name: str | None) -> tuple[ast.Module, Function]:
+    """The tool is the function with that name, or else the last one."""
+    try:
+        module = ast.parse(source, "<tool>")
+    except SyntaxError as error:
+        raise Invalid(f"The source does not parse: {error.msg} (line {error.lineno}).") from None
+    except (ValueError, RecursionError, MemoryError):
+        raise Invalid(
+            "The source does not parse: it is nested too deeply, or has a literal that is too large."
+        ) from None
+    functions = [node for node in module.body if isinstance(node, Function)]
+    if not functions:
+        raise Invalid("The source defines no function at its top level.")
+    return module, next((function for function in reversed(functions) if function.name == name), functions[-1])
+
+
+def _arguments(function: Function) -> list[ast.arg]:
+    return [*function.args.args, *function.args.kwonlyargs]
+
+
+def _classes(module: ast.Module) -> dict[str, ast.ClassDef]:
+    return {node.name: node for node in module.body if isinstance(node, ast.ClassDef)}
+
+
+def _name(node: ast.AST) -> str | None:
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
+
+
+def _described(description: object) -> Json:
+    return {"description": description} if isinstance(description, str) and description else {}
+
+
+def _enum(nodes: list[ast.expr]) -> Json:
+    try:
+        values = [ast.literal_eval(node) for node in nodes]
+    except (ValueError, TypeError):
+        return {}
+    kinds = {_SIMPLE.get(type(value).__name__) if isinstance(value, str | int | float) else None for value in values}
+    return {} if None in kinds or not values else {**({"type": kinds.pop()} if len(kinds) == 1 else {}), "enum": values}
+
+
+class _Types:
+    """Annotations as JSON Schema. One that it does not know allows any value."""
+
+    def __init__(self, classes: dict[str, ast.ClassDef]) -> None:
+        self._classes = classes
+        self._open: list[str] = []
+        self._parts = 0
+
+    def schema(self, node: ast.expr, depth: int = 0) -> Json:
+        self._parts += 1
+        if self._parts > _MAX_TYPE_PARTS or depth > 20:
+            raise Invalid("The annotations are too large or too deeply nested to describe. Send a `json_schema`.")
+        match node:
+            case ast.Constant(value=None):
+                return {"type": "null"}
+            case ast.Constant(value=str(quoted)):
+                try:
+                    return self.schema(ast.parse(quoted, mode="eval").body, depth + 1)
+                except (SyntaxError, ValueError):
+                    return {}
+            case ast.BinOp(op=ast.BitOr()):
+                return self._union([node.left, node.right], depth)
+            case ast.Subscript():
+                inner = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+                return self._generic(_name(node.value), inner, depth) if inner else {}
+        if (name := _name(node) or "") in self._classes:
+            return self._class(self._classes[name], depth)
+        simple: dict[str, Any] = {"type": _SIMPLE[name]} if name in _SIMPLE else {}
+        return {**simple, "items": {}} if simple.get("type") == "array" else simple
+
+    def _generic(self, name: str | None, inner: list[ast.expr], depth: int) -> Json:
+        match name, _SIMPLE.get(name or ""):
+            case "Literal", _:
+                return _enum(inner)
+            case "Optional", _:
+                return self._union([inner[0], ast.Constant(None)], depth)
+            case "Union", _:
+                return self._union(inner, depth)
+            case "Annotated", _:
+                return self.schema(inner[0], depth + 1) | _described(getattr(inner[-1], "value", None))
+            case _, "array":
+                return {"type": "array", "items": self.schema(inner[0], depth + 1) if len(inner) == 1 else {}}
+            case _, "object":
+                return {"type": "object", "additionalProperties": self.schema(inner[-1], depth + 1)}
+        return {}
+
+    def _union(self, nodes: list[ast.expr], depth: int) -> Json:
+        schemas = [self.schema(node, depth + 1) for node in nodes]
+        return (
+            {"anyOf": [option for schema in schemas for option in schema.get("anyOf", [schema])]}
+            if all(schemas)
+            else {}
+        )
+
+    def _class(self, node: ast.ClassDef, depth: int) -> Json:
+        if any((_name(base) or "").endswith("Enum") for base in node.bases):
+            return _enum([member.value for member in node.body if isinstance(member, ast.Assign)])
+        if node.name in self._open:
+            return {"type": "object"}
+        self._open.append(node.name)
+        parents = [self.schema(base, depth + 1) for base in node.bases]
+        properties = {name: field for parent in parents for name, field in parent.get("properties", {}).items()}
+        required = [name for parent in parents for name in parent.get("required", [])]
+        for field in node.body:
+            if isinstance(field, ast.AnnAssign) and (name := _name(field.target)):
+                call = field.value if isinstance(field.value, ast.Call) else None
+                keywords = {
+                    keyword.arg: getattr(keyword.value, "value", None) for keyword in (call.keywords if call else ())
+                }
+                properties[name] = self.schema(field.annotation, depth + 1) | _described(keywords.get("description"))
+                given = [
+                    argument for argument in (call.args if call else ()) if getattr(argument, "value", 0) is not ...
+                ]
+                if field.value is None or (call and not given and not {"default", "default_factory"} & set(keywords)):
+                    required.append(name)
+        self._open.pop()
+        return {"type": "object", "properties": properties, "required": list(dict.fromkeys(required))}

@@ -1,0 +1,143 @@
+"""Runs the tools that are not one transaction: lookups, Python tools and MCP tools."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from perdure.domain.agents import Agent
+from perdure.domain.base import Json
+from perdure.domain.errors import Invalid
+from perdure.domain.protocol import Dispatch, ToolInput
+from perdure.domain.text import to_json_text
+from perdure.domain.tools import CROSSING_BYTES, REQUEST_HEARTBEAT, THINKING, Tool, ToolKind
+from perdure.memory import blocks
+from perdure.memory.formats import schema_violation
+from perdure.memory.indexer import Indexer
+from perdure.settings import Settings
+from perdure.store import mcp_servers, secrets
+from perdure.store.database import Database
+from perdure.store.secrets import Vault
+from perdure.tools import mcp, packages
+from perdure.tools.builtin import Lookup, LookupScope
+from perdure.tools.python import CallApi, PythonCall
+from perdure.tools.registry import BUILTINS
+from perdure.tools.results import Result
+from perdure.tools.sandbox import Sandbox
+from perdure.tools.signature import entry_of
+
+MAX_RESULT_TOKENS = 4_000  # Of one page of a search.
+
+
+@dataclass(frozen=True)
+class Invocation:
+    tool: Tool
+    arguments: Json
+    agent: Agent
+    idempotency_key: str
+    run_id: str | None = None
+    result_tokens: int = MAX_RESULT_TOKENS
+
+
+def checked_arguments(tool: Tool, arguments: Json) -> Json:
+    """What the tool is given. Built-in tools check their own."""
+    if tool.kind.built_in:
+        return arguments
+    declared = entry_of(tool.source, tool.name).parameters if tool.source else tool.parameters["properties"]
+    own = {
+        name: value
+        for name, value in arguments.items()
+        if name in declared or name not in (THINKING, REQUEST_HEARTBEAT)
+    }
+    if schema_violation(own, tool.parameters):  # Models often write null for an argument that they mean to leave out.
+        own = {
+            name: value
+            for name, value in own.items()
+            if value is not None or name in tool.parameters.get("required", ())
+        }
+    if violation := schema_violation(own, tool.parameters):
+        raise Invalid(f"Wrong arguments for {tool.name}, so it was not run. {violation}")
+    return own
+
+
+class Toolbox:
+    def __init__(
+        self, settings: Settings, database: Database, indexer: Indexer, vault: Vault, sandbox: Sandbox
+    ) -> None:
+        self._settings = settings
+        self._database = database
+        self._indexer = indexer
+        self._vault = vault
+        self._sandbox = sandbox
+        self._processes = asyncio.Semaphore(settings.concurrent_tools)
+
+    @asynccontextmanager
+    async def prepared(self, call: Invocation, call_api: CallApi) -> AsyncIterator[Callable[[], Awaitable[Result]]]:
+        """Does all that can be done without an outside effect, and yields what is left. Raises a Refusal."""
+        arguments = checked_arguments(call.tool, call.arguments)
+        if call.tool.kind is ToolKind.PYTHON:
+            needed = await packages.installed(call.tool.requirements, self._settings.cache_dir)
+            async with self._processes:
+                yield (await self._python(call, arguments, needed, call_api)).run
+        elif call.tool.kind is ToolKind.MCP:
+            async with self._database.connection() as conn:
+                server = await mcp_servers.get(conn, self._vault, call.agent.tenant_id, call.tool.mcp_server_id or "")
+            yield lambda: mcp.call_tool(server, call.tool, arguments, call.idempotency_key, self._settings)
+        else:
+            yield lambda: self._look_up(call)
+
+    def dispatch(self, call: Invocation) -> Dispatch:
+        """What a user's own worker is sent."""
+        tool, arguments = call.tool, checked_arguments(call.tool, call.arguments)
+        if (size := len(to_json_text(arguments).encode())) > CROSSING_BYTES:
+            raise Invalid(f"The arguments take {size} bytes, and {tool.name} can be sent {CROSSING_BYTES}.")
+        return Dispatch(
+            tool=tool.name,
+            task_queue=tool.task_queue or "",
+            idempotent=tool.idempotent,
+            queue_seconds=self._settings.tool_queue_seconds,
+            heartbeat_seconds=self._settings.tool_heartbeat_seconds,
+            input=ToolInput(
+                arguments=arguments, agent_id=call.agent.id, run_id=call.run_id, idempotency_key=call.idempotency_key
+            ),
+        )
+
+    async def _look_up(self, call: Invocation) -> Result:
+        lookup = BUILTINS[call.tool.name].parse(call.arguments)
+        assert isinstance(lookup, Lookup)
+        hosts = self._settings.private_hosts
+        return Result(
+            await lookup.find(
+                LookupScope(self._database, self._indexer, call.agent, call.run_id, call.result_tokens, hosts)
+            )
+        )
+
+    async def _python(self, call: Invocation, arguments: Json, needed: list[Path], call_api: CallApi) -> PythonCall:
+        agent, folder = call.agent, self._folder(call.agent)
+        launch = await self._sandbox.launch(needed, folder)
+        wants_state = "agent_state" in entry_of(call.tool.source or "", call.tool.name).parameters
+        async with self._database.connection() as conn:
+            hidden = await secrets.of_agent(conn, self._vault, agent.id)
+            attached = await blocks.of_agent(conn, agent.id) if wants_state else []
+        return PythonCall(
+            call.tool,
+            arguments,
+            agent,
+            attached,
+            hidden,
+            call.idempotency_key,
+            launch,
+            needed,
+            folder,
+            call_api,
+            self._settings,
+        )
+
+    def _folder(self, agent: Agent) -> Path | None:
+        if not (parent := self._settings.tool_files_dir):
+            return None
+        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder := parent / agent.id).mkdir(exist_ok=True)
+        folder.chmod(0o777)  # Under root, each call runs as another user. The parent keeps others out.
+        return folder

@@ -1,0 +1,51 @@
+"""Calls to tools that run as activities in users' own workers."""
+
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError, TimeoutType
+
+with workflow.unsafe.imports_passed_through():
+    from perdure.domain.protocol import TOOL_WORKFLOW, Dispatch, Returned
+    from perdure.domain.tools import worker_activity
+
+# Quick, because this covers lost workers and connections. A provider's fault brings its own delay.
+RETRY_QUICKLY = RetryPolicy(initial_interval=timedelta(milliseconds=100), maximum_interval=timedelta(seconds=2))
+_ONCE = RetryPolicy(maximum_attempts=1)
+_A_FEW_TIMES = RetryPolicy(maximum_attempts=5)  # A tool that kills its worker must not do so for ever.
+_AS_LONG_AS_IT_NEEDS = timedelta(days=3650)
+
+
+def start_worker_tool(dispatch: Dispatch) -> workflow.ActivityHandle[Any]:
+    return workflow.start_activity(
+        worker_activity(dispatch.tool),
+        dispatch.input,
+        task_queue=dispatch.task_queue,
+        schedule_to_start_timeout=timedelta(seconds=dispatch.queue_seconds),
+        start_to_close_timeout=_AS_LONG_AS_IT_NEEDS,
+        heartbeat_timeout=timedelta(seconds=dispatch.heartbeat_seconds),
+        retry_policy=_A_FEW_TIMES if dispatch.idempotent else _ONCE,
+    )
+
+
+async def outcome_of(activity: workflow.ActivityHandle[Any]) -> Returned:
+    try:
+        return Returned.model_validate(await activity)
+    except ValueError:
+        return Returned(failure="lost")
+    except ActivityError as error:
+        cause = error.cause
+        unclaimed = isinstance(cause, TimeoutError) and cause.type is TimeoutType.SCHEDULE_TO_START
+        unknown_to_worker = isinstance(cause, ApplicationError) and cause.type == "NotFoundError"
+        return Returned(failure="no_worker" if unclaimed or unknown_to_worker else "lost")
+
+
+@workflow.defn(name=TOOL_WORKFLOW)
+class ToolWorkflow:
+    """One call outside any run, for `agents.tools.run`."""
+
+    @workflow.run
+    async def run(self, dispatch: Dispatch) -> Returned:
+        return await outcome_of(start_worker_tool(dispatch))

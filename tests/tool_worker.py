@@ -1,0 +1,51 @@
+"""A user's worker whose tools misbehave: `python tool_worker.py TEMPORAL_ADDRESS PERDURE_URL FOLDER`."""
+
+import asyncio
+import sys
+import time
+from pathlib import Path
+
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+from perdure.starter import ToolContext, WorkerTools, tool
+
+address, url, folder = sys.argv[1:]
+
+
+def note(name, text):
+    with Path(folder, name).open("a") as file:
+        file.write(text + "\n")
+    return len(Path(folder, name).read_text().splitlines())
+
+
+@tool
+def charge(name: str, context: ToolContext):
+    """Has an effect, then waits until it is asked to stop."""
+    note(name, "charged")
+    context.cancelled.wait()
+    note(name, "stopped")
+
+
+@tool(idempotent=True)
+async def synchronize(name: str, context: ToolContext):
+    """Hangs the first time."""
+    await asyncio.sleep(600 if note(name, context.idempotency_key) == 1 else 0)
+    return "synchronized"
+
+
+@tool
+def report(json: str, seconds: float = 0):
+    """Takes a while, and says a lot."""
+    time.sleep(seconds)
+    return json * 1_000_000
+
+
+async def main():
+    tools = WorkerTools("unruly", [charge, synchronize, report])
+    await tools.register(url)
+    print("Ready.", flush=True)
+    await Worker(await Client.connect(address), task_queue="unruly", activities=tools.activities).run()
+
+
+asyncio.run(main())
