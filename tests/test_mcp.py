@@ -52,7 +52,7 @@ def test_an_agent_uses_a_real_server_s_tools_and_outlives_it(make_agent, letta, 
         assert identity.tool_return == (
             "None [secret TOKEN] None" if transport == "stdio" else "Bearer [secret token] None None"
         )
-        shown = letta.mcp_servers.retrieve(created.id).to_dict(exclude={"id", "server_name"})
+        shown = letta.mcp_servers.retrieve(created.id).model_dump(exclude={"id", "server_name"})
         renamed = letta.mcp_servers.update(created.id, server_name=f"{transport} 2", config=shown)
         assert letta.mcp_servers.refresh(created.id) == {"added": [], "updated": [], "deleted": []}
         assert letta.mcp_servers.tools.run(whoami.id, mcp_server_id=created.id).func_return == identity.tool_return

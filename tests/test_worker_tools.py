@@ -87,5 +87,6 @@ def test_a_function_that_cannot_be_a_tool_is_refused_when_the_worker_starts():
 
 
 def test_importing_the_starter_is_light():
-    check = "import sys, perdure.starter; assert not {'sqlalchemy', 'fastapi', 'openai', 'anthropic', 'psycopg'} & set(sys.modules)"
+    heavy = {"sqlalchemy", "fastapi", "openai", "anthropic", "psycopg"}
+    check = f"import sys, perdure.starter; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -136,6 +136,18 @@ async def settle_all(conn: Connection, conversation_id: str, consent: Consent) -
     return await decide(conn, conversation_id, decisions) if decisions else None
 
 
+async def cancel_runs_and_pause(conn: Connection, conversation_id: str, run_ids: Sequence[str] | None) -> list[str]:
+    """A pause is answered, and then the run that would go on is cancelled, which closes its open calls."""
+    paused = (await conversations.get(conn, conversation_id, lock=True)).paused_run_id
+    cancelled = []
+    if paused and (not run_ids or paused in run_ids):
+        closer = await settle_all(conn, conversation_id, Consent.CANCELLED)
+        assert closer, "a pause has a pending call"
+        await work.cancel(conn, conversation_id, [closer.id])
+        cancelled.append(paused)
+    return cancelled + await work.cancel(conn, conversation_id, run_ids)
+
+
 async def overdue_conversations(conn: Connection) -> list[str]:
     query = select(approvals.c.conversation_id).where(_PENDING, approvals.c.expires_at < func.now())
     return list(await conn.scalars(query.distinct()))

@@ -16,11 +16,10 @@ from perdure.api.wire.inputs import MessageInput, SendRequest, StreamableRequest
 from perdure.api.wire.messages import LettaMessage, View, is_output, show
 from perdure.api.wire.models import CompactionInput, carried_settings, resolve_model
 from perdure.api.wire.runs import RunResponse, StopReasonMessage, TurnResponse, UsageStatistics
-from perdure.domain.calls import Consent
 from perdure.domain.errors import Conflict
 from perdure.domain.protocol import Thread
 from perdure.domain.runs import Run, RunKind, RunOptions, RunStatus
-from perdure.store import agents, approvals, conversations, messages, steps, work
+from perdure.store import agents, approvals, conversations, messages, steps
 
 routes = gate.router("messages")
 
@@ -111,16 +110,7 @@ async def cancel_runs(caller: Caller, agent_id: AgentId, body: CancelRequest | N
     """Cancels the given runs, or all unfinished ones. They write nothing once this has answered."""
     async with caller.database.transaction() as conn:
         await agents.get(conn, caller.tenant_id, agent_id)
-        run_ids, paused = (
-            body.run_ids if body else None,
-            (await conversations.get(conn, agent_id, lock=True)).paused_run_id,
-        )
-        # A pause is cancelled by answering it, and then cancelling the run that would go on, which closes its calls.
-        closer = (
-            await approvals.settle_all(conn, agent_id, Consent.CANCELLED) if paused in (run_ids or [paused]) else None
-        )
-        ended = await work.cancel(conn, agent_id, [*run_ids, closer.id] if run_ids and closer else run_ids)
-        cancelled = [paused if closer and paused and run_id == closer.id else run_id for run_id in ended]
+        cancelled = await approvals.cancel_runs_and_pause(conn, agent_id, body.run_ids if body else None)
     if not cancelled:
         raise Conflict("The agent has no such unfinished run.")
     caller.services.waker.wake(Thread.main(agent_id))
