@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import bindparam, func, insert, select, update
+from sqlalchemy import any_, bindparam, func, insert, select, update
 
 from perdure.domain.base import now
 from perdure.domain.calls import Call, Reply
@@ -24,6 +24,12 @@ _ANSWERED = (steps.c.kind == StepKind.REPLY, steps.c.status == StepStatus.SUCCES
 _STORED_CALLS = select(
     *columns(calls, Call), steps.c.run_id, calls.c.step_id, calls.c.index, steps.c.snapshot_id, calls.c.started_by
 ).join(steps)
+_FIND_CALL = _STORED_CALLS.where(
+    steps.c.run_id == any_(bindparam("runs")),
+    steps.c.number == bindparam("number"),
+    calls.c.index == bindparam("index"),
+)
+_CHANGE_CALL = update(calls).where(calls.c.step_id == bindparam("step"), calls.c.index == bindparam("call"))
 
 
 @dataclass(frozen=True)
@@ -85,12 +91,13 @@ async def add_calls(conn: Connection, step_id: str, new: Sequence[Call]) -> None
 
 
 async def change_call(conn: Connection, step_id: str, index: int, **changes: Any) -> None:
-    await conn.execute(update(calls).filter_by(step_id=step_id, index=index).values(changes))
+    await conn.execute(_CHANGE_CALL, {"step": step_id, "call": index, **changes})
 
 
 async def find_call(conn: Connection, run_ids: Sequence[str], number: int, index: int) -> StoredCall:
-    query = _STORED_CALLS.where(steps.c.run_id.in_(run_ids), steps.c.number == number, calls.c.index == index)
-    return _stored_call((await conn.execute(query)).one())
+    return _stored_call(
+        (await conn.execute(_FIND_CALL, {"runs": list(run_ids), "number": number, "index": index})).one()
+    )
 
 
 def _stored_call(row: AnyRow) -> StoredCall:

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sqlalchemy import bindparam, delete, exc, func, or_, select, update
+from sqlalchemy import any_, bindparam, delete, exc, func, or_, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.errors import Conflict, NotFound
@@ -14,6 +14,7 @@ from perdure.store.schema import agent_tools, tool_revisions, tools
 _TOOLS = select(tool_revisions.c.content).select_from(
     tools.join(tool_revisions, tool_revisions.c.id == tools.c.revision)
 )
+_REVISIONS = select(tool_revisions.c.content).where(tool_revisions.c.id == any_(bindparam("ids")))
 _GATED = func.coalesce(agent_tools.c.requires_approval, tools.c.requires_approval)
 _PINS = (
     select(tools.c.name, tools.c.kind, tools.c.revision, _GATED)
@@ -76,8 +77,8 @@ async def existing(conn: Connection, tenant_id: str, wanted: Sequence[str]) -> l
 
 async def pinned(conn: Connection, pins: Sequence[PinnedTool]) -> list[Tool]:
     """As they were when they were pinned, less those that have been deleted."""
-    query = select(tool_revisions.c.content).where(tool_revisions.c.id.in_([pin.revision for pin in pins]))
-    return sorted(map(Tool.model_validate, await conn.scalars(query)), key=lambda tool: tool.name)
+    contents = await conn.scalars(_REVISIONS, {"ids": [pin.revision for pin in pins]})
+    return sorted(map(Tool.model_validate, contents), key=lambda tool: tool.name)
 
 
 async def pins(conn: Connection, agent_id: str) -> list[PinnedTool]:

@@ -1,16 +1,23 @@
-"""Runs inside the sandbox, as a script. Every import here adds to every call, so most are made only when needed.
+"""Runs inside the sandbox, as a script.
 
-It exchanges lines of JSON with its host: the call, then any API requests of the tool's `client`, then the result.
+Its host, which is the same Python, sends it marshalled values: the call, and answers to the requests of the tool's
+`client`. It is not trusted, so it sends back lines of JSON. Importing `json` and `typing` would triple the time that it
+takes to start, so they are left to the tools that use them.
 """
 
-import json
+from __future__ import annotations
+
+import _json
+import marshal
 import os
 import resource
 import sys
-import typing
 from _thread import allocate_lock
 from types import ModuleType, SimpleNamespace
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 class Host:
@@ -20,11 +27,16 @@ class Host:
         self.lock = allocate_lock()
 
     def receive(self) -> Any:
-        return json.loads(self._reader.readline())
+        return marshal.load(self._reader)
 
-    def send(self, **message: Any) -> None:
-        self._writer.write(json.dumps(message, default=plain, allow_nan=False).encode() + b"\n")
+    def send(self, line: bytes) -> None:
+        self._writer.write(line)
         self._writer.flush()
+
+
+def json_line(**message: Any) -> bytes:
+    encode = _json.make_encoder({}, plain, _json.encode_basestring_ascii, None, ":", ",", False, False, False)
+    return "".join(encode(message, 0)).encode() + b"\n"
 
 
 class LazyClient:
@@ -41,7 +53,7 @@ class LazyClient:
         def forward(request: httpx.Request) -> httpx.Response:
             with self._host.lock:
                 target, body = request.url.raw_path.decode(), request.read().decode()
-                self._host.send(request={"method": request.method, "target": target, "body": body})
+                self._host.send(json_line(request={"method": request.method, "target": target, "body": body}))
                 answer = self._host.receive()
             return httpx.Response(answer["status"], headers=answer["headers"], text=answer["body"])
 
@@ -91,12 +103,14 @@ def confine(call: dict[str, Any]) -> None:
 
 
 def invoke(call: dict[str, Any], host: Host, memory: Memory) -> Any:
-    import __future__
-
     module = sys.modules["tool"] = ModuleType("tool")
-    # Source that was cut out of a file has lost that file's imports, and annotations are not evaluated.
-    vars(module).update({name: getattr(typing, name) for name in typing.__all__}, client=LazyClient(host))
-    exec(compile(call["source"], "<tool>", "exec", __future__.annotations.compiler_flag), vars(module))
+    vars(module)["client"] = LazyClient(host)
+    if call["converts"]:
+        import typing
+
+        # Source that was cut out of a file has lost that file's imports.
+        vars(module).update({name: getattr(typing, name) for name in typing.__all__})
+    exec(compile(call["source"], "<tool>", "exec"), vars(module))  # As in this file, annotations are not evaluated.
     function, arguments = vars(module)[call["function"]], call["arguments"]
     if call["converts"]:
         from pydantic import TypeAdapter
@@ -122,17 +136,16 @@ def main() -> None:
     memory = Memory(call["agent"]["blocks"] if call["agent"] else [])
     try:
         value = invoke(call, host, memory)
-        result = {"value": value, "blocks": {block.label: block.value for block in memory.blocks}}
-        json.dumps(value, default=plain, allow_nan=False)
+        result = json_line(value=value, blocks={block.label: block.value for block in memory.blocks})
     except BaseException as error:  # noqa: BLE001
         import traceback
 
         traceback.print_exception(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next))
-        result = {"error": f"{type(error).__name__}: {error}"}
+        result = json_line(error=f"{type(error).__name__}: {error}")
     sys.stdout.flush()
     sys.stderr.flush()
     if os.getpid() == process:  # A fork that returns has no say.
-        host.send(**result)
+        host.send(result)
     os._exit(0)
 
 

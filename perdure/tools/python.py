@@ -1,15 +1,17 @@
 """One call of a Python tool: a fresh process, watched for time and output."""
 
 import asyncio
-import json
+import marshal
 import os
 import signal
 import socket
-import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+import subprocess
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
@@ -52,53 +54,48 @@ class PythonCall:
         stdout, stderr = bytearray(), bytearray()
         answer: Json = {}
         try:
-            async with self._guest() as (process, reader, writer), asyncio.timeout(self.settings.tool_seconds):
-                assert process.stdout
-                assert process.stderr
-                async with asyncio.TaskGroup() as group:
-                    group.create_task(_collect(process.stdout, stdout))
-                    group.create_task(_collect(process.stderr, stderr))
-                    answer = await self._converse(reader, writer)
-                    _kill(process)  # And whatever it left running, which would hold the pipes open.
+            async with (
+                AsyncExitStack() as stack,
+                asyncio.timeout(self.settings.tool_seconds),
+                asyncio.TaskGroup() as group,
+            ):
+                process, channel = self._start(stack)
+                reader, writer = await asyncio.open_connection(sock=channel, limit=MAX_OUTPUT_BYTES)
+                stack.callback(writer.transport.abort)
+                group.create_task(_collect(process.stdout, stdout))
+                group.create_task(_collect(process.stderr, stderr))
+                answer = await self._converse(reader, writer)
+                _kill(process)  # And whatever it left running, which would hold the pipes open.
         except* TimeoutError:
             answer = answer or {"error": f"The tool was stopped after {self.settings.tool_seconds:g} seconds."}
         except* _Stopped as stopped:
             answer = {"error": str(stopped.exceptions[0])}
-        result = self._result(answer).without(self.secrets)
-        return Result(result.value, result.ok, self._kept(stdout), self._kept(stderr), result.block_changes)
+        return replace(self._result(answer).without(self.secrets), stdout=self._kept(stdout), stderr=self._kept(stderr))
 
-    @asynccontextmanager
-    async def _guest(
-        self,
-    ) -> AsyncIterator[tuple[asyncio.subprocess.Process, asyncio.StreamReader, asyncio.StreamWriter]]:
+    def _start(self, stack: AsyncExitStack) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        home = "/tmp" if self.launch.isolated else stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
         ours, theirs = socket.socketpair()
-        with ours, tempfile.TemporaryDirectory(prefix="perdure-tool-", ignore_cleanup_errors=True) as scratch:
-            with theirs:
-                process = await asyncio.create_subprocess_exec(
-                    *self.launch.command,
-                    str(theirs.fileno()),
-                    stdin=asyncio.subprocess.DEVNULL,
-                    stdout=asyncio.subprocess.PIPE,
-                    stderr=asyncio.subprocess.PIPE,
-                    pass_fds=[theirs.fileno()],
-                    env={"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp" if self.launch.isolated else scratch},
-                    cwd=self.folder or scratch,
-                    start_new_session=True,
-                )
-            try:
-                reader, writer = await asyncio.open_connection(sock=ours.dup(), limit=MAX_OUTPUT_BYTES)
-                try:
-                    yield process, reader, writer
-                finally:
-                    writer.transport.abort()
-            finally:
-                _kill(process)
+        with theirs:
+            # Not through the event loop, whose fork copies this whole process's page tables.
+            process = subprocess.Popen(
+                [*self.launch.command, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env={"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": home},
+                cwd=self.folder or home,
+                start_new_session=True,
+            )
+        stack.callback(lambda: asyncio.get_running_loop().run_in_executor(None, process.wait))
+        stack.callback(_kill, process)
+        return process, ours
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Json:
         outgoing = self._call()
         while True:
             try:
-                writer.write(json.dumps(outgoing).encode() + b"\n")
+                writer.write(marshal.dumps(outgoing))
                 line = await reader.readuntil()
                 message = parse_json(line)
                 if "request" not in message:
@@ -162,13 +159,18 @@ class PythonCall:
         return clipped(redacted(clean_text(output.decode(errors="replace")), self.secrets), KEPT_OUTPUT_CHARS)
 
 
-async def _collect(pipe: asyncio.StreamReader, into: bytearray) -> None:
-    while chunk := await pipe.read(2**16):
-        into += chunk
-        if len(into) > MAX_OUTPUT_BYTES:
-            raise _Stopped(f"The tool was stopped, because it printed more than {MAX_OUTPUT_BYTES // 2**20} MB.")
+async def _collect(pipe: IO[bytes] | None, into: bytearray) -> None:
+    reader = asyncio.StreamReader()
+    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(reader), pipe
+    )
+    with closing(transport):
+        while chunk := await reader.read(2**16):
+            into += chunk
+            if len(into) > MAX_OUTPUT_BYTES:
+                raise _Stopped(f"The tool was stopped, because it printed more than {MAX_OUTPUT_BYTES // 2**20} MB.")
 
 
-def _kill(process: asyncio.subprocess.Process) -> None:
+def _kill(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
