@@ -263,7 +263,7 @@ def test_a_message_that_cannot_be_taken_is_refused_with_its_cause(make_agent, ht
     ("path", "status"),
     [
         ("/agents/not-an-id", 422),
-        (f"/agents/agent-{uuid4()}", 404),
+        ("/agents/agent-00000000-0000-4000-8000-000000000000", 404),
         ("/agents/?name=%00", 422),
         ("/agents/?limit=0", 422),
         ("/agents/?identity_id=x", 422),

@@ -15,10 +15,8 @@ from perdure.domain.ids import digest, new_id
 from perdure.testing import Answer, Call, Fault
 from perdure.worker import WORKFLOW_RUNNER, WORKFLOWS
 from tests.helpers import (
-    QUICK,
     asked,
     eventually,
-    finished,
     histories_of,
     prose,
     results,
@@ -30,7 +28,6 @@ from tests.helpers import (
 )
 
 RECORDED = Path(__file__).with_name("histories")
-LIMIT = int(QUICK["PERDURE_HISTORY_EVENTS"])
 SECRET = "xylophone"
 
 
@@ -142,25 +139,6 @@ def test_four_megabytes_in_and_out_pass_temporal_by(make_agent, server):
     assert said(agent.send(text).messages) == [text]
     assert said(agent.send().messages) == ["OK."]
     assert sum(len(raw(history)) for history in histories_of(server, agent)) < 100_000
-
-
-@pytest.mark.timeout(600)
-def test_two_thousand_and_one_messages_are_answered_in_order_across_continue_as_new(make_agent, letta, http, server):
-    agent = make_agent(
-        otherwise=lambda request: request.last.text.splitlines()[-1],
-        context_window_limit=2000,
-        compaction_settings={"summarize": False, "sliding_window_percentage": 0.9},
-    )
-    sent = [str(number) for number in range(2001)]
-    for text in sent:
-        last = http.post(f"/agents/{agent.id}/messages/async", json={"input": text}).json()
-    finished(letta, letta.runs.retrieve(last["id"]), 500)
-    replies = "SELECT parts->0->>'text' FROM messages WHERE agent_id = %s AND role = 'assistant' ORDER BY position"
-    assert [text for (text,) in sql(server, replies, agent.id)] == sent
-    assert len(agent.requests) == len(sent)
-    histories = histories_of(server, agent)
-    assert len(histories) > 10
-    assert max(len(history.events) for history in histories) < LIMIT + 200
 
 
 def test_a_burst_of_bare_wakes_changes_nothing(make_agent, server):

@@ -98,7 +98,7 @@ def _name(node: ast.AST) -> str | None:
 
 
 def _described(description: object) -> Json:
-    return {"description": description} if isinstance(description, str) and description else {}
+    return {"description": description.strip()} if isinstance(description, str) and description else {}
 
 
 def _enum(nodes: list[ast.expr]) -> Json:
