@@ -6,11 +6,11 @@ import letta_client
 import pytest
 from letta_client import types
 
-from perdure.api.routes.mcp_servers import ConfigInput
 from perdure.api.routes.messages import MessageQuery
 from perdure.api.routes.passages import PassageCreate, PassageQuery, SearchQuery
 from perdure.api.routes.server import ModelQuery, TagQuery
 from perdure.api.wire import agents, approvals, blocks, inputs, models, rules, runs, steps, tools
+from perdure.api.wire.mcp_servers import ConfigInput
 from perdure.testing import Answer, Call
 from tests.helpers import HUMAN, eventually, kinds, sql, workflow_of
 

@@ -194,3 +194,25 @@ def test_a_client_tool_hides_a_server_tool_of_the_same_name(make_agent):
     response = agent.answer({"tool_call_id": call.tool_call_id, "tool_return": "x" * 4_000_000, "status": "success"})
     assert results(response)[0].tool_return.endswith("first 50000 of 4000000 characters.]")
     assert agent.block().value == "Name: Ada"
+
+
+@pytest.mark.parametrize("kind", ["run_first", "required_before_exit"])
+def test_denying_a_tool_that_rules_insist_on_ends_the_run(payer, kind):
+    agent = payer(otherwise=PAY, tool_rules=[{"type": kind, "tool_name": "write_line"}])
+    response = agent.answer(yes(asked(agent.send())[0], approve=False))
+    assert (response.stop_reason.stop_reason, len(agent.requests)) == ("tool_rule", 1)
+
+
+def test_a_message_that_needs_approval_is_delivered_once_it_has_it(make_agent):
+    rules = [{"type": "requires_approval", "tool_name": "send_message"}]
+    agent = make_agent(Call("send_message", {"message": "Hi."}), agent_type="memgpt_v2_agent", tool_rules=rules)
+    paused = agent.send()
+    assert (said(paused.messages), said(agent.answer(yes(asked(paused)[0])).messages)) == ([], ["Hi."])
+
+
+@pytest.mark.parametrize(
+    ("rules", "handed"), [([], 2), ([{"type": "max_count_per_step", "tool_name": "locate", "max_count_limit": 1}], 1)]
+)
+def test_a_client_is_handed_only_the_calls_that_rules_allow(make_agent, rules, handed):
+    agent = make_agent(Answer(calls=[Call("locate")] * 2), tool_rules=rules)
+    assert len(asked(agent.send(client_tools=[LOCATE]))) == handed

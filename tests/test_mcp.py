@@ -32,7 +32,7 @@ def configured(transport):
     ) as process:
         try:
             eventually(lambda: listens(port))
-            url = f"http://127.0.0.1:{port}/{'sse' if transport == 'sse' else 'mcp'}"
+            url = f"http://127.0.0.1:{port}/{'sse' if transport == 'sse' else 'mcp'}?key={TOKEN}"
             yield {"mcp_server_type": transport, "server_url": url, "auth_token": TOKEN}
         finally:
             process.kill()

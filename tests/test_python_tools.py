@@ -52,11 +52,11 @@ async def forecast(place: Place, unit: Literal["c", "f"], agent_state: "AgentSta
 def try_tool(make_agent, make_tool):
     """Has a new agent call a tool with that body, and returns the result. The agent must go on afterwards."""
 
-    def attempt(body, signature="", arguments=None, tool=None, **fields):
+    def attempt(body, signature="", arguments=None, tool=None, max_steps=50, **fields):
         lines = "".join(f"\n    {line}" for line in body.splitlines())
         make_tool(f"import os, sys\ndef attempt({signature}):\n    'Tries.'{lines}", **(tool or {}))
         attempt.agent = make_agent(Call("attempt", arguments or {}), "Going on.", tools=["attempt"], **fields)
-        response = attempt.agent.send()
+        response = attempt.agent.send(max_steps=max_steps)
         assert said(response.messages) == ["Going on."]
         return results(response)[0]
 
@@ -315,3 +315,42 @@ def test_a_tool_that_is_deleted_during_a_run_is_an_error(make_agent, make_tool, 
     release.set()
     assert finished(letta, run).status == "completed"
     assert "has been deleted" in agent.requests[1].last.text
+
+
+def test_a_secret_that_is_an_ordinary_word_changes_neither_old_memory_nor_which_rule_fires(try_tool):
+    rules = [{"type": "conditional", "tool_name": "attempt", "child_output_mapping": {"production": "memory_insert"}}]
+    body = "agent_state.memory.blocks[0].value += ' +'\nreturn os.environ['STAGE']"
+    blocks = [{"label": "human", "value": "In film production"}]
+    try_tool(body, "agent_state", secrets={"STAGE": "production"}, memory_blocks=blocks, tool_rules=rules, max_steps=2)
+    assert (try_tool.agent.block().value, try_tool.agent.requests[1].tools) == (
+        "In film production +",
+        ["memory_insert"],
+    )
+
+
+def test_pydantic_s_aliases_defaults_and_bounds_are_understood(letta, make_agent, make_tool):
+    make_tool("""
+        from pydantic import BaseModel, Field
+        class Item(BaseModel):
+            item_id: str = Field(alias="itemId")
+        def order(item: Item, copies: int, spare: int = Field(5, gt=0)):
+            "Orders."
+            return [item.item_id, *range(copies), spare]
+    """)
+    agent, given = make_agent(tools=["order"]), {"item": {"itemId": "a"}, "copies": 1.0}
+    assert letta.agents.tools.run("order", agent_id=agent.id, args=given).func_return == ["a", 0, 5]
+    assert "minimum of 0" in letta.agents.tools.run("order", agent_id=agent.id, args={**given, "spare": 0}).func_return
+
+
+def test_new_source_does_not_rename_a_tool_from_under_its_rules(letta, make_agent, make_tool):
+    tool = make_tool("def pay():\n    'Pays.'")
+    make_agent(tools=["pay"])
+    assert letta.tools.update(tool.id, source_code="def pay():\n    'Pays.'\ndef helper():\n    'Helps.'").name == "pay"
+    with pytest.raises(letta_client.ConflictError, match="rename pay to spend"):
+        letta.tools.update(tool.id, source_code="def spend():\n    'Pays.'")
+
+
+def test_a_pattern_that_backtracks_without_end_is_cut_short(try_tool):
+    schema = {"type": "object", "properties": {"text": {"type": "string", "pattern": "^(a|a)*$"}}}
+    result = try_tool("return text", "text", {"text": "a" * 60 + "!"}, tool={"args_json_schema": schema})
+    assert "Wrong arguments" in result.tool_return

@@ -243,3 +243,39 @@ def test_values_in_a_diagram_stay_text(ruled):
 def test_states_that_make_no_sense_are_refused_with_the_reason(make_agent, states, reason):
     with pytest.raises(letta_client.BadRequestError, match=reason):
         make_agent(extra_body={"flow": {"states": states}})
+
+
+@pytest.mark.parametrize("arguments", ["{oops", {"label": 1}])
+def test_a_call_with_wrong_arguments_satisfies_no_rule(ruled, arguments):
+    rules = [
+        rule("required_before_exit", "memory_insert"),
+        rule("parent_last_tool", "memory_insert", children=["accept"]),
+    ]
+    agent = ruled(rules, Call("memory_insert", arguments), ACCEPT, include_base_tools=True)
+    response = agent.send(max_steps=4)
+    assert (statuses(response), response.stop_reason.stop_reason) == (["error", "error"], "max_steps")
+
+
+def test_only_what_rules_let_through_is_said(ruled):
+    def speech(text):
+        return Call("send_message", {"message": text})
+
+    steps = [speech("Too soon."), Answer(calls=[FETCH, speech("Checked."), JUDGE]), ACCEPT, speech("Done.")]
+    rules = [rule("run_first", "fetch"), child("judge", "accept"), rule("continue_loop", "accept")]
+    agent = ruled(rules, *steps, agent_type="memgpt_v2_agent", include_base_tools=True)
+    assert "".join(said(agent.stream(stream_tokens=True))) == "Checked.Done."
+    assert said(agent.history()) == ["Checked.", "Done."]
+
+
+def test_a_run_that_ends_for_lack_of_a_tool_names_it(ruled):
+    assert "They name juge" in said(ruled([child("fetch", "juge")], FETCH).send().messages, "system")[0]
+
+
+def test_rules_must_work_from_every_state_that_persists_and_a_reset_starts_over(ruled, letta):
+    flow = {**review(), "persist": True}
+    with pytest.raises(letta_client.BadRequestError, match="starts in state weigh"):
+        ruled([rule("run_first", "fetch")], flow=flow)
+    agent = ruled([], FETCH, flow=flow)
+    agent.send()
+    letta.agents.messages.reset(agent.id)
+    assert agent.rules()["state"] == "gather"

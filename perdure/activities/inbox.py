@@ -72,6 +72,7 @@ class Inbox:
     async def reset(self, run_id: str) -> bool:
         async with working_on(self._database, run_id) as held:
             await conversations.clear_window(held.conn, held.conversation)
+            await conversations.change(held.conn, held.conversation, state=None)
         return True
 
     @activity.defn(name=Activity.FINISH.value)
@@ -80,7 +81,7 @@ class Inbox:
         with suppress(RunOver):
             async with working_on(self._database, ending.run_id) as held:
                 if ending.stuck:
-                    await held.append([notice(wording.STUCK).but(name=OUTCOME_NOTICE)])
+                    await held.append([notice(wording.stuck(held.plan)).but(name=OUTCOME_NOTICE)])
                 if ending.reason is StopReason.REQUIRES_APPROVAL:
                     await approvals.pause(held, self._approval_lifetime)
                 else:

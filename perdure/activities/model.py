@@ -18,12 +18,14 @@ from perdure.domain.protocol import Activity, StepRequest, StepResult
 from perdure.domain.runs import Failure
 from perdure.domain.steps import Recipe, Step, StepKind, StepStatus
 from perdure.domain.stops import StopReason
+from perdure.domain.tools import SEND_MESSAGE
 from perdure.llm import tokens
 from perdure.llm.draft import Draft
 from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers
-from perdure.memory import context, window, wording
+from perdure.memory import context, window
 from perdure.memory.context import Context, TooLarge
+from perdure.memory.notices import with_notices
 from perdure.settings import Settings
 from perdure.store import steps
 from perdure.store.database import Database
@@ -72,9 +74,7 @@ class ModelCalls:
         setup = setup_of(held)
         cache_lifetime = timedelta(seconds=self._settings.prompt_cache_seconds) if request.step == 0 else None
         compiled = await context.assemble(held.conn, setup, held.conversation, cache_lifetime=cache_lifetime)
-        reminder = wording.CALL_A_TOOL.format(tools=", ".join(request.allowed)) if request.remind_to_call else None
-        guidance = wording.guidance(request, held.plan, held.agent.type.heartbeats)
-        compiled = await context.with_notices(held, setup, compiled, reminder, guidance)
+        compiled = await with_notices(held, setup, compiled, request)
         try:
             compiled.check_room()
             if compiled.is_full(just_compacted=request.compactions > 0):
@@ -103,12 +103,14 @@ class ModelCalls:
         )
         # A reply that may yet be rejected for its format must not reach the caller early.
         previewed = held.run.options.stream_tokens and held.agent.response_format is None
+        speech_in_doubt = request.order_matters or SEND_MESSAGE not in request.allowed
+        unpreviewed = {*request.gated, *request.prefills, *([SEND_MESSAGE] if speech_in_doubt else [])}
         return _Attempt(
             outgoing,
             compiled,
             held.agent.type.heartbeats and request.must_call,
             previewed,
-            {*request.gated, *request.prefills},
+            unpreviewed,
         )
 
     async def _ask(self, attempt: _Attempt) -> tuple[Draft, Message]:

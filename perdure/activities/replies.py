@@ -9,7 +9,7 @@ from perdure.domain.models import ResponseFormat
 from perdure.domain.protocol import StepRequest, StepResult
 from perdure.domain.runs import RunPlan
 from perdure.domain.steps import Step, StepStatus
-from perdure.domain.tools import REQUEST_HEARTBEAT
+from perdure.domain.tools import REQUEST_HEARTBEAT, ToolKind
 from perdure.llm.draft import Draft
 from perdure.memory import window, wording
 from perdure.memory.context import Context
@@ -47,10 +47,17 @@ async def store_reply(
 
 
 def _marked(call: ToolCall, index: int, request: StepRequest, plan: RunPlan) -> ToolCall:
-    """Only of the first call is it known now whether rules allow it. Nobody is asked about one that cannot run."""
-    may_run = call.unparsed is None and (plan.parallel_calls if index else call.name in request.allowed)
+    """Under rules of order, only of the first call is it known yet whether it may run.
+
+    A person can be asked about a later one all the same, since rules check it again. A client would just run it.
+    """
+    foreseeable = index == 0 or not request.order_matters
+    certain = foreseeable and call.name in request.allowed
+    for_client = any(tool.name == call.name and tool.kind is ToolKind.CLIENT for tool in plan.tools)
+    worth_asking = certain or (not foreseeable and plan.parallel_calls and not for_client)
+    waits = worth_asking and call.name in request.gated and call.unparsed is None
     arguments = prefilled(plan, call.name, request.prefills.get(call.name, ())) if index == 0 else None
-    return call.but(waits=may_run and call.name in request.gated, prefilled=arguments or None)
+    return call.but(waits=waits, in_doubt=waits or not certain, prefilled=arguments or None)
 
 
 def _reduced(call: ToolCall, plan: RunPlan) -> Call:

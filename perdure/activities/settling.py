@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from perdure.activities.replies import prefilled
 from perdure.domain.blocks import Author
 from perdure.domain.calls import Call, Consent, Objection, Outcome
-from perdure.domain.errors import Invalid, NotFound
+from perdure.domain.errors import BadArguments, NotFound
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, ToolCall
 from perdure.domain.protocol import CallRequest
@@ -17,7 +17,7 @@ from perdure.store import approvals, conversations, messages, steps, tools
 from perdure.store.steps import StoredCall
 from perdure.store.work import Work, result_message
 from perdure.tools.builtin import EditScope
-from perdure.tools.results import Result, failure
+from perdure.tools.results import Result
 from perdure.tools.toolbox import Invocation
 
 _BROKEN_ARGUMENTS = "The arguments were not a complete JSON object, so nothing was run. Make the call again."
@@ -51,7 +51,7 @@ class OpenCall:
     async def invocation(self) -> Invocation:
         held, written = self.held, self.written
         if written.unparsed is not None:
-            raise Invalid(_BROKEN_ARGUMENTS)
+            raise BadArguments(_BROKEN_ARGUMENTS)
         arguments = written.parsed() | prefilled(held.plan, written.name, self.request.prefills)
         key = derived_id("call", self.stored.step_id, self.stored.index)
         return Invocation(await self.tool(), arguments, held.agent, key, held.run.id)
@@ -70,21 +70,28 @@ class OpenCall:
         await steps.change_call(self.held.conn, self.stored.step_id, self.stored.index, started_by=owner)
         return True
 
-    async def settle(self, result: Result, limit: int = RETURN_CHARS, *, ran: bool = True) -> Call:
+    async def settle(self, result: Result, limit: int = RETURN_CHARS) -> Call:
         """The result, the receipt and the move to another state commit together."""
         held, stored, plan = self.held, self.stored, self.held.plan
-        outcome = Outcome.REFUSED if not ran else Outcome.SUCCESS if result.ok else Outcome.ERROR
-        matched = matched_labels(result.value, outcome, compared_values(self.written.name, plan.rules, plan.flow))
+        outcome = Outcome.REFUSED if not result.ran else Outcome.SUCCESS if result.ok else Outcome.ERROR
+        matched = matched_labels(
+            result.value if result.unmasked is None else result.unmasked,
+            outcome,
+            compared_values(self.written.name, plan.rules, plan.flow),
+        )
         call = stored.call.but(outcome=outcome, matched=matched)
+        speech = self.written.speech() if result.ok and self.written.in_doubt else None
         printed = {"stdout": result.stdout.splitlines() or None, "stderr": result.stderr.splitlines() or None}
-        message = result_message(self.reply, stored.index, text=result.shown(limit), ok=result.ok, **printed)
+        message = result_message(
+            self.reply, stored.index, text=result.shown(limit), ok=result.ok, speech=speech, **printed
+        )
         state = plan.flow.without_text().after(held.conversation.state, call) if plan.flow else None
         await held.append([window.measured(message)], state=state)
         await steps.change_call(held.conn, stored.step_id, stored.index, outcome=outcome, matched=matched)
         return call
 
     async def refuse(self) -> Call:
-        return await self.settle(failure(await self._objection()), ran=False)
+        return await self.settle(Result(await self._objection(), ok=False, ran=False))
 
     async def client_result(self) -> Result:
         decision = await approvals.decision_on(self.held.conn, self.stored.step_id, self.stored.index)
@@ -107,7 +114,7 @@ class OpenCall:
                     return (
                         _BROKEN_ARGUMENTS
                         if self.written.unparsed is not None
-                        else "This call was not run. Make it again."
+                        else "This call was not run. Make it again, on its own."
                     )
                 if decision.consent is Consent.EXPIRED:
                     return "This call was denied, because nobody answered the request for approval in time."

@@ -17,7 +17,7 @@ from perdure.store.work import working_on
 from perdure.tools.core_memory import apply_changes
 from perdure.tools.python import CallApi
 from perdure.tools.registry import edit
-from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure, from_worker
+from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure, from_worker, refused
 from perdure.tools.toolbox import MAX_RESULT_TOKENS, Invocation, Toolbox
 
 _UNKNOWN = failure(OUTCOME_UNKNOWN.format(cause="its worker stopped"))
@@ -61,7 +61,7 @@ class ToolCalls:
                 call = await found.invocation()
                 dispatch = self._toolbox.dispatch(call)
             except Refusal as refusal:
-                return Fenced(call=await found.settle(failure(str(refusal))))
+                return Fenced(call=await found.settle(refused(refusal)))
             if await found.pass_fence(call.tool, request.owner or ""):
                 return Fenced(call=found.stored.call, dispatch=dispatch)
             return Fenced(call=await found.settle(_UNKNOWN))
@@ -115,6 +115,6 @@ def _as_result(error: Exception, request: CallRequest) -> Result:
     if is_passing(error) or isinstance(error, RunOver):
         raise error
     if isinstance(error, Refusal):
-        return failure(str(error))
+        return refused(error)
     log_defect("a tool failed", error, run=request.run_id, step=request.step)
     return failure(f"The tool failed unexpectedly ({type(error).__name__}).")

@@ -18,6 +18,8 @@ from perdure.store import approvals, conversations, messages, runs, secrets, too
 from perdure.store.database import Connection
 from perdure.store.secrets import MASK
 
+_SAME_NAMES = {"id", "name", "description", "timezone", "tags", "metadata", "created_at", "updated_at"}
+
 
 async def state_of(scope: Scope, agent: Agent) -> AgentState:
     async with scope.database.connection() as conn:
@@ -40,11 +42,10 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
         attached, last = [BlockResponse.of(block) for block in blocks_of[agent.id]], last_runs.get(agent.id)
         duration = nanoseconds(last.started_at, last.completed_at) if last else None
         gates = [Rule(type=RuleType.APPROVAL, tool_name=tool.name) for tool, gated in tools_of[agent.id] if gated]
+        rules = [*agent.rules, *(gate for gate in gates if gate not in agent.rules)]
         states.append(
             AgentState(
-                **agent.model_dump(
-                    include={"id", "name", "description", "timezone", "tags", "metadata", "created_at", "updated_at"}
-                ),
+                **agent.model_dump(include=_SAME_NAMES),
                 agent_type=agent.type,
                 system=agent.instructions,
                 model=agent.model.handle,
@@ -59,9 +60,7 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
                 blocks=attached,
                 memory=Memory(blocks=attached),
                 tools=[ToolResponse.of(tool) for tool, _ in tools_of[agent.id]],
-                tool_rules=[
-                    show_rule(rule) for rule in [*agent.rules, *(gate for gate in gates if gate not in agent.rules)]
-                ],
+                tool_rules=[*map(show_rule, rules)],
                 flow=agent.flow,
                 pending_approval=await _request(conn, waiting[agent.id]) if agent.id in waiting else None,
                 secrets=[{"agent_id": agent.id, "key": name, "value": MASK} for name in secret_names[agent.id]],

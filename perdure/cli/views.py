@@ -157,6 +157,14 @@ def print_context(context: Json, *, text: bool) -> None:
 
 def print_approvals(approvals: list[Json]) -> None:
     rows: list[list[object]] = [
-        [a["id"], a["agent_id"], a["status"], a["decided_by"], f"{a['tool']} {a['arguments']}"] for a in approvals
+        [
+            a["id"],
+            a["agent_id"],
+            a["status"],
+            a["decided_by"],
+            f"{a['tool']} {a['arguments']}",
+            "for a client" * a["for_client"],
+        ]
+        for a in approvals
     ]
-    print_table(["id", "agent", "status", "by", "call"], rows)
+    print_table(["id", "agent", "status", "by", "call", ""], rows)

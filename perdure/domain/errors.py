@@ -10,6 +10,10 @@ class Invalid(Refusal):
     pass
 
 
+class BadArguments(Invalid):
+    """The tool was never reached, so no rule counts it as called."""
+
+
 class NotFound(Refusal):
     pass
 

@@ -25,6 +25,7 @@ class RuleMachine:
     counts: Mapping[str, int] = field(default_factory=dict)  # How often each tool has run.
     last: Call | None = None  # The latest call that ran.
     step: tuple[Call, ...] = ()  # The settled calls of the latest reply.
+    withdrawn: frozenset[str] = frozenset()  # Asking about these again could go on for ever.
     flaw: Flaw | None = None
     wrong_formats: int = 0
     replies: int = 0
@@ -34,17 +35,16 @@ class RuleMachine:
         return self.flow.state(self.state_name) if self.flow else None
 
     def allowed(self) -> list[str]:
-        offered = self._demanded()
-        if offered is None:
-            offered = self.tools - {child for rule in self._rules(RuleType.PARENT) for child in rule.children}
-        elif self.last:
-            hidden = {child for rule in self._rules(RuleType.PARENT) for child in rule.children}
-            offered -= hidden - {child for rule in self._after_last(RuleType.PARENT) for child in rule.children}
+        demanded = self._demanded()
+        offered = self.tools if demanded is None else demanded
+        if self.last or demanded is None:  # At the start, `run_first` outranks a parent.
+            unlocked = {child for rule in self._after_last(RuleType.PARENT) for child in rule.children}
+            offered -= {child for rule in self._rules(RuleType.PARENT) for child in rule.children} - unlocked
         offered -= {r.tool_name for r in self._rules(RuleType.MAX_COUNT) if self.counts.get(r.tool_name, 0) >= r.limit}
         if state := self.state:
             offered &= {*state.tools, *([SEND_MESSAGE] if self.heartbeats else [])}
         # Sorted: set order differs between processes, and a replay must decide the same way.
-        return sorted(offered & self.tools)
+        return sorted((offered & self.tools) - self.withdrawn)
 
     def outstanding(self) -> list[str]:
         """The tools that must still be called before the turn can end."""
@@ -59,7 +59,15 @@ class RuleMachine:
 
     def is_stuck(self) -> bool:
         """The turn may not end, and nothing may be called."""
+        if self.withdrawn.intersection(self.outstanding()):
+            return True
         return (self._prose_is_barred() or bool(self.outstanding())) and not self.allowed()
+
+    def order_matters(self) -> bool:
+        """Whether one call in a reply can change what is allowed of the next."""
+        ordering = (RuleType.RUN_FIRST, RuleType.CHILDREN, RuleType.PARENT, RuleType.CONDITIONAL, RuleType.MAX_COUNT)
+        exits = any(rule.tool_name != SEND_MESSAGE for rule in self._rules(RuleType.EXIT))
+        return bool(self.flow or exits or any(self._rules(*ordering))) or not self.parallel_calls
 
     def gated(self) -> list[str]:
         return sorted({rule.tool_name for rule in self._rules(RuleType.APPROVAL)})
@@ -95,7 +103,8 @@ class RuleMachine:
 
     def after_call(self, call: Call) -> "RuleMachine":
         if call.tool is None or call.outcome is Outcome.REFUSED:
-            return replace(self, step=(*self.step, call))
+            withdrawn = self.withdrawn | {call.tool} if call.tool and self._must_give_up(call) else self.withdrawn
+            return replace(self, step=(*self.step, call), withdrawn=withdrawn)
         counts = {**self.counts, call.tool: self.counts.get(call.tool, 0) + 1}
         state_name = self.flow.after(self.state_name, call) if self.flow else None
         return replace(self, step=(*self.step, call), last=call, counts=counts, state_name=state_name)
@@ -121,7 +130,8 @@ class RuleMachine:
         state = self.state
         if not self.step:
             return None if self._prose_is_barred() else StopReason.END_TURN
-        held = state is not None and state.must_call
+        demanded_since = self._demanded() is not None and self.last is not None and self.last.tool != SEND_MESSAGE
+        held = demanded_since or (state is not None and state.must_call)
         if not held and any(call.tool == SEND_MESSAGE and call.outcome is Outcome.SUCCESS for call in self.step):
             return StopReason.END_TURN
         if self._exit_was_called():
@@ -132,6 +142,12 @@ class RuleMachine:
         if state or self._demanded() is not None or any(map(self._continues, self.step)):
             return None
         return StopReason.END_TURN
+
+    def _must_give_up(self, call: Call) -> bool:
+        insisted_on = (
+            call.tool in self.outstanding() or self._demanded() is not None or bool(self.state and self.state.must_call)
+        )
+        return call.consent is Consent.EXPIRED or (call.consent is Consent.DENIED and insisted_on)
 
     def _exit_was_called(self) -> bool:
         # Not `send_message`: one that failed has said nothing yet, and edits that follow one should be made.
@@ -158,9 +174,10 @@ class RuleMachine:
             return None
         demands = [frozenset(rule.children) for rule in self._after_last(RuleType.CHILDREN, RuleType.PARENT)]
         for rule in self._after_last(RuleType.CONDITIONAL):
-            child = next((child for value, child in rule.branches.items() if value in self.last.matched), None)
-            if child or rule.strict or rule.default_child:
-                demands.append(frozenset(filter(None, [child or (None if rule.strict else rule.default_child)])))
+            if child := rule.branch_for(self.last):
+                demands.append(frozenset([child]))
+            elif rule.strict:
+                demands.append(frozenset())
         return frozenset.intersection(*demands) if demands else None
 
     def _rules(self, *types: RuleType) -> Iterator[Rule]:

@@ -21,8 +21,9 @@ class McpConnection(Record):
     env: dict[str, str] = Field(default_factory=dict)
 
     def secrets(self) -> dict[str, str]:
-        token = {"token": self.auth_token.removeprefix("Bearer ")} if self.auth_token else {}
-        return {**self.headers, **self.env, **token}
+        sent = {**self.headers, **({"token": self.auth_token} if self.auth_token else {})}
+        # Without "Bearer" and the like, so that the credential is found on its own too.
+        return {**self.env, **{name: value.rpartition(" ")[2] for name, value in sent.items()}}
 
 
 class McpServer(Record):

@@ -61,6 +61,7 @@ class ToolCall(Record):
     opaque: Json | None = None
     prefilled: Json | None = None  # Rules' arguments, which override the model's.
     waits: bool = False  # For an approval, or for a client to run it.
+    in_doubt: bool = False  # It may yet be refused, so what it says is delivered with its result.
 
     @property
     def effective_arguments(self) -> str:
@@ -83,6 +84,7 @@ class ToolResult(Record):
     text: str
     ok: bool
     is_last: bool = True  # Of its step's results.
+    speech: str | None = None  # Of a `send_message` that was in doubt.
     stdout: list[str] | None = None
     stderr: list[str] | None = None
 

@@ -90,6 +90,7 @@ class StepRequest(Record):
     outstanding: list[str] = Field(default_factory=list)
     gated: list[str] = Field(default_factory=list)
     prefills: dict[str, list[int]] = Field(default_factory=dict)
+    order_matters: bool = False
     state: str | None = None
     # The rules' verdict on a plain reply, given in advance so that the reply and the run's end commit together.
     plain_reply_ends: StopReason | None = None
@@ -106,6 +107,7 @@ class StepRequest(Record):
             outstanding=machine.outstanding(),
             gated=machine.gated(),
             prefills=machine.prefills(),
+            order_matters=machine.order_matters(),
             state=machine.state_name,
             plain_reply_ends=machine.after_reply(Reply()).stop_reason(),
         )

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from perdure.domain.calls import Call, Consent, Outcome, Reply
 from perdure.domain.errors import Invalid
@@ -23,6 +24,16 @@ def check_rules(rules: Sequence[Rule], flow: Flow | None, heartbeats: bool) -> N
     tools = frozenset({*named, _ANY_OTHER_TOOL, *([SEND_MESSAGE] if heartbeats else [])})
     bare = tuple(rule.without_text() for rule in rules)
     start = RuleMachine(bare, tools, heartbeats, flow=flow.without_text() if flow else None)
+    _check_can_end(start, rules, flow, "")
+    # A flow that persists starts its next run wherever the last one ended.
+    for state in flow.states if flow and flow.persist else ():
+        if not (state.final or state.must_call):
+            _check_can_end(
+                replace(start, state_name=state.name), rules, flow, f" by a run that starts in state {state.name}"
+            )
+
+
+def _check_can_end(start: RuleMachine, rules: Sequence[Rule], flow: Flow | None, where: str) -> None:
     queue, seen, reached, stuck = deque([start]), {_essence(start)}, set[str](), None
     effort = 0
     while queue:
@@ -35,7 +46,7 @@ def check_rules(rules: Sequence[Rule], flow: Flow | None, heartbeats: bool) -> N
             if (essence := _essence(after)) not in seen:
                 seen.add(essence)
                 queue.append(after)
-    raise Invalid(f"These rules can never be satisfied: {_why(start, reached, stuck)}.")
+    raise Invalid(f"These rules can never be satisfied{where}: {_why(start, reached, stuck)}.")
 
 
 def _why(start: RuleMachine, reached: set[str], stuck: RuleMachine | None) -> str:

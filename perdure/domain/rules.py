@@ -44,6 +44,11 @@ class Rule(Record):
         branches = {label(value): child for value, child in self.branches.items()}
         return self.but(prefills={tool: {} for tool in self.prefills}, branches=branches)
 
+    def branch_for(self, call: Call) -> str | None:
+        """The rule must be `without_text`."""
+        otherwise = None if self.strict else self.default_child
+        return next((child for value, child in self.branches.items() if value in call.matched), otherwise)
+
     def tools(self) -> set[str]:
         return {self.tool_name, *self.children, *self.branches.values(), *filter(None, [self.default_child])}
 

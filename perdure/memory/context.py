@@ -7,16 +7,14 @@ from datetime import timedelta
 from perdure.domain.base import now
 from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import Invalid
-from perdure.domain.messages import Message, Role
+from perdure.domain.messages import Message
 from perdure.domain.models import Compaction, CompactionMode
 from perdure.domain.prompts import Snapshot
-from perdure.memory import blocks, eviction, snapshots, window, wording
+from perdure.memory import blocks, eviction, snapshots, window
 from perdure.memory.snapshots import LEAST_ROOM, Setup
 from perdure.store import conversations, messages
 from perdure.store.database import Connection
-from perdure.store.work import Work
 
-_RULES = "rules"  # The name on notices that say what rules allow. The latest one holds.
 _LEAST_OUTPUT = 200
 _SLACK_TOKENS = 16  # Counts in a snapshot gain digits when it is rebuilt.
 
@@ -97,11 +95,9 @@ async def assemble(
     basis = setup.basis(conversation, stamps)
     changed = [stamp.id for stamp in stamps if conversation.seen_blocks.get(stamp.id) != stamp.version]
     current = await conversations.get_snapshot(conn, conversation.snapshot_id) if conversation.snapshot_id else None
-    if cache_lifetime is not None:
-        cold = conversation.last_reply_at is None or now() - conversation.last_reply_at > cache_lifetime
-        stale = bool(changed) or conversation.outdated or cold
-    else:
-        stale = False
+    stale = cache_lifetime is not None and (
+        bool(changed) or conversation.outdated or _is_cold(conversation, cache_lifetime)
+    )
     snapshot = current
     if snapshot is None or snapshot.basis != basis or stale or rebuild:
         snapshot, changed = await snapshots.build(conn, setup, conversation, basis), []
@@ -110,6 +106,10 @@ async def assemble(
     same_model = current is not None and current.model.handle == snapshot.model.handle
     held = await messages.in_window(conn, conversation.id, conversation.window, conversation.next_position)
     return Context(snapshot, held, conversation.token_ratio if same_model else 1.0, snapshot is current, changed)
+
+
+def _is_cold(conversation: Conversation, cache_lifetime: timedelta) -> bool:
+    return conversation.last_reply_at is None or now() - conversation.last_reply_at > cache_lifetime
 
 
 async def adopt(conn: Connection, conversation: Conversation, context: Context) -> Context:
@@ -121,32 +121,3 @@ async def adopt(conn: Connection, conversation: Conversation, context: Context) 
             conn, conversation, snapshot_id=context.snapshot.id, seen_blocks=seen, outdated=False, token_ratio=ratio
         )
     return replace(context, stored=True)
-
-
-async def with_notices(
-    work: Work, setup: Setup, context: Context, reminder: str | None, guidance: str | None
-) -> Context:
-    """Appends what the model must be told before its next step. Doing so twice adds nothing."""
-    texts, seen = [], dict(work.conversation.seen_blocks)
-    for block in await blocks.of_agent(work.conn, work.agent.id) if context.changed_blocks else ():
-        if block.id in context.changed_blocks:
-            (known,) = await blocks.revisions(work.conn, block.id, limit=1, before=seen[block.id] + 1)
-            texts.append(wording.MEMORY_CHANGED + wording.block_change(block.label, known.value, block.value))
-            seen[block.id] = block.version
-    if any(window.notice(text).tokens > context.snapshot.clip_tokens for text in texts):
-        # Clipped, a notice would leave the model believing that it knows the block.
-        texts, context = [], await assemble(work.conn, setup, work.conversation, cache_lifetime=None, rebuild=True)
-    changes = {"seen_blocks": seen, "outdated": True} if texts else {}
-    new = [window.notice(text) for text in texts]
-    told = next(
-        (m.text for m in reversed(context.messages) if m.role is Role.NOTICE and m.name == _RULES), wording.NO_RULES
-    )
-    if (guidance or wording.NO_RULES) != told:
-        new.append(window.notice(guidance or wording.NO_RULES).but(name=_RULES))
-    # Providers refuse to continue an assistant's message.
-    if context.messages and context.messages[-1].role is Role.ASSISTANT and (reminder or not new):
-        new.insert(0, window.notice(reminder or wording.CARRY_ON))
-    if not new:
-        return context
-    notices = await work.append(new, **changes)
-    return replace(context, messages=[*context.messages, *notices], changed_blocks=[])

@@ -1,10 +1,14 @@
 """Checks replies against an agent's response format."""
 
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError
+import regex
+from jsonschema import Draft202012Validator, SchemaError, ValidationError
 from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
+from jsonschema.protocols import Validator
+from jsonschema.validators import extend, validator_for
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
@@ -12,6 +16,8 @@ from perdure.domain.base import Json
 from perdure.domain.errors import Invalid
 from perdure.domain.models import ResponseFormat
 from perdure.domain.text import parse_json
+
+PATTERN_SECONDS = 0.2
 
 
 def check_schema(schema: Json, name: str) -> None:
@@ -31,12 +37,25 @@ def object_schema(schema: Json, name: str) -> Json:
 
 def schema_violation(value: Any, schema: Json) -> str | None:
     # An empty registry: a `$ref` to a URL must not make the server fetch it.
-    validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+    validator = _with_timed_patterns(validator_for(schema, Draft202012Validator))(schema, registry=Registry())
     try:
         error = best_match(validator.iter_errors(value))
+    except TimeoutError:
+        return "a text took too long to check against its `pattern`"
     except (Unresolvable, RecursionError):
         return "the schema has a $ref that cannot be resolved"
     return f"{error.json_path}: {error.message[:300]}" if error else None
+
+
+@cache
+def _with_timed_patterns(validator: type[Validator]) -> Any:
+    """A schema's author chooses the pattern and a model the text, and `re` can take hours over the two."""
+
+    def pattern(_: Validator, expression: str, text: object, __: object) -> Iterator[ValidationError]:
+        if isinstance(text, str) and not regex.search(expression, text, timeout=PATTERN_SECONDS):
+            yield ValidationError(f"{text!r} does not match {expression!r}")
+
+    return extend(validator, {"pattern": pattern})  # type: ignore[no-untyped-call]
 
 
 def format_violation(text: str, wanted: ResponseFormat) -> str | None:

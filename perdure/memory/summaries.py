@@ -1,6 +1,7 @@
 """Recursive summarization: each pass folds some evicted messages into the summary so far."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from perdure.domain.conversations import Window
 from perdure.domain.ids import derived_id
@@ -34,28 +35,22 @@ def summarizer(agent: Snapshot, settings: Compaction, summary_so_far: str, conve
     )
     reserved = max(agent.summary_room, context_window // 5)
     room = context_window - reserved - snapshot.fixed_tokens - summary.tokens - _FRAME_TOKENS
+    if room < _LEAST_TRANSCRIPT:
+        return None
     snapshot = snapshot.but(room=room, clip_tokens=room // 2)
     # Derived from the content, so that a retry finds the snapshot that the first attempt stored.
-    return (
-        snapshot.but(id=derived_id("snapshot", conversation_id, snapshot.model_dump_json()))
-        if room >= _LEAST_TRANSCRIPT
-        else None
-    )
+    return snapshot.but(id=derived_id("snapshot", conversation_id, snapshot.model_dump_json()))
 
 
 def next_batch(snapshot: Snapshot, leaving: Sequence[Message]) -> list[Message]:
     """As many of the oldest messages as one pass can read, and never a call without its results."""
+    starts = [index for index, message in enumerate(leaving) if message.role is not Role.TOOL]
     size = 0
-    last_cut = 0
-    for index, message in enumerate(leaving):
-        if message.role is not Role.TOOL:
-            if size > snapshot.room:
-                break
-            last_cut = index
-        size += tokens.count(_line(message, snapshot)) + 1
-    else:
-        return list(leaving if size <= snapshot.room or not last_cut else leaving[:last_cut])
-    return list(leaving[: last_cut or index])
+    for start, end in pairwise([*starts, len(leaving)]):
+        size += sum(tokens.count(_line(message, snapshot)) + 1 for message in leaving[start:end])
+        if start and size > snapshot.room:
+            return list(leaving[:start])
+    return list(leaving)
 
 
 def render(snapshot: Snapshot, batch: Sequence[Message], recipe: Recipe, cache_key: str) -> Prompt:

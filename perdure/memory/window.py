@@ -20,6 +20,7 @@ IMAGE_TOKENS = 800
 _POINTER_TOKENS = 65
 _FRAME_TOKENS = {Role.USER: 26, Role.SYSTEM: 32, Role.NOTICE: 14, Role.ASSISTANT: 6, Role.TOOL: 12}
 _CALL_TOKENS = 12
+_WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")  # Not strftime's, which follow the locale.
 _NO_IMAGE = Text(text="[An image was left out.]")
 
 
@@ -36,25 +37,22 @@ def notice(text: str) -> Message:
 
 def local_time(moment: datetime, timezone: str) -> str:
     local = moment.astimezone(ZoneInfo(timezone))
-    return f"{'MonTueWedThuFriSatSun'[local.weekday() * 3 :][:3]} {local:%Y-%m-%d %H:%M %Z}"
-
-
-def size_limit(message: Message, window: Window, clip_tokens: int) -> int:
-    if message.position in window.withheld:
-        clip_tokens = 0
-    elif message.position <= window.tight_through:
-        clip_tokens = min(clip_tokens, window.tight_tokens)
-    return max(clip_tokens, _frame(message) + STUB_TOKENS * _pieces(message))
+    return f"{_WEEKDAYS[local.weekday()]} {local:%Y-%m-%d %H:%M %Z}"
 
 
 def shown_tokens(messages: Sequence[Message], window: Window, clip_tokens: int) -> int:
     """Without reasoning, which a rebuild drops."""
-    return sum(
-        message.tokens
-        if message.tokens <= STUB_TOKENS
-        else min(message.tokens, size_limit(message, window, clip_tokens))
-        for message in messages
-    )
+    return sum(_shown_size(message, window, clip_tokens) for message in messages)
+
+
+def _shown_size(message: Message, window: Window, clip_tokens: int) -> int:
+    if message.tokens <= STUB_TOKENS:
+        return message.tokens
+    if message.position in window.withheld:
+        clip_tokens = 0
+    elif message.position <= window.tight_through:
+        clip_tokens = min(clip_tokens, window.tight_tokens)
+    return min(message.tokens, max(clip_tokens, _frame(message) + STUB_TOKENS * _pieces(message)))
 
 
 def render(snapshot: Snapshot, messages: Sequence[Message], recipe: Recipe, cache_key: str) -> Prompt:
@@ -83,7 +81,7 @@ def abridged(message: Message, snapshot: Snapshot) -> Message:
     window, parts = snapshot.window, message.parts
     if message.position in window.withheld:
         parts = _withheld(message)
-    elif message.tokens > STUB_TOKENS and message.tokens > (limit := size_limit(message, window, snapshot.clip_tokens)):
+    elif message.tokens > (limit := _shown_size(message, window, snapshot.clip_tokens)):
         parts = _clipped(message, limit - _frame(message))
     if message.position < window.images_from:
         parts = [_NO_IMAGE if isinstance(part, Image) else part for part in parts]

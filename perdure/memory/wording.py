@@ -21,7 +21,6 @@ send_message, which ends your turn. To take another step after any other tool, s
 
 CALL_A_TOOL = "Text alone does not end this turn. Answer with a tool call. You may call: {tools}."
 NO_RULES = "You may call any of your tools again, or none."
-STUCK = "The run ended, because its tool rules leave no tool that may be called."
 WRONG_FORMAT = "That reply was not delivered, because it does not fit the required format: {violation}. Try again."
 MEMORY_CHANGED = "Your memory has changed. "
 CARRY_ON = "Carry on from here."
@@ -67,3 +66,10 @@ def guidance(request: StepRequest, plan: RunPlan, heartbeats: bool) -> str | Non
     if request.outstanding:
         lines.append(f"Before this turn can end, you must call: {', '.join(request.outstanding)}.")
     return "\n".join(lines) or None
+
+
+def stuck(plan: RunPlan) -> str:
+    attached = {tool.name for tool in plan.tools}
+    missing = sorted({tool for rule in plan.rules if rule.tool_name in attached for tool in rule.tools()} - attached)
+    hint = f" They name {', '.join(missing)}, which the agent does not have." if missing else ""
+    return f"The run ended, because its tool rules demand a call and leave no tool that may be called.{hint}"

@@ -128,6 +128,10 @@ async def attach_only(conn: Connection, agent_id: str, wanted: Sequence[Tool]) -
     await attach(conn, agent_id, wanted)
 
 
+async def is_in_use(conn: Connection, tool: Tool) -> bool:
+    return bool(await conn.scalar(select(select(agent_tools).filter_by(tool_id=tool.id).exists())))
+
+
 async def attached(conn: Connection, agent_id: str, name: str) -> Tool:
     for tool, _ in (await of_agents(conn, [agent_id]))[agent_id]:
         if tool.name == name:

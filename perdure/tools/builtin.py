@@ -12,7 +12,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.blocks import Author
 from perdure.domain.conversations import Conversation
-from perdure.domain.errors import Invalid, describe_violations
+from perdure.domain.errors import BadArguments, describe_violations
 from perdure.domain.ids import derived_id
 from perdure.domain.prompts import Snapshot
 from perdure.domain.tools import REQUEST_HEARTBEAT, THINKING, Tool, ToolKind
@@ -69,7 +69,7 @@ class Builtin(BaseModel, ABC):
         try:
             return cls.model_validate(own)
         except ValidationError as error:
-            raise Invalid(f"Wrong arguments for {cls.name}. {describe_violations(error.errors())}") from None
+            raise BadArguments(f"Wrong arguments for {cls.name}. {describe_violations(error.errors())}") from None
 
 
 class Edit(Builtin):

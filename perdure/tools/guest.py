@@ -113,12 +113,11 @@ def invoke(call: dict[str, Any], host: Host, memory: Memory) -> Any:
     exec(compile(call["source"], "<tool>", "exec"), vars(module))  # As in this file, annotations are not evaluated.
     function, arguments = vars(module)[call["function"]], call["arguments"]
     if call["converts"]:
-        from pydantic import TypeAdapter
+        from pydantic import validate_call
 
-        for name in arguments.keys() & function.__annotations__.keys():
-            annotation = SimpleNamespace(__annotations__={name: function.__annotations__[name]})
-            hint = typing.get_type_hints(annotation, vars(module))[name]
-            arguments[name] = TypeAdapter(hint).validate_python(arguments[name])
+        for unchecked in ("agent_state", "return"):
+            function.__annotations__.pop(unchecked, None)
+        function = validate_call(config={"arbitrary_types_allowed": True})(function)
     if agent := call["agent"]:
         arguments["agent_state"] = SimpleNamespace(**{**agent, "memory": memory, "blocks": memory.blocks})
     value = function(**arguments)

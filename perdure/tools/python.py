@@ -70,7 +70,8 @@ class PythonCall:
             answer = answer or {"error": f"The tool was stopped after {self.settings.tool_seconds:g} seconds."}
         except* _Stopped as stopped:
             answer = {"error": str(stopped.exceptions[0])}
-        return replace(self._result(answer).without(self.secrets), stdout=self._kept(stdout), stderr=self._kept(stderr))
+        result = await asyncio.to_thread(self._result(answer).without, self.secrets)
+        return replace(result, stdout=self._kept(stdout), stderr=self._kept(stderr))
 
     def _start(self, stack: AsyncExitStack) -> tuple[subprocess.Popen[bytes], socket.socket]:
         home = "/tmp" if self.launch.isolated else stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
@@ -97,7 +98,7 @@ class PythonCall:
             try:
                 writer.write(marshal.dumps(outgoing))
                 line = await reader.readuntil()
-                message = parse_json(line)
+                message = await asyncio.to_thread(parse_json, line)  # Megabytes of it would hold up heartbeats.
                 if "request" not in message:
                     return dict(message)
                 method, target, body = (str(message["request"][key]) for key in ("method", "target", "body"))

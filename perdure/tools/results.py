@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from perdure.domain.blocks import Block
+from perdure.domain.errors import BadArguments, Refusal
 from perdure.domain.protocol import Returned
 from perdure.domain.text import clean_json, to_json_text
 from perdure.domain.tools import Tool, clipped
@@ -27,6 +28,8 @@ class Result:
         default_factory=list
     )  # Each block as it was read, and its new value.
     length: int | None = None  # Of the whole text, if only its start is here.
+    ran: bool = True
+    unmasked: Any = field(default=None, repr=False)  # The value with its secrets, for rules to compare. Never stored.
 
     @property
     def text(self) -> str:
@@ -36,17 +39,20 @@ class Result:
         return clipped(self.text, limit, self.length)
 
     def without(self, secrets: Mapping[str, str]) -> "Result":
-        return replace(
-            self,
-            value=redacted(self.value, secrets),
-            stdout=redacted(self.stdout, secrets),
-            stderr=redacted(self.stderr, secrets),
-            block_changes=[(block, redacted(value, secrets)) for block, value in self.block_changes],
-        )
+        # What a block held before is not the tool's to hide, even if it happens to equal a secret.
+        changes = [
+            (block, redacted(value, {name: secret for name, secret in secrets.items() if secret not in block.value}))
+            for block, value in self.block_changes
+        ]
+        return replace(self, value=redacted(self.value, secrets), unmasked=self.value, block_changes=changes)
 
 
 def failure(cause: str) -> Result:
     return Result(cause, ok=False)
+
+
+def refused(refusal: Refusal) -> Result:
+    return Result(str(refusal), ok=False, ran=not isinstance(refusal, BadArguments))
 
 
 def from_worker(returned: Returned, tool: Tool) -> Result:
@@ -58,17 +64,24 @@ def from_worker(returned: Returned, tool: Tool) -> Result:
 
 
 def redacted(value: Any, secrets: Mapping[str, str]) -> Any:
-    if not secrets:
-        return value
+    # Each also as it looks inside JSON and inside a Python repr. Longest first, in case one holds another.
+    spellings = {
+        spelling: f"[secret {name}]"
+        for name, secret in sorted(secrets.items(), key=lambda item: -len(item[1]))
+        if len(secret) >= SHORTEST_SECRET and secret.lower() not in ("true", "false")
+        for spelling in (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1])
+    }
+    whole = to_json_text(value) if spellings else ""
+    present = {spelling: mask for spelling, mask in spellings.items() if to_json_text(spelling)[1:-1] in whole}
+    return _masked(value, present) if present else value
+
+
+def _masked(value: Any, spellings: Mapping[str, str]) -> Any:
     if isinstance(value, dict):
-        return {redacted(key, secrets): redacted(item, secrets) for key, item in value.items()}
+        return {_masked(key, spellings): _masked(item, spellings) for key, item in value.items()}
     if isinstance(value, list):
-        return [redacted(item, secrets) for item in value]
-    text = str(value)
-    for name, secret in sorted(secrets.items(), key=lambda item: -len(item[1])):
-        # Also as it looks inside JSON and inside a Python repr.
-        for spelling in (
-            (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1]) if len(secret) >= SHORTEST_SECRET else ()
-        ):
-            text = text.replace(spelling, f"[secret {name}]")
-    return value if text == str(value) else text
+        return [_masked(item, spellings) for item in value]
+    text = original = str(value)
+    for spelling, mask in spellings.items():
+        text = text.replace(spelling, mask)
+    return value if text == original else text

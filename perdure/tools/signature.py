@@ -20,7 +20,8 @@ _MAX_TYPE_PARTS = 2_000
 _SIMPLE = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "None": "null"}
 _SIMPLE |= dict.fromkeys(("dict", "Dict", "Mapping"), "object")
 _SIMPLE |= dict.fromkeys(("list", "List", "Sequence", "Iterable", "set", "Set", "tuple", "Tuple"), "array")
-_SIMPLE |= dict.fromkeys(("date", "datetime", "UUID"), "string")
+_BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
+_FORMATS = {"date": "date", "datetime": "date-time", "UUID": "uuid"}
 _CONVERTED = {"set", "Set", "tuple", "Tuple", "date", "datetime", "UUID"}
 
 
@@ -39,6 +40,7 @@ def entry_of(source: str, name: str | None = None) -> Entry:
     rich = {*_classes(module), *_CONVERTED}
     own = [argument for argument in _arguments(function) if argument.arg not in PROVIDED and argument.annotation]
     converts = any(_name(node) in rich for argument in own for node in ast.walk(argument))
+    converts |= any(_name(node) == "Field" for node in ast.walk(function.args))
     return Entry(function.name, tuple(argument.arg for argument in _arguments(function)), converts)
 
 
@@ -48,24 +50,28 @@ def description_of(source: str, name: str | None = None) -> str:
     )
 
 
-def schema_of(source: str, given_description: str | None = None) -> ToolSchema:
-    module, function = _parse(source, None)
-    if not (description := given_description or description_of(source)):
+def schema_of(source: str, name: str | None = None, given_description: str | None = None) -> ToolSchema:
+    module, function = _parse(source, name)
+    if not (description := given_description or description_of(source, name)):
         raise Invalid(f"The function {function.name} needs a docstring that tells the model what it does.")
     if function.args.posonlyargs:
         raise Invalid(f"The function {function.name} cannot have positional-only parameters.")
     described = {p.arg_name: p.description for p in docstring_parser.parse(ast.get_docstring(function) or "").params}
     types, signature = _Types(_classes(module)), function.args
-    optional = {a.arg for a in signature.args[len(signature.args) - len(signature.defaults) :]}
-    optional |= {a.arg for a, default in zip(signature.kwonlyargs, signature.kw_defaults, strict=True) if default}
-    properties = {}
+    positional = dict(zip(reversed(signature.args), reversed(signature.defaults), strict=False))
+    defaults = positional | dict(zip(signature.kwonlyargs, signature.kw_defaults, strict=True))
+    properties, required = {}, []
     for argument in _arguments(function):
         if argument.arg in PROVIDED:
             continue
         if argument.annotation is None:
             raise Invalid(f"The parameter `{argument.arg}` of {function.name} needs a type annotation.")
-        properties[argument.arg] = types.schema(argument.annotation) | _described(described.get(argument.arg))
-    parameters = {"type": "object", "properties": properties, "required": [p for p in properties if p not in optional]}
+        field = _Field.of(argument.arg, defaults.get(argument))
+        properties[field.name] = (
+            types.schema(argument.annotation) | _described(described.get(argument.arg)) | field.schema
+        )
+        required += [field.name] * field.required
+    parameters = {"type": "object", "properties": properties, "required": required}
     return ToolSchema(name=function.name, description=description, parameters=clean_json(parameters))
 
 
@@ -110,6 +116,27 @@ def _enum(nodes: list[ast.expr]) -> Json:
     return {} if None in kinds or not values else {**({"type": kinds.pop()} if len(kinds) == 1 else {}), "enum": values}
 
 
+@dataclass(frozen=True)
+class _Field:
+    """What a default, which may be pydantic's `Field(...)`, says about a parameter or an attribute."""
+
+    name: str
+    required: bool
+    schema: Json
+
+    @classmethod
+    def of(cls, name: str, default: ast.expr | None) -> "_Field":
+        if not (isinstance(default, ast.Call) and _name(default.func) == "Field"):
+            return cls(name, default is None, {})
+        given = {keyword.arg: getattr(keyword.value, "value", None) for keyword in default.keywords}
+        if default.args:
+            given["default"] = getattr(default.args[0], "value", None)
+        bounds = {bound: given[key] for key, bound in _BOUNDS.items() if isinstance(given.get(key), int | float)}
+        alias = given.get("alias")
+        required = given.get("default", ...) is ... and "default_factory" not in given
+        return cls(alias if isinstance(alias, str) else name, required, bounds | _described(given.get("description")))
+
+
 class _Types:
     """Annotations as JSON Schema. One that it does not know allows any value."""
 
@@ -137,6 +164,8 @@ class _Types:
                 return self._generic(_name(node.value), inner, depth) if inner else {}
         if (name := _name(node) or "") in self._classes:
             return self._class(self._classes[name], depth)
+        if name in _FORMATS:
+            return {"type": "string", "format": _FORMATS[name]}
         simple: dict[str, Any] = {"type": _SIMPLE[name]} if name in _SIMPLE else {}
         return {**simple, "items": {}} if simple.get("type") == "array" else simple
 
@@ -173,17 +202,10 @@ class _Types:
         parents = [self.schema(base, depth + 1) for base in node.bases]
         properties = {name: field for parent in parents for name, field in parent.get("properties", {}).items()}
         required = [name for parent in parents for name in parent.get("required", [])]
-        for field in node.body:
-            if isinstance(field, ast.AnnAssign) and (name := _name(field.target)):
-                call = field.value if isinstance(field.value, ast.Call) else None
-                keywords = {
-                    keyword.arg: getattr(keyword.value, "value", None) for keyword in (call.keywords if call else ())
-                }
-                properties[name] = self.schema(field.annotation, depth + 1) | _described(keywords.get("description"))
-                given = [
-                    argument for argument in (call.args if call else ()) if getattr(argument, "value", 0) is not ...
-                ]
-                if field.value is None or (call and not given and not {"default", "default_factory"} & set(keywords)):
-                    required.append(name)
+        for member in node.body:
+            if isinstance(member, ast.AnnAssign) and (name := _name(member.target)):
+                field = _Field.of(name, member.value)
+                properties[field.name] = self.schema(member.annotation, depth + 1) | field.schema
+                required += [field.name] * field.required
         self._open.pop()
         return {"type": "object", "properties": properties, "required": list(dict.fromkeys(required))}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
-from perdure.domain.errors import Invalid
+from perdure.domain.errors import BadArguments
 from perdure.domain.protocol import Dispatch, ToolInput
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import CROSSING_BYTES, REQUEST_HEARTBEAT, THINKING, Tool, ToolKind
@@ -57,8 +57,14 @@ def checked_arguments(tool: Tool, arguments: Json) -> Json:
             if value is not None or name in tool.parameters.get("required", ())
         }
     if violation := schema_violation(own, tool.parameters):
-        raise Invalid(f"Wrong arguments for {tool.name}, so it was not run. {violation}")
-    return own
+        raise BadArguments(f"Wrong arguments for {tool.name}, so it was not run. {violation}")
+    # JSON Schema takes 3.0 for an integer, and Python's `range` does not.
+    integers = [
+        name
+        for name, schema in tool.parameters["properties"].items()
+        if isinstance(schema, dict) and schema.get("type") == "integer"
+    ]
+    return {name: int(value) if name in integers else value for name, value in own.items()}
 
 
 class Toolbox:
@@ -91,7 +97,7 @@ class Toolbox:
         """What a user's own worker is sent."""
         tool, arguments = call.tool, checked_arguments(call.tool, call.arguments)
         if (size := len(to_json_text(arguments).encode())) > CROSSING_BYTES:
-            raise Invalid(f"The arguments take {size} bytes, and {tool.name} can be sent {CROSSING_BYTES}.")
+            raise BadArguments(f"The arguments take {size} bytes, and {tool.name} can be sent {CROSSING_BYTES}.")
         return Dispatch(
             tool=tool.name,
             task_queue=tool.task_queue or "",

@@ -1,116 +1,28 @@
-from typing import Annotated, Self
+from typing import Annotated
 
 from fastapi import Path
-from pydantic import BaseModel, Field, model_validator
 
 from perdure.api import gate
 from perdure.api.direct_calls import refuse_second_try
 from perdure.api.services import Caller, Scope
-from perdure.api.wire.common import Input, Name, ToolId
+from perdure.api.wire.common import ToolId
+from perdure.api.wire.mcp_servers import ServerCreate, ServerResponse, ServerUpdate
 from perdure.api.wire.tools import ExecutionResult, RunRequest, ToolResponse
-from perdure.domain.errors import Invalid, NotFound
+from perdure.domain.errors import NotFound
 from perdure.domain.ids import id_pattern, new_id
-from perdure.domain.mcp import McpConnection, McpServer, Transport
+from perdure.domain.mcp import McpServer
 from perdure.domain.paging import Page
 from perdure.domain.tools import Tool
-from perdure.llm.wire import given
 from perdure.store import mcp_servers, tools
 from perdure.store.database import Connection
-from perdure.store.secrets import MASK
 from perdure.store.tools import ToolFilter
 from perdure.tools import mcp
-from perdure.tools.results import redacted
 from perdure.tools.toolbox import checked_arguments
 
 routes = gate.router("mcp-servers")
 
 ServerId = Annotated[str, Path(pattern=id_pattern("mcp_server"))]
-_ALL_NAMES = Page(limit=1_000_000, ascending=True)
-
-
-class ConfigInput(Input):
-    mcp_server_type: Transport | None = None
-    server_url: str | None = Field(None, pattern="^https?://", max_length=4_000)
-    auth_header: Name | None = None
-    auth_token: str | None = None
-    custom_headers: dict[str, str] | None = None
-    command: str | None = None
-    args: list[str] | None = None
-    env: dict[str, str] | None = None
-
-    @model_validator(mode="after")
-    def _is_a_url_or_a_command(self) -> Self:
-        remote = self.given("server_url", "auth_header", "auth_token", "custom_headers")
-        local = self.given("command", "args", "env")
-        if (remote and local) or (local if self.mcp_server_type != "stdio" and self.mcp_server_type else {}):
-            raise ValueError("`command`, `args` and `env` are for stdio servers, which have no URL or headers")
-        if remote and self.mcp_server_type == "stdio":
-            raise ValueError("a stdio server has no URL or headers")
-        return self
-
-    def applied_to(self, old: McpConnection | None) -> McpConnection:
-        transport = self.mcp_server_type or ("stdio" if self.command else old.transport if old else "streamable_http")
-        # Credentials stay with the server that they were given for.
-        same = (
-            old
-            and old.transport == transport
-            and self.server_url in (None, old.url)
-            and self.command in (None, old.command)
-        )
-        kept = old if old and same else McpConnection(transport=transport)
-        token = _unmasked({"auth_token": self.auth_token}, {"auth_token": kept.auth_token}) if self.auth_token else {}
-        connection = kept.but(
-            **given(url=self.server_url, command=self.command, args=self.args, auth_header=self.auth_header),
-            **given(headers=_unmasked(self.custom_headers, kept.headers), env=_unmasked(self.env, kept.env)),
-            **(token or {}),
-        )
-        if not (connection.command if transport == "stdio" else connection.url):
-            raise Invalid("An MCP server needs a `server_url` or, for stdio, a `command`.")
-        return connection
-
-
-def _unmasked(sent: dict[str, str] | None, stored: dict[str, str] | dict[str, str | None]) -> dict[str, str] | None:
-    if sent is None:
-        return None
-    if unknown := [name for name, value in sent.items() if value == MASK and not stored.get(name)]:
-        raise Invalid(f"`{unknown[0]}` has the mask for its value. Send the real one.")
-    return {name: stored.get(name) or "" if value == MASK else value for name, value in sent.items()}
-
-
-class ServerUpdate(Input):
-    server_name: Name | None = None
-    config: ConfigInput
-
-
-class ServerCreate(ServerUpdate):
-    server_name: Name
-
-
-class ServerResponse(BaseModel):
-    id: str
-    server_name: str
-    mcp_server_type: Transport
-    server_url: str | None = None
-    auth_header: str | None = None
-    auth_token: str | None = None
-    custom_headers: dict[str, str] | None = None
-    command: str | None = None
-    args: list[str] | None = None
-    env: dict[str, str] | None = None
-
-    @classmethod
-    def of(cls, server: McpServer) -> "ServerResponse":
-        link = server.connection
-        shown = cls(id=server.id, server_name=server.name, mcp_server_type=link.transport)
-        if link.transport == "stdio":
-            local = {
-                "command": link.command,
-                "args": redacted(link.args, link.secrets()),
-                "env": dict.fromkeys(link.env, MASK),
-            }
-            return shown.model_copy(update=local)
-        masked = {"auth_token": link.auth_token and MASK, "custom_headers": dict.fromkeys(link.headers, MASK)}
-        return shown.model_copy(update={"server_url": link.url, "auth_header": link.auth_header, **masked})
+_ALL_TOOLS = Page(limit=mcp.MAX_TOOLS, ascending=True)
 
 
 async def _server(scope: Scope, server_id: str) -> McpServer:
@@ -119,7 +31,7 @@ async def _server(scope: Scope, server_id: str) -> McpServer:
 
 
 async def _tools_of(conn: Connection, scope: Scope, server: McpServer) -> list[Tool]:
-    return await tools.search(conn, scope.tenant_id, ToolFilter(mcp_server_id=server.id), _ALL_NAMES)
+    return await tools.search(conn, scope.tenant_id, ToolFilter(mcp_server_id=server.id), _ALL_TOOLS)
 
 
 async def _synchronize(scope: Scope, server: McpServer) -> dict[str, list[str]]:

@@ -53,7 +53,11 @@ async def update_tool(caller: Caller, tool_id: ToolId, body: ToolUpdate) -> Tool
     async with caller.database.transaction() as conn:
         await tools.lock_names(conn, caller.tenant_id)
         (old,) = await tools.resolve(conn, caller.tenant_id, [tool_id])
-        await tools.save(conn, caller.tenant_id, tool := body.applied_to(old))
+        if (tool := body.applied_to(old)).name != old.name and await tools.is_in_use(conn, old):
+            raise Conflict(
+                f"This would rename {old.name} to {tool.name}, and agents' rules go by name. Detach it first."
+            )
+        await tools.save(conn, caller.tenant_id, tool)
     return ToolResponse.of(tool)
 
 

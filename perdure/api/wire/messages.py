@@ -207,7 +207,7 @@ def strands(message: Message, view: View, *, partial: bool = False) -> Iterator[
     if message.text:
         yield Strand("thought" if message.monologue else "speech", message.text)
     for call in message.calls:
-        speaks = view.speaks(call.name) and not message.rejected and not call.waits
+        speaks = view.speaks(call.name) and not message.rejected and not call.in_doubt
         arguments = _arguments(call) if speaks or message.monologue else {}
         if message.monologue and isinstance(thought := arguments.pop(THINKING, None), str) and thought:
             yield Strand("thought", thought, call)
@@ -283,19 +283,21 @@ def _arguments(call: ToolCall) -> Json:
 
 
 def _returns(group: Sequence[Message], view: View) -> list[LettaMessage]:
+    results = [part for message in group for part in message.parts if isinstance(part, ToolResult)]
     entries = [
         ReturnEntry(
-            tool_call_id=part.call_id,
-            status="success" if part.ok else "error",
-            tool_return=part.text,
-            stdout=part.stdout,
-            stderr=part.stderr,
+            tool_call_id=result.call_id,
+            status="success" if result.ok else "error",
+            tool_return=result.text,
+            stdout=result.stdout,
+            stderr=result.stderr,
         )
-        for message in group
-        for part in message.parts
-        if isinstance(part, ToolResult) and not (part.ok and view.speaks(part.tool))
+        for result in results
+        if result.speech is not None or not (result.ok and view.speaks(result.tool))
     ]
-    return [ToolReturnMessage(**envelope(group[0]), **dict(entries[0]), tool_returns=entries)] if entries else []
+    speeches = [result.speech for result in results if result.speech is not None and view.speaks(result.tool)]
+    returns = [ToolReturnMessage(**envelope(group[0]), **dict(entries[0]), tool_returns=entries)] if entries else []
+    return [*returns, *(AssistantMessage(**envelope(group[0], n), content=text) for n, text in enumerate(speeches, 1))]
 
 
 def _user_content(message: Message) -> str | list[Json]:

@@ -23,6 +23,11 @@ _TOOL_TYPES = {
     ToolKind.WORKER: "custom",
     ToolKind.MCP: "external_mcp",
 }
+_FIELDS_OF_ONE_KIND = {
+    "source_code": ToolKind.PYTHON,
+    "pip_requirements": ToolKind.PYTHON,
+    "task_queue": ToolKind.WORKER,
+}
 
 
 class PipRequirement(Input):
@@ -67,33 +72,40 @@ class ToolUpdate(Input):
     def applied_to(self, tool: Tool) -> Tool:
         if tool.kind.built_in:
             raise Invalid(f"{tool.name} is built in, and cannot be changed or deleted.")
-        own = {ToolKind.PYTHON: {"source_code", "pip_requirements"}, ToolKind.WORKER: {"task_queue"}}.get(
-            tool.kind, set()
-        )
-        if stray := {name for name in ("source_code", "pip_requirements", "task_queue") if getattr(self, name)} - own:
-            raise Invalid(f"`{min(stray)}` does not apply to a tool of the kind {tool.kind}.")
-        requirements = (
-            None if self.pip_requirements is None else [Requirement(**dict(r)) for r in self.pip_requirements]
-        )
+        for field, kind in _FIELDS_OF_ONE_KIND.items():
+            if getattr(self, field) and tool.kind is not kind:
+                raise Invalid(f"`{field}` does not apply to a tool of the kind {tool.kind}.")
+        requirements = [Requirement(**dict(each)) for each in self.pip_requirements or ()]
         tool = tool.but(
             **self.given("tags", "idempotent", "task_queue"),
-            **given(source=self.source_code, requirements=requirements, metadata=self.metadata_),
+            **given(source=self.source_code, metadata=self.metadata_),
+            requirements=tool.requirements if self.pip_requirements is None else requirements,
             **given(return_chars=self.return_char_limit, requires_approval=self.default_requires_approval),
         )
         schema = self._schema(tool)
-        if not re.match(TOOL_NAME, schema.name):
+        if not re.fullmatch(TOOL_NAME, schema.name):
             raise Invalid(f"{schema.name!r} cannot name a tool: use up to 64 ASCII letters, digits, _ and -.")
         return tool.but(
-            **dict(schema), schema_given=tool.schema_given or bool(self.json_schema or self.args_json_schema)
+            **dict(schema),
+            schema_given=tool.schema_given or bool((self.json_schema or {}).get("parameters") or self.args_json_schema),
         )
+
+    @field_validator("json_schema")
+    @classmethod
+    def _is_named_with_text(cls, schema: Json) -> Json:
+        if not all(isinstance(schema.get(key) or "", str) for key in ("name", "description")):
+            raise ValueError("its `name` and `description` must be strings")
+        return schema
 
     def _schema(self, tool: Tool) -> ToolSchema:
         sent, source = self.json_schema or {}, self.source_code
         parameters = sent.get("parameters", self.args_json_schema)
-        if source is not None and not (sent or parameters or tool.schema_given):
-            return signature.schema_of(source, self.description)
-        name = str(sent.get("name") or tool.name)
-        name = name or signature.entry_of(source or "").function
+        if source is not None and parameters is None and not tool.schema_given:
+            derived = signature.schema_of(
+                source, sent.get("name") or tool.name, self.description or sent.get("description")
+            )
+            return derived.but(name=str(sent.get("name") or derived.name))
+        name = str(sent.get("name") or tool.name) or signature.entry_of(source or "").function
         documented = signature.description_of(source, name) if source is not None else ""
         if parameters is not None and not isinstance(parameters, dict):
             raise Invalid("`json_schema.parameters` must be a JSON Schema.")

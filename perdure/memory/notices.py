@@ -1,0 +1,48 @@
+"""What a model must be told before its next step. Notices are appended, so the prompt before them stays as it was."""
+
+from dataclasses import replace
+
+from perdure.domain.messages import Message, Role
+from perdure.domain.protocol import StepRequest
+from perdure.memory import blocks, wording
+from perdure.memory.context import Context, assemble
+from perdure.memory.snapshots import Setup
+from perdure.memory.window import notice
+from perdure.store.work import Work
+
+_RULES = "rules"  # The name on notices that say what the rules allow. The latest one holds.
+
+
+async def with_notices(held: Work, setup: Setup, context: Context, request: StepRequest) -> Context:
+    """Doing this twice adds nothing."""
+    news, versions = await _news_of_blocks(held, context)
+    if any(message.tokens > context.snapshot.clip_tokens for message in news):
+        # Clipped, a notice would leave the model believing that it knows the block.
+        news, context = [], await assemble(held.conn, setup, held.conversation, cache_lifetime=None, rebuild=True)
+    seen = {"seen_blocks": held.conversation.seen_blocks | versions, "outdated": True} if news else {}
+    new = [*news, *_news_of_rules(held, context, request)]
+    if context.messages and context.messages[-1].role is Role.ASSISTANT:
+        if request.remind_to_call:
+            new.insert(0, notice(wording.CALL_A_TOOL.format(tools=", ".join(request.allowed))))
+        new = new or [notice(wording.CARRY_ON)]  # Providers refuse to continue an assistant's message.
+    if not new:
+        return context
+    return replace(context, messages=[*context.messages, *await held.append(new, **seen)], changed_blocks=[])
+
+
+async def _news_of_blocks(held: Work, context: Context) -> tuple[list[Message], dict[str, int]]:
+    """A notice for each block that others have changed, and the versions that those tell of."""
+    if not context.changed_blocks:
+        return [], {}
+    changed = [block for block in await blocks.of_agent(held.conn, held.agent.id) if block.id in context.changed_blocks]
+    news = []
+    for block in changed:
+        (known,) = await blocks.revisions(held.conn, block.id, 1, before=held.conversation.seen_blocks[block.id] + 1)
+        news.append(notice(wording.MEMORY_CHANGED + wording.block_change(block.label, known.value, block.value)))
+    return news, {block.id: block.version for block in changed}
+
+
+def _news_of_rules(held: Work, context: Context, request: StepRequest) -> list[Message]:
+    told = [message.text for message in context.messages if (message.role, message.name) == (Role.NOTICE, _RULES)]
+    guidance = wording.guidance(request, held.plan, held.agent.type.heartbeats) or wording.NO_RULES
+    return [] if guidance == (told[-1] if told else wording.NO_RULES) else [notice(guidance).but(name=_RULES)]
