@@ -13,6 +13,8 @@ def configure_logging(level: str) -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s [%(levelname)s] %(name)s: %(message)s")
     # Temporal logs every failed attempt with a traceback; we log the cause once, where it happens.
     logging.getLogger("temporalio.activity").setLevel(logging.ERROR)
+    # The MCP client quotes URLs and messages. Its failures reach whoever called the tool.
+    logging.getLogger("mcp").setLevel(logging.CRITICAL)
     # Uvicorn repeats an error that we have logged, with its message.
     logging.getLogger("uvicorn.error").addFilter(lambda record: record.exc_info is None)
     structlog.configure(

@@ -153,7 +153,7 @@ def test_an_approval_expires_into_a_denial(payer, http, server):
     ) == [(7,)]
     sql(server, "UPDATE approvals SET expires_at = now() WHERE agent_id = %s", agent.id)
     eventually(lambda: said(agent.history()) == ["Not paid."])
-    assert "nobody answered" in agent.requests[1].last.text
+    assert "nobody answered" in agent.requests[1].text
     assert ([a["status"] for a in approvals_of(http, agent, status="any")], effects(server, agent)) == (["expired"], [])
 
 
