@@ -129,6 +129,7 @@ def test_tools_are_created_updated_run_and_deleted(letta, make_agent):
     tool = letta.tools.create(
         source_code="def scale(n):\n    'Scales.'\n    print('hi')\n    return n * 2", args_json_schema=schema
     )
+    assert letta.tools.create(source_code=tool.source_code, args_json_schema=schema).id == tool.id
     agent = make_agent(tool_ids=[tool.id])
 
     def run(name="scale", **arguments):

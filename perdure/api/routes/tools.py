@@ -24,9 +24,12 @@ class ApprovalSetting(Input):
 
 @routes.post("/tools/")
 async def create_tool(caller: Caller, body: ToolUpdate) -> ToolResponse:
-    """The source is parsed, but never run, here."""
+    """The source is parsed, but never run, here. Creating the very same tool again returns the first."""
     tool = body.new_tool()
     async with caller.database.transaction() as conn:
+        for old in await tools.existing(conn, caller.tenant_id, [tool.name]):
+            if tool.but(id=old.id) == old:
+                return ToolResponse.of(old)
         await tools.save(conn, caller.tenant_id, tool)
     return ToolResponse.of(tool)
 
