@@ -32,7 +32,7 @@ def create_companion(client: Client, model: str, **fields: object) -> Json:
 
 
 def run_chat(client: Client, name_or_id: str | None, model: str | None, local_tools: bool) -> bool:
-    """Returns whether the last turn succeeded."""
+    """Returns False if its input was piped in and the last turn failed."""
     agent = _meet(client, name_or_id, model)
     aside(f"Talking to {agent['name']} ({agent['model']}). {HELP}")
     view, succeeded = TurnView(client, agent["id"]), True
@@ -48,7 +48,7 @@ def run_chat(client: Client, name_or_id: str | None, model: str | None, local_to
         elif text:
             succeeded = view.send(input=text, client_tools=SCHEMAS if folder else [])
             succeeded &= answer_waiting_calls(client, agent["id"], view, folder)
-    return succeeded
+    return succeeded or sys.stdin.isatty()
 
 
 def _meet(client: Client, name_or_id: str | None, model: str | None) -> Json:
