@@ -16,6 +16,7 @@ from perdure.memory.indexer import Indexer
 from perdure.settings import Settings
 from perdure.starter.workflows import AgentWorkflows
 from perdure.store.database import Database
+from perdure.store.events import RunEvents
 from perdure.store.migrate import prepare_schema
 from perdure.store.secrets import Vault
 from perdure.tools import registry
@@ -27,6 +28,7 @@ from perdure.tools.toolbox import Toolbox
 class Runtime:
     settings: Settings
     database: Database
+    events: RunEvents
     workflows: AgentWorkflows
     providers: Providers
     embedder: Embedder
@@ -63,9 +65,13 @@ async def open_runtime(
         embedder = Embedder(providers, settings.cache_dir)
         indexer, vault = Indexer(database, embedder), Vault(settings)
         toolbox = Toolbox(settings, database, indexer, vault, Sandbox(settings, find_bubblewrap))
+        events = RunEvents(database)
+        listening = asyncio.create_task(events.listen())
         try:
-            yield Runtime(settings, database, workflows, providers, embedder, indexer, vault, toolbox)
+            yield Runtime(settings, database, events, workflows, providers, embedder, indexer, vault, toolbox)
         finally:
+            listening.cancel()
+            await asyncio.wait([listening])
             await providers.close()
 
 

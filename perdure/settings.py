@@ -109,6 +109,12 @@ class Settings(BaseSettings):
     tool_heartbeat_seconds: PositiveFloat = 30
     approval_seconds: PositiveFloat = 7 * 24 * 3600
 
+    mail_hops: PositiveInt = 10
+    mail_messages: PositiveInt = 500
+    mail_wait_seconds: PositiveFloat = 600
+    least_wakeup_seconds: PositiveFloat = 60
+    webhook_retry_seconds: PositiveFloat = 3 * 24 * 3600
+
     model_timeout_seconds: PositiveFloat = 600
     retry_first_seconds: PositiveFloat = 1
     retry_longest_seconds: PositiveFloat = 60

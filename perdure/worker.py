@@ -9,12 +9,15 @@ from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from perdure.activities.compaction import Compactor
+from perdure.activities.courier import Courier
 from perdure.activities.inbox import Inbox
 from perdure.activities.model import ModelCalls
+from perdure.activities.signals import SignalStore
 from perdure.activities.supervision import Supervision
 from perdure.activities.sweeps import Sweeps
 from perdure.activities.tools import ToolCalls
 from perdure.runtime import Runtime
+from perdure.store.outbox import Channel
 from perdure.tools.python import CallApi
 from perdure.workflows.agent import AgentWorkflow
 from perdure.workflows.worker_tools import ToolWorkflow
@@ -29,7 +32,7 @@ STICKY_TIMEOUT = timedelta(seconds=2)
 @asynccontextmanager
 async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[None]:
     settings, database = runtime.settings, runtime.database
-    inbox, tools = Inbox(database, settings), ToolCalls(database, runtime.toolbox, call_api)
+    inbox, tools = Inbox(database, settings), ToolCalls(database, runtime.toolbox, call_api, settings)
     worker = Worker(
         runtime.workflows.client,
         task_queue=settings.task_queue,
@@ -45,6 +48,8 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
             tools.settle_call,
             tools.fence_call,
             tools.run_tool,
+            tools.ask_agents,
+            SignalStore(database).store_signals,
         ],
         interceptors=[Supervision()],
         max_concurrent_activities=settings.concurrent_activities,
@@ -53,9 +58,11 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
         graceful_shutdown_timeout=timedelta(seconds=settings.drain_seconds),
     )
     async with worker:
-        sweeps = asyncio.create_task(Sweeps(database, runtime.workflows, runtime.indexer, settings).run())
+        loops = [asyncio.create_task(Sweeps(database, runtime.workflows, runtime.indexer, settings).run())]
+        loops += [asyncio.create_task(Courier(runtime).run(channel)) for channel in Channel]
         try:
             yield
         finally:
-            sweeps.cancel()
-            await asyncio.wait([sweeps])
+            for loop in loops:
+                loop.cancel()
+            await asyncio.wait(loops)

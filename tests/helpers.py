@@ -2,6 +2,7 @@ import asyncio
 import time
 from pathlib import Path
 
+import httpx2
 import psutil
 import psycopg
 from temporalio.client import Client
@@ -9,6 +10,8 @@ from temporalio.client import Client
 from perdure.embedded.postgres import Postgres
 
 PROVIDERS = ["openai", "anthropic", "openai-proxy"]
+ASK, TELL = "send_message_to_agent_and_wait_for_reply", "send_message_to_agent_async"
+BROADCAST = "send_message_to_agents_matching_tags"
 HUMAN = {"label": "human", "value": "Name: Ada"}
 # Time cannot be skipped on a real Temporal server, so the durations are short instead.
 QUICK = {
@@ -129,3 +132,15 @@ def asked(response):
 
 def is_running(argument):
     return any(argument in (p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
+
+
+def echo(request):
+    return request.last.text.splitlines()[-1]
+
+
+def mail_text(request):
+    return request.last.text.splitlines()[-2]
+
+
+def refusals(server, agent):
+    return httpx2.get(f"{server.url}/v1/agents/{agent.id}/refusals").json()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import QUICK, finished, histories_of, sql
+from tests.helpers import QUICK, echo, finished, histories_of, sql
 
 LIMIT = int(QUICK["PERDURE_HISTORY_EVENTS"])
 
@@ -10,7 +10,7 @@ LIMIT = int(QUICK["PERDURE_HISTORY_EVENTS"])
 @pytest.mark.timeout(600)
 def test_two_thousand_and_one_messages_are_answered_in_order_across_continue_as_new(make_agent, letta, http, server):
     agent = make_agent(
-        otherwise=lambda request: request.last.text.splitlines()[-1],
+        otherwise=echo,
         context_window_limit=2000,
         compaction_settings={"summarize": False, "sliding_window_percentage": 0.9},
     )

@@ -6,10 +6,21 @@ import letta_client
 import pytest
 from letta_client import types
 
-from perdure.api.routes.messages import MessageQuery
 from perdure.api.routes.passages import PassageCreate, PassageQuery, SearchQuery
 from perdure.api.routes.server import ModelQuery, TagQuery
-from perdure.api.wire import agents, approvals, blocks, inputs, models, rules, runs, steps, tools
+from perdure.api.wire import (
+    agents,
+    approvals,
+    blocks,
+    conversations,
+    inputs,
+    models,
+    rules,
+    runs,
+    schedules,
+    steps,
+    tools,
+)
 from perdure.api.wire.mcp_servers import ConfigInput
 from perdure.testing import Answer, Call
 from tests.helpers import HUMAN, eventually, kinds, sql, workflow_of
@@ -33,7 +44,13 @@ REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
         (types.agent_create_params.CompactionSettings, models.CompactionInput),
         (types.agents.message_create_params.MessageCreateParamsStreaming, inputs.StreamableRequest),
         (types.agents.MessageCreateAsyncParams, inputs.SendRequest),
-        (types.agents.MessageListParams, MessageQuery),
+        (types.agents.MessageListParams, conversations.MessageQuery),
+        (types.ConversationUpdateParams, conversations.ConversationUpdate),
+        (types.ConversationListParams, conversations.ConversationQuery),
+        (types.conversations.MessageCreateParams, conversations.ConversationSendRequest),
+        (types.conversations.MessageListParams, conversations.ConversationMessageQuery),
+        (types.conversations.MessageStreamParams, conversations.ResumeRequest),
+        (types.agents.ScheduleCreateParams, schedules.ScheduleCreate),
         (types.agents.PassageCreateParams, PassageCreate),
         (types.agents.PassageListParams, PassageQuery),
         (types.agents.PassageSearchParams, SearchQuery),

@@ -1,10 +1,13 @@
 """Each test kills real processes, and sends nothing a second time."""
 
 import inspect
+import json
 import os
+import re
 import shutil
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -12,8 +15,10 @@ import pytest
 from temporalio.service import RPCError
 
 from perdure.embedded.server import ServerProcess
+from perdure.starter import Perdure
 from perdure.testing import Answer, Call, Server
 from tests.helpers import (
+    BROADCAST,
     QUICK,
     asked,
     connect,
@@ -29,6 +34,7 @@ from tests.helpers import (
     write_line,
     yes,
 )
+from tests.services import Receiver
 
 REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
 ONE_TURN = ["system", "user", "tool_call", "tool_return", "assistant"]
@@ -36,7 +42,14 @@ ONE_TURN = ["system", "user", "tool_call", "tool_return", "assistant"]
 
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
-    with Server(model, {**QUICK, "PERDURE_TOOL_FILES_DIR": str(tmp_path_factory.mktemp("files"))}) as server:
+    with Server(
+        model,
+        {
+            **QUICK,
+            "PERDURE_PRIVATE_HOSTS": "127.0.0.1",
+            "PERDURE_TOOL_FILES_DIR": str(tmp_path_factory.mktemp("files")),
+        },
+    ) as server:
         yield server
 
 
@@ -188,3 +201,55 @@ def test_a_pause_and_the_state_of_the_rules_survive_kill_9(make_agent, make_tool
     server.start()
     assert [result.status for result in results(agent.answer(yes(call)))] == ["success", "error"]
     assert (effects(server, agent), len(agent.revisions())) == (["paid"], 2)
+
+
+def test_what_fell_due_or_was_unsent_during_downtime_happens_once_afterwards(make_agent, letta, server):
+    once, daily, hooked = make_agent(), make_agent(), make_agent()
+    tick = [{"role": "user", "content": "Tick"}]
+    letta.agents.schedule.create(
+        daily.id, messages=tick, schedule={"type": "recurring", "cron_expression": "0 0 1 1 *"}
+    )
+    with Receiver(*[500] * 100) as receiver:
+        hooked.enqueue(callback_url=receiver.url)
+        receiver.await_bodies(1)
+        letta.agents.schedule.create(once.id, messages=tick, schedule={"scheduled_at": time.time() * 1000 + 2000})
+        database = connect(server, autocommit=True)
+        server.kill(services=False)
+        database.execute("UPDATE schedules SET due_at = now() - interval '3 years' WHERE agent_id = %s", [daily.id])
+        database.close()
+        assert once.requests == []
+        receiver.statuses.clear()
+        server.start()
+        eventually(lambda: hooked.runs()[0].callback_status_code == 200)
+    eventually(lambda: said(once.history()) and said(daily.history()))
+    assert (len(once.runs()), len(daily.runs())) == (1, 1)
+
+
+@pytest.mark.timeout(400)
+def test_a_broadcast_to_fifty_survives_two_kills_and_its_stream_resumes(model, letta, server):
+    arrived, gates = [], [threading.Event(), threading.Event(), None]
+
+    def reply(request):
+        arrived.append(request)
+        name = re.search(r"worker \d+", request.system)[0]
+        return Answer(name, wait=gates[int(name[-1]) % 3] or 0)
+
+    script = model.script(otherwise=reply)
+    workers = [letta.agents.create(model=script.handle, system=f"worker {n}", tags=["fifty"]).id for n in range(50)]
+    plan = model.script(Call(BROADCAST, {"message": "Report.", "match_all": ["fifty"]}), otherwise="All are in.")
+    boss = letta.agents.create(model=plan.handle, tools=[BROADCAST])
+    done = "SELECT count(*) FROM runs WHERE agent_id = ANY(%s) AND status = 'completed'"
+    with Perdure(server.url) as perdure, ThreadPoolExecutor(1) as pool:
+        events = pool.submit(lambda: list(perdure.stream(boss.id, "Ask them all.")))
+        for gate, finished_by_then in zip(gates, (5, 25), strict=False):
+            eventually(lambda count=finished_by_then: sql(server, done, workers)[0][0] >= count, 120)
+            server.kill(services=False)
+            gate.set()
+            server.start()
+        (result,) = [event.data for event in events.result() if event.type == "tool_return_message"]
+    answers = [(each["agent_id"], each["reply"]) for each in json.loads(result["tool_return"])]
+    assert answers == [(worker, f"worker {n}") for n, worker in enumerate(workers)]
+    roles = "SELECT role, count(*) FROM messages WHERE agent_id = ANY(%s) GROUP BY 1 ORDER BY 1"
+    assert sql(server, roles, workers) == [("agent", 50), ("assistant", 50), ("instructions", 50)]
+    assert "".join(event.text for event in events.result()) == "All are in."
+    assert len(arrived) > 50, "the kills interrupted no model call"

@@ -6,7 +6,7 @@ import letta_client
 import pytest
 
 from perdure.testing import Answer, Call, Fault
-from tests.helpers import PROVIDERS, eventually, kinds, of_kind, said
+from tests.helpers import PROVIDERS, eventually, kinds, of_kind, said, sql
 
 REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes green tea"})
 SENTENCE = "The quick brown fox jumps over the lazy dog."
@@ -89,3 +89,47 @@ def test_leaving_a_stream_does_not_stop_the_turn(make_agent):
         next(stream)
     release.set()
     eventually(lambda: said(agent.history()) == ["Done."])
+
+
+def numbered(events):
+    return [event.model_dump(exclude={"date"}) for event in events if getattr(event, "seq_id", None)]
+
+
+@pytest.mark.parametrize("tokens", [False, True])
+def test_a_background_stream_resumes_from_any_event(make_agent, letta, tokens):
+    release, text = threading.Event(), "one two three four five six seven eight"
+    edit = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
+    agent = make_agent(Answer(calls=[edit, edit], reasoning="Hm."), Answer(text, stall=release))
+    before = []
+    with agent.stream(background=True, stream_tokens=tokens) as stream:
+        for event in stream:
+            before.append(event)
+            if event.message_type == ("assistant_message" if tokens else "tool_return_message"):
+                break
+    run_id, rest = before[0].run_id, letta.runs.messages.stream(before[0].run_id, starting_after=before[-1].seq_id)
+    release.set()
+    events = [*before, *rest]
+    whole = numbered(events)
+    assert [event["seq_id"] for event in whole] == list(range(1, len(whole) + 1))
+    assert ("".join(said(events)), len(said(events)) > 1, events[-2].stop_reason) == (text, tokens, "end_turn")
+    for after in range(len(whole) + 1):
+        assert numbered(letta.runs.messages.stream(run_id, starting_after=after)) == whole[after:]
+
+
+def test_a_conversation_s_stream_is_found_by_otid_and_an_old_token_stream_expires(make_agent, letta, server):
+    agent = make_agent("First.", "Second.")
+    list(
+        letta.agents.messages.create(
+            agent.id,
+            messages=[{"role": "user", "content": "Hi", "otid": "o"}],
+            streaming=True,
+            background=True,
+            stream_tokens=True,
+        )
+    )
+    agent.send()
+    assert "".join(said(list(letta.conversations.messages.stream("default", agent_id=agent.id, otid="o")))) == "First."
+    assert said(list(letta.conversations.messages.stream("default", agent_id=agent.id))) == ["Second."]
+    sql(server, "UPDATE runs SET completed_at = now() - interval '2 days' WHERE agent_id = %s", agent.id)
+    with pytest.raises(letta_client.ConflictError, match="expired"):
+        letta.runs.messages.stream(agent.runs()[0].id, starting_after=1)

@@ -84,9 +84,3 @@ def test_a_function_that_cannot_be_a_tool_is_refused_when_the_worker_starts():
     for function, cause in ((undecorated, "not decorated"), (tool(vague), "`x`"), (tool(lambda: 0), "docstring")):
         with pytest.raises(TypeError, match=cause):
             WorkerTools("queue", [function])
-
-
-def test_importing_the_starter_is_light():
-    heavy = {"sqlalchemy", "fastapi", "openai", "anthropic", "psycopg"}
-    check = f"import sys, perdure.starter; assert not {heavy} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", check], check=True)

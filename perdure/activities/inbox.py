@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from temporalio import activity
 
+from perdure.domain.base import now
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.messages import OUTCOME_NOTICE, Message
 from perdure.domain.protocol import Activity, Claim, ClaimedRun, Ending, Pace, Thread
@@ -15,10 +16,11 @@ from perdure.memory import wording
 from perdure.memory.snapshots import Setup
 from perdure.memory.window import measured, notice
 from perdure.settings import Settings
-from perdure.store import approvals, conversations, steps, tools, work
+from perdure.store import approvals, conversations, schedules, steps, tools, work
 from perdure.store.database import Database, is_passing
-from perdure.store.work import Work, working_on
+from perdure.store.work import Upcoming, Work, working_on
 
+_LONGEST_SLEEP_SECONDS = 365 * 24 * 3600  # A schedule can be further off than a timer can.
 _FAILURES = {
     StopReason.ERROR: Failure(type="internal_error", message="Perdure failed. The worker's log says where."),
     StopReason.INVALID_LLM_RESPONSE: Failure(
@@ -45,12 +47,12 @@ class Inbox:
     async def claim(self, thread: Thread) -> Claim:
         while True:
             try:
-                async with self._database.connection() as conn:
-                    run_id = await work.next_run_id(conn, thread.conversation_id)
+                run_id, alarm = await self._upcoming(thread)
             except NotFound:
                 return Claim(pace=self._pace, agent_deleted=True)
             if run_id is None:
-                return Claim(pace=self._pace)
+                seconds = min(max((alarm - now()).total_seconds(), 0.01), _LONGEST_SLEEP_SECONDS) if alarm else None
+                return Claim(pace=self._pace, alarm_seconds=seconds)
             try:
                 async with working_on(self._database, run_id) as held:
                     return Claim(pace=self._pace, run=await _start_or_resume(held))
@@ -62,6 +64,15 @@ class Inbox:
                 # A run that cannot start must not block the ones behind it.
                 log_defect("a run could not start", error, run=run_id)
                 await self.finish(Ending(run_id=run_id, reason=StopReason.ERROR))
+
+    async def _upcoming(self, thread: Thread) -> Upcoming:
+        async with self._database.connection() as conn:
+            upcoming = await work.upcoming(conn, thread.conversation_id)
+        if upcoming.alarm is None or upcoming.alarm > now():
+            return upcoming
+        async with self._database.transaction() as conn:
+            await schedules.fire_due(conn, thread.conversation_id)
+            return await work.upcoming(conn, thread.conversation_id)
 
     @activity.defn(name=Activity.IS_LIVE.value)
     async def is_live(self, run_id: str) -> bool:

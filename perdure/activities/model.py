@@ -15,7 +15,7 @@ from perdure.domain.errors import RunOver
 from perdure.domain.ids import new_id
 from perdure.domain.messages import Message, Preview, Reasoning, Role
 from perdure.domain.protocol import Activity, StepRequest, StepResult
-from perdure.domain.runs import Failure
+from perdure.domain.runs import Failure, Run
 from perdure.domain.steps import Recipe, Step, StepKind, StepStatus
 from perdure.domain.stops import StopReason
 from perdure.domain.tools import SEND_MESSAGE
@@ -34,6 +34,7 @@ from perdure.store.work import Work, working_on
 
 @dataclass(frozen=True)
 class _Attempt:
+    run: Run
     outgoing: Outgoing
     context: Context
     monologue: bool
@@ -106,6 +107,7 @@ class ModelCalls:
         speech_in_doubt = request.order_matters or SEND_MESSAGE not in request.allowed
         unpreviewed = {*request.gated, *request.prefills, *([SEND_MESSAGE] if speech_in_doubt else [])}
         return _Attempt(
+            held.run,
             outgoing,
             compiled,
             held.agent.type.heartbeats and request.must_call,
@@ -118,7 +120,7 @@ class ModelCalls:
         draft = Draft({call.id for message in attempt.context.messages for call in message.calls})
         if attempt.previewed:
             preview = Preview(message_id=message_id, step_id=step.id, monologue=attempt.monologue, deltas=[])
-            async with previewing(self._database, step.run_id, preview, attempt.unpreviewed_tools) as draft.on_delta:
+            async with previewing(self._database, attempt.run, preview, attempt.unpreviewed_tools) as draft.on_delta:
                 await self._providers.complete(step.model, body, draft)
         else:
             await self._providers.complete(step.model, body, draft)

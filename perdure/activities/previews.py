@@ -6,18 +6,22 @@ from contextlib import asynccontextmanager, suppress
 
 from sqlalchemy import exc
 
+from perdure.domain.errors import RunOver
 from perdure.domain.messages import Delta, Preview
-from perdure.store import events
+from perdure.domain.runs import Run
+from perdure.store import events, previews
 from perdure.store.database import Database
+from perdure.store.work import working_on
 
 FLUSH_SECONDS = 0.03
+KEPT_FLUSH_SECONDS = 0.1  # Each is a transaction.
 _DELTA_CHARS = 1_000  # Even as six-byte escapes, these fit one notification.
 _ENVELOPE_BYTES = 300
 
 
 @asynccontextmanager
 async def previewing(
-    database: Database, run_id: str, empty: Preview, but_for: Collection[str]
+    database: Database, run: Run, empty: Preview, but_for: Collection[str]
 ) -> AsyncIterator[Callable[[Delta], None]]:
     pending: list[Delta] = []
     finished = asyncio.Event()
@@ -25,13 +29,14 @@ async def previewing(
     async def publish() -> None:
         while pending or not finished.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(finished.wait(), FLUSH_SECONDS)
+                await asyncio.wait_for(
+                    finished.wait(), KEPT_FLUSH_SECONDS if run.options.keeps_previews else FLUSH_SECONDS
+                )
             batches = _batches(pending)
             pending.clear()
-            with suppress(exc.SQLAlchemyError):
+            with suppress(exc.SQLAlchemyError, RunOver):
                 for batch in batches:
-                    async with database.connection() as conn:
-                        await events.announce(conn, run_id, empty.but(deltas=batch))
+                    await _publish(database, run, empty.but(deltas=batch))
 
     publisher = asyncio.create_task(publish())
     try:
@@ -40,6 +45,15 @@ async def previewing(
         await publisher
     finally:
         publisher.cancel()
+
+
+async def _publish(database: Database, run: Run, preview: Preview) -> None:
+    if run.options.keeps_previews:
+        async with working_on(database, run.id) as held:
+            await previews.add(held, preview)
+    else:
+        async with database.connection() as conn:
+            await events.announce(conn, run.id, preview)
 
 
 def _batches(deltas: list[Delta]) -> list[list[Delta]]:

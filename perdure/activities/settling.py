@@ -13,7 +13,9 @@ from perdure.domain.rules import compared_values, matched_labels
 from perdure.domain.tools import RETURN_CHARS, Tool
 from perdure.memory import window, wording
 from perdure.memory.formats import format_violation
-from perdure.store import approvals, conversations, messages, steps, tools
+from perdure.settings import Settings
+from perdure.store import approvals, conversations, messages, refusals, steps, tools
+from perdure.store.refusals import Refused
 from perdure.store.steps import StoredCall
 from perdure.store.work import Work, result_message
 from perdure.tools.builtin import EditScope
@@ -56,12 +58,22 @@ class OpenCall:
         key = derived_id("call", self.stored.step_id, self.stored.index)
         return Invocation(await self.tool(), arguments, held.agent, key, held.run.id)
 
-    async def edit_scope(self) -> EditScope:
+    async def edit_scope(self, settings: Settings) -> EditScope:
         held = self.held
         snapshot = await conversations.get_snapshot(held.conn, self.stored.snapshot_id)
-        return EditScope(
-            held.conn, held.agent, held.conversation, snapshot, Author(name=held.agent.id, step_id=self.stored.step_id)
+        author = Author(name=held.agent.id, step_id=self.stored.step_id)
+        return EditScope(held.conn, held.agent, held.conversation, snapshot, author, held.run, settings)
+
+    async def journal(self, reason: str) -> None:
+        call = self.written
+        refused = Refused(
+            agent_id=self.held.agent.id,
+            what=f"tool {call.name}",
+            reason=reason,
+            content=call.unparsed or call.arguments,
+            step_id=self.stored.step_id,
         )
+        await refusals.record(self.held.conn, refused)
 
     async def pass_fence(self, tool: Tool, owner: str) -> bool:
         """Whether the caller may run the tool. The run's lock makes this and a cancel take turns."""

@@ -14,7 +14,7 @@ from perdure.logs import log, log_defect
 from perdure.store.database import is_passing
 
 # The workflow has no way on without these, so even a defect in one is retried until a fix is deployed.
-_INDISPENSABLE = (Activity.CLAIM, Activity.FINISH)
+_INDISPENSABLE = (Activity.CLAIM, Activity.FINISH, Activity.STORE_SIGNALS)
 
 
 class TryAgain(Exception):

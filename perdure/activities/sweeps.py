@@ -2,17 +2,19 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import timedelta
 
 from temporalio.service import RPCError
 
 from perdure.domain.calls import Consent
+from perdure.domain.errors import NotFound
 from perdure.domain.protocol import Thread
 from perdure.logs import log, log_defect
 from perdure.memory.indexer import Indexer
 from perdure.settings import Settings
 from perdure.starter.workflows import AgentWorkflows
-from perdure.store import approvals, conversations, paging, runs
+from perdure.store import agents, approvals, paging, previews, receipts, refusals, runs, schedules
 from perdure.store.database import Database, is_passing
 
 _RESTORE_BATCH = 100
@@ -30,6 +32,8 @@ class Sweeps:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._every(settings.wake_sweep_seconds, self.wake_overdue))
             group.create_task(self._every(settings.wake_sweep_seconds, self.expire_approvals))
+            group.create_task(self._every(settings.wake_sweep_seconds, self.fire_late_schedules))
+            group.create_task(self._every(settings.restore_sweep_seconds, self.forget_old_records))
             group.create_task(self._every(settings.restore_sweep_seconds, self.restore_workflows))
             group.create_task(self._every(settings.index_seconds, self.embed))
 
@@ -49,17 +53,30 @@ class Sweeps:
             if run:
                 await self._workflows.wake(Thread(agent_id=run.agent_id, conversation_id=conversation_id))
 
+    async def fire_late_schedules(self) -> None:
+        """Covers a workflow that is busy, or has lost its timer."""
+        async with self._database.connection() as conn:
+            late = await schedules.overdue_threads(conn, timedelta(seconds=self._settings.wake_sweep_seconds))
+        for thread in late:
+            with suppress(NotFound):
+                async with self._database.transaction() as conn:
+                    await schedules.fire_due(conn, thread.conversation_id)
+                await self._workflows.wake(thread)
+
     async def restore_workflows(self) -> None:
-        """Covers the loss of Temporal's database, for agents that have nothing to do."""
-        after = ""
+        """Covers the loss of Temporal's database, for agents that have nothing to do but may be signalled."""
+        ids = [""]
         while True:
             async with self._database.connection() as conn:
-                threads = await conversations.threads(conn, after, _RESTORE_BATCH)
-                if not threads:
-                    return await paging.forget_old_tombstones(conn)
-            for thread in await self._workflows.missing(threads):
+                if not (ids := await agents.ids_after(conn, ids[-1], _RESTORE_BATCH)):
+                    return
+            for thread in await self._workflows.missing([*map(Thread.main, ids)]):
                 await self._workflows.wake(thread)
-            after = threads[-1].conversation_id
+
+    async def forget_old_records(self) -> None:
+        async with self._database.connection() as conn:
+            for forget in (paging.forget_old_tombstones, previews.forget_old, receipts.forget_old, refusals.forget_old):
+                await forget(conn)
 
     async def embed(self) -> None:
         while await self._indexer.work_off():

@@ -7,16 +7,20 @@ from uuid import uuid4
 from temporalio import activity
 
 from perdure.activities.settling import OpenCall
+from perdure.domain.base import now
 from perdure.domain.calls import Call, Consent
 from perdure.domain.errors import Refusal, RunOver
-from perdure.domain.protocol import Activity, CallRequest, Fenced
+from perdure.domain.protocol import Activity, Asked, CallRequest, Fenced
 from perdure.domain.tools import RETURN_CHARS
 from perdure.logs import log_defect
+from perdure.settings import Settings
+from perdure.store import mail
 from perdure.store.database import Database, is_passing
 from perdure.store.work import working_on
 from perdure.tools.core_memory import apply_changes
+from perdure.tools.mail import Ask
 from perdure.tools.python import CallApi
-from perdure.tools.registry import edit
+from perdure.tools.registry import BUILTINS, edit
 from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure, from_worker, refused
 from perdure.tools.toolbox import MAX_RESULT_TOKENS, Invocation, Toolbox
 
@@ -24,7 +28,8 @@ _UNKNOWN = failure(OUTCOME_UNKNOWN.format(cause="its worker stopped"))
 
 
 class ToolCalls:
-    def __init__(self, database: Database, toolbox: Toolbox, call_api: CallApi) -> None:
+    def __init__(self, database: Database, toolbox: Toolbox, call_api: CallApi, settings: Settings) -> None:
+        self._settings = settings
         self._database = database
         self._toolbox = toolbox
         self._call_api = call_api
@@ -46,10 +51,35 @@ class ToolCalls:
                     if request.returned:
                         result = from_worker(request.returned, call.tool)
                     else:
-                        result = await edit(call.tool, call.arguments, await found.edit_scope())
+                        result = await edit(call.tool, call.arguments, await found.edit_scope(self._settings))
             except Exception as error:  # noqa: BLE001
-                return await found.settle(_as_result(error, request))
+                return await _refuse(found, error)
             return await found.settle(result, call.tool.return_chars)
+
+    @activity.defn(name=Activity.ASK_AGENTS.value)
+    async def ask_agents(self, request: CallRequest) -> Asked:
+        """Sends the questions the first time, and settles the call once all are answered or time is up."""
+        async with working_on(self._database, request.run_id) as held:
+            found = await OpenCall.find(held, request)
+            if found.stored.call.outcome:
+                return Asked(call=found.stored.call)
+            tool = BUILTINS[found.written.name]
+            assert issubclass(tool, Ask)
+            if not found.stored.started_by:
+                try:
+                    async with held.conn.begin_nested():
+                        call = await found.invocation()
+                        await tool.parse(call.arguments).send(await found.edit_scope(self._settings))
+                except Exception as error:  # noqa: BLE001
+                    return Asked(call=await _refuse(found, error))
+                await found.pass_fence(call.tool, held.run.id)
+            asked = await mail.questions_of(held.conn, held.run.id)
+            seconds_left = (asked[0].deadline - now()).total_seconds()
+            if seconds_left > 0 and not all(question.report for question in asked):
+                return Asked(call=found.stored.call, seconds_left=max(seconds_left, 0.01))
+            await mail.stop_waiting(held.conn, held.run.id)
+            result = tool.result(asked)
+            return Asked(call=await found.settle(result, len(result.text)))  # Each reply is clipped on its own.
 
     @activity.defn(name=Activity.FENCE_CALL.value)
     async def fence_call(self, request: CallRequest) -> Fenced:
@@ -79,7 +109,7 @@ class ToolCalls:
                 if found.stored.started_by and not call.tool.idempotent:
                     return await found.settle(_UNKNOWN)
                 if call.tool.kind.built_in:
-                    room = (await found.edit_scope()).snapshot.clip_tokens - 20
+                    room = (await found.edit_scope(self._settings)).snapshot.clip_tokens - 20
                     call = replace(call, result_tokens=min(room, MAX_RESULT_TOKENS))
             limit = call.tool.return_chars
             result = await self._run_fenced(request, call)
@@ -103,12 +133,22 @@ class ToolCalls:
                     found = await OpenCall.find(held, request)
                     if found.stored.call.outcome:
                         return found.stored.call
-                    applied = await apply_changes(await found.edit_scope(), result) if result.block_changes else result
+                    applied = (
+                        await apply_changes(await found.edit_scope(self._settings), result)
+                        if result.block_changes
+                        else result
+                    )
                     return await found.settle(applied, limit)
             except Exception as error:
                 if not is_passing(error):
                     raise
             await asyncio.sleep(0.5)
+
+
+async def _refuse(found: OpenCall, error: Exception) -> Call:
+    result = _as_result(error, found.request)
+    await found.journal(result.text)
+    return await found.settle(result)
 
 
 def _as_result(error: Exception, request: CallRequest) -> Result:

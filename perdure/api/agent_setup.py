@@ -10,7 +10,6 @@ from perdure.domain.base import Json, now
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
-from perdure.domain.messages import Message, Role
 from perdure.domain.models import Compaction, Model
 from perdure.domain.passages import Archive
 from perdure.domain.protocol import Thread
@@ -20,22 +19,39 @@ from perdure.domain.tools import SEND_MESSAGE
 from perdure.llm.wire import given
 from perdure.memory import archival, blocks, window, wording
 from perdure.memory.formats import schema_violation
-from perdure.store import agents, conversations, secrets, tools
+from perdure.store import agents, conversations, outbox, schedules, secrets, tools
 from perdure.store.database import Connection
 from perdure.tools.registry import BASE_TOOLS, BUILTINS
 
 
 async def create_agent(scope: Scope, body: AgentCreate) -> Agent:
+    """With a key that is taken, returns the agent that has it."""
+    agent = await _with_key(scope, body.key) or await _new_agent(scope, body)
+    await scope.services.waker.start(agent.tenant_id, Thread.main(agent.id))
+    return agent
+
+
+async def _with_key(scope: Scope, key: str | None) -> Agent | None:
+    if not key:
+        return None
+    async with scope.database.connection() as conn:
+        return await agents.with_key(conn, scope.tenant_id, key)
+
+
+async def _new_agent(scope: Scope, body: AgentCreate) -> Agent:
     runtime, agent_id = scope.services.runtime, new_id("agent")
     archive = Archive(id=new_id("archive"), embedding_model=body.embedding_handle() or runtime.settings.embedding)
     defaults = {"name": f"agent_{agent_id[-8:]}", "instructions": wording.DEFAULT_INSTRUCTIONS}
     fields = {**defaults, **await _changes(scope, body, None)}
-    agent = Agent(id=agent_id, tenant_id=scope.tenant_id, type=body.agent_type, archive_id=archive.id, **fields)
+    agent = Agent(
+        id=agent_id, tenant_id=scope.tenant_id, key=body.key, type=body.agent_type, archive_id=archive.id, **fields
+    )
     runtime.embedder.check_handle(archive.embedding_model)
-    opening = [Message(role=Role.INSTRUCTIONS, parts=[])]
-    opening += [window.measured(message.message()) for message in body.initial_message_sequence]
+    opening = [window.measured(message.message()) for message in body.initial_message_sequence]
     base_tools = BASE_TOOLS[agent.type] if body.include_base_tools else []
     async with scope.database.transaction() as conn:
+        if body.key and (first := await agents.with_key(conn, agent.tenant_id, body.key)):
+            return first
         attached = await tools.resolve(conn, agent.tenant_id, [*base_tools, *body.tools, *(body.tool_ids or [])])
         if agent.type.heartbeats and body.include_base_tool_rules:
             ruled = {rule.tool_name for rule in agent.rules if rule.type in (RuleType.EXIT, RuleType.CONTINUE)}
@@ -51,21 +67,25 @@ async def create_agent(scope: Scope, body: AgentCreate) -> Agent:
             await blocks.create(conn, agent.tenant_id, block, created_with=agent.id)
             await blocks.attach(conn, agent.id, block)
         await _attach_blocks(conn, agent, body.block_ids or [])
-        conversation = Conversation(id=agent.id, agent_id=agent.id)
-        await conversations.create(conn, conversation)
-        await conversations.append(conn, conversation, opening)
-    scope.services.waker.wake(Thread.main(agent.id))
+        await conversations.create(
+            conn, Conversation(id=agent.id, tenant_id=agent.tenant_id, agent_id=agent.id), opening
+        )
     return agent
 
 
 async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
     changes = await _changes(scope, body, await scope.agent(agent_id))  # May ask a provider, so it holds no lock.
     async with scope.database.transaction() as conn:
-        conversation = await conversations.get(conn, agent_id, lock=True)
-        if {"model", "response_format"} & set(changes):  # What was refused under the old settings gets another chance.
-            await conversations.change(conn, conversation, window=conversation.window.but(withheld=(), images_from=0))
+        for conversation in await conversations.of_agent(conn, agent_id):
+            if {"model", "response_format"} & set(changes) and (
+                fresh := conversation.window.with_nothing_withheld()
+            ) != conversation.window:
+                await conversations.change(conn, conversation, window=fresh)
         agent = (await agents.get(conn, scope.tenant_id, agent_id, lock=True)).but(**changes, updated_at=now())
         await agents.save(conn, agent)
+        if body.timezone:
+            await schedules.follow_timezone(conn, agent)
+            await outbox.wake(conn, agent.tenant_id, [Thread.main(agent.id)])  # To set its timer anew.
         if handle := body.embedding_handle():
             scope.services.runtime.embedder.check_handle(handle)
             await archival.switch_model(conn, agent.id, agent.archive_id, handle)

@@ -18,7 +18,7 @@ from perdure.store import approvals, conversations, messages, runs, secrets, too
 from perdure.store.database import Connection
 from perdure.store.secrets import MASK
 
-_SAME_NAMES = {"id", "name", "description", "timezone", "tags", "metadata", "created_at", "updated_at"}
+_SAME_NAMES = {"id", "key", "name", "description", "timezone", "tags", "metadata", "created_at", "updated_at"}
 
 
 async def state_of(scope: Scope, agent: Agent) -> AgentState:

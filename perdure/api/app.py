@@ -15,11 +15,13 @@ from perdure.api.routes import (
     approvals,
     blocks,
     context,
+    conversations,
     mcp_servers,
     messages,
     passages,
     rules,
     runs,
+    schedules,
     server,
     steps,
     tools,
@@ -41,6 +43,8 @@ def create_app(services: Services) -> FastAPI:
     errors.install(app)
     for resource in (
         messages,
+        conversations,
+        schedules,
         agents,
         blocks,
         passages,
@@ -67,13 +71,10 @@ class _Server(uvicorn.Server):
 async def open_api(runtime: Runtime) -> AsyncIterator[Services]:
     services = Services(runtime)
     services.app = create_app(services)
-    listening = asyncio.create_task(services.events.listen())
     try:
         yield services
     finally:
         await services.waker.flush()
-        listening.cancel()
-        await asyncio.wait([listening])
 
 
 @asynccontextmanager

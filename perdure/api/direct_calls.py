@@ -4,7 +4,7 @@ from perdure.api.services import Scope
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.blocks import Author
-from perdure.domain.errors import Conflict, Refusal
+from perdure.domain.errors import Conflict, Invalid, Refusal
 from perdure.domain.ids import new_id
 from perdure.domain.runs import RunOptions
 from perdure.domain.tools import Tool, ToolKind
@@ -27,13 +27,15 @@ def refuse_second_try(scope: Scope, tool: Tool) -> None:
 
 async def run_directly(scope: Scope, agent: Agent, tool: Tool, arguments: Json) -> Result:
     refuse_second_try(scope, tool)
+    if tool.kind is ToolKind.ASK:
+        raise Invalid(f"Only a run can wait, so {tool.name} cannot be run directly. Message the other agent yourself.")
     runtime, call = scope.services.runtime, Invocation(tool, arguments, agent, new_id("call"))
     try:
         if tool.kind is ToolKind.WORKER:
             return from_worker(await runtime.workflows.call_worker_tool(runtime.toolbox.dispatch(call)), tool)
         if tool.kind is ToolKind.EDIT:
             async with scope.database.transaction() as conn:
-                return await edit(tool, arguments, await _edit_scope(conn, agent))
+                return await edit(tool, arguments, await _edit_scope(conn, scope, agent))
         async with runtime.toolbox.prepared(call, scope.services.call_api) as run:
             result = await run()
     except Refusal as refusal:
@@ -41,10 +43,10 @@ async def run_directly(scope: Scope, agent: Agent, tool: Tool, arguments: Json) 
     if not result.block_changes:
         return result
     async with scope.database.transaction() as conn:
-        return await apply_changes(await _edit_scope(conn, agent), result)
+        return await apply_changes(await _edit_scope(conn, scope, agent), result)
 
 
-async def _edit_scope(conn: Connection, agent: Agent) -> EditScope:
+async def _edit_scope(conn: Connection, scope: Scope, agent: Agent) -> EditScope:
     setup = snapshots.Setup(agent, await tools.pins(conn, agent.id), RunOptions())
     snapshot = await snapshots.build(conn, setup, await conversations.get(conn, agent.id), basis="")
-    return EditScope(conn, agent, None, snapshot, Author())
+    return EditScope(conn, agent, None, snapshot, Author(), None, scope.services.runtime.settings)

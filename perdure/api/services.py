@@ -13,23 +13,25 @@ from temporalio.service import RPCError
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
+from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.domain.protocol import Thread
 from perdure.llm.catalog import Catalog
 from perdure.logs import log
 from perdure.runtime import Runtime
 from perdure.starter.workflows import AgentWorkflows
-from perdure.store import agents
+from perdure.store import agents, conversations, outbox
 from perdure.store.database import Database
-from perdure.store.events import RunEvents
 
+START_SECONDS = 5
 TENANT_KEY = "perdure.tenant"  # In the ASGI scope of a request that was made inside this process.
 
 
 class Waker:
     """Wakes workflows without keeping the caller waiting. A wake that is lost is made up by a sweep."""
 
-    def __init__(self, workflows: AgentWorkflows) -> None:
+    def __init__(self, workflows: AgentWorkflows, database: Database) -> None:
+        self._database = database
         self._workflows = workflows
         self._wanted: set[Thread] = set()
         self._sending: dict[Thread, asyncio.Task[None]] = {}
@@ -38,6 +40,15 @@ class Waker:
         self._wanted.add(thread)
         if thread not in self._sending:
             self._sending[thread] = asyncio.create_task(self._send(thread))
+
+    async def start(self, tenant_id: str, thread: Thread) -> None:
+        """Waits for a new agent's workflow, since other services may signal it as soon as they know its id."""
+        try:
+            async with asyncio.timeout(START_SECONDS):
+                await self._workflows.wake(thread)
+        except (RPCError, TimeoutError):
+            async with self._database.connection() as conn:
+                await outbox.wake(conn, tenant_id, [thread])
 
     async def flush(self) -> None:
         if self._sending:
@@ -59,15 +70,13 @@ class Waker:
 class Services:
     runtime: Runtime
     catalog: Catalog = field(init=False)
-    events: RunEvents = field(init=False)
     waker: Waker = field(init=False)
     app: ASGIApp = field(init=False)
     closes_at: float = float("inf")
 
     def __post_init__(self) -> None:
         self.catalog = Catalog(self.runtime.providers, self.runtime.settings.model)
-        self.events = RunEvents(self.runtime.database)
-        self.waker = Waker(self.runtime.workflows)
+        self.waker = Waker(self.runtime.workflows, self.runtime.database)
 
     @property
     def closing(self) -> bool:
@@ -83,6 +92,18 @@ class Services:
             url = f"http://localhost/{target.lstrip('/')}"
             answer = await http.request(method, url, content=body, headers={"content-type": "application/json"})
         return {"status": answer.status_code, "headers": dict(answer.headers), "body": answer.text}
+
+
+@dataclass(frozen=True)
+class Target:
+    """A conversation, and the agent as it is there."""
+
+    agent: Agent
+    conversation_id: str
+
+    @property
+    def thread(self) -> Thread:
+        return Thread(agent_id=self.agent.id, conversation_id=self.conversation_id)
 
 
 @dataclass(frozen=True)
@@ -105,6 +126,21 @@ class Scope:
     async def agent(self, agent_id: str) -> Agent:
         async with self.database.connection() as conn:
             return await agents.get(conn, self.tenant_id, agent_id)
+
+    async def conversation(self, conversation_id: str | None, agent_id: str | None = None) -> Target:
+        """None and `default` mean the agent's main conversation."""
+        if conversation_id is None or conversation_id == "default":
+            if not agent_id:
+                raise Invalid("The conversation `default` needs an `agent_id`.")
+            return Target(await self.agent(agent_id), agent_id)
+        async with self.database.connection() as conn:
+            conversation = await conversations.get(conn, conversation_id)
+        if conversation.tenant_id != self.tenant_id or agent_id not in (None, conversation.agent_id):
+            raise NotFound(f"Conversation {conversation_id} was not found.")
+        return Target(conversation.applied_to(await self.agent(conversation.agent_id)), conversation.id)
+
+    async def main(self, agent_id: str) -> Target:
+        return await self.conversation(None, agent_id)
 
 
 async def _scope(request: Request) -> Scope:

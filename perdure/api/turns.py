@@ -1,5 +1,7 @@
 """Accepting a run, and waiting for its end. The run goes on whether or not anyone waits."""
 
+import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -7,69 +9,77 @@ from fastapi import HTTPException
 from sqlalchemy.exc import SQLAlchemyError
 
 from perdure.api.errors import RunFailed
-from perdure.api.services import Scope
+from perdure.api.services import Scope, Target
 from perdure.api.wire.approvals import AnswerInput
-from perdure.domain.agents import Agent
 from perdure.domain.approvals import ApprovalPending
 from perdure.domain.errors import Conflict, Invalid, NotFound
-from perdure.domain.ids import digest
 from perdure.domain.messages import Message
-from perdure.domain.protocol import Thread
-from perdure.domain.runs import Run, RunKind, RunOptions, RunStatus
-from perdure.store import approvals, runs
+from perdure.domain.reports import Report, ReportStatus, Webhook
+from perdure.domain.runs import Run, RunKind, RunOptions, RunStatus, request_hash, stored_key
+from perdure.store import approvals, reports, runs
 from perdure.store.database import is_passing
 
 MAX_KEY_CHARS = 256
 
 
 async def accept(
-    scope: Scope, agent: Agent, kind: RunKind, options: RunOptions, messages: Sequence[Message] = ()
+    scope: Scope,
+    target: Target,
+    kind: RunKind,
+    options: RunOptions,
+    messages: Sequence[Message] = (),
+    webhook: Webhook | None = None,
 ) -> Run:
     """Once this returns, the run will have an outcome."""
-    headers = scope.request.headers
-    if len(header_key := headers.get("idempotency-key", "")) > MAX_KEY_CHARS:
+    if len(header_key := scope.request.headers.get("idempotency-key", "")) > MAX_KEY_CHARS:
         raise Invalid(f"Idempotency-Key is longer than {MAX_KEY_CHARS} characters.")
     keys = [header_key] if header_key else [message.otid for message in messages if message.otid]
-    said = [(message.role, message.parts, message.name, message.sender_id) for message in messages]
     run = Run(
-        tenant_id=agent.tenant_id,
-        agent_id=agent.id,
-        conversation_id=agent.id,
+        tenant_id=scope.tenant_id,
+        agent_id=target.agent.id,
+        conversation_id=target.conversation_id,
         kind=kind,
         options=options,
-        idempotency_key=digest(keys)[:32] if keys else None,
-        request_hash=digest(kind, said, options.instructions, options.model and options.model.handle)[:32],
+        idempotency_key=stored_key(keys) if keys else None,
+        request_hash=request_hash(kind, messages, options),
+        listeners=[webhook] if webhook else [],
     )
     async with scope.database.connection() as conn:
         accepted = await runs.unanswered_twin(conn, run) if scope.is_resent and not keys else None
         # A caller who does not wait for the reply can wait for the approval too.
-        if (
-            not accepted
-            and not options.background
-            and (waiting := await approvals.pending(conn, [run.conversation_id]))
-        ):
-            accepted = await runs.with_same_key(conn, run) if keys else None
+        caller_waits = options.stream_steps or not options.background
+        if not accepted and caller_waits and (waiting := await approvals.pending(conn, [run.conversation_id])):
+            accepted = await runs.with_key(conn, run.conversation_id, stored_key(keys)) if keys else None
             if not accepted:
                 raise ApprovalPending(waiting)
         accepted = accepted or await runs.accept(conn, run, messages)
-    scope.services.waker.wake(Thread(agent_id=agent.id, conversation_id=run.conversation_id))
+    if accepted.request_hash != run.request_hash:
+        raise Conflict(f"This otid or Idempotency-Key was already used for a different message, in {accepted.id}.")
+    if webhook and webhook not in accepted.listeners:
+        async with scope.database.transaction() as conn:
+            await reports.listen(conn, accepted, webhook)
+    scope.services.waker.wake(target.thread)
     return accepted
 
 
-async def accept_answer(scope: Scope, agent: Agent, answer: AnswerInput, options: RunOptions) -> Run:
+async def accept_answer(
+    scope: Scope, target: Target, answer: AnswerInput, options: RunOptions, webhook: Webhook | None
+) -> Run:
     """All the calls of a request are answered together, or none is."""
-    decisions = [each.answer() for each in [*answer.approvals, *answer.tool_returns]]
+    here, decisions = target.conversation_id, [each.answer() for each in [*answer.approvals, *answer.tool_returns]]
     async with scope.database.transaction() as conn:
         if not decisions:
-            requested = await approvals.of_request(conn, agent.id, answer.approval_request_id or "")
+            requested = await approvals.of_request(conn, here, answer.approval_request_id or "")
             if not (decisions := [answer.decision(approval.call_id) for approval in requested]):
                 raise Invalid(f"{answer.approval_request_id} is not a request for approval.")
-        if not (run := await approvals.decide(conn, agent.id, decisions, answer.approval_request_id, options)):
-            missing = ", ".join(approval.call_id for approval in await approvals.pending(conn, [agent.id]))
+        if not (run := await approvals.decide(conn, here, decisions, answer.approval_request_id, options)):
+            missing = ", ".join(approval.call_id for approval in await approvals.pending(conn, [here]))
             raise Invalid(f"Answer all of the request's calls at once. These are missing: {missing}.")
         if options.client_tools not in ([], run.options.client_tools):
             raise Invalid("`client_tools` cannot change in the middle of a turn. Send the same ones, or none.")
-    scope.services.waker.wake(Thread.main(agent.id))
+        if webhook and webhook not in run.listeners:
+            await reports.listen(conn, run, webhook)
+    scope.services.waker.wake(target.thread)
     return run
 
 
@@ -79,7 +89,7 @@ async def reread(scope: Scope, run: Run) -> Run:
         async with scope.database.connection() as conn:
             return await runs.get(conn, scope.tenant_id, run.id)
     except NotFound:
-        raise NotFound(f"Agent {run.agent_id} was deleted before it answered.") from None
+        raise NotFound(f"{run.conversation_id} was deleted before it answered.") from None
     except SQLAlchemyError as error:
         if not is_passing(error):
             raise
@@ -88,12 +98,11 @@ async def reread(scope: Scope, run: Run) -> Run:
 
 async def finished(scope: Scope, run: Run) -> Run:
     """Raises RunFailed for a run that ended with a cause to report."""
-    with scope.services.events.subscribe(run.id) as subscription:
+    with scope.services.runtime.events.subscribe(run.id) as subscription:
         while not run.status.finished:
             if scope.services.closing or await scope.request.is_disconnected():
                 raise HTTPException(503, f"The server is stopping. {run.id} is stored, and will finish.")
-            while await subscription.next():
-                pass  # Someone else's previews.
+            await subscription.any()
             run = await reread(scope, run)
     if run.failure:
         await note_delivery(scope, run, await scope.request.is_disconnected())
@@ -101,9 +110,25 @@ async def finished(scope: Scope, run: Run) -> Run:
     return run
 
 
-async def perform(scope: Scope, agent: Agent, kind: RunKind, options: RunOptions) -> None:
+async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: bool) -> Report:
+    """How the run stands after at most `seconds`, following it across its pauses."""
+    deadline = time.monotonic() + seconds
+    unsettled = (ReportStatus.RUNNING, *([ReportStatus.AWAITING_APPROVAL] if through_approvals else []))
+    while True:
+        with scope.services.runtime.events.subscribe(watched := run.id) as subscription:
+            async with scope.database.snapshot() as conn:
+                run = await reports.latest(conn, run)
+                report = await reports.report_on(conn, run)
+            if report.status not in unsettled or time.monotonic() >= deadline or scope.services.closing:
+                return report.but(error=run.failure.message) if run.failure else report
+            if run.id == watched:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(subscription.any(), deadline - time.monotonic())
+
+
+async def perform(scope: Scope, target: Target, kind: RunKind, options: RunOptions) -> None:
     """Sends a run with no input through the inbox, and waits for it."""
-    run = await finished(scope, await accept(scope, agent, kind, options))
+    run = await finished(scope, await accept(scope, target, kind, options))
     await note_delivery(scope, run, await scope.request.is_disconnected())
     if run.status is RunStatus.CANCELLED:
         raise Conflict(f"The request to {kind} was cancelled.")

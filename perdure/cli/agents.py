@@ -142,6 +142,22 @@ def rules(
 
 
 @app.command()
+def refusals(
+    agent: AgentName, as_json: AsJson = False, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None
+) -> None:
+    """Show the latest signals and writes that were refused, and deliveries that were given up."""
+    with connected(url, api_key, data_dir) as client:
+        found = client.get(f"/agents/{client.agent(agent)['id']}/refusals", limit=100)
+    if as_json:
+        print_json(found)
+    else:
+        rows: list[list[object]] = [
+            [_when(r["created_at"]), r["what"], r["reason"][:300], r["content"][:100]] for r in found
+        ]
+        print_table(["when", "what", "reason", "content"], rows)
+
+
+@app.command()
 def delete(
     agent: AgentName,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,

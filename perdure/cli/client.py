@@ -60,7 +60,7 @@ class Client:
     def stream(self, agent_id: str, **request: Any) -> Iterator[Json]:
         body = {**request, "streaming": True, "stream_tokens": True, "include_compaction_messages": True}
         with self._response("POST", f"/agents/{agent_id}/messages", json=body) as response:
-            for event in httpx2.EventSource(response):
+            for event in httpx2.EventSource(response, max_event_size=None):
                 if event.data != "[DONE]":
                     yield json.loads(event.data)
 

@@ -22,6 +22,7 @@ class AgentType(StrEnum):
 class Agent(Record):
     id: str
     tenant_id: str
+    key: str | None = None  # Its creator's own name for it, unique in the tenant.
     name: str
     description: str | None = None
     type: AgentType = AgentType.LETTA_V1

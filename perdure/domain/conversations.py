@@ -2,7 +2,9 @@ from datetime import datetime
 
 from pydantic import BaseModel, Field
 
-from perdure.domain.base import Record
+from perdure.domain.agents import Agent
+from perdure.domain.base import Record, now
+from perdure.domain.models import Model
 
 
 class Window(Record):
@@ -18,6 +20,10 @@ class Window(Record):
     def holds(self, position: int) -> bool:
         return position >= self.start or position in self.kept
 
+    def with_nothing_withheld(self) -> "Window":
+        """What one model refused gets another chance with the next."""
+        return self.but(withheld=(), images_from=0)
+
 
 class Conversation(BaseModel):
     """One serial thread of messages. An agent's main conversation has the agent's id.
@@ -26,7 +32,13 @@ class Conversation(BaseModel):
     """
 
     id: str
+    tenant_id: str
     agent_id: str
+    title: str | None = None
+    description: str | None = None
+    hidden: bool = False
+    model: Model | None = None  # This and the next override the agent's.
+    context_window_limit: int | None = None
     next_position: int = 0
     window: Window = Window()
     summary_id: str | None = None
@@ -37,3 +49,13 @@ class Conversation(BaseModel):
     outdated: bool = False  # A notice stands in for someone else's edit, until the next run rebuilds.
     token_ratio: float = 1.0  # The provider's count of the last prompt, over ours.
     last_reply_at: datetime | None = None
+    archived_at: datetime | None = None
+    created_at: datetime = Field(default_factory=now)
+    updated_at: datetime = Field(default_factory=now)
+
+    def applied_to(self, agent: Agent) -> Agent:
+        """The agent as it is in this conversation."""
+        if not self.model and not self.context_window_limit:
+            return agent
+        limit = self.context_window_limit or agent.context_window_limit
+        return agent.but(model=self.model or agent.model, context_window_limit=limit)

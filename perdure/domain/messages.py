@@ -1,6 +1,7 @@
 """The one message type, the same for every provider."""
 
 import json
+from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -20,6 +21,7 @@ class Role(StrEnum):
     INSTRUCTIONS = "instructions"  # Holds the place of the agent's instructions at the head of its history.
     USER = "user"
     SYSTEM = "system"  # From the caller's application.
+    AGENT = "agent"  # From another agent, whose id is its `sender_id`.
     NOTICE = "notice"  # From Perdure.
     ASSISTANT = "assistant"
     TOOL = "tool"
@@ -108,6 +110,8 @@ class Message(Record):
     sender_id: str | None = None
     monologue: bool = False  # MemGPT style: its prose and `thinking` arguments are thoughts, not speech.
     rejected: bool = False  # It broke the response format, and the caller was not given it.
+    awaited: bool = False  # The agent that sent it waits for the reply.
+    copy_of: str | None = None  # In a fork: the original, which is the one that recall shows.
 
     @property
     def calls(self) -> list[ToolCall]:
@@ -129,6 +133,21 @@ class Message(Record):
     def written(self) -> str:
         """Its text followed by its calls. Pointers into recall count characters of this."""
         return "\n".join(filter(None, [self.text, *(f"{call.name}({call.arguments})" for call in self.calls)]))
+
+
+def last_said(of_turn: Sequence[Message]) -> str:
+    """What reached the caller from the last step that said anything."""
+    said: dict[str | None, list[str]] = {}
+    for message in of_turn:
+        texts = [part.speech for part in message.parts if isinstance(part, ToolResult)]
+        if message.role is Role.ASSISTANT and message.step_id and not message.rejected:
+            texts = [
+                None if message.monologue else message.text,
+                *(c.speech() for c in message.calls if not c.in_doubt),
+            ]
+        for text in filter(None, texts):
+            said.setdefault(message.step_id, []).append(text)
+    return "\n".join(next(reversed(said.values()), []))
 
 
 class Delta(Record):

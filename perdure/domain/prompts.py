@@ -29,6 +29,7 @@ class Snapshot(Record):
     core_memory: Section = Section()
     external_memory: Section = Section()
     summary: Section = Section()
+    summary_id: str | None = None
     block_versions: dict[str, int] = Field(default_factory=dict)
     window: Window
     built_at: int = 0  # Reasoning from before this position was signed for another prompt.

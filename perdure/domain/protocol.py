@@ -1,4 +1,4 @@
-"""What crosses Temporal: ids, counts and names. Text crosses only to and from users' own workers.
+"""What crosses Temporal: ids, counts and names. Text crosses only to and from other services.
 
 Running workflows hold these in their histories. Add fields with defaults; never rename or remove one.
 """
@@ -10,10 +10,11 @@ from pydantic import Field
 
 from perdure.domain.base import Json, Record
 from perdure.domain.calls import Call, Objection, Reply
-from perdure.domain.conversations import Window
+from perdure.domain.conversations import Conversation, Window
 from perdure.domain.machine import RuleMachine
 from perdure.domain.rules import Flow, Rule
 from perdure.domain.runs import RunKind
+from perdure.domain.signals import Signal
 from perdure.domain.stops import StopReason
 from perdure.domain.tools import ToolKind
 
@@ -32,6 +33,8 @@ class Activity(StrEnum):
     SETTLE_CALL = "settle_call"
     FENCE_CALL = "fence_call"
     RUN_TOOL = "run_tool"
+    ASK_AGENTS = "ask_agents"
+    STORE_SIGNALS = "store_signals"
 
 
 class Thread(Record):
@@ -44,9 +47,18 @@ class Thread(Record):
     def main(cls, agent_id: str) -> "Thread":
         return cls(agent_id=agent_id, conversation_id=agent_id)
 
+    @classmethod
+    def of(cls, conversation: Conversation) -> "Thread":
+        return cls(agent_id=conversation.agent_id, conversation_id=conversation.id)
+
     @property
     def workflow_id(self) -> str:
         return self.agent_id if self.conversation_id == self.agent_id else f"{self.agent_id}/{self.conversation_id}"
+
+
+class SignalBatch(Record):
+    thread: Thread
+    signals: list[Signal]
 
 
 class Pace(Record):
@@ -78,7 +90,8 @@ class ClaimedRun(Record):
 class Claim(Record):
     pace: Pace
     run: ClaimedRun | None = None
-    agent_deleted: bool = False
+    agent_deleted: bool = False  # Or the conversation.
+    alarm_seconds: float | None = None  # Until its next schedule is due.
 
 
 class StepRequest(Record):
@@ -169,6 +182,13 @@ class Fenced(Record):
 
     call: Call
     dispatch: Dispatch | None = None
+
+
+class Asked(Record):
+    """A call to other agents: settled, or else how much longer to wait for them."""
+
+    call: Call
+    seconds_left: float = 0
 
 
 class Ending(Record):

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
 
@@ -6,9 +7,11 @@ from pydantic import Field
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, Record, now
 from perdure.domain.conversations import Window
-from perdure.domain.ids import new_id
+from perdure.domain.ids import digest, new_id
 from perdure.domain.machine import RuleMachine
+from perdure.domain.messages import Message
 from perdure.domain.models import Compaction, Model
+from perdure.domain.reports import Listener, WebhookAttempt
 from perdure.domain.rules import Flow, Rule, RuleType
 from perdure.domain.stops import StopReason
 from perdure.domain.tools import PinnedTool, ToolKind, ToolSchema
@@ -52,6 +55,10 @@ class RunOptions(Record):
     stream_steps: bool = False
     stream_tokens: bool = False
     view: Json = Field(default_factory=dict)  # How the API was asked to present its messages.
+
+    @property
+    def keeps_previews(self) -> bool:
+        return self.background and self.stream_tokens
 
     def continued_by(self, answer: "RunOptions | None") -> "RunOptions":
         """For the run that goes on after a pause, which keeps its model and instructions unless told otherwise."""
@@ -118,9 +125,31 @@ class Run(Record):
     plan: RunPlan | None = None
     idempotency_key: str | None = None
     request_hash: str | None = None
+    listeners: list[Listener] = Field(default_factory=list)
+    webhook_attempt: WebhookAttempt | None = None
+    origin_id: str | None = None  # If another agent sent it: the run that began their exchange.
+    hops: int = 0  # How far from that one it is.
     stop_reason: StopReason | None = None
     failure: Failure | None = None
     waiting: Waiting | None = None
     created_at: datetime = Field(default_factory=now)
     started_at: datetime | None = None
     completed_at: datetime | None = None
+
+    @property
+    def chain(self) -> list[str]:
+        """The paused runs that this one continues, and then itself."""
+        return [*(self.plan.earlier_runs if self.plan else ()), self.id]
+
+    @property
+    def further_conversation_id(self) -> str | None:
+        return None if self.conversation_id == self.agent_id else self.conversation_id
+
+
+def stored_key(keys: Sequence[str]) -> str:
+    return digest(keys)[:32]
+
+
+def request_hash(kind: RunKind, messages: Sequence[Message], options: RunOptions) -> str:
+    said = [(message.role, message.parts, message.name, message.sender_id) for message in messages]
+    return digest(kind, said, options.instructions, options.model and options.model.handle)[:32]

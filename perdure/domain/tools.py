@@ -12,7 +12,7 @@ REQUEST_HEARTBEAT = "request_heartbeat"
 
 TOOL_NAME = r"^[A-Za-z0-9_-]{1,64}$"  # What every provider accepts.
 RETURN_CHARS = 50_000
-CROSSING_BYTES = 256 * 1024  # Of arguments or a result that go through Temporal, to or from a user's worker.
+CROSSING_BYTES = 256 * 1024  # Of any text that goes through Temporal, to or from another service.
 
 
 class ToolKind(StrEnum):
@@ -20,6 +20,7 @@ class ToolKind(StrEnum):
 
     EDIT = "edit"  # Built in. Its effect is in Postgres and commits with its result.
     LOOKUP = "lookup"  # Built in. It only reads, but may be slow.
+    ASK = "ask"  # Built in. It messages other agents, and the workflow waits for their replies.
     PYTHON = "python"  # A user's source, in a sandbox.
     WORKER = "worker"  # An activity in a user's own worker.
     MCP = "mcp"
@@ -27,7 +28,7 @@ class ToolKind(StrEnum):
 
     @property
     def built_in(self) -> bool:
-        return self in (ToolKind.EDIT, ToolKind.LOOKUP)
+        return self in (ToolKind.EDIT, ToolKind.LOOKUP, ToolKind.ASK)
 
 
 class ToolSchema(Record):

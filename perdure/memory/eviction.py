@@ -7,7 +7,7 @@ from perdure.domain.conversations import Window
 from perdure.domain.messages import Message, Role
 from perdure.memory.window import STUB_TOKENS, shown_tokens
 
-_INPUT = (Role.USER, Role.SYSTEM)
+_INPUT = (Role.USER, Role.SYSTEM, Role.AGENT)
 
 
 def plan(

@@ -11,7 +11,7 @@ from perdure.store.messages import MESSAGES
 from perdure.store.schema import message_embeddings, messages
 
 # Not tool results, unless asked for: a search would mostly find earlier searches.
-CONVERSATION_ROLES = (Role.USER, Role.ASSISTANT, Role.SYSTEM)
+CONVERSATION_ROLES = (Role.USER, Role.ASSISTANT, Role.SYSTEM, Role.AGENT)
 
 
 async def search(
@@ -21,6 +21,7 @@ async def search(
     scope = select(messages.c.id).select_from(messages.outerjoin(message_embeddings))
     scope = scope.where(messages.c.agent_id == agent_id, messages.c.role.in_(roles or CONVERSATION_ROLES))
     scope = scope.where(or_(func.length(messages.c.words) > 0, message_embeddings.c.message_id.is_not(None)))
+    scope = scope.where(messages.c.copy_of.is_(None))
     if asking_run_id:
         scope = scope.where(or_(messages.c.run_id.is_distinct_from(asking_run_id), messages.c.role != Role.USER))
     ids = await rank(conn, scope, messages, message_embeddings.c.embedding, query)

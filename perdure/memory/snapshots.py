@@ -79,6 +79,7 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
         tool_tokens=sum(tokens.count(to_json_text(schema.model_dump())) + _TOOL_FRAME_TOKENS for schema in schemas),
         instructions=section(setup.options.instructions or _instructions(agent)),
         block_versions={block.id: block.version for block in attached},
+        summary_id=conversation.summary_id,
         window=conversation.window,
         built_at=conversation.next_position,
     )

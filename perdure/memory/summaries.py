@@ -89,7 +89,7 @@ def _line(message: Message, snapshot: Snapshot) -> str:
     entry = {"role": message.role.value, "name": message.name, "text": shown.written}
     if isinstance(result := message.parts[0], ToolResult):
         entry["name"] = result.tool if result.ok else f"{result.tool} (failed)"
-    elif message.role is Role.USER:
+    elif message.role in (Role.USER, Role.AGENT):
         entry["time"] = window.local_time(message.created_at, snapshot.timezone)
         entry["images"] = str(sum(isinstance(part, Image) for part in message.parts) or "")
     return to_json_text({key: value for key, value in entry.items() if value})

@@ -18,7 +18,7 @@ RENDERER = 1
 STUB_TOKENS = 95  # The least that a text or a call can be clipped to: a few words and a pointer into recall.
 IMAGE_TOKENS = 800
 _POINTER_TOKENS = 65
-_FRAME_TOKENS = {Role.USER: 26, Role.SYSTEM: 32, Role.NOTICE: 14, Role.ASSISTANT: 6, Role.TOOL: 12}
+_FRAME_TOKENS = {Role.USER: 26, Role.SYSTEM: 32, Role.AGENT: 90, Role.NOTICE: 14, Role.ASSISTANT: 6, Role.TOOL: 12}
 _CALL_TOKENS = 12
 _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")  # Not strftime's, which follow the locale.
 _NO_IMAGE = Text(text="[An image was left out.]")
@@ -110,6 +110,10 @@ def _framed(message: Message, timezone: str) -> Message:
     if isinstance(result := message.parts[0], ToolResult):
         return message.but(parts=[result.but(text=markup.escape(result.text) or "(no output)")])
     origin = {"time": local_time(message.created_at, timezone), "by": message.name}
+    if message.role is Role.AGENT:
+        reply = wording.REPLY_AWAITED if message.awaited else wording.REPLY_NOT_AWAITED
+        text = markup.element("agent_message", message.text, **origin, agent_id=message.sender_id, reply=reply)
+        return message.but(role=Role.USER, parts=[Text(text=text)])
     if message.role is Role.SYSTEM:
         return message.but(role=Role.USER, parts=[Text(text=markup.element("system_notice", message.text, **origin))])
     parts = [Text(text=markup.escape(part.text)) if isinstance(part, Text) else part for part in message.parts]

@@ -23,6 +23,8 @@ CALL_A_TOOL = "Text alone does not end this turn. Answer with a tool call. You m
 NO_RULES = "You may call any of your tools again, or none."
 WRONG_FORMAT = "That reply was not delivered, because it does not fit the required format: {violation}. Try again."
 MEMORY_CHANGED = "Your memory has changed. "
+REPLY_AWAITED = "it waits, and gets what you say in this turn"
+REPLY_NOT_AWAITED = "it does not wait, and hears only what you send it with a tool"
 CARRY_ON = "Carry on from here."
 EARLIER_MESSAGES = "The conversation began before this point."
 

@@ -1,5 +1,39 @@
-"""What other services import. It is light: it loads no database driver, web framework or model SDK."""
+"""What other services import. It is light: each name loads only what it needs, and never a server's libraries."""
 
-from perdure.starter.tools import ToolContext, WorkerTools, tool
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = ["ToolContext", "WorkerTools", "tool"]
+if TYPE_CHECKING:
+    from perdure.starter.asking import answer_approval, ask_agent
+    from perdure.starter.client import AsyncPerdure, Perdure
+    from perdure.starter.tools import ToolContext, WorkerTools, tool
+    from perdure.starter.types import Agent, Block, Event, PerdureError, Reply, WaitingCall
+
+__all__ = [
+    "Agent",
+    "AsyncPerdure",
+    "Block",
+    "Event",
+    "Perdure",
+    "PerdureError",
+    "Reply",
+    "ToolContext",
+    "WaitingCall",
+    "WorkerTools",
+    "answer_approval",
+    "ask_agent",
+    "tool",
+]
+
+_MODULES = {
+    **dict.fromkeys(["answer_approval", "ask_agent"], "asking"),
+    **dict.fromkeys(["AsyncPerdure", "Perdure"], "client"),
+    **dict.fromkeys(["ToolContext", "WorkerTools", "tool"], "tools"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'types')}"), name)

@@ -2,9 +2,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import SignalWorkflowExecutionRequest
 from temporalio.client import Client
 
+from perdure.domain.base import Json
 from perdure.domain.protocol import AGENT_WORKFLOW, TOOL_WORKFLOW, WAKE_SIGNAL, Dispatch, Returned, Thread
+from perdure.domain.reports import ReplyTo
 from perdure.domain.text import to_json_text
 
 # How long a dead worker can hold a workflow task before another takes it.
@@ -26,6 +30,18 @@ class AgentWorkflows:
             task_timeout=WORKFLOW_TASK_TIMEOUT,
             start_signal=WAKE_SIGNAL,
         )
+
+    async def reply(self, to: ReplyTo, body: Json, request_id: str) -> None:
+        """Temporal drops a second signal with the same request id, which its Python client has no argument for."""
+        request = SignalWorkflowExecutionRequest(
+            namespace=self.client.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=to.workflow_id),
+            signal_name=to.signal,
+            input=await self.client.data_converter.encode_wrapper([body]),
+            identity=self.client.identity,
+            request_id=request_id,
+        )
+        await self.client.workflow_service.signal_workflow_execution(request, retry=True)
 
     async def call_worker_tool(self, dispatch: Dispatch) -> Returned:
         returned: Returned = await self.client.execute_workflow(

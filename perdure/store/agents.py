@@ -1,15 +1,15 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sqlalchemy import ColumnElement, bindparam, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, bindparam, func, insert, select, update
 
 from perdure.domain.agents import Agent
 from perdure.domain.errors import NotFound
 from perdure.domain.paging import Page
 from perdure.domain.runs import RunKind
 from perdure.store.database import Connection, columns, load
-from perdure.store.paging import delete_rows, fetch_page, tagged
-from perdure.store.schema import agent_blocks, agents, archives, blocks, conversations, runs, tenants
+from perdure.store.paging import fetch_page, tagged
+from perdure.store.schema import agent_blocks, agents, blocks, runs, tenants
 
 AgentOrder = Literal["created_at", "updated_at", "last_run_completion"]
 
@@ -25,10 +25,15 @@ class AgentFilter:
     match_all_tags: bool = False
     block_id: str | None = None
     last_stop_reason: str | None = None
+    key: str | None = None
 
 
 async def tenant_ids(conn: Connection) -> list[str]:
     return list(await conn.scalars(select(tenants.c.id)))
+
+
+async def ids_after(conn: Connection, after: str, limit: int) -> list[str]:
+    return list(await conn.scalars(select(agents.c.id).where(agents.c.id > after).order_by(agents.c.id).limit(limit)))
 
 
 async def create(conn: Connection, agent: Agent) -> None:
@@ -43,19 +48,15 @@ async def get(conn: Connection, tenant_id: str, agent_id: str, *, lock: bool = F
     return load(Agent, row)
 
 
+async def with_key(conn: Connection, tenant_id: str, key: str) -> Agent | None:
+    """Until the transaction ends, nobody else can take a key that this has found free."""
+    await conn.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"agent key {key} of {tenant_id}"))))
+    row = (await conn.execute(_AGENTS.filter_by(tenant_id=tenant_id, key=key))).first()
+    return load(Agent, row) if row else None
+
+
 async def save(conn: Connection, agent: Agent) -> None:
     await conn.execute(update(agents).where(agents.c.id == agent.id).values(dict(agent)))
-
-
-async def remove(conn: Connection, agent: Agent) -> None:
-    """Deletes an agent with its history, its archive, and the blocks made for it that nobody else uses."""
-    # Conversations first, as every writer locks them, so that work in flight ends before the rows go.
-    await conn.execute(select(conversations.c.id).where(conversations.c.agent_id == agent.id).with_for_update())
-    mine = select(agent_blocks.c.block_id).where(agent_blocks.c.agent_id == agent.id)
-    shared = select(agent_blocks).where(agent_blocks.c.block_id == blocks.c.id, agent_blocks.c.agent_id != agent.id)
-    await delete_rows(conn, blocks, blocks.c.id.in_(mine), blocks.c.created_with == agent.id, ~shared.exists())
-    await delete_rows(conn, agents, agents.c.id == agent.id)
-    await conn.execute(delete(archives).where(archives.c.id == agent.archive_id))
 
 
 async def search(
@@ -64,6 +65,8 @@ async def search(
     query = _AGENTS.where(agents.c.tenant_id == tenant_id)
     if wanted.name is not None:
         query = query.where(agents.c.name == wanted.name)
+    if wanted.key is not None:
+        query = query.where(agents.c.key == wanted.key)
     if wanted.name_contains:
         query = query.where(agents.c.name.icontains(wanted.name_contains, autoescape=True))
     if wanted.tags:

@@ -64,6 +64,15 @@ async def of_request(conn: Connection, conversation_id: str, request_id: str) ->
     return [load(Approval, row) for row in await conn.execute(query.order_by(approvals.c.ordinal))]
 
 
+async def conversation_of_call(conn: Connection, agent_id: str, call_id: str) -> str | None:
+    """Where a call waits, or else where it last did. Models choose call ids, so two conversations may share one."""
+    asked = select(approvals.c.conversation_id).filter_by(agent_id=agent_id, call_id=call_id)
+    waiting: list[str] = list(await conn.scalars(asked.where(_PENDING)))
+    if len(waiting) > 1:
+        raise Invalid(f"Several conversations have a call {call_id} waiting. Add `conversation_id`.")
+    return waiting[0] if waiting else await conn.scalar(asked.order_by(approvals.c.ordinal.desc()).limit(1))
+
+
 async def decide(
     conn: Connection,
     conversation_id: str,
@@ -107,10 +116,9 @@ async def _go_on(conn: Connection, approval: Approval, options: RunOptions | Non
     """The new run is born running, with the paused run's rules, tools and steps, so claim takes it first."""
     paused = await runs.get(conn, approval.tenant_id, approval.run_id)
     assert paused.plan, "it ran, so it was pinned"
-    earlier_runs = [*paused.plan.earlier_runs, paused.id]
-    plan = paused.plan.but(earlier_runs=earlier_runs, earlier_steps=await steps.count_replies(conn, earlier_runs))
+    plan = paused.plan.but(earlier_runs=paused.chain, earlier_steps=await steps.count_replies(conn, paused.chain))
     run = Run(
-        **paused.model_dump(include={"tenant_id", "agent_id", "conversation_id"}),
+        **paused.model_dump(include={"tenant_id", "agent_id", "conversation_id", "listeners", "origin_id", "hops"}),
         status=RunStatus.RUNNING,
         started_at=now(),
         plan=plan,

@@ -1,20 +1,28 @@
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
 
-from sqlalchemy import Text, bindparam, func, literal_column, select, update
+from sqlalchemy import Column, ColumnElement, Text, bindparam, func, literal_column, select, update
 from sqlalchemy.dialects.postgresql import insert
 
+from perdure.domain.base import Json
 from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import NotFound
-from perdure.domain.messages import Message
+from perdure.domain.messages import Message, Role
+from perdure.domain.paging import Page
 from perdure.domain.prompts import Snapshot
-from perdure.domain.protocol import Thread
+from perdure.domain.runs import RunKind
 from perdure.store.database import Connection, columns, load
-from perdure.store.schema import conversations, messages, snapshots
+from perdure.store.paging import fetch_page
+from perdure.store.schema import UNFINISHED, conversations, messages, runs, snapshots
 
 SEARCHED_CHARS = 100_000  # A tsvector holds at most 1 MB.
 
-_GET = select(*columns(conversations, Conversation)).where(conversations.c.id == bindparam("id"))
+ConversationOrder = Literal["created_at", "last_run_completion", "last_message_at"]
+
+_CONVERSATIONS = select(*columns(conversations, Conversation))
+_GET = _CONVERSATIONS.where(conversations.c.id == bindparam("id"))
 _LOCK = _GET.with_for_update(key_share=True)
 _UPDATE = update(conversations).where(conversations.c.id == bindparam("conversation"))
 _STORED = (*Message.model_fields, "agent_id", "conversation_id")
@@ -26,8 +34,16 @@ _APPEND_LAST = _UPDATE.add_cte(
 _SNAPSHOT = select(snapshots.c.content).where(snapshots.c.id == bindparam("id"))
 
 
-async def create(conn: Connection, conversation: Conversation) -> None:
+@dataclass(frozen=True)
+class ConversationFilter:
+    agent_id: str | None
+    archived: bool | None
+    title_contains: str | None
+
+
+async def create(conn: Connection, conversation: Conversation, opening: Sequence[Message] = ()) -> None:
     await conn.execute(insert(conversations), dict(conversation))
+    await append(conn, conversation, [Message(role=Role.INSTRUCTIONS, parts=[]), *opening])
 
 
 async def get(conn: Connection, conversation_id: str, *, lock: bool = False) -> Conversation:
@@ -45,8 +61,7 @@ async def change(conn: Connection, conversation: Conversation, **changes: Any) -
 async def append(conn: Connection, conversation: Conversation, new: Sequence[Message], **changes: Any) -> list[Message]:
     """Gives messages the next places in a locked conversation, and applies `changes` to it."""
     placed = [message.but(position=place) for place, message in enumerate(new, conversation.next_position)]
-    owners = {"agent_id": conversation.agent_id, "conversation_id": conversation.id}
-    *others, last = [{**vars(message), **owners, "said": _searchable(message)} for message in placed]
+    *others, last = [_row(message, conversation) for message in placed]
     if others:
         await conn.execute(_APPEND, others)
     changes["next_position"] = conversation.next_position + len(placed)
@@ -54,6 +69,17 @@ async def append(conn: Connection, conversation: Conversation, new: Sequence[Mes
     await conn.execute(_APPEND_LAST, {"conversation": conversation.id, "said": last["said"], **renamed, **changes})
     vars(conversation).update(changes)
     return placed
+
+
+async def put(conn: Connection, conversation: Conversation, placed: Sequence[Message]) -> None:
+    """Stores messages at the positions that they have."""
+    if placed:
+        await conn.execute(_APPEND, [_row(message, conversation) for message in placed])
+
+
+def _row(message: Message, conversation: Conversation) -> Json:
+    owners = {"agent_id": conversation.agent_id, "conversation_id": conversation.id}
+    return {**vars(message), **owners, "said": _searchable(message)}
 
 
 def _searchable(message: Message) -> str:
@@ -65,9 +91,52 @@ async def clear_window(conn: Connection, conversation: Conversation) -> None:
     await change(conn, conversation, window=Window(start=conversation.next_position), summary_id=None, token_ratio=1.0)
 
 
-async def threads(conn: Connection, after: str, limit: int) -> list[Thread]:
-    query = select(conversations.c.agent_id, conversations.c.id).where(conversations.c.id > after)
-    return [load(Thread, row) for row in await conn.execute(query.order_by(conversations.c.id).limit(limit))]
+async def of_agent(conn: Connection, agent_id: str) -> list[Conversation]:
+    """Locked, the main one first."""
+    query = _CONVERSATIONS.filter_by(agent_id=agent_id).order_by(conversations.c.ordinal)
+    return [load(Conversation, row) for row in await conn.execute(query.with_for_update(key_share=True))]
+
+
+async def busy(conn: Connection, agent_id: str) -> list[str]:
+    """An agent's conversations that are paused, or have an unfinished run."""
+    working = select(runs.c.id).where(runs.c.conversation_id == conversations.c.id, UNFINISHED).exists()
+    query = select(conversations.c.id).filter_by(agent_id=agent_id)
+    return list(await conn.scalars(query.where(working | conversations.c.paused_run_id.is_not(None))))
+
+
+async def search(
+    conn: Connection, tenant_id: str, wanted: ConversationFilter, page: Page, order_by: ConversationOrder
+) -> list[Conversation]:
+    """Leaves out agents' main conversations, and hidden ones."""
+    table = conversations.c
+    query = _CONVERSATIONS.where(table.tenant_id == tenant_id, table.id != table.agent_id, ~table.hidden)
+    if wanted.agent_id:
+        query = query.where(table.agent_id == wanted.agent_id)
+    if wanted.archived is not None:
+        query = query.where(table.archived_at.is_not(None) == wanted.archived)
+    if wanted.title_contains:
+        query = query.where(table.title.icontains(wanted.title_contains, autoescape=True))
+    moment = {"created_at": None, "last_message_at": runs.c.created_at, "last_run_completion": runs.c.completed_at}[
+        order_by
+    ]
+    sort_key = None if moment is None else func.coalesce(_last(moment), func.to_timestamp(0))
+    return [load(Conversation, row) for row in await fetch_page(conn, query, conversations, page, sort_key)]
+
+
+async def last_message_times(conn: Connection, ids: Sequence[str]) -> dict[str, datetime | None]:
+    query = select(conversations.c.id, _last(runs.c.created_at)).where(conversations.c.id.in_(ids))
+    return {conversation_id: moment for conversation_id, moment in await conn.execute(query)}  # noqa: C416
+
+
+def _last(moment: Column[datetime]) -> ColumnElement[datetime]:
+    turns = select(moment).where(runs.c.conversation_id == conversations.c.id, runs.c.kind == RunKind.TURN)
+    return (
+        turns.where(moment.is_not(None))
+        .order_by(runs.c.ordinal.desc())
+        .limit(1)
+        .correlate(conversations)
+        .scalar_subquery()
+    )
 
 
 async def get_snapshot(conn: Connection, snapshot_id: str) -> Snapshot:

@@ -33,6 +33,7 @@ class Database:
             hide_parameters=True,
         )
         self._autocommit = self._engine.execution_options(isolation_level="AUTOCOMMIT")
+        self._repeatable = self._engine.execution_options(isolation_level="REPEATABLE READ")
 
     def transaction(self) -> AbstractAsyncContextManager[Connection]:
         return self._engine.begin()
@@ -40,6 +41,10 @@ class Database:
     def connection(self) -> AbstractAsyncContextManager[Connection]:
         """For reads, and for writes of one statement."""
         return self._autocommit.connect()
+
+    def snapshot(self) -> AbstractAsyncContextManager[Connection]:
+        """For reads that must all see the same moment."""
+        return self._repeatable.begin()
 
     async def dedicated_connection(self) -> psycopg.AsyncConnection[Any]:
         return await psycopg.AsyncConnection.connect(self._url, autocommit=True, connect_timeout=10)

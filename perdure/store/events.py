@@ -1,4 +1,7 @@
-"""NOTIFY tells waiting callers that a run has moved. It is a hint: they read the truth from the tables."""
+"""NOTIFY tells waiting callers that a run has moved, and workers that the outbox has news.
+
+It is a hint: they read the truth from the tables.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -32,6 +35,13 @@ class Subscription:
             async with asyncio.timeout(REREAD_SECONDS):
                 return await self.hints.get()
         return None
+
+    async def any(self) -> None:
+        """For those who have no use for previews. One read answers all the hints so far."""
+        while await self.next():
+            pass
+        while not self.hints.empty():
+            self.hints.get_nowait()
 
 
 class RunEvents:

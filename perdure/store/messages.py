@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import ARRAY, Integer, any_, bindparam, func, select
+from sqlalchemy import ARRAY, Integer, any_, bindparam, func, select, text
 
 from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import NotFound
@@ -80,26 +80,30 @@ def grouped(ordered: Sequence[Message]) -> list[list[Message]]:
 
 
 async def page_of_groups(conn: Connection, page: Page, **owners: str) -> list[list[Message]]:
-    leaders = MESSAGES.where(
-        func.coalesce(messages.c.call_index, 0) == 0, *(messages.c[name] == value for name, value in owners.items())
-    )
-    return await with_siblings(conn, [load(Message, row) for row in await fetch_page(conn, leaders, messages, page)])
+    leaders = MESSAGES.where(func.coalesce(messages.c.call_index, 0) == 0)
+    if "conversation_id" not in owners:  # Further conversations repeat the instructions, and forks their source.
+        repeated = (messages.c.role == Role.INSTRUCTIONS) & (messages.c.conversation_id != messages.c.agent_id)
+        leaders = leaders.where(messages.c.copy_of.is_(None), ~repeated)
+    if tenant_id := owners.pop("tenant_id", None):
+        of_tenant = messages.c.agent_id.in_(select(agents.c.id).filter_by(tenant_id=tenant_id))
+        leaders = leaders.where(of_tenant, messages.c.role != Role.INSTRUCTIONS)
+    rows = await fetch_page(conn, leaders.filter_by(**owners), messages, page)
+    return await with_siblings(conn, [load(Message, row) for row in rows])
 
 
 async def with_siblings(conn: Connection, leaders: Sequence[Message]) -> list[list[Message]]:
     results = {message.step_id: [message] for message in leaders if message.role is Role.TOOL}
     if results:
-        run_ids = {group[0].run_id for group in results.values()}
-        later = MESSAGES.where(
-            messages.c.run_id.in_(run_ids), messages.c.step_id.in_(results), messages.c.call_index > 0
-        )
+        later = MESSAGES.where(messages.c.step_id.in_(results), text("call_index > 0"))
         for row in await conn.execute(later.order_by(messages.c.position)):
             results[row.step_id].append(load(Message, row))
     return [results[message.step_id] if message.role is Role.TOOL else [message] for message in leaders]
 
 
 async def count(conn: Connection, agent_id: str) -> int:
-    query = select(func.count()).where(messages.c.agent_id == agent_id, messages.c.role != Role.INSTRUCTIONS)
+    query = select(func.count()).where(
+        messages.c.agent_id == agent_id, messages.c.role != Role.INSTRUCTIONS, messages.c.copy_of.is_(None)
+    )
     return (await conn.execute(query)).scalar_one()
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 
 from sqlalchemy import bindparam, exc, func, or_, select, true, update
 from sqlalchemy.dialects.postgresql import insert
 
-from perdure.domain.errors import Conflict, NotFound
+from perdure.domain.errors import NotFound
 from perdure.domain.messages import Message
 from perdure.domain.paging import Page
 from perdure.domain.protocol import Thread
@@ -32,6 +33,7 @@ class RunFilter:
     unfinished: bool = False
     background: bool | None = None
     stop_reason: str | None = None
+    conversation_id: str | None = None
 
 
 async def accept(conn: Connection, run: Run, messages: Sequence[Message]) -> Run:
@@ -40,20 +42,20 @@ async def accept(conn: Connection, run: Run, messages: Sequence[Message]) -> Run
         if await conn.scalar(_ACCEPT, {**dict(run), "input": messages}):
             return run
     except exc.IntegrityError:
-        raise NotFound(f"Agent {run.agent_id} was not found.") from None
-    first = await with_same_key(conn, run)
-    assert first, "only its key can have kept a run out"
+        raise NotFound(f"{run.conversation_id} has been deleted.") from None
+    first = await with_key(conn, run.conversation_id, run.idempotency_key or "")
+    if first is None:
+        raise NotFound(f"{run.conversation_id} has been deleted.")
     return first
 
 
-async def with_same_key(conn: Connection, run: Run) -> Run | None:
-    same_key = RUNS.where(runs.c.conversation_id == run.conversation_id, runs.c.idempotency_key == run.idempotency_key)
-    if not (row := (await conn.execute(same_key)).first()):
-        return None
-    first = load(Run, row)
-    if first.request_hash != run.request_hash:
-        raise Conflict(f"This otid or Idempotency-Key was already used for a different message, in {first.id}.")
-    return first
+async def with_key(conn: Connection, conversation_id: str, key: str) -> Run | None:
+    row = (await conn.execute(RUNS.filter_by(conversation_id=conversation_id, idempotency_key=key))).first()
+    return load(Run, row) if row else None
+
+
+async def change(conn: Connection, run_id: str, **changes: Any) -> None:
+    await conn.execute(update(runs).filter_by(id=run_id).values(changes))
 
 
 async def unanswered_twin(conn: Connection, run: Run) -> Run | None:
@@ -86,6 +88,8 @@ async def search(conn: Connection, tenant_id: str, wanted: RunFilter, page: Page
     query = RUNS.where(runs.c.tenant_id == tenant_id, runs.c.kind == RunKind.TURN)
     if wanted.agent_ids:
         query = query.where(runs.c.agent_id.in_(wanted.agent_ids))
+    if wanted.conversation_id:
+        query = query.where(runs.c.conversation_id == wanted.conversation_id)
     if wanted.statuses:
         query = query.where(runs.c.status.in_(wanted.statuses))
     if wanted.unfinished:

@@ -64,7 +64,7 @@ def _moment(name: str) -> Column[datetime]:
     return Column(name, DateTime(timezone=True))
 
 
-tenants = Table("tenants", metadata, _id(), _stamp())
+tenants = Table("tenants", metadata, _id(), Column("sealed_webhook_secret", LargeBinary), _stamp())
 
 archives = Table(
     "archives",
@@ -83,6 +83,7 @@ agents = Table(
     _id(),
     _tenant(),
     _ordinal(),
+    Column("key", Text),
     _required("name"),
     Column("description", Text),
     _required("type"),
@@ -100,6 +101,7 @@ agents = Table(
     Column("metadata", Document),
     _stamp(),
     _stamp("updated_at"),
+    UniqueConstraint("tenant_id", "key", name="one_agent_for_each_key"),
     Index("agents_in_order", "tenant_id", "ordinal"),
     Index("agents_by_name", "tenant_id", "name"),
     Index("agents_by_tag", "tags", postgresql_using="gin"),
@@ -109,7 +111,14 @@ conversations = Table(
     "conversations",
     metadata,
     _id(),
+    _tenant(),
+    _ordinal(),
     _owner("agent_id", "agents", index=True),
+    Column("title", Text),
+    Column("description", Text),
+    _required("hidden", Boolean),
+    Column("model", Document),
+    Column("context_window_limit", Integer),
     _required("next_position", Integer),
     _required("window", Document),
     Column("summary_id", Text),
@@ -121,7 +130,10 @@ conversations = Table(
     _required("token_ratio", Double),
     _moment("last_reply_at"),
     _required("embedded_until", Integer, server_default="1"),
+    _moment("archived_at"),
     _stamp(),
+    _stamp("updated_at"),
+    Index("conversations_in_order", "tenant_id", "ordinal"),
     Index("conversations_to_embed", "agent_id", postgresql_where=text("embedded_until < next_position")),
 )
 
@@ -141,7 +153,7 @@ runs = Table(
     _tenant(),
     _ordinal(),
     _owner("agent_id", "agents"),
-    _owner("conversation_id", "conversations", index=True),
+    _owner("conversation_id", "conversations"),
     _required("kind"),
     _required("status"),
     Column("input", Document),  # Waits here until the run is claimed.
@@ -150,6 +162,10 @@ runs = Table(
     Column("idempotency_key", Text),
     Column("request_hash", Text),
     _required("delivered", Boolean, server_default="false"),
+    _required("listeners", Document, server_default="[]"),
+    Column("webhook_attempt", Document),
+    Column("origin_id", Text),
+    _required("hops", Integer, server_default="0"),
     Column("stop_reason", Text),
     Column("failure", Document),
     Column("waiting", Document),
@@ -167,6 +183,8 @@ runs = Table(
         postgresql_where=text("idempotency_key IS NOT NULL"),
     ),
     Index("inbox", "conversation_id", "ordinal", postgresql_where=UNFINISHED),
+    Index("runs_of_conversation", "conversation_id", "ordinal"),
+    Index("runs_of_origin", "origin_id", postgresql_where=text("origin_id IS NOT NULL")),
     Index("runs_of_agent", "agent_id", "ordinal"),
     Index("runs_in_order", "tenant_id", "ordinal"),
 )
@@ -228,7 +246,7 @@ approvals = Table(
     _ordinal(),
     _required("agent_id"),
     _owner("conversation_id", "conversations"),
-    _required("run_id"),
+    _required("run_id", index=True),
     _required("step_id"),
     _required("call_index", Integer),
     _required("message_id"),
@@ -244,6 +262,7 @@ approvals = Table(
     _moment("decided_at"),
     CheckConstraint("(status = 'pending') = (decision IS NULL)", name="settled_approvals_say_how"),
     Index("approvals_by_call", "conversation_id", "call_id"),
+    Index("approvals_of_agent", "agent_id", "call_id"),
     Index("approvals_in_order", "tenant_id", "ordinal"),
     Index("pending_approvals", "conversation_id", "expires_at", postgresql_where=text("status = 'pending'")),
 )
@@ -269,9 +288,13 @@ messages = Table(
     Column("sender_id", Text),
     _required("monologue", Boolean),
     _required("rejected", Boolean),
+    _required("awaited", Boolean),
+    Column("copy_of", Text, ForeignKey("messages.id", ondelete="SET NULL")),
     _stamp(),
     UniqueConstraint("conversation_id", "position", name="one_message_in_each_place"),
     Index("messages_of_agent", "agent_id", "ordinal"),
+    Index("later_results", "step_id", postgresql_where=text("call_index > 0")),
+    Index("copies", "copy_of", postgresql_where=text("copy_of IS NOT NULL")),
     Index("messages_by_word", "words", postgresql_using="gin"),
 )
 
@@ -391,6 +414,84 @@ agent_secrets = Table(
     _owner("agent_id", "agents", primary_key=True),
     Column("name", Text, primary_key=True),
     _required("sealed", LargeBinary),
+)
+
+schedules = Table(
+    "schedules",
+    metadata,
+    _id(),
+    _tenant(),
+    _ordinal(),
+    _owner("agent_id", "agents", index=True),
+    _owner("conversation_id", "conversations"),
+    _required("messages", Document),
+    _required("options", Document),
+    Column("callback_url", Text),
+    Column("cron", Text),
+    _required("due_at", DateTime(timezone=True), index=True),
+    _required("by_agent", Boolean),
+    Column("last_run_id", Text),
+    _stamp(),
+    Index("alarms", "conversation_id", "due_at"),
+)
+
+questions = Table(
+    "questions",
+    metadata,
+    _id(),
+    _tenant(),
+    _ordinal(),
+    _required("agent_id"),
+    _required("conversation_id"),
+    _owner("run_id", "runs", index=True),
+    _required("recipient_id"),
+    _required("recipient_name"),
+    _required("deadline", DateTime(timezone=True)),
+    Column("report", Document),
+)
+
+# No foreign keys: news of an agent's deletion outlives it.
+outbox = Table(
+    "outbox",
+    metadata,
+    _id(),
+    _required("tenant_id"),
+    _ordinal(),
+    _required("agent_id"),
+    _required("channel"),
+    _required("lane"),
+    _required("target", Document),
+    _required("body", Document),
+    _required("attempts", Integer),
+    _stamp("due_at"),
+    _stamp(),
+    Index("outbox_by_time", "channel", "due_at"),
+    Index("outbox_lanes", "lane", "ordinal"),
+)
+
+signal_receipts = Table("signal_receipts", metadata, _id(), _stamp())
+
+refusals = Table(
+    "refusals",
+    metadata,
+    _id(),
+    _ordinal(),
+    _owner("agent_id", "agents"),
+    _required("what"),
+    _required("reason"),
+    _required("content"),
+    Column("step_id", Text),
+    _stamp(),
+    Index("refusals_of_agent", "agent_id", "ordinal"),
+)
+
+previews = Table(
+    "previews",
+    metadata,
+    _owner("run_id", "runs", primary_key=True),
+    Column("ordinal", BigInteger, Identity(), primary_key=True),
+    _required("position", Integer),
+    _required("content", Document),
 )
 
 # Where a deleted row stood, so that a client that deletes as it pages can still ask for the next page.

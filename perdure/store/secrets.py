@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from base64 import urlsafe_b64encode
+from base64 import b64encode, urlsafe_b64encode
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -10,12 +10,12 @@ from hashlib import sha256
 from pathlib import Path
 
 from cryptography.fernet import Fernet, InvalidToken
-from sqlalchemy import delete, insert, select
+from sqlalchemy import delete, func, insert, select, update
 
 from perdure.domain.errors import Invalid
 from perdure.settings import Settings
 from perdure.store.database import Connection
-from perdure.store.schema import agent_secrets
+from perdure.store.schema import agent_secrets, tenants
 
 MASK = "********"  # Shown in place of a value. Sent back, it keeps the value.
 KEY_FILE = "secret.key"
@@ -57,6 +57,15 @@ def _generated_key(data_dir: Path) -> str:
         raise Invalid(
             f"Secrets need a key. Set PERDURE_SECRET_KEY, since {data_dir} cannot hold one: {error.strerror}."
         ) from None
+
+
+async def webhook_secret(conn: Connection, vault: Vault, tenant_id: str, *, rotate: bool = False) -> str:
+    """Made when it is first needed."""
+    new, stored = vault.seal(f"whsec_{b64encode(os.urandom(32)).decode()}"), tenants.c.sealed_webhook_secret
+    if not rotate and (sealed := await conn.scalar(select(stored).filter_by(id=tenant_id))):
+        return vault.open(sealed)
+    written = update(tenants).filter_by(id=tenant_id).values({stored: new if rotate else func.coalesce(stored, new)})
+    return vault.open((await conn.execute(written.returning(stored))).scalar_one())
 
 
 async def replace(conn: Connection, vault: Vault, agent_id: str, secrets: Mapping[str, str]) -> None:

@@ -6,7 +6,8 @@ Every writer locks the conversation, then the run, then any block.
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, func, select, update
 
@@ -20,7 +21,7 @@ from perdure.domain.messages import Message, Role, Text, ToolResult
 from perdure.domain.runs import Failure, Run, RunKind, RunPlan, RunStatus
 from perdure.domain.steps import StepStatus
 from perdure.domain.stops import StopReason
-from perdure.store import conversations, events, messages, schema, steps
+from perdure.store import conversations, events, mail, messages, reports, schema, steps
 from perdure.store.database import AnyRow, Connection, Database, columns, load
 from perdure.store.schema import UNFINISHED, runs
 
@@ -42,7 +43,12 @@ _NEXT = (
     .order_by((runs.c.status == "running").desc(), runs.c.ordinal)
     .limit(1)
 )
-_PEEK = select(_NEXT.scalar_subquery()).where(schema.conversations.c.id == bindparam("conversation"))
+_ALARM = select(func.min(schema.schedules.c.due_at)).where(
+    schema.schedules.c.conversation_id == schema.conversations.c.id
+)
+_PEEK = select(_NEXT.scalar_subquery(), _ALARM.scalar_subquery()).where(
+    schema.conversations.c.id == bindparam("conversation")
+)
 _UPDATE = update(runs).where(runs.c.id == bindparam("run"))
 _UPDATE_AND_ANNOUNCE = _UPDATE.returning(func.pg_notify(events.CHANNEL, runs.c.id))
 
@@ -65,7 +71,7 @@ class Work:
     @property
     def run_ids(self) -> list[str]:
         """This run, and the paused ones that it continues."""
-        return [*self.plan.earlier_runs, self.run.id]
+        return self.run.chain
 
     async def change_run(self, **changes: Any) -> None:
         await self.conn.execute(
@@ -87,6 +93,7 @@ class Work:
         status, started = RunStatus.after(reason), self.run.status is RunStatus.RUNNING
         if started and status is not RunStatus.COMPLETED:
             await self._close_open_calls()
+            await mail.stop_waiting(self.conn, self.run.id)
             ending = StepStatus.CANCELLED if status is RunStatus.CANCELLED else StepStatus.FAILED
             await steps.end_pending(self.conn, self.run.id, ending, failure.message if failure else None)
         if started and status is RunStatus.CANCELLED and self.run.kind is RunKind.TURN:
@@ -94,6 +101,8 @@ class Work:
         if started and self.agent.autoclear and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
             await conversations.clear_window(self.conn, self.conversation)
         await self.change_run(status=status, stop_reason=reason, failure=failure, waiting=None, completed_at=now())
+        if self.run.listeners:
+            await reports.tell(self.conn, self.run, self.run.listeners)
 
     async def _close_open_calls(self) -> None:
         # Providers refuse a history in which a call has no result.
@@ -128,17 +137,22 @@ async def working_on(database: Database, run_id: str) -> AsyncIterator[Work]:
 
 
 def _load(conn: Connection, row: AnyRow) -> Work:
-    conversation, agent = row[len(_RUN) :], row[len(_RUN) + len(_CONVERSATION) :]
-    return Work(conn, load(Run, row), load(Conversation, conversation), load(Agent, agent), row[-1])
+    conversation = load(Conversation, row[len(_RUN) :])
+    agent = conversation.applied_to(load(Agent, row[len(_RUN) + len(_CONVERSATION) :]))
+    return Work(conn, load(Run, row), conversation, agent, row[-1])
 
 
-async def next_run_id(conn: Connection, conversation_id: str) -> str | None:
-    """The running run, or else the oldest queued one; none during a pause. Nothing is popped, so a repeat is safe."""
+class Upcoming(NamedTuple):
+    run_id: str | None  # The running run, or else the oldest queued one; none during a pause.
+    alarm: datetime | None  # When a schedule is next due.
+
+
+async def upcoming(conn: Connection, conversation_id: str) -> Upcoming:
+    """Nothing is popped, so a repeat is safe."""
     row = (await conn.execute(_PEEK, {"conversation": conversation_id})).first()
     if row is None:
         raise NotFound(f"Conversation {conversation_id} was not found.")
-    run_id: str | None = row[0]
-    return run_id
+    return Upcoming(*row)
 
 
 async def is_unfinished(conn: Connection, run_id: str) -> bool:

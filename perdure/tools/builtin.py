@@ -4,7 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -15,8 +15,10 @@ from perdure.domain.conversations import Conversation
 from perdure.domain.errors import BadArguments, describe_violations
 from perdure.domain.ids import derived_id
 from perdure.domain.prompts import Snapshot
+from perdure.domain.runs import Run
 from perdure.domain.tools import REQUEST_HEARTBEAT, THINKING, Tool, ToolKind
 from perdure.memory.indexer import Indexer
+from perdure.settings import Settings
 from perdure.store.database import Connection, Database
 
 
@@ -29,6 +31,8 @@ class EditScope:
     conversation: Conversation | None  # None outside a run, where no model has seen anything.
     snapshot: Snapshot
     author: Author
+    run: Run | None
+    settings: Settings
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Builtin(BaseModel, ABC):
         )
 
     @classmethod
-    def parse(cls, arguments: Json) -> "Builtin":
+    def parse(cls, arguments: Json) -> Self:
         """Models often fill an optional argument with null, which means the same as leaving it out."""
         own = {k: v for k, v in arguments.items() if k not in (THINKING, REQUEST_HEARTBEAT) and v is not None}
         try:

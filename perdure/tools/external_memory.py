@@ -1,15 +1,14 @@
 """The tools that reach what is outside the context: recall and archival memory."""
 
 from collections.abc import Sequence
-from datetime import date, datetime, time, timedelta
+from datetime import time
 from typing import Annotated, Literal
-from zoneinfo import ZoneInfo
 
 from pydantic import Field
 
-from perdure.domain.base import Json, now
-from perdure.domain.errors import Invalid
+from perdure.domain.base import Json
 from perdure.domain.messages import Role
+from perdure.domain.moments import parse_moment
 from perdure.domain.passages import Passage
 from perdure.domain.text import to_json_text
 from perdure.llm import tokens
@@ -32,7 +31,7 @@ class ConversationSearch(Lookup):
     name = "conversation_search"
 
     query: str = ""
-    roles: list[Literal["user", "assistant", "system", "tool"]] = Field(default_factory=list)
+    roles: list[Literal["user", "assistant", "system", "agent", "tool"]] = Field(default_factory=list)
     limit: Count = 5
     start_date: str = Field("", description="YYYY-MM-DD or ISO time. Both ends are inclusive.")
     end_date: str = ""
@@ -106,26 +105,10 @@ class ArchivalMemorySearch(Lookup):
 
 
 async def _query(scope: LookupScope, text: str, start: str, end: str, limit: int, offset: int) -> Query:
-    zone = ZoneInfo(scope.agent.timezone)
-    since, until = _moment(start, zone, time.min), _moment(end, zone, time.max)
+    since, until = parse_moment(start, scope.agent.timezone), parse_moment(end, scope.agent.timezone, time.max)
     vector = await scope.indexer.catch_up(scope.agent, text)
     # One more than is shown, to know whether there is a next page.
     return Query(text, vector, since, until, min(limit, MAX_RESULTS) + 1, offset)
-
-
-def _moment(written: str, zone: ZoneInfo, time_of_day: time) -> datetime | None:
-    """A bare date is a day in the agent's own time zone."""
-    if not (written := written.strip()):
-        return None
-    if written.lower() in ("today", "yesterday"):
-        written = (now().astimezone(zone).date() - timedelta(days=written.lower() == "yesterday")).isoformat()
-    try:
-        if len(written) <= len("YYYY-MM-DD"):
-            return datetime.combine(date.fromisoformat(written), time_of_day, zone)
-        moment = datetime.fromisoformat(written)
-    except ValueError:
-        raise Invalid(f"{written!r} is not a date. Write YYYY-MM-DD or YYYY-MM-DDTHH:MM.") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=zone)
 
 
 def _page(hits: Sequence[Json], query: Query, room: int) -> str:

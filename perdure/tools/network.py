@@ -20,6 +20,24 @@ def is_public(address: str) -> bool:
     return ip.is_global and not ip.is_multicast
 
 
+async def checked_address(url: httpx2.URL, private_hosts: Collection[str]) -> str | None:
+    """The public address to connect to, or None for a host that the operator has named."""
+    if url.scheme not in ("http", "https") or not url.host:
+        raise Invalid("The URL must start with http:// or https://.")
+    if not 0 < (port := url.port or (443 if url.scheme == "https" else 80)) < 2**16:
+        raise Invalid(f"{port} is not a port.")
+    if {url.host, f"{url.host}:{port}", "*"} & set(private_hosts):
+        return None
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(url.raw_host.decode(), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise Invalid(f"The host {url.host} was not found.") from None
+    addresses = [str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0] != socket.AF_INET)]
+    if not all(map(is_public, addresses)):
+        raise Invalid(f"{url.host} is a private address. The server's operator can add it to PERDURE_PRIVATE_HOSTS.")
+    return addresses[0]
+
+
 class _CheckedTransport(httpx2.AsyncHTTPTransport):
     """Checks every request, redirects included, and connects to the very address that it checked."""
 
@@ -29,24 +47,10 @@ class _CheckedTransport(httpx2.AsyncHTTPTransport):
         self._allowed = allowed
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        url = request.url
-        if url.scheme not in ("http", "https") or not url.host:
-            raise Invalid("The URL must start with http:// or https://.")
-        port = url.port or (443 if url.scheme == "https" else 80)
-        if {url.host, f"{url.host}:{port}", "*"} & set(self._allowed):
+        if (address := await checked_address(request.url, self._allowed)) is None:
             return await super().handle_async_request(request)
-        host = url.raw_host.decode()
-        try:
-            found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError, OverflowError):
-            raise Invalid(f"The host {url.host} was not found.") from None
-        addresses = [str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0] != socket.AF_INET)]
-        if not all(map(is_public, addresses)):
-            raise Invalid(
-                f"{url.host} is a private address. The server's operator can add it to PERDURE_PRIVATE_HOSTS."
-            )
-        extensions = {**request.extensions, "sni_hostname": host}
-        pinned = url.copy_with(host=addresses[0])
+        extensions = {**request.extensions, "sni_hostname": request.url.raw_host.decode()}
+        pinned = request.url.copy_with(host=address)
         return await super().handle_async_request(
             httpx2.Request(
                 request.method, pinned, headers=request.headers, stream=request.stream, extensions=extensions

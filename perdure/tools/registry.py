@@ -8,6 +8,7 @@ from perdure.store.database import Connection
 from perdure.tools.builtin import Builtin, Edit, EditScope
 from perdure.tools.core_memory import CoreMemoryAppend, CoreMemoryReplace, MemoryInsert, MemoryReplace, MemoryRethink
 from perdure.tools.external_memory import ArchivalMemoryInsert, ArchivalMemorySearch, ConversationSearch
+from perdure.tools.mail import AskAgent, AskTaggedAgents, ScheduleWakeup, SendToAgent
 from perdure.tools.memory_files import Memory, MemoryApplyPatch
 from perdure.tools.results import Result
 from perdure.tools.web import FetchWebpage
@@ -37,6 +38,10 @@ _ALL: tuple[type[Builtin], ...] = (
     Memory,
     MemoryApplyPatch,
     FetchWebpage,
+    SendToAgent,
+    AskAgent,
+    AskTaggedAgents,
+    ScheduleWakeup,
 )
 BUILTINS = {builtin.name: builtin for builtin in _ALL}
 

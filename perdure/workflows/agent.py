@@ -1,12 +1,17 @@
 """The agent: one workflow that serves one conversation's inbox for as long as the agent lives."""
 
-from datetime import timedelta
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from temporalio import workflow
+from temporalio.common import RawValue
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from perdure.workflows.worker_tools import RETRY_QUICKLY, outcome_of, start_worker_tool
+from perdure.workflows.activities import locally, start_slow
+from perdure.workflows.signals import Signals
+from perdure.workflows.worker_tools import outcome_of, start_worker_tool
 
 with workflow.unsafe.imports_passed_through():
     from perdure.domain.calls import Call, Reply
@@ -15,6 +20,7 @@ with workflow.unsafe.imports_passed_through():
         AGENT_WORKFLOW,
         WAKE_SIGNAL,
         Activity,
+        Asked,
         CallRequest,
         Claim,
         ClaimedRun,
@@ -32,8 +38,6 @@ with workflow.unsafe.imports_passed_through():
 
 T = TypeVar("T")
 
-LOCAL_TIMEOUT = timedelta(seconds=60)
-ACTIVITY_TIMEOUT = timedelta(days=7)  # Heartbeats, not this, tell a slow activity from a lost one.
 # Far below Temporal's limit of 51,200 events. Past this, starting afresh is worth a repeated model call.
 HISTORY_CEILING = 10_000
 
@@ -44,6 +48,7 @@ class AgentWorkflow:
     def __init__(self, thread: Thread) -> None:
         self._thread = thread
         self._woken = False
+        self._signals = Signals(thread)
         self._pace: Pace
         self._ended_run: str | None = None
 
@@ -52,21 +57,27 @@ class AgentWorkflow:
         """Says only "look in Postgres", so wakes may be repeated, merged or lost."""
         self._woken = True
 
+    @workflow.signal(dynamic=True)
+    def receive(self, name: str, arguments: Sequence[RawValue]) -> None:
+        """Takes any name and any payload, since Temporal would drop a signal that did not fit its handler."""
+        self._signals.receive(name, arguments)
+
     @workflow.run
     async def run(self, thread: Thread) -> None:
+        self._storing = asyncio.create_task(self._signals.keep_storing(self.wake))
         has_worked = False
         while True:
             self._woken = False
-            claim = await _locally(Activity.CLAIM, thread, Claim)
+            claim = await locally(Activity.CLAIM, thread, Claim)
             self._pace = claim.pace
             if claim.agent_deleted:
-                return
+                return await self._signals.all_stored()
             if claim.run:
                 await self._serve(claim.run)
                 has_worked = True
             else:
-                await self._rest(has_worked)
-            self._renew_if_long()
+                await self._rest(has_worked, claim.alarm_seconds)
+            await self._renew_if_long()
 
     async def _serve(self, run: ClaimedRun) -> None:
         ending = Ending(run_id=run.id, reason=StopReason.END_TURN)
@@ -77,12 +88,12 @@ class AgentWorkflow:
                 case RunKind.COMPACT:
                     await self._slowly(run, Activity.COMPACT, CompactRequest(run_id=run.id), bool)
                 case RunKind.RESET:
-                    await _locally(Activity.RESET, run.id, bool)
+                    await locally(Activity.RESET, run.id, bool)
         except (ActivityError, ApplicationError):
             # Usually the run is over already, with its cause in Postgres, and this changes nothing.
             ending = Ending(run_id=run.id, reason=StopReason.ERROR)
         if self._ended_run != run.id:
-            await _locally(Activity.FINISH, ending, bool)
+            await locally(Activity.FINISH, ending, bool)
 
     async def _drive(self, run: ClaimedRun) -> Ending:
         machine = run.machine()
@@ -100,7 +111,7 @@ class AgentWorkflow:
             if stop := machine.stop_reason():
                 return Ending(run_id=run.id, reason=stop)
             if not taken:
-                self._renew_if_long()
+                await self._renew_if_long()
         return Ending(run_id=run.id, reason=StopReason.MAX_STEPS)
 
     async def _call_model(self, run: ClaimedRun, step: int, machine: RuleMachine) -> Reply:
@@ -115,37 +126,41 @@ class AgentWorkflow:
 
     async def _call(self, run: ClaimedRun, request: CallRequest, call: Call, machine: RuleMachine) -> Call:
         if objection := machine.objection(call):
-            return await _locally(
+            return await locally(
                 Activity.SETTLE_CALL, request.but(objection=objection, allowed=machine.allowed()), Call
             )
         assert call.tool, "the machine objects to a tool that the agent lacks"
         request = request.but(prefills=machine.prefills().get(call.tool, []))
         match run.tools[call.tool]:
             case ToolKind.EDIT | ToolKind.CLIENT:
-                return await _locally(Activity.SETTLE_CALL, request, Call)
+                return await locally(Activity.SETTLE_CALL, request, Call)
             case ToolKind.WORKER:
                 return await self._call_worker(run, request)
+            case ToolKind.ASK:
+                return await self._ask_agents(request)
             case _:
                 return await self._slowly(run, Activity.RUN_TOOL, request, Call)
 
     async def _call_worker(self, run: ClaimedRun, request: CallRequest) -> Call:
         # This execution schedules the activity once however often its fence runs. Another must not.
-        fenced = await _locally(Activity.FENCE_CALL, request.but(owner=workflow.info().run_id), Fenced)
+        fenced = await locally(Activity.FENCE_CALL, request.but(owner=workflow.info().run_id), Fenced)
         if fenced.dispatch is None:
             return fenced.call
         activity = start_worker_tool(fenced.dispatch)
         await self._attend(run, activity)
-        return await _locally(Activity.SETTLE_CALL, request.but(returned=await outcome_of(activity)), Call)
+        return await locally(Activity.SETTLE_CALL, request.but(returned=await outcome_of(activity)), Call)
+
+    async def _ask_agents(self, request: CallRequest) -> Call:
+        while True:  # Each reply wakes us. So does a cancel, after which the activity fails.
+            self._woken = False
+            asked = await locally(Activity.ASK_AGENTS, request, Asked)
+            if asked.call.outcome:
+                return asked.call
+            await self._sleep(asked.seconds_left)
+            await self._renew_if_long()
 
     async def _slowly(self, run: ClaimedRun, name: Activity, argument: Any, result_type: type[T]) -> T:
-        activity: workflow.ActivityHandle[T] = workflow.start_activity(
-            name.value,
-            argument,
-            result_type=result_type,
-            start_to_close_timeout=ACTIVITY_TIMEOUT,
-            heartbeat_timeout=timedelta(seconds=self._pace.heartbeat_seconds),
-            retry_policy=RETRY_QUICKLY,
-        )
+        activity = start_slow(name, argument, result_type, self._pace.heartbeat_seconds)
         await self._attend(run, activity)
         return await activity
 
@@ -156,27 +171,28 @@ class AgentWorkflow:
             if activity.done():
                 return
             self._woken = False
-            if not await _locally(Activity.IS_LIVE, run.id, bool):
+            if not await locally(Activity.IS_LIVE, run.id, bool):
                 activity.cancel()
                 return
             if workflow.info().get_current_history_length() > HISTORY_CEILING:
-                workflow.continue_as_new(self._thread)
+                await self._renew()
 
-    async def _rest(self, has_worked: bool) -> None:
-        try:
-            await workflow.wait_condition(lambda: self._woken, timeout=self._pace.idle_seconds if has_worked else None)
-        except TimeoutError:
-            workflow.continue_as_new(self._thread)  # A dormant agent then has next to nothing to replay.
+    async def _rest(self, has_worked: bool, alarm_seconds: float | None) -> None:
+        idles_first = has_worked and (alarm_seconds is None or alarm_seconds > self._pace.idle_seconds)
+        await self._sleep(self._pace.idle_seconds if idles_first else alarm_seconds)
+        if idles_first and not self._woken:
+            await self._renew()  # A dormant agent then has next to nothing to replay.
 
-    def _renew_if_long(self) -> None:
-        # Nothing is carried over: the next execution starts with a claim, which finds the run where it stood.
+    async def _sleep(self, seconds: float | None) -> None:
+        with suppress(TimeoutError):
+            await workflow.wait_condition(lambda: self._woken, timeout=seconds)
+
+    async def _renew_if_long(self) -> None:
         info = workflow.info()
         if info.is_continue_as_new_suggested() or info.get_current_history_length() > self._pace.history_events:
-            workflow.continue_as_new(self._thread)
+            await self._renew()
 
-
-async def _locally(name: Activity, argument: Any, result_type: type[T]) -> T:
-    result: T = await workflow.execute_local_activity(
-        name.value, argument, result_type=result_type, start_to_close_timeout=LOCAL_TIMEOUT, retry_policy=RETRY_QUICKLY
-    )
-    return result
+    async def _renew(self) -> None:
+        # Nothing is carried over: the next execution starts with a claim, which finds the run where it stood.
+        await self._signals.all_stored()
+        workflow.continue_as_new(self._thread)

@@ -11,8 +11,6 @@ with workflow.unsafe.imports_passed_through():
     from perdure.domain.protocol import TOOL_WORKFLOW, Dispatch, Returned
     from perdure.domain.tools import worker_activity
 
-# Quick, because this covers lost workers and connections. A provider's fault brings its own delay.
-RETRY_QUICKLY = RetryPolicy(initial_interval=timedelta(milliseconds=100), maximum_interval=timedelta(seconds=2))
 _ONCE = RetryPolicy(maximum_attempts=1)
 _A_FEW_TIMES = RetryPolicy(maximum_attempts=5)  # A tool that kills its worker must not do so for ever.
 _AS_LONG_AS_IT_NEEDS = timedelta(days=3650)

@@ -6,9 +6,9 @@ from perdure.api import agent_setup, gate
 from perdure.api.agent_states import state_of, states_of
 from perdure.api.services import Caller
 from perdure.api.wire.agents import AgentCreate, AgentQuery, AgentState, AgentUpdate, IncludeQuery
-from perdure.api.wire.common import AgentId, order_from
-from perdure.domain.protocol import Thread
-from perdure.store import agents
+from perdure.api.wire.common import AgentId, PageQuery, order_from
+from perdure.store import agents, refusals, removal
+from perdure.store.refusals import Refused
 
 routes = gate.router("agents")
 
@@ -38,8 +38,15 @@ async def update_agent(caller: Caller, agent_id: AgentId, body: AgentUpdate) -> 
 
 @routes.delete("/agents/{agent_id}")
 async def delete_agent(caller: Caller, agent_id: AgentId) -> dict[str, str]:
-    """Also deletes its messages, its archive, and the blocks made with it that no other agent uses."""
+    """Also deletes its conversations, schedules and archive, and the blocks made with it that no other agent uses."""
     async with caller.database.transaction() as conn:
-        await agents.remove(conn, await agents.get(conn, caller.tenant_id, agent_id))
-    caller.services.waker.wake(Thread.main(agent_id))  # The workflow finds no agent, and completes.
+        await removal.remove_agent(conn, await agents.get(conn, caller.tenant_id, agent_id))
     return {"message": f"Agent {agent_id} was deleted."}
+
+
+@routes.get("/agents/{agent_id}/refusals")
+async def list_refusals(caller: Caller, agent_id: AgentId, query: Annotated[PageQuery, Query()]) -> list[Refused]:
+    """Signals and writes that were refused, and deliveries that were given up, newest first."""
+    agent = await caller.agent(agent_id)
+    async with caller.database.connection() as conn:
+        return await refusals.page_of(conn, agent.id, query.page("desc"))

@@ -18,6 +18,7 @@ ApprovalId = Annotated[str, Path(pattern=id_pattern("approval"))]
 
 class ApprovalQuery(PageQuery):
     agent_id: str | None = None
+    run_id: str | None = None
     status: Consent | Literal["any"] = Consent.PENDING
 
 
@@ -28,7 +29,7 @@ class ApprovalVerdict(Verdict):
 @routes.get("/approvals/")
 async def list_approvals(caller: Caller, query: Annotated[ApprovalQuery, Query()]) -> list[ApprovalResponse]:
     """The calls that wait, oldest first. With `status=any`, also those that were decided, and by whom."""
-    wanted = query.given("agent_id", *([] if query.status == "any" else ["status"]))
+    wanted = query.given("agent_id", "run_id", *([] if query.status == "any" else ["status"]))
     async with caller.database.connection() as conn:
         return [*map(ApprovalResponse.of, await approvals.search(conn, caller.tenant_id, query.page("asc"), **wanted))]
 

@@ -1,18 +1,11 @@
-from datetime import timedelta
-
 from pydantic import BaseModel, Field
 
-from perdure.api import gate
+from perdure.api import gate, sending
 from perdure.api.services import Caller
 from perdure.api.wire.common import AgentId
-from perdure.domain.agents import Agent
 from perdure.domain.base import Json
-from perdure.domain.runs import RunOptions
-from perdure.memory import archival, blocks, context, window
-from perdure.memory.context import Context
-from perdure.memory.snapshots import Setup
-from perdure.store import conversations, messages, tools
-from perdure.store.database import Connection
+from perdure.memory import archival, blocks, window
+from perdure.store import messages
 
 routes = gate.router("agents")
 
@@ -48,18 +41,13 @@ class ContextWindow(BaseModel):
     num_archival_memory: int
 
 
-async def _assemble(conn: Connection, agent: Agent, cache_seconds: float) -> Context:
-    setup = Setup(agent, await tools.pins(conn, agent.id), RunOptions())
-    conversation = await conversations.get(conn, agent.id)
-    return await context.assemble(conn, setup, conversation, cache_lifetime=timedelta(seconds=cache_seconds))
-
-
 @routes.get("/agents/{agent_id}/context")
-async def retrieve_context(caller: Caller, agent_id: AgentId) -> ContextWindow:
+async def retrieve_context(caller: Caller, agent_id: AgentId, conversation_id: str | None = None) -> ContextWindow:
     """What the model would be sent if a run began now, section by section."""
-    agent = await caller.agent(agent_id)
+    target = await caller.conversation(conversation_id, agent_id)
+    agent = target.agent
     async with caller.database.connection() as conn:
-        compiled = await _assemble(conn, agent, caller.services.runtime.settings.prompt_cache_seconds)
+        compiled = await sending.next_context(conn, target, caller.services.runtime.settings.prompt_cache_seconds)
         attached = await blocks.of_agent(conn, agent.id)
         recalled, archived = await messages.count(conn, agent.id), await archival.count(conn, agent.archive_id)
     snapshot = compiled.snapshot
@@ -99,8 +87,4 @@ async def recompile_context(
     caller: Caller, agent_id: AgentId, dry_run: bool = False, update_timestamp: bool = False
 ) -> str:
     """Has the next run rebuild its system prompt, and returns that. It holds no timestamp to update."""
-    agent = await caller.agent(agent_id)
-    async with caller.database.transaction() as conn:
-        if not dry_run:
-            await conversations.change(conn, await conversations.get(conn, agent.id, lock=True), outdated=True)
-        return (await _assemble(conn, agent, cache_seconds=0)).snapshot.system
+    return await sending.recompile(caller, await caller.main(agent_id), dry_run)

@@ -22,6 +22,7 @@ from perdure.api.wire.common import (
 from perdure.api.wire.models import EmbeddingConfig
 from perdure.domain.agents import Agent
 from perdure.domain.base import now
+from perdure.domain.moments import in_zone
 from perdure.domain.passages import Passage
 from perdure.memory import archival, search
 from perdure.store.database import Connection
@@ -75,7 +76,7 @@ class SearchResponse(BaseModel):
 
 
 def _in_zone(moment: datetime | None, agent: Agent) -> datetime | None:
-    return moment.replace(tzinfo=ZoneInfo(agent.timezone)) if moment and not moment.tzinfo else moment
+    return moment and in_zone(moment, agent.timezone)
 
 
 async def _responses(conn: Connection, agent: Agent, found: Sequence[Passage]) -> list[PassageResponse]:

@@ -31,10 +31,10 @@ async def retrieve_rule_state(caller: Caller, agent_id: AgentId) -> RuleState:
     agent = await caller.agent(agent_id)
     async with caller.database.connection() as conn:
         conversation = await conversations.get(conn, agent.id)
-        run_id = conversation.paused_run_id or await work.next_run_id(conn, conversation.id)
+        run_id = conversation.paused_run_id or (await work.upcoming(conn, conversation.id)).run_id
         run = await runs.get(conn, caller.tenant_id, run_id) if run_id else None
         if run and run.plan and run.status is not RunStatus.CREATED:
-            plan, replies = run.plan, await steps.replies(conn, [*run.plan.earlier_runs, run.id])
+            plan, replies = run.plan, await steps.replies(conn, run.chain)
         else:
             run_id, replies = None, []
             plan = RunPlan.of(agent, await tools.pins(conn, agent.id), RunOptions(), conversation.state)

@@ -1,15 +1,19 @@
 from typing import Annotated
 
-from fastapi import Query
+from fastapi import Query, Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from perdure.api import gate
+from perdure.api import gate, streaming, turns
 from perdure.api.history import page_of_messages
 from perdure.api.services import Caller
-from perdure.api.wire.common import LongPageQuery, RunId, order_from
+from perdure.api.wire.common import EVENT_STREAM, LongPageQuery, RunId, order_from
+from perdure.api.wire.conversations import ResumeRequest
 from perdure.api.wire.messages import LettaMessage, View
 from perdure.api.wire.runs import RunQuery, RunResponse, total_usage
 from perdure.api.wire.steps import StepResponse
+from perdure.domain.errors import Invalid
+from perdure.domain.reports import Report
 from perdure.store import runs, steps
 from perdure.store.steps import StepFilter
 
@@ -45,6 +49,30 @@ async def list_run_messages(
     async with caller.database.connection() as conn:
         run = await runs.get(conn, caller.tenant_id, run_id)
         return await page_of_messages(conn, query.page("asc"), View(**run.options.view), run_id=run.id)
+
+
+@routes.post("/runs/{run_id}/stream", response_class=StreamingResponse, responses=EVENT_STREAM)
+async def resume_run_stream(caller: Caller, run_id: RunId, body: ResumeRequest | None = None) -> Response:
+    """Streams any run, finished or not, from after a `seq_id`."""
+    body = body or ResumeRequest()
+    async with caller.database.connection() as conn:
+        run = await runs.get(conn, caller.tenant_id, run_id)
+    if body.run_id not in (None, run.id) or body.agent_id not in (None, run.agent_id):
+        raise Invalid("`run_id` or `agent_id` names another run than the path does.")
+    return streaming.resumable(caller, run, after=body.starting_after, pings=body.include_pings)
+
+
+@routes.get("/runs/{run_id}/outcome")
+async def retrieve_run_outcome(
+    caller: Caller,
+    run_id: RunId,
+    wait_seconds: Annotated[float, Query(ge=0, le=60)] = 0,
+    through_approvals: bool = False,
+) -> Report:
+    """What the agent said, or why it did not. It follows the run across its pauses, and can wait for it."""
+    async with caller.database.connection() as conn:
+        run = await runs.get(conn, caller.tenant_id, run_id)
+    return await turns.outcome(caller, run, wait_seconds, through_approvals)
 
 
 @routes.get("/runs/{run_id}/steps")

@@ -10,7 +10,7 @@ from perdure.api.services import Caller
 from perdure.api.wire.common import Input, PageQuery
 from perdure.api.wire.models import EmbeddingConfig, LlmConfig, provider_type
 from perdure.settings import LOCAL_EMBEDDING
-from perdure.store import agents
+from perdure.store import agents, secrets
 
 routes = gate.router("server")
 
@@ -92,3 +92,19 @@ async def list_tags(caller: Caller, query: Annotated[TagQuery, Query()]) -> list
     """The tags on agents and blocks."""
     async with caller.database.connection() as conn:
         return await agents.tags(conn, caller.tenant_id, query.name or query.query_text, query.page("asc"))
+
+
+@routes.get("/webhooks/secret")
+async def retrieve_webhook_secret(caller: Caller) -> dict[str, str]:
+    """What webhooks are signed with, in the Standard Webhooks scheme."""
+    async with caller.database.connection() as conn:
+        return {"secret": await secrets.webhook_secret(conn, caller.services.runtime.vault, caller.tenant_id)}
+
+
+@routes.post("/webhooks/secret")
+async def rotate_webhook_secret(caller: Caller) -> dict[str, str]:
+    """Replaces the secret. Retries of earlier webhooks are signed with the new one."""
+    async with caller.database.connection() as conn:
+        return {
+            "secret": await secrets.webhook_secret(conn, caller.services.runtime.vault, caller.tenant_id, rotate=True)
+        }

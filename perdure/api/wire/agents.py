@@ -100,6 +100,7 @@ class AgentCreate(AgentUpdate):
     )
     without_effect = ("embedding_chunk_size",)
 
+    key: Name | None = Field(None, description="Ours. If an agent already has this key, it is returned unchanged.")
     agent_type: AgentType = AgentType.LETTA_V1
     memory_blocks: list[BlockCreate] = Field([], max_length=MAX_BLOCKS)
     tools: list[str] = Field([], max_length=MAX_TOOLS, description="Names.")
@@ -119,6 +120,7 @@ class AgentPageQuery(PageQuery):
 class AgentQuery(AgentPageQuery):
     unsupported = ("base_template_id", "template_id", "project_id", "created_by_id", "identifier_keys", "identity_id")
 
+    key: str | None = None
     name: str | None = None
     query_text: str | None = Field(None, description="Part of the name.")
     tags: list[str] = []
@@ -130,7 +132,12 @@ class AgentQuery(AgentPageQuery):
 
     def filter(self) -> AgentFilter:
         return AgentFilter(
-            self.name, self.query_text, self.tags, self.match_all_tags, last_stop_reason=self.last_stop_reason
+            self.name,
+            self.query_text,
+            self.tags,
+            self.match_all_tags,
+            last_stop_reason=self.last_stop_reason,
+            key=self.key,
         )
 
 
@@ -140,6 +147,7 @@ class Memory(BaseModel):
 
 class AgentState(BaseModel):
     id: str
+    key: str | None
     name: str
     description: str | None
     agent_type: AgentType

@@ -78,6 +78,7 @@ class AnswerInput(Verdict):
 class ApprovalResponse(BaseModel):
     id: str
     agent_id: str
+    conversation_id: str = Field(description="An agent's main conversation has the agent's id.")
     run_id: str
     tool_call_id: str
     tool: str

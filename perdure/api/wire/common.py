@@ -5,10 +5,12 @@ from fastapi import Path
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from perdure.domain.ids import id_pattern
+from perdure.domain.moments import YEARS
 from perdure.domain.paging import Page
 
 MAX_PAGE = 1_000
 MAX_INT = 2**31 - 1
+EVENT_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 AgentId = Annotated[str, Path(pattern=id_pattern("agent"))]
 BlockId = Annotated[str, Path(pattern=id_pattern("block"))]
@@ -24,8 +26,8 @@ Order = Literal["asc", "desc"]
 
 
 def _in_range(moment: datetime) -> datetime:
-    if not 1000 <= moment.year <= 9000:  # Near the ends of the calendar, a change of time zone overflows.
-        raise ValueError("the year must be between 1000 and 9000")
+    if moment.year not in YEARS:
+        raise ValueError(f"the year must be between {YEARS[0]} and {YEARS[-1]}")
     return moment
 
 

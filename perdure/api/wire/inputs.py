@@ -22,6 +22,9 @@ MAX_MESSAGES = 1_000
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
+CallbackUrl = Annotated[str, Field(max_length=2_000, description="Gets a signed POST when the run pauses or ends.")]
+
+
 class ImageSource(Input):
     unsupported = ("file_id",)
 
@@ -134,7 +137,6 @@ class SendRequest(View):
         "return_logprobs",
         "return_token_ids",
         "top_logprobs",
-        "callback_url",
     )
 
     messages: list[AnyInput] = Field([], max_length=MAX_MESSAGES)
@@ -144,6 +146,7 @@ class SendRequest(View):
     override_model: Handle | None = None
     override_system: str | None = Field(None, description="Replaces the whole system prompt, memory included.")
     enable_thinking: bool = True
+    callback_url: CallbackUrl | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -172,8 +175,7 @@ class SendRequest(View):
 
 
 class StreamableRequest(SendRequest):
-    unsupported = (*SendRequest.unsupported, "background")
-
     streaming: bool = False
+    background: bool = Field(False, description="Gives events a `seq_id`, from which the stream can be resumed.")
     stream_tokens: bool = False
     include_pings: bool = True

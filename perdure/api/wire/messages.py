@@ -56,6 +56,7 @@ class Envelope(BaseModel):
     run_id: str | None = None
     step_id: str | None = None
     is_err: bool | None = None
+    seq_id: int | None = None
 
 
 class SystemMessage(Envelope):
@@ -173,7 +174,7 @@ def envelope(message: Message, index: int = 0) -> Json:
         "otid": message.otid or f"{message.id.removeprefix('message-')[:-2]}{index % 256:02x}",
         "sender_id": message.sender_id,
         "run_id": message.run_id,
-        "step_id": message.step_id,
+        "step_id": message.step_id if message.run_id else None,
         "is_err": message.rejected or None,
     }
 
@@ -185,8 +186,11 @@ def show(group: Sequence[Message], view: View, *, instructions: str = "", errors
     match message.role:
         case Role.INSTRUCTIONS | Role.SYSTEM | Role.NOTICE:
             shown = [SystemMessage(**envelope(message), content=message.text or instructions)]
+        case Role.AGENT:
+            said = f"From the agent {to_json_text(message.name)} ({message.sender_id}):\n{message.text}"
+            shown = [SystemMessage(**envelope(message), content=said)]
         case Role.USER:
-            shown = [UserMessage(**envelope(message), content=_user_content(message))]
+            shown = [UserMessage(**envelope(message), content=shown_content(message))]
         case Role.ASSISTANT if errors or not message.rejected or message.calls:
             shown = show_strands(message, list(enumerate(strands(message, view))))
         case Role.APPROVAL:
@@ -300,7 +304,7 @@ def _returns(group: Sequence[Message], view: View) -> list[LettaMessage]:
     return [*returns, *(AssistantMessage(**envelope(group[0], n), content=text) for n, text in enumerate(speeches, 1))]
 
 
-def _user_content(message: Message) -> str | list[Json]:
+def shown_content(message: Message) -> str | list[Json]:
     if len(message.parts) == 1 and isinstance(message.parts[0], Text):
         return message.text
     return [_content(part) for part in message.parts if isinstance(part, Text | Image)]

@@ -8,6 +8,7 @@ from perdure.api.wire.common import LongPageQuery
 from perdure.api.wire.messages import LettaMessage
 from perdure.domain.base import Json, now
 from perdure.domain.ids import new_id
+from perdure.domain.reports import Webhook
 from perdure.domain.runs import Failure, Run, RunStatus, Waiting
 from perdure.domain.steps import Step, StepKind, StepStatus, Usage
 from perdure.domain.stops import StopReason
@@ -91,19 +92,29 @@ class RunMetadata(BaseModel):
 class RunResponse(BaseModel):
     id: str
     agent_id: str
+    conversation_id: str | None
     status: RunStatus
     stop_reason: StopReason | None
     background: bool
     created_at: datetime
     completed_at: datetime | None
     total_duration_ns: int | None
+    callback_url: str | None
+    callback_sent_at: datetime | None
+    callback_status_code: int | None
+    callback_error: str | None
     request_config: Json
     metadata: RunMetadata
 
     @classmethod
     def of(cls, run: Run) -> "RunResponse":
+        attempt = run.webhook_attempt
         return cls(
-            **dict(run),
+            **{**dict(run), "conversation_id": run.further_conversation_id},
+            callback_url=next((each.url for each in run.listeners if isinstance(each, Webhook)), None),
+            callback_sent_at=attempt.sent_at if attempt else None,
+            callback_status_code=attempt.status_code if attempt else None,
+            callback_error=attempt.error if attempt else None,
             background=run.options.background,
             total_duration_ns=nanoseconds(run.created_at, run.completed_at),
             request_config=run.options.view,
@@ -112,8 +123,7 @@ class RunResponse(BaseModel):
 
 
 class RunQuery(LongPageQuery):
-    unsupported = ("conversation_id",)
-
+    conversation_id: str | None = None
     agent_id: str | None = None
     agent_ids: list[str] = []
     statuses: list[str] = []
@@ -124,4 +134,5 @@ class RunQuery(LongPageQuery):
 
     def filter(self) -> RunFilter:
         agent_ids = [*self.agent_ids, *filter(None, [self.agent_id])]
-        return RunFilter(agent_ids, self.statuses, self.active, self.background, self.stop_reason)
+        conversation_id = self.agent_id if self.conversation_id == "default" else self.conversation_id
+        return RunFilter(agent_ids, self.statuses, self.active, self.background, self.stop_reason, conversation_id)

@@ -19,6 +19,7 @@ MAX_RETURN_CHARS = 16_000_000
 _TOOL_TYPES = {
     ToolKind.EDIT: "letta_memory_core",
     ToolKind.LOOKUP: "letta_core",
+    ToolKind.ASK: "letta_multi_agent_core",
     ToolKind.PYTHON: "custom",
     ToolKind.WORKER: "custom",
     ToolKind.MCP: "external_mcp",

@@ -12,8 +12,32 @@ down_revision = None
 def upgrade() -> None:
     op.execute("CREATE EXTENSION IF NOT EXISTS vector")
     op.create_table(
+        "outbox",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("channel", sa.Text(), nullable=False),
+        sa.Column("lane", sa.Text(), nullable=False),
+        sa.Column("target", sa.JSON(), nullable=False),
+        sa.Column("body", sa.JSON(), nullable=False),
+        sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("due_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("outbox_by_time", "outbox", ["channel", "due_at"])
+    op.create_index("outbox_lanes", "outbox", ["lane", "ordinal"])
+    op.create_table(
+        "signal_receipts",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
         "tenants",
         sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("sealed_webhook_secret", sa.LargeBinary(), nullable=True),
         sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
@@ -82,6 +106,7 @@ def upgrade() -> None:
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("tenant_id", sa.Text(), nullable=False),
         sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("key", sa.Text(), nullable=True),
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("description", sa.Text(), nullable=True),
         sa.Column("type", sa.Text(), nullable=False),
@@ -108,6 +133,7 @@ def upgrade() -> None:
             ["tenants.id"],
         ),
         sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("tenant_id", "key", name="one_agent_for_each_key"),
     )
     op.create_index("agents_by_name", "agents", ["tenant_id", "name"])
     op.create_index("agents_by_tag", "agents", ["tags"], postgresql_using="gin")
@@ -205,7 +231,14 @@ def upgrade() -> None:
     op.create_table(
         "conversations",
         sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
         sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("title", sa.Text(), nullable=True),
+        sa.Column("description", sa.Text(), nullable=True),
+        sa.Column("hidden", sa.Boolean(), nullable=False),
+        sa.Column("model", sa.JSON(), nullable=True),
+        sa.Column("context_window_limit", sa.Integer(), nullable=True),
         sa.Column("next_position", sa.Integer(), nullable=False),
         sa.Column("window", sa.JSON(), nullable=False),
         sa.Column("summary_id", sa.Text(), nullable=True),
@@ -217,10 +250,17 @@ def upgrade() -> None:
         sa.Column("token_ratio", sa.Double(), nullable=False),
         sa.Column("last_reply_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("embedded_until", sa.Integer(), server_default="1", nullable=False),
+        sa.Column("archived_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("updated_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
         sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
         sa.PrimaryKeyConstraint("id"),
     )
+    op.create_index("conversations_in_order", "conversations", ["tenant_id", "ordinal"])
     op.create_index(
         "conversations_to_embed",
         "conversations",
@@ -228,6 +268,20 @@ def upgrade() -> None:
         postgresql_where=sa.text("embedded_until < next_position"),
     )
     op.create_index(op.f("ix_conversations_agent_id"), "conversations", ["agent_id"])
+    op.create_table(
+        "refusals",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("what", sa.Text(), nullable=False),
+        sa.Column("reason", sa.Text(), nullable=False),
+        sa.Column("content", sa.Text(), nullable=False),
+        sa.Column("step_id", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("refusals_of_agent", "refusals", ["agent_id", "ordinal"])
     op.create_table(
         "tool_revisions",
         sa.Column("id", sa.Text(), nullable=False),
@@ -269,6 +323,8 @@ def upgrade() -> None:
     )
     op.create_index("approvals_by_call", "approvals", ["conversation_id", "call_id"])
     op.create_index("approvals_in_order", "approvals", ["tenant_id", "ordinal"])
+    op.create_index("approvals_of_agent", "approvals", ["agent_id", "call_id"])
+    op.create_index(op.f("ix_approvals_run_id"), "approvals", ["run_id"])
     op.create_index(
         "pending_approvals",
         "approvals",
@@ -295,13 +351,18 @@ def upgrade() -> None:
         sa.Column("sender_id", sa.Text(), nullable=True),
         sa.Column("monologue", sa.Boolean(), nullable=False),
         sa.Column("rejected", sa.Boolean(), nullable=False),
+        sa.Column("awaited", sa.Boolean(), nullable=False),
+        sa.Column("copy_of", sa.Text(), nullable=True),
         sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
         sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
         sa.ForeignKeyConstraint(["conversation_id"], ["conversations.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["copy_of"], ["messages.id"], ondelete="SET NULL"),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("conversation_id", "position", name="one_message_in_each_place"),
     )
+    op.create_index("copies", "messages", ["copy_of"], postgresql_where=sa.text("copy_of IS NOT NULL"))
     op.create_index(op.f("ix_messages_run_id"), "messages", ["run_id"])
+    op.create_index("later_results", "messages", ["step_id"], postgresql_where=sa.text("call_index > 0"))
     op.create_index("messages_by_word", "messages", ["words"], postgresql_using="gin")
     op.create_index("messages_of_agent", "messages", ["agent_id", "ordinal"])
     op.create_table(
@@ -319,6 +380,10 @@ def upgrade() -> None:
         sa.Column("idempotency_key", sa.Text(), nullable=True),
         sa.Column("request_hash", sa.Text(), nullable=True),
         sa.Column("delivered", sa.Boolean(), server_default="false", nullable=False),
+        sa.Column("listeners", sa.JSON(), server_default="[]", nullable=False),
+        sa.Column("webhook_attempt", sa.JSON(), nullable=True),
+        sa.Column("origin_id", sa.Text(), nullable=True),
+        sa.Column("hops", sa.Integer(), server_default="0", nullable=False),
         sa.Column("stop_reason", sa.Text(), nullable=True),
         sa.Column("failure", sa.JSON(), nullable=True),
         sa.Column("waiting", sa.JSON(), nullable=True),
@@ -338,7 +403,6 @@ def upgrade() -> None:
     op.create_index(
         "inbox", "runs", ["conversation_id", "ordinal"], postgresql_where=sa.text("status IN ('created', 'running')")
     )
-    op.create_index(op.f("ix_runs_conversation_id"), "runs", ["conversation_id"])
     op.create_index(
         "one_run_for_each_key",
         "runs",
@@ -351,6 +415,34 @@ def upgrade() -> None:
     )
     op.create_index("runs_in_order", "runs", ["tenant_id", "ordinal"])
     op.create_index("runs_of_agent", "runs", ["agent_id", "ordinal"])
+    op.create_index("runs_of_conversation", "runs", ["conversation_id", "ordinal"])
+    op.create_index("runs_of_origin", "runs", ["origin_id"], postgresql_where=sa.text("origin_id IS NOT NULL"))
+    op.create_table(
+        "schedules",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("conversation_id", sa.Text(), nullable=False),
+        sa.Column("messages", sa.JSON(), nullable=False),
+        sa.Column("options", sa.JSON(), nullable=False),
+        sa.Column("callback_url", sa.Text(), nullable=True),
+        sa.Column("cron", sa.Text(), nullable=True),
+        sa.Column("due_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("by_agent", sa.Boolean(), nullable=False),
+        sa.Column("last_run_id", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["conversation_id"], ["conversations.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("alarms", "schedules", ["conversation_id", "due_at"])
+    op.create_index(op.f("ix_schedules_agent_id"), "schedules", ["agent_id"])
+    op.create_index(op.f("ix_schedules_due_at"), "schedules", ["due_at"])
     op.create_table(
         "snapshots",
         sa.Column("id", sa.Text(), nullable=False),
@@ -371,6 +463,35 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("message_id"),
     )
     op.create_index(op.f("ix_message_embeddings_agent_id"), "message_embeddings", ["agent_id"])
+    op.create_table(
+        "previews",
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("position", sa.Integer(), nullable=False),
+        sa.Column("content", sa.JSON(), nullable=False),
+        sa.ForeignKeyConstraint(["run_id"], ["runs.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("run_id", "ordinal"),
+    )
+    op.create_table(
+        "questions",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("conversation_id", sa.Text(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("recipient_id", sa.Text(), nullable=False),
+        sa.Column("recipient_name", sa.Text(), nullable=False),
+        sa.Column("deadline", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("report", sa.JSON(), nullable=True),
+        sa.ForeignKeyConstraint(["run_id"], ["runs.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_questions_run_id"), "questions", ["run_id"])
     op.create_table(
         "steps",
         sa.Column("id", sa.Text(), nullable=False),

@@ -1,0 +1,70 @@
+from typing import Annotated
+
+from fastapi import Path, Query
+
+from perdure.api import gate
+from perdure.api.sending import checked_webhook
+from perdure.api.services import Caller
+from perdure.api.wire.common import MAX_PAGE, AgentId
+from perdure.api.wire.schedules import ScheduleCreate, ScheduleCreated, SchedulePage, ScheduleResponse
+from perdure.domain.base import now
+from perdure.domain.ids import id_pattern
+from perdure.domain.paging import Page
+from perdure.domain.protocol import Thread
+from perdure.domain.runs import RunOptions
+from perdure.domain.schedules import Schedule, next_match
+from perdure.store import agents, conversations, schedules
+
+routes = gate.router("schedules")
+_SCHEDULES = "/agents/{agent_id}/schedule"
+ScheduleId = Annotated[str, Path(pattern=id_pattern("schedule"))]
+
+
+@routes.post(_SCHEDULES)
+async def create_schedule(caller: Caller, agent_id: AgentId, body: ScheduleCreate) -> ScheduleCreated:
+    await checked_webhook(caller, body.callback_url)
+    cron = body.schedule.cron_expression
+    async with caller.database.transaction() as conn:
+        await conversations.get(conn, (await agents.get(conn, caller.tenant_id, agent_id)).id, lock=True)
+        agent = await agents.get(conn, caller.tenant_id, agent_id)  # Again, now that its time zone cannot change.
+        schedule = Schedule(
+            tenant_id=agent.tenant_id,
+            agent_id=agent.id,
+            conversation_id=agent.id,
+            messages=[message.message() for message in body.messages],
+            options=RunOptions(
+                max_steps=body.max_steps, background=True, view=body.given("include_return_message_types")
+            ),
+            callback_url=body.callback_url or None,
+            cron=cron,
+            due_at=body.schedule.moment() if cron is None else next_match(cron, agent.timezone, now()),
+        )
+        await schedules.add(conn, schedule)
+    caller.services.waker.wake(Thread.main(agent.id))  # To set its timer.
+    return ScheduleCreated(id=schedule.id, next_scheduled_at=schedule.due_at.isoformat())
+
+
+@routes.get(_SCHEDULES)
+async def list_schedules(
+    caller: Caller, agent_id: AgentId, after: str | None = None, limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100
+) -> SchedulePage:
+    """Those that have yet to fire, the agent's own wake-ups included."""
+    agent = await caller.agent(agent_id)
+    async with caller.database.connection() as conn:
+        found = await schedules.page_of(conn, agent.id, Page(limit + 1, ascending=True, after=after))
+    return SchedulePage(scheduled_messages=[*map(ScheduleResponse.of, found[:limit])], has_next_page=len(found) > limit)
+
+
+@routes.get(_SCHEDULES + "/{schedule_id}")
+async def retrieve_schedule(caller: Caller, agent_id: AgentId, schedule_id: ScheduleId) -> ScheduleResponse:
+    agent = await caller.agent(agent_id)
+    async with caller.database.connection() as conn:
+        return ScheduleResponse.of(await schedules.get(conn, agent.id, schedule_id))
+
+
+@routes.delete(_SCHEDULES + "/{schedule_id}")
+async def delete_schedule(caller: Caller, agent_id: AgentId, schedule_id: ScheduleId) -> dict[str, bool]:
+    agent = await caller.agent(agent_id)
+    async with caller.database.connection() as conn:
+        await schedules.remove(conn, await schedules.get(conn, agent.id, schedule_id))
+    return {"success": True}

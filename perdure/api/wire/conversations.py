@@ -1,0 +1,132 @@
+from datetime import datetime
+from typing import Annotated, Literal
+
+from fastapi import Path
+from pydantic import BaseModel, Field
+
+from perdure.api.wire.common import Input, LongPageQuery, PageQuery
+from perdure.api.wire.inputs import StreamableRequest
+from perdure.api.wire.messages import View
+from perdure.api.wire.models import CompactionInput, ContextWindow, Handle, ModelSettingsInput, show_settings
+from perdure.domain.base import Json
+from perdure.domain.conversations import Conversation
+from perdure.domain.ids import id_pattern
+from perdure.store.conversations import ConversationFilter, ConversationOrder
+
+ConversationId = Annotated[str, Path(pattern=id_pattern("conv"))]
+AnyConversationId = Annotated[
+    str,
+    Path(
+        pattern=f"^default$|{id_pattern('(conv|agent)')}",
+        description="For an agent's main conversation: its id, or `default` together with `agent_id`.",
+    ),
+]
+
+
+class ConversationFields(Input):
+    summary: str | None = Field(None, max_length=10_000, description="A title, for people. The model never sees it.")
+    description: str | None = Field(None, max_length=10_000)
+    model: Handle | None = None
+    model_settings: ModelSettingsInput | None = None
+    context_window_limit: ContextWindow | None = None
+
+
+class ConversationCreate(ConversationFields):
+    hidden: bool = False
+
+
+class ConversationUpdate(ConversationFields):
+    unsupported = ("last_message_at",)
+
+    archived: bool | None = None
+
+
+class ConversationQuery(PageQuery):
+    agent_id: str | None = None
+    archive_status: Literal["unarchived", "archived", "all"] = "unarchived"
+    summary_search: str | None = None
+    order_by: ConversationOrder = "created_at"
+
+    def filter(self) -> ConversationFilter:
+        archived = None if self.archive_status == "all" else self.archive_status == "archived"
+        return ConversationFilter(self.agent_id, archived, self.summary_search)
+
+
+class MessageQuery(LongPageQuery, View):
+    unsupported = ("group_id",)
+
+    include_err: bool = False
+    conversation_id: str | None = None
+
+
+class ConversationMessageQuery(LongPageQuery, View):
+    unsupported = ("group_id",)
+
+    include_err: bool = False
+    agent_id: str | None = None
+
+
+class ConversationSendRequest(StreamableRequest):
+    agent_id: str | None = None
+    streaming: bool = True
+
+
+class ResumeRequest(Input):
+    without_effect = ("batch_size", "poll_interval")  # Events are sent as soon as they are stored.
+
+    starting_after: int = Field(0, ge=0, description="A `seq_id`.")
+    include_pings: bool = True
+    agent_id: str | None = None
+    run_id: str | None = None
+    otid: str | None = None
+
+
+class CompactRequest(Input):
+    compaction_settings: CompactionInput | None = None
+
+
+class ConversationCompactRequest(CompactRequest):
+    agent_id: str | None = None
+
+
+class RecompileRequest(Input):
+    without_effect = ("compaction_settings",)  # Recompiling compacts nothing.
+
+    agent_id: str | None = None
+
+
+class CompactResponse(BaseModel):
+    summary: str
+    num_messages_before: int
+    num_messages_after: int
+
+
+class ConversationResponse(BaseModel):
+    id: str
+    agent_id: str
+    summary: str | None
+    description: str | None
+    archived: bool
+    archived_at: datetime | None
+    model: str | None
+    model_settings: Json | None
+    context_window_limit: int | None
+    in_context_message_ids: list[str] | None = Field(description="Null in a list of conversations.")
+    last_message_at: datetime | None
+    created_at: datetime
+    updated_at: datetime
+
+    @classmethod
+    def of(
+        cls, conversation: Conversation, last_message_at: datetime | None, in_view: list[str] | None = None
+    ) -> "ConversationResponse":
+        model = conversation.model
+        return cls(
+            **conversation.model_dump(exclude={"model"}),
+            summary=conversation.title,
+            archived=conversation.archived_at is not None,
+            model=model.handle if model else None,
+            model_settings=show_settings(model, None) if model else None,
+            in_context_message_ids=in_view,
+            last_message_at=last_message_at,
+        )

@@ -1,0 +1,61 @@
+"""How a run went, and who is to be told."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from perdure.domain.base import Record
+
+
+class ReplyTo(Record):
+    """Another service's workflow."""
+
+    kind: Literal["signal"] = "signal"
+    workflow_id: str
+    signal: str
+    key: str
+
+
+class Webhook(Record):
+    kind: Literal["webhook"] = "webhook"
+    url: str
+
+
+class Asker(Record):
+    """An agent that waits."""
+
+    kind: Literal["asker"] = "asker"
+    question_id: str
+
+
+Listener = Annotated[ReplyTo | Webhook | Asker, Field(discriminator="kind")]
+
+
+class WebhookAttempt(Record):
+    sent_at: datetime
+    status_code: int | None = None
+    error: str | None = None
+
+
+class ReportStatus(StrEnum):
+    RUNNING = "running"  # Only for those who ask. It is never sent.
+    AWAITING_APPROVAL = "awaiting_approval"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class WaitingCall(Record):
+    tool_call_id: str
+    name: str
+    arguments: str
+
+
+class Report(Record):
+    run_id: str | None  # None if the message was refused.
+    status: ReportStatus
+    text: str = ""
+    error: str | None = None  # Never a provider's own words, which may quote a key or a prompt.
+    approvals: list[WaitingCall] | None = None

@@ -1,0 +1,171 @@
+"""What the client can do, written once for its sync and async forms: each operation yields requests, and gets JSON."""
+
+import time
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, TypeVar
+from urllib.parse import quote
+from uuid import uuid4
+
+from pydantic import TypeAdapter
+
+from perdure.starter.types import Agent, Block, PerdureError, Reply
+
+T = TypeVar("T")
+Json = dict[str, Any]
+LONG_POLL_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    path: str
+    body: Json | None = None
+    query: Json = field(default_factory=dict)
+    repeatable: bool = True
+
+
+Steps = Generator[Request, Any, T]
+
+_AGENT, _BLOCK, _REPLY = TypeAdapter(Agent), TypeAdapter(Block), TypeAdapter(Reply)
+
+
+def path(*segments: str) -> str:
+    return "".join("/" + quote(segment, safe="").replace(".", "%2E") for segment in segments)
+
+
+def message_body(text: str, key: str | None, sender: str | None) -> Json:
+    """With no key it makes one up, so that the request can be sent again."""
+    return {"messages": [{"role": "user", "content": text, "name": sender, "otid": key or str(uuid4())}]}
+
+
+def create_agent(
+    *,
+    model: str | None = None,
+    key: str | None = None,
+    name: str | None = None,
+    blocks: Mapping[str, str] | None = None,
+    tools: Sequence[str] = (),
+    tags: Sequence[str] = (),
+    **more: Any,
+) -> Steps[Agent]:
+    """With a `key` that an agent already has, returns that agent unchanged. `more` takes any other REST field."""
+    memory = [{"label": label, "value": value} for label, value in (blocks or {}).items()]
+    body = {"model": model, "key": key, "name": name, "memory_blocks": memory, "tools": tools, "tags": tags}
+    return _AGENT.validate_python((yield Request("POST", "/agents/", body | more, repeatable=bool(key))))
+
+
+def get_agent(agent_id: str) -> Steps[Agent]:
+    return _AGENT.validate_python((yield Request("GET", path("agents", agent_id))))
+
+
+def find_agent(key: str) -> Steps[Agent | None]:
+    found = yield Request("GET", "/agents/", query={"key": key})
+    return _AGENT.validate_python(found[0]) if found else None
+
+
+def delete_agent(agent_id: str) -> Steps[None]:
+    yield Request("DELETE", path("agents", agent_id))
+
+
+def create_conversation(agent_id: str, *, title: str | None = None) -> Steps[str]:
+    created = yield Request("POST", "/conversations/", {"summary": title}, {"agent_id": agent_id}, repeatable=False)
+    return str(created["id"])
+
+
+def send(
+    agent_id: str,
+    text: str,
+    *,
+    key: str | None = None,
+    sender: str | None = None,
+    conversation_id: str | None = None,
+    callback_url: str | None = None,
+) -> Steps[str]:
+    """Returns the run's id once the message is stored. The same `key` again returns the same run."""
+    body = message_body(text, key, sender) | {"callback_url": callback_url}
+    route = path("agents", agent_id, "messages", "async")
+    return str((yield Request("POST", route, body, {"conversation_id": conversation_id}))["id"])
+
+
+def wait(run_id: str, *, timeout: float | None = None, through_approvals: bool = False) -> Steps[Reply]:
+    """Waits until the run ends or, unless `through_approvals`, pauses. It follows a run that goes on after a pause."""
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    while True:
+        seconds = min(max(deadline - time.monotonic(), 0), LONG_POLL_SECONDS)
+        query = {"wait_seconds": seconds, "through_approvals": through_approvals}
+        report = yield Request("GET", path("runs", run_id, "outcome"), query=query)
+        if report["status"] != "running" and not (through_approvals and report["status"] == "awaiting_approval"):
+            return _REPLY.validate_python({**report, "approvals": report["approvals"] or []})
+        if time.monotonic() >= deadline:
+            raise TimeoutError(f"{run_id} has not ended after {timeout} s. It goes on, and you can wait again.")
+
+
+def ask(
+    agent_id: str,
+    text: str,
+    *,
+    key: str | None = None,
+    sender: str | None = None,
+    conversation_id: str | None = None,
+    timeout: float | None = None,
+    through_approvals: bool = False,
+) -> Steps[Reply]:
+    """`send`, then `wait`."""
+    run_id = yield from send(agent_id, text, key=key, sender=sender, conversation_id=conversation_id)
+    return (yield from wait(run_id, timeout=timeout, through_approvals=through_approvals))
+
+
+def answer_approval(
+    run_id: str, tool_call_id: str, *, approve: bool, reason: str | None = None, approver: str | None = None
+) -> Steps[None]:
+    """Takes the `run_id` of the reply that asked. Then `wait` on that run."""
+    asked = yield Request("GET", "/approvals/", query={"run_id": run_id, "status": "any", "limit": 1000})
+    for approval in (each for each in asked if each["tool_call_id"] == tool_call_id):
+        yield Request(
+            "POST", path("approvals", approval["id"]), {"approve": approve, "reason": reason, "approver": approver}
+        )
+        return
+    raise PerdureError(f"{run_id} did not ask about a call {tool_call_id}.", 404)
+
+
+def cancel(agent_id: str, run_id: str) -> Steps[None]:
+    yield Request("POST", path("agents", agent_id, "messages", "cancel"), {"run_ids": [run_id]})
+
+
+def schedule(
+    agent_id: str, text: str, *, at: datetime | None = None, cron: str | None = None, callback_url: str | None = None
+) -> Steps[str]:
+    """Once `at` a moment, or whenever `cron` matches in the agent's time zone. Returns the schedule's id."""
+    timing = {
+        "type": "recurring" if cron else "one-time",
+        "cron_expression": cron,
+        "scheduled_at": at and at.timestamp() * 1000,
+    }
+    body = {"messages": [{"role": "user", "content": text}], "schedule": timing, "callback_url": callback_url}
+    return str((yield Request("POST", path("agents", agent_id, "schedule"), body, repeatable=False))["id"])
+
+
+def unschedule(agent_id: str, schedule_id: str) -> Steps[None]:
+    yield Request("DELETE", path("agents", agent_id, "schedule", schedule_id))
+
+
+def blocks(agent_id: str) -> Steps[dict[str, Block]]:
+    """Core memory, by label."""
+    return {block.label: block for block in (yield from get_agent(agent_id)).blocks}
+
+
+def set_block(agent_id: str, label: str, value: str) -> Steps[Block]:
+    route = path("agents", agent_id, "core-memory", "blocks", label)
+    return _BLOCK.validate_python((yield Request("PATCH", route, {"value": value})))
+
+
+def context(agent_id: str) -> Steps[Json]:
+    """What the model would be sent now, section by section."""
+    return dict((yield Request("GET", path("agents", agent_id, "context"))))
+
+
+def request(method: str, route: str, body: Json | None = None, **query: Any) -> Steps[Any]:
+    """Any other route, such as `/tools/`."""
+    return (yield Request(method, route, body, query, repeatable=method.upper() == "GET"))

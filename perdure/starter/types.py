@@ -1,0 +1,58 @@
+"""What the client and the workflow helper return. Plain dataclasses, so that any Temporal converter can carry them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+class PerdureError(Exception):
+    """The server refused a request, or could not be reached. `status` is HTTP's, or None if there was no answer."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class WaitingCall:
+    tool_call_id: str
+    name: str
+    arguments: str  # JSON.
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: Literal["awaiting_approval", "completed", "failed", "cancelled"]
+    text: str = ""
+    run_id: str | None = None  # None if the message was refused.
+    error: str | None = None
+    approvals: list[WaitingCall] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Block:
+    id: str
+    label: str
+    value: str
+    description: str | None
+    limit: int
+    read_only: bool
+    version: int
+
+
+@dataclass(frozen=True)
+class Agent:
+    id: str
+    key: str | None
+    name: str
+    model: str
+    tags: list[str]
+    blocks: list[Block]
+
+
+@dataclass(frozen=True)
+class Event:
+    """One piece of a stream. `data` is the whole of it, in the shape that Letta's clients know."""
+
+    type: str  # Such as `assistant_message`, `tool_call_message` or `stop_reason`.
+    text: str  # What the agent says in it, if anything.
+    data: dict[str, Any]

@@ -1,0 +1,32 @@
+"""Token deltas of a background stream, kept for a while so that any process can number them the same way."""
+
+from datetime import timedelta
+
+from sqlalchemy import delete, func, insert, select
+
+from perdure.domain.messages import Preview
+from perdure.store import events
+from perdure.store.database import Connection
+from perdure.store.schema import previews, runs
+from perdure.store.work import Work
+
+LIFETIME = timedelta(days=1)  # After the run's end.
+
+
+async def add(held: Work, preview: Preview) -> None:
+    """Under the run's lock, so that its place among the run's messages is settled for good."""
+    row = {"run_id": held.run.id, "position": held.conversation.next_position, "content": preview}
+    await held.conn.execute(insert(previews), row)
+    await events.announce(held.conn, held.run.id)
+
+
+async def of_run(conn: Connection, run_id: str, skip: int) -> list[tuple[int, Preview]]:
+    """Each with the position of the message that it comes before."""
+    query = select(previews.c.position, previews.c.content).filter_by(run_id=run_id).order_by(previews.c.ordinal)
+    return [(position, Preview.model_validate(content)) for position, content in await conn.execute(query.offset(skip))]
+
+
+async def forget_old(conn: Connection) -> None:
+    # An hour late, so that a stream that was let in at the last moment still finds them.
+    expired = runs.c.completed_at < func.now() - (LIFETIME + timedelta(hours=1))
+    await conn.execute(delete(previews).where(previews.c.run_id == runs.c.id, expired))

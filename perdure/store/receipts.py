@@ -1,0 +1,21 @@
+"""Which signals have been stored. A receipt commits with its signal's effect, so a repeat has none."""
+
+from datetime import timedelta
+
+from sqlalchemy import delete, func
+from sqlalchemy.dialects.postgresql import insert
+
+from perdure.store.database import Connection
+from perdure.store.schema import signal_receipts
+
+LIFETIME = timedelta(days=30)
+
+
+async def take(conn: Connection, signal_id: str) -> bool:
+    """Whether this is the first time."""
+    receipt = insert(signal_receipts).values(id=signal_id).on_conflict_do_nothing()
+    return await conn.scalar(receipt.returning(signal_receipts.c.id)) is not None
+
+
+async def forget_old(conn: Connection) -> None:
+    await conn.execute(delete(signal_receipts).where(signal_receipts.c.created_at < func.now() - LIFETIME))

@@ -1,0 +1,34 @@
+"""Deleting agents and conversations. Whoever waits for one of their runs is told that it was cancelled."""
+
+from sqlalchemy import delete, select
+
+from perdure.domain.agents import Agent
+from perdure.domain.protocol import Thread
+from perdure.store import approvals, outbox
+from perdure.store.database import Connection, load
+from perdure.store.paging import Condition, delete_rows
+from perdure.store.schema import agent_blocks, agents, archives, blocks, conversations
+
+
+async def remove_agent(conn: Connection, agent: Agent) -> None:
+    """With its history, its schedules, its archive, and the blocks made for it that nobody else uses."""
+    await _wind_up(conn, agent.tenant_id, conversations.c.agent_id == agent.id)
+    mine = select(agent_blocks.c.block_id).where(agent_blocks.c.agent_id == agent.id)
+    shared = select(agent_blocks).where(agent_blocks.c.block_id == blocks.c.id, agent_blocks.c.agent_id != agent.id)
+    await delete_rows(conn, blocks, blocks.c.id.in_(mine), blocks.c.created_with == agent.id, ~shared.exists())
+    await delete_rows(conn, agents, agents.c.id == agent.id)
+    await conn.execute(delete(archives).where(archives.c.id == agent.archive_id))
+
+
+async def remove_conversation(conn: Connection, tenant_id: str, conversation_id: str) -> None:
+    await _wind_up(conn, tenant_id, conversations.c.id == conversation_id)
+    await delete_rows(conn, conversations, conversations.c.id == conversation_id)
+
+
+async def _wind_up(conn: Connection, tenant_id: str, which: Condition) -> None:
+    # Conversations first, as every writer locks them, so that work in flight ends before the rows go.
+    doomed = select(conversations.c.agent_id, conversations.c.id).where(which).order_by(conversations.c.ordinal)
+    threads = [load(Thread, row) for row in await conn.execute(doomed.with_for_update())]
+    for thread in threads:
+        await approvals.cancel_runs_and_pause(conn, thread.conversation_id, None)
+    await outbox.wake(conn, tenant_id, threads)  # Each workflow finds no conversation, and completes.
