@@ -1,5 +1,3 @@
-"""The slowest test, in a file that sorts first, so that the others run beside it."""
-
 import pytest
 
 from tests.helpers import QUICK, echo, finished, histories_of, sql
@@ -7,6 +5,7 @@ from tests.helpers import QUICK, echo, finished, histories_of, sql
 LIMIT = int(QUICK["PERDURE_HISTORY_EVENTS"])
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(600)
 def test_two_thousand_and_one_messages_are_answered_in_order_across_continue_as_new(make_agent, letta, http, server):
     agent = make_agent(

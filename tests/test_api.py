@@ -5,6 +5,7 @@ from uuid import uuid4
 import letta_client
 import pytest
 from letta_client import types
+from letta_client.types import conversations as their_conversations
 
 from perdure.api.routes.passages import PassageCreate, PassageQuery, SearchQuery
 from perdure.api.routes.server import ModelQuery, TagQuery
@@ -47,9 +48,9 @@ REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
         (types.agents.MessageListParams, conversations.MessageQuery),
         (types.ConversationUpdateParams, conversations.ConversationUpdate),
         (types.ConversationListParams, conversations.ConversationQuery),
-        (types.conversations.MessageCreateParams, conversations.ConversationSendRequest),
-        (types.conversations.MessageListParams, conversations.ConversationMessageQuery),
-        (types.conversations.MessageStreamParams, conversations.ResumeRequest),
+        (their_conversations.MessageCreateParams, conversations.ConversationSendRequest),
+        (their_conversations.MessageListParams, conversations.ConversationMessageQuery),
+        (their_conversations.MessageStreamParams, conversations.ResumeRequest),
         (types.agents.ScheduleCreateParams, schedules.ScheduleCreate),
         (types.agents.PassageCreateParams, PassageCreate),
         (types.agents.PassageListParams, PassageQuery),

@@ -43,7 +43,7 @@ def test_a_key_gives_one_agent_however_many_create_it_at_once(perdure, model, le
 
 
 def test_the_sync_client_asks_approves_and_reads_memory(perdure, model):
-    script = model.script(REMEMBER, "Noted.", Fault(401, "Wrong key."), Answer(wait=threading.Event()))
+    script = model.script(REMEMBER, "Noted.", Fault(401, "Wrong key."), REMEMBER, Answer(wait=threading.Event()))
     gated = [{"type": "requires_approval", "tool_name": REMEMBER.name}]
     agent = perdure.create_agent(model=script.handle, blocks={"a/b": ""}, tool_rules=gated)
     paused = perdure.ask(agent.id, "Hi", key="k")
@@ -54,8 +54,10 @@ def test_the_sync_client_asks_approves_and_reads_memory(perdure, model):
     assert (perdure.wait(paused.run_id).text, perdure.blocks(agent.id)["a/b"].value) == ("Noted.", "Likes tea")
     assert perdure.set_block(agent.id, "a/b", "Coffee").value in perdure.context(agent.id)["core_memory"]
     assert "Wrong key." in perdure.ask(agent.id, "Hi").error
-    perdure.cancel(agent.id, run_id := perdure.send(agent.id, "Hi"))
-    assert perdure.wait(run_id).status == "cancelled"
+    paused = perdure.ask(agent.id, "Hi")
+    perdure.answer_approval(paused.run_id, paused.approvals[0].tool_call_id, approve=False)
+    perdure.cancel(agent.id, paused.run_id)
+    assert perdure.wait(paused.run_id).status == "cancelled"
     perdure.unschedule(agent.id, perdure.schedule(agent.id, "Hi", at=datetime(2999, 1, 1, tzinfo=UTC)))
     with pytest.raises(PerdureError, match="colour") as refusal:
         perdure.create_agent(model=script.handle, colour="red")

@@ -105,6 +105,7 @@ def test_a_fork_takes_the_window_along_and_then_goes_its_own_way(make_agent, let
     assert "medlar" not in agent.requests[-1].text
     assert said(agent.history(), "user") == ["quince", "medlar", "loquat"]
     letta.conversations.delete(source.id)
+    assert sorted(said(agent.history(), "user")) == ["loquat", "medlar", "quince"]
     agent.script.add(Call("conversation_search", {"query": "medlar", "limit": 1}))
     talk(whole, "Search.")
     assert "loquat" not in agent.requests[-2].text

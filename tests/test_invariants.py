@@ -43,7 +43,7 @@ def server(model, tmp_path_factory):
 class Activities:
     def __init__(self, runtime):
         database, providers, settings = runtime.database, runtime.providers, runtime.settings
-        self.inbox, self.tools = Inbox(database, settings), ToolCalls(database, runtime.toolbox, call_api=None)
+        self.inbox, self.tools = Inbox(database, settings), ToolCalls(database, runtime.toolbox, None, settings)
         self.model, self.compactor = ModelCalls(database, providers, settings), Compactor(database, providers, settings)
 
     async def claim(self, agent):

@@ -69,6 +69,8 @@ def test_a_daily_schedule_fires_once_on_the_days_that_clocks_change():
             for _ in range(3):
                 moments.append(next_match(expression, "America/New_York", moments[-1]))
             assert [moment.day - start.day for moment in moments[1:]] == [0, 1, 2]
+    in_the_repeated_hour = datetime(2027, 11, 7, 6, 10, tzinfo=UTC)
+    assert next_match("30 1 * * *", "America/New_York", in_the_repeated_hour).day == 8
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,8 @@ def test_malformed_signals_are_journalled_and_harm_nothing(make_agent, server, c
         "text: Input should be a valid string": {"text": {"a": 1}},
         "priority: Extra inputs": {"text": "Hi", "priority": 1},
         "no conversation conv-1": {"text": "Hi", "conversation_id": "conv-1"},
-        "the limit is 262144": {"text": "x" * 300_000},
+        "the limit is 262144": {"text": "Hi", "data": [0] * 600_000},
+        "data: Extra inputs": {"text": "Hi", "data": [0] * 80_000},
     }
     signal(
         server, agent, "message", *unanswerable, *({**body, **to, "key": cause} for cause, body in answerable.items())
@@ -166,14 +167,14 @@ class Asking:
             *(ask_agent(to, text) for to, text in [(agent_id, "a"), (agent_id, "b"), ("agent-0", "c")])
         )
         try:
-            await ask_agent(slow_id, "d", timeout=timedelta(seconds=0.5))
+            await ask_agent(slow_id, "d", on_approval=lambda _: workflow.sleep(3600), timeout=timedelta(seconds=2))
         except TimeoutError:
             return [reply.text or reply.error for reply in replies]
         return []
 
 
 def test_the_helper_pairs_replies_with_questions_and_times_out(make_agent, server, letta):
-    agent, slow = make_agent(otherwise=echo), make_agent(Answer(wait=threading.Event()))
+    agent, slow = make_agent(otherwise=echo), make_agent(REMEMBER, tool_rules=GATED)
 
     async def ask(client):
         queue = str(uuid4())

@@ -130,6 +130,8 @@ def test_a_conversation_s_stream_is_found_by_otid_and_an_old_token_stream_expire
     agent.send()
     assert "".join(said(list(letta.conversations.messages.stream("default", agent_id=agent.id, otid="o")))) == "First."
     assert said(list(letta.conversations.messages.stream("default", agent_id=agent.id))) == ["Second."]
+    with pytest.raises(letta_client.BadRequestError, match="needs `run_id`"):
+        letta.conversations.messages.stream("default", agent_id=agent.id, starting_after=1)
     sql(server, "UPDATE runs SET completed_at = now() - interval '2 days' WHERE agent_id = %s", agent.id)
     with pytest.raises(letta_client.ConflictError, match="expired"):
         letta.runs.messages.stream(agent.runs()[0].id, starting_after=1)

@@ -15,6 +15,7 @@ from perdure.domain.protocol import Activity, SignalBatch, Thread
 from perdure.domain.reports import ReplyTo, Report, ReportStatus
 from perdure.domain.runs import Run, RunKind, RunOptions, request_hash, stored_key
 from perdure.domain.signals import APPROVAL_SIGNAL, MESSAGE_SIGNAL, ApprovalSignal, Envelope, MessageSignal, Signal
+from perdure.domain.text import clean_text
 from perdure.logs import log, log_defect
 from perdure.store import approvals, conversations, outbox, receipts, refusals, reports, runs
 from perdure.store.database import Connection, Database, is_passing
@@ -53,7 +54,7 @@ async def _honour(conn: Connection, thread: Thread, signal: Signal) -> None:
 
 
 async def _take_message(conn: Connection, thread: Thread, signal: Signal) -> Conversation:
-    body = MessageSignal.model_validate_json(signal.body)
+    body = MessageSignal.model_validate(signal.parsed())
     conversation = await _conversation(conn, thread, body.conversation_id)
     key = body.key or signal.id
     said = [Message(role=Role.USER, parts=[Text(text=body.text)], name=body.sender or None, otid=body.key or None)]
@@ -79,7 +80,7 @@ async def _take_message(conn: Connection, thread: Thread, signal: Signal) -> Con
 
 
 async def _take_approval(conn: Connection, thread: Thread, signal: Signal) -> Conversation:
-    body = ApprovalSignal.model_validate_json(signal.body)
+    body = ApprovalSignal.model_validate(signal.parsed())
     named = body.conversation_id or await approvals.conversation_of_call(conn, thread.agent_id, body.tool_call_id)
     conversation = await _conversation(conn, thread, named)
     decision = Decision(
@@ -113,8 +114,8 @@ def _cause(error: Exception) -> str:
 
 async def _refuse(conn: Connection, thread: Thread, signal: Signal, cause: str) -> None:
     await _record(conn, thread, signal, cause)
-    with suppress(ValidationError):
-        envelope = Envelope.model_validate_json(signal.body)
+    with suppress(ValidationError, Invalid):
+        envelope = Envelope.model_validate(signal.parsed())
         to = ReplyTo(**dict(envelope.reply_to), key=envelope.key or signal.id)
         report = Report(run_id=None, status=ReportStatus.FAILED, error=f"refused: {cause[: refusals.QUOTED_CHARS]}")
         await reports.reply(conn, DEFAULT_TENANT, thread.agent_id, to, report)
@@ -122,5 +123,7 @@ async def _refuse(conn: Connection, thread: Thread, signal: Signal, cause: str) 
 
 async def _record(conn: Connection, thread: Thread, signal: Signal, cause: str) -> None:
     log.warning("a signal was refused", agent=thread.agent_id, see=f"perdure agents refusals {thread.agent_id}")
-    refused = Refused(agent_id=thread.agent_id, what=f"signal {signal.name}", reason=cause, content=signal.body)
+    refused = Refused(
+        agent_id=thread.agent_id, what=f"signal {signal.name}", reason=cause, content=clean_text(signal.body)
+    )
     await refusals.record(conn, refused)

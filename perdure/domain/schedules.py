@@ -29,7 +29,8 @@ class Schedule(Record):
 
 def next_match(cron: str, timezone: str, after: datetime) -> datetime:
     try:
-        return next(CronSim(cron, after.astimezone(ZoneInfo(timezone)))).astimezone(UTC)
+        matches = (match.astimezone(UTC) for match in CronSim(cron, after.astimezone(ZoneInfo(timezone))))
+        return next(match for match in matches if match > after)  # In a repeated hour, the first may be past.
     except CronSimError as error:
         raise Invalid(f"{cron!r} is not a cron expression, such as '30 8 * * MON-FRI': {error}.") from None
     except StopIteration:

@@ -1,12 +1,15 @@
 """What other services send to an agent's workflow, as plain JSON."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
-from perdure.domain.base import Record
-from perdure.domain.text import clean_text, parse_json, to_json_text
+from perdure.domain.base import Json, Record
+from perdure.domain.errors import Invalid
+from perdure.domain.text import clean_text, parse_json
 from perdure.domain.tools import CROSSING_BYTES
 
 MESSAGE_SIGNAL = "message"
@@ -26,24 +29,34 @@ class Signal(Record):
 
     @classmethod
     def received(cls, signal_id: str, name: str, arguments: Sequence[bytes]) -> Self:
-        """Runs in the workflow, so it must neither raise nor return anything large."""
+        """Runs in the workflow, so it must be quick, and neither raise nor return anything large."""
         data = b" ".join(arguments)
-        quoted = cls(
-            id=signal_id, name=clean_text(name), body=clean_text(data[:_QUOTED_BYTES].decode(errors="replace"))
-        )
+        quoted = cls(id=signal_id, name=clean_text(name), body=data[:_QUOTED_BYTES].decode(errors="replace"))
         if len(arguments) != 1:
             return quoted.but(flaw=f"It must have one argument, a JSON object, and it has {len(arguments)}.")
+        if len(data) > CROSSING_BYTES:
+            flaw = f"It takes {len(data)} bytes, and the limit is {CROSSING_BYTES}. Send a longer text over REST."
+            return quoted.but(body=_address_in(data) or quoted.body, flaw=flaw)
         try:
-            body = parse_json(data)
+            return quoted.but(body=data.decode())
+        except UnicodeDecodeError:
+            return quoted.but(flaw="It is not UTF-8.")
+
+    def parsed(self) -> Json:
+        try:
+            body = parse_json(self.body)
         except ValueError as error:
-            return quoted.but(flaw=f"It is not usable JSON: {error}")
+            raise Invalid(f"It is not usable JSON: {error}") from None
         if not isinstance(body, dict):
-            return quoted.but(flaw="It must be a JSON object.")
-        if len((text := to_json_text(body)).encode()) <= CROSSING_BYTES:
-            return quoted.but(body=text)
-        address = to_json_text({name: body.get(name) for name in ("key", "reply_to")})
-        flaw = f"It takes {len(data)} bytes, and the limit is {CROSSING_BYTES}. Send a longer text over REST."
-        return quoted.but(body=address[:_QUOTED_BYTES], flaw=flaw)
+            raise Invalid("It must be a JSON object.")
+        return body
+
+
+def _address_in(data: bytes) -> str | None:
+    with suppress(ValueError, RecursionError, AttributeError):
+        body = json.loads(data)
+        return json.dumps({name: body.get(name) for name in ("key", "reply_to")})[:_QUOTED_BYTES]
+    return None
 
 
 class _Body(BaseModel):

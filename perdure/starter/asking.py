@@ -1,5 +1,6 @@
 """For your own workflows: ask an agent, and wait durably for what it says."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import Any
@@ -22,10 +23,12 @@ async def ask_agent(
 ) -> Reply:
     """Returns a reply that is completed, failed or cancelled, however many approvals come between.
 
-    Asking again with the same `key`, after continue-as-new for instance, gets the first answer. `on_approval` is
-    awaited whenever the agent pauses. After `timeout` this raises TimeoutError, and the agent carries on.
+    Asking again with the same `key`, after continue-as-new for instance, gets the first answer. `on_approval` runs
+    whenever the agent pauses, and is cancelled if the pause ends without it. After `timeout` this raises TimeoutError,
+    and the agent carries on.
     """
     signal, replies = f"perdure-reply-{workflow.uuid4()}", list[Reply]()
+    deciding: list[asyncio.Future[None]] = []  # At most one.
     deadline = None if timeout is None else workflow.time() + timeout.total_seconds()
 
     def receive(sent: dict[str, Any]) -> None:
@@ -46,13 +49,23 @@ async def ask_agent(
             return Reply("failed", error=f"refused: There is no agent {agent_id} in this namespace.")
         while True:
             seconds_left = None if deadline is None else max(deadline - workflow.time(), 0.001)
-            await workflow.wait_condition(lambda: bool(replies), timeout=seconds_left)
+            await workflow.wait_condition(
+                lambda: bool(replies) or any(t.done() for t in deciding), timeout=seconds_left
+            )
+            if deciding and deciding[0].done():
+                await deciding.pop()
+            elif deciding:
+                deciding.pop().cancel()
+            if not replies:
+                continue
             if (reply := replies.pop(0)).status != "awaiting_approval":
                 return reply
             if on_approval and not replies:
-                await on_approval(reply.approvals)
+                deciding.append(asyncio.ensure_future(on_approval(reply.approvals)))
     finally:
         workflow.set_signal_handler(signal, None)
+        for task in deciding:
+            task.cancel()
 
 
 async def answer_approval(

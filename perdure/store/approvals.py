@@ -15,7 +15,7 @@ from perdure.domain.paging import Page
 from perdure.domain.runs import Run, RunOptions, RunStatus
 from perdure.domain.stops import StopReason
 from perdure.domain.tools import ToolKind
-from perdure.store import conversations, messages, runs, steps, work
+from perdure.store import conversations, messages, reports, runs, steps, work
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page
 from perdure.store.schema import approvals
@@ -147,7 +147,7 @@ async def settle_all(conn: Connection, conversation_id: str, consent: Consent) -
 async def cancel_runs_and_pause(conn: Connection, conversation_id: str, run_ids: Sequence[str] | None) -> list[str]:
     """A pause is answered, and then the run that would go on is cancelled, which closes its open calls."""
     paused = (await conversations.get(conn, conversation_id, lock=True)).paused_run_id
-    cancelled = []
+    cancelled, run_ids = [], run_ids and [await reports.latest_id(conn, run_id) for run_id in run_ids]
     if paused and (not run_ids or paused in run_ids):
         closer = await settle_all(conn, conversation_id, Consent.CANCELLED)
         assert closer, "a pause has a pending call"

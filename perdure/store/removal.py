@@ -1,13 +1,13 @@
 """Deleting agents and conversations. Whoever waits for one of their runs is told that it was cancelled."""
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, func, select, update
 
 from perdure.domain.agents import Agent
 from perdure.domain.protocol import Thread
 from perdure.store import approvals, outbox
 from perdure.store.database import Connection, load
 from perdure.store.paging import Condition, delete_rows
-from perdure.store.schema import agent_blocks, agents, archives, blocks, conversations
+from perdure.store.schema import agent_blocks, agents, archives, blocks, conversations, messages
 
 
 async def remove_agent(conn: Connection, agent: Agent) -> None:
@@ -22,7 +22,20 @@ async def remove_agent(conn: Connection, agent: Agent) -> None:
 
 async def remove_conversation(conn: Connection, tenant_id: str, conversation_id: str) -> None:
     await _wind_up(conn, tenant_id, conversations.c.id == conversation_id)
+    await _hand_over_originals(conn, conversation_id)
     await delete_rows(conn, conversations, conversations.c.id == conversation_id)
+
+
+async def _hand_over_originals(conn: Connection, conversation_id: str) -> None:
+    """Of a message's copies in forks, one becomes the original, so that recall still shows it once."""
+    originals = select(messages.c.id).filter_by(conversation_id=conversation_id)
+    heirs = select(messages.c.copy_of, func.min(messages.c.id).label("id")).where(messages.c.copy_of.in_(originals))
+    heir = heirs.group_by(messages.c.copy_of).subquery()
+    await conn.execute(
+        update(messages)
+        .where(messages.c.copy_of == heir.c.copy_of)
+        .values(copy_of=func.nullif(heir.c.id, messages.c.id))
+    )
 
 
 async def _wind_up(conn: Connection, tenant_id: str, which: Condition) -> None:

@@ -19,15 +19,15 @@ from perdure.store.outbox import Delivery
 from perdure.store.schema import approvals, questions
 
 
-async def latest(conn: Connection, run: Run) -> Run:
+async def latest_id(conn: Connection, run_id: str) -> str:
     """The last of the runs that continue this one, or else itself."""
-    run = await runs.get(conn, run.tenant_id, run.id)
-    while run.stop_reason is StopReason.REQUIRES_APPROVAL:
-        of_pause = select(approvals.c.next_run_id).filter_by(conversation_id=run.conversation_id, run_id=run.id)
-        if not (next_id := await conn.scalar(of_pause.limit(1))):
-            break
-        run = await runs.get(conn, run.tenant_id, next_id)
-    return run
+    while next_id := await conn.scalar(select(approvals.c.next_run_id).filter_by(run_id=run_id).limit(1)):
+        run_id = next_id
+    return run_id
+
+
+async def latest(conn: Connection, run: Run) -> Run:
+    return await runs.get(conn, run.tenant_id, await latest_id(conn, run.id))
 
 
 async def report_on(conn: Connection, run: Run) -> Report:

@@ -22,7 +22,9 @@ REJOIN_FOR = timedelta(minutes=10)
 
 RUNS = select(*columns(runs, Run))
 _GET = RUNS.where(runs.c.id == bindparam("id"), runs.c.tenant_id == bindparam("tenant"))
-_ACCEPT = insert(runs).on_conflict_do_nothing().returning(runs.c.id)
+# The conversation is locked before the foreign keys lock the agent, which is the order that a delete takes them in.
+_INBOX = select(conversations.c.id).filter_by(id=bindparam("inbox")).with_for_update(read=True, key_share=True)
+_ACCEPT = insert(runs).values(conversation_id=_INBOX.scalar_subquery()).on_conflict_do_nothing().returning(runs.c.id)
 _DELIVERED = update(runs).where(runs.c.id == bindparam("run")).values(delivered=True)
 
 
@@ -38,8 +40,10 @@ class RunFilter:
 
 async def accept(conn: Connection, run: Run, messages: Sequence[Message]) -> Run:
     """Puts a run in its conversation's inbox, or returns the one that already has its key."""
+    row = {**dict(run), "input": messages}
+    row["inbox"] = row.pop("conversation_id")
     try:
-        if await conn.scalar(_ACCEPT, {**dict(run), "input": messages}):
+        if await conn.scalar(_ACCEPT, row):
             return run
     except exc.IntegrityError:
         raise NotFound(f"{run.conversation_id} has been deleted.") from None
@@ -52,6 +56,18 @@ async def accept(conn: Connection, run: Run, messages: Sequence[Message]) -> Run
 async def with_key(conn: Connection, conversation_id: str, key: str) -> Run | None:
     row = (await conn.execute(RUNS.filter_by(conversation_id=conversation_id, idempotency_key=key))).first()
     return load(Run, row) if row else None
+
+
+async def current(conn: Connection, conversation_id: str) -> Run | None:
+    """The turn in progress, or else the latest."""
+    turns = RUNS.filter_by(conversation_id=conversation_id, kind=RunKind.TURN).limit(1)
+    for query in (
+        turns.where(UNFINISHED).order_by(runs.c.started_at, runs.c.ordinal),
+        turns.order_by(runs.c.ordinal.desc()),
+    ):
+        if row := (await conn.execute(query)).first():
+            return load(Run, row)
+    return None
 
 
 async def change(conn: Connection, run_id: str, **changes: Any) -> None:

@@ -11,9 +11,9 @@ from perdure.domain.ids import new_id
 from perdure.domain.paging import Page
 from perdure.domain.protocol import Thread
 from perdure.domain.reports import Webhook
-from perdure.domain.runs import Run
+from perdure.domain.runs import Run, RunStatus
 from perdure.domain.schedules import Schedule, next_match
-from perdure.store import conversations, runs, work
+from perdure.store import conversations, runs
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import delete_rows, fetch_page
 from perdure.store.schema import agents, schedules
@@ -68,7 +68,7 @@ async def fire_due(conn: Connection, conversation_id: str) -> None:
         schedule = load(Schedule, row)
         run_id = schedule.last_run_id
         # Firings must not pile up behind a pause or an outage.
-        if not (run_id and await work.is_unfinished(conn, run_id)):
+        if not (run_id and (await runs.get(conn, schedule.tenant_id, run_id)).status is RunStatus.CREATED):
             run_id = (await _send(conn, schedule)).id
         if schedule.cron:
             due_at = next_match(schedule.cron, row.timezone, now())

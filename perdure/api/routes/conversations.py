@@ -30,12 +30,10 @@ from perdure.domain.base import Json, now
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import new_id
-from perdure.domain.paging import Page
-from perdure.domain.runs import RunStatus, stored_key
+from perdure.domain.runs import Run, RunStatus, stored_key
 from perdure.llm.wire import given
-from perdure.store import conversations, forks, messages, removal, runs, work
+from perdure.store import conversations, forks, messages, removal, runs
 from perdure.store.database import Connection
-from perdure.store.runs import RunFilter
 
 routes = gate.router("conversations")
 _ONE = "/conversations/{conversation_id}"
@@ -70,6 +68,7 @@ async def create_conversation(
         id=new_id("conv"), tenant_id=agent.tenant_id, agent_id=agent.id, hidden=body.hidden, **fields
     )
     async with caller.database.transaction() as conn:
+        await conversations.get(conn, agent.id, lock=True)  # Against the deletion of the agent.
         await conversations.create(conn, conversation)
         return await _shown(conn, conversation)
 
@@ -165,16 +164,15 @@ async def resume_conversation_stream(
     """Streams the run with this `run_id` or `otid`, or else the one in progress, or else the latest."""
     body = body or ResumeRequest()
     here = (await caller.conversation(conversation_id, body.agent_id)).conversation_id
+    if body.starting_after and not (body.run_id or body.otid):
+        raise Invalid("A `seq_id` counts within one run, so `starting_after` needs `run_id` or `otid`.")
     async with caller.database.connection() as conn:
-        if body.otid and not body.run_id:
+        if body.run_id:
+            run: Run | None = await runs.get(conn, caller.tenant_id, body.run_id)
+        elif body.otid:
             run = await runs.with_key(conn, here, stored_key([body.otid]))
-        elif run_id := body.run_id or (await work.upcoming(conn, here)).run_id:
-            run = await runs.get(conn, caller.tenant_id, run_id)
         else:
-            latest = await runs.search(
-                conn, caller.tenant_id, RunFilter(conversation_id=here), Page(1, ascending=False)
-            )
-            run = next(iter(latest), None)
+            run = await runs.current(conn, here)
     if run is None or run.conversation_id != here:
         raise NotFound("The conversation has no such run.")
     return streaming.resumable(caller, run, after=body.starting_after, pings=body.include_pings)

@@ -14,6 +14,7 @@ from perdure.api.wire.runs import RunQuery, RunResponse, total_usage
 from perdure.api.wire.steps import StepResponse
 from perdure.domain.errors import Invalid
 from perdure.domain.reports import Report
+from perdure.domain.runs import stored_key
 from perdure.store import runs, steps
 from perdure.store.steps import StepFilter
 
@@ -57,8 +58,9 @@ async def resume_run_stream(caller: Caller, run_id: RunId, body: ResumeRequest |
     body = body or ResumeRequest()
     async with caller.database.connection() as conn:
         run = await runs.get(conn, caller.tenant_id, run_id)
-    if body.run_id not in (None, run.id) or body.agent_id not in (None, run.agent_id):
-        raise Invalid("`run_id` or `agent_id` names another run than the path does.")
+    other_key = body.otid and stored_key([body.otid]) != run.idempotency_key
+    if other_key or body.run_id not in (None, run.id) or body.agent_id not in (None, run.agent_id):
+        raise Invalid("`run_id`, `agent_id` or `otid` names another run than the path does.")
     return streaming.resumable(caller, run, after=body.starting_after, pings=body.include_pings)
 
 
