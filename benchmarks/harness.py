@@ -7,9 +7,12 @@ from contextlib import asynccontextmanager
 from datetime import timedelta
 from uuid import uuid4
 
+import psycopg
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+from perdure.embedded.postgres import Postgres
 
 
 @activity.defn
@@ -31,7 +34,7 @@ class Bare:
 @asynccontextmanager
 async def bare_temporal(server):
     """Yields a function that starts a bare workflow on the server's own Temporal, and returns its turn."""
-    client = await Client.connect(f"127.0.0.1:{(server.data_dir / 'temporal.port').read_text()}")
+    client = await Client.connect(server.temporal_address)
 
     async def start():
         handle = await client.start_workflow(Bare.run, id=f"bare-{uuid4()}", task_queue="bare")
@@ -54,8 +57,17 @@ async def timed(turn, times):
     return samples
 
 
-def report(*results):
-    """Prints (name, value, target, unit) rows, and exits with 1 if a value is over its target."""
-    for name, value, target, unit in results:
-        print(f"{name:42}{value:8.2f}{unit:3} target {target}{unit}  {'ok' if value <= target else 'MISSED'}")
-    sys.exit(any(value > target for _, value, target, _ in results))
+def sql(server, query, *parameters):
+    postgres = Postgres(server.data_dir, server.data_dir)
+    assert postgres.is_run_by_another()
+    with psycopg.connect(postgres.url, autocommit=True) as connection:
+        cursor = connection.execute(query, parameters)
+        return cursor.fetchall() if cursor.description else None
+
+
+def report(*results, at_least=False):
+    """Prints (name, value, target, unit) rows, and exits with 1 if a value misses its target."""
+    met = [value >= target if at_least else value <= target for _, value, target, _ in results]
+    for (name, value, target, unit), ok in zip(results, met, strict=True):
+        print(f"{name:42}{value:8.2f}{unit:3} target {target}{unit}  {'ok' if ok else 'MISSED'}")
+    sys.exit(not all(met))

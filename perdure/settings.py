@@ -129,6 +129,9 @@ class Settings(BaseSettings):
     ping_seconds: PositiveFloat = 15
     drain_seconds: PositiveFloat = 5
     concurrent_activities: PositiveInt = 1000
+    vector_index: bool | None = None
+    vector_index_rows: PositiveInt = 20_000
+    max_upload_bytes: PositiveInt = 200 * 1024 * 1024
     max_body_bytes: PositiveInt = 32 * 1024 * 1024
 
 

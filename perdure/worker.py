@@ -11,6 +11,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 from perdure.activities.compaction import Compactor
 from perdure.activities.courier import Courier
 from perdure.activities.inbox import Inbox
+from perdure.activities.ingestion import Ingestion
 from perdure.activities.model import ModelCalls
 from perdure.activities.signals import SignalStore
 from perdure.activities.supervision import Supervision
@@ -20,9 +21,10 @@ from perdure.runtime import Runtime
 from perdure.store.outbox import Channel
 from perdure.tools.python import CallApi
 from perdure.workflows.agent import AgentWorkflow
+from perdure.workflows.ingestion import IngestionWorkflow
 from perdure.workflows.worker_tools import ToolWorkflow
 
-WORKFLOWS = [AgentWorkflow, ToolWorkflow]
+WORKFLOWS = [AgentWorkflow, ToolWorkflow, IngestionWorkflow]
 # Importing our models afresh for each workflow would cost it a megabyte and 50 ms.
 WORKFLOW_RUNNER = SandboxedWorkflowRunner(SandboxRestrictions.default.with_passthrough_modules("perdure.domain"))
 # How long a dead worker's workflows wait before any other worker may take them.
@@ -33,6 +35,7 @@ STICKY_TIMEOUT = timedelta(seconds=2)
 async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[None]:
     settings, database = runtime.settings, runtime.database
     inbox, tools = Inbox(database, settings), ToolCalls(database, runtime.toolbox, call_api, settings)
+    ingestion = Ingestion(database, runtime.indexer)
     worker = Worker(
         runtime.workflows.client,
         task_queue=settings.task_queue,
@@ -50,6 +53,8 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
             tools.run_tool,
             tools.ask_agents,
             SignalStore(database).store_signals,
+            ingestion.read_file,
+            ingestion.embed_file,
         ],
         interceptors=[Supervision()],
         max_concurrent_activities=settings.concurrent_activities,

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import settings
 from letta_client import Letta
 
-from perdure.testing import ScriptedModel, Server
-from tests.helpers import HUMAN, QUICK
+from perdure.testing import Call, ScriptedModel, Server
+from tests.helpers import HUMAN, QUICK, results
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -37,6 +37,9 @@ def shared_server(model, tmp_path_factory):
         "PERDURE_MCP_CONNECT_SECONDS": "12",
         "PERDURE_MAIL_MESSAGES": "20",
         "PERDURE_LEAST_WAKEUP_SECONDS": "1",
+        "PERDURE_INDEX_SECONDS": "0.5",
+        "PERDURE_VECTOR_INDEX": "true",
+        "PERDURE_VECTOR_INDEX_ROWS": "1500",
         "UV_FIND_LINKS": str(wheels),
         "UV_OFFLINE": "true",
     }
@@ -69,7 +72,7 @@ class Agent:
     def __init__(self, letta, http, script, fields):
         self._letta, self._http, self.script = letta, http, script
         self.state = letta.agents.create(model=script.handle, **{"memory_blocks": [HUMAN], **fields})
-        self.id = self.state.id
+        self.id, self.has_erased = self.state.id, False
 
     @property
     def requests(self):
@@ -111,6 +114,28 @@ class Agent:
     def revisions(self, label="human"):
         return self._http.get(f"/blocks/{self.block(label).id}/revisions").json()[::-1]
 
+    def import_history(self, messages):
+        answer = self._http.post(f"/agents/{self.id}/messages/import", json={"messages": messages})
+        return answer.raise_for_status().json()["message_ids"]
+
+    def search(self, query, **options):
+        return self._letta.messages.search(agent_id=self.id, query=query, **options)
+
+    def tell(self, subject, predicate, value, **more):
+        fact = {"subject": subject, "predicate": predicate, "object": value, **more}
+        return self._http.post(f"/agents/{self.id}/facts", json=fact).raise_for_status().json()
+
+    def facts(self, **query):
+        return self._http.get(f"/agents/{self.id}/facts", params=query).raise_for_status().json()
+
+    def erase(self, kind, item_id):
+        self.has_erased = True
+        return self._http.delete(f"/agents/{self.id}/{kind}/{item_id}").raise_for_status().json()
+
+    def use(self, tool, **arguments):
+        self.script.add(Call(tool, arguments))
+        return results(self.send("Go on."))[0]
+
     def context(self):
         return self._http.get(f"/agents/{self.id}/context").json()
 
@@ -143,6 +168,6 @@ def make_agent(model, server, letta, http):
         sent = [request.body for request in agent.script.requests]
         for step in http.get("/steps/", params={"agent_id": agent.id, "limit": 20}).json():
             trace = http.get(f"/steps/{step['id']}/trace").json()
-            assert trace["exact"]
-            if step["status"] == "success" and step["model_handle"] == agent.script.handle:
+            assert trace["exact"] or agent.has_erased
+            if trace["exact"] and step["status"] == "success" and step["model_handle"] == agent.script.handle:
                 assert trace["request_json"] in sent

@@ -78,13 +78,9 @@ def wait_until_blocked(server, statement):
     eventually(lambda: sql(server, query, statement))
 
 
-def temporal_address(server):
-    return f"127.0.0.1:{(server.data_dir / 'temporal.port').read_text()}"
-
-
 def with_temporal(server, action):
     async def run():
-        return await action(await Client.connect(temporal_address(server)))
+        return await action(await Client.connect(server.temporal_address))
 
     return asyncio.run(run())
 

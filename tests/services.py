@@ -7,12 +7,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from uuid import uuid4
 
 from perdure.settings import load_settings
-from tests.helpers import eventually, temporal_address, with_temporal
+from tests.helpers import eventually, with_temporal
 
 
 def temporal_cli(server, *arguments):
     program = next(load_settings().cache_dir.glob("programs/temporal-*/bin/temporal"))
-    command = [program, *arguments, "--address", temporal_address(server)]
+    command = [program, *arguments, "--address", server.temporal_address]
     subprocess.run(
         command, check=True, capture_output=True, env={"TEMPORAL_VERSION_CHECK_DISABLED": "1", "HOME": server.data_dir}
     )

@@ -7,13 +7,16 @@ import pytest
 from letta_client import types
 from letta_client.types import conversations as their_conversations
 
-from perdure.api.routes.passages import PassageCreate, PassageQuery, SearchQuery
+from perdure.api.routes.passages import PassageQuery, SearchQuery
+from perdure.api.routes.search import MessageSearch, PassageSearch
 from perdure.api.routes.server import ModelQuery, TagQuery
 from perdure.api.wire import (
     agents,
     approvals,
+    archives,
     blocks,
     conversations,
+    files,
     inputs,
     models,
     rules,
@@ -52,7 +55,14 @@ REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
         (their_conversations.MessageListParams, conversations.ConversationMessageQuery),
         (their_conversations.MessageStreamParams, conversations.ResumeRequest),
         (types.agents.ScheduleCreateParams, schedules.ScheduleCreate),
-        (types.agents.PassageCreateParams, PassageCreate),
+        (types.agents.PassageCreateParams, archives.PassageCreate),
+        (types.MessageSearchParams, MessageSearch),
+        (types.PassageSearchParams, PassageSearch),
+        (types.ArchiveCreateParams, archives.ArchiveCreate),
+        (types.ArchiveListParams, archives.ArchiveQuery),
+        (types.FolderCreateParams, archives.FolderCreate),
+        (types.FolderUpdateParams, archives.FolderUpdate),
+        (types.agents.FileListParams, files.AgentFileQuery),
         (types.agents.PassageListParams, PassageQuery),
         (types.agents.PassageSearchParams, SearchQuery),
         (types.ModelListParams, ModelQuery),

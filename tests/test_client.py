@@ -14,7 +14,7 @@ import pytest
 from perdure.embedded.service import free_port
 from perdure.starter import AsyncPerdure, Perdure, PerdureError
 from perdure.testing import Answer, Call, Fault
-from tests.helpers import BROADCAST, echo, temporal_address
+from tests.helpers import BROADCAST, echo
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 REMEMBER = Call("memory_insert", {"label": "a/b", "new_string": "Likes tea"})
@@ -99,7 +99,7 @@ def test_each_import_is_light(name, heavy):
 
 def test_the_order_workflow_example(server, model):
     script = model.script(Call("refund", {"order_id": "A-17"}), "Your money is on its way.")
-    said = example("order_workflow.py", script.handle, temporal_address(server), server.url, typed="y\n")
+    said = example("order_workflow.py", script.handle, server.temporal_address, server.url, typed="y\n")
     assert (
         said
         == 'Allow refund({"order_id": "A-17"})? [y/n] [payments] refunded A-17\ncompleted: Your money is on its way.\n'

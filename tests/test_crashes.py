@@ -34,6 +34,7 @@ from tests.helpers import (
     write_line,
     yes,
 )
+from tests.pdfs import pdf
 from tests.services import Receiver
 
 REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
@@ -190,6 +191,22 @@ def test_a_worker_that_dies_after_a_tool_s_effect_runs_it_again_only_if_it_is_id
     assert "The outcome is unknown" in once.requests[-1].last.text
     assert effects(server, safe) == effects(server, safe)[:1] * 2
     assert safe.requests[-1].last.text == "written"
+
+
+def test_ingestion_resumes_after_kill_9_and_the_loss_of_temporal_s_database(letta, server):
+    folder = letta.folders.create(name="crash")
+    pages = [f"Page {number}" for number in range(300)]
+    file = letta.folders.files.upload(folder.id, file=("long.pdf", pdf(pages)))
+    eventually(lambda: sql(server, "SELECT 1 FROM files WHERE pages_read > 0"))
+    with connect(server) as holds_it:
+        ((read,),) = holds_it.execute("SELECT pages_read FROM files FOR UPDATE").fetchall()
+        server.kill()
+        holds_it.close()
+    shutil.rmtree(server.data_dir / "temporal")
+    server.start()
+    eventually(lambda: letta.folders.files.retrieve(file.id, folder_id=folder.id).processing_status == "completed")
+    assert 0 < read < 300
+    assert [text for (text,) in sql(server, "SELECT text FROM passages ORDER BY ordinal")] == pages
 
 
 def test_a_pause_and_the_state_of_the_rules_survive_kill_9(make_agent, make_tool, server):

@@ -18,7 +18,7 @@ from perdure.store.migrate import VERSION_TABLE
 from perdure.store.schema import metadata
 from perdure.testing import Call, ScriptedModel
 from perdure.testing.server import isolated_environment
-from tests.helpers import connect, database_url, eventually, histories_of, said, temporal_address
+from tests.helpers import connect, database_url, eventually, histories_of, said
 
 PROBE = """
 def probe(port: int):
@@ -45,7 +45,7 @@ def own_services(server, tmp_path):
     url = urlunsplit(urlsplit(database_url(server))._replace(scheme="postgresql+psycopg", path=name))
     return {
         "PERDURE_DATABASE_URL": url,
-        "PERDURE_TEMPORAL_ADDRESS": temporal_address(server),
+        "PERDURE_TEMPORAL_ADDRESS": server.temporal_address,
         "PERDURE_TASK_QUEUE": name,
         "PERDURE_DATA_DIR": str(tmp_path),
     }

@@ -21,7 +21,7 @@ from perdure.runtime import open_runtime
 from perdure.settings import Settings
 from perdure.testing import Answer, Call
 from perdure.testing.server import isolated_environment
-from tests.helpers import QUICK, database_url, eventually, kinds, of_kind, said, sql, temporal_address
+from tests.helpers import QUICK, database_url, eventually, kinds, of_kind, said, sql
 
 pytestmark = pytest.mark.anyio
 
@@ -60,7 +60,7 @@ class Activities:
 
 @pytest.fixture
 async def activities(server, model):
-    own = {"database_url": SecretStr(database_url(server)), "temporal_address": temporal_address(server)}
+    own = {"database_url": SecretStr(database_url(server)), "temporal_address": server.temporal_address}
     async with open_runtime(Settings(**own, **model.environment), upgrade=False) as runtime:
         yield Activities(runtime)
 

@@ -1,16 +1,21 @@
 import json
 import re
-from datetime import datetime, time, timedelta
+from datetime import datetime, timedelta
+from itertools import pairwise
+from random import Random
+from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import letta_client
 import pytest
 
+from perdure.llm import tokens
 from perdure.settings import LOCAL_EMBEDDING
 from perdure.testing import Call, Fault
-from tests.helpers import eventually, prose, results, sql
+from tests.helpers import connect, eventually, prose, results, sql
 
 ARCHIVAL = ["archival_memory_insert", "archival_memory_search"]
+VECTORS = "FROM vectors JOIN spaces ON spaces.id = space_id JOIN corpora ON corpora.id = corpus_id WHERE key = %s"
 CHAT = [
     {"role": "user", "content": "My puppy chewed the sofa again.", "name": "Ada"},
     {"role": "assistant", "content": "Give the sofa a cover."},
@@ -58,21 +63,14 @@ def test_the_default_embeddings_are_local_and_find_by_meaning(make_agent, letta)
 
 def test_a_day_is_the_agent_s_own(make_agent, server):
     zone = ZoneInfo("America/Los_Angeles")
-    agent = make_agent(initial_message_sequence=CHAT, timezone=zone.key)
+    agent = make_agent(timezone=zone.key)
     day = datetime.now(zone).date() - timedelta(days=3)
-    moments = [datetime.combine(day, time(19), zone), datetime.combine(day - timedelta(days=1), time(23, 59), zone)]
-    for position, moment in enumerate(moments, 1):
-        sql(
-            server,
-            "UPDATE messages SET created_at = %s WHERE agent_id = %s AND position = %s",
-            moment,
-            agent.id,
-            position,
-        )
+    moments = [f"{day}T19:00", f"{day - timedelta(days=1)}T23:59"]
+    agent.import_history([{**message, "created_at": at} for message, at in zip(CHAT, moments, strict=False)])
     (hit,) = hits(call(agent, "conversation_search", start_date=str(day), end_date=str(day)))
     assert hit["text"] == CHAT[0]["content"]
     assert re.fullmatch(rf"\w\w\w {day} 19:00 P[SD]T", hit["time"])
-    assert f"{day} 19:00" in agent.requests[0].turns[0].text
+    assert re.search(r'time="[^"]* P[SD]T"', agent.requests[0].turns[0].text)
     assert CHAT[0]["content"] not in texts(call(agent, "conversation_search", start_date="yesterday", end_date="today"))
     assert "not a date" in call(agent, "conversation_search", start_date="last week").tool_return
 
@@ -144,7 +142,7 @@ def test_a_query_is_only_text(make_agent, letta, query):
 def test_messages_are_embedded_after_the_reply(make_agent, server):
     agent = make_agent()
     agent.send()
-    eventually(lambda: sql(server, "SELECT count(*) FROM message_embeddings WHERE agent_id = %s", agent.id) == [(2,)])
+    eventually(lambda: sql(server, f"SELECT count(*) {VECTORS}", agent.id) == [(2,)])
 
 
 def test_vectors_keep_their_width_and_follow_a_change_of_model(make_agent, letta, server):
@@ -152,9 +150,9 @@ def test_vectors_keep_their_width_and_follow_a_change_of_model(make_agent, letta
     (passage,) = letta.agents.passages.create(agent.id, text="Tea.")
     assert len(passage.embedding) == passage.embedding_config.embedding_dim == 768
     agent.update(embedding="openai/wide-3072")
-    widths = "SELECT vector_dims(embedding) FROM message_embeddings WHERE agent_id = %s"
+    widths = f"SELECT vector_dims(embedding) {VECTORS}"
     eventually(lambda: sql(server, widths, agent.id) == [(3072,)] * 4)
-    assert len(letta.agents.passages.list(agent.id)[0].embedding) == 3072
+    eventually(lambda: len(letta.agents.passages.list(agent.id)[0].embedding) == 3072)
 
 
 def test_while_embeddings_are_down_nothing_is_lost_and_words_still_find_it(make_agent, letta, model, monkeypatch):
@@ -166,3 +164,179 @@ def test_while_embeddings_are_down_nothing_is_lost_and_words_still_find_it(make_
     result = call(agent, "archival_memory_search", query="vault")
     assert (texts(result), "Only words were matched" in result.tool_return) == ([passage.text], True)
     eventually(lambda: letta.agents.passages.list(agent.id)[0].embedding)
+
+
+def user_says(*texts, **more):
+    return [{"role": "user", "content": text, **more} for text in texts]
+
+
+def test_imported_history_is_in_recall_and_not_in_the_window(make_agent, letta):
+    agent = make_agent()
+    past = [{**message, "created_at": f"2020-05-0{n + 1}T10:00:00Z"} for n, message in enumerate(CHAT)]
+    ids = agent.import_history(past)
+    assert (agent.import_history(past), agent.script.requests) == (ids, [])
+    best = agent.search("invoice")[0]
+    assert (best.message_id, best.content, best.created_at.day) == (ids[2], CHAT[2]["content"], 3)
+    assert [hit.message_id for hit in agent.search("sofa", end_date="2020-05-01T23:00:00Z")] == ids[:1]
+    assert [message.id for message in agent.history()[1:]] == ids
+    agent.send()
+    assert ("invoice" in agent.requests[0].text, "in recall: 4" in agent.requests[0].system) == (False, True)
+    assert letta.conversations.list(agent_id=agent.id) == []
+
+
+def test_an_answer_is_found_by_its_question_a_speaker_by_name_and_a_day_by_date(make_agent):
+    agent = make_agent()
+    lines = [
+        ("Ada", "03-01", "Which instrument do you play?"),
+        ("Ben Okafor", "03-01", "The oboe, since I was nine."),
+        ("Ada", "05-09", "We went hiking in the hills."),
+        ("Ben Okafor", "07-20", "We went hiking in the hills."),
+        ("Ada", "09-30", "We went hiking in the hills."),
+    ]
+    ids = agent.import_history(
+        [{"role": "user", "name": n, "content": text, "created_at": f"2023-{day}T10:00"} for n, day, text in lines]
+    )
+    questions = {
+        "What instrument does Ben play?": 1,
+        "Where was Ben's hiking?": 3,
+        "Who went hiking on 7 May, 2023?": 2,
+    }
+    assert {question: ids.index(agent.search(question)[0].message_id) for question in questions} == questions
+
+
+def test_in_ordinary_chat_what_the_user_said_beats_the_long_reply_beside_it(make_agent):
+    agent, reply = (
+        make_agent(),
+        "That is good to know, and I will keep it in mind whenever we plan anything together. " * 5,
+    )
+    said = {"allergic": "I am allergic to peanuts.", "sister": "My sister is Maja.", "car": "My car is a red Volvo."}
+    agent.import_history(
+        [m for text in said.values() for m in (*user_says(text), {"role": "assistant", "content": reply})]
+    )
+    assert {word: agent.search(word)[0].content for word in said} == said
+
+
+@pytest.mark.parametrize("mode", ["hybrid", "fts"])
+def test_identifiers_come_first_and_other_languages_are_found(make_agent, mode):
+    agent = make_agent()
+    wanted = {
+        "what about order ORD-2024-0117?": "Sent ORD-2024-0117.",
+        "mail to ada.l@example.com": "Use <Ada.L@example.com>",
+        "order 4417": "#4417 is lost",
+        "北京": "我下个月要去北京出差。",
+        "寿司": "昨日は寿司を食べました",
+        "zurich": "Wir ziehen nach Zürich.",
+        "ЖИЛЬЁ": "Жилье дорогое",
+    }
+    decoys = [
+        "What about the order ORD-2024-0118 and order ORD-0117-2024?",
+        "mail to ada@example.com, not l",
+        "order 4418 order",
+        "我住在南京。",
+    ]
+    agent.import_history(user_says(*decoys, *wanted.values(), *decoys))
+    assert {query: agent.search(query, search_mode=mode)[0].content for query in wanted} == wanted
+
+
+def test_the_nested_key_value_task_resolves_every_time(make_agent, letta):
+    agent, random = make_agent(tools=ARCHIVAL), Random(1)
+    chains = [[str(UUID(int=random.getrandbits(128), version=4)) for _ in range(5)] for _ in range(35)]
+    archive = letta.archives.create(name="pairs")
+    pairs = [
+        {"text": f"Key-value pair: key = {key}, value = {value}"} for chain in chains for key, value in pairwise(chain)
+    ]
+    letta.archives.passages.create_many(archive.id, passages=random.sample(pairs, 140))
+    letta.agents.archives.attach(archive.id, agent_id=agent.id)
+    for key, *_, last in chains:
+        for _ in range(4):
+            top = letta.agents.passages.search(agent.id, query=key, top_k=2).results
+            (key,) = [hit.content[-36:] for hit in top if f"key = {key}" in hit.content]
+        assert key == last
+    assert chains[0][1] in texts(agent.use("archival_memory_search", query=chains[0][0]))[0]
+
+
+def test_pages_never_repeat_and_a_long_hit_shows_its_match(make_agent):
+    agent = make_agent()
+    ids = agent.import_history(
+        user_says(*(f"Note {n} about gardens" for n in range(260)), prose(5000) + " the code is XK-42 " + prose(5000))
+    )
+    paged = [
+        hit.message_id
+        for offset in range(0, 300, 60)
+        for hit in agent.search("gardens", limit=60, extra_body={"offset": offset})
+    ]
+    assert sorted(paged) == sorted(ids)
+    result = agent.use("conversation_search", query="XK-42", limit=50)
+    assert ("the code is XK-42" in texts(result)[0], tokens.count(result.tool_return) <= 4000) == (True, True)
+
+
+def test_a_search_of_all_agents_finds_the_one(make_agent, letta):
+    word = f"w{uuid4().hex}"
+    agents = [make_agent() for _ in range(22)]
+    for number, agent in enumerate(agents):
+        agent.import_history(user_says(word if number == 0 else "Hello"))
+    assert letta.messages.search(query=f"hello {word}")[0].agent_id == agents[0].id
+
+
+def test_archival_inserts_recognise_duplicates(make_agent, letta):
+    agent = make_agent(tools=ARCHIVAL)
+    (first,) = letta.agents.passages.create(agent.id, text="Ada likes tea.", tags=["a"])
+    assert "already" in agent.use("archival_memory_insert", content=" ada  LIKES tea.", tags=["b"]).tool_return
+    assert [(each.id, each.tags) for each in letta.agents.passages.list(agent.id)] == [(first.id, ["a", "b"])]
+
+
+def test_an_archive_is_shared_and_outlives_its_agents(make_agent, letta):
+    writer, reader = make_agent(tools=ARCHIVAL), make_agent(tools=ARCHIVAL)
+    letta.agents.passages.create(reader.id, text="A private note on tea.")
+    archive = letta.archives.create(name="shared")
+    for agent in (writer, reader):
+        letta.agents.archives.attach(archive.id, agent_id=agent.id)
+    writer.use("archival_memory_insert", content="The tea is in the tin.")
+    assert len(texts(reader.use("archival_memory_search", query="tea"))) == 2
+    assert [each.id for each in letta.archives.list(agent_id=writer.id)] == [archive.id]
+    own = letta.archives.list(agent_id=reader.id, order="asc").items[0]
+    letta.agents.archives.detach(archive.id, agent_id=reader.id)
+    assert [hit.passage.text for hit in letta.passages.search(agent_id=reader.id, query="tea")] == [
+        "A private note on tea."
+    ]
+    for agent in (writer, reader):
+        letta.agents.delete(agent.id)
+    assert [hit.passage.text for hit in letta.passages.search(archive_id=archive.id, query="tea")] == [
+        "The tea is in the tin."
+    ]
+    with pytest.raises(letta_client.NotFoundError):
+        letta.archives.retrieve(own.id)
+
+
+def test_an_archive_serves_by_meaning_while_it_is_embedded_again(letta, server):
+    archive = letta.archives.create(name="moving", embedding="openai/old-64")
+    letta.archives.passages.create_many(archive.id, passages=[{"text": "red kite"}, {"text": "blue whale"}])
+
+    def widths():
+        return [len(hit.passage.embedding) for hit in letta.passages.search(archive_id=archive.id, query="kite")]
+
+    with connect(server) as holds_it_back:
+        holds_it_back.execute("LOCK TABLE vectors IN SHARE MODE")
+        changed = letta.archives.update(archive.id, extra_body={"embedding": "openai/new-96"})
+        assert (changed.embedding_progress, widths()) == ({"serving": "openai/old-64", "remaining": 2}, [64, 64])
+    eventually(lambda: widths() == [96, 96])
+    assert sql(server, f"SELECT count(*) {VECTORS}", archive.id) == [(2,)]
+
+
+def test_a_large_corpus_gets_an_index_of_its_own_that_searches_use(make_agent, server):
+    agent, random = make_agent(embedding="openai/small-32"), Random(2)
+    said = [
+        " ".join(f"{random.choice('bcdfg')}{random.choice('aeiou')}{random.choice('klmnp')}" for _ in range(5))
+        for _ in range(1500)
+    ]
+    agent.import_history(user_says(*said))
+    ((space,),) = eventually(
+        lambda: sql(
+            server,
+            "SELECT spaces.id FROM spaces JOIN corpora ON corpora.id = corpus_id WHERE key = %s AND indexed",
+            agent.id,
+        )
+    )
+    assert agent.search(said[7], search_mode="vector")[0].content in said[7:9]
+    scans = f"SELECT idx_scan FROM pg_stat_user_indexes WHERE indexrelname = 'vectors_of_space_{space}'"
+    eventually(lambda: agent.search(said[7]) and sql(server, scans)[0][0])

@@ -91,7 +91,7 @@ def test_malformed_signals_are_journalled_and_harm_nothing(make_agent, server, c
     unanswerable = ["text", None, [1], {"text": "Hi", "reply_to": "me"}, *raw]
     answerable = {
         "text: Field required": {},
-        "text: String should match": {"text": " "},
+        "text: must not be blank": {"text": " "},
         "text: Input should be a valid string": {"text": {"a": 1}},
         "priority: Extra inputs": {"text": "Hi", "priority": 1},
         "no conversation conv-1": {"text": "Hi", "conversation_id": "conv-1"},

@@ -7,7 +7,7 @@ import pytest
 
 from perdure.starter import WorkerTools, tool
 from perdure.testing import Call
-from tests.helpers import asked, eventually, finished, results, temporal_address, yes
+from tests.helpers import asked, eventually, finished, results, yes
 
 ROOT = Path(__file__).parent.parent
 
@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 @contextmanager
 def worker(server, script, *more):
     with subprocess.Popen(
-        [sys.executable, ROOT / script, temporal_address(server), server.url, *more], stdout=subprocess.PIPE
+        [sys.executable, ROOT / script, server.temporal_address, server.url, *more], stdout=subprocess.PIPE
     ) as process:
         try:
             assert process.stdout.readline()

@@ -9,7 +9,7 @@ from perdure.activities.sending import WASTED_REPLIES, Outgoing, record
 from perdure.activities.supervision import TryAgain
 from perdure.domain.conversations import Window
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import Message, Role, Text, ToolCall
+from perdure.domain.messages import Message, Role, Span, Text, ToolCall
 from perdure.domain.models import Compaction
 from perdure.domain.prompts import Snapshot
 from perdure.domain.protocol import Activity, CompactRequest
@@ -20,7 +20,7 @@ from perdure.llm.providers import Providers
 from perdure.logs import log
 from perdure.memory import context, snapshots, summaries, window
 from perdure.settings import Settings
-from perdure.store import conversations, messages, steps
+from perdure.store import conversations, messages, reflections, steps
 from perdure.store.database import Database
 from perdure.store.work import Work, working_on
 
@@ -46,7 +46,9 @@ class Compactor:
     async def compact(self, request: CompactRequest) -> bool:
         while True:
             async with working_on(self._database, request.run_id) as held:
-                next_pass = await _next_pass(held, request.target or await _pinned_target(held))
+                next_pass = await _next_pass(
+                    held, request.target or held.run.options.compact_to or await _pinned_target(held)
+                )
             if next_pass is None:
                 return True
             await self._summarize(request.run_id, next_pass)
@@ -93,6 +95,7 @@ async def _next_pass(held: Work, target: Window) -> _Pass | None:
     """Prepares a call to the summarizer, or finishes the compaction if none is needed or none works."""
     conn, conversation, settings = held.conn, held.conversation, _settings_of(held)
     before = conversation.window
+    target = target.but(edition=before.edition)
     if before == target or before.start > target.start:
         return None
     leaving = await messages.in_window(conn, conversation.id, Window(start=before.start), target.start - 1)
@@ -142,9 +145,13 @@ def _fitted(summary: str, agent: Snapshot, settings: Compaction) -> str:
 
 
 async def _move(held: Work, to: Window, summary: str | None, step_id: str | None = None) -> None:
+    conversation = held.conversation
+    await reflections.note_eviction(held.conn, held.agent, conversation)
     if not summary:
-        await conversations.change(held.conn, held.conversation, window=to)
+        await conversations.change(held.conn, conversation, window=to)
         return
-    message_id = derived_id("message", held.run.id, "summary", to.start)
-    message = Message(id=message_id, role=Role.SUMMARY, parts=[Text(text=summary)], step_id=step_id)
+    earlier = await messages.get(held.conn, held.agent.id, conversation.summary_id) if conversation.summary_id else None
+    span = Span(first=earlier.span.first if earlier else conversation.window.start, end=to.start)
+    message_id = derived_id("message", held.run.id, "summary", to.start, to.edition)
+    message = Message(id=message_id, role=Role.SUMMARY, parts=[Text(text=summary), span], step_id=step_id)
     await held.append([message], window=to, summary_id=message_id)

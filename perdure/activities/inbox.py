@@ -9,14 +9,14 @@ from perdure.domain.base import now
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.messages import OUTCOME_NOTICE, Message
 from perdure.domain.protocol import Activity, Claim, ClaimedRun, Ending, Pace, Thread
-from perdure.domain.runs import Failure, RunPlan, RunStatus
+from perdure.domain.runs import Failure, RunKind, RunPlan, RunStatus
 from perdure.domain.stops import StopReason
 from perdure.logs import log_defect
-from perdure.memory import wording
+from perdure.memory import erasure, wording
 from perdure.memory.snapshots import Setup
 from perdure.memory.window import measured, notice
 from perdure.settings import Settings
-from perdure.store import approvals, conversations, schedules, steps, tools, work
+from perdure.store import approvals, conversations, reflections, schedules, steps, tools, work
 from perdure.store.database import Database, is_passing
 from perdure.store.work import Upcoming, Work, working_on
 
@@ -82,6 +82,7 @@ class Inbox:
     @activity.defn(name=Activity.RESET.value)
     async def reset(self, run_id: str) -> bool:
         async with working_on(self._database, run_id) as held:
+            await reflections.note_eviction(held.conn, held.agent, held.conversation)
             await conversations.clear_window(held.conn, held.conversation)
             await conversations.change(held.conn, held.conversation, state=None)
         return True
@@ -105,12 +106,13 @@ async def _start_or_resume(held: Work) -> ClaimedRun:
     run, agent = held.run, held.agent
     if run.status is RunStatus.CREATED:
         plan = RunPlan.of(agent, await tools.pins(held.conn, agent.id), run.options, held.conversation.state)
+        state = plan.start_state if run.kind is RunKind.TURN else held.conversation.state
+        plan = plan.for_saving() if run.kind is RunKind.SAVE else plan
         if held.queued_input:
-            await held.append(
-                [measured(Message.model_validate(item)) for item in held.queued_input], state=plan.start_state
-            )
+            said = [await erasure.still_quotable(held.conn, Message.model_validate(item)) for item in held.queued_input]
+            await held.append([*map(measured, said)], state=state)
         await held.start(plan)
-    machine = held.plan.machine(agent.type.heartbeats)
+    machine = held.plan.machine(agent.type.heartbeats and run.kind is not RunKind.SAVE)
     return ClaimedRun(
         id=run.id,
         kind=run.kind,

@@ -15,7 +15,7 @@ from perdure.domain.errors import RunOver
 from perdure.domain.ids import new_id
 from perdure.domain.messages import Message, Preview, Reasoning, Role
 from perdure.domain.protocol import Activity, StepRequest, StepResult
-from perdure.domain.runs import Failure, Run
+from perdure.domain.runs import Failure, Run, RunKind
 from perdure.domain.steps import Recipe, Step, StepKind, StepStatus
 from perdure.domain.stops import StopReason
 from perdure.domain.tools import SEND_MESSAGE
@@ -23,7 +23,7 @@ from perdure.llm import tokens
 from perdure.llm.draft import Draft
 from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers
-from perdure.memory import context, window
+from perdure.memory import context, pressure, window
 from perdure.memory.context import Context, TooLarge
 from perdure.memory.notices import with_notices
 from perdure.settings import Settings
@@ -78,7 +78,10 @@ class ModelCalls:
         compiled = await with_notices(held, setup, compiled, request)
         try:
             compiled.check_room()
-            if compiled.is_full(just_compacted=request.compactions > 0):
+            compiled = await pressure.with_warning(held, compiled, request)
+            if compiled.is_full(just_compacted=request.compactions > 0) and not pressure.earns_a_step(
+                compiled, request
+            ):
                 # Compaction ends in a rebuild, so it must plan with the blocks as they are now.
                 compiled = await context.assemble(
                     held.conn, setup, held.conversation, cache_lifetime=None, rebuild=True
@@ -110,7 +113,7 @@ class ModelCalls:
             held.run,
             outgoing,
             compiled,
-            held.agent.type.heartbeats and request.must_call,
+            (held.agent.type.heartbeats and request.must_call) or held.run.kind is RunKind.SAVE,
             previewed,
             unpreviewed,
         )

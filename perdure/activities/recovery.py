@@ -10,7 +10,7 @@ from perdure.domain.conversations import Window
 from perdure.domain.errors import RunOver
 from perdure.domain.messages import Image, Message
 from perdure.domain.protocol import StepRequest, StepResult
-from perdure.domain.runs import Failure, Waiting
+from perdure.domain.runs import Failure, RunKind, Waiting
 from perdure.domain.steps import Step, StepStatus
 from perdure.domain.stops import StopReason
 from perdure.llm.faults import FaultKind, ProviderFault
@@ -63,7 +63,9 @@ async def _fail(held: Work, reason: StopReason, kind: str, message: str) -> RunO
 async def _wait(held: Work, fault: ProviderFault, settings: Settings) -> Next:
     faults, since = (held.run.waiting.faults + 1, held.run.waiting.since) if held.run.waiting else (1, now())
     patience = settings.retry_for_seconds - (now() - since).total_seconds()
-    if patience <= max(fault.retry_after or 0, 0):
+    # A reset must not wait a day for the chance to save.
+    in_a_hurry = held.run.kind is RunKind.SAVE and (faults >= WASTED_REPLIES or fault.retry_after)
+    if in_a_hurry or patience <= max(fault.retry_after or 0, 0):
         kind = "llm_rate_limit" if fault.status == 429 else "llm_error"
         return await _fail(held, StopReason.LLM_API_ERROR, kind, f"{fault} Gave up after {faults} attempts.")
     backoff = min(settings.retry_first_seconds * 2 ** min(faults - 1, 30), settings.retry_longest_seconds)

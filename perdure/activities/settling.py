@@ -11,7 +11,7 @@ from perdure.domain.messages import Message, ToolCall
 from perdure.domain.protocol import CallRequest
 from perdure.domain.rules import compared_values, matched_labels
 from perdure.domain.tools import RETURN_CHARS, Tool
-from perdure.memory import window, wording
+from perdure.memory import erasure, window, wording
 from perdure.memory.formats import format_violation
 from perdure.settings import Settings
 from perdure.store import approvals, conversations, messages, refusals, steps, tools
@@ -97,7 +97,8 @@ class OpenCall:
         message = result_message(
             self.reply, stored.index, text=result.shown(limit), ok=result.ok, speech=speech, **printed
         )
-        state = plan.flow.without_text().after(held.conversation.state, call) if plan.flow else None
+        state = plan.flow.without_text().after(held.conversation.state, call) if plan.flow else held.conversation.state
+        message = await erasure.still_quotable(held.conn, message.but(cites=result.cites))
         await held.append([window.measured(message)], state=state)
         await steps.change_call(held.conn, stored.step_id, stored.index, outcome=outcome, matched=matched)
         return call

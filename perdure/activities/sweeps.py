@@ -9,8 +9,9 @@ from temporalio.service import RPCError
 
 from perdure.domain.calls import Consent
 from perdure.domain.errors import NotFound
-from perdure.domain.protocol import Thread
+from perdure.domain.protocol import Thread, Upload
 from perdure.logs import log, log_defect
+from perdure.memory import files, sleeptime, vector_indexes
 from perdure.memory.indexer import Indexer
 from perdure.settings import Settings
 from perdure.starter.workflows import AgentWorkflows
@@ -35,7 +36,10 @@ class Sweeps:
             group.create_task(self._every(settings.wake_sweep_seconds, self.fire_late_schedules))
             group.create_task(self._every(settings.restore_sweep_seconds, self.forget_old_records))
             group.create_task(self._every(settings.restore_sweep_seconds, self.restore_workflows))
-            group.create_task(self._every(settings.index_seconds, self.embed))
+            group.create_task(self._every(settings.wake_sweep_seconds * 6, self.resume_ingestion))
+            group.create_task(self._every(settings.wake_sweep_seconds * 6, self.build_vector_indexes))
+            for sweep in (self.index, self.embed, self.start_sleeptime_passes):
+                group.create_task(self._every(settings.index_seconds, sweep))
 
     async def wake_overdue(self) -> None:
         """Covers a crash between a run's commit and its wake."""
@@ -78,9 +82,29 @@ class Sweeps:
             for forget in (paging.forget_old_tombstones, previews.forget_old, receipts.forget_old, refusals.forget_old):
                 await forget(conn)
 
-    async def embed(self) -> None:
-        while await self._indexer.work_off():
+    async def resume_ingestion(self) -> None:
+        """Covers an upload whose workflow was never started, or has been lost."""
+        async with self._database.connection() as conn:
+            stalled = await files.stalled(conn, timedelta(seconds=self._settings.wake_sweep_seconds * 6))
+        for file_id in stalled:
+            await self._workflows.ingest(Upload(file_id=file_id, heartbeat_seconds=self._settings.heartbeat_seconds))
+
+    async def build_vector_indexes(self) -> None:
+        await vector_indexes.maintain(self._database, self._settings)
+
+    async def index(self) -> None:
+        while await self._indexer.index_some():
             pass
+
+    async def embed(self) -> None:
+        while await self._indexer.embed_some():
+            pass
+
+    async def start_sleeptime_passes(self) -> None:
+        while True:
+            async with self._database.transaction() as conn:
+                if not await sleeptime.start_a_due_pass(conn):
+                    return
 
     async def _every(self, seconds: float, sweep: Callable[[], Awaitable[None]]) -> None:
         while True:

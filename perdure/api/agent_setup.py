@@ -2,8 +2,10 @@
 
 import asyncio
 
+from perdure.api import sleeptime_setup
+from perdure.api.folder_setup import set_folders
 from perdure.api.services import Scope
-from perdure.api.wire.agents import AgentCreate, AgentUpdate
+from perdure.api.wire.agents import AgentCreate, AgentUpdate, SleeptimeInput
 from perdure.api.wire.models import carried_settings, resolve_model
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, now
@@ -11,13 +13,12 @@ from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
 from perdure.domain.models import Compaction, Model
-from perdure.domain.passages import Archive
 from perdure.domain.protocol import Thread
 from perdure.domain.rule_checks import check_rules
 from perdure.domain.rules import Rule, RuleType
-from perdure.domain.tools import SEND_MESSAGE
+from perdure.domain.tools import BLOCK_TOOLS, SEND_MESSAGE
 from perdure.llm.wire import given
-from perdure.memory import archival, blocks, window, wording
+from perdure.memory import archives, blocks, corpora, recall, window, wording
 from perdure.memory.formats import schema_violation
 from perdure.store import agents, conversations, outbox, schedules, secrets, tools
 from perdure.store.database import Connection
@@ -40,15 +41,19 @@ async def _with_key(scope: Scope, key: str | None) -> Agent | None:
 
 async def _new_agent(scope: Scope, body: AgentCreate) -> Agent:
     runtime, agent_id = scope.services.runtime, new_id("agent")
-    archive = Archive(id=new_id("archive"), embedding_model=body.embedding_handle() or runtime.settings.embedding)
-    defaults = {"name": f"agent_{agent_id[-8:]}", "instructions": wording.DEFAULT_INSTRUCTIONS}
+    defaults = {
+        "name": f"agent_{agent_id[-8:]}",
+        "instructions": wording.DEFAULT_INSTRUCTIONS,
+        "embedding": runtime.settings.embedding,
+    }
     fields = {**defaults, **await _changes(scope, body, None)}
-    agent = Agent(
-        id=agent_id, tenant_id=scope.tenant_id, key=body.key, type=body.agent_type, archive_id=archive.id, **fields
-    )
-    runtime.embedder.check_handle(archive.embedding_model)
+    agent = Agent(id=agent_id, tenant_id=scope.tenant_id, key=body.key, type=body.agent_type, **fields)
+    runtime.embedder.check_handle(agent.embedding)
+    helper_model = await _helper_model(scope, body, agent)
     opening = [window.measured(message.message()) for message in body.initial_message_sequence]
     base_tools = BASE_TOOLS[agent.type] if body.include_base_tools else []
+    if body.enable_sleeptime and base_tools:
+        base_tools = [*(name for name in base_tools if name not in BLOCK_TOOLS), "archival_memory_search"]
     async with scope.database.transaction() as conn:
         if body.key and (first := await agents.with_key(conn, agent.tenant_id, body.key)):
             return first
@@ -59,8 +64,8 @@ async def _new_agent(scope: Scope, body: AgentCreate) -> Agent:
                 _base_rule(tool.name) for tool in attached if tool.name in BUILTINS and tool.name not in ruled
             ]
             agent = agent.but(rules=[*agent.rules, *base_rules])
-        await archival.create_archive(conn, agent.tenant_id, archive)
         await agents.create(conn, agent)
+        await recall.create(conn, agent)
         await tools.attach(conn, agent.id, attached)
         await _set_secrets_and_check_rules(conn, scope, agent, body)
         for block in (wanted.block() for wanted in body.memory_blocks):
@@ -70,11 +75,24 @@ async def _new_agent(scope: Scope, body: AgentCreate) -> Agent:
         await conversations.create(
             conn, Conversation(id=agent.id, tenant_id=agent.tenant_id, agent_id=agent.id), opening
         )
+        if folder_ids := body.given_folders():
+            await set_folders(conn, agent, folder_ids)
+        if body.enable_sleeptime:
+            return await sleeptime_setup.configure(conn, agent, body.sleeptime or SleeptimeInput(), helper_model)
     return agent
 
 
+async def _helper_model(scope: Scope, body: AgentUpdate, agent: Agent) -> Model | None:
+    if body.sleeptime and not (body.enable_sleeptime or (agent.sleeptime and body.enable_sleeptime is None)):
+        raise Invalid("`sleeptime` needs `enable_sleeptime`.")
+    handle = body.sleeptime.model if body.sleeptime else None
+    return await resolve_model(scope.services.catalog, handle, {}) if handle else None
+
+
 async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
-    changes = await _changes(scope, body, await scope.agent(agent_id))  # May ask a provider, so it holds no lock.
+    agent = await scope.agent(agent_id)
+    # These may ask a provider, so they hold no lock.
+    changes, helper_model = await _changes(scope, body, agent), await _helper_model(scope, body, agent)
     async with scope.database.transaction() as conn:
         for conversation in await conversations.of_agent(conn, agent_id):
             if {"model", "response_format"} & set(changes) and (
@@ -88,15 +106,32 @@ async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
             await outbox.wake(conn, agent.tenant_id, [Thread.main(agent.id)])  # To set its timer anew.
         if handle := body.embedding_handle():
             scope.services.runtime.embedder.check_handle(handle)
-            await archival.switch_model(conn, agent.id, agent.archive_id, handle)
+            own = [archive.id for archive in await archives.of_agent(conn, agent) if archive.created_with == agent.id]
+            for key in (agent.id, *own):
+                await corpora.switch_model(conn, key, handle)
+        if (folder_ids := body.given_folders()) is not None:
+            await set_folders(conn, agent, folder_ids)
         if body.tool_ids is not None:
             await tools.attach_only(conn, agent.id, await tools.resolve(conn, agent.tenant_id, body.tool_ids))
         await _set_secrets_and_check_rules(conn, scope, agent, body)
         if body.block_ids is not None:
-            for stamp in await blocks.stamps(conn, agent.id):
-                if stamp.id not in body.block_ids:
-                    await blocks.detach(conn, agent.id, stamp.id)
+            for block in await blocks.of_agent(conn, agent.id):
+                if block.id not in body.block_ids:
+                    await blocks.detach(conn, agent.id, block.id)
             await _attach_blocks(conn, agent, body.block_ids)
+        return await _update_sleeptime(conn, agent, body, helper_model)
+
+
+async def _update_sleeptime(conn: Connection, agent: Agent, body: AgentUpdate, model: Model | None) -> Agent:
+    if body.enable_sleeptime is False:
+        return await sleeptime_setup.turn_off(conn, agent)
+    if body.enable_sleeptime and not agent.sleeptime and body.tool_ids is None:
+        await sleeptime_setup.hand_over_editing(conn, agent)
+    if body.timezone and agent.sleeptime:
+        helper = await agents.get(conn, agent.tenant_id, agent.sleeptime.helper_id, lock=True)
+        await agents.save(conn, helper.but(timezone=agent.timezone))
+    if body.enable_sleeptime or (body.sleeptime and agent.sleeptime):
+        return await sleeptime_setup.configure(conn, agent, body.sleeptime or SleeptimeInput(), model)
     return agent
 
 
@@ -129,6 +164,9 @@ async def _changes(scope: Scope, body: AgentUpdate, current: Agent | None) -> Js
     changes = body.given("name", "description", "timezone", "tags", "metadata") | given(
         instructions=body.system,
         autoclear=body.message_buffer_autoclear,
+        embedding=body.embedding_handle(),
+        max_open_files=body.max_files_open,
+        open_file_chars=body.per_file_view_window_char_limit,
         context_window_limit=body.context_window_limit or (body.llm_config and body.llm_config.context_window),
         rules=None if body.tool_rules is None else [rule.rule() for rule in body.tool_rules],
     )

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from perdure.api.services import Scope
-from perdure.api.wire.agents import AgentState, Memory
+from perdure.api.wire.agents import AgentState, Group, Memory
+from perdure.api.wire.archives import show_archives
 from perdure.api.wire.blocks import BlockResponse
 from perdure.api.wire.messages import LettaMessage, View, show
 from perdure.api.wire.models import EmbeddingConfig, LlmConfig, show_compaction, show_format, show_settings
@@ -12,8 +13,9 @@ from perdure.api.wire.runs import nanoseconds
 from perdure.api.wire.tools import ToolResponse
 from perdure.domain.agents import Agent
 from perdure.domain.approvals import Approval
+from perdure.domain.passages import ArchiveKind
 from perdure.domain.rules import Rule, RuleType
-from perdure.memory import archival, blocks
+from perdure.memory import archives, blocks, corpora
 from perdure.store import approvals, conversations, messages, runs, secrets, tools
 from perdure.store.database import Connection
 from perdure.store.secrets import MASK
@@ -32,17 +34,18 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
     ids = [agent.id for agent in agents]
     blocks_of, tools_of = await blocks.of_agents(conn, ids), await tools.of_agents(conn, ids)
     last_runs = await runs.last_finished(conn, ids)
-    archives = await archival.archives_by_id(conn, [agent.archive_id for agent in agents])
+    spaces, folders = await corpora.spaces_of(conn, ids), await archives.of_agents(conn, ids, ArchiveKind.FOLDER)
     secret_names = await secrets.names(conn, ids)
     waiting = {approval.agent_id: approval for approval in await approvals.pending(conn, ids)}
     states = []
     for agent in agents:
-        if not (archive := archives.get(agent.archive_id)):
+        if agent.id not in spaces:
             continue  # Deleted since it was read.
         attached, last = [BlockResponse.of(block) for block in blocks_of[agent.id]], last_runs.get(agent.id)
         duration = nanoseconds(last.started_at, last.completed_at) if last else None
         gates = [Rule(type=RuleType.APPROVAL, tool_name=tool.name) for tool, gated in tools_of[agent.id] if gated]
         rules = [*agent.rules, *(gate for gate in gates if gate not in agent.rules)]
+        group = Group.of(agent, agent.sleeptime) if agent.sleeptime else None
         states.append(
             AgentState(
                 **agent.model_dump(include=_SAME_NAMES),
@@ -51,8 +54,14 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
                 model=agent.model.handle,
                 model_settings=show_settings(agent.model, agent.response_format),
                 llm_config=LlmConfig.of(agent.model, agent.context_window),
-                embedding=archive.embedding_model,
-                embedding_config=EmbeddingConfig.of_archive(archive),
+                embedding=agent.embedding,
+                embedding_config=EmbeddingConfig.of(agent.embedding, spaces[agent.id][-1].width),
+                enable_sleeptime=group is not None,
+                managed_group=group,
+                multi_agent_group=group,
+                sources=await show_archives(conn, folders[agent.id]) if folders[agent.id] else [],
+                max_files_open=agent.max_open_files,
+                per_file_view_window_char_limit=agent.open_file_chars,
                 compaction_settings=show_compaction(agent.compaction),
                 response_format=show_format(agent.response_format),
                 message_buffer_autoclear=agent.autoclear,

@@ -13,21 +13,32 @@ from perdure.api import errors
 from perdure.api.routes import (
     agents,
     approvals,
+    archives,
     blocks,
     context,
     conversations,
+    facts,
+    files,
+    folders,
     mcp_servers,
     messages,
     passages,
     rules,
     runs,
     schedules,
+    search,
     server,
+    sleeptime,
     steps,
     tools,
 )
 from perdure.api.services import Services
 from perdure.runtime import Runtime
+
+_RESOURCES = (
+    *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
+    *(context, runs, steps, tools, rules, approvals, mcp_servers, server),
+)
 
 
 def create_app(services: Services) -> FastAPI:
@@ -41,22 +52,7 @@ def create_app(services: Services) -> FastAPI:
     )
     app.state.services = services
     errors.install(app)
-    for resource in (
-        messages,
-        conversations,
-        schedules,
-        agents,
-        blocks,
-        passages,
-        context,
-        runs,
-        steps,
-        tools,
-        rules,
-        approvals,
-        mcp_servers,
-        server,
-    ):
+    for resource in _RESOURCES:
         app.include_router(resource.routes)
     return app
 

@@ -14,14 +14,18 @@ from perdure.api.wire.messages import View, is_output, show
 from perdure.api.wire.models import CompactionInput, carried_settings, resolve_model
 from perdure.api.wire.runs import StopReasonMessage, TurnResponse, UsageStatistics
 from perdure.domain.errors import Conflict, Invalid
+from perdure.domain.messages import Message, Role, Text
+from perdure.domain.models import Compaction
 from perdure.domain.reports import Webhook
-from perdure.domain.runs import Run, RunKind, RunOptions, RunStatus
-from perdure.memory import context
+from perdure.domain.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
+from perdure.memory import context, pressure, wording
 from perdure.memory.context import Context
 from perdure.memory.snapshots import Setup
-from perdure.store import approvals, conversations, messages, steps, tools
+from perdure.store import approvals, conversations, messages, runs, steps, tools, work
 from perdure.store.database import Connection
 from perdure.tools.network import checked_address
+
+SAVING_STEPS = 4
 
 
 async def checked_webhook(scope: Scope, url: str | None) -> Webhook | None:
@@ -92,14 +96,44 @@ def something_cancelled(cancelled: dict[str, RunStatus]) -> dict[str, RunStatus]
     return cancelled
 
 
+async def let_it_save(scope: Scope, target: Target, settings: Compaction) -> Run | None:
+    """Queues a few steps with the tools that write memory. Whatever comes of them, the run behind them follows."""
+    agent = target.agent.but(compaction=settings)
+    async with scope.database.connection() as conn:
+        conversation = await conversations.get(conn, target.conversation_id)
+        plan = RunPlan.of(agent, await tools.pins(conn, agent.id), RunOptions(), conversation.state).for_saving()
+        has_news = await messages.has_input_from(conn, conversation.id, conversation.window.start)
+        has_news = has_news or (await work.upcoming(conn, conversation.id)).run_id is not None
+        if (
+            not (plan.tools and has_news and pressure.saves_for_itself(agent))
+            or conversation.paused_run_id
+            or scope.is_resent
+        ):
+            return None
+        warning = Message(
+            role=Role.NOTICE,
+            parts=[Text(text=wording.SAVE_NOW.format(tools=", ".join(tool.name for tool in plan.tools)))],
+        )
+        run = Run(
+            tenant_id=agent.tenant_id,
+            agent_id=agent.id,
+            conversation_id=conversation.id,
+            kind=RunKind.SAVE,
+            options=RunOptions(max_steps=SAVING_STEPS),
+        )
+        return await runs.accept(conn, run, [warning])
+
+
 async def compact(scope: Scope, target: Target, wanted: CompactionInput | None) -> CompactResponse:
     agent = target.agent
     settings = await wanted.applied_to(agent.compaction, agent.model, scope.services.catalog) if wanted else None
     async with scope.database.connection() as conn:
-        before = await messages.ids_in_view(conn, await conversations.get(conn, target.conversation_id))
+        before = set(await messages.ids_in_view(conn, await conversations.get(conn, target.conversation_id)))
+    saving = await let_it_save(scope, target, settings or agent.compaction)
     await turns.perform(scope, target, RunKind.COMPACT, RunOptions(compaction=settings))
     async with scope.database.connection() as conn:
         conversation = await conversations.get(conn, target.conversation_id)
+        before.update(message.id for message in (await messages.of_run(conn, saving.id) if saving else ()))
         summary = await messages.summary_of(conn, conversation)
         after = await messages.ids_in_view(conn, conversation)
     return CompactResponse(summary=summary, num_messages_before=len(before), num_messages_after=len(after))

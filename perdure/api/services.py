@@ -21,7 +21,7 @@ from perdure.logs import log
 from perdure.runtime import Runtime
 from perdure.starter.workflows import AgentWorkflows
 from perdure.store import agents, conversations, outbox
-from perdure.store.database import Database
+from perdure.store.database import Connection, Database
 
 START_SECONDS = 5
 TENANT_KEY = "perdure.tenant"  # In the ASGI scope of a request that was made inside this process.
@@ -126,6 +126,12 @@ class Scope:
     async def agent(self, agent_id: str) -> Agent:
         async with self.database.connection() as conn:
             return await agents.get(conn, self.tenant_id, agent_id)
+
+    async def locked_agent(self, conn: Connection, agent_id: str) -> Agent:
+        """Until the transaction ends, it is neither changed nor deleted."""
+        await agents.get(conn, self.tenant_id, agent_id)
+        await conversations.get(conn, agent_id, lock=True)
+        return await agents.get(conn, self.tenant_id, agent_id)
 
     async def conversation(self, conversation_id: str | None, agent_id: str | None = None) -> Target:
         """None and `default` mean the agent's main conversation."""

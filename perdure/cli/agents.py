@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from perdure.cli.options import AgentName, ApiKey, AsJson, DataDir, Model, Url, connected
-from perdure.cli.screen import print_json, print_table, say
+from perdure.cli.screen import print_json, print_table, say, when
 
 app = typer.Typer(help="List, create, inspect, message and delete agents.", no_args_is_help=True)
 
@@ -19,7 +19,7 @@ def list_agents(as_json: AsJson = False, url: Url = None, api_key: ApiKey = None
     if as_json:
         print_json(agents)
     else:
-        rows: list[list[object]] = [[a["id"], a["name"], a["model"], _when(a["last_run_completion"])] for a in agents]
+        rows: list[list[object]] = [[a["id"], a["name"], a["model"], when(a["last_run_completion"])] for a in agents]
         print_table(["id", "name", "model", "last run"], rows)
 
 
@@ -78,7 +78,7 @@ def show(
         ["blocks", ", ".join(block["label"] for block in found["blocks"])],
         ["tools", ", ".join(tool["name"] for tool in found["tools"])],
         ["tags", ", ".join(found["tags"])],
-        ["last run", f"{_when(found['last_run_completion'])} {found['last_stop_reason'] or ''}"],
+        ["last run", f"{when(found['last_run_completion'])} {found['last_stop_reason'] or ''}"],
     ]
     return print_table(["", ""], rows)
 
@@ -152,7 +152,7 @@ def refusals(
         print_json(found)
     else:
         rows: list[list[object]] = [
-            [_when(r["created_at"]), r["what"], r["reason"][:300], r["content"][:100]] for r in found
+            [when(r["created_at"]), r["what"], r["reason"][:300], r["content"][:100]] for r in found
         ]
         print_table(["when", "what", "reason", "content"], rows)
 
@@ -183,7 +183,3 @@ def cancel(
     with connected(url, api_key, data_dir) as client:
         cancelled = client.post(f"/agents/{client.agent(agent)['id']}/messages/cancel")
     print_json(cancelled) if as_json else say("\n".join(f"Cancelled {run_id}." for run_id in cancelled))
-
-
-def _when(timestamp: str | None) -> str:
-    return f"{timestamp[:16].replace('T', ' ')} UTC" if timestamp else "never"

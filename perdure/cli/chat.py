@@ -25,7 +25,14 @@ def create_companion(client: Client, model: str, **fields: object) -> Json:
         },
         {"label": "human", "value": "", "limit": 5000},
     ]
-    tools = ["memory_rethink", "archival_memory_insert", "archival_memory_search"]
+    tools = [
+        "memory_rethink",
+        "archival_memory_insert",
+        "archival_memory_search",
+        "fact_assert",
+        "fact_retract",
+        "fact_search",
+    ]
     return dict(
         client.post("/agents/", model=model, memory_blocks=blocks, tools=tools, timezone=get_localzone_name(), **fields)
     )

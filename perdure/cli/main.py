@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.cli import agents, approvals
+from perdure.cli import agents, approvals, blocks, files, memory
 from perdure.cli.options import ApiKey, DataDir, Url
 from perdure.domain.errors import SetupError
 
@@ -18,6 +18,9 @@ app = typer.Typer(
 )
 app.add_typer(agents.app, name="agents")
 app.add_typer(approvals.app, name="approvals")
+app.add_typer(blocks.app, name="blocks")
+app.add_typer(memory.app, name="memory")
+app.add_typer(files.app, name="files")
 
 Host = Annotated[str, typer.Option(help="Any address but loopback needs PERDURE_API_KEY.")]
 Port = Annotated[int, typer.Option(min=0, max=65535)]

@@ -2,10 +2,14 @@
 
 import json
 import re
-from typing import Any
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 _err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -34,3 +38,19 @@ def print_table(headers: list[str], rows: list[list[object]]) -> None:
         table.add_row(*(plain("" if cell is None else cell) for cell in row))
     # As wide as its content, so that an id is never cut.
     Console(markup=False, highlight=False, emoji=False, width=1000).print(table)
+
+
+def print_diff(diff: str) -> None:
+    for line in diff.splitlines():
+        say(line, {"+": "green", "-": "red", "@": "dim"}.get(line[:1]))
+
+
+def progress_bars() -> "Progress":
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    return Progress(*columns, console=_err)
+
+
+def when(timestamp: str | None, otherwise: str = "never") -> str:
+    return f"{datetime.fromisoformat(timestamp).astimezone(UTC):%Y-%m-%d %H:%M} UTC" if timestamp else otherwise

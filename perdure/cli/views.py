@@ -14,6 +14,8 @@ _SECTIONS = {
     "tools": "functions_definitions",
     "instructions": "system",
     "core memory": "core_memory",
+    "facts": "facts",
+    "files": "files",
     "external memory": "external_memory_summary",
     "summary": "summary_memory",
     "messages": "messages",
@@ -141,7 +143,7 @@ def print_context(context: Json, *, text: bool) -> None:
             "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in context["functions_definitions"]),
             "dim",
         )
-        for name in ("system_prompt", "core_memory", "external_memory_summary", "summary_memory"):
+        for name in ("system_prompt", "core_memory", "facts", "files", "external_memory_summary", "summary_memory"):
             if context[name]:
                 say(f"\n{context[name]}")
         for message in context["messages"]:

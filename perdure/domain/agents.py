@@ -12,11 +12,18 @@ class AgentType(StrEnum):
     LETTA_V1 = "letta_v1_agent"
     MEMGPT = "memgpt_agent"
     MEMGPT_V2 = "memgpt_v2_agent"
+    SLEEPTIME = "sleeptime_agent"
 
     @property
     def heartbeats(self) -> bool:
         """Whether every step is a tool call, and the agent must ask for another."""
-        return self is not AgentType.LETTA_V1
+        return self in (AgentType.MEMGPT, AgentType.MEMGPT_V2)
+
+
+class Sleeptime(Record):
+    helper_id: str
+    frequency: int = 5  # Runs in a conversation.
+    idle_seconds: float = 600
 
 
 class Agent(Record):
@@ -35,7 +42,11 @@ class Agent(Record):
     flow: Flow | None = None
     timezone: str = "UTC"
     autoclear: bool = False
-    archive_id: str
+    embedding: str
+    sleeptime: Sleeptime | None = None
+    serves_id: str | None = None  # Of a sleep-time agent: whose memory it keeps.
+    max_open_files: int = 5
+    open_file_chars: int = 20_000
     tags: list[str] = Field(default_factory=list)
     metadata: Json | None = None
     created_at: datetime = Field(default_factory=now)
@@ -44,3 +55,8 @@ class Agent(Record):
     @property
     def context_window(self) -> int:
         return self.context_window_limit or self.model.window
+
+    @property
+    def memory_id(self) -> str:
+        """Whose recall, facts and archives it uses."""
+        return self.serves_id or self.id

@@ -8,7 +8,7 @@ from perdure.domain.models import Model
 
 
 class Window(Record):
-    """Which messages the model sees, and how. All numbers but `tight_tokens` are positions."""
+    """Which messages the model sees, and how. All numbers but `tight_tokens` and `edition` are positions."""
 
     start: int = 1
     kept: tuple[int, ...] = ()  # Input from before `start`, kept because its run was still going.
@@ -16,6 +16,7 @@ class Window(Record):
     tight_through: int = 0
     images_from: int = 0  # Earlier images are left out: a provider refused a prompt that held them.
     withheld: tuple[int, ...] = ()  # Shown as pointers into recall: a provider refused them.
+    edition: int = 0  # Counts the erasures that reached it.
 
     def holds(self, position: int) -> bool:
         return position >= self.start or position in self.kept
@@ -45,8 +46,9 @@ class Conversation(BaseModel):
     snapshot_id: str | None = None
     paused_run_id: str | None = None  # While it is set, nothing is claimed.
     state: str | None = None  # Of the agent's flow.
-    seen_blocks: dict[str, int] = Field(default_factory=dict)  # The version of each block that the model knows.
+    seen_blocks: dict[str, int] = Field(default_factory=dict)  # What the model knows, by stamp.
     outdated: bool = False  # A notice stands in for someone else's edit, until the next run rebuilds.
+    warned_start: int = 0  # Where the window started when the agent was last warned of memory pressure.
     token_ratio: float = 1.0  # The provider's count of the last prompt, over ours.
     last_reply_at: datetime | None = None
     archived_at: datetime | None = None

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -32,8 +33,12 @@ class SetupError(Exception):
 
 def describe_violations(violations: Iterable[Mapping[str, Any]]) -> str:
     """Pydantic's errors as one line that names each field."""
-    lines = [
-        f"{'.'.join(map(str, violation['loc']))}: {violation['msg'].removeprefix('Value error, ')}"
-        for violation in violations
-    ]
+    lines = [f"{'.'.join(map(str, violation['loc']))}: {_cause(violation)}" for violation in violations]
     return "; ".join(line.removeprefix(": ") for line in lines[:10])
+
+
+def _cause(violation: Mapping[str, Any]) -> str:
+    pattern = violation.get("ctx", {}).get("pattern", "")
+    if kind := re.match(r"\^(\w+)-\[0-9a-f\]", pattern):
+        return f"must be an id of the form {kind[1]}-<uuid>"
+    return "must not be blank" if pattern == r"\S" else str(violation["msg"]).removeprefix("Value error, ")

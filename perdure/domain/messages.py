@@ -14,6 +14,7 @@ from perdure.domain.ids import new_id
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import SEND_MESSAGE
 
+ERASED = "[Erased.]"
 OUTCOME_NOTICE = "outcome"  # The name on a notice that is for the run's caller too.
 
 
@@ -91,7 +92,18 @@ class ToolResult(Record):
     stderr: list[str] | None = None
 
 
-Part = Annotated[Text | Image | Reasoning | ToolCall | ToolResult | Decision, Field(discriminator="kind")]
+class Span(Record):
+    """The positions that a summary covers, with those of the summaries that it was built on."""
+
+    kind: Literal["span"] = "span"
+    first: int
+    end: int
+
+    def covers(self, position: int) -> bool:
+        return self.first <= position < self.end
+
+
+Part = Annotated[Text | Image | Reasoning | ToolCall | ToolResult | Decision | Span, Field(discriminator="kind")]
 
 
 class Message(Record):
@@ -111,6 +123,7 @@ class Message(Record):
     monologue: bool = False  # MemGPT style: its prose and `thinking` arguments are thoughts, not speech.
     rejected: bool = False  # It broke the response format, and the caller was not given it.
     awaited: bool = False  # The agent that sent it waits for the reply.
+    cites: list[str] = Field(default_factory=list)  # The ids of what it quotes: one for each line, or one for all.
     copy_of: str | None = None  # In a fork: the original, which is the one that recall shows.
 
     @property
@@ -126,8 +139,27 @@ class Message(Record):
         """What it said to its reader. This is what recall searches."""
         if self.rejected or self.role in (Role.NOTICE, Role.SUMMARY):
             return ""
-        said = [None if self.monologue else self.text, *(call.speech() for call in self.calls)]
+        if speech := self._late_speech:
+            return speech
+        said = [None if self.monologue else self.text, *(call.speech() for call in self.calls if not call.in_doubt)]
         return "\n".join(filter(None, said))
+
+    @property
+    def voice(self) -> Role:
+        """Whose words `spoken` gives."""
+        return Role.ASSISTANT if self._late_speech else self.role
+
+    @property
+    def _late_speech(self) -> str | None:
+        return next((part.speech for part in self.parts if isinstance(part, ToolResult)), None)
+
+    @property
+    def span(self) -> Span:
+        return next(part for part in self.parts if isinstance(part, Span))
+
+    @property
+    def is_erased(self) -> bool:
+        return self.text == ERASED
 
     @property
     def written(self) -> str:
@@ -139,14 +171,8 @@ def last_said(of_turn: Sequence[Message]) -> str:
     """What reached the caller from the last step that said anything."""
     said: dict[str | None, list[str]] = {}
     for message in of_turn:
-        texts = [part.speech for part in message.parts if isinstance(part, ToolResult)]
-        if message.role is Role.ASSISTANT and message.step_id and not message.rejected:
-            texts = [
-                None if message.monologue else message.text,
-                *(c.speech() for c in message.calls if not c.in_doubt),
-            ]
-        for text in filter(None, texts):
-            said.setdefault(message.step_id, []).append(text)
+        if message.voice is Role.ASSISTANT and message.step_id and message.spoken:
+            said.setdefault(message.step_id, []).append(message.spoken)
     return "\n".join(next(reversed(said.values()), []))
 
 

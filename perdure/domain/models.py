@@ -56,6 +56,7 @@ class CompactionMode(StrEnum):
 class Compaction(Record):
     mode: CompactionMode = CompactionMode.SLIDING_WINDOW
     summarize: bool = True  # False: plain truncation.
+    warn: bool = True  # Whether the agent gets to save what matters first.
     share: float = 0.3  # The least part of the window's messages, by tokens, that one pass evicts.
     model: Model | None = None  # None: the agent's own.
     prompt: str | None = None

@@ -1,15 +1,37 @@
 from datetime import datetime
+from enum import StrEnum
 
 from pydantic import Field
 
-from perdure.domain.base import Record, now
+from perdure.domain.base import Json, Record, now
 from perdure.domain.ids import new_id
+
+CHUNK_TOKENS = 300
+
+
+class ArchiveKind(StrEnum):
+    ARCHIVE = "archive"  # Its passages are notes.
+    FOLDER = "folder"  # Its passages are cut from files.
+
+    @property
+    def id_prefix(self) -> str:
+        return "source" if self is ArchiveKind.FOLDER else "archive"
 
 
 class Archive(Record):
+    """Passages that any number of agents can share."""
+
     id: str
-    embedding_model: str
-    embedding_width: int | None = None  # Known once the model has embedded something.
+    tenant_id: str
+    kind: ArchiveKind
+    name: str
+    description: str | None = None
+    instructions: str | None = None
+    metadata: Json | None = None
+    chunk_tokens: int = CHUNK_TOKENS
+    created_with: str | None = None  # The agent that it was made for, if any.
+    created_at: datetime = Field(default_factory=now)
+    updated_at: datetime = Field(default_factory=now)
 
 
 class Passage(Record):
@@ -17,4 +39,7 @@ class Passage(Record):
     archive_id: str
     text: str
     tags: list[str] = Field(default_factory=list)
+    metadata: Json | None = None
+    file_id: str | None = None
+    line: int | None = None  # Where it starts in its file's text.
     created_at: datetime = Field(default_factory=now)

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from datetime import datetime
 
 from pydantic import Field
 
@@ -27,6 +28,10 @@ class Snapshot(Record):
     tool_tokens: int = 0
     instructions: Section
     core_memory: Section = Section()
+    facts: Section = Section()
+    fact_ids: list[str] = Field(default_factory=list)  # One for each line.
+    expires_at: datetime | None = None  # When a fact begins or ends.
+    files: Section = Section()
     external_memory: Section = Section()
     summary: Section = Section()
     summary_id: str | None = None
@@ -38,13 +43,14 @@ class Snapshot(Record):
 
     @property
     def system(self) -> str:
-        sections = (self.instructions, self.core_memory, self.external_memory, self.summary)
+        sections = (self.instructions, self.core_memory, self.facts, self.files, self.external_memory, self.summary)
         return "\n\n".join(section.text for section in sections if section.text)
 
     @property
     def fixed_tokens(self) -> int:
         """What compaction cannot make smaller."""
-        return self.tool_tokens + self.instructions.tokens + self.core_memory.tokens + self.external_memory.tokens
+        sections = (self.instructions, self.core_memory, self.facts, self.files, self.external_memory)
+        return self.tool_tokens + sum(section.tokens for section in sections)
 
     @property
     def summary_room(self) -> int:

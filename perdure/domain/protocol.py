@@ -20,6 +20,7 @@ from perdure.domain.tools import ToolKind
 
 AGENT_WORKFLOW = "Agent"
 TOOL_WORKFLOW = "ToolCall"
+INGESTION_WORKFLOW = "Ingestion"
 WAKE_SIGNAL = "wake"
 
 
@@ -35,6 +36,8 @@ class Activity(StrEnum):
     RUN_TOOL = "run_tool"
     ASK_AGENTS = "ask_agents"
     STORE_SIGNALS = "store_signals"
+    READ_FILE = "read_file"
+    EMBED_FILE = "embed_file"
 
 
 class Thread(Record):
@@ -195,3 +198,8 @@ class Ending(Record):
     run_id: str
     reason: StopReason
     stuck: bool = False  # The rules left nothing to call.
+
+
+class Upload(Record):
+    file_id: str
+    heartbeat_seconds: float

@@ -14,7 +14,7 @@ from perdure.domain.models import Compaction, Model
 from perdure.domain.reports import Listener, WebhookAttempt
 from perdure.domain.rules import Flow, Rule, RuleType
 from perdure.domain.stops import StopReason
-from perdure.domain.tools import PinnedTool, ToolKind, ToolSchema
+from perdure.domain.tools import SAVING_TOOLS, PinnedTool, ToolKind, ToolSchema
 
 DEFAULT_MAX_STEPS = 50
 
@@ -23,6 +23,7 @@ class RunKind(StrEnum):
     """Whatever moves a conversation's window waits its turn in the same inbox."""
 
     TURN = "turn"
+    SAVE = "save"  # A few steps with only the tools that write memory, before a compact or a reset.
     COMPACT = "compact"
     RESET = "reset"
 
@@ -45,11 +46,22 @@ class RunStatus(StrEnum):
         return cls.CANCELLED if reason is StopReason.CANCELLED else cls.FAILED
 
 
+class Reflection(Record):
+    """The positions in another agent's conversation that a sleep-time agent's pass reads."""
+
+    conversation_id: str
+    first: int
+    end: int
+    more: bool
+
+
 class RunOptions(Record):
     max_steps: int = DEFAULT_MAX_STEPS
     model: Model | None = None
     instructions: str | None = None
     compaction: Compaction | None = None
+    compact_to: Window | None = None
+    reflection: Reflection | None = None
     client_tools: list[ToolSchema] = Field(default_factory=list)
     background: bool = False
     stream_steps: bool = False
@@ -64,7 +76,7 @@ class RunOptions(Record):
         """For the run that goes on after a pause, which keeps its model and instructions unless told otherwise."""
         answer = answer or RunOptions(max_steps=self.max_steps, background=True, view=self.view)
         inherited = {"model": answer.model or self.model, "instructions": answer.instructions or self.instructions}
-        return answer.but(**inherited, client_tools=self.client_tools)
+        return answer.but(**inherited, client_tools=self.client_tools, reflection=self.reflection)
 
 
 class RunPlan(Record):
@@ -92,6 +104,15 @@ class RunPlan(Record):
             flow=agent.flow,
             start_state=agent.flow.start(last_state) if agent.flow else None,
         )
+
+    def for_saving(self) -> "RunPlan":
+        """With no rules, and so without any tool that a rule or a state might have held back."""
+        harmless = (RuleType.EXIT, RuleType.CONTINUE)
+        ruled = {tool for rule in self.rules if rule.type not in harmless for tool in (rule.tool_name, *rule.tools())}
+        free = SAVING_TOOLS - ruled
+        free = free.intersection(self.flow.state(self.start_state).tools) if self.flow else free
+        tools = [tool for tool in self.tools if tool.name in free and tool.kind is ToolKind.EDIT]
+        return RunPlan(rules=[], tools=tools, parallel_calls=self.parallel_calls)
 
     def machine(self, heartbeats: bool) -> RuleMachine:
         rules, flow = tuple(rule.without_text() for rule in self.rules), self.flow.without_text() if self.flow else None

@@ -10,6 +10,7 @@ class StopReason(StrEnum):
     ERROR = "error"
     LLM_API_ERROR = "llm_api_error"
     INVALID_LLM_RESPONSE = "invalid_llm_response"
+    INVALID_TOOL_CALL = "invalid_tool_call"
     MAX_TOKENS_EXCEEDED = "max_tokens_exceeded"
     INSUFFICIENT_CREDITS = "insufficient_credits"
     CONTEXT_OVERFLOW = "context_window_overflow_in_system_prompt"

@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from typing import Any
 
 MAX_NESTING = 64
@@ -39,3 +40,8 @@ def parse_json(source: str | bytes) -> Any:
 
 def to_json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def canonical(text: str) -> str:
+    """The same for texts that differ only in case and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

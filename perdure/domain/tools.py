@@ -7,6 +7,19 @@ from perdure.domain.base import Json, Record
 from perdure.domain.ids import digest
 
 SEND_MESSAGE = "send_message"
+FINISH_EDITS = "memory_finish_edits"
+BLOCK_TOOLS = frozenset(
+    [
+        "memory_insert",
+        "memory_replace",
+        "memory_rethink",
+        "memory_apply_patch",
+        "memory",
+        "core_memory_append",
+        "core_memory_replace",
+    ]
+)
+SAVING_TOOLS = BLOCK_TOOLS | {"archival_memory_insert", "fact_assert"}
 THINKING = "thinking"
 REQUEST_HEARTBEAT = "request_heartbeat"
 

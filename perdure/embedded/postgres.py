@@ -41,6 +41,7 @@ class Postgres(Service):
             "port": self.port,
             "unix_socket_directories": "",
             "max_connections": 200,
+            "shared_buffers": "512MB",  # Taken only as it is used. A scan of a large agent's vectors needs it.
             "log_checkpoints": "off",
             "log_error_verbosity": "terse",  # Details quote rows.
         }

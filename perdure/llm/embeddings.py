@@ -1,9 +1,13 @@
 import asyncio
 import math
 import os
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from perdure.domain.errors import NotFound
 from perdure.llm import tokens
@@ -30,6 +34,8 @@ class Embedder:
         self._cache_dir = cache_dir
         self._local: TextEmbedding | None = None
         self._thread = ThreadPoolExecutor(1, "embedder")  # One, so that embedding leaves cores for turns.
+        self._background = ThreadPoolExecutor(1, "background embedder", _yield_to_others)
+        self._loading = threading.Lock()
 
     def check_handle(self, handle: str) -> None:
         if handle != LOCAL_EMBEDDING and (
@@ -37,11 +43,13 @@ class Embedder:
         ):
             raise NotFound(f"The embedding model {handle!r} was not found. The built-in one is {LOCAL_EMBEDDING}.")
 
-    async def embed(self, handle: str, texts: list[str]) -> list[Vector]:
-        """Raises ProviderFault."""
+    async def embed(self, handle: str, texts: list[str], *, background: bool = False) -> list[Vector]:
+        """Vectors of length 1. Raises ProviderFault."""
         texts = [tokens.head(text, EMBEDDED_TOKENS) for text in texts]
         if handle == LOCAL_EMBEDDING:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, self._embed_locally, texts)
+            return await asyncio.get_running_loop().run_in_executor(
+                self._background if background else self._thread, self._embed_locally, texts
+            )
         try:
             vectors = await self._providers.embed(handle, texts, REMOTE_SECONDS)
         except ProviderFault as fault:
@@ -52,10 +60,12 @@ class Embedder:
             return [(await self.embed(handle, [text]))[0] for text in singly]
         if len(vectors) != len(texts) or not all(_is_vector(vector, len(vectors[0])) for vector in vectors):
             raise ProviderFault(FaultKind.USELESS_REPLY, f"{handle} did not answer with one vector for each text.")
-        return vectors
+        lengths = np.linalg.norm(matrix := np.array(vectors, float), axis=1, keepdims=True)
+        return [vector.tolist() for vector in matrix / np.where(lengths > 0, lengths, 1)]
 
     def _embed_locally(self, texts: list[str]) -> list[Vector]:
-        self._local = self._local or self._load_local()
+        with self._loading:
+            self._local = self._local or self._load_local()
         # One by one: a batch is padded to its longest text, which wastes more than batching saves.
         return [vector.tolist() for vector in self._local.embed(texts, batch_size=1)]
 
@@ -75,6 +85,11 @@ class Embedder:
             raise ProviderFault(FaultKind.PASSING, said) from error
 
 
+def _yield_to_others() -> None:
+    if sys.platform == "linux":  # Where a priority belongs to a thread, not to the whole process.
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+
+
 def _is_vector(vector: object, width: int) -> bool:
     sized = isinstance(vector, list) and 0 < len(vector) == width <= MAX_WIDTH
-    return sized and isinstance(vector, list) and all(isinstance(x, int | float) and math.isfinite(x) for x in vector)
+    return sized and isinstance(vector, list) and set(map(type, vector)) <= {int, float} and math.isfinite(sum(vector))

@@ -2,8 +2,10 @@
 
 import gzip
 from base64 import b64decode
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import accumulate, takewhile
 
 import tiktoken
 
@@ -46,3 +48,9 @@ def tail(text: str, limit: int) -> str:
     """The end of a text, up to `limit` tokens long, and no more than a few paragraphs."""
     tokens = encoding().encode_ordinary(text[-_SLICE:])
     return encoding().decode(tokens[-limit:], errors="ignore") if limit > 0 else ""
+
+
+def whole_lines(lines: Sequence[str], limit: int) -> list[str]:
+    """The first lines, as many as fit in `limit` tokens."""
+    sizes = accumulate(count(line) + 1 for line in lines)
+    return list(lines[: sum(1 for _ in takewhile(lambda size: size <= limit, sizes))])

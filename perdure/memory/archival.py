@@ -2,96 +2,110 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import delete, func, insert, select, update
+from sqlalchemy import func, insert, select, update
 
 from perdure.domain.errors import Invalid, NotFound
+from perdure.domain.ids import digest
 from perdure.domain.paging import Page
-from perdure.domain.passages import Archive, Passage
+from perdure.domain.passages import Passage
+from perdure.domain.text import canonical
 from perdure.llm import tokens
 from perdure.llm.embeddings import Vector
-from perdure.memory.search import Query, rank
+from perdure.memory import corpora
+from perdure.memory.corpora import Document
 from perdure.store.database import Connection, columns, load
-from perdure.store.paging import delete_rows, fetch_page, tagged
-from perdure.store.schema import archives, conversations, message_embeddings, passages
+from perdure.store.paging import fetch_page
+from perdure.store.schema import entries, passages, spaces, vectors
 
 MAX_PASSAGE_TOKENS = 8_192
 # An overview goes into every snapshot, so its cost must not grow with the archive.
 _COUNTED, _TAGS_FROM_LATEST, _TAGS_SHOWN, _TAG_CHARS = 10_000, 1_000, 12, 30
 
-_PASSAGES = select(*columns(passages, Passage))
+PASSAGES = select(*columns(passages, Passage))
 
 
-async def create_archive(conn: Connection, tenant_id: str, archive: Archive) -> None:
-    await conn.execute(insert(archives), {**dict(archive), "tenant_id": tenant_id})
-
-
-async def archives_by_id(conn: Connection, ids: Sequence[str]) -> dict[str, Archive]:
-    rows = await conn.execute(select(*columns(archives, Archive)).where(archives.c.id.in_(ids)))
-    return {row.id: load(Archive, row) for row in rows}
-
-
-async def get_archive(conn: Connection, archive_id: str) -> Archive:
-    if archive := (await archives_by_id(conn, [archive_id])).get(archive_id):
-        return archive
-    raise NotFound(f"Archive {archive_id} was not found.")
-
-
-async def switch_model(conn: Connection, agent_id: str, archive_id: str, handle: str) -> None:
-    """Drops an agent's vectors. The indexer makes new ones, and search by words goes on meanwhile."""
-    if (await get_archive(conn, archive_id)).embedding_model != handle:
-        await conn.execute(update(conversations).where(conversations.c.agent_id == agent_id).values(embedded_until=1))
+async def add(conn: Connection, archive_id: str, new: Sequence[Passage]) -> list[Passage]:
+    """As stored. One that differs from an earlier one only in case and spacing adds its tags and metadata to that."""
+    for passage in new:
+        _check(passage)
+    await corpora.lock(conn, archive_id)
+    keys = [digest(canonical(passage.text))[:32] for passage in new]
+    alike = PASSAGES.add_columns(passages.c.text_key).where(
+        passages.c.archive_id == archive_id, passages.c.text_key.in_(keys)
+    )
+    before = {row.text_key: load(Passage, row) for row in await conn.execute(alike)}
+    after = dict(before)
+    for key, passage in zip(keys, new, strict=True):
+        first = after.setdefault(key, passage)
+        metadata = {**(first.metadata or {}), **(passage.metadata or {})} or first.metadata
+        after[key] = first.but(tags=[*dict.fromkeys([*first.tags, *passage.tags])], metadata=metadata)
+    for key in (key for key in before if after[key] != before[key]):
         await conn.execute(
-            update(archives).where(archives.c.id == archive_id).values(embedding_model=handle, embedding_width=None)
+            update(passages).filter_by(id=after[key].id).values(tags=after[key].tags, metadata=after[key].metadata)
         )
-        await conn.execute(update(passages).where(passages.c.archive_id == archive_id).values(embedding=None))
-        await conn.execute(delete(message_embeddings).where(message_embeddings.c.agent_id == agent_id))
+    await store(conn, archive_id, [(passage, key) for key, passage in after.items() if key not in before])
+    return [after[key] for key in keys]
 
 
-async def add(conn: Connection, passage: Passage) -> None:
+def _check(passage: Passage) -> None:
     if not passage.text.strip():
         raise Invalid("A passage cannot be empty.")
-    if (size := tokens.count(passage.text)) > MAX_PASSAGE_TOKENS:
+    if len(passage.text.encode()) > MAX_PASSAGE_TOKENS and (size := tokens.count(passage.text)) > MAX_PASSAGE_TOKENS:
         raise Invalid(f"The passage has {size} tokens, and the limit is {MAX_PASSAGE_TOKENS}. Split it.")
-    await conn.execute(insert(passages), dict(passage))
 
 
-async def remove(conn: Connection, archive_id: str, passage_id: str) -> None:
-    if not await delete_rows(conn, passages, passages.c.id == passage_id, passages.c.archive_id == archive_id):
-        raise NotFound(f"Passage {passage_id} was not found.")
+async def store(conn: Connection, archive_id: str, keyed: Sequence[tuple[Passage, str | None]]) -> None:
+    """A file's passages have no key, since a file may repeat itself."""
+    if keyed:
+        await conn.execute(insert(passages), [{**dict(passage), "text_key": key} for passage, key in keyed])
+        await corpora.add(conn, archive_id, [Document(p.text, p.created_at, p.id) for p, _ in keyed])
 
 
-async def page_of(conn: Connection, archive_id: str, containing: str | None, page: Page) -> list[Passage]:
-    query = _PASSAGES.where(passages.c.archive_id == archive_id)
+async def get(conn: Connection, archive_ids: Sequence[str], passage_id: str) -> Passage:
+    if row := (
+        await conn.execute(PASSAGES.where(passages.c.id == passage_id, passages.c.archive_id.in_(archive_ids)))
+    ).first():
+        return load(Passage, row)
+    raise NotFound(f"Passage {passage_id} was not found.")
+
+
+async def page_of(conn: Connection, archive_ids: Sequence[str], containing: str | None, page: Page) -> list[Passage]:
+    query = PASSAGES.where(passages.c.archive_id.in_(archive_ids))
     if containing:
         query = query.where(passages.c.text.icontains(containing, autoescape=True))
     return [load(Passage, row) for row in await fetch_page(conn, query, passages, page, passages.c.created_at)]
 
 
-async def vectors(conn: Connection, ids: Sequence[str]) -> dict[str, Vector]:
-    query = select(passages.c.id, passages.c.embedding).where(passages.c.id.in_(ids), passages.c.embedding.is_not(None))
-    return {passage_id: list(map(float, vector)) for passage_id, vector in await conn.execute(query)}
+async def embeddings(conn: Connection, ids: Sequence[str]) -> dict[str, Vector]:
+    """In the space that serves."""
+    serving = (
+        select(func.min(spaces.c.id))
+        .where(spaces.c.corpus_id == entries.c.corpus_id)
+        .correlate(entries)
+        .scalar_subquery()
+    )
+    query = select(entries.c.passage_id, vectors.c.embedding).join_from(
+        entries, vectors, (vectors.c.space_id == serving) & (vectors.c.number == entries.c.number)
+    )
+    return {
+        passage_id: [*map(float, vector)]
+        for passage_id, vector in await conn.execute(query.where(entries.c.passage_id.in_(ids)))
+    }
 
 
-async def search(conn: Connection, archive_id: str, query: Query, tags: list[str], match_all: bool) -> list[Passage]:
-    scope = select(passages.c.id).where(passages.c.archive_id == archive_id)
-    if tags:
-        scope = scope.where(tagged(passages.c.tags, tags, match_all))
-    ids = await rank(conn, scope, passages, passages.c.embedding, query)
-    found = {row.id: load(Passage, row) for row in await conn.execute(_PASSAGES.where(passages.c.id.in_(ids)))}
-    return [found[passage_id] for passage_id in ids if passage_id in found]
-
-
-async def count(conn: Connection, archive_id: str, at_most: int | None = None) -> int:
-    some = select(passages.c.id).where(passages.c.archive_id == archive_id).limit(at_most)
+async def count(conn: Connection, archive_ids: Sequence[str], at_most: int | None = None) -> int:
+    some = select(passages.c.id).where(passages.c.archive_id.in_(archive_ids)).limit(at_most)
     return (await conn.execute(select(func.count()).select_from(some.subquery()))).scalar_one()
 
 
-async def overview(conn: Connection, archive_id: str) -> tuple[str, list[str]]:
+async def overview(conn: Connection, archive_ids: Sequence[str]) -> tuple[str, list[str]]:
     """How many passages there are, and the commonest tags of the latest ones."""
-    total = await count(conn, archive_id, _COUNTED + 1)
-    if not total:
+    if not archive_ids or not (total := await count(conn, archive_ids, _COUNTED + 1)):
         return "0", []
-    latest = select(passages.c.tags).where(passages.c.archive_id == archive_id).order_by(passages.c.created_at.desc())
-    tag = select(func.unnest(latest.limit(_TAGS_FROM_LATEST).subquery().c.tags).label("tag")).subquery().c.tag
-    common = select(tag).where(func.length(tag) <= _TAG_CHARS).group_by(tag).order_by(func.count().desc(), tag)
-    return f"over {_COUNTED}" if total > _COUNTED else str(total), list(await conn.scalars(common.limit(_TAGS_SHOWN)))
+    tags: list[str] = []
+    for archive_id in reversed(archive_ids):
+        latest = select(passages.c.tags).filter_by(archive_id=archive_id).order_by(passages.c.created_at.desc())
+        tag = select(func.unnest(latest.limit(_TAGS_FROM_LATEST).subquery().c.tags).label("tag")).subquery().c.tag
+        common = select(tag).where(func.length(tag) <= _TAG_CHARS).group_by(tag).order_by(func.count().desc(), tag)
+        tags += await conn.scalars(common.limit(_TAGS_SHOWN))
+    return f"over {_COUNTED}" if total > _COUNTED else str(total), [*dict.fromkeys(tags)][:_TAGS_SHOWN]

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from difflib import unified_diff
+from typing import Any
 
-from sqlalchemy import bindparam, delete, exc, func, select, update
+from sqlalchemy import delete, exc, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.blocks import Author, Block, Revision
@@ -12,26 +13,13 @@ from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.paging import Page
 from perdure.store.database import Connection, columns, load, violated_constraint
 from perdure.store.paging import delete_rows, fetch_page, tagged
-from perdure.store.schema import agent_blocks, block_revisions, blocks
+from perdure.store.schema import agent_blocks, agents, block_revisions, blocks
 
 _BLOCKS = select(*columns(blocks, Block))
 _READ_ONLY = (blocks.c.read_only | agent_blocks.c.read_only).label("read_only")
 _ATTACHED = select(*(_READ_ONLY if c.name == "read_only" else c for c in columns(blocks, Block))).select_from(
     blocks.join(agent_blocks, agent_blocks.c.block_id == blocks.c.id)
 )
-_STAMPS = (
-    _ATTACHED.with_only_columns(blocks.c.id, blocks.c.version, agent_blocks.c.read_only)
-    .where(agent_blocks.c.agent_id == bindparam("agent"))
-    .order_by(agent_blocks.c.ordinal)
-)
-
-
-class Stamp(NamedTuple):
-    """Enough of an attached block to tell whether it has changed."""
-
-    id: str
-    version: int
-    restricted: bool
 
 
 @dataclass(frozen=True)
@@ -111,15 +99,48 @@ async def revisions(conn: Connection, block_id: str, limit: int, before: int | N
     ]
 
 
+async def revision(conn: Connection, block_id: str, version: int) -> Revision:
+    for found in await revisions(conn, block_id, 1, before=version + 1):
+        if found.version == version:
+            return found
+    raise NotFound(f"Block {block_id} has no version {version}.")
+
+
+async def revisions_in(conn: Connection, step_ids: Sequence[str]) -> list[Revision]:
+    query = select(*columns(block_revisions, Revision)).where(block_revisions.c.step_id.in_(step_ids))
+    return [load(Revision, row) for row in await conn.execute(query.order_by(block_revisions.c.created_at))]
+
+
+async def diff(conn: Connection, new: Revision, since: int | None = None) -> str:
+    """From the version `since`, or else from the one before."""
+    since = new.version - 1 if since is None else since
+    old = (await revision(conn, new.block_id, since)).value if since else ""
+    return "\n".join(
+        unified_diff(
+            old.splitlines(), new.value.splitlines(), f"version {since}", f"version {new.version}", lineterm=""
+        )
+    )
+
+
+def check_version(block: Block, expected: int | None) -> None:
+    if expected not in (None, block.version):
+        raise Conflict(f"Block {block.label!r} is at version {block.version}, not {expected}. Read it again.")
+
+
 async def remove(conn: Connection, block: Block) -> None:
     await delete_rows(conn, blocks, blocks.c.id == block.id)
 
 
+async def _with_helper(conn: Connection, agent_id: str) -> list[str]:
+    """An agent and its sleep-time agent have the same blocks, whichever of them gets or loses one."""
+    pair = select(agents.c.id, agents.c.serves_id).where((agents.c.id == agent_id) | (agents.c.serves_id == agent_id))
+    return sorted({agent_id, *(each for row in await conn.execute(pair) for each in row if each)})
+
+
 async def attach(conn: Connection, agent_id: str, block: Block, read_only: bool | None = None) -> None:
     """Attaching again is harmless, and changes the restriction only if one is given."""
-    row = insert(agent_blocks).values(
-        agent_id=agent_id, block_id=block.id, label=block.label, read_only=bool(read_only)
-    )
+    fields = {"block_id": block.id, "label": block.label, "read_only": bool(read_only)}
+    row = insert(agent_blocks).values([{"agent_id": each, **fields} for each in await _with_helper(conn, agent_id)])
     restriction = agent_blocks.c.read_only if read_only is None else read_only
     try:
         await conn.execute(
@@ -133,13 +154,15 @@ async def attach(conn: Connection, agent_id: str, block: Block, read_only: bool 
 
 async def detach(conn: Connection, agent_id: str, block_id: str) -> None:
     await conn.execute(
-        delete(agent_blocks).where(agent_blocks.c.agent_id == agent_id, agent_blocks.c.block_id == block_id)
+        delete(agent_blocks).where(
+            agent_blocks.c.agent_id.in_(await _with_helper(conn, agent_id)), agent_blocks.c.block_id == block_id
+        )
     )
 
 
 async def restrict(conn: Connection, agent_id: str, block: Block, read_only: bool) -> None:
     """Makes a locked block read-only or writable for one agent, and leaves it as it was for the others."""
-    others = (agent_blocks.c.block_id == block.id, agent_blocks.c.agent_id != agent_id)
+    others = (agent_blocks.c.block_id == block.id, agent_blocks.c.agent_id.not_in(await _with_helper(conn, agent_id)))
     shared = bool(await conn.scalar(select(func.count()).where(*others)))
     if shared and block.read_only and not read_only:
         raise Conflict(
@@ -148,10 +171,6 @@ async def restrict(conn: Connection, agent_id: str, block: Block, read_only: boo
     if not (shared and read_only):
         await revise(conn, block, Author(), read_only=read_only)
     await attach(conn, agent_id, block, read_only=shared and read_only)
-
-
-async def stamps(conn: Connection, agent_id: str) -> list[Stamp]:
-    return [Stamp(*row) for row in await conn.execute(_STAMPS, {"agent": agent_id})]
 
 
 async def of_agent(conn: Connection, agent_id: str) -> list[Block]:

@@ -10,7 +10,7 @@ from perdure.domain.errors import Invalid
 from perdure.domain.messages import Message
 from perdure.domain.models import Compaction, CompactionMode
 from perdure.domain.prompts import Snapshot
-from perdure.memory import blocks, eviction, snapshots, window
+from perdure.memory import eviction, snapshots, stamps, window
 from perdure.memory.snapshots import LEAST_ROOM, Setup
 from perdure.store import conversations, messages
 from perdure.store.database import Connection
@@ -29,7 +29,7 @@ class Context:
     messages: list[Message]
     token_ratio: float
     stored: bool  # Whether the snapshot is the conversation's current one.
-    changed_blocks: list[str]  # Those that others have changed since the model last saw them.
+    changed_blocks: list[str]  # The stamps that others have changed since the model last saw them.
 
     @property
     def message_tokens(self) -> int:
@@ -56,6 +56,16 @@ class Context:
     def _assured_room(self) -> int:
         # One odd usage report may cost past turns their place, but must not squeeze out the live one.
         return max(self._reported_room, self.snapshot.room // 2, min(self.snapshot.room, LEAST_ROOM))
+
+    @property
+    def fullness(self) -> float:
+        return (self.snapshot.summary.tokens + self.message_tokens) / max(self._reported_room, 1)
+
+    @property
+    def can_overfill(self) -> bool:
+        """Whether the prompt leaves at least half of the room that is kept for the reply."""
+        snapshot = self.snapshot
+        return self.tokens * self.token_ratio <= (snapshot.fixed_tokens + snapshot.room + snapshot.context_window) / 2
 
     def is_full(self, *, just_compacted: bool) -> bool:
         room = self._assured_room if just_compacted else self._reported_room
@@ -91,12 +101,15 @@ async def assemble(
     rebuild: bool = False,
 ) -> Context:
     """Writes nothing. `cache_lifetime` is given at the start of a run, when a rebuild costs the least."""
-    stamps = await blocks.stamps(conn, setup.agent.id)
-    basis = setup.basis(conversation, stamps)
-    changed = [stamp.id for stamp in stamps if conversation.seen_blocks.get(stamp.id) != stamp.version]
+    stamped = await stamps.of_agent(conn, setup.agent)
+    basis = setup.basis(conversation, stamped)
+    changed = [stamp.id for stamp in stamped if conversation.seen_blocks.get(stamp.id) != stamp.version]
     current = await conversations.get_snapshot(conn, conversation.snapshot_id) if conversation.snapshot_id else None
     stale = cache_lifetime is not None and (
-        bool(changed) or conversation.outdated or _is_cold(conversation, cache_lifetime)
+        bool(changed)
+        or conversation.outdated
+        or _is_cold(conversation, cache_lifetime)
+        or bool(current and current.expires_at and current.expires_at <= now())
     )
     snapshot = current
     if snapshot is None or snapshot.basis != basis or stale or rebuild:

@@ -1,81 +1,133 @@
-"""Embeds messages and passages after they are stored. What is still to do is in Postgres, so a crash loses none."""
+"""Indexes and embeds text after it is stored. What is still to do is in Postgres, so a crash loses none."""
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
-from sqlalchemy import bindparam, func, select, union, update
+from sqlalchemy import bindparam, delete, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
-from perdure.domain.agents import Agent
+from perdure.domain.errors import NotFound
 from perdure.domain.messages import Message
 from perdure.llm.embeddings import Embedder, Vector
 from perdure.llm.faults import FaultKind, ProviderFault
 from perdure.logs import log
-from perdure.memory import archival
-from perdure.memory.recall import CONVERSATION_ROLES
-from perdure.memory.search import MAX_QUERY_CHARS
-from perdure.store.database import Connection, Database, load
-from perdure.store.messages import MESSAGES
-from perdure.store.schema import agents, archives, conversations, message_embeddings, messages, passages
+from perdure.memory import corpora, recall
+from perdure.memory.corpora import SPACES, Space
+from perdure.settings import LOCAL_EMBEDDING
+from perdure.store.database import Connection, Database, columns, load
+from perdure.store.schema import entries, messages, passages, spaces, vectors
 
-BATCH = 64
+BATCH = 128
+LOCAL_BATCH = 16  # So that a search never waits long behind one.
 REST_SECONDS = 15  # For a model that has failed.
 WAIT_SECONDS = 20  # How long a search waits for embeddings before it goes by words alone.
-_CATCH_UP_BATCHES = 4
+_SHORT_BACKLOG = 64  # A search embeds this many first. More than that is left to the background.
+_SOME = 64
 
-_BEHIND = conversations.c.embedded_until < conversations.c.next_position
+_TEXTS = (
+    select(*columns(messages, Message), entries.c.number, passages.c.text)
+    .select_from(entries.outerjoin(messages).outerjoin(passages))
+    .where(entries.c.corpus_id == bindparam("corpus"), entries.c.number.between(bindparam("first"), bindparam("last")))
+)
 
 
 class Indexer:
     def __init__(self, database: Database, embedder: Embedder) -> None:
-        self._database = database
+        self.database = database
         self._embedder = embedder
         self._resting_until: dict[str, float] = {}
+        self._busy: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
-    async def work_off(self) -> bool:
-        """Embeds a batch for each of some agents that are behind. Returns whether any has more."""
-        waiting = union(
-            select(conversations.c.agent_id).where(_BEHIND),
-            select(agents.c.id)
-            .join(passages, passages.c.archive_id == agents.c.archive_id)
-            .where(passages.c.embedding.is_(None)),
-        )
-        resting = [model for model in self._resting_until if self._rests(model)]
-        query = select(agents.c.id, archives.c.id, archives.c.embedding_model).join(archives)
-        query = query.where(agents.c.id.in_(waiting), archives.c.embedding_model.not_in(resting))
-        async with self._database.connection() as conn:
-            # At random, so that several workers seldom embed the same batch.
-            behind = list(await conn.execute(query.order_by(func.random()).limit(BATCH)))
-        more = len(behind) == BATCH
-        for agent_id, archive_id, model in behind:
-            with suppress(ProviderFault):
-                more |= await self._embed_passages(archive_id, model)
-                more |= await self._embed_messages(agent_id, archive_id, model)
+    async def index_some(self, agent_id: str | None = None) -> bool:
+        """Indexes a batch of new messages in each of some conversations. Returns whether there may be more."""
+        async with self.database.connection() as conn:
+            behind = await recall.behind(conn, agent_id, _SOME)
+        more = len(behind) == _SOME
+        for conversation_id in behind:
+            with suppress(NotFound):
+                async with self.database.transaction() as conn:
+                    more |= await recall.index(conn, conversation_id)
         return more
 
-    async def catch_up(self, agent: Agent, query: str = "") -> Vector | None:
-        """Embeds an agent's latest additions, so that a search finds them by meaning, and then the query."""
-        async with self._database.connection() as conn:
-            model = (await archival.get_archive(conn, agent.archive_id)).embedding_model
-        with suppress(ProviderFault, TimeoutError):
+    async def embed_some(self) -> bool:
+        """Embeds a batch in each of some spaces that are behind. Returns whether there may be more."""
+        resting = [model for model in self._resting_until if self._rests(model)]
+        query = SPACES.where(spaces.c.embedded_until < spaces.c.size, spaces.c.model.not_in(resting))
+        async with self.database.connection() as conn:
+            # At random, so that several workers seldom embed the same batch.
+            behind = [
+                load(Space, row)
+                for row in await conn.execute(query.order_by(None).order_by(func.random()).limit(_SOME))
+            ]
+        more = len(behind) == _SOME
+        for space in behind:
+            with suppress(ProviderFault):
+                more |= await self.embed_batch(space.id, background=True)
+        return more
+
+    async def index_all(self, agent_id: str) -> None:
+        while await self.index_some(agent_id):
+            pass
+
+    async def embed_all(self, key: str) -> None:
+        """Gives up quietly if the model fails. Words find the rest until it is back."""
+        async with self.database.connection() as conn:
+            serving = (await corpora.spaces_of(conn, [key])).get(key, [])[:1]
+        with suppress(ProviderFault):
+            while serving and await self.embed_batch(serving[0].id):
+                pass
+
+    async def embed_latest(self, key: str, count: int) -> None:
+        """For a caller who has just added some passages, unless that means waiting behind many others."""
+        async with self.database.connection() as conn:
+            serving = (await corpora.spaces_of(conn, [key])).get(key, [])[:1]
+        if serving and serving[0].backlog <= count + _SHORT_BACKLOG:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.embed_all(key), WAIT_SECONDS)
+
+    async def embed_query(self, text: str, serving: Sequence[Space]) -> dict[str, Vector]:
+        """By model, for those that answer. The latest additions are embedded first, so that the query finds them."""
+        found: dict[str, Vector] = {}
+        with suppress(TimeoutError):
             async with asyncio.timeout(WAIT_SECONDS):
-                for _ in range(_CATCH_UP_BATCHES):
-                    more = await self._embed_passages(agent.archive_id, model)
-                    if not (await self._embed_messages(agent.id, agent.archive_id, model) or more):
-                        break
-                if query.strip():
-                    return (await self._embed(model, [query[:MAX_QUERY_CHARS]]))[0]
-        return None
+                for space in serving:
+                    with suppress(ProviderFault):
+                        while 0 < space.backlog <= _SHORT_BACKLOG and await self.embed_batch(space.id):
+                            pass
+                        if space.model not in found:
+                            (found[space.model],) = await self._embed(space.model, [text], background=False)
+        return found
+
+    async def embed_batch(self, space_id: int, *, background: bool = False) -> bool:
+        """Returns whether the space has more to embed. Raises ProviderFault."""
+        async with self._busy.setdefault(space_id, asyncio.Lock()):
+            async with self.database.connection() as conn:
+                row = (await conn.execute(SPACES.filter_by(id=space_id))).first()
+                if row is None or not (space := load(Space, row)).backlog:
+                    return False
+                until = min(
+                    space.embedded_until + (LOCAL_BATCH if space.model == LOCAL_EMBEDDING else BATCH), space.size
+                )
+                rows = await conn.execute(
+                    _TEXTS, {"corpus": space.corpus_id, "first": space.embedded_until, "last": until - 1}
+                )
+            texts = {row.number: row.text or load(Message, row).spoken for row in rows}
+            embedded = await self._embed(space.model, [*texts.values()], background=background) if texts else []
+            async with self.database.transaction() as conn:
+                await _store(conn, space, dict(zip(texts, embedded, strict=True)), until)
+            return until < space.size
 
     def _rests(self, model: str) -> bool:
         return self._resting_until.get(model, 0) > time.monotonic()
 
-    async def _embed(self, model: str, texts: list[str]) -> list[Vector]:
+    async def _embed(self, model: str, texts: list[str], *, background: bool) -> list[Vector]:
         if self._rests(model):
             raise ProviderFault(FaultKind.PASSING, f"{model} failed a moment ago.")
         try:
-            return await self._embedder.embed(model, texts)
+            return await self._embedder.embed(model, texts, background=background)
         except ProviderFault as fault:
             self._resting_until[model] = time.monotonic() + REST_SECONDS
             log.warning(
@@ -86,56 +138,22 @@ class Indexer:
             )
             raise
 
-    async def _embed_passages(self, archive_id: str, model: str) -> bool:
-        query = select(passages.c.id, passages.c.text).where(
-            passages.c.archive_id == archive_id, passages.c.embedding.is_(None)
+
+async def _store(conn: Connection, space: Space, embedded: dict[int, Vector], until: int) -> None:
+    width = next((len(vector) for vector in embedded.values()), space.width)
+    if space.width not in (None, width):
+        raise ProviderFault(
+            FaultKind.USELESS_REPLY, f"{space.model} gave {width} dimensions, and {space.width} before."
         )
-        async with self._database.connection() as conn:
-            batch = list(await conn.execute(query.order_by(passages.c.ordinal.desc()).limit(BATCH)))
-        if batch:
-            vectors = await self._embed(model, [row.text for row in batch])
-            async with self._database.transaction() as conn:
-                if await _still_uses(conn, archive_id, model, vectors):
-                    rows = [
-                        {"passage": row.id, "embedding": vector} for row, vector in zip(batch, vectors, strict=True)
-                    ]
-                    await conn.execute(update(passages).where(passages.c.id == bindparam("passage")), rows)
-        return len(batch) == BATCH
-
-    async def _embed_messages(self, agent_id: str, archive_id: str, model: str) -> bool:
-        cursors = select(conversations.c.id, conversations.c.embedded_until, conversations.c.next_position)
-        async with self._database.connection() as conn:
-            behind = (await conn.execute(cursors.where(conversations.c.agent_id == agent_id, _BEHIND).limit(1))).first()
-            if behind is None:
-                return False
-            conversation_id, first, end = behind
-            until = min(first + BATCH, end)
-            query = MESSAGES.where(
-                messages.c.conversation_id == conversation_id, messages.c.position.between(first, until - 1)
-            )
-            stored = [
-                load(Message, row) for row in await conn.execute(query.where(messages.c.role.in_(CONVERSATION_ROLES)))
-            ]
-        batch = [message for message in stored if message.spoken.strip()]
-        vectors = await self._embed(model, [message.spoken for message in batch]) if batch else []
-        async with self._database.transaction() as conn:
-            cursor = update(conversations).where(
-                conversations.c.id == conversation_id, conversations.c.embedded_until == first
-            )
-            moved = (await conn.execute(cursor.values(embedded_until=until))).rowcount
-            if not moved or not await _still_uses(conn, archive_id, model, vectors):
-                await conn.rollback()
-            elif batch:
-                rows = [
-                    {"message_id": m.id, "agent_id": agent_id, "embedding": v}
-                    for m, v in zip(batch, vectors, strict=True)
-                ]
-                await conn.execute(insert(message_embeddings).on_conflict_do_nothing(), rows)
-        return bool(until < end)
-
-
-async def _still_uses(conn: Connection, archive_id: str, model: str, vectors: list[Vector]) -> bool:
-    """Locks the archive against a change of model, and records the model's width."""
-    width = len(vectors[0]) if vectors else archives.c.embedding_width
-    unchanged = update(archives).where(archives.c.id == archive_id, archives.c.embedding_model == model)
-    return bool((await conn.execute(unchanged.values(embedding_width=width))).rowcount)
+    # An entry that was erased meanwhile must not get its vector back.
+    still_there = select(entries.c.number).where(entries.c.corpus_id == space.corpus_id, entries.c.number.in_(embedded))
+    numbers = list(await conn.scalars(still_there.with_for_update(read=True, key_share=True)))
+    moved = update(spaces).filter_by(id=space.id, embedded_until=space.embedded_until)
+    if not (await conn.execute(moved.values(embedded_until=until, width=width))).rowcount:
+        return
+    if numbers:
+        await conn.execute(
+            insert(vectors), [{"space_id": space.id, "number": n, "embedding": embedded[n]} for n in numbers]
+        )
+    if until == space.size:
+        await conn.execute(delete(spaces).where(spaces.c.corpus_id == space.corpus_id, spaces.c.id < space.id))

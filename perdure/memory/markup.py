@@ -3,7 +3,10 @@
 import re
 from html import escape as escape_attribute
 
-_TAGS = "core_memory|memory_block|external_memory|conversation_summary|system_notice|agent_message|transcript|sent"
+_TAGS = (
+    "core_memory|memory_block|current_facts|files|folder|open_file|"
+    + "external_memory|conversation_summary|system_notice|agent_message|transcript|sent"
+)
 # Only our own tags are escaped, so that code and HTML in a message reach the model unchanged.
 _FORGED = re.compile(rf"<(?=\s*+/?\s*+(?:{_TAGS})\b)", re.IGNORECASE)
 _ESCAPED = re.compile(rf"&lt;(?=\s*+/?\s*+(?:{_TAGS})\b)", re.IGNORECASE)

@@ -2,20 +2,25 @@
 
 from dataclasses import replace
 
+from perdure.domain.base import now
 from perdure.domain.messages import Message, Role
 from perdure.domain.protocol import StepRequest
-from perdure.memory import blocks, wording
+from perdure.memory import blocks, facts, stamps, wording
 from perdure.memory.context import Context, assemble
 from perdure.memory.snapshots import Setup
 from perdure.memory.window import notice
 from perdure.store.work import Work
 
+_MOST_FACTS = 30
 _RULES = "rules"  # The name on notices that say what the rules allow. The latest one holds.
 
 
 async def with_notices(held: Work, setup: Setup, context: Context, request: StepRequest) -> Context:
     """Doing this twice adds nothing."""
     news, versions = await _news_of_blocks(held, context)
+    if facts.STAMP in context.changed_blocks:
+        versions |= {s.id: s.version for s in await stamps.of_agent(held.conn, held.agent) if s.id == facts.STAMP}
+        news += await _news_of_facts(held)
     if any(message.tokens > context.snapshot.clip_tokens for message in news):
         # Clipped, a notice would leave the model believing that it knows the block.
         news, context = [], await assemble(held.conn, setup, held.conversation, cache_lifetime=None, rebuild=True)
@@ -32,7 +37,7 @@ async def with_notices(held: Work, setup: Setup, context: Context, request: Step
 
 async def _news_of_blocks(held: Work, context: Context) -> tuple[list[Message], dict[str, int]]:
     """A notice for each block that others have changed, and the versions that those tell of."""
-    if not context.changed_blocks:
+    if not any(stamp.startswith("block-") for stamp in context.changed_blocks):
         return [], {}
     changed = [block for block in await blocks.of_agent(held.conn, held.agent.id) if block.id in context.changed_blocks]
     news = []
@@ -40,6 +45,16 @@ async def _news_of_blocks(held: Work, context: Context) -> tuple[list[Message], 
         (known,) = await blocks.revisions(held.conn, block.id, 1, before=held.conversation.seen_blocks[block.id] + 1)
         news.append(notice(wording.MEMORY_CHANGED + wording.block_change(block.label, known.value, block.value)))
     return news, {block.id: block.version for block in changed}
+
+
+async def _news_of_facts(held: Work) -> list[Message]:
+    changed = await facts.changed_since(
+        held.conn, held.agent.memory_id, held.conversation.seen_blocks[facts.STAMP], _MOST_FACTS
+    )
+    lines = [f"{'True now' if fact.holds_at(now()) else 'Not true now'}: {facts.triple(fact)}" for fact in changed]
+    return (
+        [notice("\n".join([*lines, wording.FACTS_CHANGED])).but(cites=[fact.id for fact in changed])] if changed else []
+    )
 
 
 def _news_of_rules(held: Work, context: Context, request: StepRequest) -> list[Message]:

@@ -1,29 +1,121 @@
-"""Recall memory: every message, for ever."""
+"""Recall memory: every message, until a user erases it. This is how messages get into the index."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
+from datetime import datetime, timedelta
 
-from sqlalchemy import func, or_, select
+from sqlalchemy import func, select, update
+from sqlalchemy.dialects.postgresql import insert
 
+from perdure.domain.agents import Agent
+from perdure.domain.conversations import Conversation
+from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role
-from perdure.memory.search import Query, rank
+from perdure.memory import corpora
+from perdure.memory.corpora import Document
+from perdure.store import conversations as stored_conversations
 from perdure.store.database import Connection, load
 from perdure.store.messages import MESSAGES
-from perdure.store.schema import message_embeddings, messages
+from perdure.store.schema import agents, conversations, entries, messages
 
-# Not tool results, unless asked for: a search would mostly find earlier searches.
-CONVERSATION_ROLES = (Role.USER, Role.ASSISTANT, Role.SYSTEM, Role.AGENT)
+BATCH = 500
+SESSION_GAP = timedelta(minutes=30)
+RESULT_CHARS = 20_000
 
 
-async def search(
-    conn: Connection, agent_id: str, query: Query, roles: Collection[Role], asking_run_id: str | None = None
-) -> list[Message]:
-    """Leaves out the asking run's own input, which would match best and tell the agent nothing."""
-    scope = select(messages.c.id).select_from(messages.outerjoin(message_embeddings))
-    scope = scope.where(messages.c.agent_id == agent_id, messages.c.role.in_(roles or CONVERSATION_ROLES))
-    scope = scope.where(or_(func.length(messages.c.words) > 0, message_embeddings.c.message_id.is_not(None)))
-    scope = scope.where(messages.c.copy_of.is_(None))
-    if asking_run_id:
-        scope = scope.where(or_(messages.c.run_id.is_distinct_from(asking_run_id), messages.c.role != Role.USER))
-    ids = await rank(conn, scope, messages, message_embeddings.c.embedding, query)
-    found = {row.id: load(Message, row) for row in await conn.execute(MESSAGES.where(messages.c.id.in_(ids)))}
-    return [found[message_id] for message_id in ids if message_id in found]
+def tools_key(agent_id: str) -> str:
+    """Tools' results are a corpus of their own. They are searched only on request, and only by words."""
+    return f"{agent_id}/tools"
+
+
+async def create(conn: Connection, agent: Agent) -> None:
+    await corpora.create(conn, agent.id, agent.embedding, agent_id=agent.id)
+    await corpora.create(conn, tools_key(agent.id), None, agent_id=agent.id)
+
+
+async def behind(conn: Connection, agent_id: str | None, limit: int) -> list[str]:
+    query = select(conversations.c.id).where(conversations.c.indexed_until < conversations.c.next_position)
+    query = query.filter_by(agent_id=agent_id) if agent_id else query.order_by(func.random())
+    return list(await conn.scalars(query.limit(limit)))
+
+
+async def index(conn: Connection, conversation_id: str) -> bool:
+    """Indexes a batch of a conversation's new messages. Returns whether it has more."""
+    cursor = select(
+        conversations.c.agent_id, conversations.c.indexed_until, conversations.c.next_position, agents.c.serves_id
+    ).join(agents)
+    locked = cursor.where(conversations.c.id == conversation_id).with_for_update(of=conversations, key_share=True)
+    if not (row := (await conn.execute(locked)).first()):
+        return False
+    agent_id, first, end, serves_id = row
+    batch = MESSAGES.where(messages.c.conversation_id == conversation_id, messages.c.position >= first)
+    # A sleep-time agent's own messages are only transcripts of another's.
+    new = (
+        []
+        if serves_id
+        else [load(Message, row) for row in await conn.execute(batch.order_by(messages.c.position).limit(BATCH))]
+    )
+    until = new[-1].position + 1 if len(new) == BATCH else end
+    await add(conn, agent_id, conversation_id, new)
+    await conn.execute(update(conversations).filter_by(id=conversation_id).values(indexed_until=until))
+    return bool(until < end)
+
+
+async def add(conn: Connection, agent_id: str, conversation_id: str, new: Sequence[Message]) -> None:
+    # What only quotes other things is left out, or a search would mostly find earlier searches.
+    worthwhile = [m for m in new if m.spoken.strip() and not m.is_erased and not m.cites and not m.copy_of]
+    results = [
+        Document(m.spoken[:RESULT_CHARS], m.created_at, None, m.id, conversation_id, role=Role.TOOL)
+        for m in worthwhile
+        if m.voice is Role.TOOL
+    ]
+    said = []
+    if spoken := [message for message in worthwhile if message.voice is not Role.TOOL]:
+        session, last_at = await _last_session(conn, conversation_id, spoken[0].position)
+        for message in spoken:
+            if last_at is None or abs(message.created_at - last_at) > SESSION_GAP:
+                session = message.position
+            last_at = message.created_at
+            said.append(
+                Document(
+                    message.spoken, last_at, None, message.id, conversation_id, session, message.voice, message.name
+                )
+            )
+    await corpora.add(conn, agent_id, said)
+    await corpora.add(conn, tools_key(agent_id), results)
+
+
+async def _last_session(conn: Connection, conversation_id: str, before: int) -> tuple[int | None, datetime | None]:
+    earlier = select(entries.c.session, entries.c.created_at).join(messages).where(entries.c.session.is_not(None))
+    earlier = earlier.where(
+        messages.c.conversation_id == conversation_id, messages.c.position.between(before - BATCH, before - 1)
+    )
+    row = (await conn.execute(earlier.order_by(messages.c.position.desc()).limit(1))).first()
+    return (row.session, row.created_at) if row else (None, None)
+
+
+def imports_id(agent_id: str) -> str:
+    return derived_id("conv", agent_id, "imports")
+
+
+async def import_history(conn: Connection, agent: Agent, new: Sequence[Message]) -> None:
+    """They go to a hidden conversation, which no run takes part in. The same ids again add nothing."""
+    main = await stored_conversations.get(conn, agent.id, lock=True)
+    if await conn.scalar(select(messages.c.id).filter_by(id=new[0].id)):
+        return
+    shelf = Conversation(
+        id=imports_id(agent.id),
+        tenant_id=agent.tenant_id,
+        agent_id=agent.id,
+        title="Imported",
+        hidden=True,
+        next_position=1,
+    )
+    await conn.execute(insert(conversations).on_conflict_do_nothing(), dict(shelf))
+    shelf = await stored_conversations.get(conn, shelf.id, lock=True)
+    await stored_conversations.append(conn, shelf, new)
+    await stored_conversations.clear_window(conn, shelf)
+    await stored_conversations.change(conn, main, outdated=True)  # Its prompt counts what recall holds.
+
+
+async def imported_count(conn: Connection, agent_id: str) -> int:
+    return (await conn.scalar(select(conversations.c.next_position).filter_by(id=imports_id(agent_id))) or 1) - 1

@@ -4,22 +4,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from perdure.domain.agents import Agent
+from perdure.domain.base import now
 from perdure.domain.blocks import Block
 from perdure.domain.conversations import Conversation
 from perdure.domain.ids import digest, new_id
 from perdure.domain.models import Model
+from perdure.domain.paging import Page
+from perdure.domain.passages import ArchiveKind
 from perdure.domain.prompts import Section, Snapshot
 from perdure.domain.rules import RuleType
 from perdure.domain.runs import RunOptions
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import REQUEST_HEARTBEAT, SEND_MESSAGE, THINKING, PinnedTool, ToolSchema
 from perdure.llm import tokens
-from perdure.memory import archival, blocks, markup, wording
+from perdure.memory import archival, archives, blocks, facts, markup, open_files, recall, stamps, wording
 from perdure.memory.window import RENDERER
 from perdure.store import messages, tools
 from perdure.store.database import Connection
 
 LEAST_ROOM = 400  # Tokens of conversation, without which a turn is not worth starting.
+FACT_TOKENS = 2_000
+_FACTS_FRAME_TOKENS = 25
 _SUMMARY_TAG_TOKENS = 12
 _TOOL_FRAME_TOKENS = 10
 _MEMORY_PLACEHOLDER = "{CORE_MEMORY}"  # Letta puts the blocks there. Ours always follow the instructions.
@@ -41,11 +46,19 @@ class Setup:
     def context_window(self) -> int:
         return self.agent.context_window_limit or self.model.window
 
-    def basis(self, conversation: Conversation, stamps: Sequence[blocks.Stamp]) -> str:
+    def basis(self, conversation: Conversation, stamped: Sequence[stamps.Stamp]) -> str:
         """Differs whenever a snapshot cannot be kept, whatever blocks' values have done."""
         agent = self.agent
-        configured = (agent.type, agent.instructions, agent.rules, agent.response_format, agent.timezone)
-        attached = [(stamp.id, stamp.restricted) for stamp in stamps]
+        configured = (
+            agent.type,
+            agent.instructions,
+            agent.rules,
+            agent.response_format,
+            agent.timezone,
+            agent.max_open_files,
+            agent.open_file_chars,
+        )
+        attached = [(stamp.id, stamp.restricted) for stamp in stamped]
         run = (self.model, self.context_window, self.options.instructions, self.tools, self.options.client_tools)
         return digest(RENDERER, configured, attached, run, conversation.window, conversation.summary_id)
 
@@ -65,6 +78,9 @@ def section(text: str) -> Section:
 
 async def build(conn: Connection, setup: Setup, conversation: Conversation, basis: str) -> Snapshot:
     agent = setup.agent
+    versions = {
+        stamp.id: stamp.version for stamp in await stamps.of_agent(conn, agent)
+    }  # First, so that none is too new.
     attached = await blocks.of_agent(conn, agent.id)
     schemas = [_schema(tool, agent) for tool in [*await tools.pinned(conn, setup.tools), *setup.options.client_tools]]
     snapshot = Snapshot(
@@ -78,7 +94,7 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
         tools=schemas,
         tool_tokens=sum(tokens.count(to_json_text(schema.model_dump())) + _TOOL_FRAME_TOKENS for schema in schemas),
         instructions=section(setup.options.instructions or _instructions(agent)),
-        block_versions={block.id: block.version for block in attached},
+        block_versions=versions | {block.id: block.version for block in attached},
         summary_id=conversation.summary_id,
         window=conversation.window,
         built_at=conversation.next_position,
@@ -86,12 +102,39 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
     if not setup.options.instructions:
         external = await _external_memory(conn, agent, conversation)
         snapshot = snapshot.but(core_memory=section(core_memory(attached)), external_memory=section(external))
+        if versions[facts.STAMP]:
+            snapshot = await _with_facts(conn, agent, snapshot)
+        if any(stamp.startswith(ArchiveKind.FOLDER.id_prefix) for stamp in versions) and (
+            budget := _spare(snapshot, 3)
+        ):
+            snapshot = snapshot.but(files=section(await open_files.section(conn, agent, budget)))
     room = prompt_limit(setup.model, setup.context_window) - snapshot.fixed_tokens
     snapshot = snapshot.but(room=room, clip_tokens=max(room, LEAST_ROOM) * 2 // 5)
     if conversation.summary_id and not setup.options.instructions:
         summary = fit_summary(await messages.summary_of(conn, conversation), snapshot)
         snapshot = snapshot.but(summary=section(markup.element("conversation_summary", summary)))
     return snapshot
+
+
+def _spare(snapshot: Snapshot, part: int) -> int:
+    """A part of what is left, for a section that must never squeeze out the conversation."""
+    left = prompt_limit(snapshot.model, snapshot.context_window) - snapshot.fixed_tokens
+    return max(min(left // part, left - LEAST_ROOM * 2), 0)
+
+
+async def _with_facts(conn: Connection, agent: Agent, snapshot: Snapshot) -> Snapshot:
+    """The latest that were learned, as many as fit."""
+    latest = await facts.page_of(conn, agent.memory_id, now(), Page(FACT_TOKENS // 10, ascending=False))
+    budget = min(FACT_TOKENS, _spare(snapshot, 8)) - _FACTS_FRAME_TOKENS
+    lines = tokens.whole_lines([facts.line(fact, agent.timezone) for fact in latest], budget)
+    shown = sorted(zip(lines, latest, strict=False), key=lambda pair: pair[0].casefold())
+    more = [wording.MORE_FACTS] if len(shown) < len(latest) else []
+    text = markup.element("current_facts", "\n".join([*(line for line, _ in shown), *more])) if latest else ""
+    return snapshot.but(
+        facts=section(text),
+        fact_ids=[fact.id for _, fact in shown],
+        expires_at=await facts.next_change(conn, agent.memory_id),
+    )
 
 
 def fit_summary(summary: str, snapshot: Snapshot) -> str:
@@ -120,8 +163,10 @@ def _instructions(agent: Agent) -> str:
 
 
 async def _external_memory(conn: Connection, agent: Agent, conversation: Conversation) -> str:
-    evicted = conversation.window.start - 1 - len(conversation.window.kept)
-    passages, tags = await archival.overview(conn, agent.archive_id)
+    evicted = (
+        conversation.window.start - 1 - len(conversation.window.kept) + await recall.imported_count(conn, agent.id)
+    )
+    passages, tags = await archival.overview(conn, await archives.ids_of_agent(conn, agent))
     lines = [f"Messages out of view, in recall: {evicted}", f"Passages in archival memory: {passages}"]
     return markup.element("external_memory", "\n".join(lines + ([f"Their tags: {to_json_text(tags)}"] if tags else [])))
 

@@ -31,6 +31,7 @@ def summarizer(agent: Snapshot, settings: Compaction, summary_so_far: str, conve
         timezone=agent.timezone,
         instructions=snapshots.section(instructions),
         summary=summary,
+        summary_id=agent.summary_id,
         window=Window(start=agent.window.start, withheld=agent.window.withheld),
     )
     reserved = max(agent.summary_room, context_window // 5)

@@ -7,13 +7,15 @@ if TYPE_CHECKING:
     from perdure.starter.asking import answer_approval, ask_agent
     from perdure.starter.client import AsyncPerdure, Perdure
     from perdure.starter.tools import ToolContext, WorkerTools, tool
-    from perdure.starter.types import Agent, Block, Event, PerdureError, Reply, WaitingCall
+    from perdure.starter.types import Agent, Block, Event, Fact, Found, PerdureError, Reply, WaitingCall
 
 __all__ = [
     "Agent",
     "AsyncPerdure",
     "Block",
     "Event",
+    "Fact",
+    "Found",
     "Perdure",
     "PerdureError",
     "Reply",

@@ -19,7 +19,7 @@ async def ask_agent(
     sender: str | None = None,
     conversation_id: str | None = None,
     on_approval: Callable[[list[WaitingCall]], Awaitable[None]] | None = None,
-    timeout: timedelta | None = None,  # noqa: ASYNC109
+    timeout: float | timedelta | None = None,  # noqa: ASYNC109
 ) -> Reply:
     """Returns a reply that is completed, failed or cancelled, however many approvals come between.
 
@@ -29,7 +29,8 @@ async def ask_agent(
     """
     signal, replies = f"perdure-reply-{workflow.uuid4()}", list[Reply]()
     deciding: list[asyncio.Future[None]] = []  # At most one.
-    deadline = None if timeout is None else workflow.time() + timeout.total_seconds()
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    deadline = None if seconds is None else workflow.time() + seconds
 
     def receive(sent: dict[str, Any]) -> None:
         calls = [
@@ -62,6 +63,10 @@ async def ask_agent(
                 return reply
             if on_approval and not replies:
                 deciding.append(asyncio.ensure_future(on_approval(reply.approvals)))
+    except TimeoutError:
+        raise TimeoutError(
+            f"{agent_id} has not answered after {seconds} s. It may be waiting for an approval."
+        ) from None
     finally:
         workflow.set_signal_handler(signal, None)
         for task in deciding:

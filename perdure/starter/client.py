@@ -10,6 +10,7 @@ from functools import wraps
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import httpx2
+from pydantic import ConfigDict, validate_call
 
 from perdure.starter import operations
 from perdure.starter.operations import LONG_POLL_SECONDS, Json, Request, Steps, message_body, path
@@ -19,6 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 DEFAULT_URL = "http://127.0.0.1:8283"
+_WRITTEN_BY_THE_MODEL = ("assistant_message", "reasoning_message", "tool_call_message")
 _AWAY = (502, 503, 504)
 
 
@@ -26,7 +28,7 @@ class _Operation(Generic[P, T]):
     """A method that blocks on `Perdure`, and is awaited on `AsyncPerdure`."""
 
     def __init__(self, steps: Callable[P, Steps[T]]) -> None:
-        self._steps = steps
+        self._steps = validate_call(config=ConfigDict(defer_build=True))(steps)
 
     @overload
     def __get__(self, client: "Perdure", owner: type) -> Callable[P, T]: ...
@@ -51,6 +53,10 @@ class _Base:
     unschedule = _Operation(operations.unschedule)
     blocks = _Operation(operations.blocks)
     set_block = _Operation(operations.set_block)
+    facts = _Operation(operations.facts)
+    assert_fact = _Operation(operations.assert_fact)
+    search = _Operation(operations.search)
+    import_history = _Operation(operations.import_history)
     context = _Operation(operations.context)
     request = _Operation(operations.request)
 
@@ -110,6 +116,8 @@ class _Stream:
         self.patience = _Patience(patience)
         self.done = False
         self._seq_id = 0
+        self._answered: set[str] = set()
+        self._attempts: dict[str, str] = {}  # Each step's latest reply.
 
     def read(self, data: str) -> Iterator[Event]:
         self.patience.restore()
@@ -123,6 +131,15 @@ class _Stream:
         if run_id := item.get("run_id"):
             self._seq_id = item.get("seq_id") or self._seq_id
             self.request = Request("POST", path("runs", run_id, "stream"), {"starting_after": self._seq_id})
+        if (
+            kind in _WRITTEN_BY_THE_MODEL
+            and self._attempts.setdefault(item["step_id"], item["id"]) != item["id"]
+            and item["step_id"] not in self._answered
+        ):
+            yield Event("retry", "", {"discard": self._attempts[item["step_id"]]})
+            self._attempts[item["step_id"]] = item["id"]
+        if kind == "tool_return_message":
+            self._answered.add(item["step_id"])
         if kind != "ping":
             yield Event(kind, item["content"] if kind == "assistant_message" else "", item)
 

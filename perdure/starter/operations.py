@@ -3,17 +3,19 @@
 import time
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Any, TypeVar
+from datetime import timedelta
+from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
 from uuid import uuid4
 
-from pydantic import TypeAdapter
+from pydantic import AwareDatetime, Field, TypeAdapter
+from pydantic_core import to_jsonable_python
 
-from perdure.starter.types import Agent, Block, PerdureError, Reply
+from perdure.starter.types import Agent, Block, Fact, Found, PerdureError, Reply
 
 T = TypeVar("T")
 Json = dict[str, Any]
+Name = Annotated[str, Field(min_length=1)]
 LONG_POLL_SECONDS = 30
 
 
@@ -28,6 +30,7 @@ class Request:
 
 Steps = Generator[Request, Any, T]
 
+_FACTS, _FOUND = TypeAdapter(list[Fact]), TypeAdapter(list[Found])
 _AGENT, _BLOCK, _REPLY = TypeAdapter(Agent), TypeAdapter(Block), TypeAdapter(Reply)
 
 
@@ -56,26 +59,26 @@ def create_agent(
     return _AGENT.validate_python((yield Request("POST", "/agents/", body | more, repeatable=bool(key))))
 
 
-def get_agent(agent_id: str) -> Steps[Agent]:
+def get_agent(agent_id: Name) -> Steps[Agent]:
     return _AGENT.validate_python((yield Request("GET", path("agents", agent_id))))
 
 
-def find_agent(key: str) -> Steps[Agent | None]:
+def find_agent(key: Name) -> Steps[Agent | None]:
     found = yield Request("GET", "/agents/", query={"key": key})
     return _AGENT.validate_python(found[0]) if found else None
 
 
-def delete_agent(agent_id: str) -> Steps[None]:
+def delete_agent(agent_id: Name) -> Steps[None]:
     yield Request("DELETE", path("agents", agent_id))
 
 
-def create_conversation(agent_id: str, *, title: str | None = None) -> Steps[str]:
+def create_conversation(agent_id: Name, *, title: str | None = None) -> Steps[str]:
     created = yield Request("POST", "/conversations/", {"summary": title}, {"agent_id": agent_id}, repeatable=False)
     return str(created["id"])
 
 
 def send(
-    agent_id: str,
+    agent_id: Name,
     text: str,
     *,
     key: str | None = None,
@@ -89,8 +92,9 @@ def send(
     return str((yield Request("POST", route, body, {"conversation_id": conversation_id}))["id"])
 
 
-def wait(run_id: str, *, timeout: float | None = None, through_approvals: bool = False) -> Steps[Reply]:
+def wait(run_id: Name, *, timeout: float | timedelta | None = None, through_approvals: bool = False) -> Steps[Reply]:
     """Waits until the run ends or, unless `through_approvals`, pauses. It follows a run that goes on after a pause."""
+    timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     while True:
         seconds = min(max(deadline - time.monotonic(), 0), LONG_POLL_SECONDS)
@@ -103,13 +107,13 @@ def wait(run_id: str, *, timeout: float | None = None, through_approvals: bool =
 
 
 def ask(
-    agent_id: str,
+    agent_id: Name,
     text: str,
     *,
     key: str | None = None,
     sender: str | None = None,
     conversation_id: str | None = None,
-    timeout: float | None = None,
+    timeout: float | timedelta | None = None,
     through_approvals: bool = False,
 ) -> Steps[Reply]:
     """`send`, then `wait`."""
@@ -118,7 +122,7 @@ def ask(
 
 
 def answer_approval(
-    run_id: str, tool_call_id: str, *, approve: bool, reason: str | None = None, approver: str | None = None
+    run_id: Name, tool_call_id: Name, *, approve: bool, reason: str | None = None, approver: str | None = None
 ) -> Steps[None]:
     """Takes the `run_id` of the reply that asked. Then `wait` on that run."""
     asked = yield Request("GET", "/approvals/", query={"run_id": run_id, "status": "any", "limit": 1000})
@@ -130,12 +134,17 @@ def answer_approval(
     raise PerdureError(f"{run_id} did not ask about a call {tool_call_id}.", 404)
 
 
-def cancel(agent_id: str, run_id: str) -> Steps[None]:
+def cancel(agent_id: Name, run_id: Name) -> Steps[None]:
     yield Request("POST", path("agents", agent_id, "messages", "cancel"), {"run_ids": [run_id]})
 
 
 def schedule(
-    agent_id: str, text: str, *, at: datetime | None = None, cron: str | None = None, callback_url: str | None = None
+    agent_id: Name,
+    text: str,
+    *,
+    at: AwareDatetime | None = None,
+    cron: str | None = None,
+    callback_url: str | None = None,
 ) -> Steps[str]:
     """Once `at` a moment, or whenever `cron` matches in the agent's time zone. Returns the schedule's id."""
     timing = {
@@ -147,21 +156,74 @@ def schedule(
     return str((yield Request("POST", path("agents", agent_id, "schedule"), body, repeatable=False))["id"])
 
 
-def unschedule(agent_id: str, schedule_id: str) -> Steps[None]:
+def unschedule(agent_id: Name, schedule_id: Name) -> Steps[None]:
     yield Request("DELETE", path("agents", agent_id, "schedule", schedule_id))
 
 
-def blocks(agent_id: str) -> Steps[dict[str, Block]]:
+def blocks(agent_id: Name) -> Steps[dict[str, Block]]:
     """Core memory, by label."""
     return {block.label: block for block in (yield from get_agent(agent_id)).blocks}
 
 
-def set_block(agent_id: str, label: str, value: str) -> Steps[Block]:
+def set_block(agent_id: Name, label: Name, value: str) -> Steps[Block]:
     route = path("agents", agent_id, "core-memory", "blocks", label)
     return _BLOCK.validate_python((yield Request("PATCH", route, {"value": value})))
 
 
-def context(agent_id: str) -> Steps[Json]:
+def facts(agent_id: Name, *, as_of: AwareDatetime | None = None) -> Steps[list[Fact]]:
+    """Those that hold now, or that held then."""
+    found: list[Fact] = []
+    query = {"as_of": as_of and as_of.isoformat()}
+    while page := (
+        yield Request(
+            "GET", path("agents", agent_id, "facts"), query=query | {"after": found[-1].id if found else None}
+        )
+    ):
+        found += _FACTS.validate_python(page)
+    return found
+
+
+def assert_fact(
+    agent_id: Name,
+    subject: str,
+    predicate: str,
+    value: str,
+    *,
+    valid_from: AwareDatetime | None = None,
+    many: bool = False,
+) -> Steps[Fact]:
+    body = {
+        "subject": subject,
+        "predicate": predicate,
+        "object": value,
+        "valid_from": valid_from and valid_from.isoformat(),
+        "many": many,
+    }
+    return _FACTS.validate_python([(yield Request("POST", path("agents", agent_id, "facts"), body))])[0]
+
+
+def search(agent_id: Name, query: str, *, archival: bool = False, limit: int = 10) -> Steps[list[Found]]:
+    """Recall, or archival memory. Best first."""
+    hits = yield Request(
+        "POST",
+        "/passages/search" if archival else "/messages/search",
+        {"agent_id": agent_id, "query": query, "limit": limit},
+    )
+    return _FOUND.validate_python(
+        [hit["passage"] if archival else {**hit, "id": hit["message_id"], "text": hit["content"]} for hit in hits]
+    )
+
+
+def import_history(agent_id: Name, messages: Sequence[Json]) -> Steps[list[str]]:
+    """Adds `{role, content, name?, created_at?}` to recall. Returns their ids, once they are searchable."""
+    timed = all(message.get("created_at") for message in messages)
+    body = {"messages": to_jsonable_python(messages)}
+    return list(
+        (yield Request("POST", path("agents", agent_id, "messages", "import"), body, repeatable=timed))["message_ids"]
+    )
+
+
+def context(agent_id: Name) -> Steps[Json]:
     """What the model would be sent now, section by section."""
     return dict((yield Request("GET", path("agents", agent_id, "context"))))
 

@@ -1,6 +1,7 @@
 """What the client and the workflow helper return. Plain dataclasses, so that any Temporal converter can carry them."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal
 
 
@@ -47,6 +48,26 @@ class Agent:
     model: str
     tags: list[str]
     blocks: list[Block]
+
+
+@dataclass(frozen=True)
+class Fact:
+    id: str
+    subject: str
+    predicate: str
+    object: str
+    valid_from: datetime
+    valid_to: datetime | None
+
+
+@dataclass(frozen=True)
+class Found:
+    """A message or a passage."""
+
+    id: str
+    text: str
+    created_at: datetime
+    name: str | None = None  # The speaker.
 
 
 @dataclass(frozen=True)

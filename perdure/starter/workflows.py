@@ -5,9 +5,19 @@ from datetime import timedelta
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import SignalWorkflowExecutionRequest
 from temporalio.client import Client
+from temporalio.common import WorkflowIDConflictPolicy
 
 from perdure.domain.base import Json
-from perdure.domain.protocol import AGENT_WORKFLOW, TOOL_WORKFLOW, WAKE_SIGNAL, Dispatch, Returned, Thread
+from perdure.domain.protocol import (
+    AGENT_WORKFLOW,
+    INGESTION_WORKFLOW,
+    TOOL_WORKFLOW,
+    WAKE_SIGNAL,
+    Dispatch,
+    Returned,
+    Thread,
+    Upload,
+)
 from perdure.domain.reports import ReplyTo
 from perdure.domain.text import to_json_text
 
@@ -29,6 +39,17 @@ class AgentWorkflows:
             task_queue=self.task_queue,
             task_timeout=WORKFLOW_TASK_TIMEOUT,
             start_signal=WAKE_SIGNAL,
+        )
+
+    async def ingest(self, upload: Upload) -> None:
+        """Does nothing if it is under way."""
+        await self.client.start_workflow(
+            INGESTION_WORKFLOW,
+            upload,
+            id=upload.file_id,
+            task_queue=self.task_queue,
+            task_timeout=WORKFLOW_TASK_TIMEOUT,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
         )
 
     async def reply(self, to: ReplyTo, body: Json, request_id: str) -> None:

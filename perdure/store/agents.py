@@ -9,7 +9,7 @@ from perdure.domain.paging import Page
 from perdure.domain.runs import RunKind
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page, tagged
-from perdure.store.schema import agent_blocks, agents, blocks, runs, tenants
+from perdure.store.schema import agent_archives, agent_blocks, agents, blocks, runs, tenants
 
 AgentOrder = Literal["created_at", "updated_at", "last_run_completion"]
 
@@ -26,10 +26,15 @@ class AgentFilter:
     block_id: str | None = None
     last_stop_reason: str | None = None
     key: str | None = None
+    archive_id: str | None = None
 
 
 async def tenant_ids(conn: Connection) -> list[str]:
     return list(await conn.scalars(select(tenants.c.id)))
+
+
+async def ids_of_tenant(conn: Connection, tenant_id: str) -> list[str]:
+    return list(await conn.scalars(select(agents.c.id).filter_by(tenant_id=tenant_id)))
 
 
 async def ids_after(conn: Connection, after: str, limit: int) -> list[str]:
@@ -74,6 +79,8 @@ async def search(
     if wanted.block_id:
         users = select(agent_blocks.c.agent_id).where(agent_blocks.c.block_id == wanted.block_id)
         query = query.where(agents.c.id.in_(users))
+    if wanted.archive_id:
+        query = query.where(agents.c.id.in_(select(agent_archives.c.agent_id).filter_by(archive_id=wanted.archive_id)))
     if wanted.last_stop_reason:
         query = query.where(_of_last_run("stop_reason") == wanted.last_stop_reason)
     sort_key = {

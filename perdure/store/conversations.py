@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import Column, ColumnElement, Text, bindparam, func, literal_column, select, update
+from sqlalchemy import Column, ColumnElement, bindparam, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import Json
@@ -17,8 +17,6 @@ from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page
 from perdure.store.schema import UNFINISHED, conversations, messages, runs, snapshots
 
-SEARCHED_CHARS = 100_000  # A tsvector holds at most 1 MB.
-
 ConversationOrder = Literal["created_at", "last_run_completion", "last_message_at"]
 
 _CONVERSATIONS = select(*columns(conversations, Conversation))
@@ -26,7 +24,7 @@ _GET = _CONVERSATIONS.where(conversations.c.id == bindparam("id"))
 _LOCK = _GET.with_for_update(key_share=True)
 _UPDATE = update(conversations).where(conversations.c.id == bindparam("conversation"))
 _STORED = (*Message.model_fields, "agent_id", "conversation_id")
-_APPEND = insert(messages).values(words=func.to_tsvector(literal_column("'english'"), bindparam("said", type_=Text)))
+_APPEND = insert(messages)
 # With the counter, so that the usual case of one message is one trip to the database.
 _APPEND_LAST = _UPDATE.add_cte(
     _APPEND.values({name: bindparam(f"new_{name}", type_=messages.c[name].type) for name in _STORED}).cte()
@@ -66,7 +64,7 @@ async def append(conn: Connection, conversation: Conversation, new: Sequence[Mes
         await conn.execute(_APPEND, others)
     changes["next_position"] = conversation.next_position + len(placed)
     renamed = {f"new_{name}": last[name] for name in _STORED}
-    await conn.execute(_APPEND_LAST, {"conversation": conversation.id, "said": last["said"], **renamed, **changes})
+    await conn.execute(_APPEND_LAST, {"conversation": conversation.id, **renamed, **changes})
     vars(conversation).update(changes)
     return placed
 
@@ -78,12 +76,7 @@ async def put(conn: Connection, conversation: Conversation, placed: Sequence[Mes
 
 
 def _row(message: Message, conversation: Conversation) -> Json:
-    owners = {"agent_id": conversation.agent_id, "conversation_id": conversation.id}
-    return {**vars(message), **owners, "said": _searchable(message)}
-
-
-def _searchable(message: Message) -> str:
-    return f"{message.name or ''} {message.spoken[:SEARCHED_CHARS]}" if message.spoken else ""
+    return {**vars(message), "agent_id": conversation.agent_id, "conversation_id": conversation.id}
 
 
 async def clear_window(conn: Connection, conversation: Conversation) -> None:

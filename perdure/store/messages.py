@@ -1,4 +1,4 @@
-"""Reading messages. They are written by `conversations.append`, and never changed."""
+"""Reading messages. They are written by `conversations.append`, and changed only by an erasure."""
 
 from collections.abc import Sequence
 
@@ -49,6 +49,11 @@ async def reply_of(conn: Connection, run_id: str, step_id: str) -> Message:
     return load(Message, (await conn.execute(_REPLY, {"run": run_id, "step": step_id})).one())
 
 
+async def has_input_from(conn: Connection, conversation_id: str, position: int) -> bool:
+    said = select(messages.c.id).where(messages.c.conversation_id == conversation_id, messages.c.position >= position)
+    return bool(await conn.scalar(said.where(messages.c.role.in_([Role.USER, Role.SYSTEM, Role.AGENT])).limit(1)))
+
+
 async def summary_of(conn: Connection, conversation: Conversation) -> str:
     return (await get(conn, conversation.agent_id, conversation.summary_id)).text if conversation.summary_id else ""
 
@@ -58,6 +63,10 @@ async def get(conn: Connection, agent_id: str, message_id: str) -> Message:
     if row is None:
         raise NotFound(f"Message {message_id} was not found.")
     return load(Message, row)
+
+
+async def with_ids(conn: Connection, ids: Sequence[str]) -> list[Message]:
+    return [load(Message, row) for row in await conn.execute(MESSAGES.where(messages.c.id.in_(ids)))]
 
 
 async def owner(conn: Connection, tenant_id: str, message_id: str) -> str:

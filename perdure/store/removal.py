@@ -1,23 +1,44 @@
 """Deleting agents and conversations. Whoever waits for one of their runs is told that it was cancelled."""
 
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import delete, func, select, text, update
+from sqlalchemy.dialects.postgresql import array
 
 from perdure.domain.agents import Agent
 from perdure.domain.protocol import Thread
 from perdure.store import approvals, outbox
 from perdure.store.database import Connection, load
 from perdure.store.paging import Condition, delete_rows
-from perdure.store.schema import agent_blocks, agents, archives, blocks, conversations, messages
+from perdure.store.schema import (
+    agent_archives,
+    agent_blocks,
+    agents,
+    archives,
+    blocks,
+    conversations,
+    entries,
+    messages,
+    reflections,
+)
 
 
 async def remove_agent(conn: Connection, agent: Agent) -> None:
-    """With its history, its schedules, its archive, and the blocks made for it that nobody else uses."""
+    """With all that only it owns: of blocks and archives, those that were made for it and nobody else uses."""
     await _wind_up(conn, agent.tenant_id, conversations.c.agent_id == agent.id)
+    if agent.sleeptime:
+        await remove_helper(conn, agent)
     mine = select(agent_blocks.c.block_id).where(agent_blocks.c.agent_id == agent.id)
     shared = select(agent_blocks).where(agent_blocks.c.block_id == blocks.c.id, agent_blocks.c.agent_id != agent.id)
     await delete_rows(conn, blocks, blocks.c.id.in_(mine), blocks.c.created_with == agent.id, ~shared.exists())
     await delete_rows(conn, agents, agents.c.id == agent.id)
-    await conn.execute(delete(archives).where(archives.c.id == agent.archive_id))
+    in_use = select(agent_archives).where(agent_archives.c.archive_id == archives.c.id).exists()
+    await delete_rows(conn, archives, archives.c.created_with == agent.id, ~in_use)
+
+
+async def remove_helper(conn: Connection, agent: Agent) -> None:
+    assert agent.sleeptime
+    await _wind_up(conn, agent.tenant_id, conversations.c.agent_id == agent.sleeptime.helper_id)
+    await conn.execute(delete(reflections).filter_by(agent_id=agent.id))
+    await delete_rows(conn, agents, agents.c.id == agent.sleeptime.helper_id)
 
 
 async def remove_conversation(conn: Connection, tenant_id: str, conversation_id: str) -> None:
@@ -31,6 +52,15 @@ async def _hand_over_originals(conn: Connection, conversation_id: str) -> None:
     originals = select(messages.c.id).filter_by(conversation_id=conversation_id)
     heirs = select(messages.c.copy_of, func.min(messages.c.id).label("id")).where(messages.c.copy_of.in_(originals))
     heir = heirs.group_by(messages.c.copy_of).subquery()
+    moved = update(entries).where(entries.c.message_id == heir.c.copy_of)
+    await conn.execute(
+        moved.values(
+            message_id=heir.c.id,
+            conversation_id=select(messages.c.conversation_id).where(messages.c.id == heir.c.id).scalar_subquery(),
+        )
+    )
+    quoting = update(messages).where(text("messages.cites <> '{}'"), messages.c.cites.contains(array([heir.c.copy_of])))
+    await conn.execute(quoting.values(cites=func.array_replace(messages.c.cites, heir.c.copy_of, heir.c.id)))
     await conn.execute(
         update(messages)
         .where(messages.c.copy_of == heir.c.copy_of)

@@ -20,6 +20,7 @@ from perdure.store.schema import UNFINISHED, agents, conversations, runs
 # How long after its end a run can still be joined by a client that re-sends without a key.
 REJOIN_FOR = timedelta(minutes=10)
 
+IS_PASS = runs.c.options["reflection"].as_string().is_not(None)
 RUNS = select(*columns(runs, Run))
 _GET = RUNS.where(runs.c.id == bindparam("id"), runs.c.tenant_id == bindparam("tenant"))
 # The conversation is locked before the foreign keys lock the agent, which is the order that a delete takes them in.
@@ -36,6 +37,7 @@ class RunFilter:
     background: bool | None = None
     stop_reason: str | None = None
     conversation_id: str | None = None
+    passes: bool = False  # Only a sleep-time agent's.
 
 
 async def accept(conn: Connection, run: Run, messages: Sequence[Message]) -> Run:
@@ -106,6 +108,8 @@ async def search(conn: Connection, tenant_id: str, wanted: RunFilter, page: Page
         query = query.where(runs.c.agent_id.in_(wanted.agent_ids))
     if wanted.conversation_id:
         query = query.where(runs.c.conversation_id == wanted.conversation_id)
+    if wanted.passes:
+        query = query.where(IS_PASS)
     if wanted.statuses:
         query = query.where(runs.c.status.in_(wanted.statuses))
     if wanted.unfinished:

@@ -3,14 +3,13 @@
 from datetime import datetime
 from typing import Any
 
-from pgvector.sqlalchemy import VECTOR
+from pgvector.sqlalchemy import HALFVEC
 from sqlalchemy import (
     JSON,
     BigInteger,
     Boolean,
     CheckConstraint,
     Column,
-    Computed,
     DateTime,
     Double,
     ForeignKey,
@@ -20,13 +19,14 @@ from sqlalchemy import (
     Integer,
     LargeBinary,
     MetaData,
+    PrimaryKeyConstraint,
     Table,
     Text,
     UniqueConstraint,
     func,
     text,
 )
-from sqlalchemy.dialects.postgresql import ARRAY, TSVECTOR
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB, ExcludeConstraint
 
 metadata = MetaData()
 
@@ -45,6 +45,14 @@ def _required(name: str, column_type: Any = Text, **options: Any) -> Column[Any]
 
 def _owner(name: str, table: str, **options: Any) -> Column[str]:
     return Column(name, Text, ForeignKey(f"{table}.id", ondelete="CASCADE"), nullable=False, **options)
+
+
+def _optional_owner(name: str, table: str, **options: Any) -> Column[str]:
+    return Column(name, Text, ForeignKey(f"{table}.id", ondelete="CASCADE"), **options)
+
+
+def _counter(name: str) -> Column[int]:
+    return _required(name, Integer, server_default="0")
 
 
 def _tenant() -> Column[str]:
@@ -66,17 +74,6 @@ def _moment(name: str) -> Column[datetime]:
 
 tenants = Table("tenants", metadata, _id(), Column("sealed_webhook_secret", LargeBinary), _stamp())
 
-archives = Table(
-    "archives",
-    metadata,
-    _id(),
-    _tenant(),
-    _ordinal(),
-    _required("embedding_model"),
-    Column("embedding_width", Integer),
-    _stamp(),
-)
-
 agents = Table(
     "agents",
     metadata,
@@ -96,7 +93,11 @@ agents = Table(
     Column("flow", Document),
     _required("timezone"),
     _required("autoclear", Boolean),
-    Column("archive_id", Text, ForeignKey("archives.id"), nullable=False, index=True),
+    _required("embedding"),
+    Column("sleeptime", Document),
+    Column("serves_id", Text, ForeignKey("agents.id"), unique=True),
+    _required("max_open_files", Integer),
+    _required("open_file_chars", Integer),
     _required("tags", ARRAY(Text)),
     Column("metadata", Document),
     _stamp(),
@@ -127,14 +128,15 @@ conversations = Table(
     Column("state", Text),
     _required("seen_blocks", Document),
     _required("outdated", Boolean),
+    _required("warned_start", Integer),
     _required("token_ratio", Double),
     _moment("last_reply_at"),
-    _required("embedded_until", Integer, server_default="1"),
+    _required("indexed_until", Integer, server_default="1"),
     _moment("archived_at"),
     _stamp(),
     _stamp("updated_at"),
     Index("conversations_in_order", "tenant_id", "ordinal"),
-    Index("conversations_to_embed", "agent_id", postgresql_where=text("embedded_until < next_position")),
+    Index("conversations_to_index", "agent_id", postgresql_where=text("indexed_until < next_position")),
 )
 
 snapshots = Table(
@@ -277,7 +279,6 @@ messages = Table(
     _required("position", Integer),
     _required("role"),
     _required("parts", Document),
-    _required("words", TSVECTOR),
     _required("tokens", Integer),
     _required("reasoning_tokens", Integer),
     Column("run_id", Text, index=True),
@@ -289,21 +290,14 @@ messages = Table(
     _required("monologue", Boolean),
     _required("rejected", Boolean),
     _required("awaited", Boolean),
+    _required("cites", ARRAY(Text)),
     Column("copy_of", Text, ForeignKey("messages.id", ondelete="SET NULL")),
     _stamp(),
     UniqueConstraint("conversation_id", "position", name="one_message_in_each_place"),
     Index("messages_of_agent", "agent_id", "ordinal"),
     Index("later_results", "step_id", postgresql_where=text("call_index > 0")),
     Index("copies", "copy_of", postgresql_where=text("copy_of IS NOT NULL")),
-    Index("messages_by_word", "words", postgresql_using="gin"),
-)
-
-message_embeddings = Table(
-    "message_embeddings",
-    metadata,
-    _owner("message_id", "messages", primary_key=True),
-    _owner("agent_id", "agents", index=True),
-    _required("embedding", VECTOR()),
+    Index("quotes", "cites", postgresql_using="gin", postgresql_where=text("cites <> '{}'")),
 )
 
 blocks = Table(
@@ -350,8 +344,84 @@ block_revisions = Table(
     _required("limit", Integer),
     _required("read_only", Boolean),
     _required("author"),
-    Column("step_id", Text),
+    Column("step_id", Text, index=True),
     _stamp(),
+)
+
+archives = Table(
+    "archives",
+    metadata,
+    _id(),
+    _tenant(),
+    _ordinal(),
+    _required("kind"),
+    _required("name"),
+    Column("description", Text),
+    Column("instructions", Text),
+    Column("metadata", Document),
+    _required("chunk_tokens", Integer),
+    Column("created_with", Text, index=True),
+    _counter("version"),
+    _stamp(),
+    _stamp("updated_at"),
+    Index("archives_in_order", "tenant_id", "ordinal"),
+    Index("one_folder_for_each_name", "tenant_id", "name", unique=True, postgresql_where=text("kind = 'folder'")),
+)
+
+agent_archives = Table(
+    "agent_archives",
+    metadata,
+    _owner("agent_id", "agents", primary_key=True),
+    _owner("archive_id", "archives", primary_key=True, index=True),
+    _ordinal(),
+    _counter("version"),  # Of which files are open.
+)
+
+files = Table(
+    "files",
+    metadata,
+    _id(),
+    _ordinal(),
+    _owner("folder_id", "archives"),
+    _required("name"),
+    _required("original_name"),
+    _required("media_type"),
+    _required("size", BigInteger),
+    _required("status", index=True),
+    Column("error", Text),
+    Column("pages", Integer),
+    *map(_counter, ["pages_read", "empty_pages", "lines", "chunks", "chunks_embedded"]),
+    _stamp(),
+    _stamp("updated_at"),
+    UniqueConstraint("folder_id", "name", name="one_file_for_each_name"),
+)
+
+# A file's bytes, until it has been read.
+uploads = Table(
+    "uploads",
+    metadata,
+    _owner("file_id", "files", primary_key=True),
+    Column("number", Integer, primary_key=True),
+    _required("data", LargeBinary),
+)
+
+file_pages = Table(
+    "file_pages",
+    metadata,
+    _owner("file_id", "files", primary_key=True),
+    Column("first_line", Integer, primary_key=True),
+    _required("number", Integer),
+    _required("text"),
+)
+
+open_files = Table(
+    "open_files",
+    metadata,
+    _owner("agent_id", "agents", primary_key=True),
+    _owner("file_id", "files", primary_key=True, index=True),
+    _required("first_line", Integer),
+    Column("last_line", Integer),
+    _stamp("opened_at"),
 )
 
 passages = Table(
@@ -361,13 +431,133 @@ passages = Table(
     _ordinal(),
     _owner("archive_id", "archives"),
     _required("text"),
+    Column("text_key", Text),
     _required("tags", ARRAY(Text)),
-    Column("words", TSVECTOR, Computed("to_tsvector('english'::regconfig, text)", persisted=True), nullable=False),
-    Column("embedding", VECTOR()),
+    Column("metadata", Document),
+    _optional_owner("file_id", "files", index=True),
+    Column("line", Integer),
     _stamp(),
+    UniqueConstraint("archive_id", "text_key", name="one_passage_for_each_text"),
     Index("passages_in_order", "archive_id", "created_at", "ordinal"),
-    Index("passages_by_word", "words", postgresql_using="gin"),
-    Index("passages_to_embed", "archive_id", postgresql_where=text("embedding IS NULL")),
+    Index("passages_by_tag", "tags", postgresql_using="gin"),
+)
+
+corpora = Table(
+    "corpora",
+    metadata,
+    Column("id", Integer, Identity(), primary_key=True),
+    _required("key", unique=True),
+    _optional_owner("agent_id", "agents", index=True),
+    _optional_owner("archive_id", "archives", index=True),
+    _counter("size"),
+    _required("total_length", BigInteger, server_default="0"),
+    _required("speakers", ARRAY(Text), server_default="{}"),
+)
+
+# A trigger deletes an entry's postings and vectors with it. Foreign keys would need a second index on each.
+entries = Table(
+    "entries",
+    metadata,
+    Column("corpus_id", Integer, ForeignKey("corpora.id", ondelete="CASCADE"), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    _optional_owner("message_id", "messages", unique=True),
+    _optional_owner("passage_id", "passages", unique=True),
+    Column("conversation_id", Text),
+    Column("session", Integer),
+    Column("role", Text),
+    Column("speaker", Text),
+    _required("terms", JSONB),
+    _required("length", Integer),
+    _stamp(),
+    Index("entries_by_time", "corpus_id", "created_at", "number"),
+)
+
+postings = Table(
+    "postings",
+    metadata,
+    _required("corpus_id", Integer),
+    _required("number", Integer),
+    _required("count", Integer),
+    _required("term", Text(collation="C")),
+    PrimaryKeyConstraint("corpus_id", "term", "number", postgresql_include=["count"]),
+)
+
+spaces = Table(
+    "spaces",
+    metadata,
+    Column("id", Integer, Identity(), primary_key=True),
+    Column("corpus_id", Integer, ForeignKey("corpora.id", ondelete="CASCADE"), nullable=False, index=True),
+    _required("model"),
+    Column("width", Integer),
+    _counter("size"),
+    _counter("embedded_until"),
+    _required("indexed", Boolean, server_default="false"),
+    Index("spaces_to_embed", "model", postgresql_where=text("embedded_until < size")),
+)
+
+vectors = Table(
+    "vectors",
+    metadata,
+    Column("space_id", Integer, ForeignKey("spaces.id", ondelete="CASCADE"), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    _required("embedding", HALFVEC()),
+)
+
+
+def _statement() -> list[Column[Any]]:
+    spelled = map(_required, ["topic", "subject", "predicate", "object"])
+    valid_from = _required("valid_from", DateTime(timezone=True))
+    return [_id(), _owner("agent_id", "agents"), *spelled, valid_from, Column("message_id", Text), _stamp()]
+
+
+claims = Table(
+    "claims",
+    metadata,
+    *_statement(),
+    _ordinal(),
+    _required("predicate_key"),
+    _required("retracts", Boolean),
+    Index("claims_of_topic", "agent_id", "topic"),
+)
+
+facts = Table(
+    "facts",
+    metadata,
+    *_statement(),
+    _required("ordinal", BigInteger),
+    _required("slot"),  # Its object if the predicate is many-valued, or else empty.
+    _moment("valid_to"),
+    _required("terms", ARRAY(Text)),
+    _required("version", Integer),
+    ExcludeConstraint(
+        ("agent_id", "="),
+        ("topic", "="),
+        ("slot", "="),
+        (text("tstzrange(valid_from, valid_to)"), "&&"),
+        name="one_value_at_a_time",
+    ),
+    Index("facts_in_order", "agent_id", "ordinal"),
+)
+
+fact_ledgers = Table("fact_ledgers", metadata, _owner("agent_id", "agents", primary_key=True), _counter("version"))
+
+many_valued = Table(
+    "many_valued",
+    metadata,
+    _owner("agent_id", "agents", primary_key=True),
+    Column("predicate_key", Text, primary_key=True),
+)
+
+erasures = Table("erasures", metadata, _id(), _stamp())
+
+reflections = Table(
+    "reflections",
+    metadata,
+    _owner("conversation_id", "conversations", primary_key=True),
+    _required("agent_id", index=True),
+    *map(_counter, ["read_until", "runs", "failures"]),
+    Column("due_at", DateTime(timezone=True), index=True),
+    Column("run_id", Text),  # The pass that is under way.
 )
 
 mcp_servers = Table(

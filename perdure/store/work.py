@@ -18,16 +18,19 @@ from perdure.domain.conversations import Conversation
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role, Text, ToolResult
-from perdure.domain.runs import Failure, Run, RunKind, RunPlan, RunStatus
+from perdure.domain.runs import Failure, Reflection, Run, RunKind, RunPlan, RunStatus
 from perdure.domain.steps import StepStatus
 from perdure.domain.stops import StopReason
-from perdure.store import conversations, events, mail, messages, reports, schema, steps
+from perdure.store import conversations, events, mail, messages, reflections, reports, schema, steps
 from perdure.store.database import AnyRow, Connection, Database, columns, load
 from perdure.store.schema import UNFINISHED, runs
 
 _NOT_RUN = "The run ended before this call was made."
 _INTERRUPTED = "The run ended while this tool was running. Its outcome is unknown."
 _CANCELLED = "That request was cancelled. Do not take it up again unless you are asked to."
+_NOTHING_SAVED = Failure(
+    type="edits_failed", message="Every edit of this pass was refused. Its messages will be offered again."
+)
 _FIXED_TEXT_TOKENS = 50
 
 _RUN, _CONVERSATION = columns(runs, Run), columns(schema.conversations, Conversation)
@@ -90,6 +93,8 @@ class Work:
         return placed
 
     async def finish(self, reason: StopReason, failure: Failure | None = None) -> None:
+        if self.run.options.reflection and reason is not StopReason.REQUIRES_APPROVAL:
+            reason, failure = await self._end_pass(self.run.options.reflection, reason, failure)
         status, started = RunStatus.after(reason), self.run.status is RunStatus.RUNNING
         if started and status is not RunStatus.COMPLETED:
             await self._close_open_calls()
@@ -98,11 +103,24 @@ class Work:
             await steps.end_pending(self.conn, self.run.id, ending, failure.message if failure else None)
         if started and status is RunStatus.CANCELLED and self.run.kind is RunKind.TURN:
             await self.append([Message(role=Role.NOTICE, parts=[Text(text=_CANCELLED)], tokens=_FIXED_TEXT_TOKENS)])
+        if started and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
+            await reflections.note_run(self.conn, self.agent, self.conversation)
         if started and self.agent.autoclear and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
             await conversations.clear_window(self.conn, self.conversation)
         await self.change_run(status=status, stop_reason=reason, failure=failure, waiting=None, completed_at=now())
         if self.run.listeners:
             await reports.tell(self.conn, self.run, self.run.listeners)
+
+    async def _end_pass(
+        self, read: Reflection, reason: StopReason, failure: Failure | None
+    ) -> tuple[StopReason, Failure | None]:
+        if RunStatus.after(reason) is RunStatus.COMPLETED and await reflections.all_edits_failed(self.conn, self.run):
+            reason, failure = StopReason.INVALID_TOOL_CALL, _NOTHING_SAVED
+        if RunStatus.after(reason) is RunStatus.COMPLETED:
+            await reflections.move_on(self.conn, read)
+        else:
+            await reflections.offer_again(self.conn, read)
+        return reason, failure
 
     async def _close_open_calls(self) -> None:
         # Providers refuse a history in which a call has no result.

@@ -8,10 +8,13 @@ import traceback
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from os.path import commonprefix
 from typing import Any, Self
+
+import numpy as np
 
 from perdure.domain.base import Json
 from perdure.llm import tokens
@@ -173,13 +176,17 @@ def _prompt_counts(script: Script, request: ModelRequest) -> tuple[int, int]:
     return total, min(tokens.count(text[:shared]), total)
 
 
+@lru_cache(50_000)
+def _direction(word: str, width: int) -> np.ndarray:
+    return np.random.default_rng(zlib.crc32(word.encode())).standard_normal(width)
+
+
 def _embeddings(body: Json) -> Json:
     """Texts are close when they share words. An id that ends in a number sets the width."""
     width = int(match[0]) if (match := re.search(r"\d+$", body["model"])) else 256
     data = []
     for index, text in enumerate(body["input"]):
-        vector = [0.01] + [0.0] * (width - 1)
-        for word in re.findall(r"\w+", text.lower()):
-            vector[zlib.crc32(word.encode()) % width] += 1
+        words = re.findall(r"\w+", text.lower()) or [""]
+        vector = np.sum([_direction(word, width) for word in words], axis=0).round(3).tolist()
         data.append({"object": "embedding", "index": index, "embedding": vector})
     return {"object": "list", "model": body["model"], "data": data, "usage": {"prompt_tokens": 0, "total_tokens": 0}}

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from perdure.embedded.server import ServerProcess
+from perdure.embedded.server import HOST, ServerProcess
 from perdure.embedded.service import free_port
 from perdure.testing.model import ScriptedModel
 
@@ -19,7 +19,7 @@ def isolated_environment() -> dict[str, str]:
 class Server(ServerProcess):
     """A real Perdure, Postgres and Temporal in a throwaway folder, talking to a scripted model.
 
-    It has `url`, and `kill()` and `start()` for testing crashes.
+    It has `url` and `temporal_address`, and `kill()` and `start()` for testing crashes.
     """
 
     def __init__(self, model: ScriptedModel, environment: Mapping[str, str] | None = None) -> None:
@@ -30,3 +30,7 @@ class Server(ServerProcess):
     def __exit__(self, *_: object) -> None:
         self.stop()
         shutil.rmtree(self.data_dir)
+
+    @property
+    def temporal_address(self) -> str:
+        return f"{HOST}:{(self.data_dir / 'temporal.port').read_text()}"

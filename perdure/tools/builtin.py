@@ -20,6 +20,7 @@ from perdure.domain.tools import REQUEST_HEARTBEAT, THINKING, Tool, ToolKind
 from perdure.memory.indexer import Indexer
 from perdure.settings import Settings
 from perdure.store.database import Connection, Database
+from perdure.tools.results import Result
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,7 @@ class Builtin(BaseModel, ABC):
     @classmethod
     def as_tool(cls, tenant_id: str) -> Tool:
         schema = cls.model_json_schema()
-        properties = {name: _compact(field) for name, field in schema["properties"].items()}
-        parameters = {"type": "object", "properties": properties, "required": schema.get("required", [])}
+        parameters = _object(schema, schema.get("$defs", {}))
         description = " ".join(inspect.cleandoc(cls.__doc__ or "").split())
         return Tool(
             id=derived_id("tool", tenant_id, cls.name),
@@ -80,7 +80,7 @@ class Edit(Builtin):
     kind = ToolKind.EDIT
 
     @abstractmethod
-    async def apply(self, scope: EditScope) -> str:
+    async def apply(self, scope: EditScope) -> str | Result:
         """Runs in the transaction that stores its result."""
 
 
@@ -88,12 +88,19 @@ class Lookup(Builtin):
     kind = ToolKind.LOOKUP
 
     @abstractmethod
-    async def find(self, scope: LookupScope) -> str:
+    async def find(self, scope: LookupScope) -> str | Result:
         """Writes nothing, so it may run more than once."""
 
 
-def _compact(field: Json) -> Json:
+def _object(schema: Json, definitions: Json) -> Json:
+    properties = {name: _compact(field, definitions) for name, field in schema["properties"].items()}
+    return {"type": "object", "properties": properties, "required": schema.get("required", [])}
+
+
+def _compact(field: Json, definitions: Json) -> Json:
     """Tool schemas are in every prompt, so they carry only what helps a model to call them."""
+    if "$ref" in field:
+        return _object(definitions[field["$ref"].rpartition("/")[2]], definitions)
     inner: dict[str, Any] = next((option for option in field.get("anyOf", ()) if option["type"] != "null"), field)
     kept = {key: value for key, value in {**inner, **field}.items() if key in ("type", "enum", "description")}
-    return {**kept, "items": _compact(inner["items"])} if "items" in inner else kept
+    return {**kept, "items": _compact(inner["items"], definitions)} if "items" in inner else kept

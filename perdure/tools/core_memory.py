@@ -9,7 +9,8 @@ from perdure.domain.blocks import Block
 from perdure.domain.errors import Conflict, Invalid, Refusal
 from perdure.llm import tokens
 from perdure.memory import blocks, markup, snapshots, wording
-from perdure.store import conversations
+from perdure.store import conversations, refusals
+from perdure.store.refusals import Refused
 from perdure.tools.builtin import Edit, EditScope
 from perdure.tools.results import Result
 
@@ -49,6 +50,13 @@ async def apply_changes(scope: EditScope, result: Result) -> Result:
                     raise Conflict(f"Someone else changed block {block.label!r} while the tool ran.")
                 await _write(scope, block, value)
     except Refusal as refusal:
+        refused = Refused(
+            agent_id=scope.agent.id,
+            what="a tool's change to agent_state",
+            reason=str(refusal),
+            step_id=scope.author.step_id,
+        )
+        await refusals.record(scope.conn, refused)
         said = f"The tool ran, but its changes to memory were refused. {refusal}\nIt returned: {result.text}"
         return replace(result, value=said, ok=False)
     return result

@@ -2,15 +2,17 @@
 
 from perdure.domain.agents import AgentType
 from perdure.domain.base import Json
-from perdure.domain.tools import SEND_MESSAGE, Tool
+from perdure.domain.tools import FINISH_EDITS, SEND_MESSAGE, Tool
 from perdure.store import agents, tools
 from perdure.store.database import Connection
 from perdure.tools.builtin import Builtin, Edit, EditScope
 from perdure.tools.core_memory import CoreMemoryAppend, CoreMemoryReplace, MemoryInsert, MemoryReplace, MemoryRethink
 from perdure.tools.external_memory import ArchivalMemoryInsert, ArchivalMemorySearch, ConversationSearch
+from perdure.tools.facts import FactAssert, FactRetract, FactSearch
+from perdure.tools.files import GrepFiles, OpenFiles, SemanticSearchFiles
 from perdure.tools.mail import AskAgent, AskTaggedAgents, ScheduleWakeup, SendToAgent
 from perdure.tools.memory_files import Memory, MemoryApplyPatch
-from perdure.tools.results import Result
+from perdure.tools.results import Result, as_result
 from perdure.tools.web import FetchWebpage
 
 
@@ -23,6 +25,15 @@ class SendMessage(Edit):
 
     async def apply(self, scope: EditScope) -> str:
         return "Sent."
+
+
+class FinishEdits(Edit):
+    """Say that the memory is up to date. This ends your pass."""
+
+    name = FINISH_EDITS
+
+    async def apply(self, scope: EditScope) -> str:
+        return "Finished."
 
 
 _ALL: tuple[type[Builtin], ...] = (
@@ -42,6 +53,13 @@ _ALL: tuple[type[Builtin], ...] = (
     AskAgent,
     AskTaggedAgents,
     ScheduleWakeup,
+    FactAssert,
+    FactRetract,
+    FactSearch,
+    OpenFiles,
+    GrepFiles,
+    SemanticSearchFiles,
+    FinishEdits,
 )
 BUILTINS = {builtin.name: builtin for builtin in _ALL}
 
@@ -49,6 +67,10 @@ BASE_TOOLS = {
     AgentType.LETTA_V1: [ConversationSearch.name, MemoryInsert.name, MemoryReplace.name],
     AgentType.MEMGPT_V2: [SEND_MESSAGE, ConversationSearch.name, MemoryInsert.name, MemoryReplace.name],
     AgentType.MEMGPT: [SEND_MESSAGE, ConversationSearch.name, CoreMemoryAppend.name, CoreMemoryReplace.name],
+    AgentType.SLEEPTIME: [
+        *(MemoryInsert.name, MemoryReplace.name, MemoryRethink.name, FINISH_EDITS),
+        *(ConversationSearch.name, ArchivalMemoryInsert.name, FactAssert.name, FactRetract.name, FactSearch.name),
+    ],
 }
 
 
@@ -66,4 +88,4 @@ async def install(conn: Connection) -> None:
 async def edit(tool: Tool, arguments: Json, scope: EditScope) -> Result:
     parsed = BUILTINS[tool.name].parse(arguments)
     assert isinstance(parsed, Edit)
-    return Result(await parsed.apply(scope))
+    return as_result(await parsed.apply(scope))

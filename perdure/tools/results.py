@@ -29,6 +29,7 @@ class Result:
     )  # Each block as it was read, and its new value.
     length: int | None = None  # Of the whole text, if only its start is here.
     ran: bool = True
+    cites: list[str] = field(default_factory=list)
     unmasked: Any = field(default=None, repr=False)  # The value with its secrets, for rules to compare. Never stored.
 
     @property
@@ -45,6 +46,10 @@ class Result:
             for block, value in self.block_changes
         ]
         return replace(self, value=redacted(self.value, secrets), unmasked=self.value, block_changes=changes)
+
+
+def as_result(said: str | Result) -> Result:
+    return Result(said) if isinstance(said, str) else said
 
 
 def failure(cause: str) -> Result:

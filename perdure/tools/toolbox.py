@@ -23,7 +23,7 @@ from perdure.tools import mcp, packages
 from perdure.tools.builtin import Lookup, LookupScope
 from perdure.tools.python import CallApi, PythonCall
 from perdure.tools.registry import BUILTINS
-from perdure.tools.results import Result
+from perdure.tools.results import Result, as_result
 from perdure.tools.sandbox import Sandbox
 from perdure.tools.signature import entry_of
 
@@ -113,7 +113,7 @@ class Toolbox:
         lookup = BUILTINS[call.tool.name].parse(call.arguments)
         assert isinstance(lookup, Lookup)
         hosts = self._settings.private_hosts
-        return Result(
+        return as_result(
             await lookup.find(
                 LookupScope(self._database, self._indexer, call.agent, call.run_id, call.result_tokens, hosts)
             )

@@ -4,6 +4,7 @@ import httpx2
 
 from perdure.domain.errors import Invalid
 from perdure.domain.text import clean_text
+from perdure.memory.documents import decoded, markdown_of
 from perdure.tools.builtin import Lookup, LookupScope
 from perdure.tools.network import checked_client
 
@@ -39,13 +40,4 @@ class FetchWebpage(Lookup):
 
 
 def _text(body: bytes, kind: str, encoding: str | None) -> str:
-    from bs4 import BeautifulSoup, UnicodeDammit
-    from markdownify import MarkdownConverter
-
-    if "html" not in kind:
-        return UnicodeDammit(body, [encoding or "utf-8"]).unicode_markup or ""
-    page = BeautifulSoup(body, "html.parser", from_encoding=encoding)
-    try:
-        return str(MarkdownConverter(heading_style="ATX", strip=["img"]).convert_soup(page)).strip()
-    except RecursionError:
-        return page.get_text(" ", strip=True)
+    return markdown_of(body, encoding) if "html" in kind else decoded(body, encoding)

@@ -83,7 +83,7 @@ class AgentWorkflow:
         ending = Ending(run_id=run.id, reason=StopReason.END_TURN)
         try:
             match run.kind:
-                case RunKind.TURN:
+                case RunKind.TURN | RunKind.SAVE:
                     ending = await self._drive(run)
                 case RunKind.COMPACT:
                     await self._slowly(run, Activity.COMPACT, CompactRequest(run_id=run.id), bool)

@@ -2,7 +2,7 @@ from typing import Annotated
 
 from fastapi import Query
 
-from perdure.api import agent_setup, gate
+from perdure.api import agent_setup, gate, sleeptime_setup
 from perdure.api.agent_states import state_of, states_of
 from perdure.api.services import Caller
 from perdure.api.wire.agents import AgentCreate, AgentQuery, AgentState, AgentUpdate, IncludeQuery
@@ -40,7 +40,10 @@ async def update_agent(caller: Caller, agent_id: AgentId, body: AgentUpdate) -> 
 async def delete_agent(caller: Caller, agent_id: AgentId) -> dict[str, str]:
     """Also deletes its conversations, schedules and archive, and the blocks made with it that no other agent uses."""
     async with caller.database.transaction() as conn:
-        await removal.remove_agent(conn, await agents.get(conn, caller.tenant_id, agent_id))
+        if serves_id := (await agents.get(conn, caller.tenant_id, agent_id)).serves_id:
+            await sleeptime_setup.turn_off(conn, await caller.locked_agent(conn, serves_id))
+        else:
+            await removal.remove_agent(conn, await caller.locked_agent(conn, agent_id))
     return {"message": f"Agent {agent_id} was deleted."}
 
 

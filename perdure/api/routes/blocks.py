@@ -6,7 +6,7 @@ from perdure.api import gate
 from perdure.api.agent_states import state_of, states_of
 from perdure.api.services import Caller
 from perdure.api.wire.agents import AgentPageQuery, AgentState
-from perdure.api.wire.blocks import BlockCreate, BlockQuery, BlockResponse, BlockUpdate
+from perdure.api.wire.blocks import BlockCreate, BlockQuery, BlockResponse, BlockUpdate, RestoreRequest
 from perdure.api.wire.common import MAX_INT, MAX_PAGE, AgentId, BlockId, LongPageQuery
 from perdure.domain.blocks import Author, Revision
 from perdure.memory import blocks
@@ -42,6 +42,7 @@ async def retrieve_block(caller: Caller, block_id: BlockId) -> BlockResponse:
 async def update_block(caller: Caller, block_id: BlockId, body: BlockUpdate) -> BlockResponse:
     async with caller.database.transaction() as conn:
         block = await blocks.get(conn, caller.tenant_id, block_id, lock=True)
+        blocks.check_version(block, body.if_version)
         return BlockResponse.of(await blocks.revise(conn, block, Author(), **body.changes()))
 
 
@@ -61,6 +62,28 @@ async def list_block_revisions(
     """Every change, newest first, with who made it, when, and in which step."""
     async with caller.database.connection() as conn:
         return await blocks.revisions(conn, (await blocks.get(conn, caller.tenant_id, block_id)).id, limit, before)
+
+
+@routes.get("/blocks/{block_id}/diff")
+async def diff_block(
+    caller: Caller,
+    block_id: BlockId,
+    since: Annotated[int | None, Query(ge=0, lt=MAX_INT)] = None,
+    version: Annotated[int | None, Query(ge=1, lt=MAX_INT)] = None,
+) -> dict[str, str]:
+    """A unified diff of its text. By default, of its last change."""
+    async with caller.database.connection() as conn:
+        block = await blocks.get(conn, caller.tenant_id, block_id)
+        return {"diff": await blocks.diff(conn, await blocks.revision(conn, block.id, version or block.version), since)}
+
+
+@routes.post("/blocks/{block_id}/restore")
+async def restore_block(caller: Caller, block_id: BlockId, body: RestoreRequest) -> BlockResponse:
+    """Brings back a version's text, as a new version."""
+    async with caller.database.transaction() as conn:
+        block = await blocks.get(conn, caller.tenant_id, block_id, lock=True)
+        old = await blocks.revision(conn, block.id, body.version)
+        return BlockResponse.of(await blocks.revise(conn, block, Author(), value=old.value))
 
 
 @routes.get("/blocks/{block_id}/agents")
@@ -116,8 +139,9 @@ async def update_agent_block(caller: Caller, agent_id: AgentId, label: str, body
     agent, changes = await caller.agent(agent_id), body.changes()
     read_only = changes.pop("read_only", None)
     async with caller.database.transaction() as conn:
-        block_id = (await blocks.labelled(conn, agent.id, label, lock=True)).id
-        block = await blocks.revise(conn, await blocks.get(conn, caller.tenant_id, block_id), Author(), **changes)
+        block = await blocks.labelled(conn, agent.id, label, lock=True)
+        blocks.check_version(block, body.if_version)
+        block = await blocks.revise(conn, await blocks.get(conn, caller.tenant_id, block.id), Author(), **changes)
         if read_only is not None:
             await blocks.restrict(conn, agent.id, block, read_only)
         return BlockResponse.of(await blocks.labelled(conn, agent.id, block.label))

@@ -4,7 +4,7 @@ from perdure.api import gate, sending
 from perdure.api.services import Caller
 from perdure.api.wire.common import AgentId
 from perdure.domain.base import Json
-from perdure.memory import archival, blocks, window
+from perdure.memory import archival, archives, blocks, window
 from perdure.store import messages
 
 routes = gate.router("agents")
@@ -30,6 +30,10 @@ class ContextWindow(BaseModel):
         description="Labels of blocks that the agent has edited since `core_memory` was written. "
         "It sees those edits in its tool results."
     )
+    facts: str
+    num_tokens_facts: int
+    files: str
+    num_tokens_files: int
     external_memory_summary: str
     num_tokens_external_memory_summary: int
     summary_memory: str | None
@@ -49,7 +53,10 @@ async def retrieve_context(caller: Caller, agent_id: AgentId, conversation_id: s
     async with caller.database.connection() as conn:
         compiled = await sending.next_context(conn, target, caller.services.runtime.settings.prompt_cache_seconds)
         attached = await blocks.of_agent(conn, agent.id)
-        recalled, archived = await messages.count(conn, agent.id), await archival.count(conn, agent.archive_id)
+        recalled, archived = (
+            await messages.count(conn, agent.id),
+            await archival.count(conn, await archives.ids_of_agent(conn, agent)),
+        )
     snapshot = compiled.snapshot
     shown = [
         ShownMessage(
@@ -70,6 +77,10 @@ async def retrieve_context(caller: Caller, agent_id: AgentId, conversation_id: s
         core_memory=snapshot.core_memory.text,
         num_tokens_core_memory=snapshot.core_memory.tokens,
         edited_blocks=[block.label for block in attached if block.version != snapshot.block_versions.get(block.id)],
+        facts=snapshot.facts.text,
+        num_tokens_facts=snapshot.facts.tokens,
+        files=snapshot.files.text,
+        num_tokens_files=snapshot.files.tokens,
         external_memory_summary=snapshot.external_memory.text,
         num_tokens_external_memory_summary=snapshot.external_memory.tokens,
         summary_memory=snapshot.summary.text or None,

@@ -14,6 +14,8 @@ from perdure.api.wire.inputs import SendRequest, StreamableRequest
 from perdure.api.wire.messages import LettaMessage, View, show
 from perdure.api.wire.runs import RunResponse, TurnResponse
 from perdure.domain.runs import RunKind, RunOptions, RunStatus
+from perdure.memory import erasure
+from perdure.memory.erasure import Erased
 from perdure.store import agents, conversations, messages
 
 routes = gate.router("messages")
@@ -98,6 +100,14 @@ async def retrieve_message(caller: Caller, message_id: MessageId) -> list[LettaM
     return show(group, View(include_compaction_messages=True), instructions=agent.instructions, errors=True)
 
 
+@routes.delete("/agents/{agent_id}/messages/{message_id}")
+async def erase_message(caller: Caller, agent_id: AgentId, message_id: MessageId) -> Erased:
+    """For good: from recall, search results, summaries and stored prompts. A marker keeps its place."""
+    agent = await caller.agent(agent_id)
+    async with caller.database.transaction() as conn:
+        return await erasure.erase_message(conn, agent, message_id)
+
+
 @routes.post("/agents/{agent_id}/summarize")
 async def compact_messages(caller: Caller, agent_id: AgentId, body: CompactRequest | None = None) -> CompactResponse:
     """Compacts the context window now, after the turns that are already queued."""
@@ -108,5 +118,6 @@ async def compact_messages(caller: Caller, agent_id: AgentId, body: CompactReque
 async def reset_messages(caller: Caller, agent_id: AgentId, _: ResetRequest | None = None) -> AgentState:
     """Empties the context window and drops its summary. Blocks, recall and archival memory stay."""
     target = await caller.main(agent_id)
+    await sending.let_it_save(caller, target, target.agent.compaction)
     await turns.perform(caller, target, RunKind.RESET, RunOptions())
     return await state_of(caller, target.agent)

@@ -13,7 +13,7 @@ from perdure.domain.paging import Page
 from perdure.domain.protocol import Thread
 from perdure.domain.runs import RunOptions
 from perdure.domain.schedules import Schedule, next_match
-from perdure.store import agents, conversations, schedules
+from perdure.store import schedules
 
 routes = gate.router("schedules")
 _SCHEDULES = "/agents/{agent_id}/schedule"
@@ -25,8 +25,7 @@ async def create_schedule(caller: Caller, agent_id: AgentId, body: ScheduleCreat
     await checked_webhook(caller, body.callback_url)
     cron = body.schedule.cron_expression
     async with caller.database.transaction() as conn:
-        await conversations.get(conn, (await agents.get(conn, caller.tenant_id, agent_id)).id, lock=True)
-        agent = await agents.get(conn, caller.tenant_id, agent_id)  # Again, now that its time zone cannot change.
+        agent = await caller.locked_agent(conn, agent_id)
         schedule = Schedule(
             tenant_id=agent.tenant_id,
             agent_id=agent.id,

@@ -5,6 +5,7 @@ from zoneinfo import available_timezones
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from perdure.api.wire.archives import ArchiveResponse, ChoosesEmbedding
 from perdure.api.wire.blocks import BlockCreate, BlockResponse
 from perdure.api.wire.common import Input, Name, PageQuery, Tags
 from perdure.api.wire.inputs import MAX_MESSAGES, MessageInput
@@ -13,7 +14,6 @@ from perdure.api.wire.models import (
     CompactionInput,
     ContextWindow,
     EmbeddingConfig,
-    EmbeddingConfigInput,
     Handle,
     LlmConfig,
     LlmConfigInput,
@@ -24,7 +24,7 @@ from perdure.api.wire.models import (
 )
 from perdure.api.wire.rules import FlowInput, ToolRule
 from perdure.api.wire.tools import ToolResponse
-from perdure.domain.agents import AgentType
+from perdure.domain.agents import Agent, AgentType, Sleeptime
 from perdure.domain.base import Json
 from perdure.domain.rules import Flow
 from perdure.domain.stops import StopReason
@@ -46,10 +46,18 @@ def _known_timezone(name: str) -> str:
     return name
 
 
-class AgentUpdate(Input):
+Frequency = Annotated[int, Field(ge=1, le=100_000, description="A pass follows this many runs in a conversation.")]
+
+
+class SleeptimeInput(Input):
+    model: Handle | None = None
+    frequency: Frequency | None = None
+    idle_seconds: float | None = Field(None, gt=0, le=10**8, description="So does this much silence.")
+
+
+class AgentUpdate(ChoosesEmbedding):
     unsupported: ClassVar[tuple[str, ...]] = (
-        *("base_template_id", "template_id", "project_id", "hidden", "identity_ids", "enable_sleeptime"),
-        *("folder_ids", "source_ids", "max_files_open", "per_file_view_window_char_limit"),
+        *("base_template_id", "template_id", "project_id", "hidden", "identity_ids"),
         *("message_ids", "last_run_completion", "last_run_duration_ms", "last_stop_reason"),
     )
 
@@ -61,7 +69,12 @@ class AgentUpdate(Input):
     context_window_limit: ContextWindow | None = None
     compaction_settings: CompactionInput | None = None
     response_format: ResponseFormatInput | None = None
-    embedding: Handle | None = None
+    enable_sleeptime: bool | None = None
+    sleeptime: SleeptimeInput | None = Field(None, description="Ours. The sleep-time agent's settings.")
+    folder_ids: list[str] | None = Field(None, max_length=100)
+    source_ids: list[str] | None = Field(None, max_length=100)
+    max_files_open: int | None = Field(None, ge=1, le=100)
+    per_file_view_window_char_limit: int | None = Field(None, ge=1, le=10_000_000)
     timezone: Annotated[str, AfterValidator(_known_timezone)] | None = None
     message_buffer_autoclear: bool | None = None
     block_ids: list[str] | None = Field(None, max_length=MAX_BLOCKS)
@@ -73,7 +86,6 @@ class AgentUpdate(Input):
     metadata: Json | None = None
 
     llm_config: LlmConfigInput | None = None
-    embedding_config: EmbeddingConfigInput | None = None
     tool_exec_environment_variables: Secrets | None = None
     max_tokens: OutputTokens | None = None
     parallel_tool_calls: bool | None = None
@@ -85,8 +97,9 @@ class AgentUpdate(Input):
         given = self.given("tool_exec_environment_variables", "secrets").values()
         return {name: value for secrets in given for name, value in secrets.items()} if given else None
 
-    def embedding_handle(self) -> str | None:
-        return self.embedding or (self.embedding_config.full_handle() if self.embedding_config else None)
+    def given_folders(self) -> list[str] | None:
+        given = self.given("source_ids", "folder_ids").values()
+        return [folder_id for ids in given for folder_id in ids] if given else None
 
 
 class AgentCreate(AgentUpdate):
@@ -145,6 +158,28 @@ class Memory(BaseModel):
     blocks: list[BlockResponse]
 
 
+class Group(BaseModel):
+    """How Letta's clients know an agent and its sleep-time agent."""
+
+    id: str
+    manager_type: Literal["sleeptime"] = "sleeptime"
+    description: str = ""
+    manager_agent_id: str
+    agent_ids: list[str]
+    sleeptime_agent_frequency: int
+    idle_seconds: float
+
+    @classmethod
+    def of(cls, agent: Agent, settings: Sleeptime) -> "Group":
+        return cls(
+            id=agent.id.replace("agent", "group"),
+            manager_agent_id=agent.id,
+            agent_ids=[settings.helper_id],
+            sleeptime_agent_frequency=settings.frequency,
+            idle_seconds=settings.idle_seconds,
+        )
+
+
 class AgentState(BaseModel):
     id: str
     key: str | None
@@ -175,7 +210,11 @@ class AgentState(BaseModel):
     last_run_completion: datetime | None
     last_run_duration_ms: int | None
     last_stop_reason: StopReason | None
-    sources: list[Json] = []
+    sources: list[ArchiveResponse]
+    max_files_open: int
+    per_file_view_window_char_limit: int
     secrets: list[Json] = Field(description="Their names. The values are masked.")
     identities: list[Json] = []
-    enable_sleeptime: Literal[False] = False
+    enable_sleeptime: bool
+    managed_group: Group | None
+    multi_agent_group: Group | None

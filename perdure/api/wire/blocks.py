@@ -12,7 +12,7 @@ _DESCRIPTIONS = {"human": "What you know about the person you talk with.", "pers
 AgentCount = Annotated[int, Field(ge=0, le=MAX_INT)]
 
 
-class BlockUpdate(Input):
+class BlockFields(Input):
     unsupported = (
         *("base_template_id", "deployment_id", "entity_id", "hidden", "is_template"),
         *("preserve_on_migration", "project_id", "template_id", "template_name"),
@@ -27,10 +27,21 @@ class BlockUpdate(Input):
     metadata: Json | None = None
 
     def changes(self) -> Json:
-        return self.given(*BlockUpdate.model_fields)
+        return self.given(*BlockFields.model_fields)
 
 
-class BlockCreate(BlockUpdate):
+Version = Annotated[int, Field(ge=1, lt=MAX_INT)]
+
+
+class BlockUpdate(BlockFields):
+    if_version: Version | None = Field(None, description="Ours. The change is refused unless the block is at this one.")
+
+
+class RestoreRequest(Input):
+    version: Version
+
+
+class BlockCreate(BlockFields):
     label: Name
     value: str
 

@@ -7,7 +7,6 @@ from pydantic import BaseModel, Field, model_validator
 from perdure.api.wire.common import Input, Name
 from perdure.domain.base import Json
 from perdure.domain.models import Compaction, CompactionMode, Effort, Model, ModelSettings, ResponseFormat, Verbosity
-from perdure.domain.passages import Archive
 from perdure.llm.catalog import Catalog
 from perdure.llm.embeddings import LOCAL_WIDTH
 from perdure.llm.wire import given
@@ -149,6 +148,7 @@ class CompactionInput(Input):
 
     mode: Literal["sliding_window", "all", "self_compact_sliding_window", "self_compact_all"] | None = None
     summarize: bool | None = Field(None, description="Ours. False evicts messages without calling a model.")
+    warn: bool | None = Field(None, description="Ours. False gives the agent no chance to save what matters first.")
     sliding_window_percentage: float | None = Field(None, gt=0, le=1, description="The least share to evict.")
     model: Handle | None = None
     model_settings: ModelSettingsInput | None = None
@@ -161,6 +161,7 @@ class CompactionInput(Input):
             prompt=self.prompt,
             summary_chars=self.clip_chars,
             summarize=self.summarize,
+            warn=self.warn,
         )
         by_itself = self.mode is not None and self.mode.startswith("self_compact_")
         if self.mode:
@@ -215,6 +216,7 @@ def show_compaction(compaction: Compaction) -> Json:
     return {
         "mode": compaction.mode,
         "summarize": compaction.summarize,
+        "warn": compaction.warn,
         "sliding_window_percentage": compaction.share,
         "model": compaction.model.handle if compaction.model else None,
         "model_settings": show_settings(compaction.model) if compaction.model else None,
@@ -269,7 +271,3 @@ class EmbeddingConfig(BaseModel):
         endpoint_type = "hugging-face" if local else provider_type(provider)
         width = LOCAL_WIDTH if local else width or 0
         return cls(handle=handle, embedding_model=model_id, embedding_endpoint_type=endpoint_type, embedding_dim=width)
-
-    @classmethod
-    def of_archive(cls, archive: Archive) -> "EmbeddingConfig":
-        return cls.of(archive.embedding_model, archive.embedding_width)

@@ -2,15 +2,33 @@
 
 import sqlalchemy as sa
 from alembic import op
-from pgvector.sqlalchemy import VECTOR
+from pgvector.sqlalchemy import HALFVEC
 from sqlalchemy.dialects import postgresql
 
 revision = "1"
 down_revision = None
 
+_UNINDEX = """
+CREATE FUNCTION unindex() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM postings
+    WHERE corpus_id = OLD.corpus_id AND number = OLD.number AND term = ANY (ARRAY(SELECT jsonb_object_keys(OLD.terms)));
+    DELETE FROM vectors
+    WHERE number = OLD.number AND space_id = ANY (ARRAY(SELECT id FROM spaces WHERE corpus_id = OLD.corpus_id));
+    RETURN NULL;
+END $$ SET enable_seqscan = off
+"""
+
 
 def upgrade() -> None:
     op.execute("CREATE EXTENSION IF NOT EXISTS vector")
+    op.execute("CREATE EXTENSION IF NOT EXISTS btree_gist")
+    op.create_table(
+        "erasures",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
     op.create_table(
         "outbox",
         sa.Column("id", sa.Text(), nullable=False),
@@ -28,6 +46,14 @@ def upgrade() -> None:
     )
     op.create_index("outbox_by_time", "outbox", ["channel", "due_at"])
     op.create_index("outbox_lanes", "outbox", ["lane", "ordinal"])
+    op.create_table(
+        "postings",
+        sa.Column("corpus_id", sa.Integer(), nullable=False),
+        sa.Column("number", sa.Integer(), nullable=False),
+        sa.Column("count", sa.Integer(), nullable=False),
+        sa.Column("term", sa.Text(collation="C"), nullable=False),
+        sa.PrimaryKeyConstraint("corpus_id", "term", "number", postgresql_include=["count"]),
+    )
     op.create_table(
         "signal_receipts",
         sa.Column("id", sa.Text(), nullable=False),
@@ -50,18 +76,76 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_table(
-        "archives",
+        "agents",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("tenant_id", sa.Text(), nullable=False),
         sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
-        sa.Column("embedding_model", sa.Text(), nullable=False),
-        sa.Column("embedding_width", sa.Integer(), nullable=True),
+        sa.Column("key", sa.Text(), nullable=True),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("description", sa.Text(), nullable=True),
+        sa.Column("type", sa.Text(), nullable=False),
+        sa.Column("instructions", sa.Text(), nullable=False),
+        sa.Column("model", sa.JSON(), nullable=False),
+        sa.Column("context_window_limit", sa.Integer(), nullable=True),
+        sa.Column("compaction", sa.JSON(), nullable=False),
+        sa.Column("response_format", sa.JSON(), nullable=True),
+        sa.Column("rules", sa.JSON(), nullable=False),
+        sa.Column("flow", sa.JSON(), nullable=True),
+        sa.Column("timezone", sa.Text(), nullable=False),
+        sa.Column("autoclear", sa.Boolean(), nullable=False),
+        sa.Column("embedding", sa.Text(), nullable=False),
+        sa.Column("sleeptime", sa.JSON(), nullable=True),
+        sa.Column("serves_id", sa.Text(), nullable=True),
+        sa.Column("max_open_files", sa.Integer(), nullable=False),
+        sa.Column("open_file_chars", sa.Integer(), nullable=False),
+        sa.Column("tags", postgresql.ARRAY(sa.Text()), nullable=False),
+        sa.Column("metadata", sa.JSON(), nullable=True),
         sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("updated_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["serves_id"],
+            ["agents.id"],
+        ),
         sa.ForeignKeyConstraint(
             ["tenant_id"],
             ["tenants.id"],
         ),
         sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("serves_id"),
+        sa.UniqueConstraint("tenant_id", "key", name="one_agent_for_each_key"),
+    )
+    op.create_index("agents_by_name", "agents", ["tenant_id", "name"])
+    op.create_index("agents_by_tag", "agents", ["tags"], postgresql_using="gin")
+    op.create_index("agents_in_order", "agents", ["tenant_id", "ordinal"])
+    op.create_table(
+        "archives",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("description", sa.Text(), nullable=True),
+        sa.Column("instructions", sa.Text(), nullable=True),
+        sa.Column("metadata", sa.JSON(), nullable=True),
+        sa.Column("chunk_tokens", sa.Integer(), nullable=False),
+        sa.Column("created_with", sa.Text(), nullable=True),
+        sa.Column("version", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("updated_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("archives_in_order", "archives", ["tenant_id", "ordinal"])
+    op.create_index(op.f("ix_archives_created_with"), "archives", ["created_with"])
+    op.create_index(
+        "one_folder_for_each_name",
+        "archives",
+        ["tenant_id", "name"],
+        unique=True,
+        postgresql_where=sa.text("kind = 'folder'"),
     )
     op.create_table(
         "blocks",
@@ -102,99 +186,16 @@ def upgrade() -> None:
         sa.UniqueConstraint("tenant_id", "name", name="one_mcp_server_for_each_name"),
     )
     op.create_table(
-        "agents",
-        sa.Column("id", sa.Text(), nullable=False),
-        sa.Column("tenant_id", sa.Text(), nullable=False),
-        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
-        sa.Column("key", sa.Text(), nullable=True),
-        sa.Column("name", sa.Text(), nullable=False),
-        sa.Column("description", sa.Text(), nullable=True),
-        sa.Column("type", sa.Text(), nullable=False),
-        sa.Column("instructions", sa.Text(), nullable=False),
-        sa.Column("model", sa.JSON(), nullable=False),
-        sa.Column("context_window_limit", sa.Integer(), nullable=True),
-        sa.Column("compaction", sa.JSON(), nullable=False),
-        sa.Column("response_format", sa.JSON(), nullable=True),
-        sa.Column("rules", sa.JSON(), nullable=False),
-        sa.Column("flow", sa.JSON(), nullable=True),
-        sa.Column("timezone", sa.Text(), nullable=False),
-        sa.Column("autoclear", sa.Boolean(), nullable=False),
+        "agent_archives",
+        sa.Column("agent_id", sa.Text(), nullable=False),
         sa.Column("archive_id", sa.Text(), nullable=False),
-        sa.Column("tags", postgresql.ARRAY(sa.Text()), nullable=False),
-        sa.Column("metadata", sa.JSON(), nullable=True),
-        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
-        sa.Column("updated_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
-        sa.ForeignKeyConstraint(
-            ["archive_id"],
-            ["archives.id"],
-        ),
-        sa.ForeignKeyConstraint(
-            ["tenant_id"],
-            ["tenants.id"],
-        ),
-        sa.PrimaryKeyConstraint("id"),
-        sa.UniqueConstraint("tenant_id", "key", name="one_agent_for_each_key"),
-    )
-    op.create_index("agents_by_name", "agents", ["tenant_id", "name"])
-    op.create_index("agents_by_tag", "agents", ["tags"], postgresql_using="gin")
-    op.create_index("agents_in_order", "agents", ["tenant_id", "ordinal"])
-    op.create_index(op.f("ix_agents_archive_id"), "agents", ["archive_id"])
-    op.create_table(
-        "block_revisions",
-        sa.Column("block_id", sa.Text(), nullable=False),
-        sa.Column("version", sa.Integer(), nullable=False),
-        sa.Column("label", sa.Text(), nullable=False),
-        sa.Column("value", sa.Text(), nullable=False),
-        sa.Column("description", sa.Text(), nullable=True),
-        sa.Column("limit", sa.Integer(), nullable=False),
-        sa.Column("read_only", sa.Boolean(), nullable=False),
-        sa.Column("author", sa.Text(), nullable=False),
-        sa.Column("step_id", sa.Text(), nullable=True),
-        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
-        sa.ForeignKeyConstraint(["block_id"], ["blocks.id"], ondelete="CASCADE"),
-        sa.PrimaryKeyConstraint("block_id", "version"),
-    )
-    op.create_table(
-        "passages",
-        sa.Column("id", sa.Text(), nullable=False),
         sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
-        sa.Column("archive_id", sa.Text(), nullable=False),
-        sa.Column("text", sa.Text(), nullable=False),
-        sa.Column("tags", postgresql.ARRAY(sa.Text()), nullable=False),
-        sa.Column(
-            "words",
-            postgresql.TSVECTOR(),
-            sa.Computed("to_tsvector('english'::regconfig, text)", persisted=True),
-            nullable=False,
-        ),
-        sa.Column("embedding", VECTOR(), nullable=True),
-        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("version", sa.Integer(), server_default="0", nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
         sa.ForeignKeyConstraint(["archive_id"], ["archives.id"], ondelete="CASCADE"),
-        sa.PrimaryKeyConstraint("id"),
+        sa.PrimaryKeyConstraint("agent_id", "archive_id"),
     )
-    op.create_index("passages_by_word", "passages", ["words"], postgresql_using="gin")
-    op.create_index("passages_in_order", "passages", ["archive_id", "created_at", "ordinal"])
-    op.create_index("passages_to_embed", "passages", ["archive_id"], postgresql_where=sa.text("embedding IS NULL"))
-    op.create_table(
-        "tools",
-        sa.Column("id", sa.Text(), nullable=False),
-        sa.Column("tenant_id", sa.Text(), nullable=False),
-        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
-        sa.Column("name", sa.Text(), nullable=False),
-        sa.Column("kind", sa.Text(), nullable=False),
-        sa.Column("requires_approval", sa.Boolean(), nullable=False),
-        sa.Column("mcp_server_id", sa.Text(), nullable=True),
-        sa.Column("revision", sa.Text(), nullable=False),
-        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
-        sa.ForeignKeyConstraint(["mcp_server_id"], ["mcp_servers.id"], ondelete="CASCADE"),
-        sa.ForeignKeyConstraint(
-            ["tenant_id"],
-            ["tenants.id"],
-        ),
-        sa.PrimaryKeyConstraint("id"),
-        sa.UniqueConstraint("tenant_id", "name", name="one_tool_for_each_name"),
-    )
-    op.create_index(op.f("ix_tools_mcp_server_id"), "tools", ["mcp_server_id"])
+    op.create_index(op.f("ix_agent_archives_archive_id"), "agent_archives", ["archive_id"])
     op.create_table(
         "agent_blocks",
         sa.Column("agent_id", sa.Text(), nullable=False),
@@ -219,15 +220,39 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("agent_id", "name"),
     )
     op.create_table(
-        "agent_tools",
-        sa.Column("agent_id", sa.Text(), nullable=False),
-        sa.Column("tool_id", sa.Text(), nullable=False),
-        sa.Column("requires_approval", sa.Boolean(), nullable=True),
-        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
-        sa.ForeignKeyConstraint(["tool_id"], ["tools.id"], ondelete="CASCADE"),
-        sa.PrimaryKeyConstraint("agent_id", "tool_id"),
+        "block_revisions",
+        sa.Column("block_id", sa.Text(), nullable=False),
+        sa.Column("version", sa.Integer(), nullable=False),
+        sa.Column("label", sa.Text(), nullable=False),
+        sa.Column("value", sa.Text(), nullable=False),
+        sa.Column("description", sa.Text(), nullable=True),
+        sa.Column("limit", sa.Integer(), nullable=False),
+        sa.Column("read_only", sa.Boolean(), nullable=False),
+        sa.Column("author", sa.Text(), nullable=False),
+        sa.Column("step_id", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["block_id"], ["blocks.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("block_id", "version"),
     )
-    op.create_index(op.f("ix_agent_tools_tool_id"), "agent_tools", ["tool_id"])
+    op.create_index(op.f("ix_block_revisions_step_id"), "block_revisions", ["step_id"])
+    op.create_table(
+        "claims",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("topic", sa.Text(), nullable=False),
+        sa.Column("subject", sa.Text(), nullable=False),
+        sa.Column("predicate", sa.Text(), nullable=False),
+        sa.Column("object", sa.Text(), nullable=False),
+        sa.Column("valid_from", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("message_id", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("predicate_key", sa.Text(), nullable=False),
+        sa.Column("retracts", sa.Boolean(), nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("claims_of_topic", "claims", ["agent_id", "topic"])
     op.create_table(
         "conversations",
         sa.Column("id", sa.Text(), nullable=False),
@@ -247,9 +272,10 @@ def upgrade() -> None:
         sa.Column("state", sa.Text(), nullable=True),
         sa.Column("seen_blocks", sa.JSON(), nullable=False),
         sa.Column("outdated", sa.Boolean(), nullable=False),
+        sa.Column("warned_start", sa.Integer(), nullable=False),
         sa.Column("token_ratio", sa.Double(), nullable=False),
         sa.Column("last_reply_at", sa.DateTime(timezone=True), nullable=True),
-        sa.Column("embedded_until", sa.Integer(), server_default="1", nullable=False),
+        sa.Column("indexed_until", sa.Integer(), server_default="1", nullable=False),
         sa.Column("archived_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
         sa.Column("updated_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
@@ -262,12 +288,94 @@ def upgrade() -> None:
     )
     op.create_index("conversations_in_order", "conversations", ["tenant_id", "ordinal"])
     op.create_index(
-        "conversations_to_embed",
+        "conversations_to_index",
         "conversations",
         ["agent_id"],
-        postgresql_where=sa.text("embedded_until < next_position"),
+        postgresql_where=sa.text("indexed_until < next_position"),
     )
     op.create_index(op.f("ix_conversations_agent_id"), "conversations", ["agent_id"])
+    op.create_table(
+        "corpora",
+        sa.Column("id", sa.Integer(), sa.Identity(always=False), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=True),
+        sa.Column("archive_id", sa.Text(), nullable=True),
+        sa.Column("size", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("total_length", sa.BigInteger(), server_default="0", nullable=False),
+        sa.Column("speakers", postgresql.ARRAY(sa.Text()), server_default="{}", nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["archive_id"], ["archives.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("key"),
+    )
+    op.create_index(op.f("ix_corpora_agent_id"), "corpora", ["agent_id"])
+    op.create_index(op.f("ix_corpora_archive_id"), "corpora", ["archive_id"])
+    op.create_table(
+        "fact_ledgers",
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("version", sa.Integer(), server_default="0", nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("agent_id"),
+    )
+    op.create_table(
+        "facts",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("topic", sa.Text(), nullable=False),
+        sa.Column("subject", sa.Text(), nullable=False),
+        sa.Column("predicate", sa.Text(), nullable=False),
+        sa.Column("object", sa.Text(), nullable=False),
+        sa.Column("valid_from", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("message_id", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), nullable=False),
+        sa.Column("slot", sa.Text(), nullable=False),
+        sa.Column("valid_to", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("terms", postgresql.ARRAY(sa.Text()), nullable=False),
+        sa.Column("version", sa.Integer(), nullable=False),
+        postgresql.ExcludeConstraint(
+            (sa.column("agent_id"), "="),
+            (sa.column("topic"), "="),
+            (sa.column("slot"), "="),
+            (sa.text("tstzrange(valid_from, valid_to)"), "&&"),
+            using="gist",
+            name="one_value_at_a_time",
+        ),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("facts_in_order", "facts", ["agent_id", "ordinal"])
+    op.create_table(
+        "files",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("folder_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("original_name", sa.Text(), nullable=False),
+        sa.Column("media_type", sa.Text(), nullable=False),
+        sa.Column("size", sa.BigInteger(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("pages", sa.Integer(), nullable=True),
+        sa.Column("pages_read", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("empty_pages", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("lines", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("chunks", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("chunks_embedded", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("updated_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["folder_id"], ["archives.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("folder_id", "name", name="one_file_for_each_name"),
+    )
+    op.create_index(op.f("ix_files_status"), "files", ["status"])
+    op.create_table(
+        "many_valued",
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("predicate_key", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("agent_id", "predicate_key"),
+    )
     op.create_table(
         "refusals",
         sa.Column("id", sa.Text(), nullable=False),
@@ -283,15 +391,35 @@ def upgrade() -> None:
     )
     op.create_index("refusals_of_agent", "refusals", ["agent_id", "ordinal"])
     op.create_table(
-        "tool_revisions",
+        "tools",
         sa.Column("id", sa.Text(), nullable=False),
-        sa.Column("tool_id", sa.Text(), nullable=False),
-        sa.Column("content", sa.JSON(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("requires_approval", sa.Boolean(), nullable=False),
+        sa.Column("mcp_server_id", sa.Text(), nullable=True),
+        sa.Column("revision", sa.Text(), nullable=False),
         sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
-        sa.ForeignKeyConstraint(["tool_id"], ["tools.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["mcp_server_id"], ["mcp_servers.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
         sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("tenant_id", "name", name="one_tool_for_each_name"),
     )
-    op.create_index(op.f("ix_tool_revisions_tool_id"), "tool_revisions", ["tool_id"])
+    op.create_index(op.f("ix_tools_mcp_server_id"), "tools", ["mcp_server_id"])
+    op.create_table(
+        "agent_tools",
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("tool_id", sa.Text(), nullable=False),
+        sa.Column("requires_approval", sa.Boolean(), nullable=True),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["tool_id"], ["tools.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("agent_id", "tool_id"),
+    )
+    op.create_index(op.f("ix_agent_tools_tool_id"), "agent_tools", ["tool_id"])
     op.create_table(
         "approvals",
         sa.Column("id", sa.Text(), nullable=False),
@@ -332,6 +460,15 @@ def upgrade() -> None:
         postgresql_where=sa.text("status = 'pending'"),
     )
     op.create_table(
+        "file_pages",
+        sa.Column("file_id", sa.Text(), nullable=False),
+        sa.Column("first_line", sa.Integer(), nullable=False),
+        sa.Column("number", sa.Integer(), nullable=False),
+        sa.Column("text", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["file_id"], ["files.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("file_id", "first_line"),
+    )
+    op.create_table(
         "messages",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
@@ -340,7 +477,6 @@ def upgrade() -> None:
         sa.Column("position", sa.Integer(), nullable=False),
         sa.Column("role", sa.Text(), nullable=False),
         sa.Column("parts", sa.JSON(), nullable=False),
-        sa.Column("words", postgresql.TSVECTOR(), nullable=False),
         sa.Column("tokens", sa.Integer(), nullable=False),
         sa.Column("reasoning_tokens", sa.Integer(), nullable=False),
         sa.Column("run_id", sa.Text(), nullable=True),
@@ -352,6 +488,7 @@ def upgrade() -> None:
         sa.Column("monologue", sa.Boolean(), nullable=False),
         sa.Column("rejected", sa.Boolean(), nullable=False),
         sa.Column("awaited", sa.Boolean(), nullable=False),
+        sa.Column("cites", postgresql.ARRAY(sa.Text()), nullable=False),
         sa.Column("copy_of", sa.Text(), nullable=True),
         sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
         sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
@@ -363,8 +500,54 @@ def upgrade() -> None:
     op.create_index("copies", "messages", ["copy_of"], postgresql_where=sa.text("copy_of IS NOT NULL"))
     op.create_index(op.f("ix_messages_run_id"), "messages", ["run_id"])
     op.create_index("later_results", "messages", ["step_id"], postgresql_where=sa.text("call_index > 0"))
-    op.create_index("messages_by_word", "messages", ["words"], postgresql_using="gin")
     op.create_index("messages_of_agent", "messages", ["agent_id", "ordinal"])
+    op.create_index("quotes", "messages", ["cites"], postgresql_using="gin", postgresql_where=sa.text("cites <> '{}'"))
+    op.create_table(
+        "open_files",
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("file_id", sa.Text(), nullable=False),
+        sa.Column("first_line", sa.Integer(), nullable=False),
+        sa.Column("last_line", sa.Integer(), nullable=True),
+        sa.Column("opened_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["file_id"], ["files.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("agent_id", "file_id"),
+    )
+    op.create_index(op.f("ix_open_files_file_id"), "open_files", ["file_id"])
+    op.create_table(
+        "passages",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("ordinal", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("archive_id", sa.Text(), nullable=False),
+        sa.Column("text", sa.Text(), nullable=False),
+        sa.Column("text_key", sa.Text(), nullable=True),
+        sa.Column("tags", postgresql.ARRAY(sa.Text()), nullable=False),
+        sa.Column("metadata", sa.JSON(), nullable=True),
+        sa.Column("file_id", sa.Text(), nullable=True),
+        sa.Column("line", sa.Integer(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["archive_id"], ["archives.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["file_id"], ["files.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("archive_id", "text_key", name="one_passage_for_each_text"),
+    )
+    op.create_index(op.f("ix_passages_file_id"), "passages", ["file_id"])
+    op.create_index("passages_by_tag", "passages", ["tags"], postgresql_using="gin")
+    op.create_index("passages_in_order", "passages", ["archive_id", "created_at", "ordinal"])
+    op.create_table(
+        "reflections",
+        sa.Column("conversation_id", sa.Text(), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("read_until", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("runs", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("failures", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("due_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("run_id", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["conversation_id"], ["conversations.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("conversation_id"),
+    )
+    op.create_index(op.f("ix_reflections_agent_id"), "reflections", ["agent_id"])
+    op.create_index(op.f("ix_reflections_due_at"), "reflections", ["due_at"])
     op.create_table(
         "runs",
         sa.Column("id", sa.Text(), nullable=False),
@@ -454,15 +637,58 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_snapshots_conversation_id"), "snapshots", ["conversation_id"])
     op.create_table(
-        "message_embeddings",
-        sa.Column("message_id", sa.Text(), nullable=False),
-        sa.Column("agent_id", sa.Text(), nullable=False),
-        sa.Column("embedding", VECTOR(), nullable=False),
-        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
-        sa.ForeignKeyConstraint(["message_id"], ["messages.id"], ondelete="CASCADE"),
-        sa.PrimaryKeyConstraint("message_id"),
+        "spaces",
+        sa.Column("id", sa.Integer(), sa.Identity(always=False), nullable=False),
+        sa.Column("corpus_id", sa.Integer(), nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("width", sa.Integer(), nullable=True),
+        sa.Column("size", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("embedded_until", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("indexed", sa.Boolean(), server_default="false", nullable=False),
+        sa.ForeignKeyConstraint(["corpus_id"], ["corpora.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
     )
-    op.create_index(op.f("ix_message_embeddings_agent_id"), "message_embeddings", ["agent_id"])
+    op.create_index(op.f("ix_spaces_corpus_id"), "spaces", ["corpus_id"])
+    op.create_index("spaces_to_embed", "spaces", ["model"], postgresql_where=sa.text("embedded_until < size"))
+    op.create_table(
+        "tool_revisions",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tool_id", sa.Text(), nullable=False),
+        sa.Column("content", sa.JSON(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["tool_id"], ["tools.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_tool_revisions_tool_id"), "tool_revisions", ["tool_id"])
+    op.create_table(
+        "uploads",
+        sa.Column("file_id", sa.Text(), nullable=False),
+        sa.Column("number", sa.Integer(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["file_id"], ["files.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("file_id", "number"),
+    )
+    op.create_table(
+        "entries",
+        sa.Column("corpus_id", sa.Integer(), nullable=False),
+        sa.Column("number", sa.Integer(), nullable=False),
+        sa.Column("message_id", sa.Text(), nullable=True),
+        sa.Column("passage_id", sa.Text(), nullable=True),
+        sa.Column("conversation_id", sa.Text(), nullable=True),
+        sa.Column("session", sa.Integer(), nullable=True),
+        sa.Column("role", sa.Text(), nullable=True),
+        sa.Column("speaker", sa.Text(), nullable=True),
+        sa.Column("terms", postgresql.JSONB(), nullable=False),
+        sa.Column("length", sa.Integer(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.ForeignKeyConstraint(["corpus_id"], ["corpora.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["message_id"], ["messages.id"], ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["passage_id"], ["passages.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("corpus_id", "number"),
+        sa.UniqueConstraint("message_id"),
+        sa.UniqueConstraint("passage_id"),
+    )
+    op.create_index("entries_by_time", "entries", ["corpus_id", "created_at", "number"])
     op.create_table(
         "previews",
         sa.Column("run_id", sa.Text(), nullable=False),
@@ -536,6 +762,14 @@ def upgrade() -> None:
     op.create_index("steps_in_order", "steps", ["tenant_id", "ordinal"])
     op.create_index("steps_of_agent", "steps", ["agent_id", "ordinal"])
     op.create_table(
+        "vectors",
+        sa.Column("space_id", sa.Integer(), nullable=False),
+        sa.Column("number", sa.Integer(), nullable=False),
+        sa.Column("embedding", HALFVEC(), nullable=False),
+        sa.ForeignKeyConstraint(["space_id"], ["spaces.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("space_id", "number"),
+    )
+    op.create_table(
         "calls",
         sa.Column("step_id", sa.Text(), nullable=False),
         sa.Column("index", sa.Integer(), nullable=False),
@@ -548,4 +782,7 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["step_id"], ["steps.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("step_id", "index"),
     )
+    op.execute("ALTER TABLE vectors ALTER embedding SET STORAGE MAIN")  # Out of line, each would cost a scan a lookup.
+    op.execute(_UNINDEX)
+    op.execute("CREATE TRIGGER unindex AFTER DELETE ON entries FOR EACH ROW EXECUTE FUNCTION unindex()")
     op.execute("INSERT INTO tenants (id) VALUES ('default')")

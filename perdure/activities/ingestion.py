@@ -1,0 +1,107 @@
+"""Reads an uploaded file, and embeds it. Progress is in Postgres, so either goes on from where it stopped."""
+
+import asyncio
+import json
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from tempfile import TemporaryFile
+
+from temporalio import activity
+
+from perdure.activities.supervision import TryAgain
+from perdure.domain.errors import NotFound
+from perdure.domain.files import File, FileStatus
+from perdure.domain.protocol import Activity
+from perdure.llm.faults import ProviderFault
+from perdure.memory import corpora, documents, files
+from perdure.memory.indexer import REST_SECONDS, Indexer
+from perdure.store.database import Database
+
+PAGE_SECONDS = 300
+READERS = 2  # At once, in one worker.
+
+
+class Ingestion:
+    def __init__(self, database: Database, indexer: Indexer) -> None:
+        self._database = database
+        self._indexer = indexer
+        self._readers = asyncio.Semaphore(READERS)
+
+    @activity.defn(name=Activity.READ_FILE.value)
+    async def read_file(self, file_id: str) -> bool:
+        with suppress(NotFound):  # It was deleted meanwhile.
+            async with self._readers:
+                async with self._database.connection() as conn:
+                    file = await files.get(conn, file_id)
+                if file.status in (FileStatus.PENDING, FileStatus.PARSING):
+                    error = await self._read(file)
+                    async with self._database.transaction() as conn:
+                        await files.end_reading(conn, file.id, error)
+        return True
+
+    async def _read(self, file: File) -> str | None:
+        """Returns why the file cannot be read, if it cannot."""
+        number = file.pages_read
+        async with self._reader(file) as process:
+            assert process.stdout
+            try:
+                while line := await asyncio.wait_for(process.stdout.readline(), PAGE_SECONDS):
+                    if "error" in (page := json.loads(line)):
+                        return str(page["error"])
+                    async with self._database.transaction() as conn:
+                        await files.add_page(conn, file.id, number, page["pages"], page["text"])
+                    number += 1
+            except TimeoutError:
+                return f"Page {number + 1} took more than {PAGE_SECONDS} seconds to read."
+            if await process.wait() and activity.info().attempt < 5:
+                raise TryAgain(1)  # A deploy may have killed it.
+            return f"The reader crashed on page {number + 1}." if process.returncode else None
+
+    @asynccontextmanager
+    async def _reader(self, file: File) -> AsyncIterator[asyncio.subprocess.Process]:
+        # Unnamed, so that a killed worker leaves no copy behind.
+        with TemporaryFile() as copy:
+            async for piece in files.upload_of(self._database, file):
+                await asyncio.to_thread(copy.write, piece)
+            copy.seek(0)
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", documents.__name__, file.media_type, str(file.pages_read)),
+                stdin=copy,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.DEVNULL,
+                limit=documents.MAX_PAGE_CHARS * 13,
+            )
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.communicate()
+
+    @activity.defn(name=Activity.EMBED_FILE.value)
+    async def embed_file(self, file_id: str) -> bool:
+        with suppress(NotFound):
+            while space_id := await self._note_progress(file_id):
+                try:
+                    await self._indexer.embed_batch(space_id, background=True)
+                except ProviderFault as fault:
+                    async with self._database.connection() as conn:
+                        await files.change(
+                            conn, file_id, error=f"It is found by words, and waits for its embedding model. {fault}"
+                        )
+                    raise TryAgain(REST_SECONDS + 1) from None
+        return True
+
+    async def _note_progress(self, file_id: str) -> int | None:
+        """Returns the space that has yet to embed some of the file."""
+        async with self._database.connection() as conn:
+            if (file := await files.get(conn, file_id)).status is not FileStatus.EMBEDDING:
+                return None
+            for space, *_ in (await corpora.spaces_of(conn, [file.folder_id])).values():
+                done = await files.embedded_count(conn, file.id, space.embedded_until)
+                if done < file.chunks and space.backlog:
+                    await files.change(conn, file.id, chunks_embedded=done)
+                    return space.id
+            await files.change(conn, file.id, chunks_embedded=file.chunks, status=FileStatus.COMPLETED, error=None)
+            return None

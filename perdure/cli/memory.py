@@ -1,0 +1,111 @@
+"""`perdure memory ...`"""
+
+from typing import Annotated
+
+import typer
+
+from perdure.cli.options import AgentName, ApiKey, AsJson, DataDir, Url, connected
+from perdure.cli.screen import print_diff, print_json, print_table, say, when
+
+app = typer.Typer(help="Search what an agent remembers, list its facts, and erase.", no_args_is_help=True)
+
+_ERASABLE = {"message": "messages", "passage": "archival-memory", "fact": "facts"}
+
+
+@app.command()
+def search(
+    agent: AgentName,
+    query: str,
+    archival: Annotated[bool, typer.Option("--archival", help="Search passages instead of messages.")] = False,
+    limit: int = 10,
+    as_json: AsJson = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Search as the agent would."""
+    with connected(url, api_key, data_dir) as client:
+        found = client.post(
+            "/passages/search" if archival else "/messages/search",
+            agent_id=client.agent(agent)["id"],
+            query=query,
+            limit=limit,
+        )
+    if as_json:
+        return print_json(found)
+    for hit in found:
+        item = hit["passage"] if archival else hit
+        speaker = "" if archival else hit["name"] or hit["message_type"].removesuffix("_message")
+        say(f"{item.get('message_id') or item['id']}  {when(item['created_at'])}  {speaker}", "dim")
+        say(f"{(item.get('content') or item['text'])[:1000]}\n")
+    return None if found else say("Nothing was found.")
+
+
+@app.command()
+def facts(
+    agent: AgentName,
+    as_of: Annotated[str, typer.Option(help="A date or time. By default, now.")] = "",
+    history: Annotated[bool, typer.Option("--history", help="All that ever held.")] = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+) -> None:
+    """List an agent's facts."""
+    with connected(url, api_key, data_dir) as client:
+        found = list(client.every(f"/agents/{client.agent(agent)['id']}/facts", as_of=as_of, history=history))
+    rows: list[list[object]] = [
+        [f["id"], f["subject"], f["predicate"], f["object"], when(f["valid_from"]), when(f["valid_to"], "")]
+        for f in found
+    ]
+    print_json(found) if as_json else print_table(["id", "subject", "predicate", "object", "from", "until"], rows)
+
+
+@app.command()
+def passes(
+    agent: AgentName,
+    limit: int = 10,
+    as_json: AsJson = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Show what an agent's sleep-time agent has changed lately."""
+    with connected(url, api_key, data_dir) as client:
+        found = client.get(f"/agents/{client.agent(agent)['id']}/passes", limit=limit)
+    if as_json:
+        return print_json(found)
+    for each in found:
+        say(
+            f"{when(each['created_at'])}  {each['status']}, {len(each['message_ids'])} messages. {each['error'] or ''}",
+            "bold",
+        )
+        for block in each["blocks"]:
+            print_diff(f"Block {block['label']}\n{block['diff']}")
+        for write in each["writes"]:
+            if not write["ok"] or not write["tool"].startswith("memory"):
+                say(f"{write['tool']} {write['arguments']}\n  {write['result']}", None if write["ok"] else "red")
+    return None if found else say("There has been no pass yet.")
+
+
+@app.command()
+def erase(
+    agent: AgentName,
+    item: Annotated[str, typer.Argument(metavar="ID", help="Of a message, a passage or a fact.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Erase something for good, from search and stored prompts too."""
+    kind, _, rest = item.partition("-")
+    if kind not in _ERASABLE or not rest.replace("-", "").isalnum():
+        raise typer.BadParameter("give the id of a message, a passage or a fact", param_hint="ID")
+    with connected(url, api_key, data_dir) as client:
+        agent_id = client.agent(agent)["id"]
+        if not yes:
+            typer.confirm(f"Erase {item} for good?", abort=True, err=True)
+        report = client.request("DELETE", f"/agents/{agent_id}/{_ERASABLE[kind]}/{item}")
+    say(f"Erased, from {report['messages_scrubbed']} messages and {report['prompts_scrubbed']} snapshots. Not reached:")
+    for line in (*report["facts_learned_from_it"], *report["blocks_edited_in_its_run"], *report["not_reached"]):
+        say(f"- {line}")

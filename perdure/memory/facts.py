@@ -1,0 +1,230 @@
+"""Facts with a lifespan. Claims are kept, and each write derives its subject and predicate's facts from them again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from sqlalchemy import ARRAY, Text, delete, func, literal, or_, select
+from sqlalchemy.dialects.postgresql import insert
+
+from perdure.domain.base import now
+from perdure.domain.errors import NotFound
+from perdure.domain.facts import Claim, Fact, Statement, predicate_key, timeline
+from perdure.domain.ids import digest
+from perdure.domain.paging import Page
+from perdure.domain.text import canonical, to_json_text
+from perdure.memory.terms import terms_of
+from perdure.store.database import Connection, columns, load
+from perdure.store.paging import Condition, fetch_page
+from perdure.store.schema import claims, fact_ledgers, facts, many_valued
+
+STAMP = "facts"  # Stands for all of an agent's facts, among the ids of its blocks.
+
+_FACTS = select(*columns(facts, Fact))
+
+
+@dataclass(frozen=True)
+class Change:
+    fact: Fact  # The one that the write was about, as it stands.
+    closed: list[Fact]  # Others that held until this write.
+    is_new: bool
+    version: int
+
+
+def _topic(subject: str, predicate: str) -> str:
+    return digest(canonical(subject), predicate_key(predicate))[:32]
+
+
+def valid_at(moment: datetime) -> Condition:
+    return (facts.c.valid_from <= moment) & or_(facts.c.valid_to.is_(None), facts.c.valid_to > moment)
+
+
+async def _next_version(conn: Connection, agent_id: str) -> int:
+    """Also makes the agent's writers take turns."""
+    row = insert(fact_ledgers).values(agent_id=agent_id, version=1)
+    bumped = row.on_conflict_do_update(index_elements=["agent_id"], set_={"version": fact_ledgers.c.version + 1})
+    return int((await conn.execute(bumped.returning(fact_ledgers.c.version))).scalar_one())
+
+
+async def record(conn: Connection, agent_id: str, claim: Claim, *, many: bool = False) -> Change:
+    """`many` declares the predicate many-valued."""
+    version, topic = await _next_version(conn, agent_id), _topic(claim.subject, claim.predicate)
+    before = {fact.id: fact for fact in await _of_topic(conn, agent_id, topic)}
+    if many:
+        await _declare(conn, agent_id, claim.predicate, True, version)
+    await _add(conn, agent_id, claim)
+    derived = await _derive(conn, agent_id, topic, version)
+    own = derived[claim.id]
+    shortened = [
+        f
+        for f in {f.id: f for f in derived.values()}.values()
+        if f.id != own.id and f.id in before and f.valid_to and f.valid_to != before[f.id].valid_to
+    ]
+    return Change(own, shortened, own.id not in before, version)
+
+
+async def retract(conn: Connection, agent_id: str, fact: Fact, at: datetime, message_id: str | None = None) -> Change:
+    version = await _next_version(conn, agent_id)
+    await _add(conn, agent_id, _retraction(fact, max(at, fact.valid_from)).but(message_id=message_id))
+    if not (closed := (await _derive(conn, agent_id, _topic(fact.subject, fact.predicate), version)).get(fact.id)):
+        raise NotFound(f"Fact {fact.id} was not found.")
+    return Change(closed, [], False, version)
+
+
+def _retraction(fact: Fact, at: datetime) -> Claim:
+    return Claim(subject=fact.subject, predicate=fact.predicate, object=fact.object, valid_from=at, retracts=True)
+
+
+async def remove(conn: Connection, agent_id: str, fact_id: str) -> list[str]:
+    """Returns the ids that it may have been shown under. What it had closed stays closed."""
+    version = await _next_version(conn, agent_id)
+    fact = await get(conn, agent_id, fact_id)
+    topic = _topic(fact.subject, fact.predicate)
+    derived = await _derive(conn, agent_id, topic, version)
+    ids = [claim_id for claim_id, each in derived.items() if each.id == fact.id]
+    others = {each.id: each for each in derived.values() if each.id != fact.id}.values()
+    key = canonical(fact.object)
+    alike = [each for each in others if canonical(each.object) == key]
+    retractions = [
+        c.id
+        for c in await _claims(conn, agent_id, topic)
+        if c.retracts and canonical(c.object) == key and all(each.valid_to != c.valid_from for each in alike)
+    ]
+    await conn.execute(delete(claims).where(claims.c.id.in_([*ids, *retractions])))
+    for earlier in (each for each in others if each.valid_to == fact.valid_from):
+        await _add(conn, agent_id, _retraction(earlier, fact.valid_from))
+    await _derive(conn, agent_id, topic, version)
+    return ids
+
+
+async def declare(conn: Connection, agent_id: str, predicate: str, many: bool) -> None:
+    await _declare(conn, agent_id, predicate, many, await _next_version(conn, agent_id))
+
+
+async def _declare(conn: Connection, agent_id: str, predicate: str, many: bool, version: int) -> None:
+    """Applies to the past too, as if it had always been declared."""
+    row = {"agent_id": agent_id, "predicate_key": predicate_key(predicate)}
+    change = insert(many_valued).values(row).on_conflict_do_nothing() if many else delete(many_valued).filter_by(**row)
+    if (await conn.execute(change.returning(many_valued.c.agent_id))).first():
+        for topic in await conn.scalars(select(claims.c.topic).filter_by(**row).distinct()):
+            await _derive(conn, agent_id, topic, version)
+
+
+async def many_valued_predicates(conn: Connection, agent_id: str) -> list[str]:
+    return list(
+        await conn.scalars(
+            select(many_valued.c.predicate_key).filter_by(agent_id=agent_id).order_by(many_valued.c.predicate_key)
+        )
+    )
+
+
+async def _add(conn: Connection, agent_id: str, claim: Claim) -> None:
+    keys = {"topic": _topic(claim.subject, claim.predicate), "predicate_key": predicate_key(claim.predicate)}
+    await conn.execute(insert(claims), {**dict(claim), "agent_id": agent_id, **keys})
+
+
+async def _claims(conn: Connection, agent_id: str, topic: str) -> list[Claim]:
+    query = select(*columns(claims, Claim)).filter_by(agent_id=agent_id, topic=topic).order_by(claims.c.ordinal)
+    return [load(Claim, row) for row in await conn.execute(query)]
+
+
+async def _of_topic(conn: Connection, agent_id: str, topic: str) -> list[Fact]:
+    return [load(Fact, row) for row in await conn.execute(_FACTS.filter_by(agent_id=agent_id, topic=topic))]
+
+
+async def _derive(conn: Connection, agent_id: str, topic: str, version: int) -> dict[str, Fact]:
+    """Returns each asserting claim's fact."""
+    arrivals = await _claims(conn, agent_id, topic)
+    many = bool(arrivals) and predicate_key(arrivals[0].predicate) in await many_valued_predicates(conn, agent_id)
+    spells = [(spell, spell.fact(arrivals)) for spell in timeline(arrivals, many=many)]
+    slotted = {fact: digest(canonical(fact.object))[:32] if many else "" for _, fact in spells}
+    rows = await conn.execute(_FACTS.add_columns(facts.c.slot).filter_by(agent_id=agent_id, topic=topic))
+    stored = {load(Fact, row): row.slot for row in rows}
+    await conn.execute(
+        delete(facts).where(facts.c.id.in_([f.id for f, slot in stored.items() if slotted.get(f) != slot]))
+    )
+    for fact, slot in slotted.items():
+        if stored.get(fact) != slot:
+            terms = [*terms_of(f"{fact.subject} {fact.predicate} {fact.object}")]
+            ordinal = select(claims.c.ordinal).filter_by(id=fact.id).scalar_subquery()
+            await conn.execute(
+                insert(facts).values(
+                    **dict(fact),
+                    agent_id=agent_id,
+                    topic=topic,
+                    slot=slot,
+                    terms=terms,
+                    version=version,
+                    ordinal=ordinal,
+                )
+            )
+    return {claim.id: fact for spell, fact in spells for claim in spell.claims}
+
+
+async def get(conn: Connection, agent_id: str, fact_id: str) -> Fact:
+    if row := (await conn.execute(_FACTS.filter_by(agent_id=agent_id, id=fact_id))).first():
+        return load(Fact, row)
+    raise NotFound(f"Fact {fact_id} was not found.")
+
+
+async def unended(conn: Connection, agent_id: str, subject: str, predicate: str) -> list[Fact]:
+    return [
+        f
+        for f in await _of_topic(conn, agent_id, _topic(subject, predicate))
+        if not f.valid_to or f.valid_to > max(now(), f.valid_from)
+    ]
+
+
+async def page_of(conn: Connection, agent_id: str, as_of: datetime | None, page: Page) -> list[Fact]:
+    """Without `as_of`, all that ever held."""
+    query = _FACTS.filter_by(agent_id=agent_id)
+    return [
+        load(Fact, row) for row in await fetch_page(conn, query.where(valid_at(as_of)) if as_of else query, facts, page)
+    ]
+
+
+async def search(
+    conn: Connection, agent_id: str, text: str, as_of: datetime | None, limit: int, offset: int
+) -> list[Fact]:
+    """Those with the most of the text's terms first, and then the latest."""
+    query = _FACTS.filter_by(agent_id=agent_id)
+    if as_of:
+        query = query.where(valid_at(as_of))
+    if terms := [*terms_of(text)]:
+        term, asked = func.unnest(facts.c.terms).column_valued("term"), literal(terms, ARRAY(Text))
+        shared = select(func.count(term)).where(term.in_(terms)).correlate(facts).scalar_subquery()
+        query = query.where(facts.c.terms.bool_op("&&")(asked)).order_by(shared.desc())
+    rows = await conn.execute(
+        query.order_by(facts.c.valid_from.desc(), facts.c.ordinal.desc()).limit(limit).offset(offset)
+    )
+    return [load(Fact, row) for row in rows]
+
+
+async def changed_since(conn: Connection, agent_id: str, version: int, limit: int) -> list[Fact]:
+    query = _FACTS.where(facts.c.agent_id == agent_id, facts.c.version > version).order_by(facts.c.version.desc())
+    return [load(Fact, row) for row in await conn.execute(query.limit(limit))]
+
+
+async def next_change(conn: Connection, agent_id: str) -> datetime | None:
+    """When a fact is next due to begin or end."""
+    moments = [func.min(moment).filter(moment > now()) for moment in (facts.c.valid_from, facts.c.valid_to)]
+    moment: datetime | None = await conn.scalar(select(func.least(*moments)).where(facts.c.agent_id == agent_id))
+    return moment
+
+
+async def learned_from(conn: Connection, agent_id: str, message_ids: Sequence[str]) -> list[str]:
+    return list(
+        await conn.scalars(select(facts.c.id).where(facts.c.agent_id == agent_id, facts.c.message_id.in_(message_ids)))
+    )
+
+
+def triple(statement: Statement) -> str:
+    return to_json_text([statement.subject, statement.predicate, statement.object])
+
+
+def line(fact: Fact, timezone: str) -> str:
+    start, end = (
+        moment and f"{moment.astimezone(ZoneInfo(timezone)):%Y-%m-%d}" for moment in (fact.valid_from, fact.valid_to)
+    )
+    return f"{triple(fact)} from {start}" + (f" until {end}" if end else "")

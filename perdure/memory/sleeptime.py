@@ -1,0 +1,76 @@
+"""Starts a sleep-time agent's pass: a run whose input is a transcript of what it has not read yet."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import select
+
+from perdure.domain.agents import Agent
+from perdure.domain.messages import Message, Role, Text
+from perdure.domain.protocol import Thread
+from perdure.domain.runs import Reflection, Run, RunOptions
+from perdure.domain.text import to_json_text
+from perdure.llm import tokens
+from perdure.memory import window, wording
+from perdure.store import outbox, reflections, runs, schema
+from perdure.store.database import Connection, columns, load
+from perdure.store.messages import MESSAGES
+
+MAX_STEPS = 20
+MAX_MESSAGES = 300
+MAX_TRANSCRIPT_TOKENS = 12_000
+
+
+async def start_a_due_pass(conn: Connection) -> bool:
+    """Returns whether one was due."""
+    if not (cursor := await reflections.take_due(conn)):
+        return False
+    helper = load(
+        Agent, (await conn.execute(select(*columns(schema.agents, Agent)).filter_by(serves_id=cursor.agent_id))).one()
+    )
+    table = schema.messages.c
+    unread = MESSAGES.where(table.conversation_id == cursor.conversation_id, table.position >= cursor.read_until)
+    batch = [load(Message, row) for row in await conn.execute(unread.order_by(table.position).limit(MAX_MESSAGES))]
+    lines, taken = _transcript(batch, helper)
+    read = Reflection(
+        conversation_id=cursor.conversation_id,
+        first=cursor.read_until,
+        end=batch[taken - 1].position + 1 if taken else cursor.read_until,
+        more=taken < len(batch) or taken == MAX_MESSAGES,
+    )
+    if not lines:
+        await reflections.skip(conn, read)
+        return True
+    transcript = Message(
+        role=Role.USER,
+        parts=[Text(text="\n".join([*lines.values(), "", wording.REFLECT]))],
+        name="transcript",
+        cites=[*lines],
+    )
+    options = RunOptions(max_steps=MAX_STEPS, background=True, reflection=read)
+    run = Run(tenant_id=helper.tenant_id, agent_id=helper.id, conversation_id=helper.id, options=options)
+    await runs.accept(conn, run, [transcript])
+    await reflections.begin(conn, cursor, run)
+    await outbox.wake(conn, helper.tenant_id, [Thread.main(helper.id)])
+    return True
+
+
+def _transcript(batch: Sequence[Message], helper: Agent) -> tuple[dict[str, str], int]:
+    """A line for each message that says something, by id, and how many of the batch that covers."""
+    room = budget = min(helper.context_window // 6, MAX_TRANSCRIPT_TOKENS)
+    lines: dict[str, str] = {}
+    for index, message in enumerate(batch):
+        if message.voice is Role.TOOL or not message.spoken.strip() or message.copy_of or message.is_erased:
+            continue
+        text = tokens.head(message.spoken, budget * 3 // 4)
+        entry = {
+            "time": window.local_time(message.created_at, helper.timezone),
+            "role": message.voice,
+            "name": message.name,
+            "text": text,
+            "read_on": window.pointer(message, len(text)) if text != message.spoken else None,
+        }
+        line = to_json_text({key: value for key, value in entry.items() if value})
+        if (room := room - tokens.count(line)) < 0 and lines:
+            return lines, index
+        lines[message.id] = line
+    return lines, len(batch)

@@ -1,0 +1,96 @@
+"""How far a sleep-time agent has read each conversation, and when it is next due to read on."""
+
+from datetime import datetime, timedelta
+
+from sqlalchemy import Interval, case, func, literal, select, update
+from sqlalchemy.dialects.postgresql import insert
+
+from perdure.domain.agents import Agent
+from perdure.domain.base import Record, now
+from perdure.domain.calls import Outcome
+from perdure.domain.conversations import Conversation
+from perdure.domain.runs import Reflection, Run
+from perdure.domain.tools import FINISH_EDITS, ToolKind
+from perdure.store import steps
+from perdure.store.database import Connection, columns, load
+from perdure.store.schema import reflections
+
+FIRST_PAUSE, LONGEST_PAUSE = timedelta(minutes=1), timedelta(days=1)  # Between passes that fail.
+_ROW = reflections.c
+
+
+class Cursor(Record):
+    conversation_id: str
+    agent_id: str
+    read_until: int
+
+
+async def note_run(conn: Connection, agent: Agent, conversation: Conversation) -> None:
+    if settings := agent.sleeptime:
+        when_idle = now() + timedelta(seconds=settings.idle_seconds)
+        due_at = case(
+            (_ROW.runs + 1 >= settings.frequency, now()), (_ROW.due_at <= now(), _ROW.due_at), else_=when_idle
+        )
+        await _upsert(conn, conversation, 1, now() if settings.frequency == 1 else when_idle, due_at)
+
+
+async def note_eviction(conn: Connection, agent: Agent, conversation: Conversation) -> None:
+    """The messages stay in recall, so nothing need wait for the pass."""
+    if agent.sleeptime:
+        await _upsert(conn, conversation, 0, now(), now())
+
+
+async def _upsert(conn: Connection, conversation: Conversation, runs: int, first_due: datetime, due: object) -> None:
+    row = insert(reflections).values(
+        conversation_id=conversation.id,
+        agent_id=conversation.agent_id,
+        read_until=conversation.window.start,
+        runs=runs,
+        due_at=first_due,
+    )
+    await conn.execute(
+        row.on_conflict_do_update(index_elements=["conversation_id"], set_={"runs": _ROW.runs + runs, "due_at": due})
+    )
+
+
+async def take_due(conn: Connection) -> Cursor | None:
+    due = select(*columns(reflections, Cursor)).where(_ROW.due_at <= now(), _ROW.run_id.is_(None))
+    row = (await conn.execute(due.order_by(_ROW.due_at).limit(1).with_for_update(skip_locked=True))).first()
+    return load(Cursor, row) if row else None
+
+
+async def begin(conn: Connection, cursor: Cursor, run: Run) -> None:
+    await conn.execute(
+        update(reflections).filter_by(conversation_id=cursor.conversation_id).values(run_id=run.id, runs=0, due_at=None)
+    )
+
+
+async def all_edits_failed(conn: Connection, run: Run) -> bool:
+    harmless = {tool.name for tool in run.plan.tools if tool.kind is ToolKind.LOOKUP} if run.plan else set()
+    calls = [call for reply in await steps.replies(conn, run.chain) for call in reply.calls]
+    edits = [call for call in calls if call.tool not in {*harmless, FINISH_EDITS}]
+    return bool(edits) and all(call.outcome is not Outcome.SUCCESS for call in edits)
+
+
+async def move_on(conn: Connection, read: Reflection) -> None:
+    done = update(reflections).filter_by(conversation_id=read.conversation_id)
+    await conn.execute(
+        done.values(read_until=read.end, run_id=None, failures=0, due_at=now() if read.more else _ROW.due_at)
+    )
+
+
+async def offer_again(conn: Connection, read: Reflection) -> None:
+    """After a pause that doubles, or with the next pass that falls due anyway."""
+    pause = func.least(
+        literal(FIRST_PAUSE).op("*", return_type=Interval)(func.power(2, func.least(_ROW.failures, 20))), LONGEST_PAUSE
+    )
+    failed = update(reflections).filter_by(conversation_id=read.conversation_id)
+    await conn.execute(
+        failed.values(run_id=None, failures=_ROW.failures + 1, due_at=func.least(_ROW.due_at, func.now() + pause))
+    )
+
+
+async def skip(conn: Connection, read: Reflection) -> None:
+    """Nothing was said there."""
+    done = update(reflections).filter_by(conversation_id=read.conversation_id)
+    await conn.execute(done.values(read_until=read.end, runs=0, due_at=now() if read.more else None))

@@ -1,0 +1,129 @@
+"""The tools for facts with a lifespan."""
+
+from datetime import datetime, time
+
+from pydantic import Field
+
+from perdure.domain.base import now
+from perdure.domain.errors import Invalid
+from perdure.domain.facts import Claim, Term, Value
+from perdure.domain.messages import Message, Role
+from perdure.domain.moments import parse_moment
+from perdure.domain.text import canonical
+from perdure.llm import tokens
+from perdure.memory import facts
+from perdure.store import conversations, messages
+from perdure.tools.builtin import Edit, EditScope, Lookup, LookupScope
+from perdure.tools.pages import MAX_RESULTS, NOTE_TOKENS, Offset
+from perdure.tools.results import Result
+
+
+async def _source(scope: EditScope, value: str) -> tuple[str | None, datetime]:
+    """The message that a fact comes from, and the time that it speaks of unless the model names another."""
+    if not scope.run:
+        return None, now()
+    said = [
+        m
+        for m in await messages.of_run(scope.conn, scope.run.chain[0])
+        if m.role in (Role.USER, Role.SYSTEM, Role.AGENT)
+    ]
+    if transcript := [cited for message in said for cited in message.cites]:
+        said = await messages.with_ids(scope.conn, transcript)
+
+    def likelihood(message: Message) -> tuple[bool, bool, int]:
+        return canonical(value) in canonical(message.spoken), message.role is not Role.ASSISTANT, message.position
+
+    if not (source := max(said, key=likelihood, default=None)):
+        return None, now()
+    # A sleep-time agent reads late, and must not override what has been learned since.
+    return source.id, source.created_at if transcript else now()
+
+
+async def _note_as_seen(scope: EditScope, version: int) -> None:
+    """The prompt keeps its old list for this run, and the model reads the change in its result."""
+    if conversation := scope.conversation:
+        up_to_date = conversation.seen_blocks.get(facts.STAMP) == version - 1
+        seen = conversation.seen_blocks | ({facts.STAMP: version} if up_to_date else {})
+        await conversations.change(scope.conn, conversation, seen_blocks=seen, outdated=True)
+
+
+class FactAssert(Edit):
+    """Record a fact, such as (Ada, lives in, Porto). A new object replaces the old one of that subject and predicate,
+    so reuse the wording of the facts that you have.
+    """
+
+    name = "fact_assert"
+    subject: Term
+    predicate: Term
+    object: Value
+    valid_from: str = Field("", description="YYYY-MM-DD, if it did not begin just now.")
+    many: bool = Field(False, description="True if the predicate can have several objects at once, as `likes` can.")
+
+    async def apply(self, scope: EditScope) -> Result:
+        zone, (message_id, said_at) = scope.agent.timezone, await _source(scope, self.object)
+        begins = (
+            said_at if self.valid_from.strip().lower() == "today" else parse_moment(self.valid_from, zone) or said_at
+        )
+        claim = Claim(
+            subject=self.subject, predicate=self.predicate, object=self.object, valid_from=begins, message_id=message_id
+        )
+        change = await facts.record(scope.conn, scope.agent.memory_id, claim, many=self.many)
+        await _note_as_seen(scope, change.version)
+        verdict = "Recorded" if change.is_new else "Already known"
+        verdict += (
+            " as past, since a later value is known" if change.fact.valid_to and change.fact.valid_to <= now() else ""
+        )
+        lines = [
+            f"{verdict}: {facts.line(change.fact, zone)}",
+            *(f"Closed: {facts.line(f, zone)}" for f in change.closed),
+        ]
+        return Result("\n".join(lines), cites=[fact.id for fact in (change.fact, *change.closed)])
+
+
+class FactRetract(Edit):
+    """Say that a fact is no longer true, where nothing replaces it."""
+
+    name = "fact_retract"
+    subject: Term
+    predicate: Term
+    object: str = Field("", description="Leave out to end all of the predicate's objects.")
+    valid_to: str = Field("", description="YYYY-MM-DD, if it did not end just now.")
+
+    async def apply(self, scope: EditScope) -> Result:
+        owner, zone = scope.agent.memory_id, scope.agent.timezone
+        current = await facts.unended(scope.conn, owner, self.subject, self.predicate)
+        if not (ending := [fact for fact in current if canonical(self.object) in ("", canonical(fact.object))]):
+            raise Invalid("No such fact holds now. Use its exact words, which fact_search shows.")
+        message_id, said_at = await _source(scope, self.object)
+        closed = []
+        for fact in ending:
+            change = await facts.retract(
+                scope.conn, owner, fact, parse_moment(self.valid_to, zone) or said_at, message_id
+            )
+            await _note_as_seen(scope, change.version)
+            closed.append(change.fact)
+        return Result(
+            "\n".join(f"Closed: {facts.line(fact, zone)}" for fact in closed), cites=[fact.id for fact in closed]
+        )
+
+
+class FactSearch(Lookup):
+    """Search facts by their words: those that hold now, or on a date, or all that ever did."""
+
+    name = "fact_search"
+    query: str = ""
+    as_of: str = Field("", description="YYYY-MM-DD")
+    history: bool = Field(False, description="Include facts that are no longer true.")
+    offset: Offset = Field(0, description="Results to skip.")
+
+    async def find(self, scope: LookupScope) -> Result:
+        zone = scope.agent.timezone
+        as_of = parse_moment(self.as_of, zone, time.max) or (None if self.history else now())
+        async with scope.database.connection() as conn:
+            found = await facts.search(conn, scope.agent.memory_id, self.query, as_of, MAX_RESULTS + 1, self.offset)
+        every = [facts.line(fact, zone) for fact in found[:MAX_RESULTS]]
+        lines = tokens.whole_lines(every, scope.result_tokens - NOTE_TOKENS) or every[:1]
+        more = [f"More results: offset={self.offset + len(lines)}."] if len(found) > len(lines) else []
+        return Result(
+            "\n".join([*lines, *more]) or "Nothing was found.", cites=[fact.id for fact in found[: len(lines)]]
+        )
