@@ -80,6 +80,21 @@ def test_the_async_client_asks_and_streams_in_a_conversation(server, model):
     assert asyncio.run(use()) == ("one", "two words", 0)
 
 
+def test_a_stream_says_when_a_reply_starts_over(perdure, model):
+    agent = perdure.create_agent(model=model.script(Answer("one two three four", stall=0.5, drop=True), "uno").handle)
+    events = list(perdure.stream(agent.id, "Hi"))
+    (retry,) = [event for event in events if event.type == "retry"]
+    assert retry.data["discard"] == events[0].data["id"]
+    assert "".join(event.text for event in events[events.index(retry) :]) == "uno"
+
+
+def test_a_missing_key_or_a_time_with_no_zone_is_refused(perdure):
+    with pytest.raises(ValueError, match="valid string"):
+        perdure.find_agent(None)
+    with pytest.raises(ValueError, match="timezone"):
+        perdure.schedule("agent", "Hi", at=datetime(2999, 1, 1))  # noqa: DTZ001
+
+
 def test_the_client_gives_up_on_a_server_that_stays_away():
     with (
         Perdure(f"http://127.0.0.1:{free_port()}", patience=0.2) as perdure,

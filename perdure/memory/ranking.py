@@ -95,7 +95,7 @@ def _favour(entry: Entry, question: Question) -> float:
     spoke = question.speaker is not None and entry.speaker == question.speaker
     in_period = question.period is not None and question.period[0] <= entry.created_at < question.period[1]
     length = FULL_LENGTH if entry.session is None else min(entry.length, FULL_LENGTH)
-    complete = bool(entry.counts) and all(entry.counts)
+    complete = bool(entry.counts) and all(entry.counts) and (spoke or question.speaker is None)
     return (
         SPEAKER * spoke
         + DATE * in_period
