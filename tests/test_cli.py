@@ -136,7 +136,9 @@ def test_the_demo_tells_its_story():
     assert not Path(re.search(r" in (\S+) \.\.\.", shown)[1]).exists()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/testing.md", "docs/tools.md", "docs/rules.md", "docs/services.md", "docs/memory.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/testing.md", "docs/tools.md", "docs/rules.md", "docs/services.md", "docs/memory.md"]
+)
 def test_the_examples_in_the_docs_run(page, server, model, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
     code = re.sub(r'"anthropic/[\w-]+"', repr(model.script().handle), code.replace("http://127.0.0.1:8283", server.url))

@@ -195,7 +195,7 @@ def test_a_worker_that_dies_after_a_tool_s_effect_runs_it_again_only_if_it_is_id
 
 def test_ingestion_resumes_after_kill_9_and_the_loss_of_temporal_s_database(letta, server):
     folder = letta.folders.create(name="crash")
-    pages = [f"Page {number}" for number in range(300)]
+    pages = [f"Page {number}" for number in range(100)]
     file = letta.folders.files.upload(folder.id, file=("long.pdf", pdf(pages)))
     eventually(lambda: sql(server, "SELECT 1 FROM files WHERE pages_read > 0"))
     with connect(server) as holds_it:
@@ -205,7 +205,7 @@ def test_ingestion_resumes_after_kill_9_and_the_loss_of_temporal_s_database(lett
     shutil.rmtree(server.data_dir / "temporal")
     server.start()
     eventually(lambda: letta.folders.files.retrieve(file.id, folder_id=folder.id).processing_status == "completed")
-    assert 0 < read < 300
+    assert 0 < read < 100
     assert [text for (text,) in sql(server, "SELECT text FROM passages ORDER BY ordinal")] == pages
 
 

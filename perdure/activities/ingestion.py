@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from tempfile import TemporaryFile
@@ -19,6 +20,7 @@ from perdure.memory.indexer import REST_SECONDS, Indexer
 from perdure.store.database import Database
 
 PAGE_SECONDS = 300
+REST_PER_WORK = 2  # Storing a page takes the event loop that turns run on.
 READERS = 2  # At once, in one worker.
 
 
@@ -49,8 +51,10 @@ class Ingestion:
                 while line := await asyncio.wait_for(process.stdout.readline(), PAGE_SECONDS):
                     if "error" in (page := json.loads(line)):
                         return str(page["error"])
+                    started = time.monotonic()
                     async with self._database.transaction() as conn:
                         await files.add_page(conn, file.id, number, page["pages"], page["text"])
+                    await asyncio.sleep((time.monotonic() - started) * REST_PER_WORK)
                     number += 1
             except TimeoutError:
                 return f"Page {number + 1} took more than {PAGE_SECONDS} seconds to read."
