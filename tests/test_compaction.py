@@ -85,7 +85,9 @@ def test_truncation_calls_no_model_and_leaves_messages_in_recall(make_agent):
 
 
 def test_asked_to_evict_fifteen_percent_about_that_much_goes(make_agent, letta):
-    agent = make_agent(initial_message_sequence=conversation(50), summary="The gist.")
+    agent = make_agent(
+        initial_message_sequence=conversation(50), summary="The gist.", compaction_settings={"warn": False}
+    )
     answer = letta.agents.messages.compact(agent.id, compaction_settings={"sliding_window_percentage": 0.15})
     assert (answer.summary, answer.num_messages_before, answer.num_messages_after) == ("The gist.", 101, 86)
     assert len(transcript(agent.summary_requests[0])) == 16
@@ -172,7 +174,7 @@ def test_a_message_twice_the_size_of_the_window_is_stored_whole_shown_clipped_an
         pointer = re.search(r'message_id="(.+?)"', request.text)
         return Call("conversation_search", {"message_id": pointer[1], "offset": found[1]}) if found else "Read it all."
 
-    agent = make_agent(otherwise=read_on, compaction_settings={"summarize": False}, **SMALL)
+    agent = make_agent(otherwise=read_on, compaction_settings={"summarize": False, "warn": False}, **SMALL)
     response = agent.send(text)
     shown = agent.requests[0].last.text
     assert shown.endswith("Which is last?")
@@ -246,7 +248,7 @@ def test_output_is_clamped_to_the_room_that_is_left(make_agent):
 
 
 def test_reset_empties_the_window_and_keeps_memory_and_recall(make_agent, letta):
-    agent = make_agent(initial_message_sequence=conversation(3))
+    agent = make_agent(initial_message_sequence=conversation(3), compaction_settings={"warn": False})
     letta.agents.messages.compact(agent.id)
     assert len(letta.agents.messages.reset(agent.id).message_ids) == 1
     agent.send()

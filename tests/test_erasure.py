@@ -2,7 +2,7 @@ import threading
 
 from perdure.store.schema import metadata
 from perdure.testing import Answer, Call
-from tests.helpers import eventually, finished, of_kind, prose, said, sql
+from tests.helpers import asked, eventually, finished, of_kind, prose, said, sql
 
 TOOLS = ["archival_memory_insert", "archival_memory_search", "fact_assert", "fact_search"]
 
@@ -32,7 +32,7 @@ def test_a_message_leaves_every_table_and_its_summary_is_written_again(make_agen
     agent.send()
     assert {"messages", "snapshots", "entries", "postings"} <= set(tables_with(server, "quokka"))
     (secret,) = [message for message in of_kind(agent.history(), "user") if "quokka" in message.content]
-    assert agent.erase("messages", secret.id)["summaries_to_regenerate"] == 2
+    assert agent.erase("messages", secret.id)["summaries_to_regenerate"] == 1
     assert tables_with(server, "quokka") == []
     agent.send()
     assert "<conversation_summary>\nnumbat wombat\n" in agent.requests[-1].system
@@ -122,3 +122,26 @@ def test_a_sleep_time_agent_s_transcript_is_scrubbed_too(make_agent, http, serve
     )
     agent.erase("messages", agent.history()[1].id)
     assert tables_with(server, "platypus") == []
+
+
+def test_a_client_s_result_leaves_its_approval_too(make_agent, server):
+    tool = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
+    for role in ("tool", "approval"):
+        agent = make_agent(Call("look"))
+        (call,) = asked(agent.send(client_tools=[tool]))
+        agent.answer({"type": "tool", "tool_call_id": call.tool_call_id, "tool_return": "kakapo", "status": "success"})
+        ((message_id,),) = sql(server, "SELECT id FROM messages WHERE agent_id = %s AND role = %s", agent.id, role)
+        agent.erase("messages", message_id)
+        assert (tables_with(server, "kakapo"), said(agent.send().messages)) == ([], ["OK."])
+
+
+def test_tags_and_speakers_go_with_their_last_use_and_other_words_stay(make_agent, letta, server):
+    insert = Call("archival_memory_insert", {"content": "Likes tea", "tags": ["zorb<itis"]})
+    agent = make_agent(Answer("Your flight is at nine.", calls=[insert]), tools=TOOLS)
+    agent.send()
+    agent.update(system="Rebuilds the prompt.")
+    agent.send()
+    agent.erase("archival-memory", letta.agents.passages.list(agent.id)[0].id)
+    agent.erase("messages", agent.import_history([{"role": "user", "name": "Zorbo", "content": "Hi"}])[0])
+    assert "flight is at nine" in agent.use("conversation_search", query="flight nine", limit=1).tool_return
+    assert tables_with(server, "zorb") == []

@@ -149,3 +149,17 @@ def test_a_change_during_a_run_is_a_notice_and_a_future_fact_comes_into_view(mak
     agent.tell("shop", "is", "shut", valid_from=(datetime.now(UTC) + timedelta(seconds=2)).isoformat())
     agent.send()
     eventually(lambda: "shut" in agent.context()["facts"])
+
+
+def test_corrections_win_over_what_they_correct(make_agent):
+    agent = make_agent(tools=["fact_assert", "fact_retract"])
+    agent.tell("Ada", "lives in", "Porto", valid_from="2020-01-01")
+    wrong = agent.tell("Ada", "lives in", "Oslo", valid_from="2022-01-01")
+    agent.tell("Ada", "lives in", "Porto", valid_from="2022-01-01")
+    agent.erase("facts", wrong["id"])
+    agent.tell("Bo", "works at", "Acme", valid_from="2020-01-01")
+    agent.tell("Bo", "works at", "Acme")
+    agent.use("fact_retract", subject="Bo", predicate="works at", valid_to="yesterday")
+    agent.use("fact_assert", subject="Cy", predicate="is in", object="Rome")
+    agent.use("fact_assert", subject="Cy", predicate="is in", object="Milan", valid_from=f"{datetime.now(UTC):%F}")
+    assert [fact["object"] for fact in agent.facts()] == ["Porto", "Milan"]

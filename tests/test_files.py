@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from random import Random
 from uuid import uuid4
 
 import letta_client
@@ -50,7 +51,7 @@ UNREADABLE = {
     "scan.pdf": (pdf(["", ""]), "scan"),
     "cut.pdf": (pdf(["Text"])[:200], "broken"),
     "a.json": (b'{"a": 1,,}', "not valid JSON"),
-    "a.docx": (b"PK\x03\x04" + bytes(range(9)) * 50, "not text"),
+    "a.docx": (b"PK\x03\x04" + Random(1).randbytes(5000), "not text"),
     "blank.txt": (b" \n", "no text"),
 }
 

@@ -60,7 +60,10 @@ class Activities:
 
 @pytest.fixture
 async def activities(server, model):
-    own = {"database_url": SecretStr(database_url(server)), "temporal_address": server.temporal_address}
+    own = {
+        "database_url": SecretStr(database_url(server)),
+        "temporal_address": f"127.0.0.1:{(server.data_dir / 'temporal.port').read_text()}",
+    }
     async with open_runtime(Settings(**own, **model.environment), upgrade=False) as runtime:
         yield Activities(runtime)
 

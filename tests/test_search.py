@@ -340,3 +340,20 @@ def test_a_large_corpus_gets_an_index_of_its_own_that_searches_use(make_agent, s
     assert agent.search(said[7], search_mode="vector")[0].content in said[7:9]
     scans = f"SELECT idx_scan FROM pg_stat_user_indexes WHERE indexrelname = 'vectors_of_space_{space}'"
     eventually(lambda: agent.search(said[7]) and sql(server, scans)[0][0])
+
+
+def test_an_address_that_starts_with_a_speaker_s_name_is_found_first(make_agent):
+    agent = make_agent()
+    lines = [
+        ("Bob", "Write to ada.king@example.com."),
+        ("Ada", "Not king@example.com"),
+        ("Ada", "tom.king@example.com"),
+    ]
+    ids = agent.import_history([{"role": "user", "name": name, "content": text} for name, text in lines])
+    assert agent.search("ada.king@example.com")[0].message_id == ids[0]
+
+
+def test_a_text_that_the_model_cannot_take_holds_up_no_other(make_agent, letta):
+    agent = make_agent(embedding="openai/choking-16")
+    for text in ("a long text " * 50, "short"):
+        assert letta.agents.passages.create(agent.id, text=text)[0].embedding

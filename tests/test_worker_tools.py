@@ -61,7 +61,10 @@ def test_when_a_user_s_worker_dies_only_an_idempotent_tool_runs_again(make_agent
 def test_a_tool_may_take_long_and_say_much_and_is_asked_to_stop_by_a_cancel(make_agent, letta, server, tmp_path):
     with worker(server, "tests/tool_worker.py", tmp_path):
         slow = make_agent(
-            Call("report", {"json": "wide", "seconds": 9}), Call("report", {"json": "x" * 300_000}), tools=["report"]
+            Call("report", {"json": "wide", "seconds": 9}),
+            Call("report", {"json": "x" * 300_000}),
+            tools=["report"],
+            compaction_settings={"warn": False},
         )
         run = slow.enqueue()
         cancelled = make_agent(Call("charge", {"name": "file"}), tools=["charge"])

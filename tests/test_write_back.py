@@ -183,3 +183,12 @@ def test_sleep_time_is_turned_on_and_off_and_blocks_stay_shared(make_agent, lett
         ["assistant"],
         [],
     )
+
+
+def test_within_a_pass_the_later_call_wins(sleeping):
+    moves = [Call("fact_assert", {"subject": "Ada", "predicate": "lives in", "object": o}) for o in ("Lisbon", "Porto")]
+    agent = sleeping(Answer(calls=moves), settings={"frequency": 3})
+    for text in ("I live in Lisbon.", "I have moved to Porto.", "I miss Lisbon."):
+        agent.send(text)
+    agent.passes(1)
+    assert [fact["object"] for fact in agent.facts()] == ["Porto"]

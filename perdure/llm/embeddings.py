@@ -53,8 +53,8 @@ class Embedder:
         try:
             vectors = await self._providers.embed(handle, texts, REMOTE_SECONDS)
         except ProviderFault as fault:
-            # One text that a small model finds too long must not hold up all the others for ever.
-            if fault.kind not in (FaultKind.REJECTED, FaultKind.OVERFLOW) or (len(texts) == 1 and len(texts[0]) < 2):
+            # One text that a model cannot take must not hold up all the others for ever.
+            if (len(texts) == 1 and len(texts[0]) < 2) or not await self._blames_the_text(handle, fault):
                 raise
             singly = texts if len(texts) > 1 else [texts[0][: len(texts[0]) // 2]]
             return [(await self.embed(handle, [text]))[0] for text in singly]
@@ -62,6 +62,11 @@ class Embedder:
             raise ProviderFault(FaultKind.USELESS_REPLY, f"{handle} did not answer with one vector for each text.")
         lengths = np.linalg.norm(matrix := np.array(vectors, float), axis=1, keepdims=True)
         return [vector.tolist() for vector in matrix / np.where(lengths > 0, lengths, 1)]
+
+    async def _blames_the_text(self, handle: str, fault: ProviderFault) -> bool:
+        if fault.status == 500:  # llama.cpp says so for a long text. If the server is down, this raises too.
+            await self._providers.embed(handle, ["test"], REMOTE_SECONDS)
+        return fault.status == 500 or fault.kind in (FaultKind.REJECTED, FaultKind.OVERFLOW)
 
     def _embed_locally(self, texts: list[str]) -> list[Vector]:
         with self._loading:

@@ -84,6 +84,18 @@ async def lock(conn: Connection, key: str) -> Corpus:
     raise NotFound(f"{key} has been deleted.")
 
 
+async def hold(conn: Connection, corpus_id: int) -> None:
+    """Whoever changes a corpus's spaces takes this lock first."""
+    await conn.execute(select(corpora.c.id).filter_by(id=corpus_id).with_for_update(key_share=True))
+
+
+async def forget_speaker(conn: Connection, key: str, name: str) -> None:
+    """If nothing that they said is left."""
+    spoke = select(entries).where(entries.c.corpus_id == corpora.c.id, entries.c.speaker == name).exists()
+    without = func.array_remove(corpora.c.speakers, name)
+    await conn.execute(update(corpora).where(corpora.c.key == key, ~spoke).values(speakers=without))
+
+
 async def spaces_of(conn: Connection, keys: Sequence[str]) -> dict[str, list[Space]]:
     """The one that serves comes first, and the one that was asked for last."""
     found: dict[str, list[Space]] = {}

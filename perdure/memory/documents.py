@@ -6,6 +6,7 @@ The file is its standard input, and its arguments are the media type and how man
 import json
 import logging
 import os
+import re
 import resource
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ PDF, HTML, JSON, CSV = "application/pdf", "text/html", "application/json", "text
 MEMORY_BYTES = 2 * 2**30
 PAGE_CHARS = 20_000  # For formats that have no pages.
 MAX_PAGE_CHARS = 1_000_000
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")  # Not whitespace, nor the escape that colours logs.
+_SAMPLE_CHARS = 100_000
 LINE_CHARS = 2_000  # A longer line is broken, since files are opened and quoted by the line.
 
 
@@ -41,7 +44,7 @@ def decoded(data: bytes, encoding: str | None = None) -> str:
 
 def _text(data: bytes, media_type: str) -> str:
     text = markdown_of(data) if media_type == HTML else decoded(data)
-    if text.count("\0") > len(text) // 100:
+    if len(_CONTROL.findall(text[:_SAMPLE_CHARS])) > len(text[:_SAMPLE_CHARS]) // 100 + 1:
         raise Invalid("It is not text. Perdure reads PDF, Markdown, text, HTML, CSV and JSON.")
     if media_type != JSON or not text.strip():
         return text

@@ -1,22 +1,23 @@
 """Erasing for good: the item goes, and so does every copy that Perdure itself made of it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from sqlalchemy import delete, or_, select, text, update
+from sqlalchemy import TextClause, delete, or_, select, text, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.agents import Agent
+from perdure.domain.approvals import Decision
 from perdure.domain.base import Record
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Conflict, Invalid
-from perdure.domain.messages import Message, Role, Span
+from perdure.domain.messages import Message, Role, Span, ToolResult
 from perdure.domain.passages import Passage
 from perdure.domain.prompts import Snapshot
 from perdure.domain.protocol import Thread
 from perdure.domain.runs import Run, RunKind, RunOptions
-from perdure.memory import archives, facts, scrubbing
+from perdure.memory import archives, corpora, facts, scrubbing
 from perdure.memory.window import measured
 from perdure.store import conversations, messages, outbox, runs, schema, steps, work
 from perdure.store.database import Connection, load
@@ -58,6 +59,7 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
         raise Conflict("That message's calls have no results yet. Let them finish, or cancel the run, first.")
     (group,) = [[message]] if message.call_index else await messages.with_siblings(conn, [message])
     ids = [each.id for each in group]
+    ids += await erasure.scrub_decisions(message)
     for conversation_id, each in await erasure.find(or_(_MESSAGES.id.in_(ids), _MESSAGES.copy_of.in_(ids))):
         await erasure.rewrite(conversation_id, scrubbing.erased(each))
     in_run = select(schema.steps.c.id).filter_by(run_id=message.run_id)
@@ -66,12 +68,22 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
         "facts_learned_from_it": await facts.learned_from(conn, agent.id, ids),
         "blocks_edited_in_its_run": list(await conn.scalars(edited)),
     }
-    return (await erasure.finish(message_id, ids)).but(**derived)
+    erased = await erasure.finish(message_id, ids)
+    if message.name:
+        await corpora.forget_speaker(conn, agent.id, message.name)
+    return erased.but(**derived)
 
 
 async def erase_passage(conn: Connection, passage: Passage) -> Erased:
     erasure = await _Erasure.begin(conn, await archives.agent_ids(conn, passage.archive_id))
     await delete_rows(conn, schema.passages, schema.passages.c.id == passage.id)
+    alike = select(schema.passages).filter_by(archive_id=passage.archive_id)
+    if gone := [
+        t
+        for t in passage.tags
+        if not await conn.scalar(select(alike.where(schema.passages.c.tags.contains([t])).exists()))
+    ]:
+        await erasure.scrub_tags(gone)
     return await erasure.finish(passage.id, [passage.id])
 
 
@@ -137,6 +149,26 @@ class _Erasure:
             owner = self.locked[conversation_id].agent_id
             await conn.execute(delete(schema.refusals).filter_by(agent_id=owner, step_id=message.step_id))
 
+    async def scrub_decisions(self, message: Message) -> list[str]:
+        """A client's result, or a reason to deny, is also in its approval. Returns the results that repeat it."""
+        table = schema.approvals.c
+        call_ids = [part.call_id for part in message.parts if isinstance(part, ToolResult | Decision)]
+        settled = select(table.id, table.decision, table.run_id, table.next_run_id).where(
+            table.call_id.in_(call_ids),
+            or_(table.run_id == message.run_id, table.next_run_id == message.run_id),
+            table.decision.is_not(None),
+        )
+        run_ids = set()
+        for row in await self.conn.execute(settled.filter_by(agent_id=next(iter(self.locked.values())).agent_id)):
+            blank = scrubbing.blank_decision(Decision.model_validate(row.decision))
+            await self.conn.execute(update(schema.approvals).filter_by(id=row.id).values(decision=blank))
+            run_ids |= {row.run_id, row.next_run_id}
+        near = [m for _, m in await self.find(_MESSAGES.run_id.in_(run_ids))]
+        answers = [m.id for m in near if m.role is Role.APPROVAL]
+        for conversation_id, each in await self.find(or_(_MESSAGES.id.in_(answers), _MESSAGES.copy_of.in_(answers))):
+            await self.rewrite(conversation_id, scrubbing.without_decisions(each, call_ids))
+        return [m.id for m in near if any(isinstance(p, ToolResult) and p.call_id in call_ids for p in m.parts)]
+
     async def finish(self, item_id: str, ids: Sequence[str]) -> Erased:
         await self.conn.execute(
             delete(schema.entries).where(schema.entries.c.message_id.in_([*ids, *self._rewritten_ids()]))
@@ -146,7 +178,9 @@ class _Erasure:
             gone |= fresh
             await self._scrub_quotes(fresh)
             await self._scrub_summaries()
-        await self.conn.execute(insert(schema.erasures).on_conflict_do_nothing(), [{"id": each} for each in gone])
+        # What only lost a line or some arguments may still be quoted.
+        wholly = {*ids, *(m.id for of_one in self.rewritten.values() for m in of_one.values() if m.is_erased)}
+        await self.conn.execute(insert(schema.erasures).on_conflict_do_nothing(), [{"id": each} for each in wholly])
         regenerating = [await self._rebuild(self.locked[each]) for each in self.rewritten]
         return Erased(
             id=item_id,
@@ -187,12 +221,22 @@ class _Erasure:
                             await self.rewrite(owner, scrubbing.erased(each))
 
     async def scrub_snapshots(self, conversation_ids: Collection[str], key: str, ids: Sequence[str]) -> None:
-        table = schema.snapshots.c
         citing = text(f"(content::jsonb -> '{key}') ?| :ids").bindparams(ids=list(ids))
+        await self._rewrite_snapshots(conversation_ids, citing, lambda each: scrubbing.snapshot_without(each, set(ids)))
+
+    async def scrub_tags(self, tags: Sequence[str]) -> None:
+        shown = schema.snapshots.c.content["external_memory"]["text"].as_string()
+        naming = or_(*(shown.contains(scrubbing.as_shown(tag), autoescape=True) for tag in tags))
+        await self._rewrite_snapshots(self.locked, naming, lambda each: scrubbing.snapshot_without_tags(each, tags))
+
+    async def _rewrite_snapshots(
+        self, conversation_ids: Collection[str], which: Condition | TextClause, scrub: Callable[[Snapshot], Snapshot]
+    ) -> None:
+        table = schema.snapshots.c
         for content in await self.conn.scalars(
-            select(table.content).where(table.conversation_id.in_(conversation_ids), citing)
+            select(table.content).where(table.conversation_id.in_(conversation_ids), which)
         ):
-            snapshot = scrubbing.snapshot_without(Snapshot.model_validate(content), set(ids))
+            snapshot = scrub(Snapshot.model_validate(content))
             await self.conn.execute(update(schema.snapshots).filter_by(id=snapshot.id).values(content=snapshot))
             self.snapshot_ids.add(snapshot.id)
         for conversation_id in conversation_ids:
@@ -210,6 +254,8 @@ class _Erasure:
             return False
         base, start = await self._last_sound_summary(conversation, current.span)
         await conversations.change(self.conn, conversation, window=window.but(start=start, kept=()), summary_id=base)
+        if start == current.span.end:  # A fork does not hold what its first summary covered.
+            return False
         run = Run(
             tenant_id=conversation.tenant_id,
             agent_id=conversation.agent_id,

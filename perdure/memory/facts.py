@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from sqlalchemy import ARRAY, Text, delete, func, literal, or_, select
+from sqlalchemy import ARRAY, Text, delete, func, literal, or_, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import now
@@ -64,10 +64,21 @@ async def record(conn: Connection, agent_id: str, claim: Claim, *, many: bool = 
     return Change(own, shortened, own.id not in before, version)
 
 
-async def retract(conn: Connection, agent_id: str, fact: Fact, at: datetime, message_id: str | None = None) -> Change:
-    version = await _next_version(conn, agent_id)
+async def retract(
+    conn: Connection,
+    agent_id: str,
+    fact: Fact,
+    at: datetime,
+    message_id: str | None = None,
+    said_at: datetime | None = None,
+) -> Change:
+    """It overrides what restated the fact between `at` and `said_at`, which would otherwise begin it anew."""
+    version, topic = await _next_version(conn, agent_id), _topic(fact.subject, fact.predicate)
+    own = [claim_id for claim_id, each in (await _derive(conn, agent_id, topic, version)).items() if each.id == fact.id]
+    restated = update(claims).where(claims.c.id.in_(own), claims.c.valid_from.between(at, said_at or now()))
+    await conn.execute(restated.values(valid_from=fact.valid_from))
     await _add(conn, agent_id, _retraction(fact, max(at, fact.valid_from)).but(message_id=message_id))
-    if not (closed := (await _derive(conn, agent_id, _topic(fact.subject, fact.predicate), version)).get(fact.id)):
+    if not (closed := (await _derive(conn, agent_id, topic, version)).get(fact.id)):
         raise NotFound(f"Fact {fact.id} was not found.")
     return Change(closed, [], False, version)
 
@@ -92,8 +103,14 @@ async def remove(conn: Connection, agent_id: str, fact_id: str) -> list[str]:
         if c.retracts and canonical(c.object) == key and all(each.valid_to != c.valid_from for each in alike)
     ]
     await conn.execute(delete(claims).where(claims.c.id.in_([*ids, *retractions])))
-    for earlier in (each for each in others if each.valid_to == fact.valid_from):
-        await _add(conn, agent_id, _retraction(earlier, fact.valid_from))
+    resumed = {
+        canonical(each.object)
+        for each in others
+        if each.valid_from == fact.valid_from and each.valid_to != fact.valid_from
+    }
+    for earlier in others:
+        if earlier.valid_to == fact.valid_from and canonical(earlier.object) not in resumed:
+            await _add(conn, agent_id, _retraction(earlier, fact.valid_from))
     await _derive(conn, agent_id, topic, version)
     return ids
 

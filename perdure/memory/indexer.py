@@ -145,6 +145,7 @@ async def _store(conn: Connection, space: Space, embedded: dict[int, Vector], un
         raise ProviderFault(
             FaultKind.USELESS_REPLY, f"{space.model} gave {width} dimensions, and {space.width} before."
         )
+    await corpora.hold(conn, space.corpus_id)
     # An entry that was erased meanwhile must not get its vector back.
     still_there = select(entries.c.number).where(entries.c.corpus_id == space.corpus_id, entries.c.number.in_(embedded))
     numbers = list(await conn.scalars(still_there.with_for_update(read=True, key_share=True)))

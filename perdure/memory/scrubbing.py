@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from perdure.domain.approvals import Decision
 from perdure.domain.messages import ERASED, Message, Part, Reasoning, Span, Text, ToolCall, ToolResult
 from perdure.domain.prompts import Snapshot
+from perdure.domain.text import to_json_text
 from perdure.memory import markup
 
 
@@ -17,7 +18,7 @@ def erased(message: Message) -> Message:
             case ToolResult():
                 parts.append(part.but(text=ERASED, speech=None, stdout=None, stderr=None))
             case Decision():
-                parts.append(part.but(reason=None, result="", stdout=None, stderr=None))
+                parts.append(blank_decision(part))
             case Span():
                 parts.append(part)
     marker = [] if any(isinstance(part, ToolResult) for part in parts) else [Text(text=ERASED)]
@@ -26,6 +27,16 @@ def erased(message: Message) -> Message:
 
 def _blank(call: ToolCall) -> ToolCall:
     return call.but(arguments="{}", unparsed=None, prefilled=None, opaque=None)
+
+
+def blank_decision(decision: Decision) -> Decision:
+    return decision.but(reason=None, result="", stdout=None, stderr=None)
+
+
+def without_decisions(answer: Message, call_ids: Collection[str]) -> Message:
+    return answer.but(
+        parts=[blank_decision(p) if isinstance(p, Decision) and p.call_id in call_ids else p for p in answer.parts]
+    )
 
 
 def without_arguments(reply: Message, index: int) -> Message:
@@ -53,3 +64,14 @@ def snapshot_without(snapshot: Snapshot, ids: Collection[str]) -> Snapshot:
     return snapshot.but(
         facts=snapshot.facts.but(text="\n".join([opening, *_lines_without(lines, snapshot.fact_ids, ids)]))
     )
+
+
+def snapshot_without_tags(snapshot: Snapshot, tags: Collection[str]) -> Snapshot:
+    text = snapshot.external_memory.text
+    for tag in tags:
+        text = text.replace(as_shown(tag), to_json_text(ERASED))
+    return snapshot.but(external_memory=snapshot.external_memory.but(text=text))
+
+
+def as_shown(tag: str) -> str:
+    return markup.escape(to_json_text(tag))

@@ -94,7 +94,7 @@ def _speaker_in(text: str, names: Collection[str]) -> tuple[str | None, str]:
     """The one speaker that a question names, and the rest of it: people seldom say their own name."""
     patterns = {
         name: re.compile(
-            rf"(?<![\w@.-])(?:(?i:{re.escape(name)})|{re.escape(_first_name(name))})(?:['\u2019]s)?(?![\w@-])"
+            rf"(?<![\w@.-])(?:(?i:{re.escape(name)})|{re.escape(_first_name(name))})(?:['\u2019]s)?(?![\w@-]|[.+]\w)"
         )
         for name in names
     }

@@ -27,6 +27,10 @@ async def start_a_due_pass(conn: Connection) -> bool:
     helper = load(
         Agent, (await conn.execute(select(*columns(schema.agents, Agent)).filter_by(serves_id=cursor.agent_id))).one()
     )
+    # Others lock the helper's conversation before the cursor, so waiting for it here could deadlock.
+    free = select(schema.conversations.c.id).filter_by(id=helper.id).with_for_update(skip_locked=True)
+    if not await conn.scalar(free):
+        return False
     table = schema.messages.c
     unread = MESSAGES.where(table.conversation_id == cursor.conversation_id, table.position >= cursor.read_until)
     batch = [load(Message, row) for row in await conn.execute(unread.order_by(table.position).limit(MAX_MESSAGES))]

@@ -100,7 +100,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         if self.path == "/v1/embeddings":
-            fault = self.server.model.embedding_fault
+            chokes = "choking" in body["model"] and len(str(body["input"])) > 200  # As llama.cpp does.
+            fault = Fault(500) if chokes else self.server.model.embedding_fault
             return self._refuse(chat, fault) if fault else self._send(200, _embeddings(body))
         if not (api := _APIS.get(self.path)):
             return self._refuse(chat, Fault(404, "Not found."))

@@ -1,6 +1,7 @@
 """The tools for facts with a lifespan."""
 
 from datetime import datetime, time
+from zoneinfo import ZoneInfo
 
 from pydantic import Field
 
@@ -35,8 +36,15 @@ async def _source(scope: EditScope, value: str) -> tuple[str | None, datetime]:
 
     if not (source := max(said, key=likelihood, default=None)):
         return None, now()
-    # A sleep-time agent reads late, and must not override what has been learned since.
-    return source.id, source.created_at if transcript else now()
+    # A sleep-time agent reads late, and must not override what has been learned since. Its calls' order decides.
+    return source.id, max(message.created_at for message in said) if transcript else now()
+
+
+def _moment(written: str, zone: str, said_at: datetime) -> datetime:
+    """The day on which it was said means that moment, since its midnight would lose to what was said earlier."""
+    if written.strip().lower() in ("today", said_at.astimezone(ZoneInfo(zone)).date().isoformat()):
+        return said_at
+    return parse_moment(written, zone) or said_at
 
 
 async def _note_as_seen(scope: EditScope, version: int) -> None:
@@ -61,9 +69,7 @@ class FactAssert(Edit):
 
     async def apply(self, scope: EditScope) -> Result:
         zone, (message_id, said_at) = scope.agent.timezone, await _source(scope, self.object)
-        begins = (
-            said_at if self.valid_from.strip().lower() == "today" else parse_moment(self.valid_from, zone) or said_at
-        )
+        begins = _moment(self.valid_from, zone, said_at)
         claim = Claim(
             subject=self.subject, predicate=self.predicate, object=self.object, valid_from=begins, message_id=message_id
         )
@@ -98,7 +104,7 @@ class FactRetract(Edit):
         closed = []
         for fact in ending:
             change = await facts.retract(
-                scope.conn, owner, fact, parse_moment(self.valid_to, zone) or said_at, message_id
+                scope.conn, owner, fact, _moment(self.valid_to, zone, said_at), message_id, said_at
             )
             await _note_as_seen(scope, change.version)
             closed.append(change.fact)
