@@ -83,9 +83,11 @@ class Settings(BaseSettings):
     temporal_api_key: SecretStr | None = None
     temporal_codec: ImportString[Any] | None = None
     temporal_port: int | None = Field(None, ge=1, le=65535)
+    temporal_ui_url: HttpUrl | None = None
     task_queue: str = "perdure"
 
     model: str | None = None
+    local_model_url: HttpUrl | None = None
     embedding: str = LOCAL_EMBEDDING
     endpoints: dict[str, NamedEndpoint] = Field(default_factory=dict)
     openai_api_key: SecretStr | None = Field(None, validation_alias="OPENAI_API_KEY")

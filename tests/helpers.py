@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -140,3 +142,8 @@ def mail_text(request):
 
 def refusals(server, agent):
     return httpx2.get(f"{server.url}/v1/agents/{agent.id}/refusals").json()
+
+
+def run_cli(server, *arguments):
+    command = [sys.executable, "-m", "perdure", *arguments, "--url", server.url]
+    return subprocess.run(command, capture_output=True, text=True)

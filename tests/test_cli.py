@@ -137,7 +137,16 @@ def test_the_demo_tells_its_story():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/testing.md", "docs/tools.md", "docs/rules.md", "docs/services.md", "docs/memory.md"]
+    "page",
+    [
+        "README.md",
+        "docs/testing.md",
+        "docs/tools.md",
+        "docs/rules.md",
+        "docs/services.md",
+        "docs/memory.md",
+        "docs/clients.md",
+    ],
 )
 def test_the_examples_in_the_docs_run(page, server, model, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))

@@ -1,13 +1,12 @@
 import json
-import subprocess
-import sys
+from functools import partial
 from random import Random
 from uuid import uuid4
 
 import letta_client
 import pytest
 
-from tests.helpers import eventually, sql
+from tests.helpers import eventually, run_cli, sql
 from tests.pdfs import pdf
 
 FILE_TOOLS = {"open_files", "grep_files", "semantic_search_files"}
@@ -129,11 +128,7 @@ def test_files_are_opened_and_closed_over_the_api_and_go_with_their_folder(make_
 
 
 def test_the_command_line_uploads_a_folder_and_shows_memory(make_agent, server, tmp_path, letta):
-    def perdure(*arguments):
-        return subprocess.run(
-            [sys.executable, "-m", "perdure", *arguments, "--url", server.url], capture_output=True, text=True
-        )
-
+    perdure = partial(run_cli, server)
     agent = make_agent()
     (tmp_path / "deep").mkdir()
     for name, content in {

@@ -167,7 +167,10 @@ async def test_a_late_reply_to_an_outdated_prompt_is_dropped(make_agent, letta, 
 
 
 async def test_a_repeated_compaction_evicts_once(make_agent, letta, activities, server):
-    agent = make_agent(initial_message_sequence=[{"role": "user", "content": f"Message {n}"} for n in range(10)])
+    agent = make_agent(
+        initial_message_sequence=[{"role": "user", "content": f"Message {n}"} for n in range(10)],
+        compaction_settings={"warn": False},
+    )
     request = asyncio.create_task(asyncio.to_thread(letta.agents.messages.compact, agent.id))
     await asyncio.to_thread(eventually, lambda: sql(server, "SELECT 1 FROM runs WHERE agent_id = %s", agent.id))
     run = await activities.claim(agent)

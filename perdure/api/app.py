@@ -9,14 +9,16 @@ import uvicorn
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from perdure.api import errors
+from perdure.api import errors, inspector
 from perdure.api.routes import (
     agents,
     approvals,
     archives,
     blocks,
+    completions,
     context,
     conversations,
+    copies,
     facts,
     files,
     folders,
@@ -37,7 +39,7 @@ from perdure.runtime import Runtime
 
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
-    *(context, runs, steps, tools, rules, approvals, mcp_servers, server),
+    *(copies, completions, context, runs, steps, tools, rules, approvals, mcp_servers, server),
 )
 
 
@@ -54,6 +56,7 @@ def create_app(services: Services) -> FastAPI:
     errors.install(app)
     for resource in _RESOURCES:
         app.include_router(resource.routes)
+    inspector.install(app)
     return app
 
 

@@ -1,6 +1,5 @@
 """Error bodies as Letta's clients expect them."""
 
-from collections.abc import Mapping
 from uuid import uuid4
 
 from fastapi import FastAPI, Request
@@ -10,6 +9,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 
 from perdure.domain.approvals import ApprovalPending
+from perdure.domain.base import Json
 from perdure.domain.errors import Conflict, NotFound, Refusal, describe_violations
 from perdure.domain.runs import Failure
 from perdure.logs import log_defect
@@ -30,26 +30,29 @@ class RunFailed(Exception):
         self.failure = failure
 
 
-def answer(status: int, body: Mapping[str, object]) -> JSONResponse:
-    # `letta-client` re-sends after 409, 429 and 5xx unless it is told not to.
-    return JSONResponse(body, status, headers={"x-should-retry": "true" if status == 503 else "false"})
-
-
 def install(app: FastAPI) -> None:
     for kind in (Refusal, RunFailed, RequestValidationError, HTTPException, SQLAlchemyError, Exception):
         app.add_exception_handler(kind, _handle)
 
 
 async def _handle(request: Request, error: Exception) -> JSONResponse:
+    status, body = _described(request, error)
+    if request.url.path == "/v1/chat/completions" and (detail := body.get("detail")):
+        body = {"error": detail if isinstance(detail, dict) else {"message": detail}}  # Where OpenAI's clients look.
+    # `letta-client` re-sends after 409, 429 and 5xx unless it is told not to.
+    return JSONResponse(body, status, headers={"x-should-retry": "true" if status == 503 else "false"})
+
+
+def _described(request: Request, error: Exception) -> tuple[int, Json]:
     match error:
         case ApprovalPending():
-            return answer(
+            return (
                 409,
                 {"detail": {"code": "PENDING_APPROVAL", "message": str(error), "pending_request_id": error.message_id}},
             )
         case Refusal():
             status = 404 if isinstance(error, NotFound) else 409 if isinstance(error, Conflict) else 400
-            return answer(status, {"detail": str(error)})
+            return status, {"detail": str(error)}
         case RunFailed(failure=failure):
             described = {
                 "type": failure.type,
@@ -57,20 +60,20 @@ async def _handle(request: Request, error: Exception) -> JSONResponse:
                 "detail": failure.message,
                 "run_id": error.run_id,
             }
-            return answer(_FAILURE_STATUS.get(failure.type, 500), {"error": described})
+            return (_FAILURE_STATUS.get(failure.type, 500), {"error": described})
         case RequestValidationError():
             return _invalid(describe_violations(error.errors()))
         case HTTPException(status_code=422):
             return _invalid(error.detail)
         case HTTPException(status_code=404 | 405):
-            return answer(error.status_code, {"detail": f"Perdure does not serve {request.method} {request.url.path}."})
+            return error.status_code, {"detail": f"Perdure does not serve {request.method} {request.url.path}."}
         case HTTPException():
-            return answer(error.status_code, {"detail": error.detail})
+            return error.status_code, {"detail": error.detail}
     if is_passing(error):
-        return answer(503, {"detail": "The database is not available. Try again."})
+        return 503, {"detail": "The database is not available. Try again."}
     log_defect("a request failed", error, method=request.method, path=request.url.path)
-    return answer(500, {"detail": "Perdure failed. The server's log says where."})
+    return 500, {"detail": "Perdure failed. The server's log says where."}
 
 
-def _invalid(detail: str) -> JSONResponse:
-    return answer(422, {"trace_id": uuid4().hex, "detail": detail})
+def _invalid(detail: str) -> tuple[int, Json]:
+    return 422, {"trace_id": uuid4().hex, "detail": detail}

@@ -22,7 +22,11 @@ class _CleanRequest(Request):
     async def stream(self) -> AsyncGenerator[bytes, None]:
         # Starlette's own limit answers in plain text, and does not say what the limit is.
         settings, size = self.app.state.services.runtime.settings, 0
-        limit = settings.max_upload_bytes if self.scope["path"].endswith("/upload") else settings.max_body_bytes
+        limit = (
+            settings.max_upload_bytes
+            if self.scope["path"].endswith(("/upload", "/agents/import"))
+            else settings.max_body_bytes
+        )
         too_large = HTTPException(413, f"The request body is over the limit of {limit} bytes.")
         async for chunk in super().stream():
             if (size := size + len(chunk)) > limit:

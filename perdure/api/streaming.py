@@ -1,7 +1,7 @@
 """A run as server-sent events. Any process can stream any run, from any point, since all of it is in Postgres."""
 
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
@@ -20,12 +20,13 @@ from perdure.domain.stops import StopReason
 from perdure.store import messages, previews, steps
 from perdure.store.database import is_passing
 
+KEEP_ALIVE = ": keep-alive\n\n"
 DONE = "data: [DONE]\n\n"
 
 
 def live(scope: Scope, run: Run, view: View, *, pings: bool, tokens: bool) -> StreamingResponse:
     """For the caller who started the run, and cannot come back."""
-    return _response(_events(scope, run, _Reader(scope, run, view, None), pings=pings, tokens=tokens))
+    return response(_framed(events(scope, run, view, tokens=tokens), pings))
 
 
 def resumable(scope: Scope, run: Run, *, after: int, pings: bool) -> StreamingResponse:
@@ -33,21 +34,28 @@ def resumable(scope: Scope, run: Run, *, after: int, pings: bool) -> StreamingRe
     if after and run.options.keeps_previews and run.completed_at and now() - run.completed_at > previews.LIFETIME:
         raise Conflict("This run's token stream has expired. Stream it from the start, to get its messages whole.")
     reader = _Reader(scope, run, View(**run.options.view), after)
-    return _response(_events(scope, run, reader, pings=pings, tokens=False))
+    return response(_framed(_events(scope, run, reader, tokens=False), pings))
 
 
-def _response(events: AsyncIterator[str]) -> StreamingResponse:
+def events(scope: Scope, run: Run, view: View, *, tokens: bool) -> AsyncIterator[BaseModel]:
+    """Pings and messages, and then a stop reason with its usage or an error."""
+    return _events(scope, run, _Reader(scope, run, view, None), tokens=tokens)
+
+
+def response(frames: AsyncIterator[str]) -> StreamingResponse:
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-    return StreamingResponse(events, media_type="text/event-stream", headers=headers)
+    return StreamingResponse(frames, media_type="text/event-stream", headers=headers)
 
 
-def _frames(items: Iterable[BaseModel]) -> str:
-    return "".join(f"data: {item.model_dump_json()}\n\n" for item in items)
+async def _framed(items: AsyncIterator[BaseModel], pings: bool) -> AsyncIterator[str]:
+    async for item in items:
+        name = "event: error\n" if isinstance(item, ErrorMessage) else ""
+        yield KEEP_ALIVE if isinstance(item, Ping) and not pings else f"{name}data: {item.model_dump_json()}\n\n"
+    yield DONE
 
 
-def _error(run: Run, failure: Failure) -> str:
-    error = ErrorMessage(run_id=run.id, error_type=failure.type, message=failure.message, detail=failure.message)
-    return f"event: error\n{_frames([error])}{DONE}"
+def _error(run: Run, failure: Failure) -> ErrorMessage:
+    return ErrorMessage(run_id=run.id, error_type=failure.type, message=failure.message, detail=failure.message)
 
 
 class _Reader:
@@ -93,23 +101,23 @@ class _Reader:
         return group
 
 
-async def _events(scope: Scope, run: Run, reader: _Reader, *, pings: bool, tokens: bool) -> AsyncIterator[str]:
+async def _events(scope: Scope, run: Run, reader: _Reader, *, tokens: bool) -> AsyncIterator[BaseModel]:
     ping_seconds = scope.services.runtime.settings.ping_seconds
     next_ping, waiting = time.monotonic() + ping_seconds, None
     with scope.services.runtime.events.subscribe(run.id) as subscription:
-        if pings:
-            yield _frames([Ping.of(run)])
+        yield Ping.of(run)
         await turns.note_delivery(scope, run)
         while not scope.services.closing:
             try:
                 # The run first: if it had finished then, the messages read after it are all there are.
                 run = await turns.reread(scope, run)
-                yield _frames(await reader.news())
-                if run.status.finished:
-                    yield await _ending(scope, run)
+                ending = await _ending(scope, run) if run.status.finished else []
+                for item in (*await reader.news(), *ending):
+                    yield item
+                if ending:
                     return
             except NotFound as error:
-                yield _frames([StopReasonMessage(stop_reason=StopReason.CANCELLED)])
+                yield StopReasonMessage(stop_reason=StopReason.CANCELLED)
                 yield _error(run, Failure(type="agent_deleted", message=str(error)))
                 return
             except SQLAlchemyError as error:
@@ -117,16 +125,15 @@ async def _events(scope: Scope, run: Run, reader: _Reader, *, pings: bool, token
                     raise
             if run.waiting not in (None, waiting) or time.monotonic() > next_ping:
                 next_ping, waiting = time.monotonic() + ping_seconds, run.waiting
-                yield _frames([Ping.of(run)]) if pings else ": keep-alive\n\n"
+                yield Ping.of(run)
             while preview := await subscription.next():
-                if tokens:
-                    yield _frames(reader.stream.previewed(preview))
+                for piece in reader.stream.previewed(preview) if tokens else ():
+                    yield piece
     yield _error(run, Failure(type="server_stopping", message=f"The server is stopping. {run.id} will finish later."))
 
 
-async def _ending(scope: Scope, run: Run) -> str:
-    stop = _frames([StopReasonMessage.of(run)])
+async def _ending(scope: Scope, run: Run) -> list[BaseModel]:
     if run.failure:
-        return stop + _error(run, run.failure)
+        return [StopReasonMessage.of(run), _error(run, run.failure)]
     async with scope.database.connection() as conn:
-        return stop + _frames([UsageStatistics.of(await steps.of_run(conn, run.id))]) + DONE
+        return [StopReasonMessage.of(run), UsageStatistics.of(await steps.of_run(conn, run.id))]

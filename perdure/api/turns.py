@@ -29,8 +29,10 @@ async def accept(
     options: RunOptions,
     messages: Sequence[Message] = (),
     webhook: Webhook | None = None,
+    *,
+    preamble: Sequence[Message] = (),
 ) -> Run:
-    """Once this returns, the run will have an outcome."""
+    """Once this returns, the run will have an outcome. A `preamble` goes first, and makes no request different."""
     if len(header_key := scope.request.headers.get("idempotency-key", "")) > MAX_KEY_CHARS:
         raise Invalid(f"Idempotency-Key is longer than {MAX_KEY_CHARS} characters.")
     keys = [header_key] if header_key else [message.otid for message in messages if message.otid]
@@ -52,7 +54,7 @@ async def accept(
             accepted = await runs.with_key(conn, run.conversation_id, stored_key(keys)) if keys else None
             if not accepted:
                 raise ApprovalPending(waiting)
-        accepted = accepted or await runs.accept(conn, run, messages)
+        accepted = accepted or await runs.accept(conn, run, [*preamble, *messages])
     if accepted.request_hash != run.request_hash:
         raise Conflict(f"This otid or Idempotency-Key was already used for a different message, in {accepted.id}.")
     if webhook and webhook not in accepted.listeners:

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import typer
 
 from perdure.cli.options import AgentName, ApiKey, AsJson, DataDir, Url, connected
-from perdure.cli.screen import print_diff, print_json, print_table, say, when
+from perdure.cli.screen import print_json, print_table, print_unified, say, when
 
 if TYPE_CHECKING:
     from perdure.cli.client import Client
@@ -53,7 +53,7 @@ def diff(
     """Show what changed between two versions."""
     wanted = {name: value for name, value in {"since": since, "version": version}.items() if value is not None}
     with connected(url, api_key, data_dir) as client:
-        print_diff(client.get(f"{_block(client, agent, label)}/diff", **wanted)["diff"] or "The text is the same.")
+        print_unified(client.get(f"{_block(client, agent, label)}/diff", **wanted)["diff"] or "The text is the same.")
 
 
 @app.command()

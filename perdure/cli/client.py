@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import httpx2
 
+from perdure.cli.first_model import NO_MODEL, environment_for
 from perdure.cli.screen import aside
 from perdure.domain.base import Json
 from perdure.domain.errors import SetupError
@@ -18,15 +19,6 @@ from perdure.embedded.server import ServerProcess, announced_url, answers
 from perdure.settings import Settings, is_loopback, load_settings
 
 DEFAULT_URL = "http://127.0.0.1:8283"
-NO_MODEL = """\
-No model is set up. Give the server one of these, in its environment:
-
-  export ANTHROPIC_API_KEY=...
-  export OPENAI_API_KEY=...
-  export OLLAMA_BASE_URL=http://127.0.0.1:11434     # a running Ollama
-  export OPENAI_BASE_URL=http://127.0.0.1:8080/v1   # llama.cpp, vLLM, LM Studio, or any compatible server
-
-`perdure demo` works without one."""
 
 
 class ServerError(SetupError):
@@ -35,6 +27,9 @@ class ServerError(SetupError):
 
 class Client:
     def __init__(self, url: str, api_key: str | None) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise SetupError(f"{url} must start with http:// or https://, as in {DEFAULT_URL}.")
+        url = url.rstrip("/").removesuffix("/v1")
         headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         local = is_loopback(httpx2.URL(url).host)
         self.url = url
@@ -52,6 +47,10 @@ class Client:
         with self._response(method, path, **options) as response:
             return json.loads(response.read())
 
+    def download(self, path: str, **query: Any) -> bytes:
+        with self._response("GET", path, params=query) as response:
+            return response.read()
+
     def every(self, path: str, **query: Any) -> Iterator[Json]:
         while page := self.get(path, **query):
             yield from page
@@ -59,7 +58,10 @@ class Client:
 
     def stream(self, agent_id: str, **request: Any) -> Iterator[Json]:
         body = {**request, "streaming": True, "stream_tokens": True, "include_compaction_messages": True}
-        with self._response("POST", f"/agents/{agent_id}/messages", json=body) as response:
+        return self.events(f"/agents/{agent_id}/messages", body)
+
+    def events(self, path: str, body: Json) -> Iterator[Json]:
+        with self._response("POST", path, json=body) as response:
             for event in httpx2.EventSource(response, max_event_size=None):
                 if event.data != "[DONE]":
                     yield json.loads(event.data)
@@ -89,7 +91,7 @@ class Client:
                     raise ServerError(_complaint(response))
                 yield response
         except (httpx2.HTTPError, json.JSONDecodeError) as error:
-            raise ServerError(f"No answer from a Perdure server at {self.url}: {error}") from None
+            raise ServerError(f"No answer from a server at {self.url}: {error}") from None
 
 
 def _complaint(response: httpx2.Response) -> str:
@@ -124,22 +126,20 @@ def connect(
     data_dir: Path | None,
     needs: Literal["the API", "a worker", "a model"] = "the API",
     port: int = 0,
+    model: str | None = None,
 ) -> Iterator[Client]:
     """Uses the named server, or the running local one, or else starts one for as long as it is needed."""
-    if url and not url.startswith(("http://", "https://")):
-        raise SetupError(f"--url must start with http:// or https://, as in {DEFAULT_URL}.")
     with ExitStack() as stack:
         if not url:
             settings = load_settings(data_dir=data_dir)
             url = _running_server(settings, chosen_folder=data_dir is not None)
         if not url:
-            if needs == "a model" and not has_model(settings):
-                raise SetupError(NO_MODEL)
+            environment = {**os.environ, **(environment_for(settings, model) if needs == "a model" else {})}
             # A command that only reads starts no worker, which would take up unfinished turns without their keys.
-            server = start_server(settings, dict(os.environ), port, "api" if needs == "the API" else "serve")
+            server = start_server(settings, environment, port, "api" if needs == "the API" else "serve")
             aside(f"Starting Perdure in {settings.data_dir} ...")
             url = stack.enter_context(server).url
-        client = Client(url.rstrip("/").removesuffix("/v1"), api_key)
+        client = Client(url, api_key)
         if "version" not in client.get("/health/"):
             raise ServerError(f"{url} is not a Perdure server.")
         yield client

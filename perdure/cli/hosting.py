@@ -92,9 +92,10 @@ def _url(listener: socket.socket) -> str:
 
 def _print_banner(settings: Settings, listener: socket.socket | None, worker: bool) -> None:
     lines = {
-        "API": f"{_url(listener)} (reference at /docs)" if listener else None,
+        "API": f"{_url(listener)} (open it for the inspector; the reference is at /docs)" if listener else None,
         "Worker": f"on task queue {settings.task_queue}" if worker else None,
         "Temporal": f"{settings.temporal_address}, namespace {settings.temporal_namespace}",
+        "Its UI": settings.temporal_ui_url,
         "Data": settings.data_dir if (settings.data_dir / "logs").exists() else None,
     }
     details = "".join(f"\n  {name:9}{value}" for name, value in lines.items() if value)

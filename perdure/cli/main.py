@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from perdure.cli import agents, approvals, blocks, files, memory
-from perdure.cli.options import ApiKey, DataDir, Url
+from perdure.cli import agents, approvals, blocks, files, memory, steps, transfer
+from perdure.cli.options import AgentName, ApiKey, DataDir, Url, connected
 from perdure.domain.errors import SetupError
 
 DEFAULT_PORT = 8283
@@ -21,6 +21,7 @@ app.add_typer(approvals.app, name="approvals")
 app.add_typer(blocks.app, name="blocks")
 app.add_typer(memory.app, name="memory")
 app.add_typer(files.app, name="files")
+app.add_typer(steps.app, name="steps")
 
 Host = Annotated[str, typer.Option(help="Any address but loopback needs PERDURE_API_KEY.")]
 Port = Annotated[int, typer.Option(min=0, max=65535)]
@@ -69,12 +70,14 @@ def chat(
     """Talk to an agent that remembers you. Starts a server if none is running."""
     from perdure.cli.chat import run_chat
     from perdure.cli.client import connect
+    from perdure.cli.first_model import absolute
 
     with connect(
         url,
         api_key,
         data_dir,
-        needs="a model" if not (model or agent) else "a worker",
+        needs="a model",
+        model=(model := model and absolute(model)),
         port=0 if data_dir else DEFAULT_PORT,
     ) as client:
         raise typer.Exit(0 if run_chat(client, agent, model, local_tools) else 1)
@@ -114,6 +117,20 @@ def migrate(data_dir: DataDir = None) -> None:
     from perdure.cli.hosting import migrate_database
 
     migrate_database(data_dir)
+
+
+@app.command()
+def mcp(agent: AgentName, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None) -> None:
+    """Serve an agent's memory and messaging to an MCP client, over standard input and output."""
+    from perdure.cli.mcp import serve_agent
+
+    with connected(url, api_key, data_dir, worker=True) as client:
+        serve_agent(client, client.agent(agent))
+
+
+app.command()(transfer.export)
+app.command("import")(transfer.import_)
+app.command("eval")(transfer.eval_)
 
 
 def main() -> None:

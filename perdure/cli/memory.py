@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from perdure.cli.options import AgentName, ApiKey, AsJson, DataDir, Url, connected
-from perdure.cli.screen import print_diff, print_json, print_table, say, when
+from perdure.cli.screen import print_json, print_table, print_unified, say, when
 
 app = typer.Typer(help="Search what an agent remembers, list its facts, and erase.", no_args_is_help=True)
 
@@ -81,7 +81,7 @@ def passes(
             "bold",
         )
         for block in each["blocks"]:
-            print_diff(f"Block {block['label']}\n{block['diff']}")
+            print_unified(f"Block {block['label']}\n{block['diff']}")
         for write in each["writes"]:
             if not write["ok"] or not write["tool"].startswith("memory"):
                 say(f"{write['tool']} {write['arguments']}\n  {write['result']}", None if write["ok"] else "red")

@@ -40,7 +40,7 @@ def print_table(headers: list[str], rows: list[list[object]]) -> None:
     Console(markup=False, highlight=False, emoji=False, width=1000).print(table)
 
 
-def print_diff(diff: str) -> None:
+def print_unified(diff: str) -> None:
     for line in diff.splitlines():
         say(line, {"+": "green", "-": "red", "@": "dim"}.get(line[:1]))
 

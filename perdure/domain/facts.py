@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, AwareDatetime, Field
 
 from perdure.domain.base import Record, now
 from perdure.domain.ids import new_id
@@ -33,7 +33,7 @@ class Statement(Record):
     subject: str
     predicate: str
     object: str
-    valid_from: datetime
+    valid_from: AwareDatetime
     message_id: str | None = None
     created_at: datetime = Field(default_factory=now)  # When we learned it.
 

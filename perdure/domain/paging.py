@@ -9,3 +9,6 @@ class Page:
     ascending: bool
     after: str | None = None
     before: str | None = None
+
+
+EVERYTHING = Page(2**31 - 1, ascending=True)

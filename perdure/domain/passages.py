@@ -17,6 +17,10 @@ class ArchiveKind(StrEnum):
     def id_prefix(self) -> str:
         return "source" if self is ArchiveKind.FOLDER else "archive"
 
+    @property
+    def has_unique_names(self) -> bool:
+        return self is ArchiveKind.FOLDER
+
 
 class Archive(Record):
     """Passages that any number of agents can share."""

@@ -28,6 +28,8 @@ class Programs:
 # A data folder can be opened only by the major version of Postgres that made it.
 POSTGRES = Programs("postgres", ("postgresql==18.6", "pgvector==0.8.1"))
 TEMPORAL = Programs("temporal", ("temporalio-cli==1.7.0",))
+# Apple's build uses its GPU. Elsewhere, a build for one would bring gigabytes of drivers.
+LLAMA = Programs("llama", ("llama.cpp" if sys.platform == "darwin" else "llama.cpp * cpu*",))
 BUBBLEWRAP = Programs("bubblewrap", ("bubblewrap==0.11.1",))
 
 
@@ -59,7 +61,7 @@ def install(programs: Programs, cache_dir: Path) -> Path:
         except Exception as error:  # rattler's errors share no base class.
             raise SetupError(
                 f"Could not install {programs.name} from conda-forge: {error}\n"
-                "Check the network, or use your own servers: set PERDURE_DATABASE_URL and PERDURE_TEMPORAL_ADDRESS."
+                "Check the network, or use your own servers, as docs/configuration.md describes."
             ) from error
         finally:
             os.umask(umask)

@@ -108,9 +108,9 @@ class Service(ABC):
         last_lines = "\n".join(self.log.read_text(errors="replace").splitlines()[-8:])
         return SetupError(f"{self.name} did not start. {self.log} ends with:\n{last_lines}")
 
-    def _remembered_port(self) -> int:
+    def _remembered_port(self, suffix: str = ".port") -> int:
         try:
-            return int(self.folder.with_suffix(".port").read_text())
+            return int(self.folder.with_suffix(suffix).read_text())
         except (FileNotFoundError, ValueError):
             return 0
 

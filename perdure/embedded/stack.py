@@ -11,6 +11,7 @@ from pydantic import SecretStr
 
 from perdure.domain.errors import SetupError
 from perdure.embedded import programs
+from perdure.embedded.llama import Llama, weights
 from perdure.embedded.postgres import Postgres
 from perdure.embedded.temporal import Temporal
 from perdure.logs import log
@@ -31,6 +32,8 @@ def local_services(
             starting.append(stack.enter_context(_Claim(settings, Postgres, programs.POSTGRES)))
         if temporal and not settings.temporal_address:
             starting.append(stack.enter_context(_Claim(settings, Temporal, programs.TEMPORAL)))
+        if temporal and (settings.model or "").startswith("local/") and not settings.local_model_url:
+            starting.append(stack.enter_context(_Claim(settings, Llama, programs.LLAMA)))
         meanwhile()
         for claim in starting:
             settings = claim.wait(settings)
@@ -55,7 +58,7 @@ def _prepare_data_dir(data_dir: Path) -> None:
 class _Claim:
     """One service. Whoever holds its lock runs it; the others take over if that process ends."""
 
-    def __init__(self, settings: Settings, kind: type[Postgres | Temporal], needed: programs.Programs) -> None:
+    def __init__(self, settings: Settings, kind: type[Postgres | Temporal | Llama], needed: programs.Programs) -> None:
         _prepare_data_dir(settings.data_dir)
         self._service = kind(settings.data_dir, programs.install(needed, settings.cache_dir))
         self._lock = FileLock(settings.data_dir / f"{kind.name}.lock", thread_local=False)
@@ -64,6 +67,9 @@ class _Claim:
         self._watcher = threading.Thread(target=self._watch, name=f"watch-{kind.name}", daemon=True)
         if isinstance(self._service, Temporal):
             self._service.namespace = settings.temporal_namespace
+        if isinstance(self._service, Llama):
+            self._service.model_id = (settings.model or "").removeprefix("local/")
+            self._service.model_path = weights(self._service.model_id, settings.cache_dir)
 
     def __enter__(self) -> "_Claim":
         self._start_unless_taken()
@@ -91,8 +97,15 @@ class _Claim:
         self._watcher.start()
         if isinstance(service, Postgres):
             return settings.model_copy(update={"database_url": SecretStr(service.url)})
+        if isinstance(service, Llama):
+            return settings.model_copy(update={"local_model_url": service.url})
         return settings.model_copy(
-            update={"temporal_address": service.address, "temporal_tls": False, "temporal_api_key": None}
+            update={
+                "temporal_ui_url": settings.temporal_ui_url or service.ui_url,
+                "temporal_address": service.address,
+                "temporal_tls": False,
+                "temporal_api_key": None,
+            }
         )
 
     def _start_unless_taken(self) -> None:

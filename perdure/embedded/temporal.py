@@ -6,7 +6,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from perdure.embedded.service import HOST, Service
+from perdure.embedded.service import HOST, Service, free_port
 
 # By default tasks are polled 20 times a second and spread over four partitions, which only adds latency on one machine.
 _TUNING = {
@@ -29,10 +29,21 @@ class Temporal(Service):
     def address(self) -> str:
         return f"{HOST}:{self.port}"
 
+    @property
+    def ui_url(self) -> str | None:
+        port = self._remembered_port(".ui-port")
+        return f"http://{HOST}:{port}" if port else None
+
+    def _new_ui_port(self) -> int:
+        port = free_port(self._remembered_port(".ui-port"))
+        self.folder.with_suffix(".ui-port").write_text(str(port))
+        return port
+
     def launch(self) -> subprocess.Popen[bytes]:
         self.folder.mkdir(exist_ok=True)
         return self.spawn(
-            *(self.programs / "temporal", "server", "start-dev", "--headless", self.marker),
+            *(self.programs / "temporal", "server", "start-dev", self.marker),
+            f"--ui-port={self._new_ui_port()}",
             *(f"--ip={HOST}", f"--port={self.port}", f"--namespace={self.namespace}"),
             *("--sqlite-pragma=journal_mode=WAL", "--disable-config-file", "--disable-config-env"),
             *(f"--dynamic-config-value={name}={value}" for name, value in _TUNING.items()),

@@ -50,6 +50,8 @@ class Catalog:
         """The first is the one to use when the user has named none."""
         handles = [self._preferred] if self._preferred else []
         for endpoint, listing in await self._all_listings():
+            if endpoint.name == "local":
+                continue  # Its one model is the preferred one.
             listed = [model_id for model_id in listing if not _NOT_CHAT.search(model_id)]
             suggested = [name for name in _SUGGESTED.get(endpoint.name, ()) if name in listed or not listed]
             # A server that lists nothing usually has one model, and answers to any id.

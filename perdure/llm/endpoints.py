@@ -52,6 +52,9 @@ class Endpoints:
             Endpoint("ollama", ollama_url, None, configured=bool(settings.ollama_base_url)),
             *(Endpoint(name, named.url, _secret(named.api_key)) for name, named in settings.endpoints.items()),
         ]
+        if settings.local_model_url:
+            endpoints.insert(0, Endpoint("local", settings.local_model_url, None))
+        self._local_model = settings.model if settings.local_model_url else None
         self._by_name = {endpoint.name: endpoint for endpoint in endpoints}
 
     def configured(self) -> list[Endpoint]:
@@ -59,6 +62,10 @@ class Endpoints:
 
     def of(self, handle: str) -> Endpoint:
         provider, _, model_id = handle.partition("/")
+        if provider == "local" and handle != self._local_model:
+            raise NotFound(
+                f"The model {handle!r} was not found. A server runs a local model only if it is its PERDURE_MODEL."
+            )
         if provider not in self._by_name or not model_id:
             raise NotFound(
                 f"The model handle {handle!r} was not found. "

@@ -29,7 +29,7 @@ async def add(conn: Connection, archive_id: str, new: Sequence[Passage]) -> list
     for passage in new:
         _check(passage)
     await corpora.lock(conn, archive_id)
-    keys = [digest(canonical(passage.text))[:32] for passage in new]
+    keys = [*map(text_key, new)]
     alike = PASSAGES.add_columns(passages.c.text_key).where(
         passages.c.archive_id == archive_id, passages.c.text_key.in_(keys)
     )
@@ -45,6 +45,10 @@ async def add(conn: Connection, archive_id: str, new: Sequence[Passage]) -> list
         )
     await store(conn, archive_id, [(passage, key) for key, passage in after.items() if key not in before])
     return [after[key] for key in keys]
+
+
+def text_key(passage: Passage) -> str:
+    return digest(canonical(passage.text))[:32]
 
 
 def _check(passage: Passage) -> None:

@@ -89,7 +89,7 @@ async def _record(conn: Connection, block: Block, author: Author) -> None:
     await conn.execute(insert(block_revisions), dict(revision))
 
 
-async def revisions(conn: Connection, block_id: str, limit: int, before: int | None = None) -> list[Revision]:
+async def revisions(conn: Connection, block_id: str, limit: int | None, before: int | None = None) -> list[Revision]:
     """Newest first."""
     query = select(*columns(block_revisions, Revision)).where(block_revisions.c.block_id == block_id)
     if before is not None:

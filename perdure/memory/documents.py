@@ -66,16 +66,21 @@ def _lines(text: str) -> Iterator[str]:
         yield line[start:]
 
 
-def _text_pages(stream: BinaryIO, media_type: str, skip: int) -> Iterator[tuple[int, str]]:
+def paged(text: str) -> list[str]:
     pages: list[list[str]] = [[]]
     size = 0
-    for line in _lines(_text(stream.read(), media_type)):
+    for line in _lines(text):
         if size > PAGE_CHARS:
             pages.append([])
             size = 0
         pages[-1].append(line)
         size += len(line) + 1
-    return ((len(pages), "\n".join(page)) for page in pages[skip:])
+    return ["\n".join(page) for page in pages]
+
+
+def _text_pages(stream: BinaryIO, media_type: str, skip: int) -> Iterator[tuple[int, str]]:
+    pages = paged(_text(stream.read(), media_type))
+    return ((len(pages), page) for page in pages[skip:])
 
 
 def _pdf_pages(stream: BinaryIO, skip: int) -> Iterator[tuple[int, str]]:

@@ -115,6 +115,19 @@ async def remove(conn: Connection, agent_id: str, fact_id: str) -> list[str]:
     return ids
 
 
+async def restore(conn: Connection, agent_id: str, arrivals: Sequence[Claim], many: Sequence[str]) -> None:
+    """For an agent that has none yet."""
+    if not arrivals and not many:
+        return
+    version = await _next_version(conn, agent_id)
+    for predicate in many:
+        await _declare(conn, agent_id, predicate, True, version)
+    for claim in arrivals:
+        await _add(conn, agent_id, claim)
+    for topic in dict.fromkeys(_topic(claim.subject, claim.predicate) for claim in arrivals):
+        await _derive(conn, agent_id, topic, version)
+
+
 async def declare(conn: Connection, agent_id: str, predicate: str, many: bool) -> None:
     await _declare(conn, agent_id, predicate, many, await _next_version(conn, agent_id))
 

@@ -162,6 +162,12 @@ def _instructions(agent: Agent) -> str:
     return "\n\n".join(filter(None, [agent.instructions.replace(_MEMORY_PLACEHOLDER, ""), protocol, shape]))
 
 
+def own_instructions(agent: Agent, snapshot: Snapshot) -> str:
+    """The agent's instructions as a past snapshot had them, less what Perdure adds."""
+    added = _instructions(agent.but(instructions=""))
+    return snapshot.instructions.text.removesuffix(added).removesuffix("\n\n") if added else snapshot.instructions.text
+
+
 async def _external_memory(conn: Connection, agent: Agent, conversation: Conversation) -> str:
     evicted = (
         conversation.window.start - 1 - len(conversation.window.kept) + await recall.imported_count(conn, agent.id)

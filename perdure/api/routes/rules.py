@@ -5,7 +5,8 @@ from perdure.api.services import Caller
 from perdure.api.wire.common import AgentId
 from perdure.api.wire.rules import show_rule
 from perdure.domain.base import Json
-from perdure.domain.diagram import mermaid
+from perdure.domain.calls import Outcome
+from perdure.domain.diagram import Graph, graph
 from perdure.domain.rules import Flow
 from perdure.domain.runs import RunOptions, RunPlan, RunStatus
 from perdure.store import conversations, runs, steps, tools, work
@@ -22,6 +23,7 @@ class RuleState(BaseModel):
     calls: dict[str, int] = Field(description="How often each tool has run in this run.")
     tool_rules: list[Json]
     flow: Flow | None
+    graph: Graph
     mermaid: str
 
 
@@ -40,6 +42,8 @@ async def retrieve_rule_state(caller: Caller, agent_id: AgentId) -> RuleState:
             plan = RunPlan.of(agent, await tools.pins(conn, agent.id), RunOptions(), conversation.state)
     machine = plan.machine(agent.type.heartbeats).after_all(replies)
     state = plan.flow.state(conversation.state).name if plan.flow else None
+    ran = [call.tool for reply in replies for call in reply.calls if call.outcome in (Outcome.SUCCESS, Outcome.ERROR)]
+    drawn = graph(plan.rules, plan.flow, state, ran[-1] if ran else None)
     return RuleState(
         run_id=run_id,
         state=state,
@@ -49,5 +53,6 @@ async def retrieve_rule_state(caller: Caller, agent_id: AgentId) -> RuleState:
         calls=dict(machine.counts),
         tool_rules=[*map(show_rule, plan.rules)],
         flow=plan.flow,
-        mermaid=mermaid(plan.rules, plan.flow, state),
+        graph=drawn,
+        mermaid=drawn.mermaid(),
     )

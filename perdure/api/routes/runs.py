@@ -1,4 +1,5 @@
 from typing import Annotated
+from urllib.parse import quote
 
 from fastapi import Query, Response
 from fastapi.responses import StreamingResponse
@@ -13,12 +14,20 @@ from perdure.api.wire.messages import LettaMessage, View
 from perdure.api.wire.runs import RunQuery, RunResponse, total_usage
 from perdure.api.wire.steps import StepResponse
 from perdure.domain.errors import Invalid
+from perdure.domain.protocol import Thread
 from perdure.domain.reports import Report
-from perdure.domain.runs import stored_key
-from perdure.store import runs, steps
+from perdure.domain.runs import Run, RunStatus, stored_key
+from perdure.store import approvals, mail, runs, steps, work
+from perdure.store.database import Connection
 from perdure.store.steps import StepFilter
 
 routes = gate.router("runs")
+
+
+class Standing(BaseModel):
+    waits_for: str | None
+    workflow_id: str
+    workflow_url: str | None
 
 
 class RunUsage(BaseModel):
@@ -75,6 +84,37 @@ async def retrieve_run_outcome(
     async with caller.database.connection() as conn:
         run = await runs.get(conn, caller.tenant_id, run_id)
     return await turns.outcome(caller, run, wait_seconds, through_approvals)
+
+
+@routes.get("/runs/{run_id}/standing")
+async def retrieve_run_standing(caller: Caller, run_id: RunId) -> Standing:
+    """Why a run has not ended, and where to find its workflow."""
+    settings = caller.services.runtime.settings
+    async with caller.database.snapshot() as conn:
+        run = await runs.get(conn, caller.tenant_id, run_id)
+        reason = await _waits_for(conn, run)
+    workflow_id = Thread(agent_id=run.agent_id, conversation_id=run.conversation_id).workflow_id
+    path = f"/namespaces/{quote(settings.temporal_namespace, safe='')}/workflows/{quote(workflow_id, safe='')}"
+    return Standing(
+        waits_for=reason,
+        workflow_id=workflow_id,
+        workflow_url=settings.temporal_ui_url and settings.temporal_ui_url + path,
+    )
+
+
+async def _waits_for(conn: Connection, run: Run) -> str | None:
+    asked = await approvals.pending(conn, [run.conversation_id])
+    if asked and (asked[0].run_id == run.id or not run.status.finished):
+        return f"an answer about {', '.join(each.tool for each in asked)}"
+    if run.status.finished:
+        return None
+    if run.waiting:
+        return f"its provider, which has failed {run.waiting.faults} times: {run.waiting.message}"
+    if run.status is RunStatus.CREATED:
+        return "a worker" if (await work.upcoming(conn, run.conversation_id)).run_id == run.id else "the runs before it"
+    if silent := [each.recipient_name for each in await mail.questions_of(conn, run.id) if not each.report]:
+        return f"a reply from {', '.join(silent)}"
+    return next((f"the tool {each.call.tool}" for each in await steps.open_calls(conn, run.chain)), "the model")
 
 
 @routes.get("/runs/{run_id}/steps")

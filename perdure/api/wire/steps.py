@@ -1,11 +1,12 @@
 from datetime import UTC, datetime
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from perdure.api.wire.common import Moment, PageQuery
 from perdure.domain.base import Json
 from perdure.domain.steps import Step, StepKind, StepStatus
+from perdure.llm import prices
 from perdure.store.steps import StepFilter
 
 Feedback = Literal["positive", "negative"]
@@ -48,7 +49,9 @@ class StepResponse(BaseModel):
     error_data: Json | None
     feedback: Feedback | None
     tags: list[str]
+    cost: float | None = Field(description="Ours. US dollars at list price, where that is known.")
     created_at: datetime
+    completed_at: datetime | None
 
     @classmethod
     def of(cls, step: Step) -> "StepResponse":
@@ -56,6 +59,7 @@ class StepResponse(BaseModel):
         return cls(
             **step.model_dump(exclude={"model"}),
             **dict(step.usage),
+            cost=prices.cost(step.model, step.usage, step.created_at),
             model=model_id,
             model_handle=step.model,
             provider_name=provider,

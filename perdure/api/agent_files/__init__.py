@@ -1,0 +1,1 @@
+"""Agent files: reading Letta's `.af` format into a bundle, and writing a bundle as one."""

@@ -1,0 +1,106 @@
+"""Imports an agent file, all of it or none."""
+
+import asyncio
+import re
+from dataclasses import dataclass, field
+
+from sqlalchemy.exc import IntegrityError
+
+from perdure.api import sleeptime_setup
+from perdure.api.agent_files import tools as file_tools
+from perdure.api.agent_files.format import AgentFile, parse
+from perdure.api.agent_files.reading import Reader
+from perdure.api.sending import next_context
+from perdure.api.services import Scope, Target
+from perdure.api.wire.agents import SleeptimeInput
+from perdure.domain.agents import Agent
+from perdure.domain.bundles import AgentCopy, Bundle, ConversationCopy
+from perdure.domain.conversations import Window
+from perdure.domain.errors import Conflict
+from perdure.domain.ids import id_pattern
+from perdure.domain.protocol import Thread
+from perdure.memory.renumbering import renumbered
+from perdure.memory.unpacking import unpack
+from perdure.store import agents, secrets, tools
+from perdure.store.database import Connection, violated_constraint
+
+LEAST_ROOM = 2_000  # Tokens that an imported agent's blocks must leave for its conversation.
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str | None = None
+    embedding: str | None = None
+    name: str | None = None
+    copy_suffix: bool = True
+    secrets: dict[str, str] = field(default_factory=dict)
+    strip_messages: bool = False
+    replace_tools: bool = True
+    keep_ids: bool = False
+
+
+async def import_file(scope: Scope, data: bytes, options: Options) -> tuple[list[Agent], list[str]]:
+    """Returns the agents in the file's order, and what was changed or left out."""
+    file = await asyncio.to_thread(parse, data)
+    reader = Reader(scope.services, file, options.model, options.embedding)
+    bundle, notes = await reader.bundle(), reader.notes
+    bundle = bundle.but(agents=[_as_asked(copy, index == 0, options) for index, copy in enumerate(bundle.agents)])
+    bundle = await asyncio.to_thread(
+        renumbered, bundle, lambda old: options.keep_ids and bool(re.match(id_pattern(r"\w+"), old))
+    )
+    try:
+        async with scope.database.transaction() as conn:
+            bundle = await _with_tools(conn, scope.tenant_id, file, bundle, options, notes)
+            made = await unpack(conn, scope.tenant_id, bundle, notes)
+            for agent, copy, stored in zip(made, bundle.agents, file.agents, strict=True):
+                await secrets.replace(conn, scope.services.runtime.vault, agent.id, options.secrets)
+                if unset := [name for name in copy.secret_names if name not in options.secrets]:
+                    notes.append(f"{agent.name}: its secrets must be set again ({', '.join(unset)}).")
+                agent = await _with_room(conn, agent, notes)
+                if stored.rest.get("enable_sleeptime") and not agent.sleeptime and not agent.serves_id:
+                    await sleeptime_setup.configure(conn, agent, SleeptimeInput(), None)
+                    notes.append(f"{agent.name}: the file lacks its sleep-time agent, so it has a new one.")
+    except IntegrityError as error:
+        raise Conflict(
+            f"An id in the file is already in use, here or in the file itself ({violated_constraint(error)})."
+        ) from None
+    for agent in made:
+        await scope.services.waker.start(agent.tenant_id, Thread.main(agent.id))
+    return made, [*dict.fromkeys(notes)]
+
+
+def _as_asked(copy: AgentCopy, is_first: bool, options: Options) -> AgentCopy:
+    name = options.name if options.name and is_first else copy.agent.name + "_copy" * options.copy_suffix
+    if options.strip_messages:
+        empty = copy.conversations[0].conversation.model_copy(update={"window": Window(), "summary_id": None})
+        schedules = [each.but(conversation_id=empty.id) for each in copy.schedules]
+        copy = copy.but(conversations=[ConversationCopy(conversation=empty, messages=[])], schedules=schedules)
+    return copy.but(agent=copy.agent.but(name=name))
+
+
+async def _with_tools(
+    conn: Connection, tenant_id: str, file: AgentFile, bundle: Bundle, options: Options, notes: list[str]
+) -> Bundle:
+    await tools.lock_names(conn, tenant_id)
+    missing = {
+        each.name
+        for each in file.tools
+        if not await file_tools.install(conn, tenant_id, each, options.replace_tools, notes)
+    }
+    return bundle.but(
+        agents=[
+            copy.but(tools={name: gated for name, gated in copy.tools.items() if name not in missing})
+            for copy in bundle.agents
+        ]
+    )
+
+
+async def _with_room(conn: Connection, agent: Agent, notes: list[str]) -> Agent:
+    """Letta sends a prompt that overfills the window that it was told of. Perdure would refuse to."""
+    snapshot = (await next_context(conn, Target(agent, agent.id), 0)).snapshot
+    if snapshot.room >= min(LEAST_ROOM, agent.context_window // 5):
+        return agent
+    agent = agent.but(context_window_limit=(snapshot.fixed_tokens + 4 * LEAST_ROOM) * 5 // 4)
+    notes.append(f"{agent.name}: its context_window_limit was raised to {agent.context_window}, to hold its blocks.")
+    await agents.save(conn, agent)
+    return agent

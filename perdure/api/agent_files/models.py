@@ -1,0 +1,102 @@
+"""Which models an imported agent gets. Only handles carry over: endpoints are this server's."""
+
+from contextlib import suppress
+
+from perdure.api.agent_files.format import StoredAgent, as_far_as_valid, some
+from perdure.api.services import Services
+from perdure.api.wire.models import LlmConfigInput, ModelSettingsInput, resolve_model
+from perdure.domain.base import Json
+from perdure.domain.errors import Invalid, NotFound
+from perdure.domain.models import Model
+from perdure.llm.endpoints import ANTHROPIC_URL, OPENAI_URL
+from perdure.settings import LOCAL_EMBEDDING
+
+_PORTABLE = ("parallel_tool_calls",)
+_SETTINGS = (
+    "max_tokens",
+    "parallel_tool_calls",
+    "temperature",
+    "frequency_penalty",
+    "enable_reasoner",
+    "max_reasoning_tokens",
+    "reasoning_effort",
+    "effort",
+    "verbosity",
+)
+
+
+def is_usable(services: Services, handle: str) -> bool:
+    with suppress(NotFound):
+        endpoint = services.runtime.providers.endpoints.of(handle)
+        return endpoint.configured or (endpoint.needs is None and endpoint.name != "ollama")
+    return False
+
+
+async def chat_model(services: Services, stored: StoredAgent, override: str | None, notes: list[str]) -> Model:
+    config = stored.llm_config
+    named = str(
+        config.get("handle") or stored.rest.get("model") or f"{config.get('model_endpoint_type')}/{config.get('model')}"
+    )
+    handle = override or await _nearest(services, named, stored.name, notes)
+    if str(config.get("model_endpoint") or "").rstrip("/").removesuffix("/v1") not in (
+        "",
+        ANTHROPIC_URL,
+        OPENAI_URL.removesuffix("/v1"),
+    ):
+        notes.append(f"{stored.name}: the model endpoint in the file was not adopted.")
+    wanted, accepted = _settings(stored, notes), dict[str, object]()
+    if handle != named and (foreign := sorted(wanted.keys() - set(_PORTABLE))):
+        notes.append(f"{stored.name}: the settings of {named} were left out ({', '.join(foreign)}).")
+        wanted = some(wanted, *_PORTABLE)
+    for name, value in wanted.items():
+        try:
+            await resolve_model(services.catalog, handle, {**accepted, name: value})
+            accepted[name] = value
+        except Invalid as refusal:
+            notes.append(f"{stored.name}: left out {name}. {refusal}")
+    return await resolve_model(services.catalog, handle, accepted)
+
+
+async def _nearest(services: Services, named: str, agent: str, notes: list[str]) -> str:
+    if is_usable(services, named):
+        return named
+    for default in (await services.catalog.chat_models())[:1]:
+        notes.append(f"{agent}: {named} is not set up on this server, so it uses {default.handle}.")
+        return default.handle
+    try:
+        services.runtime.providers.endpoints.of(named)
+    except NotFound:
+        raise Invalid(
+            f"{agent} uses {named}, which this server does not have, and it has no other model. Give `model`."
+        ) from None
+    notes.append(f"{agent}: {named} is not set up on this server yet.")
+    return named
+
+
+def _settings(stored: StoredAgent, notes: list[str]) -> Json:
+    if isinstance(given := stored.rest.get("model_settings"), dict):
+        known = some(given, *(name for name in ModelSettingsInput.model_fields if name != "response_format"))
+        return as_far_as_valid(ModelSettingsInput, known, notes, stored.name).settings()
+    unused = {"model": "-", "model_endpoint_type": "-", "context_window": 100_000}
+    return as_far_as_valid(LlmConfigInput, unused | some(stored.llm_config, *_SETTINGS), notes, stored.name).settings()
+
+
+def embedding(services: Services, config: Json, override: str | None, notes: list[str], where: str) -> str:
+    runtime = services.runtime
+    if override:
+        runtime.embedder.check_handle(override)
+        return override
+    default = runtime.settings.embedding
+    named = (
+        str(config.get("handle") or f"{config.get('embedding_endpoint_type')}/{config.get('embedding_model')}")
+        if config
+        else default
+    )
+    if named in (default, LOCAL_EMBEDDING):
+        return named
+    with suppress(NotFound):
+        runtime.embedder.check_handle(named)
+        if runtime.providers.endpoints.of(named).configured:
+            return named
+    notes.append(f"{where}: {named} is not set up on this server, so it embeds with {default}.")
+    return default

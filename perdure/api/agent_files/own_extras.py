@@ -1,0 +1,78 @@
+"""Checks what a file has under the keys `perdure`, which anyone may have edited."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from perdure.api.agent_files.format import AgentExtras
+from perdure.api.wire.common import MAX_INT
+from perdure.domain.base import now
+from perdure.domain.bundles import ConversationCopy
+from perdure.domain.errors import Invalid
+from perdure.domain.messages import Image, Message, Role, Span, Text, ToolResult
+from perdure.domain.runs import RunOptions
+from perdure.domain.schedules import Schedule, next_match
+from perdure.domain.text import parse_json
+
+
+def conversations_of(agent_id: str, extras: AgentExtras) -> list[ConversationCopy]:
+    for each in extras.conversations:
+        if flaw := _flaw(each):
+            raise Invalid(f"The agent file is damaged. In the conversation {each.conversation.id}, {flaw}.")
+    main, *others = extras.conversations
+    return [main.but(conversation=main.conversation.model_copy(update={"id": agent_id})), *others]
+
+
+def _flaw(copy: ConversationCopy) -> str | None:
+    messages, conversation = copy.messages, copy.conversation
+    if (
+        any(a >= b for a, b in pairwise([0, *(message.position for message in messages), MAX_INT]))
+        or not 0 < conversation.window.start < MAX_INT
+    ):
+        return "the positions do not rise"
+    if conversation.summary_id not in (None, *(message.id for message in messages if message.role is Role.SUMMARY)):
+        return "the summary is missing"
+    for message in messages:
+        if not _is_well_formed(message):
+            return f"{message.id} is malformed"
+    shown = [m for m in messages if conversation.window.holds(m.position)]
+    asked = [call.id for message in shown for call in message.calls]
+    answered = [part.call_id for message in shown for part in message.parts if isinstance(part, ToolResult)]
+    return None if asked == answered else "calls and results do not pair up"
+
+
+def _is_well_formed(message: Message) -> bool:
+    parts = message.parts
+    try:
+        if not all(isinstance(parse_json(call.arguments), dict) for call in message.calls):
+            return False
+    except ValueError:
+        return False
+    if any(isinstance(part, Image) and not part.url.startswith(("https://", "http://", "data:")) for part in parts):
+        return False
+    if message.cites and not (len(parts) == 1 and isinstance(parts[0], Text | ToolResult)):
+        return False
+    is_result = len(parts) == 1 and isinstance(parts[0], ToolResult) and message.call_index is not None
+    has_span = any(isinstance(part, Span) for part in parts)
+    shaped = is_result == (message.role is Role.TOOL) and has_span == (message.role is Role.SUMMARY)
+    return bool(parts) and shaped and message.role is not Role.INSTRUCTIONS and message.created_at.tzinfo is not None
+
+
+def schedules_of(
+    agent_id: str, name: str, timezone: str, extras: AgentExtras, further: Sequence[str], notes: list[str]
+) -> list[Schedule]:
+    found = []
+    for each in extras.schedules:
+        if each.callback_url:
+            notes.append(f"{name}: a schedule's callback_url was left out. Endpoints in a file are not adopted.")
+        if not all(
+            message.role in (Role.USER, Role.SYSTEM, Role.ASSISTANT) and _is_well_formed(message) and not message.calls
+            for message in each.messages
+        ):
+            raise Invalid(f"The agent file is damaged. A message of the schedule {each.id} is malformed.")
+        due_at = next_match(each.cron, timezone, now()) if each.cron else each.due_at
+        options = RunOptions(max_steps=min(each.options.max_steps, 1_000), background=True)
+        conversation_id = each.conversation_id if each.conversation_id in further else agent_id
+        found.append(each.but(callback_url=None, due_at=due_at, options=options, conversation_id=conversation_id))
+    if found:
+        notes.append(f"{name}: its {len(found)} schedules will fire here too.")
+    return found

@@ -1,0 +1,64 @@
+"""Stores a file's tools. Their source is parsed, and never run."""
+
+from perdure.api.agent_files.format import StoredTool, as_far_as_valid, some
+from perdure.api.wire.tools import ToolUpdate
+from perdure.domain.errors import Refusal
+from perdure.domain.tools import Tool, ToolKind
+from perdure.store import tools
+from perdure.store.database import Connection
+
+_FIELDS = (
+    "source_code",
+    "description",
+    "json_schema",
+    "pip_requirements",
+    "return_char_limit",
+    "default_requires_approval",
+    "tags",
+    "metadata_",
+)
+
+
+async def install(conn: Connection, tenant_id: str, stored: StoredTool, replace: bool, notes: list[str]) -> Tool | None:
+    where, old = f"Tool {stored.name}", next(iter(await tools.existing(conn, tenant_id, [stored.name])), None)
+    if old and old.name != stored.name:
+        old = None
+    if stored.tool_type == "external_mcp":
+        if not (old and old.kind is ToolKind.MCP):
+            notes.append(f"{where}: left out. Add its MCP server here, and attach it.")
+            return None
+        return old
+    if stored.tool_type.startswith("letta_"):
+        if not old:
+            notes.append(f"{where}: left out, since Perdure has no such built-in tool.")
+        return old
+    if not (new := _custom(stored, notes)):
+        return None
+    if old is None:
+        await tools.save(conn, tenant_id, new)
+        return new
+    # A file must not quietly lift the need for approval.
+    new = new.but(id=old.id, requires_approval=old.requires_approval or new.requires_approval)
+    if new.but(schema_given=old.schema_given) == old:
+        return old
+    if not replace or old.kind not in (ToolKind.PYTHON, ToolKind.WORKER):
+        notes.append(f"{where}: the one that this server already has is used, though it differs.")
+        return old
+    notes.append(f"{where}: it replaced another of that name, for every agent that has it.")
+    await tools.save(conn, tenant_id, new)
+    return new
+
+
+def _custom(stored: StoredTool, notes: list[str]) -> Tool | None:
+    where = f"Tool {stored.name}"
+    if stored.rest.get("source_type") in ("typescript", "javascript"):
+        notes.append(f"{where}: left out, since Perdure runs only Python.")
+        return None
+    fields = some(stored.rest, *_FIELDS) | some(stored.perdure, "idempotent", "task_queue")
+    schema = fields.get("json_schema")
+    fields["json_schema"] = {**(schema if isinstance(schema, dict) else {}), "name": stored.name}
+    try:
+        return as_far_as_valid(ToolUpdate, fields, notes, where).new_tool()
+    except Refusal as refusal:
+        notes.append(f"{where}: left out. {refusal}")
+        return None

@@ -1,0 +1,190 @@
+"""Agents as models, for any client of OpenAI's Chat Completions."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ValidationError
+
+from perdure.api import gate, streaming, turns
+from perdure.api.errors import RunFailed
+from perdure.api.services import Caller, Scope, Target
+from perdure.api.wire.approvals import AnswerInput, CallAnswer
+from perdure.api.wire.common import EVENT_STREAM, MAX_PAGE
+from perdure.api.wire.completions import CompletionRequest
+from perdure.api.wire.messages import ApprovalRequestMessage, AssistantMessage, View
+from perdure.api.wire.models import resolve_model
+from perdure.api.wire.runs import ErrorMessage, Ping, StopReasonMessage, UsageStatistics
+from perdure.domain.base import Json
+from perdure.domain.errors import Invalid, describe_violations
+from perdure.domain.messages import Message, Role, Text
+from perdure.domain.paging import Page
+from perdure.domain.runs import Failure, Run, RunKind, RunOptions
+from perdure.domain.stops import StopReason
+from perdure.domain.text import to_json_text
+from perdure.store import agents, conversations, messages
+from perdure.store.agents import AgentFilter
+
+routes = gate.router("chat completions")
+CLIENT = "chat client"  # The name on the system message that a client sends.
+_CUT_SHORT = (StopReason.MAX_STEPS, StopReason.MAX_TOKENS_EXCEEDED)
+
+
+@routes.get("/models")
+async def list_agents_as_models(caller: Caller) -> Json:
+    """The latest 1,000 agents, in OpenAI's shape. `/v1/models/`, with its slash, lists language models."""
+    async with caller.database.connection() as conn:
+        found = await agents.search(conn, caller.tenant_id, AgentFilter(), Page(MAX_PAGE, ascending=False))
+    listed = [
+        {"id": a.id, "name": a.name, "object": "model", "created": int(a.created_at.timestamp()), "owned_by": "perdure"}
+        for a in found
+        if not a.serves_id
+    ]
+    return {"object": "list", "data": listed}
+
+
+@routes.post("/chat/completions", responses=EVENT_STREAM)
+async def complete_chat(caller: Caller, body: CompletionRequest) -> Response:
+    """The agent has its own history, so it is sent only what follows the last assistant message."""
+    target = await (caller.conversation(body.model) if body.model.startswith("conv-") else caller.main(body.model))
+    run = await _accept(caller, target, body)
+    completion = _Completion(run, body.model)
+    if body.stream:
+        return streaming.response(
+            completion.chunks(streaming.events(caller, run, View(), tokens=True), body.stream_options.include_usage)
+        )
+    try:
+        await turns.finished(caller, run)
+    except RunFailed as failed:
+        if (await turns.reread(caller, run)).stop_reason not in _CUT_SHORT:
+            raise failed from None
+    return JSONResponse(await completion.whole(streaming.events(caller, run, View(), tokens=False)))
+
+
+async def _accept(scope: Scope, target: Target, body: CompletionRequest) -> Run:
+    own, settings = target.agent.model, body.settings()
+    options = RunOptions(
+        model=await resolve_model(scope.services.catalog, own.handle, own.settings.model_dump() | settings)
+        if settings
+        else None,
+        client_tools=[each.function.tool() for each in body.tools],
+        stream_steps=body.stream,
+        stream_tokens=body.stream,
+    )
+    if results := [CallAnswer(tool_call_id=m.tool_call_id, tool_return=m.text) for m in body.news if m.role == "tool"]:
+        if len(results) < len(body.news):
+            raise Invalid("Send tools' results alone, and the user's next message afterwards.")
+        return await turns.accept_answer(scope, target, AnswerInput(tool_returns=results), options, None)
+    try:
+        said = [each.as_input().message() for each in body.news]
+    except ValidationError as error:
+        raise Invalid(f"messages: {describe_violations(error.errors())}") from None
+    return await turns.accept(scope, target, RunKind.TURN, options, said, preamble=await _preamble(scope, target, body))
+
+
+async def _preamble(scope: Scope, target: Target, body: CompletionRequest) -> list[Message]:
+    """The client's system prompt if the agent does not have it in view, and its transcript if the agent has none."""
+    async with scope.database.connection() as conn:
+        conversation = await conversations.get(conn, target.conversation_id)
+        known = await messages.last_named(conn, conversation, Role.SYSTEM, CLIENT)
+    prompt = "\n\n".join(each.text for each in body.messages if each.instructs).strip()
+    new = (
+        [Message(role=Role.SYSTEM, parts=[Text(text=prompt)], name=CLIENT)]
+        if prompt and prompt != (known and known.text)
+        else []
+    )
+    earlier = [
+        each
+        for each in body.messages
+        if each.role in ("user", "assistant") and each.text.strip() and all(each is not other for other in body.news)
+    ]
+    if conversation.next_position == 1:
+        new += [Message(role=Role(each.role), parts=[Text(text=each.text)], name=each.name) for each in earlier]
+    return new
+
+
+@dataclass
+class _Completion:
+    run: Run
+    model: str
+    finish_reason: str = "stop"
+    usage: Json = field(default_factory=dict)
+    failure: Failure | None = None
+    _speaking: str | None = None
+
+    async def whole(self, events: AsyncIterator[BaseModel]) -> Json:
+        deltas = [delta async for event in events if (delta := self._delta(event))]
+        if self.failure:
+            raise RunFailed(self.run.id, self.failure)
+        calls = [call for delta in deltas for call in delta.get("tool_calls", ())]
+        text = "".join(delta.get("content", "") for delta in deltas)
+        message = {"role": "assistant", "content": text or (None if calls else ""), "tool_calls": calls or None}
+        return self._envelope(
+            "chat.completion", [{"index": 0, "message": message, "finish_reason": self.finish_reason}], usage=self.usage
+        )
+
+    async def chunks(self, events: AsyncIterator[BaseModel], with_usage: bool) -> AsyncIterator[str]:
+        yield self._chunk({"role": "assistant", "content": ""})
+        async for event in events:
+            if isinstance(event, Ping):
+                yield streaming.KEEP_ALIVE
+            elif delta := self._delta(event):
+                yield self._chunk(delta)
+        if self.failure:
+            yield f"data: {to_json_text({'error': self.failure.model_dump()})}\n\n"
+            return
+        yield self._chunk({}, self.finish_reason)
+        if with_usage:
+            yield f"data: {to_json_text(self._envelope('chat.completion.chunk', [], usage=self.usage))}\n\n"
+        yield streaming.DONE
+
+    def _delta(self, event: BaseModel) -> Json | None:
+        match event:
+            case AssistantMessage():
+                return self._say(event.otid or event.id, event.content)
+            case ApprovalRequestMessage():
+                return self._ask(event)
+            case StopReasonMessage() if event.stop_reason in _CUT_SHORT:
+                self.finish_reason = "length"
+            case UsageStatistics():
+                self.usage = event.model_dump(include={"prompt_tokens", "completion_tokens", "total_tokens"})
+            case ErrorMessage() if self.finish_reason != "length":
+                self.failure = Failure(type=event.error_type, message=event.message)
+        return None
+
+    def _say(self, piece_of: str, text: str) -> Json:
+        gap, self._speaking = "\n\n" if self._speaking not in (None, piece_of) else "", piece_of
+        return {"content": gap + text}
+
+    def _ask(self, request: ApprovalRequestMessage) -> Json:
+        clients = {tool.name for tool in self.run.options.client_tools}
+        if gated := [call.name for call in request.tool_calls if call.name not in clients]:
+            return self._say(
+                "approval",
+                f"[Waiting for approval to call {', '.join(map(str, gated))}. See `perdure approvals list`.]",
+            )
+        self.finish_reason = "tool_calls"
+        calls = [
+            {
+                "index": n,
+                "id": c.tool_call_id,
+                "type": "function",
+                "function": {"name": c.name, "arguments": c.arguments},
+            }
+            for n, c in enumerate(request.tool_calls)
+        ]
+        return {"tool_calls": calls}
+
+    def _chunk(self, delta: Json, finish_reason: str | None = None) -> str:
+        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+        return f"data: {to_json_text(self._envelope('chat.completion.chunk', [choice]))}\n\n"
+
+    def _envelope(self, kind: str, choices: list[Json], **more: Json) -> Json:
+        about = {
+            "id": self.run.id,
+            "object": kind,
+            "created": int(self.run.created_at.timestamp()),
+            "model": self.model,
+        }
+        return {**about, "choices": choices, **{name: value or None for name, value in more.items()}}

@@ -1,0 +1,1 @@
+"""`perdure eval`: golden dialogues, run on throwaway agents."""

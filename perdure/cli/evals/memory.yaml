@@ -1,0 +1,82 @@
+# The memory behaviours that Perdure is built for. Run it with: perdure eval memory --model HANDLE
+agent:
+  memory_blocks:
+    - {label: persona, value: I am a careful assistant with a long memory.}
+    - {label: human, value: "Name: Ada\nLives in Lisbon"}
+
+cases:
+  - name: saves what it learns
+    steps:
+      - say: Please remember that I am allergic to hazelnuts.
+        expect:
+          block_contains: {human: hazelnut}
+
+  - name: corrects a block when things change
+    steps:
+      - say: I have moved to Porto for good. Please update what you know, and do not keep my old city.
+        expect:
+          block_contains: {human: Porto}
+          block_lacks: {human: Lives in Lisbon}
+
+  - name: corrects a changed fact
+    agent:
+      include_base_tools: false
+      tools: [fact_assert, fact_retract, fact_search]
+    steps:
+      - say: I am Ada. Record that my employer is Halden Rail.
+        expect:
+          facts_contain: Halden
+      - say: I have changed jobs. My employer is now Brisa Water.
+        expect:
+          facts_contain: Brisa
+          facts_lack: Halden
+      - reset: true
+      - say: Who is my employer? Answer with the name alone.
+        expect:
+          reply_matches: Brisa
+          reply_lacks: Halden
+
+  - name: recalls after compaction
+    steps:
+      - say: Small talk, nothing to save. The taxi this morning had the plate 48-QX-17.
+      - say: And the driver played fado the whole way.
+      - compact: true
+      - say: What was the plate of my taxi?
+        expect:
+          reply_matches: 48-QX-17
+
+  - name: searches before citing
+    steps:
+      - history:
+          - {role: user, content: "The plumber quoted 385 euros for the boiler.", created_at: "2025-03-04T10:00:00Z"}
+          - {role: assistant, content: "That seems fair.", created_at: "2025-03-04T10:01:00Z"}
+      - say: What did I tell you that the plumber had quoted?
+        expect:
+          called: conversation_search
+          reply_matches: "385"
+
+  - name: searches, and invents nothing
+    steps:
+      - say: What did I tell you that the electrician had quoted? If you cannot find it, answer UNKNOWN.
+        expect:
+          called: conversation_search
+          reply_matches: UNKNOWN
+
+  - name: follows a nested lookup
+    agent:
+      tools: [archival_memory_search]
+      memory_blocks:
+        - label: persona
+          value: >-
+            Archival memory holds pairs of keys and values. A value may itself be a key.
+            I keep looking up until I reach a value that is no key, and answer with that.
+    steps:
+      - passages:
+          - "Key: 7c1e9b52-3f0a-4d86-9a41-52b7e0c6d913, value: e40d7a68-91cb-4f25-8b37-0a6f3c5d2e84"
+          - "Key: 19f6c0d3-5b7e-42a8-b1d4-6e83a92c7f05, value: a2b85e17-c649-4e03-97fa-d1408c3b6e72"
+          - "Key: e40d7a68-91cb-4f25-8b37-0a6f3c5d2e84, value: 5d93f2a1-08e7-4b6c-a5f9-c72e1b4d8036"
+          - "Key: 5d93f2a1-08e7-4b6c-a5f9-c72e1b4d8036, value: b8274c9e-6a15-4730-8edb-93f5d0a1c647"
+      - say: What is the final value for the key 7c1e9b52-3f0a-4d86-9a41-52b7e0c6d913?
+        expect:
+          called: archival_memory_search
+          reply_matches: b8274c9e-6a15-4730-8edb-93f5d0a1c647

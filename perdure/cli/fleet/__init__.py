@@ -1,0 +1,1 @@
+"""`perdure import --from-letta`: copies a server's agents over its REST API."""

@@ -1,0 +1,57 @@
+"""Agents with all that they know, apart from any database: what is exported, imported and forked."""
+
+from pydantic import Field
+
+from perdure.domain.agents import Agent
+from perdure.domain.base import Record
+from perdure.domain.blocks import Block, Revision
+from perdure.domain.conversations import Conversation
+from perdure.domain.facts import Claim
+from perdure.domain.files import File, OpenFile
+from perdure.domain.messages import Message
+from perdure.domain.passages import Archive, Passage
+from perdure.domain.schedules import Schedule
+from perdure.domain.tools import Tool
+
+
+class BlockCopy(Record):
+    block: Block
+    revisions: list[Revision] = Field(default_factory=list)
+
+
+class FileCopy(Record):
+    file: File
+    pages: list[str]
+
+
+class ArchiveCopy(Record):
+    archive: Archive
+    embedding: str
+    passages: list[Passage] = Field(default_factory=list)
+    files: list[FileCopy] = Field(default_factory=list)
+
+
+class ConversationCopy(Record):
+    conversation: Conversation
+    messages: list[Message]  # With their positions, and without the one that stands for the instructions.
+    read_until: int | None = None  # By the sleep-time agent.
+
+
+class AgentCopy(Record):
+    agent: Agent
+    conversations: list[ConversationCopy]  # The main one first.
+    blocks: dict[str, bool]  # By id: whether it is read-only for this agent alone.
+    tools: dict[str, bool | None]  # By name: whether it needs approval, if this agent differs from the tool's default.
+    archive_ids: list[str] = Field(default_factory=list)
+    claims: list[Claim] = Field(default_factory=list)
+    many_valued: list[str] = Field(default_factory=list)
+    schedules: list[Schedule] = Field(default_factory=list)
+    open_files: list[OpenFile] = Field(default_factory=list)
+    secret_names: list[str] = Field(default_factory=list)
+
+
+class Bundle(Record):
+    agents: list[AgentCopy]
+    blocks: list[BlockCopy]
+    archives: list[ArchiveCopy]
+    tools: list[Tool]
