@@ -1,14 +1,18 @@
 """The connections that the API and the worker both need, and share when they run in one process."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 
-from temporalio.client import Client
+from temporalio.client import Client, TLSConfig
 from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, TelemetryConfig
+from temporalio.runtime import Runtime as TemporalRuntime
 
-from perdure.domain.errors import SetupError
+from perdure.domain.errors import NotFound, SetupError
 from perdure.llm import tokens
 from perdure.llm.embeddings import Embedder
 from perdure.llm.providers import Providers
@@ -17,8 +21,9 @@ from perdure.settings import Settings
 from perdure.starter.workflows import AgentWorkflows
 from perdure.store.database import Database
 from perdure.store.events import RunEvents
-from perdure.store.migrate import prepare_schema
+from perdure.store.migrate import open_database
 from perdure.store.secrets import Vault
+from perdure.store.throttle import Throttle
 from perdure.tools import registry
 from perdure.tools.sandbox import FindBubblewrap, Sandbox
 from perdure.tools.toolbox import Toolbox
@@ -43,47 +48,65 @@ class Runtime:
 
 
 @asynccontextmanager
-async def open_database(settings: Settings, *, upgrade: bool) -> AsyncIterator[Database]:
-    assert settings.database_url, "the embedded stack fills this in"
-    database = Database(settings.database_url.get_secret_value(), settings.database_connections)
-    try:
-        await prepare_schema(database, upgrade=upgrade)
-        async with database.transaction() as conn:
-            await registry.install(conn)
-        yield database
-    finally:
-        await database.close()
-
-
-@asynccontextmanager
 async def open_runtime(
     settings: Settings, *, upgrade: bool, find_bubblewrap: FindBubblewrap = tuple
 ) -> AsyncIterator[Runtime]:
     async with open_database(settings, upgrade=upgrade) as database:
-        workflows = AgentWorkflows(await _connect_temporal(settings), settings.task_queue)
-        providers = Providers(settings)
+        async with database.transaction() as conn:
+            await registry.install(conn)
+        workflows, events = await connect_temporal(settings), RunEvents(database)
+        throttle = Throttle(database, events, settings)
+        providers = Providers(settings, throttle.slot)
+        if settings.fallback_model:
+            _check_handle(providers, settings.fallback_model)
         embedder = Embedder(providers, settings.cache_dir)
         indexer, vault = Indexer(database, embedder), Vault(settings)
         toolbox = Toolbox(settings, database, indexer, vault, Sandbox(settings, find_bubblewrap))
-        events = RunEvents(database)
-        listening = asyncio.create_task(events.listen())
+        loops = [asyncio.create_task(events.listen()), asyncio.create_task(throttle.run())]
         try:
             yield Runtime(settings, database, events, workflows, providers, embedder, indexer, vault, toolbox)
         finally:
-            listening.cancel()
-            await asyncio.wait([listening])
+            for loop in loops:
+                loop.cancel()
+            await asyncio.wait(loops)
             await providers.close()
 
 
-async def _connect_temporal(settings: Settings) -> Client:
+def _check_handle(providers: Providers, handle: str) -> None:
+    try:
+        providers.endpoints.of(handle)
+    except NotFound as error:
+        raise SetupError(f"PERDURE_FALLBACK_MODEL: {error}") from None
+
+
+def _tls(settings: Settings) -> TLSConfig | bool | None:
+    files = (settings.temporal_tls_ca, settings.temporal_tls_cert, settings.temporal_tls_key)
+    if settings.temporal_tls is False or not (any(files) or settings.temporal_tls_server_name):
+        return settings.temporal_tls
+    ca, cert, key = (path.read_bytes() if path else None for path in files)
+    return TLSConfig(
+        server_root_ca_cert=ca, domain=settings.temporal_tls_server_name, client_cert=cert, client_private_key=key
+    )
+
+
+@cache
+def _temporal_runtime() -> TemporalRuntime:
+    """Its native core would otherwise log in a form of its own."""
+    forwarded = LoggingConfig(LoggingConfig.default.filter, LogForwardingConfig(logging.getLogger("temporalio.core")))
+    return TemporalRuntime(telemetry=TelemetryConfig(logging=forwarded))
+
+
+async def connect_temporal(settings: Settings) -> AgentWorkflows:
     assert settings.temporal_address, "the embedded stack fills this in"
     try:
-        return await Client.connect(
+        client = await Client.connect(
             settings.temporal_address,
             namespace=settings.temporal_namespace,
-            tls=settings.temporal_tls,
+            tls=_tls(settings),
+            runtime=_temporal_runtime(),
             api_key=settings.temporal_api_key.get_secret_value() if settings.temporal_api_key else None,
             data_converter=replace(pydantic_data_converter, payload_codec=settings.temporal_codec),
         )
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, OSError) as error:
         raise SetupError(f"Cannot reach Temporal at {settings.temporal_address}: {error}") from None
+    return AgentWorkflows(client, settings.task_queue)

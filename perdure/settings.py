@@ -11,17 +11,22 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
+    FilePath,
     ImportString,
     PositiveFloat,
     PositiveInt,
     SecretStr,
     ValidationError,
+    ValidationInfo,
+    field_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from perdure.domain.errors import SetupError, describe_violations
 
+SECRET_KEY_FILE = "secret.key"
 LOCAL_EMBEDDING = "local/all-MiniLM-L6-v2"
+_PROVIDERS = ("anthropic", "openai", "openai-proxy", "ollama", "local")
 
 
 def _http_url(url: str) -> str:
@@ -67,6 +72,11 @@ class NamedEndpoint(BaseModel, extra="forbid"):
     api_key: SecretStr | None = None
 
 
+class ProviderLimits(BaseModel, extra="forbid"):
+    concurrent: PositiveInt | None = None
+    per_minute: PositiveFloat | None = None
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="PERDURE_", env_nested_delimiter="__", env_ignore_empty=True)
 
@@ -74,12 +84,17 @@ class Settings(BaseSettings):
     cache_dir: Folder = Field(default_factory=_cache_dir)
     api_key: SecretStr | None = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["json", "text"] = Field(default_factory=lambda: "text" if os.isatty(2) else "json")
 
     database_url: SecretStr | None = None
     database_connections: PositiveInt = 16
     temporal_address: str | None = None
     temporal_namespace: str = "default"
     temporal_tls: bool | None = None
+    temporal_tls_ca: FilePath | None = None
+    temporal_tls_cert: FilePath | None = None
+    temporal_tls_key: FilePath | None = None
+    temporal_tls_server_name: str | None = None
     temporal_api_key: SecretStr | None = None
     temporal_codec: ImportString[Any] | None = None
     temporal_port: int | None = Field(None, ge=1, le=65535)
@@ -87,9 +102,13 @@ class Settings(BaseSettings):
     task_queue: str = "perdure"
 
     model: str | None = None
+    endpoints: dict[str, NamedEndpoint] = Field(default_factory=dict)
+    fallback_model: str | None = None
+    fallback_after_seconds: PositiveFloat = 10
+    limits: dict[str, ProviderLimits] = Field(default_factory=dict)
+    agent_tokens_per_day: PositiveInt | None = None
     local_model_url: HttpUrl | None = None
     embedding: str = LOCAL_EMBEDDING
-    endpoints: dict[str, NamedEndpoint] = Field(default_factory=dict)
     openai_api_key: SecretStr | None = Field(None, validation_alias="OPENAI_API_KEY")
     openai_base_url: HttpUrl | None = Field(None, validation_alias="OPENAI_BASE_URL")
     anthropic_api_key: SecretStr | None = Field(None, validation_alias="ANTHROPIC_API_KEY")
@@ -133,8 +152,18 @@ class Settings(BaseSettings):
     concurrent_activities: PositiveInt = 1000
     vector_index: bool | None = None
     vector_index_rows: PositiveInt = 20_000
+    max_inbox: PositiveInt = 10_000
     max_upload_bytes: PositiveInt = 200 * 1024 * 1024
     max_body_bytes: PositiveInt = 32 * 1024 * 1024
+
+    @field_validator("limits")
+    @classmethod
+    def _of_known_providers(cls, limits: dict[str, ProviderLimits], info: ValidationInfo) -> dict[str, ProviderLimits]:
+        """A variable's name cannot hold the hyphen of `openai-proxy`."""
+        known = {name.replace("-", "_"): name for name in (*_PROVIDERS, *info.data.get("endpoints", ()))}
+        if unknown := [name for name in limits if name.replace("-", "_") not in known]:
+            raise ValueError(f"there is no provider {unknown[0]}. There are {', '.join(known.values())}")
+        return {known[name.replace("-", "_")]: each for name, each in limits.items()}
 
 
 def load_settings(**overrides: Any) -> Settings:

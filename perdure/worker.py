@@ -52,7 +52,7 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
             tools.fence_call,
             tools.run_tool,
             tools.ask_agents,
-            SignalStore(database).store_signals,
+            SignalStore(database, settings).store_signals,
             ingestion.read_file,
             ingestion.embed_file,
         ],

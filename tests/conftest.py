@@ -162,7 +162,7 @@ def make_agent(model, server, letta, http):
         return made[-1]
 
     yield make
-    assert b"[error" not in server.log.read_bytes()[log_size:].lower(), server.log.read_text()[-3000:]
+    assert b'"level": "error"' not in server.log.read_bytes()[log_size:], server.log.read_text()[-3000:]
     for agent in made:
         assert agent.script.refusals == []
         sent = [request.body for request in agent.script.requests]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from temporalio import activity
 
+from perdure.activities import budget
 from perdure.activities.inbox import setup_of
 from perdure.activities.sending import WASTED_REPLIES, Outgoing, record
 from perdure.activities.supervision import TryAgain
@@ -56,12 +57,12 @@ class Compactor:
     async def _summarize(self, run_id: str, current: _Pass) -> None:
         step, draft = current.outgoing.step, Draft()
         try:
-            await self._providers.complete(step.model, current.outgoing.body, draft)
+            await self._providers.complete(
+                step.model, current.outgoing.body, draft, background=current.outgoing.background
+            )
             summary = _summary_in(draft, current.agent)
         except ProviderFault as fault:
-            log.warning(
-                "a summarizer call failed", run=run_id, model=step.model, kind=fault.kind.name, status=fault.status
-            )
+            log.warning("a summarizer call failed", model=step.model, kind=fault.kind.name, status=fault.status)
             worth_retrying = fault.kind in (FaultKind.PASSING, FaultKind.USELESS_REPLY)
             wasted = step.wasted_replies + 1 if worth_retrying else WASTED_REPLIES
             async with working_on(self._database, run_id) as held:
@@ -71,6 +72,7 @@ class Compactor:
                 raise TryAgain(min(seconds, self._settings.retry_longest_seconds)) from None
             return
         async with working_on(self._database, run_id) as held:
+            await budget.charge(held, self._settings, draft.usage, step.context_window // 2)
             if held.conversation.window == current.before:
                 await _move(held, current.after, _fitted(summary, current.agent, current.settings), step.id)
                 await steps.end(held.conn, step.id, StepStatus.SUCCESS, usage=draft.usage, error=None)

@@ -30,7 +30,8 @@ _FAILURES = {
 
 
 def setup_of(held: Work) -> Setup:
-    return Setup(held.agent, held.plan.tools, held.run.options)
+    options, stand_in = held.run.options, held.plan.stand_in
+    return Setup(held.agent, held.plan.tools, options.but(model=stand_in) if stand_in else options)
 
 
 class Inbox:

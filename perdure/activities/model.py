@@ -5,24 +5,27 @@ from datetime import timedelta
 
 from temporalio import activity
 
-from perdure.activities import recovery
+from perdure.activities import budget, recovery
 from perdure.activities.inbox import setup_of
 from perdure.activities.previews import previewing
 from perdure.activities.replies import store_reply
 from perdure.activities.sending import Outgoing, record
 from perdure.activities.supervision import TryAgain
-from perdure.domain.errors import RunOver
+from perdure.domain.errors import Refusal, RunOver
 from perdure.domain.ids import new_id
 from perdure.domain.messages import Message, Preview, Reasoning, Role
+from perdure.domain.models import Model
 from perdure.domain.protocol import Activity, StepRequest, StepResult
 from perdure.domain.runs import Failure, Run, RunKind
 from perdure.domain.steps import Recipe, Step, StepKind, StepStatus
 from perdure.domain.stops import StopReason
 from perdure.domain.tools import SEND_MESSAGE
 from perdure.llm import tokens
+from perdure.llm.catalog import Catalog
 from perdure.llm.draft import Draft
 from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers
+from perdure.logs import log
 from perdure.memory import context, pressure, window
 from perdure.memory.context import Context, TooLarge
 from perdure.memory.notices import with_notices
@@ -35,6 +38,7 @@ from perdure.store.work import Work, working_on
 @dataclass(frozen=True)
 class _Attempt:
     run: Run
+    fallback_model: str | None
     outgoing: Outgoing
     context: Context
     monologue: bool
@@ -47,6 +51,7 @@ class ModelCalls:
         self._database = database
         self._providers = providers
         self._settings = settings
+        self._catalog = Catalog(providers, None)
 
     @activity.defn(name=Activity.CALL_MODEL.value)
     async def call_model(self, request: StepRequest) -> StepResult:
@@ -57,21 +62,35 @@ class ModelCalls:
         try:
             draft, message = await self._ask(attempt)
         except ProviderFault as fault:
+            fallback = await self._fallback(attempt)
             async with working_on(self._database, request.run_id) as held:
                 result = await _overtaken(held, attempt) or await recovery.after_fault(
-                    held, fault, attempt.outgoing.step, attempt.context, request, self._settings
+                    held, fault, attempt.outgoing.step, attempt.context, request, self._settings, fallback
                 )
         else:
             async with working_on(self._database, request.run_id) as held:
+                await budget.charge(held, self._settings, draft.usage, attempt.context.tokens + message.tokens)
                 result = await _overtaken(held, attempt) or await store_reply(
                     held, request, attempt.outgoing.step, attempt.context, draft, message
                 )
         return _returned(result)
 
+    async def _fallback(self, attempt: _Attempt) -> Model | None:
+        if not (handle := attempt.fallback_model or self._settings.fallback_model):
+            return None
+        try:
+            return await self._catalog.resolve(handle, attempt.context.snapshot.model.settings.portable())
+        except Refusal:
+            log.warning("the fallback model cannot be used", model=handle)
+            return None
+
     async def _prepare(self, held: Work, request: StepRequest) -> _Attempt | recovery.Next:
         earlier = await steps.attempts(held.conn, held.run.id, StepKind.REPLY, request.step)
         if answered := await _stored_reply(held, earlier):
             return answered
+        if failure := await budget.exhausted(held, self._settings):
+            await held.finish(StopReason.INSUFFICIENT_CREDITS, failure)
+            return RunOver()
         setup = setup_of(held)
         cache_lifetime = timedelta(seconds=self._settings.prompt_cache_seconds) if request.step == 0 else None
         compiled = await context.assemble(held.conn, setup, held.conversation, cache_lifetime=cache_lifetime)
@@ -111,6 +130,7 @@ class ModelCalls:
         unpreviewed = {*request.gated, *request.prefills, *([SEND_MESSAGE] if speech_in_doubt else [])}
         return _Attempt(
             held.run,
+            held.agent.fallback_model,
             outgoing,
             compiled,
             (held.agent.type.heartbeats and request.must_call) or held.run.kind is RunKind.SAVE,
@@ -124,9 +144,9 @@ class ModelCalls:
         if attempt.previewed:
             preview = Preview(message_id=message_id, step_id=step.id, monologue=attempt.monologue, deltas=[])
             async with previewing(self._database, attempt.run, preview, attempt.unpreviewed_tools) as draft.on_delta:
-                await self._providers.complete(step.model, body, draft)
+                await self._providers.complete(step.model, body, draft, background=attempt.outgoing.background)
         else:
-            await self._providers.complete(step.model, body, draft)
+            await self._providers.complete(step.model, body, draft, background=attempt.outgoing.background)
         parts = draft.parts()
         replayed = [part for part in parts if isinstance(part, Reasoning) and part.opaque]
         reasoning = (

@@ -9,6 +9,7 @@ from perdure.domain.base import now
 from perdure.domain.conversations import Window
 from perdure.domain.errors import RunOver
 from perdure.domain.messages import Image, Message
+from perdure.domain.models import Model
 from perdure.domain.protocol import StepRequest, StepResult
 from perdure.domain.runs import Failure, RunKind, Waiting
 from perdure.domain.steps import Step, StepStatus
@@ -27,10 +28,24 @@ Next = StepResult | TryAgain | RunOver
 
 
 async def after_fault(
-    held: Work, fault: ProviderFault, step: Step, context: Context, request: StepRequest, settings: Settings
+    held: Work,
+    fault: ProviderFault,
+    step: Step,
+    context: Context,
+    request: StepRequest,
+    settings: Settings,
+    fallback: Model | None,
 ) -> Next:
-    log.warning("a model call failed", run=held.run.id, model=step.model, kind=fault.kind.name, status=fault.status)
+    log.warning("a model call failed", model=step.model, kind=fault.kind.name, status=fault.status)
+    if held.plan.stand_in:  # Nothing that the fallback does may cost a run that its own model could still finish.
+        await held.change_run(plan=held.plan.but(stand_in=None))
+        await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
+        return await _wait(held, ProviderFault(FaultKind.PASSING, f"The fallback failed too. {fault}"), settings)
     match fault.kind:
+        case FaultKind.PASSING if fallback and fallback.handle != step.model and _is_outage(held, fault, settings):
+            await held.change_run(plan=held.plan.but(stand_in=fallback))
+            await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
+            return TryAgain(0.01)
         case FaultKind.PASSING:
             return await _wait(held, fault, settings)
         case FaultKind.OVERFLOW:
@@ -53,6 +68,11 @@ async def after_fault(
         case FaultKind.MISCONFIGURED:
             kind = "llm_authentication" if fault.status in (401, 403) else "llm_bad_request"
             return await _fail(held, StopReason.LLM_API_ERROR, kind, str(fault))
+
+
+def _is_outage(held: Work, fault: ProviderFault, settings: Settings) -> bool:
+    waited = (now() - held.run.waiting.since).total_seconds() if held.run.waiting else 0
+    return waited + (fault.retry_after or 0) >= settings.fallback_after_seconds
 
 
 async def _fail(held: Work, reason: StopReason, kind: str, message: str) -> RunOver:

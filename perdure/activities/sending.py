@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from structlog.contextvars import bind_contextvars
+
 from perdure.domain.base import Json
 from perdure.domain.ids import derived_id, digest
 from perdure.domain.messages import Message
@@ -19,6 +21,7 @@ WASTED_REPLIES = 3  # How often one prompt is sent while its answers are of no u
 class Outgoing:
     step: Step
     body: Json
+    background: bool
 
 
 async def record(
@@ -44,4 +47,6 @@ async def record(
         recipe=recipe,
         request_hash=digest(body),
     )
-    return Outgoing(await steps.begin(held.conn, step, earlier), body)
+    step = await steps.begin(held.conn, step, earlier)
+    bind_contextvars(step=step.id)
+    return Outgoing(step, body, background=not held.run.is_awaited)

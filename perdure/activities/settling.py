@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from structlog.contextvars import bind_contextvars
+
 from perdure.activities.replies import prefilled
 from perdure.domain.blocks import Author
 from perdure.domain.calls import Call, Consent, Objection, Outcome
@@ -37,6 +39,7 @@ class OpenCall:
     @classmethod
     async def find(cls, held: Work, request: CallRequest) -> "OpenCall":
         stored = await steps.find_call(held.conn, held.run_ids, request.step, request.index)
+        bind_contextvars(step=stored.step_id)
         return cls(held, request, stored, await messages.reply_of(held.conn, stored.run_id, stored.step_id))
 
     @property

@@ -1,6 +1,7 @@
 """Stores what other services signal. One that cannot be honoured goes in the journal, and harms nothing."""
 
 from contextlib import suppress
+from functools import partial
 
 from pydantic import ValidationError
 from temporalio import activity
@@ -17,13 +18,15 @@ from perdure.domain.runs import Run, RunKind, RunOptions, request_hash, stored_k
 from perdure.domain.signals import APPROVAL_SIGNAL, MESSAGE_SIGNAL, ApprovalSignal, Envelope, MessageSignal, Signal
 from perdure.domain.text import clean_text
 from perdure.logs import log, log_defect
+from perdure.settings import Settings
 from perdure.store import approvals, conversations, outbox, receipts, refusals, reports, runs
 from perdure.store.database import Connection, Database, is_passing
 from perdure.store.refusals import Refused
 
 
 class SignalStore:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._max_inbox = settings.max_inbox
         self._database = database
 
     @activity.defn(name=Activity.STORE_SIGNALS.value)
@@ -32,7 +35,7 @@ class SignalStore:
             try:
                 async with self._database.transaction() as conn:
                     if await receipts.take(conn, signal.id):
-                        await _honour(conn, batch.thread, signal)
+                        await _honour(conn, batch.thread, signal, self._max_inbox)
             except Exception as error:
                 if is_passing(error):
                     raise
@@ -42,18 +45,18 @@ class SignalStore:
         return True
 
 
-async def _honour(conn: Connection, thread: Thread, signal: Signal) -> None:
+async def _honour(conn: Connection, thread: Thread, signal: Signal, max_inbox: int) -> None:
     if signal.name not in (MESSAGE_SIGNAL, APPROVAL_SIGNAL):
         raise Invalid(f"An agent takes the signals `{MESSAGE_SIGNAL}` and `{APPROVAL_SIGNAL}`.")
     if signal.flaw:
         raise Invalid(signal.flaw)
-    take = _take_message if signal.name == MESSAGE_SIGNAL else _take_approval
+    take = partial(_take_message, max_inbox=max_inbox) if signal.name == MESSAGE_SIGNAL else _take_approval
     conversation = await take(conn, thread, signal)
     if conversation.id != thread.conversation_id:
         await outbox.wake(conn, conversation.tenant_id, [Thread.of(conversation)])
 
 
-async def _take_message(conn: Connection, thread: Thread, signal: Signal) -> Conversation:
+async def _take_message(conn: Connection, thread: Thread, signal: Signal, max_inbox: int) -> Conversation:
     body = MessageSignal.model_validate(signal.parsed())
     conversation = await _conversation(conn, thread, body.conversation_id)
     key = body.key or signal.id
@@ -68,6 +71,7 @@ async def _take_message(conn: Connection, thread: Thread, signal: Signal) -> Con
         request_hash=request_hash(RunKind.TURN, said, options),
         listeners=[ReplyTo(**dict(body.reply_to), key=key)] if body.reply_to else [],
     )
+    await runs.check_room(conn, run, max_inbox)
     first = await runs.accept(conn, run, said)
     if first.id != run.id:
         for listener in run.listeners:

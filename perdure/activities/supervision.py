@@ -8,6 +8,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
+from perdure import metrics
 from perdure.domain.errors import RunOver
 from perdure.domain.protocol import Activity
 from perdure.logs import log, log_defect
@@ -32,7 +33,8 @@ class _Supervised(ActivityInboundInterceptor):
         info = activity.info()
         heartbeats = asyncio.create_task(_beat(info.heartbeat_timeout)) if info.heartbeat_timeout else None
         try:
-            return await super().execute_activity(input)
+            with metrics.timed(metrics.ACTIVITIES, info.activity_type):
+                return await super().execute_activity(input)
         except Exception as error:  # noqa: BLE001
             failure = _failure(error, info)
         finally:

@@ -15,7 +15,7 @@ from perdure.memory import files, sleeptime, vector_indexes
 from perdure.memory.indexer import Indexer
 from perdure.settings import Settings
 from perdure.starter.workflows import AgentWorkflows
-from perdure.store import agents, approvals, paging, previews, receipts, refusals, runs, schedules
+from perdure.store import agents, approvals, paging, previews, receipts, refusals, runs, schedules, throttle
 from perdure.store.database import Database, is_passing
 
 _RESTORE_BATCH = 100
@@ -79,8 +79,9 @@ class Sweeps:
 
     async def forget_old_records(self) -> None:
         async with self._database.connection() as conn:
-            for forget in (paging.forget_old_tombstones, previews.forget_old, receipts.forget_old, refusals.forget_old):
-                await forget(conn)
+            await paging.forget_old_tombstones(conn)
+            for records in (previews, receipts, refusals, throttle):
+                await records.forget_old(conn)
 
     async def resume_ingestion(self) -> None:
         """Covers an upload whose workflow was never started, or has been lost."""

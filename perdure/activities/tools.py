@@ -1,11 +1,13 @@
 """Runs tool calls. An edit commits with its result; an outside effect comes after a fence."""
 
 import asyncio
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from uuid import uuid4
 
 from temporalio import activity
 
+from perdure import tracing
 from perdure.activities.settling import OpenCall
 from perdure.domain.base import now
 from perdure.domain.calls import Call, Consent
@@ -51,7 +53,8 @@ class ToolCalls:
                     if request.returned:
                         result = from_worker(request.returned, call.tool)
                     else:
-                        result = await edit(call.tool, call.arguments, await found.edit_scope(self._settings))
+                        with _traced(call):
+                            result = await edit(call.tool, call.arguments, await found.edit_scope(self._settings))
             except Exception as error:  # noqa: BLE001
                 return await _refuse(found, error)
             return await found.settle(result, call.tool.return_chars)
@@ -124,7 +127,8 @@ class ToolCalls:
                     found = await OpenCall.find(held, request)
                     if found.stored.call.outcome or not await found.pass_fence(call.tool, uuid4().hex):
                         return _UNKNOWN
-            return await run()
+            with _traced(call):
+                return await run()
 
     async def _store(self, request: CallRequest, result: Result, limit: int) -> Call:
         while True:  # Leaving this to Temporal's retry would turn a known outcome into an unknown one.
@@ -145,6 +149,10 @@ class ToolCalls:
             await asyncio.sleep(0.5)
 
 
+def _traced(call: Invocation) -> AbstractContextManager[object]:
+    return tracing.span(f"execute_tool {call.tool.name}", {"gen_ai.tool.name": call.tool.name})
+
+
 async def _refuse(found: OpenCall, error: Exception) -> Call:
     result = _as_result(error, found.request)
     await found.journal(result.text)
@@ -156,5 +164,5 @@ def _as_result(error: Exception, request: CallRequest) -> Result:
         raise error
     if isinstance(error, Refusal):
         return refused(error)
-    log_defect("a tool failed", error, run=request.run_id, step=request.step)
+    log_defect("a tool failed", error, run=request.run_id)
     return failure(f"The tool failed unexpectedly ({type(error).__name__}).")

@@ -170,6 +170,9 @@ async def _changes(scope: Scope, body: AgentUpdate, current: Agent | None) -> Js
         context_window_limit=body.context_window_limit or (body.llm_config and body.llm_config.context_window),
         rules=None if body.tool_rules is None else [rule.rule() for rule in body.tool_rules],
     )
+    changes |= {name: value or None for name, value in body.given("fallback_model", "tokens_per_day").items()}
+    if body.fallback_model:
+        scope.services.runtime.providers.endpoints.of(body.fallback_model)
     if body.flow:
         changes["flow"] = body.flow.flow()
     for holder in (body.llm_config, body.model_settings, body):

@@ -52,6 +52,8 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
                 agent_type=agent.type,
                 system=agent.instructions,
                 model=agent.model.handle,
+                fallback_model=agent.fallback_model,
+                tokens_per_day=agent.tokens_per_day,
                 model_settings=show_settings(agent.model, agent.response_format),
                 llm_config=LlmConfig.of(agent.model, agent.context_window),
                 embedding=agent.embedding,

@@ -25,6 +25,7 @@ from perdure.api.routes import (
     mcp_servers,
     messages,
     passages,
+    probes,
     rules,
     runs,
     schedules,
@@ -39,11 +40,11 @@ from perdure.runtime import Runtime
 
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
-    *(copies, completions, context, runs, steps, tools, rules, approvals, mcp_servers, server),
+    *(copies, completions, context, runs, steps, tools, rules, approvals, mcp_servers, server, probes),
 )
 
 
-def create_app(services: Services) -> FastAPI:
+def create_app(services: Services, *, only_probes: bool = False) -> FastAPI:
     app = FastAPIOffline(
         title="Perdure",
         version=version("perdure"),
@@ -54,9 +55,10 @@ def create_app(services: Services) -> FastAPI:
     )
     app.state.services = services
     errors.install(app)
-    for resource in _RESOURCES:
+    for resource in (probes,) if only_probes else _RESOURCES:
         app.include_router(resource.routes)
-    inspector.install(app)
+    if not only_probes:
+        inspector.install(app)
     return app
 
 
@@ -77,10 +79,10 @@ async def open_api(runtime: Runtime) -> AsyncIterator[Services]:
 
 
 @asynccontextmanager
-async def serving(services: Services, listener: socket.socket) -> AsyncIterator[None]:
+async def serving(services: Services, listener: socket.socket, *, only_probes: bool) -> AsyncIterator[None]:
     drain = services.runtime.settings.drain_seconds
     config = uvicorn.Config(
-        services.app,
+        create_app(services, only_probes=True) if only_probes else services.app,
         lifespan="off",
         log_config=None,
         access_log=False,

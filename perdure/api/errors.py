@@ -5,12 +5,12 @@ from uuid import uuid4
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from perdure.domain.approvals import ApprovalPending
 from perdure.domain.base import Json
-from perdure.domain.errors import Conflict, NotFound, Refusal, describe_violations
+from perdure.domain.errors import Conflict, NotFound, OverLimit, Refusal, describe_violations
 from perdure.domain.runs import Failure
 from perdure.logs import log_defect
 from perdure.store.database import is_passing
@@ -21,6 +21,7 @@ _FAILURE_STATUS = {
     "context_window_exceeded": 400,
     "llm_insufficient_credits": 402,
     "llm_rate_limit": 429,
+    "token_limit": 429,
 }
 
 
@@ -31,11 +32,11 @@ class RunFailed(Exception):
 
 
 def install(app: FastAPI) -> None:
-    for kind in (Refusal, RunFailed, RequestValidationError, HTTPException, SQLAlchemyError, Exception):
-        app.add_exception_handler(kind, _handle)
+    """For requests that reach no route. The gate answers the others' errors."""
+    app.add_exception_handler(HTTPException, answer)
 
 
-async def _handle(request: Request, error: Exception) -> JSONResponse:
+async def answer(request: Request, error: Exception) -> JSONResponse:
     status, body = _described(request, error)
     if request.url.path == "/v1/chat/completions" and (detail := body.get("detail")):
         body = {"error": detail if isinstance(detail, dict) else {"message": detail}}  # Where OpenAI's clients look.
@@ -50,6 +51,8 @@ def _described(request: Request, error: Exception) -> tuple[int, Json]:
                 409,
                 {"detail": {"code": "PENDING_APPROVAL", "message": str(error), "pending_request_id": error.message_id}},
             )
+        case OverLimit():
+            return 429, {"detail": str(error)}
         case Refusal():
             status = 404 if isinstance(error, NotFound) else 409 if isinstance(error, Conflict) else 400
             return status, {"detail": str(error)}
@@ -67,6 +70,8 @@ def _described(request: Request, error: Exception) -> tuple[int, Json]:
             return _invalid(error.detail)
         case HTTPException(status_code=404 | 405):
             return error.status_code, {"detail": f"Perdure does not serve {request.method} {request.url.path}."}
+        case ClientDisconnect():
+            return 400, {"detail": "The request ended before its body did."}
         case HTTPException():
             return error.status_code, {"detail": error.detail}
     if is_passing(error):

@@ -1,21 +1,23 @@
 """Who may come in, and the cleaning of what they bring."""
 
+import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
-from hmac import compare_digest
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.routing import APIRoute
+from opentelemetry.trace import SpanKind
 
+from perdure import metrics, tracing
+from perdure.api import errors
 from perdure.api.services import TENANT_KEY
 from perdure.domain.text import parse_json
-from perdure.settings import is_loopback
 
-OPEN_PATHS = ("/v1/health/",)
+OPEN_PATHS = ("/v1/health/", "/ready")
 
 
-def router(tag: str) -> APIRouter:
-    return APIRouter(prefix="/v1", tags=[tag], route_class=_GatedRoute)
+def router(tag: str, prefix: str = "/v1") -> APIRouter:
+    return APIRouter(prefix=prefix, tags=[tag], route_class=_GatedRoute)
 
 
 class _CleanRequest(Request):
@@ -28,6 +30,8 @@ class _CleanRequest(Request):
             else settings.max_body_bytes
         )
         too_large = HTTPException(413, f"The request body is over the limit of {limit} bytes.")
+        if (declared := self.headers.get("content-length", "")).isdecimal() and int(declared) > limit * 2:
+            raise too_large  # At once. A smaller one is read first, so that its sender gets to see the answer.
         async for chunk in super().stream():
             if (size := size + len(chunk)) > limit:
                 raise too_large
@@ -44,24 +48,23 @@ class _GatedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def gated(request: Request) -> Response:
-            _admit(request)
+        async def admitted(request: Request) -> Response:
+            if request.scope["path"] not in OPEN_PATHS and TENANT_KEY not in request.scope:
+                request.scope[TENANT_KEY] = await request.app.state.services.access.tenant_of(request)
             if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
                 raise HTTPException(422, "The URL contains U+0000.")
             return await handle(_CleanRequest(request.scope, request.receive))
 
-        return gated
+        async def observed(request: Request) -> Response:
+            route, started = f"{request.method} {self.path}", time.monotonic()
+            tracing.follow(request.headers.get("traceparent"))
+            with tracing.span(route, {"http.route": self.path}, SpanKind.SERVER) as span:
+                try:
+                    response = await admitted(request)
+                except Exception as error:  # noqa: BLE001
+                    response = await errors.answer(request, error)
+                span.set_attribute("http.response.status_code", response.status_code)
+            metrics.REQUESTS.labels(route, response.status_code).observe(time.monotonic() - started)
+            return response
 
-
-def _admit(request: Request) -> None:
-    if request.scope["path"] in OPEN_PATHS or TENANT_KEY in request.scope:
-        return
-    if key := request.app.state.services.runtime.settings.api_key:
-        offered = request.headers.get("authorization", "").partition(" ")[2]
-        if not compare_digest(offered.encode(), key.get_secret_value().encode()):
-            raise HTTPException(401, "This server needs its API key as a bearer token.")
-        return
-    # With no key, being local is the only credential, and a web page in a local browser must not borrow it.
-    host, origin = request.headers.get("host", ""), request.headers.get("origin")
-    if not is_loopback(request.url.hostname or "") or (origin and origin.partition("://")[2] != host):
-        raise HTTPException(403, "Without PERDURE_API_KEY, this server answers only local programs and its own pages.")
+        return observed

@@ -11,10 +11,10 @@ from fastapi import Depends, Request
 from starlette.types import ASGIApp, Receive, Send
 from temporalio.service import RPCError
 
+from perdure.api.access import Access
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, NotFound
-from perdure.domain.ids import DEFAULT_TENANT
 from perdure.domain.protocol import Thread
 from perdure.llm.catalog import Catalog
 from perdure.logs import log
@@ -24,7 +24,7 @@ from perdure.store import agents, conversations, outbox
 from perdure.store.database import Connection, Database
 
 START_SECONDS = 5
-TENANT_KEY = "perdure.tenant"  # In the ASGI scope of a request that was made inside this process.
+TENANT_KEY = "perdure.tenant"  # In the ASGI scope, once the gate knows it or if the request was made in this process.
 
 
 class Waker:
@@ -69,12 +69,14 @@ class Waker:
 @dataclass
 class Services:
     runtime: Runtime
+    access: Access = field(init=False)
     catalog: Catalog = field(init=False)
     waker: Waker = field(init=False)
     app: ASGIApp = field(init=False)
     closes_at: float = float("inf")
 
     def __post_init__(self) -> None:
+        self.access = Access(self.runtime.settings, self.runtime.database)
         self.catalog = Catalog(self.runtime.providers, self.runtime.settings.model)
         self.waker = Waker(self.runtime.workflows, self.runtime.database)
 
@@ -150,7 +152,7 @@ class Scope:
 
 
 async def _scope(request: Request) -> Scope:
-    return Scope(request, request.app.state.services, request.scope.get(TENANT_KEY, DEFAULT_TENANT))
+    return Scope(request, request.app.state.services, request.scope[TENANT_KEY])
 
 
 Caller = Annotated[Scope, Depends(_scope)]

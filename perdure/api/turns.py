@@ -50,7 +50,8 @@ async def accept(
         accepted = await runs.unanswered_twin(conn, run) if scope.is_resent and not keys else None
         # A caller who does not wait for the reply can wait for the approval too.
         caller_waits = options.stream_steps or not options.background
-        if not accepted and caller_waits and (waiting := await approvals.pending(conn, [run.conversation_id])):
+        is_paused = not accepted and await runs.check_room(conn, run, scope.services.runtime.settings.max_inbox)
+        if is_paused and caller_waits and (waiting := await approvals.pending(conn, [run.conversation_id])):
             accepted = await runs.with_key(conn, run.conversation_id, stored_key(keys)) if keys else None
             if not accepted:
                 raise ApprovalPending(waiting)

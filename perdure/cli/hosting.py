@@ -5,10 +5,10 @@ import gc
 import os
 import signal
 import socket
-import sys
 from contextlib import AsyncExitStack
 from importlib import import_module
 from pathlib import Path
+from typing import Literal
 
 import uvloop
 
@@ -18,22 +18,38 @@ from perdure.embedded.server import announcing
 from perdure.embedded.stack import local_services
 from perdure.logs import configure_logging
 from perdure.settings import Settings, is_loopback, load_settings
+from perdure.tracing import configure_tracing
+
+Role = Literal["api", "worker"]
 
 
-def host_until_stopped(data_dir: Path | None, *, address: tuple[str, int] | None, worker: bool, leashed: bool) -> None:
+def host_until_stopped(
+    data_dir: Path | None, *, address: tuple[str, int] | None, roles: set[Role], leashed: bool
+) -> None:
     settings = load_settings(data_dir=data_dir)
-    configure_logging(settings.log_level)
-    listener = _listen(*address, settings) if address else None
+    configure_logging(settings.log_level, settings.log_format)
+    configure_tracing()
     # On someone else's database, the parts of a deployment leave the schema to `perdure migrate`.
-    upgrade = bool(listener and worker) or not settings.database_url
+    upgrade = len(roles) > 1 or not settings.database_url
+    if address and not (is_loopback(address[0]) or settings.api_key or _has_stored_keys(data_dir, upgrade)):
+        raise SetupError(
+            f"Refusing to listen on {address[0]} without a key. "
+            "Run `perdure keys create`, set PERDURE_API_KEY, or use 127.0.0.1."
+        )
+    listener = _listen(*address) if address else None
     with local_services(settings, meanwhile=_import_the_rest) as completed:
-        uvloop.run(_host(completed, listener, worker, upgrade, leashed))
+        uvloop.run(_host(completed, listener, roles, upgrade, leashed))
 
 
-def _listen(host: str, port: int, settings: Settings) -> socket.socket:
+def _has_stored_keys(data_dir: Path | None, upgrade: bool) -> bool:
+    from perdure.cli.database import in_transaction
+    from perdure.store import keys
+
+    return in_transaction(data_dir, keys.ever_made, upgrade=upgrade)
+
+
+def _listen(host: str, port: int) -> socket.socket:
     """Comes before anything else starts, so that a taken port is reported at once."""
-    if not settings.api_key and not is_loopback(host):
-        raise SetupError(f"Refusing to listen on {host} without a key. Set PERDURE_API_KEY, or use 127.0.0.1.")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=2048)
@@ -47,7 +63,9 @@ def _import_the_rest() -> None:
     import_module("perdure.worker")
 
 
-async def _host(settings: Settings, listener: socket.socket | None, worker: bool, upgrade: bool, leashed: bool) -> None:
+async def _host(
+    settings: Settings, listener: socket.socket | None, roles: set[Role], upgrade: bool, leashed: bool
+) -> None:
     from perdure.api.app import open_api, serving
     from perdure.runtime import open_runtime
     from perdure.worker import running_worker
@@ -59,12 +77,13 @@ async def _host(settings: Settings, listener: socket.socket | None, worker: bool
         )
         # A worker has the API too, though on no port: it is what its Python tools' `client` talks to.
         services = await stack.enter_async_context(open_api(runtime))
-        if worker:
+        if "worker" in roles:
             await stack.enter_async_context(running_worker(runtime, services.call_api))
         if listener:
-            await stack.enter_async_context(serving(services, listener))
+            await stack.enter_async_context(serving(services, listener, only_probes="api" not in roles))
+        if listener and "api" in roles:
             stack.enter_context(announcing(settings.data_dir, _url(listener)))
-        _print_banner(settings, listener, worker)
+        _print_banner(settings, _url(listener) if listener else None, roles)
         await runtime.warm_up()
         gc.freeze()  # Our imports leave half a million objects, which no collection need ever walk again.
         await stop.wait()
@@ -90,24 +109,14 @@ def _url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _print_banner(settings: Settings, listener: socket.socket | None, worker: bool) -> None:
+def _print_banner(settings: Settings, url: str | None, roles: set[Role]) -> None:
     lines = {
-        "API": f"{_url(listener)} (open it for the inspector; the reference is at /docs)" if listener else None,
-        "Worker": f"on task queue {settings.task_queue}" if worker else None,
+        "API": f"{url} (open it for the inspector; the reference is at /docs)" if "api" in roles else None,
+        "Worker": f"on task queue {settings.task_queue}" if "worker" in roles else None,
+        "Probes": f"{url}/ready and /metrics" if url else None,
         "Temporal": f"{settings.temporal_address}, namespace {settings.temporal_namespace}",
         "Its UI": settings.temporal_ui_url,
         "Data": settings.data_dir if (settings.data_dir / "logs").exists() else None,
     }
     details = "".join(f"\n  {name:9}{value}" for name, value in lines.items() if value)
-    print(f"Perdure is ready.{details}", file=sys.stderr, flush=True)
-
-
-def migrate_database(data_dir: Path | None) -> None:
-    from perdure.runtime import open_database
-
-    async def upgrade(settings: Settings) -> None:
-        async with open_database(settings, upgrade=True):
-            print("The database is up to date.")
-
-    with local_services(load_settings(data_dir=data_dir), temporal=False) as settings:
-        asyncio.run(upgrade(settings))
+    print(f"Perdure is ready.{details}", flush=True)  # Not with the logs, which programs parse.

@@ -1,10 +1,11 @@
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from perdure.cli import agents, approvals, blocks, files, memory, steps, transfer
+from perdure.cli import agents, approvals, blocks, files, keys, memory, steps, transfer
 from perdure.cli.options import AgentName, ApiKey, DataDir, Url, connected
 from perdure.domain.errors import SetupError
 
@@ -22,8 +23,9 @@ app.add_typer(blocks.app, name="blocks")
 app.add_typer(memory.app, name="memory")
 app.add_typer(files.app, name="files")
 app.add_typer(steps.app, name="steps")
+app.add_typer(keys.app, name="keys")
 
-Host = Annotated[str, typer.Option(help="Any address but loopback needs PERDURE_API_KEY.")]
+Host = Annotated[str, typer.Option(help="Any address but loopback needs an API key.")]
 Port = Annotated[int, typer.Option(min=0, max=65535)]
 UntilStdinCloses = Annotated[bool, typer.Option("--until-stdin-closes", hidden=True)]
 
@@ -90,7 +92,7 @@ def serve(
     """Run the API and a worker, with a local Postgres and Temporal unless you name your own."""
     from perdure.cli.hosting import host_until_stopped
 
-    host_until_stopped(data_dir, address=(host, port), worker=True, leashed=leashed)
+    host_until_stopped(data_dir, address=(host, port), roles={"api", "worker"}, leashed=leashed)
 
 
 @app.command()
@@ -100,23 +102,58 @@ def api(
     """Run only the REST API."""
     from perdure.cli.hosting import host_until_stopped
 
-    host_until_stopped(data_dir, address=(host, port), worker=False, leashed=leashed)
+    host_until_stopped(data_dir, address=(host, port), roles={"api"}, leashed=leashed)
 
 
 @app.command()
-def worker(data_dir: DataDir = None, leashed: UntilStdinCloses = False) -> None:
+def worker(
+    host: Host = "127.0.0.1",
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="Serve /ready and /metrics here.")] = None,
+    data_dir: DataDir = None,
+    leashed: UntilStdinCloses = False,
+) -> None:
     """Run only a worker, which takes agents' turns."""
     from perdure.cli.hosting import host_until_stopped
 
-    host_until_stopped(data_dir, address=None, worker=True, leashed=leashed)
+    host_until_stopped(data_dir, address=None if port is None else (host, port), roles={"worker"}, leashed=leashed)
 
 
 @app.command()
 def migrate(data_dir: DataDir = None) -> None:
     """Create the database's tables, or bring them up to date."""
-    from perdure.cli.hosting import migrate_database
+    from perdure.cli.database import in_transaction
+    from perdure.tools import registry
 
-    migrate_database(data_dir)
+    in_transaction(data_dir, registry.install, upgrade=True)
+    print("The database is up to date.")
+
+
+@app.command()
+def doctor(data_dir: DataDir = None) -> None:
+    """Check the settings, Postgres, Temporal, the sandbox and the providers. Exits with 1 if one fails."""
+    from perdure.cli.doctor import examine
+
+    raise typer.Exit(0 if examine(data_dir) else 1)
+
+
+@app.command()
+def backup(file: Path, data_dir: DataDir = None) -> None:
+    """Write the local data to a file. Perdure can keep running."""
+    from perdure.embedded.backups import back_up
+    from perdure.settings import load_settings
+
+    back_up(load_settings(data_dir=data_dir), file)
+    print(f"Wrote {file}. It holds every conversation and the key to every secret, so keep it private.")
+
+
+@app.command()
+def restore(file: Path, data_dir: DataDir = None) -> None:
+    """Fill a new data folder from a backup."""
+    from perdure.embedded import backups
+    from perdure.settings import load_settings
+
+    backups.restore(settings := load_settings(data_dir=data_dir), file)
+    print(f"Restored {settings.data_dir}. Its agents carry on once `perdure serve` runs there.")
 
 
 @app.command()

@@ -35,6 +35,8 @@ class Agent(Record):
     type: AgentType = AgentType.LETTA_V1
     instructions: str
     model: Model
+    fallback_model: str | None = None
+    tokens_per_day: int | None = None
     context_window_limit: int | None = None  # The user's choice, which wins over the model's window.
     compaction: Compaction = Compaction()
     response_format: ResponseFormat | None = None

@@ -23,6 +23,10 @@ class Conflict(Refusal):
     pass
 
 
+class OverLimit(Refusal):
+    """The same request may succeed later."""
+
+
 class RunOver(Exception):
     """The run is finished, cancelled or deleted, so nothing more may be written for it."""
 

@@ -90,6 +90,7 @@ class RunPlan(Record):
     earlier_runs: list[str] = Field(default_factory=list)  # Those that paused, and that this one continues.
     earlier_steps: int = 0
     compact_to: Window | None = None  # Of a run that only compacts.
+    stand_in: Model | None = None  # The fallback, while the run's own model is down.
 
     @classmethod
     def of(cls, agent: Agent, tools: list[PinnedTool], options: RunOptions, last_state: str | None) -> "RunPlan":
@@ -148,6 +149,7 @@ class Run(Record):
     request_hash: str | None = None
     listeners: list[Listener] = Field(default_factory=list)
     webhook_attempt: WebhookAttempt | None = None
+    traceparent: str | None = None
     origin_id: str | None = None  # If another agent sent it: the run that began their exchange.
     hops: int = 0  # How far from that one it is.
     stop_reason: StopReason | None = None
@@ -161,6 +163,12 @@ class Run(Record):
     def chain(self) -> list[str]:
         """The paused runs that this one continues, and then itself."""
         return [*(self.plan.earlier_runs if self.plan else ()), self.id]
+
+    @property
+    def is_awaited(self) -> bool:
+        """By a caller, another service's workflow or another agent."""
+        options = self.options
+        return not options.background or options.stream_steps or any(each.kind != "webhook" for each in self.listeners)
 
     @property
     def further_conversation_id(self) -> str | None:

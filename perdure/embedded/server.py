@@ -54,17 +54,8 @@ class ServerProcess:
         self.url = f"http://{HOST}:{port}"
         self.log = data_dir / "logs" / f"{command}.log"
         self.environment = dict(environment)
-        self._command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "perdure",
-            command,
-            "--data-dir",
-            str(data_dir),
-            "--until-stdin-closes",
-        ]
-        self._port = port if command != "worker" else None
+        self.program = [sys.executable, "-P", "-m", "perdure"]
+        self._arguments = [command, "--data-dir", str(data_dir), "--until-stdin-closes", "--port", str(port)]
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -81,7 +72,7 @@ class ServerProcess:
 
     def start(self) -> None:
         self.log.parent.mkdir(parents=True, exist_ok=True)
-        command = self._command + (["--port", str(self._port)] if self._port else [])
+        command = [*self.program, *self._arguments]
         with self.log.open("ab") as log:
             known = log.tell()
             self._process = subprocess.Popen(

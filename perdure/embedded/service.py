@@ -49,6 +49,11 @@ class Service(ABC):
     @abstractmethod
     def is_ready(self) -> bool: ...
 
+    @property
+    def pid(self) -> int:
+        assert self._process, "it has not been started"
+        return self._process.pid
+
     def is_down(self) -> bool:
         return self._process is None or self._process.poll() is not None
 

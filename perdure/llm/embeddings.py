@@ -51,13 +51,13 @@ class Embedder:
                 self._background if background else self._thread, self._embed_locally, texts
             )
         try:
-            vectors = await self._providers.embed(handle, texts, REMOTE_SECONDS)
+            vectors = await self._providers.embed(handle, texts, REMOTE_SECONDS, background=background)
         except ProviderFault as fault:
             # One text that a model cannot take must not hold up all the others for ever.
             if (len(texts) == 1 and len(texts[0]) < 2) or not await self._blames_the_text(handle, fault):
                 raise
             singly = texts if len(texts) > 1 else [texts[0][: len(texts[0]) // 2]]
-            return [(await self.embed(handle, [text]))[0] for text in singly]
+            return [(await self.embed(handle, [text], background=background))[0] for text in singly]
         if len(vectors) != len(texts) or not all(_is_vector(vector, len(vectors[0])) for vector in vectors):
             raise ProviderFault(FaultKind.USELESS_REPLY, f"{handle} did not answer with one vector for each text.")
         lengths = np.linalg.norm(matrix := np.array(vectors, float), axis=1, keepdims=True)
@@ -65,7 +65,7 @@ class Embedder:
 
     async def _blames_the_text(self, handle: str, fault: ProviderFault) -> bool:
         if fault.status == 500:  # llama.cpp says so for a long text. If the server is down, this raises too.
-            await self._providers.embed(handle, ["test"], REMOTE_SECONDS)
+            await self._providers.embed(handle, ["test"], REMOTE_SECONDS, background=True)
         return fault.status == 500 or fault.kind in (FaultKind.REJECTED, FaultKind.OVERFLOW)
 
     def _embed_locally(self, texts: list[str]) -> list[Vector]:

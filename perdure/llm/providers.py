@@ -5,14 +5,16 @@ window is not walked again by their per-field conversion.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 import httpx2
+from opentelemetry.trace import SpanKind
 
+from perdure import metrics, tracing
 from perdure.domain.base import Json
 from perdure.domain.errors import NotFound
 from perdure.llm import chat_completions
@@ -23,6 +25,9 @@ from perdure.settings import Settings
 
 CONNECT_SECONDS = 10
 
+# Given a provider's name and whether the call is background work, waits until its limits allow one.
+Slot = Callable[[str, bool], AbstractAsyncContextManager[None]]
+
 
 @dataclass(frozen=True)
 class _Sdk:
@@ -31,15 +36,29 @@ class _Sdk:
 
 
 class Providers:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, slot: Slot = lambda *_: nullcontext()) -> None:
+        self._slot = slot
         self.endpoints = Endpoints(settings)
         self._timeout = httpx2.Timeout(settings.model_timeout_seconds, connect=CONNECT_SECONDS)
         self._sdks: dict[str, _Sdk] = {}
         self._loading = asyncio.Lock()
 
-    async def complete(self, handle: str, body: Json, draft: Draft) -> None:
+    async def complete(self, handle: str, body: Json, draft: Draft, *, background: bool) -> None:
         """Streams one reply into the draft. Raises ProviderFault."""
         endpoint = self._endpoint(handle)
+        attributes = {"gen_ai.provider.name": endpoint.name, "gen_ai.request.model": handle.partition("/")[2]}
+        async with self._slot(endpoint.name, background):
+            with (
+                tracing.span(f"chat {handle}", attributes, SpanKind.CLIENT) as span,
+                metrics.timed(metrics.MODEL_CALLS, endpoint.name),
+            ):
+                await self._stream(endpoint, body, draft)
+                span.set_attribute("gen_ai.usage.input_tokens", draft.usage.prompt_tokens)
+                span.set_attribute("gen_ai.usage.output_tokens", draft.usage.completion_tokens)
+        for kind, count in vars(draft.usage).items():
+            metrics.TOKENS.labels(endpoint.name, kind.removesuffix("_tokens")).inc(max(count, 0))
+
+    async def _stream(self, endpoint: Endpoint, body: Json, draft: Draft) -> None:
         dialect = dialect_of(endpoint.name)
         async with self._calling(endpoint) as sdk:
             stream_type = sdk.module.AsyncStream[object]
@@ -52,8 +71,9 @@ class Providers:
         if dialect is chat_completions and draft.is_empty() and not draft.complete:
             raise ProviderFault(FaultKind.USELESS_REPLY, "The provider's answer had no choices.")
 
-    async def embed(self, handle: str, texts: list[str], seconds: float) -> list[list[float]]:
-        async with self._calling(self._endpoint(handle)) as sdk:
+    async def embed(self, handle: str, texts: list[str], seconds: float, *, background: bool) -> list[list[float]]:
+        endpoint = self._endpoint(handle)
+        async with self._slot(endpoint.name, background), self._calling(endpoint) as sdk:
             answer = await sdk.client.embeddings.create(model=handle.partition("/")[2], input=texts, timeout=seconds)
             return [item.embedding for item in answer.data]
 

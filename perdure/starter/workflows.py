@@ -3,7 +3,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import SignalWorkflowExecutionRequest
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import (
+    DescribeNamespaceRequest,
+    DescribeTaskQueueRequest,
+    SignalWorkflowExecutionRequest,
+)
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
 
@@ -69,6 +75,18 @@ class AgentWorkflows:
             TOOL_WORKFLOW, dispatch, id=dispatch.input.idempotency_key, task_queue=self.task_queue, result_type=Returned
         )
         return returned
+
+    async def ping(self) -> None:
+        await self.client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=self.client.namespace))
+
+    async def workers(self) -> int:
+        """How many have polled in the last few minutes."""
+        request = DescribeTaskQueueRequest(
+            namespace=self.client.namespace,
+            task_queue=TaskQueue(name=self.task_queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+        )
+        return len((await self.client.workflow_service.describe_task_queue(request)).pollers)
 
     async def missing(self, threads: Sequence[Thread]) -> list[Thread]:
         """Those with no running workflow."""

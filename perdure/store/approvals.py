@@ -116,7 +116,9 @@ async def _go_on(conn: Connection, approval: Approval, options: RunOptions | Non
     """The new run is born running, with the paused run's rules, tools and steps, so claim takes it first."""
     paused = await runs.get(conn, approval.tenant_id, approval.run_id)
     assert paused.plan, "it ran, so it was pinned"
-    plan = paused.plan.but(earlier_runs=paused.chain, earlier_steps=await steps.count_replies(conn, paused.chain))
+    plan = paused.plan.but(
+        earlier_runs=paused.chain, earlier_steps=await steps.count_replies(conn, paused.chain), stand_in=None
+    )
     run = Run(
         **paused.model_dump(include={"tenant_id", "agent_id", "conversation_id", "listeners", "origin_id", "hops"}),
         status=RunStatus.RUNNING,

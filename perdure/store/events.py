@@ -62,6 +62,10 @@ class RunEvents:
             if not self._subscriptions[run_id]:
                 del self._subscriptions[run_id]
 
+    def hint(self, topic: str) -> None:
+        """For this process alone."""
+        self._deliver(topic, "")
+
     async def listen(self) -> None:
         while True:
             with suppress(psycopg.Error):

@@ -47,6 +47,7 @@ class Budget:
 
     hops: int
     messages: int
+    inbox: int
 
 
 async def with_id(conn: Connection, sender: Agent, agent_id: str) -> list[Recipient]:
@@ -103,6 +104,7 @@ async def send(
             origin_id=origin_id,
             hops=hops,
         )
+        await runs.check_room(conn, run, budget.inbox)
         await runs.accept(conn, run, [message.but(id=new_id("message"), awaited=question is not None)])
     await outbox.wake(conn, sender.tenant_id, [Thread.main(recipient.id) for recipient, _ in to])
 

@@ -1,3 +1,5 @@
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from alembic import command
@@ -7,12 +9,24 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, exc, func, select
 
 from perdure.domain.errors import SetupError
+from perdure.settings import Settings
 from perdure.store.database import Database
 
 VERSION_TABLE = "perdure_version"
 
 
-async def prepare_schema(database: Database, *, upgrade: bool) -> None:
+@asynccontextmanager
+async def open_database(settings: Settings, *, upgrade: bool) -> AsyncIterator[Database]:
+    assert settings.database_url, "the embedded stack fills this in"
+    database = Database(settings.database_url.get_secret_value(), settings.database_connections)
+    try:
+        await _prepare_schema(database, upgrade=upgrade)
+        yield database
+    finally:
+        await database.close()
+
+
+async def _prepare_schema(database: Database, *, upgrade: bool) -> None:
     """Brings the schema up to date or, without `upgrade`, checks that it is."""
     try:
         async with database.transaction() as connection:

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import bindparam, exc, func, or_, select, true, update
 from sqlalchemy.dialects.postgresql import insert
 
-from perdure.domain.errors import NotFound
+from perdure.domain.errors import NotFound, OverLimit
 from perdure.domain.messages import Message
 from perdure.domain.paging import Page
 from perdure.domain.protocol import Thread
@@ -16,6 +16,7 @@ from perdure.domain.runs import Run, RunKind
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page
 from perdure.store.schema import UNFINISHED, agents, conversations, runs
+from perdure.tracing import current_traceparent
 
 # How long after its end a run can still be joined by a client that re-sends without a key.
 REJOIN_FOR = timedelta(minutes=10)
@@ -26,6 +27,10 @@ _GET = RUNS.where(runs.c.id == bindparam("id"), runs.c.tenant_id == bindparam("t
 # The conversation is locked before the foreign keys lock the agent, which is the order that a delete takes them in.
 _INBOX = select(conversations.c.id).filter_by(id=bindparam("inbox")).with_for_update(read=True, key_share=True)
 _ACCEPT = insert(runs).values(conversation_id=_INBOX.scalar_subquery()).on_conflict_do_nothing().returning(runs.c.id)
+_QUEUED = select(runs.c.id).where(runs.c.conversation_id == conversations.c.id, UNFINISHED)
+_ROOM = select(conversations.c.paused_run_id.is_not(None), _QUEUED.offset(bindparam("others")).exists()).where(
+    conversations.c.id == bindparam("id")
+)
 _DELIVERED = update(runs).where(runs.c.id == bindparam("run")).values(delivered=True)
 
 
@@ -42,7 +47,7 @@ class RunFilter:
 
 async def accept(conn: Connection, run: Run, messages: Sequence[Message]) -> Run:
     """Puts a run in its conversation's inbox, or returns the one that already has its key."""
-    row = {**dict(run), "input": messages}
+    row = {**dict(run), "input": messages, "traceparent": run.traceparent or current_traceparent()}
     row["inbox"] = row.pop("conversation_id")
     try:
         if await conn.scalar(_ACCEPT, row):
@@ -53,6 +58,17 @@ async def accept(conn: Connection, run: Run, messages: Sequence[Message]) -> Run
     if first is None:
         raise NotFound(f"{run.conversation_id} has been deleted.")
     return first
+
+
+async def check_room(conn: Connection, run: Run, limit: int) -> bool:
+    """Refuses a new run for a full inbox. Returns whether the conversation is paused, which costs no further trip."""
+    is_paused, is_full = (await conn.execute(_ROOM, {"id": run.conversation_id, "others": limit - 1})).first() or (
+        False,
+        False,
+    )
+    if is_full and not (run.idempotency_key and await with_key(conn, run.conversation_id, run.idempotency_key)):
+        raise OverLimit(f"The inbox of {run.conversation_id} is full, with {limit} unfinished runs. Try again later.")
+    return bool(is_paused)
 
 
 async def with_key(conn: Connection, conversation_id: str, key: str) -> Run | None:

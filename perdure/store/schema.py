@@ -10,6 +10,7 @@ from sqlalchemy import (
     Boolean,
     CheckConstraint,
     Column,
+    Date,
     DateTime,
     Double,
     ForeignKey,
@@ -74,6 +75,18 @@ def _moment(name: str) -> Column[datetime]:
 
 tenants = Table("tenants", metadata, _id(), Column("sealed_webhook_secret", LargeBinary), _stamp())
 
+api_keys = Table(
+    "api_keys",
+    metadata,
+    _id(),
+    _tenant(),
+    Column("name", Text),
+    _required("hash", unique=True),
+    _required("hint"),
+    _stamp(),
+    _moment("revoked_at"),
+)
+
 agents = Table(
     "agents",
     metadata,
@@ -86,6 +99,8 @@ agents = Table(
     _required("type"),
     _required("instructions"),
     _required("model", Document),
+    Column("fallback_model", Text),
+    Column("tokens_per_day", BigInteger),
     Column("context_window_limit", Integer),
     _required("compaction", Document),
     Column("response_format", Document),
@@ -166,6 +181,7 @@ runs = Table(
     _required("delivered", Boolean, server_default="false"),
     _required("listeners", Document, server_default="[]"),
     Column("webhook_attempt", Document),
+    Column("traceparent", Text),
     Column("origin_id", Text),
     _required("hops", Integer, server_default="0"),
     Column("stop_reason", Text),
@@ -657,6 +673,25 @@ outbox = Table(
     _stamp(),
     Index("outbox_by_time", "channel", "due_at"),
     Index("outbox_lanes", "lane", "ordinal"),
+)
+
+spending = Table(
+    "spending",
+    metadata,
+    _owner("agent_id", "agents", primary_key=True),
+    _required("day", Date),
+    _required("tokens", BigInteger),
+)
+
+provider_shares = Table(
+    "provider_shares",
+    metadata,
+    Column("provider", Text, primary_key=True),
+    Column("process", Text, primary_key=True),
+    _required("running", Integer),
+    Column("best_rank", Double),
+    _required("paced_until", Double),
+    _stamp("alive_until"),
 )
 
 signal_receipts = Table("signal_receipts", metadata, _id(), _stamp())

@@ -13,12 +13,11 @@ from cryptography.fernet import Fernet, InvalidToken
 from sqlalchemy import delete, func, insert, select, update
 
 from perdure.domain.errors import Invalid
-from perdure.settings import Settings
+from perdure.settings import SECRET_KEY_FILE, Settings
 from perdure.store.database import Connection
-from perdure.store.schema import agent_secrets, tenants
+from perdure.store.schema import agent_secrets, mcp_servers, tenants
 
 MASK = "********"  # Shown in place of a value. Sent back, it keeps the value.
-KEY_FILE = "secret.key"
 
 
 class Vault:
@@ -45,7 +44,7 @@ class Vault:
 
 def _generated_key(data_dir: Path) -> str:
     try:
-        if not (path := data_dir / KEY_FILE).exists():
+        if not (path := data_dir / SECRET_KEY_FILE).exists():
             data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=data_dir) as new, suppress(FileExistsError):
                 new.write(Fernet.generate_key())
@@ -92,3 +91,9 @@ async def names(conn: Connection, agent_ids: Sequence[str]) -> dict[str, list[st
     for agent_id, name in await conn.execute(query.order_by(agent_secrets.c.name)):
         found[agent_id].append(name)
     return found
+
+
+async def sample(conn: Connection) -> list[bytes]:
+    """One of each kind that is stored."""
+    kinds = (agent_secrets.c.sealed, mcp_servers.c.sealed, tenants.c.sealed_webhook_secret)
+    return [sealed for kind in kinds for sealed in await conn.scalars(select(kind).where(kind.is_not(None)).limit(1))]

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from sqlalchemy import any_, bindparam, delete, exc, func, or_, select, update
 from sqlalchemy.dialects.postgresql import insert
 
-from perdure.domain.errors import Conflict, NotFound
+from perdure.domain.errors import Conflict, Invalid, NotFound
+from perdure.domain.ids import DEFAULT_TENANT
 from perdure.domain.paging import Page
 from perdure.domain.tools import PinnedTool, Tool, ToolKind
 from perdure.store.database import Connection, load
@@ -34,8 +35,16 @@ class ToolFilter:
     containing: str | None = None
 
 
+def queue_owner(task_queue: str) -> str:
+    """Tenants share a namespace, and one must not call the tools in another's worker."""
+    return task_queue.partition(":")[0] if ":" in task_queue else DEFAULT_TENANT
+
+
 async def save(conn: Connection, tenant_id: str, tool: Tool) -> None:
     """Earlier revisions stay, for the runs that have pinned them."""
+    if tool.task_queue and (owner := queue_owner(tool.task_queue)) != tenant_id:
+        wanted = "have no colon" if tenant_id == DEFAULT_TENANT else f"start with `{tenant_id}:`"
+        raise Invalid(f"The task queue {tool.task_queue} is the tenant {owner}'s. The name of yours must {wanted}.")
     values = {
         **tool.model_dump(include={"name", "kind", "requires_approval", "mcp_server_id"}),
         "revision": tool.revision,

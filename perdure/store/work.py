@@ -10,7 +10,9 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, func, select, update
+from structlog.contextvars import bind_contextvars
 
+from perdure import metrics, tracing
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, now
 from perdure.domain.calls import Outcome
@@ -21,6 +23,7 @@ from perdure.domain.messages import Message, Role, Text, ToolResult
 from perdure.domain.runs import Failure, Reflection, Run, RunKind, RunPlan, RunStatus
 from perdure.domain.steps import StepStatus
 from perdure.domain.stops import StopReason
+from perdure.logs import log
 from perdure.store import conversations, events, mail, messages, reflections, reports, schema, steps
 from perdure.store.database import AnyRow, Connection, Database, columns, load
 from perdure.store.schema import UNFINISHED, runs
@@ -84,6 +87,7 @@ class Work:
 
     async def start(self, plan: RunPlan) -> None:
         await self.change_run(status=RunStatus.RUNNING, plan=plan, started_at=now(), input=None)
+        metrics.QUEUED.observe((now() - self.run.created_at).total_seconds())
 
     async def append(self, new: Sequence[Message], **changes: Any) -> list[Message]:
         mine = [message.but(run_id=self.run.id) for message in new]
@@ -108,6 +112,11 @@ class Work:
         if started and self.agent.autoclear and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
             await conversations.clear_window(self.conn, self.conversation)
         await self.change_run(status=status, stop_reason=reason, failure=failure, waiting=None, completed_at=now())
+        seconds = (now() - self.run.created_at).total_seconds()
+        metrics.RUNS.labels(reason).observe(seconds)
+        log.info(
+            "a run ended", agent=self.agent.id, run=self.run.id, stop_reason=reason.value, seconds=round(seconds, 3)
+        )
         if self.run.listeners:
             await reports.tell(self.conn, self.run, self.run.listeners)
 
@@ -151,7 +160,10 @@ async def lock(conn: Connection, run_id: str) -> Work:
 async def working_on(database: Database, run_id: str) -> AsyncIterator[Work]:
     """The only way to write for a run. Raises RunOver once it is finished, cancelled or deleted."""
     async with database.transaction() as conn:
-        yield await lock(conn, run_id)
+        held = await lock(conn, run_id)
+        bind_contextvars(agent=held.agent.id, run=run_id)
+        tracing.follow(held.run.traceparent)
+        yield held
 
 
 def _load(conn: Connection, row: AnyRow) -> Work:

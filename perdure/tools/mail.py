@@ -37,7 +37,7 @@ class _Mail(Builtin):
 
 
 def _budget(scope: EditScope) -> Budget:
-    return Budget(scope.settings.mail_hops, scope.settings.mail_messages)
+    return Budget(scope.settings.mail_hops, scope.settings.mail_messages, scope.settings.max_inbox)
 
 
 async def _the_one(scope: EditScope, agent_id: str) -> list[Recipient]:

@@ -77,12 +77,17 @@ BASE_TOOLS = {
 async def install(conn: Connection) -> None:
     """Gives every tenant this release's built-in tools, as rows that list and attach like any others."""
     for tenant_id in await agents.tenant_ids(conn):
-        await tools.lock_names(conn, tenant_id)
+        await install_for(conn, tenant_id)
+
+
+async def install_for(conn: Connection, tenant_id: str) -> None:
+    await tools.lock_names(conn, tenant_id)
+    stored = {tool.name: tool for tool in await tools.existing(conn, tenant_id, [*BUILTINS])}
+    for builtin in _ALL:
+        new, old = builtin.as_tool(tenant_id), stored.get(builtin.name)
         # A user's tool keeps its name, if a later release brings a built-in one with the same.
-        taken = {tool.name for tool in await tools.existing(conn, tenant_id, [*BUILTINS]) if not tool.kind.built_in}
-        for builtin in _ALL:
-            if builtin.name not in taken:
-                await tools.save(conn, tenant_id, builtin.as_tool(tenant_id))
+        if old is None or (old.kind.built_in and old.revision != new.revision):
+            await tools.save(conn, tenant_id, new)
 
 
 async def edit(tool: Tool, arguments: Json, scope: EditScope) -> Result:

@@ -2,8 +2,7 @@
 
 from typing import Annotated, Literal
 
-from fastapi import Query, Request
-from pydantic import BaseModel
+from fastapi import Query
 
 from perdure.api import gate
 from perdure.api.services import Caller
@@ -13,11 +12,6 @@ from perdure.settings import LOCAL_EMBEDDING
 from perdure.store import agents, secrets
 
 routes = gate.router("server")
-
-
-class Health(BaseModel):
-    status: Literal["ok"] = "ok"
-    version: str
 
 
 class ModelQuery(Input):
@@ -47,11 +41,6 @@ class TagQuery(PageQuery):
     order_by: Literal["name"] = "name"
     name: str | None = None
     query_text: str | None = None
-
-
-@routes.get("/health/")
-async def health(request: Request) -> Health:
-    return Health(version=request.app.version)
 
 
 @routes.get("/models/")

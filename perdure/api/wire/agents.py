@@ -66,6 +66,10 @@ class AgentUpdate(ChoosesEmbedding):
     system: str | None = Field(None, description="The agent's instructions. Its memory is shown after them.")
     model: Handle | None = None
     model_settings: ModelSettingsInput | None = None
+    fallback_model: Handle | Literal[""] | None = Field(
+        None, description="Ours. For outages of its model. Empty: none."
+    )
+    tokens_per_day: int | None = Field(None, ge=0, le=10**15, description="Ours. 0: no limit but the server's.")
     context_window_limit: ContextWindow | None = None
     compaction_settings: CompactionInput | None = None
     response_format: ResponseFormatInput | None = None
@@ -189,6 +193,8 @@ class AgentState(BaseModel):
     system: str
     model: str
     model_settings: Json
+    fallback_model: str | None
+    tokens_per_day: int | None
     llm_config: LlmConfig
     embedding: str
     embedding_config: EmbeddingConfig

@@ -55,6 +55,16 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("corpus_id", "term", "number", postgresql_include=["count"]),
     )
     op.create_table(
+        "provider_shares",
+        sa.Column("provider", sa.Text(), nullable=False),
+        sa.Column("process", sa.Text(), nullable=False),
+        sa.Column("running", sa.Integer(), nullable=False),
+        sa.Column("best_rank", sa.Double(), nullable=True),
+        sa.Column("paced_until", sa.Double(), nullable=False),
+        sa.Column("alive_until", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.PrimaryKeyConstraint("provider", "process"),
+    )
+    op.create_table(
         "signal_receipts",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
@@ -86,6 +96,8 @@ def upgrade() -> None:
         sa.Column("type", sa.Text(), nullable=False),
         sa.Column("instructions", sa.Text(), nullable=False),
         sa.Column("model", sa.JSON(), nullable=False),
+        sa.Column("fallback_model", sa.Text(), nullable=True),
+        sa.Column("tokens_per_day", sa.BigInteger(), nullable=True),
         sa.Column("context_window_limit", sa.Integer(), nullable=True),
         sa.Column("compaction", sa.JSON(), nullable=False),
         sa.Column("response_format", sa.JSON(), nullable=True),
@@ -117,6 +129,22 @@ def upgrade() -> None:
     op.create_index("agents_by_name", "agents", ["tenant_id", "name"])
     op.create_index("agents_by_tag", "agents", ["tags"], postgresql_using="gin")
     op.create_index("agents_in_order", "agents", ["tenant_id", "ordinal"])
+    op.create_table(
+        "api_keys",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=True),
+        sa.Column("hash", sa.Text(), nullable=False),
+        sa.Column("hint", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), server_default=sa.text("now()"), nullable=False),
+        sa.Column("revoked_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["tenant_id"],
+            ["tenants.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("hash"),
+    )
     op.create_table(
         "archives",
         sa.Column("id", sa.Text(), nullable=False),
@@ -391,6 +419,14 @@ def upgrade() -> None:
     )
     op.create_index("refusals_of_agent", "refusals", ["agent_id", "ordinal"])
     op.create_table(
+        "spending",
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("day", sa.Date(), nullable=False),
+        sa.Column("tokens", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("agent_id"),
+    )
+    op.create_table(
         "tools",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("tenant_id", sa.Text(), nullable=False),
@@ -565,6 +601,7 @@ def upgrade() -> None:
         sa.Column("delivered", sa.Boolean(), server_default="false", nullable=False),
         sa.Column("listeners", sa.JSON(), server_default="[]", nullable=False),
         sa.Column("webhook_attempt", sa.JSON(), nullable=True),
+        sa.Column("traceparent", sa.Text(), nullable=True),
         sa.Column("origin_id", sa.Text(), nullable=True),
         sa.Column("hops", sa.Integer(), server_default="0", nullable=False),
         sa.Column("stop_reason", sa.Text(), nullable=True),

@@ -1,0 +1,107 @@
+"""Reads what was stored, with SQL and none of Perdure's code, and lists each broken promise."""
+
+import json
+from collections import Counter, defaultdict
+from itertools import groupby
+from typing import NamedTuple
+
+
+class Message(NamedTuple):
+    agent: str
+    run: str | None
+    role: str
+    otid: str | None
+    parts: list
+
+
+class Called(NamedTuple):
+    tool: str
+    arguments: dict
+    run: str
+    results: list
+
+    @property
+    def succeeded(self):
+        return any(result["ok"] for result in self.results)
+
+
+class Stored:
+    def __init__(self, cluster):
+        rows = cluster.sql("SELECT agent_id, run_id, role, otid, parts FROM messages ORDER BY agent_id, position")
+        self.messages = [Message(*row) for row in rows]
+        self.runs = {run: outcome for run, *outcome in cluster.sql("SELECT id, status, stop_reason, failure FROM runs")}
+        self.lines = Counter(line for (value,) in cluster.sql("SELECT value FROM blocks") for line in value.split())
+        self.effects = Counter(cluster.effects())
+        self.defects = [line for line in cluster.log_lines() if '"level": "error"' in line and '"logger"' not in line]
+        results, written = defaultdict(list), []
+        for message in self.messages:
+            for part in message.parts:
+                if part["kind"] == "result":
+                    results[part["call_id"]].append(part)
+                if part["kind"] == "call":
+                    written.append((part, message.run))
+        self.calls = [
+            Called(part["name"], json.loads(part["arguments"]), run, results[part["id"]]) for part, run in written
+        ]
+
+    def counts(self):
+        return {
+            "runs": len(self.runs),
+            "edits": self.lines.total(),
+            "effects": self.effects.total(),
+            "effects of unknown outcome": sum(call.tool == "effect" and not call.succeeded for call in self.calls),
+            "messages between agents": sum(message.role == "agent" for message in self.messages),
+            "summaries": sum(message.role == "summary" for message in self.messages),
+        }
+
+
+def violations(stored, acknowledged):
+    checks = (_outcomes(stored), _order(stored, acknowledged), _edits(stored), _effects(stored), _mail(stored))
+    return [*(each for check in checks for each in check), *(f"defect: {line}" for line in stored.defects)]
+
+
+def _outcomes(stored):
+    """No fault here is permanent, so every run must end well, with one reply."""
+    replies = Counter(m.run for m in stored.messages if m.role == "assistant" and m.parts[0]["kind"] == "text")
+    for run, (status, reason, failure) in stored.runs.items():
+        if reason is None:
+            yield f"stuck: {run} is {status}"
+        elif (reason, replies[run]) != ("end_turn", 1):
+            yield f"outcome: {run} ended with {reason} and {replies[run]} replies: {failure}"
+    yield from (f"result: {call}" for call in stored.calls if len(call.results) != 1)
+
+
+def _order(stored, acknowledged):
+    for agent, keys in acknowledged.items():
+        own = [message for message in stored.messages if message.agent == agent and message.run]
+        if (taken := [message.otid for message in own if message.otid]) != keys:
+            yield f"order: {agent} acknowledged {keys}, and took {taken}"
+        if len(stretches := [run for run, _ in groupby(message.run for message in own)]) != len(set(stretches)):
+            yield f"order: runs of {agent} overlap"
+
+
+def _edits(stored):
+    wanted = Counter(call.arguments["new_string"] for call in stored.calls if call.tool == "memory_insert")
+    for mark in wanted.keys() | stored.lines.keys():
+        if (wanted[mark], stored.lines[mark]) != (1, 1):
+            yield f"edit: {mark} was asked for {wanted[mark]} times, and is there {stored.lines[mark]} times"
+
+
+def _effects(stored):
+    calls = {call.arguments["mark"]: call for call in stored.calls if call.tool == "effect"}
+    for mark in calls.keys() | stored.effects.keys():
+        allowed = {0} if mark not in calls else {1} if calls[mark].succeeded else {0, 1}
+        if stored.effects[mark] not in allowed:
+            yield f"effect: {mark} happened {stored.effects[mark]} times"
+
+
+def _mail(stored):
+    letters = [call for call in stored.calls if "other_agent_id" in call.arguments]
+    sent = Counter((call.arguments["other_agent_id"], call.arguments["message"]) for call in letters if call.succeeded)
+    received = Counter((m.agent, m.parts[0]["text"]) for m in stored.messages if m.role == "agent")
+    for letter in (sent - received) + (received - sent):
+        yield f"mail: {letter} was sent {sent[letter]} times, and received {received[letter]} times"
+    for call in letters:
+        answer = f"Done {call.arguments['message'].split()[2]}" if call.tool.endswith("reply") else "Sent."
+        if call.succeeded and call.results[0]["text"] != answer:
+            yield f"mail: the wrong answer in {call}"

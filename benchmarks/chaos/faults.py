@@ -1,0 +1,119 @@
+"""The faults. Each heals by itself, and those with different targets overlap."""
+
+import asyncio
+import os
+import signal
+import time
+from collections import defaultdict
+from contextlib import suppress
+
+import psycopg
+
+from benchmarks.chaos.cluster import kill_service, start_service
+from perdure.testing import Answer, Fault
+
+WEIGHTS = {
+    "kill_worker": 4,
+    "kill_worker_between_edits": 1,
+    "kill_worker_in_a_tool": 1,
+    "freeze_worker": 1,
+    "kill_api": 3,
+    "kill_temporal": 2,
+    "kill_postgres": 2,
+    "provider_fails": 4,
+    "provider_hangs": 2,
+}
+_FAILURES = [Fault(500), Fault(503), Fault(429, headers={"retry-after": "1"}), Answer("Half a reply", drop=True)]
+LONGEST_FREEZE_SECONDS = 150
+
+
+class Faults:
+    def __init__(self, cluster, provider, random):
+        self._cluster, self._provider, self._random = cluster, provider, random
+        self._busy = defaultdict(asyncio.Lock)
+        self.freezes = []  # For each, how many runs were under way, and whether they had all ended by the thaw.
+
+    async def inject(self, kinds, gap):
+        async with asyncio.TaskGroup() as healing:
+            for kind in kinds:
+                await asyncio.sleep(self._random.uniform(0, gap * 2))
+                targets = self._targets(kind)
+                self._random.shuffle(targets)
+                while not (free := [target for target in targets if not self._busy[id(target)].locked()]):
+                    await asyncio.sleep(0.1)
+                await self._busy[id(free[0])].acquire()
+                healing.create_task(self._strike(kind, free[0], self._random.random()))
+
+    def _targets(self, kind):
+        cluster = self._cluster
+        every = {
+            "worker": cluster.workers,
+            "api": cluster.apis,
+            "temporal": [cluster.temporal],
+            "postgres": [cluster.postgres],
+            "provider": [self._provider],
+        }
+        return next([*targets] for name, targets in every.items() if name in kind)
+
+    async def _strike(self, kind, target, chance):
+        await asyncio.to_thread(getattr(self, kind), target, chance)
+        self._busy[id(target)].release()
+
+    def kill_worker(self, process, _):
+        process.kill()
+        process.start()
+
+    kill_api = kill_worker
+
+    def kill_worker_between_edits(self, worker, _):
+        """Holds the shared blocks until an agent, having edited its own, waits for one."""
+        with suppress(psycopg.OperationalError), self._cluster.connect() as connection:
+            connection.execute("SELECT FROM blocks WHERE label = 'team' FOR NO KEY UPDATE")
+            _wait_until(lambda: self._cluster.sql("SELECT FROM pg_locks WHERE NOT granted"), 5)
+            worker.kill()
+        self.kill_worker(worker, _)
+
+    def kill_worker_in_a_tool(self, worker, _):
+        before = len(self._cluster.effects())
+        _wait_until(lambda: len(self._cluster.effects()) > before, 5)
+        self.kill_worker(worker, _)
+
+    def freeze_worker(self, worker, _):
+        """Until every run that was under way has been finished by the other."""
+        os.kill(worker.pid, signal.SIGSTOP)
+        before = self._running()
+        self.freezes.append((len(before), _wait_until(lambda: not before & self._running(), LONGEST_FREEZE_SECONDS, 1)))
+        os.kill(worker.pid, signal.SIGCONT)
+        time.sleep(2)  # For it to do its worst, before it can be killed.
+
+    def _running(self):
+        while True:
+            with suppress(psycopg.OperationalError):
+                return set(self._cluster.sql("SELECT id FROM runs WHERE status = 'running'"))
+            time.sleep(0.5)
+
+    def kill_temporal(self, service, chance):
+        kill_service(service)
+        time.sleep(chance * 2)
+        start_service(service)
+
+    kill_postgres = kill_temporal
+
+    def provider_fails(self, provider, chance):
+        _trouble(provider, _FAILURES[int(chance * len(_FAILURES))], 2)
+
+    def provider_hangs(self, provider, chance):
+        _trouble(provider, Answer("Too late", **{"wait" if chance < 0.5 else "stall": 30}), 1.5)
+
+
+def _trouble(provider, answer, seconds):
+    provider.trouble = answer
+    time.sleep(seconds)
+    provider.trouble = None
+
+
+def _wait_until(condition, seconds, pause=0.05):
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(pause)
+    return bool(met)

@@ -1,0 +1,33 @@
+"""Runs `perdure` with one safeguard taken out, to show that the checker notices."""
+
+import sys
+from dataclasses import replace
+
+from perdure.activities.settling import OpenCall
+from perdure.cli.main import main
+from perdure.domain.ids import new_id
+from perdure.store import steps, work
+
+
+def without_the_fence():
+    async def always(*_):
+        return True
+
+    OpenCall.pass_fence = always
+
+
+def without_receipts():
+    """A repeated call finds neither its outcome nor its result's id taken."""
+    find_call = steps.find_call
+
+    async def as_new(*arguments):
+        stored = await find_call(*arguments)
+        return replace(stored, call=stored.call.but(outcome=None))
+
+    steps.find_call = as_new
+    work.derived_id = lambda kind, *_: new_id(kind)
+
+
+if __name__ == "__main__":
+    {"fence": without_the_fence, "receipt": without_receipts}[sys.argv.pop(1)]()
+    main()

@@ -1,0 +1,47 @@
+import asyncio
+import time
+from random import Random
+from typing import NamedTuple
+
+from benchmarks.chaos import checker, cluster
+from benchmarks.chaos.faults import Faults
+from benchmarks.chaos.workload import TASKS, Provider, Senders, create_agents
+from perdure.testing import ScriptedModel
+
+SETTLING_SECONDS = 180  # After the last fault has healed. A run that is not over by then is stuck.
+
+
+class Verdict(NamedTuple):
+    violations: list[str]
+    counts: dict[str, int]
+
+
+def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=2.0, pause=5.0, sabotage=None, **processes):
+    """`gap` is the mean seconds between faults, and `pause` between an idle agent's bursts of messages."""
+    with ScriptedModel() as model, cluster.running(folder, model, sabotage, **processes) as running:
+        provider = Provider(model)
+        senders = Senders(running, create_agents(running, provider.script.handle, agents), seed, tasks, pause)
+        faults = Faults(running, provider, Random(seed))
+        asyncio.run(_torment(senders, faults, kinds, gap))
+        sent = sum(map(len, senders.acknowledged.values()))
+        _settle(running, sent)
+        stored = checker.Stored(running)
+    found = checker.violations(stored, senders.acknowledged)
+    found += [f"prompt: {refusal}" for refusal in provider.script.refusals]
+    outlasted = sum(bool(under_way and ended) for under_way, ended in faults.freezes)
+    return Verdict(found, {"acknowledged": sent, **stored.counts(), "freezes that outlasted their runs": outlasted})
+
+
+async def _torment(senders, faults, kinds, gap):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(senders.run())
+        await asyncio.sleep(2)
+        await faults.inject(kinds, gap)
+        senders.stopping.set()
+
+
+def _settle(running, sent):
+    progress = "SELECT count(idempotency_key), count(*) FILTER (WHERE stop_reason IS NULL) FROM runs"
+    deadline = time.monotonic() + SETTLING_SECONDS
+    while running.sql(progress) != [(sent, 0)] and time.monotonic() < deadline:
+        time.sleep(0.5)

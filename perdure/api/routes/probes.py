@@ -1,0 +1,79 @@
+"""For orchestrators and Prometheus. A worker with a port serves these alone."""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import Literal
+
+from fastapi import HTTPException, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
+from sqlalchemy import select
+from sqlalchemy.exc import SQLAlchemyError
+from temporalio.service import RPCError
+
+from perdure import metrics
+from perdure.api import gate
+from perdure.api.services import Caller
+from perdure.domain.ids import DEFAULT_TENANT
+from perdure.store import backlog
+from perdure.store.database import Database
+
+routes = gate.router("probes", prefix="")
+PROBE_SECONDS = 2
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+    version: str
+
+
+class Readiness(BaseModel):
+    postgres: bool
+    temporal: bool
+    accepting: bool
+
+
+@routes.get("/v1/health/")
+async def health(request: Request) -> Health:
+    """The process is alive."""
+    return Health(version=request.app.version)
+
+
+@routes.get("/ready", responses={503: {"model": Readiness}})
+async def ready(request: Request, response: Response) -> Readiness:
+    """Postgres and Temporal answer, and the process is not shutting down."""
+    services = request.app.state.services
+    postgres, temporal = await asyncio.gather(
+        _succeeds(_ping(services.runtime.database)), _succeeds(services.runtime.workflows.ping())
+    )
+    readiness = Readiness(postgres=postgres, temporal=temporal, accepting=services.closes_at == float("inf"))
+    response.status_code = 200 if all(dict(readiness).values()) else 503
+    return readiness
+
+
+async def _ping(database: Database) -> None:
+    async with database.connection() as conn:
+        await conn.execute(select(1))
+
+
+async def _succeeds(probe: Awaitable[None]) -> bool:
+    with suppress(SQLAlchemyError, RPCError, TimeoutError):
+        await asyncio.wait_for(probe, PROBE_SECONDS)
+        return True
+    return False
+
+
+@routes.get("/metrics", response_class=Response)
+async def scrape(caller: Caller) -> Response:
+    """In Prometheus's format. They cover all tenants, so only the default one may read them."""
+    if caller.tenant_id != DEFAULT_TENANT:
+        raise HTTPException(403, "Only a key of the default tenant can read the metrics.")
+    metrics.BACKLOG.clear()
+    metrics.OLDEST.clear()
+    with suppress(SQLAlchemyError):
+        async with caller.database.connection() as conn:
+            for kind, waiting in (await backlog.measure(conn)).items():
+                metrics.BACKLOG.labels(kind).set(waiting.size)
+                metrics.OLDEST.labels(kind).set(waiting.oldest_seconds)
+    return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)

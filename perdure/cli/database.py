@@ -1,0 +1,32 @@
+"""For commands that use the database without a server."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TypeVar
+
+from perdure.domain.errors import Refusal, SetupError
+from perdure.embedded.stack import local_services
+from perdure.settings import load_settings
+from perdure.store.database import Connection
+from perdure.store.migrate import open_database
+
+T = TypeVar("T")
+
+
+def in_transaction(data_dir: Path | None, action: Callable[[Connection], Awaitable[T]], *, upgrade: bool = False) -> T:
+    """The local database is always brought up to date first, and someone else's only with `upgrade`."""
+    given = load_settings(data_dir=data_dir)
+
+    async def act() -> T:
+        async with (
+            open_database(settings, upgrade=upgrade or not given.database_url) as database,
+            database.transaction() as conn,
+        ):
+            return await action(conn)
+
+    with local_services(given, temporal=False) as settings:
+        try:
+            return asyncio.run(act())
+        except Refusal as refusal:
+            raise SetupError(str(refusal)) from None

@@ -1,0 +1,22 @@
+import pytest
+
+from benchmarks.chaos.faults import WEIGHTS
+from benchmarks.chaos.trial import run_trial
+
+
+@pytest.mark.timeout(420)
+def test_each_kind_of_fault_breaks_no_promise(tmp_path):
+    verdict = run_trial(tmp_path, [*WEIGHTS], agents=10, seed=1, gap=1, pause=2)
+    assert verdict.violations == []
+    assert all(verdict.counts[done] for done in ("edits", "effects", "messages between agents")), verdict.counts
+
+
+@pytest.mark.parametrize(
+    ("safeguard", "task", "fault"),
+    [("fence", "effect", "kill_worker_in_a_tool"), ("receipt", "edit", "kill_worker_between_edits")],
+)
+def test_the_checker_notices_a_safeguard_that_is_taken_out(tmp_path, safeguard, task, fault):
+    verdict = run_trial(
+        tmp_path, [fault], agents=3, seed=1, tasks=[task], gap=0, pause=0.1, sabotage=safeguard, apis=1, workers=1
+    )
+    assert any(found.startswith(f"{task}: ") and found.endswith("2 times") for found in verdict.violations)
