@@ -6,7 +6,8 @@ from uuid import uuid4
 import letta_client
 import pytest
 
-from perdure.testing import Call
+from perdure.memory.recall import imports_id
+from perdure.testing import Answer, Call
 from tests.helpers import PROVIDERS, eventually, kinds, prose, results, said, sql
 
 SAMPLES = Path(os.environ.get("AGENT_FILES") or Path(__file__).parents[2] / "shared/data/agent-files")
@@ -298,6 +299,7 @@ def test_a_round_trip_loses_nothing_but_secrets(make_agent, make_tool, load, let
     ]
     assert (after["num_messages"] > 60, after["facts"], after["files"]) == (True, before["facts"], before["files"])
     block = letta.agents.blocks.retrieve("human", agent_id=copy)
+    assert http.get(f"/blocks/{block.id}/revisions").json()[0]["author"] == agent.id
     assert [each["value"] for each in http.get(f"/blocks/{block.id}/revisions").json()] == [
         "Name: Ada\nLikes tea",
         "Name: Ada",
@@ -337,7 +339,8 @@ def test_a_fork_has_the_blocks_facts_and_window_of_its_step(make_agent, letta, h
     agent.send("Second")
     agent.tell("Ada", "lives in", "Porto")
     letta.agents.passages.create(agent.id, text="A later note.")
-    agent.update(system="Be long.")
+    agent.update(system="Be long.", response_format={"type": "text"})
+    agent.import_history([{"role": "user", "content": "Backdated", "created_at": "2001-01-01T00:00:00Z"}])
     agent.send("Third")
     step = [each for each in letta.steps.list(agent_id=agent.id, order="asc") if each.kind == "reply"][1]
     fork = http.post(f"/steps/{step.id}/fork", json={"run": True}).json()
@@ -348,7 +351,31 @@ def test_a_fork_has_the_blocks_facts_and_window_of_its_step(make_agent, letta, h
         "Name: Ada\nLikes tea",
         [],
     )
+    assert "Backdated" not in http.get(f"/agents/{fork['id']}/export").text
     other = model.script(REMEMBER, provider="anthropic")
     fork = http.post(f"/steps/{step.id}/fork", json={"model": other.handle, "system": "Be odd."}).json()
     assert results(letta.agents.messages.create(fork["id"], input="Hi"))[0].status == "success"
     assert (other.requests[0].system[:7], len(agent.revisions())) == ("Be odd.", 2)
+
+
+def test_kept_ids_reach_nothing_that_is_someone_else_s(make_agent, load, http):
+    victim = make_agent(Answer(calls=[REMEMBER, Call("conversation_search", {"query": "hidden"})]))
+    step_id = victim.send().messages[0].step_id
+    donor = make_agent(REMEMBER)
+    donor.send()
+    donor.import_history([{"role": "user", "content": "Mine"}])
+    exported = http.get(f"/agents/{donor.id}/export").text
+    exported = exported.replace(donor.history()[2].step_id, step_id).replace(
+        imports_id(donor.id), imports_id(victim.id)
+    )
+    http.delete(f"/agents/{donor.id}")
+    (copy,) = load(json.loads(exported), extra_body={"keep_ids": True}).agent_ids
+    victim.import_history([{"role": "user", "content": "Private"}])
+    assert "conversation_search" not in http.get(f"/agents/{copy}/messages").text
+    assert "Private" not in http.get(f"/agents/{copy}/export").text
+
+
+def test_two_agents_may_use_the_same_message_ids(load, model):
+    said = [{"id": "message-1", "role": "user", "content": text("Hi")}]
+    file = {"agents": [{"id": f"agent-{n}", "name": "twin", "messages": said} for n in range(2)]}
+    assert len(load(file, model=model.script().handle).agent_ids) == 2

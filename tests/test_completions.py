@@ -100,3 +100,14 @@ def test_what_is_not_honoured_is_refused_and_failures_are_errors(make_agent, cli
         "Waiting for approval"
         in client.chat.completions.create(model=agent.id, messages=[user("Hi")]).choices[0].message.content
     )
+
+
+def test_a_message_whose_turn_failed_is_not_stored_twice(make_agent, client):
+    agent = make_agent("A", Fault(401), Fault(401))
+    transcript = [user("one"), {"role": "assistant", "content": "A"}, user("two")]
+    client.chat.completions.create(model=agent.id, messages=transcript[:1])
+    for _ in range(2):
+        with pytest.raises(openai.APIStatusError):
+            client.chat.completions.create(model=agent.id, messages=transcript)
+    client.chat.completions.create(model=agent.id, messages=[*transcript, user("three")])
+    assert said(agent.history(), "user") == ["one", "two", "three"]

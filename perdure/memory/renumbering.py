@@ -1,6 +1,6 @@
 """Gives everything in a bundle a new id, so that it can stand beside its original."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy
@@ -12,10 +12,11 @@ _KINDS = ("agent", "conv", "message", "step", "block", "archive", "source", "pas
 
 
 class _Ids:
-    def __init__(self, keeps: Callable[[str], bool], agent_ids: Collection[str]) -> None:
+    def __init__(self, keeps: Callable[[str], bool], bundle: Bundle) -> None:
         self._keeps, self._salt = keeps, new_id("copy")
+        self._held = set(_held(bundle))
         self._known: dict[str, str] = {}
-        for agent_id in agent_ids:
+        for agent_id in (copy.agent.id for copy in bundle.agents):
             self._known[agent_id] = self(agent_id, "agent")
             self._known[imports_id(agent_id)] = imports_id(self._known[agent_id])
 
@@ -27,11 +28,23 @@ class _Ids:
         kind = kind or (prefix if prefix in _KINDS else "message")
         if kind == "conv" and old in self._known:
             return self._known[old]
-        return old if prefix == kind and self._keeps(old) else derived_id(kind, self._salt, old)
+        is_kept = prefix == kind and old in self._held and self._keeps(old)
+        return old if is_kept else derived_id(kind, self._salt, old)
+
+
+def _held(bundle: Bundle) -> Iterator[str]:
+    """The ids that may be kept: those of rows that it stores, since a key then refuses what is someone else's."""
+    for copy in bundle.agents:
+        yield from (copy.agent.id, *(claim.id for claim in copy.claims), *(each.id for each in copy.schedules))
+        yield from (message.id for each in copy.conversations for message in each.messages)
+        yield from (view.file_id for view in copy.open_files)
+    yield from (each.block.id for each in bundle.blocks)
+    for each in bundle.archives:
+        yield from (each.archive.id, *(passage.id for passage in each.passages), *(f.file.id for f in each.files))
 
 
 def renumbered(bundle: Bundle, keeps: Callable[[str], bool] = lambda _: False) -> Bundle:
-    new = _Ids(keeps, [copy.agent.id for copy in bundle.agents])
+    new = _Ids(keeps, bundle)
     archive_ids = {each.archive.id: new(each.archive.id, each.archive.kind.id_prefix) for each in bundle.archives}
     return bundle.but(
         agents=[

@@ -1,5 +1,7 @@
 """An agent as it was when a step's prompt was sent."""
 
+from sqlalchemy import func, select
+
 from perdure.domain.bundles import BlockCopy, Bundle, ConversationCopy
 from perdure.domain.conversations import Window
 from perdure.domain.ids import new_id
@@ -8,12 +10,12 @@ from perdure.domain.prompts import Snapshot
 from perdure.domain.runs import Run
 from perdure.domain.steps import Step
 from perdure.memory import blocks, packing, snapshots
-from perdure.store import agents, conversations, tools
+from perdure.store import agents, conversations, schema, tools
 from perdure.store.database import Connection
 
 
 async def pack_at(conn: Connection, step: Step, run: Run) -> Bundle:
-    """The step's conversation becomes the main one. Tools and folders are today's, and schedules stay behind."""
+    """The step's conversation becomes the main one. Which archives and folders it has is as of today."""
     agent = await agents.get(conn, step.tenant_id, step.agent_id)
     bundle, snapshot = (
         await packing.pack(conn, agent, with_files=False),
@@ -28,7 +30,8 @@ async def pack_at(conn: Connection, step: Step, run: Run) -> Bundle:
     was = agent.but(
         model=snapshot.model,
         context_window_limit=snapshot.context_window,
-        instructions=snapshots.own_instructions(agent, snapshot),
+        instructions=agent.instructions if run.options.instructions else snapshots.own_instructions(agent, snapshot),
+        response_format=agent.response_format if agent.type.heartbeats else snapshot.response_format,
         timezone=snapshot.timezone,
         rules=rules,
         flow=run.plan.flow,
@@ -41,7 +44,7 @@ async def pack_at(conn: Connection, step: Step, run: Run) -> Bundle:
         agents=[
             copy.but(
                 agent=was,
-                conversations=_conversations_at(copy.conversations, step, run, snapshot),
+                conversations=_conversations_at(copy.conversations, step, run, snapshot, await _ends(conn, step, run)),
                 blocks={each.block.id: copy.blocks.get(each.block.id, False) for each in then},
                 tools={tool.name: gated[tool.name] for tool in had},
                 claims=[claim for claim in bundle.agents[0].claims if claim.created_at <= moment],
@@ -70,8 +73,17 @@ async def _blocks_at(conn: Connection, step: Step, snapshot: Snapshot) -> list[B
     return found
 
 
+async def _ends(conn: Connection, step: Step, run: Run) -> dict[str, int]:
+    """Each conversation's last position at the time. By order of storing, since an import can date its messages."""
+    table = schema.messages.c
+    last = select(table.ordinal).filter_by(conversation_id=run.conversation_id, position=step.recipe.last_position)
+    earlier = select(table.conversation_id, func.max(table.position).label("end")).filter_by(agent_id=step.agent_id)
+    rows = await conn.execute(earlier.where(table.ordinal <= await conn.scalar(last)).group_by(table.conversation_id))
+    return {row.conversation_id: row.end for row in rows}
+
+
 def _conversations_at(
-    copies: list[ConversationCopy], step: Step, run: Run, snapshot: Snapshot
+    copies: list[ConversationCopy], step: Step, run: Run, snapshot: Snapshot, ends: dict[str, int]
 ) -> list[ConversationCopy]:
     own = next(each for each in copies if each.conversation.id == run.conversation_id)
     state = run.plan.start_state if run.plan else None
@@ -81,11 +93,11 @@ def _conversations_at(
         messages=[message for message in own.messages if message.position <= step.recipe.last_position],
     )
     others = []
-    for each in (each for each in copies if each is not own and each.conversation.created_at <= step.created_at):
+    for each in (each for each in copies if each is not own and each.conversation.id in ends):
         # Only for recall: they keep their messages, and nothing in view.
-        said = [m for m in each.messages if m.created_at <= step.created_at and m.role is not Role.SUMMARY]
+        said = [m for m in each.messages if m.position <= ends[each.conversation.id] and m.role is not Role.SUMMARY]
         shelf: dict[str, object] = {
-            "window": Window(start=each.conversation.next_position),
+            "window": Window(start=ends[each.conversation.id] + 1),
             "summary_id": None,
             "hidden": True,
         }

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import count
 from typing import TypeVar
 
-from sqlalchemy import insert, select
+from sqlalchemy import delete, insert, select
 
 from perdure.domain.agents import Agent
 from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy
@@ -49,10 +49,13 @@ async def _block(conn: Connection, tenant_id: str, copy: BlockCopy, owner: str |
     with suppress(NotFound):
         await blocks.get(conn, tenant_id, copy.block.id)
         return
-    earlier = [*copy.revisions[:-1], *(r for r in copy.revisions[-1:] if r.value != copy.block.value)]
-    await blocks.create(conn, tenant_id, copy.block.but(version=len(earlier) + 1), owner)
-    if earlier:
-        rows = [dict(each.but(block_id=copy.block.id, version=n, step_id=None)) for n, each in enumerate(earlier, 1)]
+    is_current = bool(copy.revisions) and copy.revisions[-1].value == copy.block.value
+    version = len(copy.revisions) + (not is_current)
+    await blocks.create(conn, tenant_id, copy.block.but(version=version), owner)
+    if is_current:  # With its own author and time.
+        await conn.execute(delete(schema.block_revisions).filter_by(block_id=copy.block.id))
+    if copy.revisions:
+        rows = [dict(r.but(block_id=copy.block.id, version=n, step_id=None)) for n, r in enumerate(copy.revisions, 1)]
         await conn.execute(insert(schema.block_revisions), rows)
 
 
@@ -104,11 +107,18 @@ async def _agent(conn: Connection, tenant_id: str, copy: AgentCopy, notes: list[
     for tool in attached:
         if (gated := copy.tools[tool.name]) is not None:
             await tools.gate(conn, agent.id, tool, gated)
-    if copy.archive_ids:
-        await conn.execute(
-            insert(schema.agent_archives), [{"agent_id": agent.id, "archive_id": each} for each in copy.archive_ids]
+    own = set(
+        await conn.scalars(
+            select(schema.archives.c.id)
+            .filter_by(tenant_id=tenant_id)
+            .where(schema.archives.c.id.in_(copy.archive_ids))
         )
-    readable = {file.id: file for file in await files.readable(conn, copy.archive_ids)}
+    )
+    if archive_ids := [each for each in dict.fromkeys(copy.archive_ids) if each in own]:
+        await conn.execute(
+            insert(schema.agent_archives), [{"agent_id": agent.id, "archive_id": each} for each in archive_ids]
+        )
+    readable = {file.id: file for file in await files.readable(conn, archive_ids)}
     if views := [
         view
         for view in copy.open_files

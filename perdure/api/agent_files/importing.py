@@ -4,7 +4,7 @@ import asyncio
 import re
 from dataclasses import dataclass, field
 
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import DataError, IntegrityError
 
 from perdure.api import sleeptime_setup
 from perdure.api.agent_files import tools as file_tools
@@ -16,7 +16,7 @@ from perdure.api.wire.agents import SleeptimeInput
 from perdure.domain.agents import Agent
 from perdure.domain.bundles import AgentCopy, Bundle, ConversationCopy
 from perdure.domain.conversations import Window
-from perdure.domain.errors import Conflict
+from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.ids import id_pattern
 from perdure.domain.protocol import Thread
 from perdure.memory.renumbering import renumbered
@@ -64,6 +64,8 @@ async def import_file(scope: Scope, data: bytes, options: Options) -> tuple[list
         raise Conflict(
             f"An id in the file is already in use, here or in the file itself ({violated_constraint(error)})."
         ) from None
+    except DataError as error:
+        raise Invalid(f"The agent file is damaged: {error.orig}") from None
     for agent in made:
         await scope.services.waker.start(agent.tenant_id, Thread.main(agent.id))
     return made, [*dict.fromkeys(notes)]

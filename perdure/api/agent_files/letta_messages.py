@@ -27,10 +27,10 @@ _EVENTS = ("heartbeat", "login", "system_alert", "system_message")
 _NO_RESULT = StoredReturn(status="error", func_response="The agent file has no result for this call.")
 
 
-def conversation_of(agent: StoredAgent, heartbeats: bool, notes: list[str]) -> ConversationCopy:
+def conversation_of(agent: StoredAgent, heartbeats: bool, notes: list[str], taken_ids: set[str]) -> ConversationCopy:
     """What was out of context goes first, into recall. The first system message, a compiled prompt, is dropped."""
     stored = agent.messages[1:] if agent.messages and agent.messages[0].role == "system" else agent.messages
-    reader = _Reader(heartbeats)
+    reader = _Reader(heartbeats, ids=taken_ids)
     groups = [*reader.groups(stored)]
     places = {message_id: place for place, message_id in enumerate(agent.in_context_message_ids or [])}
     in_view = [group for old_id, group in groups if agent.in_context_message_ids is None] or [

@@ -13,6 +13,8 @@ from perdure.domain.runs import RunOptions
 from perdure.domain.schedules import Schedule, next_match
 from perdure.domain.text import parse_json
 
+LEAST_WINDOW = 1_000
+
 
 def conversations_of(agent_id: str, extras: AgentExtras) -> list[ConversationCopy]:
     for each in extras.conversations:
@@ -29,6 +31,10 @@ def _flaw(copy: ConversationCopy) -> str | None:
         or not 0 < conversation.window.start < MAX_INT
     ):
         return "the positions do not rise"
+    if not all(0 < position < MAX_INT for position in conversation.window.kept):
+        return "the window is malformed"
+    if not LEAST_WINDOW <= (conversation.context_window_limit or LEAST_WINDOW) <= MAX_INT:
+        return "the context_window_limit is out of range"
     if conversation.summary_id not in (None, *(message.id for message in messages if message.role is Role.SUMMARY)):
         return "the summary is missing"
     for message in messages:

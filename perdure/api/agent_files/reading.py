@@ -68,6 +68,7 @@ class Reader:
     model: str | None
     embedding: str | None
     notes: list[str] = field(default_factory=list)
+    message_ids: set[str] = field(default_factory=set)
 
     async def bundle(self) -> Bundle:
         """Its agents name their tools as the file does. Nothing is stored yet."""
@@ -148,7 +149,9 @@ class Reader:
             conversations = own_extras.conversations_of(stored.id, extras)
         else:
             conversations = [
-                await asyncio.to_thread(letta_messages.conversation_of, stored, agent.type.heartbeats, self.notes)
+                await asyncio.to_thread(
+                    letta_messages.conversation_of, stored, agent.type.heartbeats, self.notes, self.message_ids
+                )
             ]
         for each in conversations:
             if (own := each.conversation.model) and (self.model or not models.is_usable(self.services, own.handle)):

@@ -34,6 +34,8 @@ async def install(conn: Connection, tenant_id: str, stored: StoredTool, replace:
         return old
     if not (new := _custom(stored, notes)):
         return None
+    if new.task_queue and not (old and old.task_queue == new.task_queue):
+        notes.append(f"{where}: its calls will go to whichever worker serves the task queue {new.task_queue}.")
     if old is None:
         await tools.save(conn, tenant_id, new)
         return new

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
@@ -20,10 +21,10 @@ from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, describe_violations
 from perdure.domain.messages import Message, Role, Text
 from perdure.domain.paging import Page
-from perdure.domain.runs import Failure, Run, RunKind, RunOptions
+from perdure.domain.runs import Failure, Run, RunKind, RunOptions, RunStatus
 from perdure.domain.stops import StopReason
 from perdure.domain.text import to_json_text
-from perdure.store import agents, conversations, messages
+from perdure.store import agents, conversations, messages, runs
 from perdure.store.agents import AgentFilter
 
 routes = gate.router("chat completions")
@@ -80,7 +81,25 @@ async def _accept(scope: Scope, target: Target, body: CompletionRequest) -> Run:
         said = [each.as_input().message() for each in body.news]
     except ValidationError as error:
         raise Invalid(f"messages: {describe_violations(error.errors())}") from None
+    said = await _less_those_stored(scope, target, said)
     return await turns.accept(scope, target, RunKind.TURN, options, said, preamble=await _preamble(scope, target, body))
+
+
+async def _less_those_stored(scope: Scope, target: Target, said: list[Message]) -> list[Message]:
+    """After a turn that failed, a client sends its message again, and the agent still has it."""
+    async with scope.database.connection() as conn:
+        last = await runs.current(conn, target.conversation_id)
+        if not last or last.status not in (RunStatus.FAILED, RunStatus.CANCELLED):
+            return said
+        here = await conversations.get(conn, target.conversation_id)
+        shown = await messages.in_window(conn, here.id, here.window, here.next_position)
+    since_reply = takewhile(lambda m: not (m.voice is Role.ASSISTANT and m.spoken), reversed(shown))
+    unanswered = [m.parts for m in since_reply if m.role is Role.USER][::-1]
+    for start in range(len(unanswered)):
+        if (known := unanswered[start:]) == [message.parts for message in said[: len(known)]]:
+            is_hidden = shown[-1].position in here.window.withheld  # The provider refused it. It gets another try.
+            return said[len(known) :] or said[-1:] * is_hidden
+    return said
 
 
 async def _preamble(scope: Scope, target: Target, body: CompletionRequest) -> list[Message]:

@@ -140,7 +140,13 @@ async def fork_at_step(caller: Caller, step_id: StepId, body: ForkRequest | None
         (agent,) = await unpack(conn, caller.tenant_id, bundle, [])
         await secrets.replace(conn, vault, agent.id, await secrets.of_agent(conn, vault, step.agent_id))
         if body.run:
-            options = RunOptions(background=True, stream_steps=True, max_steps=run.options.max_steps)
+            options = RunOptions(
+                background=True,
+                stream_steps=True,
+                max_steps=run.options.max_steps,
+                client_tools=run.options.client_tools,
+                instructions=None if body.system else run.options.instructions,
+            )
             await runs.accept(
                 conn, Run(tenant_id=agent.tenant_id, agent_id=agent.id, conversation_id=agent.id, options=options), []
             )

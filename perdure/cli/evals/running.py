@@ -37,10 +37,14 @@ def run_case(client: Client, case: Case, model: str | None) -> Verdict:
 
 @contextmanager
 def _throwaway(client: Client, case: Case, model: str | None) -> Iterator[str]:
+    added_tools, notes = set[str](), list[str]()
     if case.agent_file or isinstance(case.agent, str):
+        known_tools = {tool["id"] for tool in client.every("/tools/")}
         content = case.agent_file.read_bytes() if case.agent_file else _export(client, str(case.agent))
         options = {"override_existing_tools": "false", **({"model": model} if model else {})}
-        ids = client.request("POST", "/agents/import", files={"file": ("agent.af", content)}, data=options)["agent_ids"]
+        imported = client.request("POST", "/agents/import", files={"file": ("agent.af", content)}, data=options)
+        ids, notes = imported["agent_ids"], imported["notes"]
+        added_tools = {tool["id"] for each in ids for tool in client.agent(each)["tools"]} - known_tools
     else:
         fields = case.agent or {}
         if shared := {"key", "block_ids"} & fields.keys():
@@ -53,6 +57,8 @@ def _throwaway(client: Client, case: Case, model: str | None) -> Iterator[str]:
             ]
         ]
     try:
+        if differing := [note for note in notes if note.endswith("though it differs.")]:
+            raise ServerError(f"{differing[0]} The case would test the wrong one, so update or delete it.")
         for agent_id in ids:  # So that nothing but the case talks to it.
             client.request("PATCH", f"/agents/{agent_id}", json={"tags": []})
             for schedule in client.get(f"/agents/{agent_id}/schedule", limit=1000)["scheduled_messages"]:
@@ -62,6 +68,9 @@ def _throwaway(client: Client, case: Case, model: str | None) -> Iterator[str]:
         for agent_id in ids:
             with suppress(ServerError):  # A sleep-time agent has gone with its agent.
                 client.request("DELETE", f"/agents/{agent_id}")
+        for tool_id in added_tools:
+            with suppress(ServerError):
+                client.request("DELETE", f"/tools/{tool_id}")
 
 
 def _export(client: Client, agent: str) -> bytes:

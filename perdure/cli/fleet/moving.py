@@ -8,7 +8,7 @@ from perdure.cli.fleet import source
 from perdure.cli.screen import aside, print_table, progress_bars, say
 from perdure.domain.base import Json
 
-_COUNTED = ("messages", "calls", "passages", "blocks", "tools")
+_COUNTED = ("messages", "calls", "passages", "files", "blocks", "tools")
 
 
 def move_fleet(origin: Client, target: Client | None, options: dict[str, str]) -> bool:
@@ -22,8 +22,6 @@ def move_fleet(origin: Client, target: Client | None, options: dict[str, str]) -
     with progress_bars() as bars:
         for agent in bars.track(fleet, description="Counting"):
             there, here = _counts(origin, agent["id"]), _counts(target, agent["id"]) if target else None
-            if agent["id"] in helpers and there is not None:  # It has its agent's.
-                there["passages"] = here["passages"] if here else 0
             short = there is None or (
                 target is not None and (here is None or any(here[n] < there[n] for n in _COUNTED if n != "tools"))
             )

@@ -78,6 +78,10 @@ def counts(server: Client, agent_id: str) -> Counter[str]:
         )
         found["calls"] += len(_calls(message))
     found.update(blocks=len(blocks_of(state)), tools=len(state["tools"]), passages=len(passages_of(server, agent_id)))
+    for folder in state.get("sources") or ():
+        found["files"] += sum(
+            f["processing_status"] != "error" for f in listed(server, f"/folders/{folder['id']}/files")
+        )
     return found
 
 
@@ -94,7 +98,8 @@ def agent_file(server: Client, agent_id: str) -> Json:
     main = state_of(server, agent_id)
     group = group_of(main)
     states = [main, *(state_of(server, each) for each in (group["agent_ids"][:1] if group else []))]
-    archives = [*_archives(server, main)]
+    # Here, a sleep-time agent uses its agent's archives, so any of its own go to that agent.
+    archives = [*{each["id"]: each for state in reversed(states) for each in _archives(server, state)}.values()]
     folders = {each["id"]: each for state in states for each in state.get("sources") or ()}
     config = group and {
         "manager_type": "sleeptime",
