@@ -35,6 +35,7 @@ def shared_server(model, tmp_path_factory):
         "PERDURE_PRIVATE_HOSTS": "127.0.0.1",
         "PERDURE_ALLOW_STDIO_MCP": "true",
         "PERDURE_MCP_CONNECT_SECONDS": "12",
+        "PERDURE_FALLBACK_AFTER_SECONDS": "0.2",
         "PERDURE_MAIL_MESSAGES": "20",
         "PERDURE_LEAST_WAKEUP_SECONDS": "1",
         "PERDURE_INDEX_SECONDS": "0.5",

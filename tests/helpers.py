@@ -8,6 +8,7 @@ import httpx2
 import psutil
 import psycopg
 from temporalio.client import Client
+from temporalio.service import RPCError
 
 from perdure.embedded.postgres import Postgres
 
@@ -89,6 +90,13 @@ def with_temporal(server, action):
 
 def workflow_of(server, agent):
     return with_temporal(server, lambda client: client.get_workflow_handle(agent.id).describe())
+
+
+def workflow_exists(server, agent):
+    try:
+        return workflow_of(server, agent).status.name == "RUNNING"
+    except RPCError:
+        return False
 
 
 def histories_of(server, agent):

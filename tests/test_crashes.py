@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from temporalio.service import RPCError
 
 from perdure.embedded.server import ServerProcess
 from perdure.starter import Perdure
@@ -30,7 +29,7 @@ from tests.helpers import (
     said,
     sql,
     wait_until_blocked,
-    workflow_of,
+    workflow_exists,
     write_line,
     yes,
 )
@@ -134,18 +133,13 @@ def test_losing_temporal_s_database_loses_nothing(make_agent, letta, server):
     idle, busy = make_agent(), make_agent(REMEMBER, Answer(wait=threading.Event()), otherwise=remember_then_reply)
     run = busy.enqueue()
     busy.script.wait_for_requests(2)
+    scheduled, soon = make_agent(), {"type": "one-time", "scheduled_at": (time.time() + 6) * 1000}
+    letta.agents.schedule.create(scheduled.id, messages=[{"role": "user", "content": "Due"}], schedule=soon)
     server.kill()
     shutil.rmtree(server.data_dir / "temporal")
     server.start()
     assert_one_reply_and_one_edit(letta, busy, run)
-
-    def restored():
-        try:
-            return workflow_of(server, idle).status.name == "RUNNING"
-        except RPCError:
-            return False
-
-    eventually(restored)
+    eventually(lambda: workflow_exists(server, idle) and said(scheduled.history()) == ["OK."])
 
 
 def test_a_frozen_worker_that_thaws_after_another_took_over_changes_nothing(make_agent, letta, server):

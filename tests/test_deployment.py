@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit, urlunsplit
 
+import httpx2
 import letta_client
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -19,6 +20,7 @@ from perdure.store.schema import metadata
 from perdure.testing import Call, ScriptedModel
 from perdure.testing.server import isolated_environment
 from tests.helpers import connect, database_url, eventually, histories_of, said
+from tests.tls import mutual_tls
 
 PROBE = """
 def probe(port: int):
@@ -55,11 +57,14 @@ def test_the_api_and_a_worker_run_apart_on_the_user_s_own_services(own_services,
     refused = perdure("worker", **own_services)
     assert (refused.returncode, "Run `perdure migrate`" in refused.stderr) == (1, True)
     assert perdure("migrate", **own_services).returncode == 0
-    with ScriptedModel() as bare, ScriptedModel() as named:
+    with ScriptedModel() as bare, ScriptedModel() as named, mutual_tls(server.temporal_address, tmp_path) as tls:
+        anonymous = {name: value for name, value in tls.items() if not name.endswith(("_CERT", "TLS_KEY"))}
+        assert "Cannot reach Temporal" in perdure("worker", **own_services | anonymous).stderr
         named.listing = [{"id": "small", "max_model_len": 8192}, {"id": "nomic-embed"}]
         environment = {
             **isolated_environment(),
             **own_services,
+            **tls,
             "OPENAI_BASE_URL": f"{bare.url}/v1",  # No key, and no /models.
             "PERDURE_ENDPOINTS__LAB__URL": f"{named.url}/v1",
             "PERDURE_EMBEDDING": "lab/nomic-embed",
@@ -71,6 +76,8 @@ def test_the_api_and_a_worker_run_apart_on_the_user_s_own_services(own_services,
         with api, worker, Letta(base_url=api.url, api_key="sesame") as letta:
             with pytest.raises(letta_client.AuthenticationError):
                 letta.with_options(api_key="wrong").agents.list()
+            probed = {path: httpx2.get(worker.url + path).status_code for path in ("/ready", "/metrics", "/v1/agents/")}
+            assert probed == {"/ready": 200, "/metrics": 401, "/v1/agents/": 404}
             windows = {model.handle: model.context_window for model in letta.models.list()}
             assert windows == {"openai-proxy/default": 30_000, "lab/small": 8192}
             assert letta.agents.create(model="lab/small", context_window_limit=9000).llm_config.context_window == 9000
@@ -129,6 +136,7 @@ def test_migrations_give_the_schema_and_a_newer_schema_is_left_alone(own_service
     [
         (["serve", "--host", "0.0.0.0"], {}, "without a key"),
         (["serve"], {"PERDURE_HEARTBEAT_SECONDS": "soon"}, "PERDURE_HEARTBEAT_SECONDS"),
+        (["serve"], {"PERDURE_LIMITS__OPENIA__CONCURRENT": "5"}, "no provider openia"),
         (["serve"], {"OPENAI_BASE_URL": "localhost:8080"}, "OPENAI_BASE_URL: must start with http"),
         (["migrate"], {"PERDURE_DATABASE_URL": "not a url"}, "Cannot prepare the database"),
         (["migrate", "--data-dir", __file__], {}, "as the data folder"),

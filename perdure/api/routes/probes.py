@@ -1,7 +1,7 @@
 """For orchestrators and Prometheus. A worker with a port serves these alone."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Literal
 
@@ -10,7 +10,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
-from temporalio.service import RPCError
 
 from perdure import metrics
 from perdure.api import gate
@@ -57,11 +56,12 @@ async def _ping(database: Database) -> None:
         await conn.execute(select(1))
 
 
-async def _succeeds(probe: Awaitable[None]) -> bool:
-    with suppress(SQLAlchemyError, RPCError, TimeoutError):
-        await asyncio.wait_for(probe, PROBE_SECONDS)
-        return True
-    return False
+async def _succeeds(probe: Coroutine[None, None, None]) -> bool:
+    """Does not wait for the probe to be cancelled, since psycopg would first ask the silent server to stop."""
+    task = asyncio.create_task(probe)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    await asyncio.wait([task], timeout=PROBE_SECONDS)
+    return not task.cancel() and task.exception() is None
 
 
 @routes.get("/metrics", response_class=Response)
