@@ -111,3 +111,14 @@ def test_a_message_whose_turn_failed_is_not_stored_twice(make_agent, client):
             client.chat.completions.create(model=agent.id, messages=transcript)
     client.chat.completions.create(model=agent.id, messages=[*transcript, user("three")])
     assert said(agent.history(), "user") == ["one", "two", "three"]
+
+
+@pytest.mark.parametrize("answered", [False, True])
+def test_a_user_who_talks_past_a_client_s_call_is_answered(make_agent, client, answered):
+    agent = make_agent(Call("weather"))
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object", "properties": {}}}}]
+    asked = client.chat.completions.create(model=agent.id, messages=[user("Hi")], tools=tools).choices[0].message
+    result = {"role": "tool", "tool_call_id": asked.tool_calls[0].id, "content": "Sunny"}
+    transcript = [user("Hi"), asked.to_dict(), *[result] * answered, user("And?")]
+    assert client.chat.completions.create(model=agent.id, messages=transcript).choices[0].message.content == "OK."
+    assert ("Sunny" in agent.requests[-1].text) == answered

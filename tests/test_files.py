@@ -43,6 +43,7 @@ READABLE = {
     "wide.csv": ("name;街\r\nZebra;1".encode("utf-16"), "name;街\nZebra;1"),
     "a.HTML": (b"<script>x()</script><h1>Zebra_1 &amp; co</h1>", "# Zebra_1 & co"),
     "a.json": (b'{"caf\\u00e9": "zebra"}', '{\n "café": "zebra"\n}'),
+    "excel.csv": (b"sep=;\r\nname;legs\r\nzebra;4", "name;legs\nzebra;4"),
     "unnamed": (pdf(["One", "Zebra"], password=""), "One\nZebra"),
 }
 UNREADABLE = {
@@ -146,6 +147,7 @@ def test_the_command_line_uploads_a_folder_and_shows_memory(make_agent, server, 
         "100%" in done.stderr,
     ) == (1, True, True, True)
     assert "deep/[red]a.md" in agent.context()["files"]
+    assert "Other agents already read" in perdure("files", "upload", tmp_path, "--agent", make_agent().id).stderr
     letta.blocks.update(agent.block().id, value="Name: Eve")
     assert "-Name: Ada\n+Name: Eve" in perdure("blocks", "diff", agent.id, "human").stdout
     perdure("blocks", "restore", agent.id, "human", "1")

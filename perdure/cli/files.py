@@ -9,6 +9,7 @@ import typer
 
 from perdure.cli.options import ApiKey, AsJson, DataDir, Url, connected
 from perdure.cli.screen import aside, plain, print_json, print_table, progress_bars, say
+from perdure.domain.errors import SetupError
 
 if TYPE_CHECKING:
     from perdure.cli.client import Client
@@ -37,10 +38,16 @@ def upload(
         raise typer.BadParameter(
             "two of the files have the same name; upload a folder that holds both", param_hint="PATHS"
         )
-    folder = folder or paths[0].resolve().stem
+    is_named, folder = bool(folder), folder or paths[0].resolve().stem
     with connected(url, api_key, data_dir, worker=True) as client:
         agent_id = agent and client.agent(agent)["id"]
         folder_id = (client.get("/folders/", name=folder) or [client.post("/folders/", name=folder)])[0]["id"]
+        users = client.get(f"/folders/{folder_id}/agents")
+        if users and agent_id not in users and not is_named:
+            raise SetupError(
+                f"Other agents already read a folder named {folder}. "
+                f"Give this one another name with --folder, or add to theirs with --folder {folder}."
+            )
         if agent_id:
             client.request("PATCH", f"/agents/{agent_id}/folders/attach/{folder_id}")
         failures = _upload_all(client, folder_id, named)

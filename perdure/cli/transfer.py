@@ -107,4 +107,4 @@ def eval_(
     except (SetupError, OSError) as error:
         aside(f"Error: {error}", "red")
         raise typer.Exit(2) from None
-    raise typer.Exit(any(each.word != "pass" for each in verdicts))
+    raise typer.Exit(2 if all(each.error for each in verdicts) else any(each.word != "pass" for each in verdicts))

@@ -46,6 +46,8 @@ def _text(data: bytes, media_type: str) -> str:
     text = markdown_of(data) if media_type == HTML else decoded(data)
     if len(_CONTROL.findall(text[:_SAMPLE_CHARS])) > len(text[:_SAMPLE_CHARS]) // 100 + 1:
         raise Invalid("It is not text. Perdure reads PDF, Markdown, text, HTML, CSV and JSON.")
+    if media_type == CSV:
+        return re.sub(r"\Asep=.\r?\n", "", text)  # Excel's hint would be taken for the header.
     if media_type != JSON or not text.strip():
         return text
     try:

@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import count
+from heapq import merge
+from itertools import count, groupby
+from operator import itemgetter
 from typing import TypeVar
 
 from sqlalchemy import delete, insert, select
@@ -100,6 +102,7 @@ async def _agent(conn: Connection, tenant_id: str, copy: AgentCopy, notes: list[
     await recall.create(conn, agent)
     for conversation in copy.conversations:
         await _conversation(conn, agent, conversation)
+    await _messages(conn, agent, copy.conversations)
     for block_id, restricted in copy.blocks.items():
         await blocks.attach(conn, agent.id, await blocks.get(conn, tenant_id, block_id), restricted)
     attached = await tools.resolve(conn, tenant_id, [*copy.tools])
@@ -149,19 +152,20 @@ async def _conversation(conn: Connection, agent: Agent, copy: ConversationCopy) 
     )
     conversation = Conversation(**kept, tenant_id=agent.tenant_id, agent_id=agent.id)
     await conversations.create(conn, conversation)
-    for batch in _batches(copy.messages):
-        wanted = [message.copy_of for message in batch if message.copy_of]
-        originals = set(
-            await conn.scalars(
-                select(schema.messages.c.id).where(
-                    schema.messages.c.agent_id == agent.id, schema.messages.c.id.in_(wanted)
-                )
-            )
-        )
-        linked = [m.but(run_id=None, copy_of=m.copy_of if m.copy_of in originals else None) for m in batch]
-        await conversations.put(conn, conversation, await asyncio.to_thread(list, map(measured, linked)))
     last = max((message.position for message in copy.messages), default=0)
     await conversations.change(conn, conversation, next_position=max(last + 1, conversation.window.start))
     if agent.sleeptime:
         cursor = {"conversation_id": conversation.id, "agent_id": agent.id, "read_until": copy.read_until or last + 1}
         await conn.execute(insert(schema.reflections), cursor)
+
+
+async def _messages(conn: Connection, agent: Agent, copies: Sequence[ConversationCopy]) -> None:
+    """Interleaved by time, since the order of storing is the order in which all of an agent's are listed."""
+    threads = [[(number, message) for message in each.messages] for number, each in enumerate(copies)]
+    stored = set[str]()
+    for number, stretch in groupby(merge(*threads, key=lambda each: each[1].created_at), key=itemgetter(0)):
+        into = copies[number].conversation.model_copy(update={"agent_id": agent.id})
+        for batch in _batches([message for _, message in stretch]):
+            linked = [m.but(run_id=None, copy_of=m.copy_of if m.copy_of in stored else None) for m in batch]
+            await conversations.put(conn, into, await asyncio.to_thread(list, map(measured, linked)))
+            stored.update(message.id for message in batch)

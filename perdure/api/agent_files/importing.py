@@ -89,6 +89,9 @@ async def _with_tools(
         for each in file.tools
         if not await file_tools.install(conn, tenant_id, each, options.replace_tools, notes)
     }
+    for agent in (copy.agent for copy in bundle.agents):
+        if ruled := sorted(missing & {tool for rule in agent.rules for tool in (rule.tool_name, *rule.tools())}):
+            notes.append(f"{agent.name}: its rules name {', '.join(ruled)}. A turn that must call one ends there.")
     return bundle.but(
         agents=[
             copy.but(tools={name: gated for name, gated in copy.tools.items() if name not in missing})

@@ -116,7 +116,9 @@ class _Reader:
                 "answers to approvals were left out" if stored.role == "approval" else "empty messages were left out"
             ] += 1
             return None
-        role = {"user": Role.USER, "system": Role.SYSTEM}.get(stored.role, Role.NOTICE)
+        role = {"user": Role.USER, "system": Role.SYSTEM}.get(stored.role.lower(), Role.NOTICE)
+        if role is Role.NOTICE and stored.role != "summary":
+            self.changes[f"messages with the role {stored.role[:50]!r} were kept as notices"] += 1
         packed = _object_in(said[0].text) if len(parts) == len(said) == 1 else {}
         if packed.get("type") in _EVENTS:
             role, parts = Role.NOTICE, [Text(text=_as_text(packed.get("message") or packed.get("reason") or packed))]

@@ -8,12 +8,12 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
 
-from perdure.api import gate, streaming, turns
+from perdure.api import gate, sending, streaming, turns
 from perdure.api.errors import RunFailed
 from perdure.api.services import Caller, Scope, Target
 from perdure.api.wire.approvals import AnswerInput, CallAnswer
 from perdure.api.wire.common import EVENT_STREAM, MAX_PAGE
-from perdure.api.wire.completions import CompletionRequest
+from perdure.api.wire.completions import ChatMessage, CompletionRequest
 from perdure.api.wire.messages import ApprovalRequestMessage, AssistantMessage, View
 from perdure.api.wire.models import resolve_model
 from perdure.api.wire.runs import ErrorMessage, Ping, StopReasonMessage, UsageStatistics
@@ -24,7 +24,7 @@ from perdure.domain.paging import Page
 from perdure.domain.runs import Failure, Run, RunKind, RunOptions, RunStatus
 from perdure.domain.stops import StopReason
 from perdure.domain.text import to_json_text
-from perdure.store import agents, conversations, messages, runs
+from perdure.store import agents, approvals, conversations, messages, runs
 from perdure.store.agents import AgentFilter
 
 routes = gate.router("chat completions")
@@ -73,16 +73,28 @@ async def _accept(scope: Scope, target: Target, body: CompletionRequest) -> Run:
         stream_steps=body.stream,
         stream_tokens=body.stream,
     )
-    if results := [CallAnswer(tool_call_id=m.tool_call_id, tool_return=m.text) for m in body.news if m.role == "tool"]:
-        if len(results) < len(body.news):
-            raise Invalid("Send tools' results alone, and the user's next message afterwards.")
+    results = [CallAnswer(tool_call_id=m.tool_call_id, tool_return=m.text) for m in body.news if m.role == "tool"]
+    if len(results) == len(body.news):
         return await turns.accept_answer(scope, target, AnswerInput(tool_returns=results), options, None)
     try:
-        said = [each.as_input().message() for each in body.news]
+        said = [_late_result(each) if each.role == "tool" else each.as_input().message() for each in body.news]
     except ValidationError as error:
         raise Invalid(f"messages: {describe_violations(error.errors())}") from None
+    await _abandon_client_calls(scope, target)
     said = await _less_those_stored(scope, target, said)
     return await turns.accept(scope, target, RunKind.TURN, options, said, preamble=await _preamble(scope, target, body))
+
+
+def _late_result(result: ChatMessage) -> Message:
+    return Message(role=Role.SYSTEM, parts=[Text(text=f"The call {result.tool_call_id} returned: {result.text}")])
+
+
+async def _abandon_client_calls(scope: Scope, target: Target) -> None:
+    """A chat client has no way to cancel but to go on talking."""
+    async with scope.database.connection() as conn:
+        waiting = await approvals.pending(conn, [target.conversation_id])
+    if waiting and all(each.for_client for each in waiting) and not scope.is_resent:
+        await sending.cancel(scope, target, [waiting[0].run_id])
 
 
 async def _less_those_stored(scope: Scope, target: Target, said: list[Message]) -> list[Message]:

@@ -126,7 +126,14 @@ def _unmet(client: Client, agent_id: str, expect: Expectations, turn: Json) -> I
     )
     if expect.stop_reason not in (None, reason := turn["stop_reason"]["stop_reason"]):
         yield f"expected it to stop with {expect.stop_reason}, not {reason}."
-    blocks = {block["label"]: block["value"] for block in client.agent(agent_id)["blocks"]}
+    state = client.agent(agent_id)
+    tools = {tool["name"] for tool in state["tools"]}
+    yield from (
+        f"the agent has no tool {name}, so `not_called` tests nothing."
+        for name in expect.not_called
+        if name not in tools
+    )
+    blocks = {block["label"]: block["value"] for block in state["blocks"]}
     for label in {**expect.block_contains, **expect.block_lacks}:
         if label not in blocks:
             yield f"the agent has no block {label}."
