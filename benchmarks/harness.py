@@ -1,10 +1,16 @@
 """What the benchmarks share: a server with an instant model, the bare Temporal peer, and the report."""
 
 import asyncio
+import json
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from functools import partial
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 from uuid import uuid4
 
 import psycopg
@@ -13,6 +19,8 @@ from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from perdure.embedded.postgres import Postgres
+
+BLOCKS = [{"label": "persona", "value": "I am helpful."}, {"label": "human", "value": "Name: Ada"}]
 
 
 @activity.defn
@@ -45,6 +53,61 @@ async def bare_temporal(server):
         yield start
 
 
+class Api:
+    def __init__(self, server, handle, question=lambda: "How are you today?"):
+        self.handle, self._question = handle, question
+        # Not httpx's asynchronous client, whose pool takes time by the square of its connections.
+        self._local, self._port, self._threads = threading.local(), urlsplit(server.url).port, ThreadPoolExecutor(500)
+
+    async def post(self, path, **body):
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._post, path, body)
+
+    def _post(self, path, body):
+        if time.monotonic() > getattr(self._local, "fresh_until", 0):
+            self._local.connection = HTTPConnection("127.0.0.1", self._port, timeout=600)
+        self._local.connection.request("POST", f"/v1{path}", json.dumps(body), {"content-type": "application/json"})
+        answer = self._local.connection.getresponse()
+        content, self._local.fresh_until = answer.read(), time.monotonic() + 60
+        assert answer.status == 200, content
+        return json.loads(content)
+
+    async def create_agent(self, **fields):
+        return (await self.post("/agents/", **{"model": self.handle, "memory_blocks": BLOCKS, **fields}))["id"]
+
+    async def turn(self, agent_id):
+        answer = await self.post(f"/agents/{agent_id}/messages", input=self._question())
+        assert answer["messages"][0]["message_type"] == "assistant_message", answer
+
+    async def start_agent(self, **fields):
+        """Returns its turn."""
+        return partial(self.turn, await self.create_agent(**fields))
+
+    async def load_embedding_model(self):
+        """So that its loading is not timed, though its work is."""
+        await self.post(f"/agents/{await self.create_agent()}/archival-memory", text="A note.")
+
+
+def instant(model, provider="openai", reply=lambda: "OK."):
+    """A script that forgets its requests, so that they do not burden this process's collector."""
+
+    def answer(_):
+        del script.requests[:-1]
+        return reply()
+
+    script = model.script(provider=provider, otherwise=answer)
+    return script.handle
+
+
+async def caught_up(server):
+    """Waits for background indexing and embedding, so that a peer does not pay for them."""
+    behind = (
+        "SELECT 1 FROM conversations WHERE indexed_until < next_position "
+        "UNION SELECT 1 FROM spaces WHERE embedded_until < size"
+    )
+    while sql(server, behind):
+        await asyncio.sleep(0.5)
+
+
 async def timed(turn, times):
     """Milliseconds for each of some turns, taken back to back after one that is not counted."""
     await turn()
@@ -57,10 +120,14 @@ async def timed(turn, times):
     return samples
 
 
-def sql(server, query, *parameters):
+def database_url(server):
     postgres = Postgres(server.data_dir, server.data_dir)
     assert postgres.is_run_by_another()
-    with psycopg.connect(postgres.url, autocommit=True) as connection:
+    return postgres.url
+
+
+def sql(server, query, *parameters):
+    with psycopg.connect(database_url(server), autocommit=True) as connection:
         cursor = connection.execute(query, parameters)
         return cursor.fetchall() if cursor.description else None
 

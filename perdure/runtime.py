@@ -62,7 +62,7 @@ async def open_runtime(
         embedder = Embedder(providers, settings.cache_dir)
         indexer, vault = Indexer(database, embedder), Vault(settings)
         toolbox = Toolbox(settings, database, indexer, vault, Sandbox(settings, find_bubblewrap))
-        loops = [asyncio.create_task(events.listen()), asyncio.create_task(throttle.run())]
+        loops = [asyncio.create_task(loop) for loop in (events.listen(), events.poll(), throttle.run())]
         try:
             yield Runtime(settings, database, events, workflows, providers, embedder, indexer, vault, toolbox)
         finally:

@@ -2,16 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 
-from temporalio.worker import Worker
+from temporalio.worker import FixedSizeSlotSupplier, Worker, WorkerTuner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from perdure.activities.compaction import Compactor
 from perdure.activities.courier import Courier
 from perdure.activities.inbox import Inbox
 from perdure.activities.ingestion import Ingestion
+from perdure.activities.intake import Intake
 from perdure.activities.model import ModelCalls
 from perdure.activities.signals import SignalStore
 from perdure.activities.supervision import Supervision
@@ -29,13 +30,16 @@ WORKFLOWS = [AgentWorkflow, ToolWorkflow, IngestionWorkflow]
 WORKFLOW_RUNNER = SandboxedWorkflowRunner(SandboxRestrictions.default.with_passthrough_modules("perdure.domain"))
 # How long a dead worker's workflows wait before any other worker may take them.
 STICKY_TIMEOUT = timedelta(seconds=2)
+# With more at once, a burst makes each outlast its timeout, and then none ever finishes. The rest wait in Temporal.
+WORKFLOW_TASKS = 16
+LOCAL_ACTIVITIES = 100
 
 
 @asynccontextmanager
 async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[None]:
     settings, database = runtime.settings, runtime.database
     inbox, tools = Inbox(database, settings), ToolCalls(database, runtime.toolbox, call_api, settings)
-    ingestion = Ingestion(database, runtime.indexer)
+    ingestion, supervision = Ingestion(database, runtime.indexer), Supervision(inbox.is_live)
     worker = Worker(
         runtime.workflows.client,
         task_queue=settings.task_queue,
@@ -56,13 +60,20 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
             ingestion.read_file,
             ingestion.embed_file,
         ],
-        interceptors=[Supervision()],
-        max_concurrent_activities=settings.concurrent_activities,
+        interceptors=[supervision],
+        tuner=WorkerTuner.create_composite(
+            workflow_supplier=FixedSizeSlotSupplier(WORKFLOW_TASKS),
+            activity_supplier=Intake(settings.concurrent_activities),
+            local_activity_supplier=FixedSizeSlotSupplier(LOCAL_ACTIVITIES),
+            nexus_supplier=FixedSizeSlotSupplier(1),
+        ),
         sticky_queue_schedule_to_start_timeout=STICKY_TIMEOUT,
         max_heartbeat_throttle_interval=timedelta(seconds=settings.heartbeat_seconds * 0.3),
         graceful_shutdown_timeout=timedelta(seconds=settings.drain_seconds),
     )
-    async with worker:
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(supervision.abandon_all)
+        await stack.enter_async_context(worker)
         loops = [asyncio.create_task(Sweeps(database, runtime.workflows, runtime.indexer, settings).run())]
         loops += [asyncio.create_task(Courier(runtime).run(channel)) for channel in Channel]
         try:

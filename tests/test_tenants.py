@@ -113,7 +113,7 @@ def tenants(server, model):
         "conversations WHERE indexed_until < next_position",
         "files WHERE status <> 'completed'",
     ]
-    eventually(lambda: not any(sql(server, f"SELECT FROM {rows}") for rows in behind))
+    eventually(lambda: not any(sql(server, f"SELECT 1 FROM {rows}") for rows in behind))
     return made
 
 

@@ -123,7 +123,7 @@ async def _next_pass(held: Work, target: Window) -> _Pass | None:
         max_output_tokens=summaries.output_tokens(summarizer),
     )
     await conversations.add_snapshot(conn, conversation, summarizer)
-    outgoing = await record(held, StepKind.SUMMARY, before.start, earlier, summarizer, batch, recipe)
+    outgoing = await record(held, StepKind.SUMMARY, before.start, earlier, summarizer, batch, recipe, {})
     if len(batch) == len(leaving):
         return _Pass(outgoing, before, target, agent, settings)
     start = leaving[len(batch)].position

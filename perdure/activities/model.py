@@ -29,6 +29,7 @@ from perdure.logs import log
 from perdure.memory import context, pressure, window
 from perdure.memory.context import Context, TooLarge
 from perdure.memory.notices import with_notices
+from perdure.memory.recent import RecentWindows
 from perdure.settings import Settings
 from perdure.store import steps
 from perdure.store.database import Database
@@ -51,6 +52,7 @@ class ModelCalls:
         self._database = database
         self._providers = providers
         self._settings = settings
+        self._windows = RecentWindows()
         self._catalog = Catalog(providers, None)
 
     @activity.defn(name=Activity.CALL_MODEL.value)
@@ -93,7 +95,9 @@ class ModelCalls:
             return RunOver()
         setup = setup_of(held)
         cache_lifetime = timedelta(seconds=self._settings.prompt_cache_seconds) if request.step == 0 else None
-        compiled = await context.assemble(held.conn, setup, held.conversation, cache_lifetime=cache_lifetime)
+        compiled = await context.assemble(
+            held.conn, setup, held.conversation, cache_lifetime=cache_lifetime, windows=self._windows
+        )
         compiled = await with_notices(held, setup, compiled, request)
         try:
             compiled.check_room()
@@ -122,7 +126,7 @@ class ModelCalls:
             max_output_tokens=compiled.output_tokens,
         )
         outgoing = await record(
-            held, StepKind.REPLY, request.step, earlier, compiled.snapshot, compiled.messages, recipe
+            held, StepKind.REPLY, request.step, earlier, compiled.snapshot, compiled.messages, recipe, compiled.rendered
         )
         # A reply that may yet be rejected for its format must not reach the caller early.
         previewed = held.run.options.stream_tokens and held.agent.response_format is None

@@ -32,8 +32,9 @@ async def record(
     snapshot: Snapshot,
     shown: Sequence[Message],
     recipe: Recipe,
+    rendered: dict[str, Message],
 ) -> Outgoing:
-    body = request_body(kind, snapshot, shown, recipe, held.conversation.id)
+    body = request_body(kind, snapshot, shown, recipe, held.conversation.id, rendered)
     step = Step(
         id=derived_id("step", held.run.id, kind, number, len(earlier)),
         tenant_id=held.run.tenant_id,

@@ -1,9 +1,12 @@
 """What every activity gets: heartbeats from a timer, and failures that carry no text into Temporal."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from sqlalchemy.exc import SQLAlchemyError
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
@@ -24,28 +27,76 @@ class TryAgain(Exception):
 
 
 class Supervision(Interceptor):
+    """A worker that is merely slow misses heartbeats too. Starting its work over would only make it slower, so that
+    work goes on while its run is live, and a retry that comes to this worker waits for it.
+    """
+
+    def __init__(self, is_live: Callable[[str], Awaitable[bool]]) -> None:
+        self._is_live = is_live
+        self._under_way: dict[tuple[str | None, str], asyncio.Task[Any]] = {}
+
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return _Supervised(next)
+        return _Supervised(next, self)
+
+    async def attempt(self, work: Callable[[], Coroutine[Any, Any, Any]], run_id: str | None) -> Any:
+        info = activity.info()
+        if (key := (info.workflow_run_id, info.activity_id)) not in self._under_way:
+            self._under_way[key] = asyncio.create_task(work())
+            self._under_way[key].add_done_callback(lambda _: self._forget(key))
+        task = self._under_way[key]
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            if not await self._is_still_wanted(run_id):
+                task.cancel()
+                await asyncio.wait([task])
+            raise
+
+    async def _is_still_wanted(self, run_id: str | None) -> bool:
+        cause = activity.cancellation_details()
+        if not (run_id and cause and (cause.timed_out or cause.not_found)):
+            return False
+        with suppress(SQLAlchemyError):
+            return await self._is_live(run_id)
+        return True
+
+    def _forget(self, key: tuple[str | None, str]) -> None:
+        if not (task := self._under_way.pop(key)).cancelled():
+            task.exception()  # If nobody waits, the next attempt finds what it needs in Postgres.
+
+    async def abandon_all(self) -> None:
+        for task in (tasks := [*self._under_way.values()]):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class _Supervised(ActivityInboundInterceptor):
+    def __init__(self, next: ActivityInboundInterceptor, supervision: Supervision) -> None:
+        super().__init__(next)
+        self._supervision = supervision
+
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
+        if not (deadline := activity.info().heartbeat_timeout):
+            return await self._execute(input)
+        heartbeats = asyncio.create_task(_beat(deadline))
+        try:
+            return await self._supervision.attempt(lambda: self._execute(input), getattr(input.args[0], "run_id", None))
+        finally:
+            heartbeats.cancel()
+
+    async def _execute(self, input: ExecuteActivityInput) -> Any:
         info = activity.info()
-        heartbeats = asyncio.create_task(_beat(info.heartbeat_timeout)) if info.heartbeat_timeout else None
         try:
             with metrics.timed(metrics.ACTIVITIES, info.activity_type):
                 return await super().execute_activity(input)
         except Exception as error:  # noqa: BLE001
             failure = _failure(error, info)
-        finally:
-            if heartbeats:
-                heartbeats.cancel()
         raise failure  # Outside the handler, so that Temporal finds no cause to record with it.
 
 
 async def _beat(deadline: timedelta) -> None:
     while True:
-        await asyncio.sleep(deadline.total_seconds() / 5)
+        await asyncio.sleep(deadline.total_seconds() / 3)
         activity.heartbeat()
 
 

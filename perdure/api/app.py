@@ -95,5 +95,6 @@ async def serving(services: Services, listener: socket.socket, *, only_probes: b
         yield
     finally:
         services.closes_at = time.monotonic() + drain
+        asyncio.get_running_loop().call_later(drain + 0.01, services.runtime.events.hint_all)
         server.should_exit = True
         await running

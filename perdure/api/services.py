@@ -33,11 +33,11 @@ class Waker:
     def __init__(self, workflows: AgentWorkflows, database: Database) -> None:
         self._database = database
         self._workflows = workflows
-        self._wanted: set[Thread] = set()
+        self._wanted: dict[Thread, bool] = {}
         self._sending: dict[Thread, asyncio.Task[None]] = {}
 
-    def wake(self, thread: Thread) -> None:
-        self._wanted.add(thread)
+    def wake(self, thread: Thread, *, only_input: bool = False) -> None:
+        self._wanted[thread] = only_input and self._wanted.get(thread, True)
         if thread not in self._sending:
             self._sending[thread] = asyncio.create_task(self._send(thread))
 
@@ -57,9 +57,8 @@ class Waker:
     async def _send(self, thread: Thread) -> None:
         try:
             while thread in self._wanted:  # All that were asked for during one signal become one more.
-                self._wanted.remove(thread)
                 try:
-                    await self._workflows.wake(thread)
+                    await self._workflows.wake(thread, only_input=self._wanted.pop(thread))
                 except RPCError as error:
                     log.warning("could not wake an agent", agent=thread.agent_id, status=error.status.name)
         finally:

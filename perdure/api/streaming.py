@@ -104,18 +104,21 @@ class _Reader:
 async def _events(scope: Scope, run: Run, reader: _Reader, *, tokens: bool) -> AsyncIterator[BaseModel]:
     ping_seconds = scope.services.runtime.settings.ping_seconds
     next_ping, waiting = time.monotonic() + ping_seconds, None
-    with scope.services.runtime.events.subscribe(run.id) as subscription:
+    with scope.services.runtime.events.subscribe(run.id, progress=True) as subscription:
         yield Ping.of(run)
         await turns.note_delivery(scope, run)
+        is_behind = True
         while not scope.services.closing:
             try:
-                # The run first: if it had finished then, the messages read after it are all there are.
-                run = await turns.reread(scope, run)
-                ending = await _ending(scope, run) if run.status.finished else []
-                for item in (*await reader.news(), *ending):
-                    yield item
-                if ending:
-                    return
+                if is_behind := subscription.take_news() or is_behind:
+                    # The run first: if it had finished then, the messages read after it are all there are.
+                    run = await turns.reread(scope, run)
+                    ending = await _ending(scope, run) if run.status.finished else []
+                    for item in (*await reader.news(), *ending):
+                        yield item
+                    if ending:
+                        return
+                    is_behind = False
             except NotFound as error:
                 yield StopReasonMessage(stop_reason=StopReason.CANCELLED)
                 yield _error(run, Failure(type="agent_deleted", message=str(error)))

@@ -1,6 +1,5 @@
 """Accepting a run, and waiting for its end. The run goes on whether or not anyone waits."""
 
-import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,6 +19,7 @@ from perdure.store import approvals, reports, runs
 from perdure.store.database import is_passing
 
 MAX_KEY_CHARS = 256
+_HANG_UP_SECONDS = 15  # How soon a caller who has left is noticed.
 
 
 async def accept(
@@ -61,7 +61,7 @@ async def accept(
     if webhook and webhook not in accepted.listeners:
         async with scope.database.transaction() as conn:
             await reports.listen(conn, accepted, webhook)
-    scope.services.waker.wake(target.thread)
+    scope.services.waker.wake(target.thread, only_input=True)
     return accepted
 
 
@@ -103,10 +103,11 @@ async def finished(scope: Scope, run: Run) -> Run:
     """Raises RunFailed for a run that ended with a cause to report."""
     with scope.services.runtime.events.subscribe(run.id) as subscription:
         while not run.status.finished:
-            if scope.services.closing or await scope.request.is_disconnected():
+            await subscription.any(_HANG_UP_SECONDS)
+            if subscription.take_news():
+                run = await reread(scope, run)
+            if not run.status.finished and (scope.services.closing or await scope.request.is_disconnected()):
                 raise HTTPException(503, f"The server is stopping. {run.id} is stored, and will finish.")
-            await subscription.any()
-            run = await reread(scope, run)
     if run.failure:
         await note_delivery(scope, run, await scope.request.is_disconnected())
         raise RunFailed(run.id, run.failure)
@@ -124,9 +125,10 @@ async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: boo
                 report = await reports.report_on(conn, run)
             if report.status not in unsettled or time.monotonic() >= deadline or scope.services.closing:
                 return report.but(error=run.failure.message) if run.failure else report
-            if run.id == watched:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(subscription.any(), deadline - time.monotonic())
+            while run.id == watched and not (
+                subscription.take_news() or time.monotonic() >= deadline or scope.services.closing
+            ):
+                await subscription.any(deadline - time.monotonic())
 
 
 async def perform(scope: Scope, target: Target, kind: RunKind, options: RunOptions) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cached_property
 
 from perdure.domain.base import now
 from perdure.domain.conversations import Conversation, Window
@@ -10,9 +11,10 @@ from perdure.domain.errors import Invalid
 from perdure.domain.messages import Message
 from perdure.domain.models import Compaction, CompactionMode
 from perdure.domain.prompts import Snapshot
-from perdure.memory import eviction, snapshots, stamps, window
+from perdure.memory import eviction, recent, snapshots, stamps, window
+from perdure.memory.recent import RecentWindows
 from perdure.memory.snapshots import LEAST_ROOM, Setup
-from perdure.store import conversations, messages
+from perdure.store import conversations
 from perdure.store.database import Connection
 
 _LEAST_OUTPUT = 200
@@ -30,8 +32,9 @@ class Context:
     token_ratio: float
     stored: bool  # Whether the snapshot is the conversation's current one.
     changed_blocks: list[str]  # The stamps that others have changed since the model last saw them.
+    rendered: dict[str, Message]  # Filled by rendering, and kept while the snapshot is.
 
-    @property
+    @cached_property
     def message_tokens(self) -> int:
         reasoning = sum(m.reasoning_tokens for m in self.messages if m.position >= self.snapshot.built_at)
         return window.shown_tokens(self.messages, self.snapshot.window, self.snapshot.clip_tokens) + reasoning
@@ -99,12 +102,14 @@ async def assemble(
     *,
     cache_lifetime: timedelta | None,
     rebuild: bool = False,
+    windows: RecentWindows | None = None,
 ) -> Context:
     """Writes nothing. `cache_lifetime` is given at the start of a run, when a rebuild costs the least."""
     stamped = await stamps.of_agent(conn, setup.agent)
     basis = setup.basis(conversation, stamped)
     changed = [stamp.id for stamp in stamped if conversation.seen_blocks.get(stamp.id) != stamp.version]
-    current = await conversations.get_snapshot(conn, conversation.snapshot_id) if conversation.snapshot_id else None
+    stored = await (windows.read if windows else recent.read)(conn, conversation)
+    current = stored.snapshot
     stale = cache_lifetime is not None and (
         bool(changed)
         or conversation.outdated
@@ -117,8 +122,8 @@ async def assemble(
         if current and not rebuild and snapshot.but(id=current.id, built_at=current.built_at) == current:
             snapshot = current
     same_model = current is not None and current.model.handle == snapshot.model.handle
-    held = await messages.in_window(conn, conversation.id, conversation.window, conversation.next_position)
-    return Context(snapshot, held, conversation.token_ratio if same_model else 1.0, snapshot is current, changed)
+    ratio, rendered = conversation.token_ratio if same_model else 1.0, stored.rendered if snapshot is current else {}
+    return Context(snapshot, stored.messages, ratio, snapshot is current, changed, rendered)
 
 
 def _is_cold(conversation: Conversation, cache_lifetime: timedelta) -> bool:

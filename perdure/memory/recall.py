@@ -15,9 +15,10 @@ from perdure.memory.corpora import Document
 from perdure.store import conversations as stored_conversations
 from perdure.store.database import Connection, load
 from perdure.store.messages import MESSAGES
-from perdure.store.schema import agents, conversations, entries, messages
+from perdure.store.schema import UNFINISHED, agents, conversations, entries, messages, runs
 
 BATCH = 500
+LEAST_BUSY_BATCH = 16
 SESSION_GAP = timedelta(minutes=30)
 RESULT_CHARS = 20_000
 
@@ -33,8 +34,14 @@ async def create(conn: Connection, agent: Agent) -> None:
 
 
 async def behind(conn: Connection, agent_id: str | None, limit: int) -> list[str]:
+    """For the background, a busy conversation waits until it has a batch, which costs little more than one message."""
+    unread = conversations.c.next_position - conversations.c.indexed_until
     query = select(conversations.c.id).where(conversations.c.indexed_until < conversations.c.next_position)
-    query = query.filter_by(agent_id=agent_id) if agent_id else query.order_by(func.random())
+    if agent_id:
+        query = query.filter_by(agent_id=agent_id)
+    else:
+        is_busy = select(runs).where(runs.c.conversation_id == conversations.c.id, UNFINISHED).exists()
+        query = query.where((unread >= LEAST_BUSY_BATCH) | ~is_busy).order_by(func.random())
     return list(await conn.scalars(query.limit(limit)))
 
 

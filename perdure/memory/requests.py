@@ -14,15 +14,24 @@ from perdure.store.database import Connection
 
 
 def request_body(
-    kind: StepKind, snapshot: Snapshot, shown: Sequence[Message], recipe: Recipe, conversation_id: str
+    kind: StepKind,
+    snapshot: Snapshot,
+    shown: Sequence[Message],
+    recipe: Recipe,
+    conversation_id: str,
+    rendered: dict[str, Message],
 ) -> Json:
-    render = summaries.render if kind is StepKind.SUMMARY else window.render
-    return dialect_of(snapshot.model.provider).body(render(snapshot, shown, recipe, conversation_id))
+    prompt = (
+        summaries.render(snapshot, shown, recipe, conversation_id)
+        if kind is StepKind.SUMMARY
+        else window.render(snapshot, shown, recipe, conversation_id, rendered)
+    )
+    return dialect_of(snapshot.model.provider).body(prompt)
 
 
 async def past_request(conn: Connection, step: Step, conversation_id: str) -> tuple[Json, bool]:
     """The request, and whether it hashes to what was sent."""
     snapshot = await conversations.get_snapshot(conn, step.snapshot_id)
     shown = await messages.in_window(conn, conversation_id, snapshot.window, step.recipe.last_position)
-    body = request_body(step.kind, snapshot, shown, step.recipe, conversation_id)
+    body = request_body(step.kind, snapshot, shown, step.recipe, conversation_id, {})
     return body, digest(body) == step.request_hash

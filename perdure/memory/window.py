@@ -55,8 +55,12 @@ def _shown_size(message: Message, window: Window, clip_tokens: int) -> int:
     return min(message.tokens, max(clip_tokens, _frame(message) + STUB_TOKENS * _pieces(message)))
 
 
-def render(snapshot: Snapshot, messages: Sequence[Message], recipe: Recipe, cache_key: str) -> Prompt:
-    shown = [as_shown(message, snapshot) for message in messages]
+def render(
+    snapshot: Snapshot, messages: Sequence[Message], recipe: Recipe, cache_key: str, rendered: dict[str, Message]
+) -> Prompt:
+    """`rendered` holds what this snapshot has made of messages before, and gains the rest."""
+    rendered.update({message.id: as_shown(message, snapshot) for message in messages if message.id not in rendered})
+    shown = [rendered[message.id] for message in messages]
     if not shown or shown[0].role is not Role.USER:  # Providers want the user to speak first.
         shown.insert(0, _framed(Message(role=Role.NOTICE, parts=[Text(text=wording.EARLIER_MESSAGES)]), "UTC"))
     return Prompt(

@@ -36,7 +36,7 @@ class AgentWorkflows:
     client: Client
     task_queue: str
 
-    async def wake(self, thread: Thread) -> None:
+    async def wake(self, thread: Thread, *, only_input: bool = False) -> None:
         """Has the workflow look in Postgres, and starts it if it is not running."""
         await self.client.start_workflow(
             AGENT_WORKFLOW,
@@ -45,6 +45,7 @@ class AgentWorkflows:
             task_queue=self.task_queue,
             task_timeout=WORKFLOW_TASK_TIMEOUT,
             start_signal=WAKE_SIGNAL,
+            start_signal_args=[only_input],
         )
 
     async def ingest(self, upload: Upload) -> None:

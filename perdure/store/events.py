@@ -9,16 +9,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import psycopg
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import ARRAY, Text, any_, bindparam, func, select
+from sqlalchemy.exc import SQLAlchemyError
 
 from perdure.domain.messages import Preview
 from perdure.store.database import Connection, Database
+from perdure.store.schema import UNFINISHED, conversations, runs
 
 CHANNEL = "perdure_runs"
 MAX_PREVIEW_BYTES = 7_800  # Postgres refuses payloads of 8,000.
 REREAD_SECONDS = 1.0
 
 _NOTIFY = select(func.pg_notify(CHANNEL, bindparam("payload")))
+_PROGRESS = (
+    select(runs.c.id, runs.c.waiting, conversations.c.next_position)
+    .join(conversations)
+    .where(runs.c.id == any_(bindparam("ids", type_=ARRAY(Text))), UNFINISHED)
+)
 
 
 async def announce(conn: Connection, run_id: str, preview: Preview | None = None) -> None:
@@ -26,22 +33,31 @@ async def announce(conn: Connection, run_id: str, preview: Preview | None = None
 
 
 class Subscription:
-    def __init__(self) -> None:
+    def __init__(self, wants_progress: bool) -> None:
+        self.wants_progress = wants_progress  # And not only the run's end.
         self.hints: asyncio.Queue[Preview | None] = asyncio.Queue()
+        self._has_news = False
 
-    async def next(self) -> Preview | None:
-        """A preview, or None when it is time to read the run again."""
+    async def next(self, seconds: float = REREAD_SECONDS) -> Preview | None:
+        """A preview, or None after a hint or that long."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(REREAD_SECONDS):
-                return await self.hints.get()
+            async with asyncio.timeout(seconds):
+                preview = await self.hints.get()
+                self._has_news |= preview is None
+                return preview
         return None
 
-    async def any(self) -> None:
+    async def any(self, seconds: float = REREAD_SECONDS) -> None:
         """For those who have no use for previews. One read answers all the hints so far."""
-        while await self.next():
+        while await self.next(seconds):
             pass
         while not self.hints.empty():
-            self.hints.get_nowait()
+            self._has_news |= self.hints.get_nowait() is None
+
+    def take_news(self) -> bool:
+        """Whether the run must be read again. It need not be otherwise, since `RunEvents.poll` watches it."""
+        has_news, self._has_news = self._has_news, False
+        return has_news
 
 
 class RunEvents:
@@ -52,8 +68,8 @@ class RunEvents:
         self._subscriptions: defaultdict[str, set[Subscription]] = defaultdict(set)
 
     @contextmanager
-    def subscribe(self, run_id: str) -> Iterator[Subscription]:
-        subscription = Subscription()
+    def subscribe(self, run_id: str, *, progress: bool = False) -> Iterator[Subscription]:
+        subscription = Subscription(progress)
         self._subscriptions[run_id].add(subscription)
         try:
             yield subscription
@@ -66,13 +82,31 @@ class RunEvents:
         """For this process alone."""
         self._deliver(topic, "")
 
+    def hint_all(self) -> None:
+        for topic in self._subscriptions:
+            self.hint(topic)
+
+    async def poll(self) -> None:
+        """Makes up for lost notifications. If each caller read its own run, some hundreds would starve the rest."""
+        seen: dict[str, tuple[object, ...]] = {}
+        while True:
+            await asyncio.sleep(REREAD_SECONDS)
+            if watched := [topic for topic in self._subscriptions if topic.startswith("run-")]:
+                before, seen = seen, {}
+                with suppress(SQLAlchemyError):
+                    async with self._database.connection() as conn:
+                        seen = {row.id: tuple(row) for row in await conn.execute(_PROGRESS, {"ids": watched})}
+                for run_id in watched:
+                    for each in self._subscriptions.get(run_id, ()):
+                        if run_id not in seen or (each.wants_progress and seen[run_id] != before.get(run_id)):
+                            each.hints.put_nowait(None)
+
     async def listen(self) -> None:
         while True:
             with suppress(psycopg.Error):
                 async with await self._database.dedicated_connection() as connection:
                     await connection.execute(f"LISTEN {CHANNEL}")
-                    for run_id in self._subscriptions:
-                        self._deliver(run_id, "")
+                    self.hint_all()
                     async for notification in connection.notifies():
                         run_id, _, preview = notification.payload.partition(" ")
                         self._deliver(run_id, preview)

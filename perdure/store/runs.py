@@ -15,7 +15,7 @@ from perdure.domain.protocol import Thread
 from perdure.domain.runs import Run, RunKind
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page
-from perdure.store.schema import UNFINISHED, agents, conversations, runs
+from perdure.store.schema import UNFINISHED, agents, conversations, runs, steps
 from perdure.tracing import current_traceparent
 
 # How long after its end a run can still be joined by a client that re-sends without a key.
@@ -144,16 +144,22 @@ async def last_finished(conn: Connection, agent_ids: Sequence[str]) -> dict[str,
     return {row.agent_id: load(Run, row) for row in await conn.execute(query)}
 
 
-async def overdue_threads(conn: Connection, interval: timedelta) -> set[Thread]:
-    """Conversations with unfinished runs that are due a wake.
+async def overdue_threads(conn: Connection, interval: timedelta) -> dict[Thread, bool]:
+    """Conversations whose next run is due a look, and whether a workflow has begun on it.
 
-    The gaps double, up to twelve intervals, since each wake adds to a workflow's history.
+    The gaps double, up to twelve intervals, since a wake adds to a workflow's history.
     """
     gap = func.least(func.greatest(runs.c.woken_at - runs.c.created_at, interval), interval * 12)
     paused = select(conversations).where(
         conversations.c.id == runs.c.conversation_id, conversations.c.paused_run_id.is_not(None)
     )
-    due = select(runs.c.id).where(UNFINISHED, runs.c.woken_at + gap < func.now(), ~paused.exists())
+    first = select(runs.c.id).where(UNFINISHED).distinct(runs.c.conversation_id)
+    first = first.order_by(runs.c.conversation_id, runs.c.started_at, runs.c.ordinal)
+    due = select(runs.c.id).where(runs.c.id.in_(first), runs.c.woken_at + gap < func.now(), ~paused.exists())
     woken = update(runs).where(runs.c.id.in_(due.with_for_update(key_share=True, skip_locked=True)))
-    rows = await conn.execute(woken.values(woken_at=func.now()).returning(runs.c.agent_id, runs.c.conversation_id))
-    return {load(Thread, row) for row in rows}
+    # Not by status: a run that continues a pause is born running.
+    has_step = select(steps).where(steps.c.run_id == runs.c.id).exists()
+    rows = await conn.execute(
+        woken.values(woken_at=func.now()).returning(runs.c.agent_id, runs.c.conversation_id, has_step)
+    )
+    return {load(Thread, row): row[-1] for row in rows}

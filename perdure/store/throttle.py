@@ -8,7 +8,7 @@ import asyncio
 import time
 from bisect import insort
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from uuid import uuid4
@@ -86,8 +86,7 @@ class _Queue:
                 except Exception as error:  # noqa: BLE001
                     if not is_passing(error):
                         log_defect("a provider's limits could not be read", error)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(subscription.any(), pause)
+                await subscription.any(min(pause or 1, 1))
 
     async def _admit(self) -> float | None:
         """Returns the seconds until the pace allows another call, if that is what holds one back."""

@@ -48,14 +48,16 @@ class AgentWorkflow:
     def __init__(self, thread: Thread) -> None:
         self._thread = thread
         self._woken = False
+        self._may_be_cancelled = False
         self._signals = Signals(thread)
         self._pace: Pace
         self._ended_run: str | None = None
 
     @workflow.signal(name=WAKE_SIGNAL)
-    def wake(self) -> None:
+    def wake(self, only_input: bool = False) -> None:
         """Says only "look in Postgres", so wakes may be repeated, merged or lost."""
         self._woken = True
+        self._may_be_cancelled |= not only_input
 
     @workflow.signal(dynamic=True)
     def receive(self, name: str, arguments: Sequence[RawValue]) -> None:
@@ -64,10 +66,10 @@ class AgentWorkflow:
 
     @workflow.run
     async def run(self, thread: Thread) -> None:
-        self._storing = asyncio.create_task(self._signals.keep_storing(self.wake))
+        self._storing = asyncio.create_task(self._signals.keep_storing(lambda: self.wake(only_input=True)))
         has_worked = False
         while True:
-            self._woken = False
+            self._woken = self._may_be_cancelled = False
             claim = await locally(Activity.CLAIM, thread, Claim)
             self._pace = claim.pace
             if claim.agent_deleted:
@@ -152,7 +154,7 @@ class AgentWorkflow:
 
     async def _ask_agents(self, request: CallRequest) -> Call:
         while True:  # Each reply wakes us. So does a cancel, after which the activity fails.
-            self._woken = False
+            self._woken = self._may_be_cancelled = False
             asked = await locally(Activity.ASK_AGENTS, request, Asked)
             if asked.call.outcome:
                 return asked.call
@@ -165,13 +167,13 @@ class AgentWorkflow:
         return await activity
 
     async def _attend(self, run: ClaimedRun, activity: workflow.ActivityHandle[Any]) -> None:
-        """Waits for slow work. A wake meanwhile may mean that the run was cancelled, so each one is checked."""
+        """Waits for slow work. A wake meanwhile may mean that the run was cancelled, which Postgres knows."""
         while True:
             await workflow.wait_condition(lambda: activity.done() or self._woken)
             if activity.done():
                 return
-            self._woken = False
-            if not await locally(Activity.IS_LIVE, run.id, bool):
+            in_doubt, self._woken, self._may_be_cancelled = self._may_be_cancelled, False, False
+            if in_doubt and not await locally(Activity.IS_LIVE, run.id, bool):
                 activity.cancel()
                 return
             if workflow.info().get_current_history_length() > HISTORY_CEILING:

@@ -1,0 +1,42 @@
+"""Turns a second from 32 agents that are each sent the next as soon as they reply, against bare Temporal."""
+
+import asyncio
+import time
+from statistics import median
+
+from harness import Api, bare_temporal, caught_up, instant, report
+
+from perdure.settings import LOCAL_EMBEDDING
+from perdure.testing import ScriptedModel, Server
+
+AGENTS, ROUNDS, TURNS = 32, 3, 12
+
+
+async def rate(start):
+    turns = [await start() for _ in range(AGENTS)]
+    await asyncio.gather(*(turn() for turn in turns))
+
+    async def repeat(turn):
+        for _ in range(TURNS):
+            await turn()
+
+    started = time.perf_counter()
+    await asyncio.gather(*map(repeat, turns))
+    return AGENTS * TURNS / (time.perf_counter() - started)
+
+
+async def measure(server, api):
+    bare, ours = [], []
+    async with bare_temporal(server) as start_bare:
+        await api.load_embedding_model()
+        for _ in range(ROUNDS):
+            ours.append(await rate(api.start_agent))
+            await caught_up(server)
+            bare.append(await rate(start_bare))
+    return median(bare), median(ours)
+
+
+with ScriptedModel() as model, Server(model, {"PERDURE_EMBEDDING": LOCAL_EMBEDDING}) as server:
+    bare, ours = asyncio.run(measure(server, Api(server, instant(model))))
+print(f"Turns a second: bare Temporal {bare:.1f}, Perdure {ours:.1f}")
+report(("turns a second, over bare Temporal", ours / bare, 0.4, "x"), at_least=True)
