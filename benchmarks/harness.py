@@ -19,6 +19,8 @@ from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from perdure.embedded.postgres import Postgres
+from perdure.embedded.server import ServerProcess
+from perdure.testing import Server
 
 BLOCKS = [{"label": "persona", "value": "I am helpful."}, {"label": "human", "value": "Name: Ada"}]
 
@@ -51,6 +53,15 @@ async def bare_temporal(server):
     runner = UnsandboxedWorkflowRunner()
     async with Worker(client, task_queue="bare", workflows=[Bare], activities=[nothing], workflow_runner=runner):
         yield start
+
+
+class ApiServer(Server):
+    """Leaves the turns to `worker()`, as a deployment does."""
+
+    _COMMAND = "api"
+
+    def worker(self):
+        return ServerProcess(self.data_dir, 0, self.environment, "worker")
 
 
 class Api:

@@ -3,9 +3,9 @@
 import asyncio
 import time
 
-from harness import Api, report
+from harness import Api, ApiServer, report
 
-from perdure.testing import Answer, ScriptedModel, Server
+from perdure.testing import Answer, ScriptedModel
 
 AGENTS, MODEL_SECONDS = 500, 10
 arrivals = []
@@ -24,7 +24,7 @@ async def measure(api):
     return time.perf_counter() - started
 
 
-with ScriptedModel() as model, Server(model) as server:
+with ScriptedModel() as model, ApiServer(model) as server, server.worker():
     seconds = asyncio.run(measure(Api(server, model.script(provider="openai", otherwise=slowly).handle)))
 in_flight = max(sum(0 <= moment - other < MODEL_SECONDS for other in arrivals) for moment in arrivals)
 print(f"Done in {seconds:.1f} s. Calls began over {arrivals[-1] - arrivals[0]:.1f} s, {in_flight} in flight together.")

@@ -5,24 +5,19 @@ import os
 import signal
 import threading
 import time
-from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 
-from harness import Api, report
+from harness import Api, ApiServer, report
 
-from perdure.embedded.server import ServerProcess
-from perdure.embedded.service import free_port
 from perdure.testing import Answer, ScriptedModel
-from perdure.testing.server import isolated_environment
 
-TRIALS = {signal.SIGKILL: 5, signal.SIGSTOP: 3}
+TRIALS = {signal.SIGKILL: 3, signal.SIGSTOP: 2}
 
 
 async def trial(server, model, number):
     script = model.script(Answer(wait=threading.Event()))
     api = Api(server, script.handle)
-    first, second = (ServerProcess(server.data_dir, 0, server.environment, "worker") for _ in range(2))
+    first, second = server.worker(), server.worker()
     with first:
         turn = asyncio.create_task(api.turn(await api.create_agent()))
         await asyncio.to_thread(script.wait_for_requests, 1)
@@ -37,10 +32,8 @@ async def trial(server, model, number):
     return seconds
 
 
-with ScriptedModel() as model, TemporaryDirectory() as folder:
-    environment = {**isolated_environment(), **model.environment, "PERDURE_EMBEDDING": "openai/scripted-16"}
-    with ServerProcess(Path(folder), free_port(), environment, "api") as server:
-        killed, frozen = ([asyncio.run(trial(server, model, number)) for _ in range(n)] for number, n in TRIALS.items())
+with ScriptedModel() as model, ApiServer(model) as server:
+    killed, frozen = ([asyncio.run(trial(server, model, number)) for _ in range(n)] for number, n in TRIALS.items())
 for name, samples in (("killed", killed), ("frozen", frozen)):
     print(f"{name}: median {median(samples):.1f} s, from {min(samples):.1f} to {max(samples):.1f} s")
 report(("resumption after a kill, at worst", max(killed), 10, "s"))

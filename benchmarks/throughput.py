@@ -4,12 +4,12 @@ import asyncio
 import time
 from statistics import median
 
-from harness import Api, bare_temporal, caught_up, instant, report
+from harness import Api, ApiServer, bare_temporal, caught_up, instant, report
 
 from perdure.settings import LOCAL_EMBEDDING
-from perdure.testing import ScriptedModel, Server
+from perdure.testing import ScriptedModel
 
-AGENTS, ROUNDS, TURNS = 32, 3, 12
+AGENTS, ROUNDS, TURNS = 32, 2, 15
 
 
 async def rate(start):
@@ -28,7 +28,8 @@ async def rate(start):
 async def measure(server, api):
     bare, ours = [], []
     async with bare_temporal(server) as start_bare:
-        await api.load_embedding_model()
+        await api.turn(await api.create_agent())
+        await caught_up(server)
         for _ in range(ROUNDS):
             ours.append(await rate(api.start_agent))
             await caught_up(server)
@@ -36,7 +37,7 @@ async def measure(server, api):
     return median(bare), median(ours)
 
 
-with ScriptedModel() as model, Server(model, {"PERDURE_EMBEDDING": LOCAL_EMBEDDING}) as server:
+with ScriptedModel() as model, ApiServer(model, {"PERDURE_EMBEDDING": LOCAL_EMBEDDING}) as server, server.worker():
     bare, ours = asyncio.run(measure(server, Api(server, instant(model))))
 print(f"Turns a second: bare Temporal {bare:.1f}, Perdure {ours:.1f}")
 report(("turns a second, over bare Temporal", ours / bare, 0.4, "x"), at_least=True)

@@ -141,7 +141,7 @@ class Settings(BaseSettings):
     retry_longest_seconds: PositiveFloat = 60
     retry_for_seconds: PositiveFloat = 24 * 3600
     prompt_cache_seconds: PositiveFloat = 300
-    heartbeat_seconds: PositiveFloat = 5
+    heartbeat_seconds: PositiveFloat = 8
     idle_seconds: PositiveFloat = 300
     history_events: PositiveInt = 1000
     wake_sweep_seconds: PositiveFloat = 5

@@ -5,8 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 
-from temporalio.worker import FixedSizeSlotSupplier, Worker, WorkerTuner
-from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+from temporalio.worker import FixedSizeSlotSupplier, UnsandboxedWorkflowRunner, Worker, WorkerTuner
 
 from perdure.activities.compaction import Compactor
 from perdure.activities.courier import Courier
@@ -26,8 +25,6 @@ from perdure.workflows.ingestion import IngestionWorkflow
 from perdure.workflows.worker_tools import ToolWorkflow
 
 WORKFLOWS = [AgentWorkflow, ToolWorkflow, IngestionWorkflow]
-# Importing our models afresh for each workflow would cost it a megabyte and 50 ms.
-WORKFLOW_RUNNER = SandboxedWorkflowRunner(SandboxRestrictions.default.with_passthrough_modules("perdure.domain"))
 # How long a dead worker's workflows wait before any other worker may take them.
 STICKY_TIMEOUT = timedelta(seconds=2)
 # With more at once, a burst makes each outlast its timeout, and then none ever finishes. The rest wait in Temporal.
@@ -44,7 +41,8 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
         runtime.workflows.client,
         task_queue=settings.task_queue,
         workflows=WORKFLOWS,
-        workflow_runner=WORKFLOW_RUNNER,
+        # The sandbox would import our modules afresh for each workflow and each replay. The tests replay in it.
+        workflow_runner=UnsandboxedWorkflowRunner(),
         activities=[
             inbox.claim,
             inbox.is_live,

@@ -6,6 +6,7 @@ import threading
 import pytest
 from pydantic import SecretStr
 
+from benchmarks.harness import ApiServer
 from perdure.activities.compaction import Compactor
 from perdure.activities.inbox import Inbox
 from perdure.activities.model import ModelCalls
@@ -15,12 +16,9 @@ from perdure.domain.calls import Outcome
 from perdure.domain.errors import RunOver
 from perdure.domain.protocol import CallRequest, CompactRequest, Ending, Returned, StepRequest, Thread
 from perdure.domain.stops import StopReason
-from perdure.embedded.server import ServerProcess
-from perdure.embedded.service import free_port
 from perdure.runtime import open_runtime
 from perdure.settings import Settings
 from perdure.testing import Answer, Call
-from perdure.testing.server import isolated_environment
 from tests.helpers import QUICK, database_url, eventually, kinds, of_kind, said, sql
 
 pytestmark = pytest.mark.anyio
@@ -34,9 +32,8 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="module")
-def server(model, tmp_path_factory):
-    environment = {**isolated_environment(), **model.environment, **QUICK, "PERDURE_EMBEDDING": "openai/scripted-8"}
-    with ServerProcess(tmp_path_factory.mktemp("api"), free_port(), environment, "api") as server:
+def server(model):
+    with ApiServer(model, QUICK) as server:
         yield server
 
 
@@ -62,7 +59,7 @@ class Activities:
 async def activities(server, model):
     own = {
         "database_url": SecretStr(database_url(server)),
-        "temporal_address": f"127.0.0.1:{(server.data_dir / 'temporal.port').read_text()}",
+        "temporal_address": server.temporal_address,
     }
     async with open_runtime(Settings(**own, **model.environment), upgrade=False) as runtime:
         yield Activities(runtime)

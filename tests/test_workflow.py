@@ -10,10 +10,11 @@ import pytest
 from temporalio.client import WorkflowHistory
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Replayer
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from perdure.domain.ids import digest, new_id
 from perdure.testing import Answer, Call, Fault
-from perdure.worker import WORKFLOW_RUNNER, WORKFLOWS
+from perdure.worker import WORKFLOWS
 from tests.helpers import (
     asked,
     eventually,
@@ -28,11 +29,12 @@ from tests.helpers import (
 )
 
 RECORDED = Path(__file__).with_name("histories")
+STRICT = SandboxedWorkflowRunner(SandboxRestrictions.default.with_passthrough_modules("perdure.domain"))
 SECRET = "xylophone"
 
 
 def replay(history):
-    replayer = Replayer(workflows=WORKFLOWS, workflow_runner=WORKFLOW_RUNNER, data_converter=pydantic_data_converter)
+    replayer = Replayer(workflows=WORKFLOWS, workflow_runner=STRICT, data_converter=pydantic_data_converter)
     return asyncio.run(replayer.replay_workflow(history))
 
 

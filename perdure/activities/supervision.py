@@ -96,7 +96,7 @@ class _Supervised(ActivityInboundInterceptor):
 
 async def _beat(deadline: timedelta) -> None:
     while True:
-        await asyncio.sleep(deadline.total_seconds() / 3)
+        await asyncio.sleep(deadline.total_seconds() / 2.5)
         activity.heartbeat()
 
 

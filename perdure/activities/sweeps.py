@@ -1,6 +1,7 @@
 """Background work that needs no workflow, and must not: it is what brings workflows back."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -19,6 +20,8 @@ from perdure.store import agents, approvals, paging, previews, receipts, refusal
 from perdure.store.database import Database, is_passing
 
 _RESTORE_BATCH = 100
+_PATIENCE = 6  # For how many of its intervals a sweep gives way to turns.
+_BUSY_LAP_SECONDS = 0.002
 
 
 class Sweeps:
@@ -115,6 +118,7 @@ class Sweeps:
     async def _every(self, seconds: float, sweep: Callable[[], Awaitable[None]]) -> None:
         while True:
             pause = min(seconds, self._settings.wake_sweep_seconds)
+            await _calm(pause * _PATIENCE)
             try:
                 await sweep()
                 pause = seconds
@@ -124,3 +128,14 @@ class Sweeps:
                 else:
                     log_defect("a sweep failed", error, sweep=sweep.__name__)
             await asyncio.sleep(pause)
+
+
+async def _calm(seconds: float) -> None:
+    """Returns when the event loop has time to spare, or after that long."""
+    deadline = time.monotonic() + seconds
+    while (started := time.monotonic()) < deadline:
+        for _ in range(10):
+            await asyncio.sleep(0)
+        if time.monotonic() - started < _BUSY_LAP_SECONDS * 10:
+            return
+        await asyncio.sleep(1)

@@ -86,6 +86,7 @@ async def _host(
         _print_banner(settings, _url(listener) if listener else None, roles)
         await runtime.warm_up()
         gc.freeze()  # Our imports leave half a million objects, which no collection need ever walk again.
+        gc.set_threshold(20_000)  # By default, a turn's short-lived objects are promoted, and cause full collections.
         await stop.wait()
 
 

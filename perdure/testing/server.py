@@ -22,10 +22,14 @@ class Server(ServerProcess):
     It has `url` and `temporal_address`, and `kill()` and `start()` for testing crashes.
     """
 
+    _COMMAND = "serve"
+
     def __init__(self, model: ScriptedModel, environment: Mapping[str, str] | None = None) -> None:
         scripted = {**model.environment, "PERDURE_EMBEDDING": "openai/scripted-embedding-256"}
         data_dir = Path(tempfile.mkdtemp(prefix="perdure-"))
-        super().__init__(data_dir, free_port(), {**isolated_environment(), **scripted, **(environment or {})})
+        super().__init__(
+            data_dir, free_port(), {**isolated_environment(), **scripted, **(environment or {})}, self._COMMAND
+        )
 
     def __exit__(self, *_: object) -> None:
         self.stop()
