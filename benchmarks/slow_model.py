@@ -1,13 +1,14 @@
-"""500 agents are each sent a message at once, on one worker, and the model takes 10 s for each."""
+"""500 agents are each sent a message at once, on one worker, and the model takes 10 s, or as many as are given."""
 
 import asyncio
+import sys
 import time
 
 from harness import Api, ApiServer, report
 
 from perdure.testing import Answer, ScriptedModel
 
-AGENTS, MODEL_SECONDS = 500, 10
+AGENTS, MODEL_SECONDS = 500, float(sys.argv[1]) if sys.argv[1:] else 10
 arrivals = []
 
 

@@ -46,7 +46,7 @@ def keys(server, *arguments):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with Server(model, {**QUICK, "PERDURE_PRIVATE_HOSTS": "127.0.0.1", "PERDURE_LEAST_WAKEUP_SECONDS": "1"}) as server:
+    with Server(model, {**QUICK, "PERDURE_PRIVATE_HOSTS": "127.0.0.1", "UV_OFFLINE": "true"}) as server:
         yield server
 
 

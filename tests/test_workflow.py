@@ -2,6 +2,7 @@ import asyncio
 import json
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from perdure.domain.ids import digest, new_id
 from perdure.testing import Answer, Call, Fault
 from perdure.worker import WORKFLOWS
 from tests.helpers import (
+    ASK,
     asked,
     eventually,
     histories_of,
@@ -27,6 +29,7 @@ from tests.helpers import (
     workflow_of,
     yes,
 )
+from tests.services import Caller, signal
 
 RECORDED = Path(__file__).with_name("histories")
 STRICT = SandboxedWorkflowRunner(SandboxRestrictions.default.with_passthrough_modules("perdure.domain"))
@@ -103,6 +106,23 @@ def test_rules_approvals_and_secrets_put_no_text_in_histories_either(make_agent,
     assert "no worker on the task queue nobody" in results(agent.answer(yes(call, reason=SECRET)))[1].tool_return
     for history in histories_of(server, agent):
         assert SECRET.encode() not in raw(history)
+        assert replay(history).replay_failure is None
+        if request.config.getoption("--record-histories"):
+            record(history)
+
+
+def test_histories_with_signals_mail_schedules_and_ingestion_replay(make_agent, letta, server, request):
+    other, caller = make_agent(), Caller(server)
+    agent = make_agent(Answer(calls=[Call(ASK, {"other_agent_id": other.id, "message": "Hi"})], wait=0.5), tools=[ASK])
+    soon = {"type": "one-time", "scheduled_at": (time.time() + 2) * 1000}
+    letta.agents.schedule.create(agent.id, messages=[{"role": "user", "content": "Due"}], schedule=soon)
+    signal(server, agent, "message", {"text": "Hi", "reply_to": caller.address}, "malformed")
+    agent.script.wait_for_requests(1)
+    agent.send()
+    eventually(lambda: len(said(agent.history())) == 3)
+    file = letta.folders.files.upload(letta.folders.create(name=agent.id).id, file=("a.txt", b"Text"))
+    eventually(lambda: sql(server, "SELECT 1 FROM files WHERE id = %s AND status = 'completed'", file.id))
+    for history in (*histories_of(server, agent), *histories_of(server, file)):
         assert replay(history).replay_failure is None
         if request.config.getoption("--record-histories"):
             record(history)
