@@ -14,7 +14,7 @@ from perdure.domain.facts import Claim, Fact, Term, Value
 from perdure.domain.ids import id_pattern
 from perdure.domain.moments import parse_moment
 from perdure.memory import erasure, facts
-from perdure.memory.erasure import Erased
+from perdure.memory.copies import Erased
 from perdure.store import messages
 
 routes = gate.router("facts")

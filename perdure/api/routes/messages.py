@@ -15,7 +15,7 @@ from perdure.api.wire.messages import LettaMessage, View, show
 from perdure.api.wire.runs import RunResponse, TurnResponse
 from perdure.domain.runs import RunKind, RunOptions, RunStatus
 from perdure.memory import erasure
-from perdure.memory.erasure import Erased
+from perdure.memory.copies import Erased
 from perdure.store import agents, conversations, messages
 
 routes = gate.router("messages")

@@ -12,7 +12,7 @@ from perdure.api.wire.archives import PassageCreate, PassageResponse, TaggedSear
 from perdure.api.wire.common import MAX_PAGE, AgentId, LongPageQuery, Moment, PassageId, order_from
 from perdure.domain.moments import in_zone
 from perdure.memory import archival, archives, erasure, finding, search
-from perdure.memory.erasure import Erased
+from perdure.memory.copies import Erased
 
 routes = gate.router("passages")
 _ARCHIVE = "/agents/{agent_id}/archival-memory"
