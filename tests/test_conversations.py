@@ -112,6 +112,23 @@ def test_a_fork_takes_the_window_along_and_then_goes_its_own_way(make_agent, let
     assert "medlar" in agent.requests[-1].last.text
 
 
+@pytest.mark.parametrize("was_indexed", [True, False])
+def test_a_fork_is_found_once_however_far_the_index_had_come_when_its_source_went(
+    make_agent, letta, talk, server, was_indexed
+):
+    agent = make_agent()
+    source = letta.conversations.create(agent_id=agent.id)
+    talk(source, "quince")
+    fork = letta.conversations.fork(source.id)
+    assert len(agent.search("quince", search_mode="fts")) == 1
+    if not was_indexed:
+        sql(server, "DELETE FROM entries WHERE conversation_id = %s RETURNING 1", source.id)
+    letta.conversations.delete(source.id)
+    if was_indexed:
+        sql(server, "UPDATE conversations SET indexed_until = 1 WHERE id = %s RETURNING 1", fork.id)
+    assert len(agent.search("quince", search_mode="fts")) == 1
+
+
 def test_a_fork_of_a_compacted_or_paused_conversation_works(make_agent, letta, talk):
     agent = make_agent(
         summary="The story so far.", tool_rules=[{"type": "requires_approval", "tool_name": REMEMBER.name}]

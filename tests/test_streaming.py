@@ -23,7 +23,7 @@ def test_a_stream_gives_whole_messages_in_order(make_agent):
 def test_the_deprecated_stream_route_ends_with_done(make_agent, http):
     agent = make_agent()
     answer = http.post(f"/agents/{agent.id}/messages/stream", json={"input": "Hi", "include_pings": False})
-    frames = answer.text.split("\n\n")
+    frames = [frame for frame in answer.text.split("\n\n") if not frame.startswith(":")]
     assert json.loads(frames[0].removeprefix("data: "))["content"] == "OK."
     assert frames[-2:] == ["data: [DONE]", ""]
 

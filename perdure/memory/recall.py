@@ -54,13 +54,11 @@ async def index(conn: Connection, conversation_id: str) -> bool:
     if not (row := (await conn.execute(locked)).first()):
         return False
     agent_id, first, end, serves_id = row
-    batch = MESSAGES.where(messages.c.conversation_id == conversation_id, messages.c.position >= first)
+    inherited = select(entries).where(entries.c.message_id == messages.c.id).exists()  # From a deleted original.
+    batch = MESSAGES.where(messages.c.conversation_id == conversation_id, messages.c.position >= first, ~inherited)
     # A sleep-time agent's own messages are only transcripts of another's.
-    new = (
-        []
-        if serves_id
-        else [load(Message, row) for row in await conn.execute(batch.order_by(messages.c.position).limit(BATCH))]
-    )
+    rows = () if serves_id else await conn.execute(batch.order_by(messages.c.position).limit(BATCH))
+    new = [load(Message, row) for row in rows]
     until = new[-1].position + 1 if len(new) == BATCH else end
     await add(conn, agent_id, conversation_id, new)
     await conn.execute(update(conversations).filter_by(id=conversation_id).values(indexed_until=until))

@@ -50,6 +50,9 @@ async def remove_conversation(conn: Connection, tenant_id: str, conversation_id:
 async def _hand_over_originals(conn: Connection, conversation_id: str) -> None:
     """Of a message's copies in forks, one becomes the original, so that recall still shows it once."""
     originals = select(messages.c.id).filter_by(conversation_id=conversation_id)
+    # The index passed over the copies, and may not have reached their originals.
+    forks = select(messages.c.conversation_id).where(messages.c.copy_of.in_(originals))
+    await conn.execute(update(conversations).where(conversations.c.id.in_(forks)).values(indexed_until=1))
     heirs = select(messages.c.copy_of, func.min(messages.c.id).label("id")).where(messages.c.copy_of.in_(originals))
     heir = heirs.group_by(messages.c.copy_of).subquery()
     moved = update(entries).where(entries.c.message_id == heir.c.copy_of)
