@@ -120,13 +120,13 @@ def test_a_fork_is_found_once_however_far_the_index_had_come_when_its_source_wen
     source = letta.conversations.create(agent_id=agent.id)
     talk(source, "quince")
     fork = letta.conversations.fork(source.id)
-    assert len(agent.search("quince", search_mode="fts")) == 1
+    assert said(agent.search("quince"), "user") == ["quince"]
     if not was_indexed:
         sql(server, "DELETE FROM entries WHERE conversation_id = %s RETURNING 1", source.id)
     letta.conversations.delete(source.id)
     if was_indexed:
         sql(server, "UPDATE conversations SET indexed_until = 1 WHERE id = %s RETURNING 1", fork.id)
-    assert len(agent.search("quince", search_mode="fts")) == 1
+    assert said(agent.search("quince"), "user") == ["quince"]
 
 
 def test_a_fork_of_a_compacted_or_paused_conversation_works(make_agent, letta, talk):

@@ -83,6 +83,7 @@ def test_a_wait_times_out_and_the_late_reply_answers_no_other_question(make_agen
     run = asker.enqueue()
     slow.script.wait_for_requests(1)
     sql(server, "UPDATE questions SET deadline = now() WHERE agent_id = %s", asker.id)
+    sql(server, "UPDATE runs SET started_at = started_at - interval '1 hour' WHERE id = %s", run.id)  # For the sweep.
     eventually(lambda: len(slow.runs()) == 2)
     release.set()
     finished(letta, run)

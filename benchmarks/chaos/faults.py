@@ -10,6 +10,7 @@ from contextlib import suppress
 import psycopg
 
 from benchmarks.chaos.cluster import kill_service, start_service
+from perdure.domain.errors import SetupError
 from perdure.testing import Answer, Fault
 
 WEIGHTS = {
@@ -61,7 +62,8 @@ class Faults:
 
     def kill_worker(self, process, _):
         process.kill()
-        process.start()
+        if not _wait_until(lambda: _starts(process), 120):  # As an orchestrator would: Postgres may be down just now.
+            process.start()
 
     kill_api = kill_worker
 
@@ -104,6 +106,13 @@ class Faults:
 
     def provider_hangs(self, provider, chance):
         _trouble(provider, Answer("Too late", **{"wait" if chance < 0.5 else "stall": 30}), 1.5)
+
+
+def _starts(process):
+    with suppress(SetupError):
+        process.start()
+        return True
+    return False
 
 
 def _trouble(provider, answer, seconds):

@@ -48,10 +48,10 @@ class Sweeps:
         """Covers a crash between a run's commit and its wake, and a workflow that was lost in mid-run."""
         async with self._database.connection() as conn:
             threads = await runs.overdue_threads(conn, timedelta(seconds=self._settings.wake_sweep_seconds))
-        for thread in (thread for thread, has_begun in threads.items() if not has_begun):
+        for thread in (thread for thread, is_fresh in threads.items() if not is_fresh):
             await self._workflows.wake(thread)
         # Waking these too would give a worker that has fallen behind still more to do.
-        begun = [thread for thread, has_begun in threads.items() if has_begun]
+        begun = [thread for thread, is_fresh in threads.items() if is_fresh]
         for start in range(0, len(begun), _RESTORE_BATCH):
             for thread in await self._workflows.missing(begun[start : start + _RESTORE_BATCH]):
                 await self._workflows.wake(thread)

@@ -145,7 +145,7 @@ async def last_finished(conn: Connection, agent_ids: Sequence[str]) -> dict[str,
 
 
 async def overdue_threads(conn: Connection, interval: timedelta) -> dict[Thread, bool]:
-    """Conversations whose next run is due a look, and whether a workflow has begun on it.
+    """Conversations whose next run is due a look, and whether a workflow has lately begun on it.
 
     The gaps double, up to twelve intervals, since a wake adds to a workflow's history.
     """
@@ -159,7 +159,8 @@ async def overdue_threads(conn: Connection, interval: timedelta) -> dict[Thread,
     woken = update(runs).where(runs.c.id.in_(due.with_for_update(key_share=True, skip_locked=True)))
     # Not by status: a run that continues a pause is born running.
     has_step = select(steps).where(steps.c.run_id == runs.c.id).exists()
+    is_fresh = has_step & (runs.c.started_at + interval * 12 > func.now())
     rows = await conn.execute(
-        woken.values(woken_at=func.now()).returning(runs.c.agent_id, runs.c.conversation_id, has_step)
+        woken.values(woken_at=func.now()).returning(runs.c.agent_id, runs.c.conversation_id, is_fresh)
     )
     return {load(Thread, row): row[-1] for row in rows}
