@@ -150,6 +150,7 @@ class Settings(BaseSettings):
     ping_seconds: PositiveFloat = 15
     drain_seconds: PositiveFloat = 5
     concurrent_activities: PositiveInt = 1000
+    cached_workflows: int = Field(600, ge=16)
     vector_index: bool | None = None
     vector_index_rows: PositiveInt = 20_000
     max_inbox: PositiveInt = 10_000

@@ -65,6 +65,7 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
             local_activity_supplier=FixedSizeSlotSupplier(LOCAL_ACTIVITIES),
             nexus_supplier=FixedSizeSlotSupplier(1),
         ),
+        max_cached_workflows=settings.cached_workflows,
         sticky_queue_schedule_to_start_timeout=STICKY_TIMEOUT,
         max_heartbeat_throttle_interval=timedelta(seconds=settings.heartbeat_seconds * 0.3),
         graceful_shutdown_timeout=timedelta(seconds=settings.drain_seconds),

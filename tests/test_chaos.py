@@ -6,7 +6,7 @@ from benchmarks.chaos.trial import run_trial
 
 @pytest.mark.timeout(420)
 def test_each_kind_of_fault_breaks_no_promise(tmp_path):
-    verdict = run_trial(tmp_path, [*WEIGHTS], agents=10, seed=1, gap=1, pause=2)
+    verdict = run_trial(tmp_path, [*WEIGHTS], agents=10, seed=1, pause=2)
     assert verdict.violations == []
     assert all(verdict.counts[done] for done in ("edits", "effects", "messages between agents")), verdict.counts
 

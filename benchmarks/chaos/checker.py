@@ -24,6 +24,10 @@ class Called(NamedTuple):
     def succeeded(self):
         return any(result["ok"] for result in self.results)
 
+    @property
+    def was_sent(self):
+        return self.succeeded or any(result["text"].startswith("Timed out") for result in self.results)
+
 
 class Stored:
     def __init__(self, cluster):
@@ -97,7 +101,7 @@ def _effects(stored):
 
 def _mail(stored):
     letters = [call for call in stored.calls if "other_agent_id" in call.arguments]
-    sent = Counter((call.arguments["other_agent_id"], call.arguments["message"]) for call in letters if call.succeeded)
+    sent = Counter((call.arguments["other_agent_id"], call.arguments["message"]) for call in letters if call.was_sent)
     received = Counter((m.agent, m.parts[0]["text"]) for m in stored.messages if m.role == "agent")
     for letter in (sent - received) + (received - sent):
         yield f"mail: {letter} was sent {sent[letter]} times, and received {received[letter]} times"

@@ -26,6 +26,8 @@ WEIGHTS = {
 }
 _FAILURES = [Fault(500), Fault(503), Fault(429, headers={"retry-after": "1"}), Answer("Half a reply", drop=True)]
 LONGEST_FREEZE_SECONDS = 150
+# Left to themselves, faults come faster than processes start, and then strike a system that is doing nothing.
+PACED_SHARE, RUNS_BETWEEN, LONGEST_STALL_SECONDS = 0.7, 4, 180
 
 
 class Faults:
@@ -33,17 +35,25 @@ class Faults:
         self._cluster, self._provider, self._random = cluster, provider, random
         self._busy = defaultdict(asyncio.Lock)
         self.freezes = []  # For each, how many runs were under way, and whether they had all ended by the thaw.
+        self.stalls = []  # For each paced fault, the seconds that it waited for runs to end, and the faults before it.
 
     async def inject(self, kinds, gap):
         async with asyncio.TaskGroup() as healing:
-            for kind in kinds:
+            for number, kind in enumerate(kinds):
                 await asyncio.sleep(self._random.uniform(0, gap * 2))
+                if number and self._random.random() < PACED_SHARE:
+                    self.stalls.append((await asyncio.to_thread(self._await_progress), kinds[:number][-4:]))
                 targets = self._targets(kind)
                 self._random.shuffle(targets)
                 while not (free := [target for target in targets if not self._busy[id(target)].locked()]):
                     await asyncio.sleep(0.1)
                 await self._busy[id(free[0])].acquire()
                 healing.create_task(self._strike(kind, free[0], self._random.random()))
+
+    def _await_progress(self):
+        started, wanted = time.monotonic(), len(self._runs("completed")) + RUNS_BETWEEN
+        _wait_until(lambda: len(self._runs("completed")) >= wanted, LONGEST_STALL_SECONDS, 0.3)
+        return time.monotonic() - started
 
     def _targets(self, kind):
         cluster = self._cluster
@@ -83,15 +93,16 @@ class Faults:
     def freeze_worker(self, worker, _):
         """Until every run that was under way has been finished by the other."""
         os.kill(worker.pid, signal.SIGSTOP)
-        before = self._running()
-        self.freezes.append((len(before), _wait_until(lambda: not before & self._running(), LONGEST_FREEZE_SECONDS, 1)))
+        before = self._runs("running")
+        ended = _wait_until(lambda: not before & self._runs("running"), LONGEST_FREEZE_SECONDS, 1)
+        self.freezes.append((len(before), ended))
         os.kill(worker.pid, signal.SIGCONT)
         time.sleep(2)  # For it to do its worst, before it can be killed.
 
-    def _running(self):
+    def _runs(self, status):
         while True:
             with suppress(psycopg.OperationalError):
-                return set(self._cluster.sql("SELECT id FROM runs WHERE status = 'running'"))
+                return set(self._cluster.sql("SELECT id FROM runs WHERE status = %s", status))
             time.sleep(0.5)
 
     def kill_temporal(self, service, chance):

@@ -4,7 +4,7 @@ from random import Random
 from typing import NamedTuple
 
 from benchmarks.chaos import checker, cluster
-from benchmarks.chaos.faults import Faults
+from benchmarks.chaos.faults import LONGEST_STALL_SECONDS, Faults
 from benchmarks.chaos.workload import TASKS, Provider, Senders, create_agents
 from perdure.testing import ScriptedModel
 
@@ -16,7 +16,7 @@ class Verdict(NamedTuple):
     counts: dict[str, int]
 
 
-def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=2.0, pause=5.0, sabotage=None, **processes):
+def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=0.5, pause=5.0, sabotage=None, **processes):
     """`gap` is the mean seconds between faults, and `pause` between an idle agent's bursts of messages."""
     with ScriptedModel() as model, cluster.running(folder, model, sabotage, **processes) as running:
         provider = Provider(model)
@@ -28,8 +28,10 @@ def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=2.0, pause=5.0, s
         stored = checker.Stored(running)
     found = checker.violations(stored, senders.acknowledged)
     found += [f"prompt: {refusal}" for refusal in provider.script.refusals]
+    found += [f"stall: after {before}" for seconds, before in faults.stalls if seconds >= LONGEST_STALL_SECONDS]
     outlasted = sum(bool(under_way and ended) for under_way, ended in faults.freezes)
-    return Verdict(found, {"acknowledged": sent, **stored.counts(), "freezes that outlasted their runs": outlasted})
+    counts = {"acknowledged": sent, **stored.counts(), "freezes that outlasted their runs": outlasted}
+    return Verdict(found, counts | {"seconds of the longest stall": round(max(faults.stalls, default=[0])[0])})
 
 
 async def _torment(senders, faults, kinds, gap):

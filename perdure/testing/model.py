@@ -98,7 +98,10 @@ class _Handler(BaseHTTPRequestHandler):
         return self._send(200, {"object": "list", "data": listing})
 
     def do_POST(self) -> None:
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        sent = self.rfile.read(size := int(self.headers["content-length"]))
+        if len(sent) < size:
+            raise ConnectionResetError
+        body = json.loads(sent)
         if self.path == "/v1/embeddings":
             chokes = "choking" in body["model"] and len(str(body["input"])) > 200  # As llama.cpp does.
             fault = Fault(500) if chokes else self.server.model.embedding_fault
