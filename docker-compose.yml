@@ -17,7 +17,7 @@ x-perdure: &perdure
     PERDURE_DRAIN_SECONDS: ${PERDURE_DRAIN_SECONDS:-60}
   volumes:
     - cache:/var/cache/perdure
-  stop_grace_period: 70s
+  stop_grace_period: ${STOP_GRACE_SECONDS:-70}s # Keep it above the drain.
   restart: unless-stopped
   depends_on:
     migrate: { condition: service_completed_successfully }

@@ -58,4 +58,6 @@ def _origin(error: BaseException) -> dict[str, str]:
 
 def _without_messages(_logger: object, _method: str, event: EventDict) -> EventDict:
     _, error, _ = event.pop("exc_info", (None, None, None))
+    if event["logger"] == "asyncio":  # Its further lines quote the error.
+        event["event"] = event["event"].partition("\n")[0]
     return {**event, **_origin(error)} if error else event

@@ -267,6 +267,8 @@ def test_a_round_trip_loses_nothing_but_secrets(make_agent, make_tool, load, let
         timezone="Asia/Tokyo",
         extra_body={
             "sleeptime": {"frequency": 1000},
+            "tokens_per_day": 10**9,
+            "fallback_model": "openai/spare",
             "flow": {"states": [{"name": "s", "tools": ["weigh", "memory_insert"]}]},
         },
         initial_message_sequence=[{"role": "user", "content": f"Message {n}"} for n in range(60)],
@@ -293,10 +295,9 @@ def test_a_round_trip_loses_nothing_but_secrets(make_agent, make_tool, load, let
         ["its 1 schedules will fire here too.", "its secrets must be set again (TOKEN)."],
     )
     assert without_ids(letta.agents.export_file(copy)) == without_ids(exported)
-    after = http.get(f"/agents/{copy}/context").json()
-    assert [[m["content"] for m in each["messages"]] for each in (after,)] == [
-        [m["content"] for m in before["messages"]]
-    ]
+    state, after = (http.get(f"/agents/{copy}{path}").json() for path in ("", "/context"))
+    assert (state["tokens_per_day"], state["fallback_model"]) == (10**9, "openai/spare")
+    assert [m["content"] for m in after["messages"]] == [m["content"] for m in before["messages"]]
     assert (after["num_messages"] > 60, after["facts"], after["files"]) == (True, before["facts"], before["files"])
     block = letta.agents.blocks.retrieve("human", agent_id=copy)
     assert http.get(f"/blocks/{block.id}/revisions").json()[0]["author"] == agent.id
@@ -369,7 +370,9 @@ def test_kept_ids_reach_nothing_that_is_someone_else_s(make_agent, load, http):
         imports_id(donor.id), imports_id(victim.id)
     )
     http.delete(f"/agents/{donor.id}")
-    (copy,) = load(json.loads(exported), extra_body={"keep_ids": True}).agent_ids
+    file = json.loads(exported)
+    file["agents"][0]["files_agents"] = [{"file_id": step_id, "is_open": True}]
+    (copy,) = load(file, extra_body={"keep_ids": True}).agent_ids
     victim.import_history([{"role": "user", "content": "Private"}])
     assert "conversation_search" not in http.get(f"/agents/{copy}/messages").text
     assert "Private" not in http.get(f"/agents/{copy}/export").text

@@ -8,9 +8,11 @@ from benchmarks.chaos.trial import run_trial
 def test_each_kind_of_fault_breaks_no_promise(tmp_path):
     verdict = run_trial(tmp_path, [*WEIGHTS], agents=10, seed=1, pause=2)
     assert verdict.violations == []
-    assert all(verdict.counts[done] for done in ("edits", "effects", "messages between agents")), verdict.counts
+    exercised = ("edits", "effects", "messages between agents", "runs finished during a freeze")
+    assert all(verdict.counts[each] for each in exercised), verdict.counts
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("safeguard", "task", "fault"),
     [("fence", "effect", "kill_worker_in_a_tool"), ("receipt", "edit", "kill_worker_between_edits")],

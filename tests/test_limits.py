@@ -13,8 +13,8 @@ from pydantic import SecretStr
 from perdure.llm.draft import Draft
 from perdure.runtime import open_runtime
 from perdure.settings import Settings
-from perdure.testing import Answer, Call, Fault
-from tests.helpers import TELL, database_url, eventually, finished, refusals, said, sql
+from perdure.testing import Answer, Call, Fault, Server
+from tests.helpers import QUICK, TELL, database_url, eventually, finished, refusals, said, sql
 from tests.services import signal
 
 
@@ -96,6 +96,70 @@ def test_a_fallback_answers_during_an_outage_and_the_next_run_tries_the_agent_s_
         agent.send()
     with pytest.raises(letta_client.NotFoundError, match="nowhere"):
         agent.update(extra_body={"fallback_model": "nowhere/x"})
+
+
+def test_a_fallback_that_is_too_small_costs_nothing_and_the_provider_s_wait_is_kept(make_agent, model):
+    fallback, times = model.script(), []
+
+    def busy_at_first(_):
+        times.append(time.monotonic())
+        return "From its own." if times[1:] else Fault(429, headers={"retry-after": "2"})
+
+    agent = make_agent(
+        otherwise=busy_at_first,
+        provider="anthropic",
+        memory_blocks=[{"label": "human", "value": "7 " * 40_000}],
+        extra_body={"fallback_model": fallback.handle},
+    )
+    assert said(agent.send().messages) == ["From its own."]
+    assert (fallback.requests, times[1] - times[0] > 1.9) == ([], True)
+
+
+def test_a_reply_of_no_use_counts_against_the_day(make_agent, server):
+    agent = make_agent(otherwise=Answer("", prompt_tokens=600), extra_body={"tokens_per_day": 1000})
+    with pytest.raises(letta_client.RateLimitError, match="its limit is 1000"):
+        agent.send()
+    assert len(agent.requests) == 2
+
+
+class TestWithLimitsOfTheServer:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def fallback(cls, model):
+        return model.script(otherwise="From the fallback.", provider="anthropic")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, model, fallback):
+        limits = {
+            "PERDURE_LIMITS__OPENAI_PROXY__CONCURRENT": "1",
+            "PERDURE_CONCURRENT_ACTIVITIES": "8",
+            "PERDURE_FALLBACK_MODEL": fallback.handle,
+            "PERDURE_FALLBACK_AFTER_SECONDS": "0.2",
+        }
+        with Server(model, QUICK | limits) as server:
+            yield server
+
+    def test_an_agent_can_do_without_the_fallback(self, make_agent):
+        agent = make_agent(*[Fault(503)] * 4, "Its own.", otherwise=Fault(503), extra_body={"fallback_model": ""})
+        assert said(agent.send().messages) == ["Its own."]
+        agent.update(extra_body={"fallback_model": "default"})
+        assert said(agent.send().messages) == ["From the fallback."]
+
+    def test_a_queue_leaves_room_for_callers_and_sends_nothing_that_was_erased(self, make_agent, letta, server):
+        release = threading.Event()
+        first, forgetful = make_agent(Answer("OK.", wait=release)), make_agent()
+        forgetful.send("My PIN is xylophone.")
+        runs = [first.enqueue()]
+        first.script.wait_for_requests(1)
+        runs.append(forgetful.enqueue())
+        eventually(lambda: sql(server, "SELECT 1 FROM steps WHERE run_id = %s", runs[1].id))
+        runs += [make_agent().enqueue() for _ in range(8)]
+        assert said(make_agent(provider="anthropic").send(timeout=30).messages) == ["OK."]
+        forgetful.erase("messages", forgetful.history()[1].id)
+        release.set()
+        assert {finished(letta, run).status for run in runs} == {"completed"}
+        assert ["xylophone" in request.text for request in forgetful.requests] == [True, False]
 
 
 def test_an_agent_stops_at_its_daily_tokens(make_agent, server):

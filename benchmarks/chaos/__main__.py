@@ -22,7 +22,7 @@ kinds = Random(given.seed).choices([*WEIGHTS], [*WEIGHTS.values()], k=given.faul
 folder = Path(tempfile.mkdtemp(prefix="perdure-chaos-"))
 print(f"Running in {folder}", flush=True)
 verdict = run_trial(folder, kinds, agents=given.agents, seed=given.seed, sabotage=given.without)
-for name, number in (Counter(sorted(kinds)) | Counter(verdict.counts)).items():
+for name, number in {**Counter(sorted(kinds)), **verdict.counts}.items():
     print(f"{name:36}{number:6}")
 print(*verdict.violations, f"{len(verdict.violations)} violations", sep="\n")
 if verdict.violations:

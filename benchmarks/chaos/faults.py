@@ -33,8 +33,8 @@ PACED_SHARE, RUNS_BETWEEN, LONGEST_STALL_SECONDS = 0.7, 4, 180
 class Faults:
     def __init__(self, cluster, provider, random):
         self._cluster, self._provider, self._random = cluster, provider, random
-        self._busy = defaultdict(asyncio.Lock)
-        self.freezes = []  # For each, how many runs were under way, and whether they had all ended by the thaw.
+        self._busy, self._is_one_frozen = defaultdict(asyncio.Lock), False
+        self.under_way = self.overtaken = 0  # Runs, when a worker was frozen; and those that ended before it thawed.
         self.stalls = []  # For each paced fault, the seconds that it waited for runs to end, and the faults before it.
 
     async def inject(self, kinds, gap):
@@ -45,6 +45,9 @@ class Faults:
                     self.stalls.append((await asyncio.to_thread(self._await_progress), kinds[:number][-4:]))
                 targets = self._targets(kind)
                 self._random.shuffle(targets)
+                while "worker" in kind and self._is_one_frozen:  # The other must live to take its work over.
+                    await asyncio.sleep(0.1)
+                self._is_one_frozen |= kind == "freeze_worker"
                 while not (free := [target for target in targets if not self._busy[id(target)].locked()]):
                     await asyncio.sleep(0.1)
                 await self._busy[id(free[0])].acquire()
@@ -68,6 +71,7 @@ class Faults:
 
     async def _strike(self, kind, target, chance):
         await asyncio.to_thread(getattr(self, kind), target, chance)
+        self._is_one_frozen &= kind != "freeze_worker"
         self._busy[id(target)].release()
 
     def kill_worker(self, process, _):
@@ -92,10 +96,12 @@ class Faults:
 
     def freeze_worker(self, worker, _):
         """Until every run that was under way has been finished by the other."""
+        _wait_until(lambda: self._runs("running"), 10)
         os.kill(worker.pid, signal.SIGSTOP)
         before = self._runs("running")
-        ended = _wait_until(lambda: not before & self._runs("running"), LONGEST_FREEZE_SECONDS, 1)
-        self.freezes.append((len(before), ended))
+        _wait_until(lambda: not before & self._runs("running"), LONGEST_FREEZE_SECONDS, 1)
+        self.under_way += len(before)
+        self.overtaken += len(before - self._runs("running"))
         os.kill(worker.pid, signal.SIGCONT)
         time.sleep(2)  # For it to do its worst, before it can be killed.
 

@@ -29,9 +29,14 @@ def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=0.5, pause=5.0, s
     found = checker.violations(stored, senders.acknowledged)
     found += [f"prompt: {refusal}" for refusal in provider.script.refusals]
     found += [f"stall: after {before}" for seconds, before in faults.stalls if seconds >= LONGEST_STALL_SECONDS]
-    outlasted = sum(bool(under_way and ended) for under_way, ended in faults.freezes)
-    counts = {"acknowledged": sent, **stored.counts(), "freezes that outlasted their runs": outlasted}
-    return Verdict(found, counts | {"seconds of the longest stall": round(max(faults.stalls, default=[0])[0])})
+    counts = {
+        "acknowledged": sent,
+        **stored.counts(),
+        "runs under way at a freeze": faults.under_way,
+        "runs finished during a freeze": faults.overtaken,
+        "seconds of the longest stall": round(max(faults.stalls, default=[0])[0]),
+    }
+    return Verdict(found, counts)
 
 
 async def _torment(senders, faults, kinds, gap):

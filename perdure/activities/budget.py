@@ -18,7 +18,7 @@ async def exhausted(held: Work, settings: Settings) -> Failure | None:
     return None
 
 
-async def charge(held: Work, settings: Settings, usage: Usage, estimate: int) -> None:
+async def charge(held: Work, settings: Settings, usage: Usage, estimate: int = 0) -> None:
     """`estimate` is for servers that report no usage."""
-    if _limit(held, settings):
-        await spending.add(held.conn, held.agent.id, usage.total_tokens or estimate)
+    if _limit(held, settings) and (tokens := usage.total_tokens or estimate):
+        await spending.add(held.conn, held.agent.id, tokens)

@@ -57,15 +57,14 @@ class Compactor:
     async def _summarize(self, run_id: str, current: _Pass) -> None:
         step, draft = current.outgoing.step, Draft()
         try:
-            await self._providers.complete(
-                step.model, current.outgoing.body, draft, background=current.outgoing.background
-            )
+            await current.outgoing.send(self._database, self._providers, draft)
             summary = _summary_in(draft, current.agent)
         except ProviderFault as fault:
             log.warning("a summarizer call failed", model=step.model, kind=fault.kind.name, status=fault.status)
             worth_retrying = fault.kind in (FaultKind.PASSING, FaultKind.USELESS_REPLY)
             wasted = step.wasted_replies + 1 if worth_retrying else WASTED_REPLIES
             async with working_on(self._database, run_id) as held:
+                await budget.charge(held, self._settings, draft.usage)
                 await steps.change(held.conn, step.id, wasted_replies=wasted, error=str(fault))
             if wasted < WASTED_REPLIES:
                 seconds = max(self._settings.retry_first_seconds * wasted, fault.retry_after or 0)

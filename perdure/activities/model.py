@@ -1,5 +1,6 @@
 """One step's model call: compile the context, ask the provider, store the reply."""
 
+import random
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -54,18 +55,28 @@ class ModelCalls:
         self._settings = settings
         self._windows = RecentWindows()
         self._catalog = Catalog(providers, None)
+        self._in_background: set[str] = set()
 
     @activity.defn(name=Activity.CALL_MODEL.value)
     async def call_model(self, request: StepRequest) -> StepResult:
+        try:
+            return await self._call(request)
+        finally:
+            self._in_background.discard(request.run_id)
+
+    async def _call(self, request: StepRequest) -> StepResult:
         async with working_on(self._database, request.run_id) as held:
+            self._keep_room_for_callers(held.run)
             attempt = await self._prepare(held, request)
         if not isinstance(attempt, _Attempt):
             return _returned(attempt)
+        draft = Draft({call.id for message in attempt.context.messages for call in message.calls})
         try:
-            draft, message = await self._ask(attempt)
+            message = await self._ask(attempt, draft)
         except ProviderFault as fault:
             fallback = await self._fallback(attempt)
             async with working_on(self._database, request.run_id) as held:
+                await budget.charge(held, self._settings, draft.usage)
                 result = await _overtaken(held, attempt) or await recovery.after_fault(
                     held, fault, attempt.outgoing.step, attempt.context, request, self._settings, fallback
                 )
@@ -77,8 +88,15 @@ class ModelCalls:
                 )
         return _returned(result)
 
+    def _keep_room_for_callers(self, run: Run) -> None:
+        """A call holds one of the worker's slots while it waits for its provider. Background work gets half."""
+        if self._settings.limits and not run.is_awaited:
+            if len(self._in_background) * 2 >= self._settings.concurrent_activities:
+                raise TryAgain(self._settings.retry_longest_seconds * random.uniform(0.5, 1.5))
+            self._in_background.add(run.id)
+
     async def _fallback(self, attempt: _Attempt) -> Model | None:
-        if not (handle := attempt.fallback_model or self._settings.fallback_model):
+        if not (handle := self._settings.fallback_model if attempt.fallback_model is None else attempt.fallback_model):
             return None
         try:
             return await self._catalog.resolve(handle, attempt.context.snapshot.model.settings.portable())
@@ -114,6 +132,8 @@ class ModelCalls:
                 if target != compiled.snapshot.window and request.compactions < recovery.COMPACTIONS:
                     return StepResult(compact_to=target)
         except TooLarge as error:
+            if held.plan.stand_in:
+                return await recovery.leave_the_fallback(held, error, self._settings)
             await held.finish(StopReason.CONTEXT_OVERFLOW, Failure(type="context_window_exceeded", message=str(error)))
             return RunOver()
         compiled = await context.adopt(held.conn, held.conversation, compiled)
@@ -142,15 +162,14 @@ class ModelCalls:
             unpreviewed,
         )
 
-    async def _ask(self, attempt: _Attempt) -> tuple[Draft, Message]:
-        step, body, message_id = attempt.outgoing.step, attempt.outgoing.body, new_id("message")
-        draft = Draft({call.id for message in attempt.context.messages for call in message.calls})
+    async def _ask(self, attempt: _Attempt, draft: Draft) -> Message:
+        step, message_id = attempt.outgoing.step, new_id("message")
         if attempt.previewed:
             preview = Preview(message_id=message_id, step_id=step.id, monologue=attempt.monologue, deltas=[])
             async with previewing(self._database, attempt.run, preview, attempt.unpreviewed_tools) as draft.on_delta:
-                await self._providers.complete(step.model, body, draft, background=attempt.outgoing.background)
+                await attempt.outgoing.send(self._database, self._providers, draft)
         else:
-            await self._providers.complete(step.model, body, draft, background=attempt.outgoing.background)
+            await attempt.outgoing.send(self._database, self._providers, draft)
         parts = draft.parts()
         replayed = [part for part in parts if isinstance(part, Reasoning) and part.opaque]
         reasoning = (
@@ -164,7 +183,7 @@ class ModelCalls:
             monologue=attempt.monologue,
             reasoning_tokens=reasoning,
         )
-        return draft, window.measured(message)
+        return window.measured(message)
 
 
 def _returned(result: recovery.Next) -> StepResult:

@@ -14,7 +14,7 @@ from perdure.domain.protocol import StepRequest, StepResult
 from perdure.domain.runs import Failure, RunKind, Waiting
 from perdure.domain.steps import Step, StepStatus
 from perdure.domain.stops import StopReason
-from perdure.llm.faults import FaultKind, ProviderFault
+from perdure.llm.faults import FaultKind, ProviderFault, Silence
 from perdure.logs import log
 from perdure.memory.context import Context
 from perdure.settings import Settings
@@ -37,13 +37,13 @@ async def after_fault(
     fallback: Model | None,
 ) -> Next:
     log.warning("a model call failed", model=step.model, kind=fault.kind.name, status=fault.status)
-    if held.plan.stand_in:  # Nothing that the fallback does may cost a run that its own model could still finish.
-        await held.change_run(plan=held.plan.but(stand_in=None))
+    if held.plan.stand_in:
         await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
-        return await _wait(held, ProviderFault(FaultKind.PASSING, f"The fallback failed too. {fault}"), settings)
+        return await leave_the_fallback(held, fault, settings)
     match fault.kind:
         case FaultKind.PASSING if fallback and fallback.handle != step.model and _is_outage(held, fault, settings):
-            await held.change_run(plan=held.plan.but(stand_in=fallback))
+            waiting = _waiting(held, fault).but(retry_at=now() + timedelta(seconds=fault.retry_after or 0))
+            await held.change_run(plan=held.plan.but(stand_in=fallback), waiting=waiting)
             await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
             return TryAgain(0.01)
         case FaultKind.PASSING:
@@ -70,9 +70,22 @@ async def after_fault(
             return await _fail(held, StopReason.LLM_API_ERROR, kind, str(fault))
 
 
+async def leave_the_fallback(held: Work, cause: Exception, settings: Settings) -> Next:
+    """Nothing that the fallback does may cost a run that its own model could still finish."""
+    await held.change_run(plan=held.plan.but(stand_in=None))
+    still_asked = (held.run.waiting.retry_at - now()).total_seconds() if held.run.waiting else 0
+    fault = ProviderFault(FaultKind.PASSING, f"The fallback failed too. {cause}", retry_after=max(still_asked, 0))
+    return await _wait(held, fault, settings)
+
+
+def _waiting(held: Work, fault: ProviderFault) -> Waiting:
+    faults, since = (held.run.waiting.faults + 1, held.run.waiting.since) if held.run.waiting else (1, now())
+    return Waiting(faults=faults, since=since, retry_at=now(), message=str(fault))
+
+
 def _is_outage(held: Work, fault: ProviderFault, settings: Settings) -> bool:
     waited = (now() - held.run.waiting.since).total_seconds() if held.run.waiting else 0
-    return waited + (fault.retry_after or 0) >= settings.fallback_after_seconds
+    return isinstance(fault, Silence) or waited + (fault.retry_after or 0) >= settings.fallback_after_seconds
 
 
 async def _fail(held: Work, reason: StopReason, kind: str, message: str) -> RunOver:
@@ -81,8 +94,8 @@ async def _fail(held: Work, reason: StopReason, kind: str, message: str) -> RunO
 
 
 async def _wait(held: Work, fault: ProviderFault, settings: Settings) -> Next:
-    faults, since = (held.run.waiting.faults + 1, held.run.waiting.since) if held.run.waiting else (1, now())
-    patience = settings.retry_for_seconds - (now() - since).total_seconds()
+    waiting = _waiting(held, fault)
+    faults, patience = waiting.faults, settings.retry_for_seconds - (now() - waiting.since).total_seconds()
     # A reset must not wait a day for the chance to save.
     in_a_hurry = held.run.kind is RunKind.SAVE and (faults >= WASTED_REPLIES or fault.retry_after)
     if in_a_hurry or patience <= max(fault.retry_after or 0, 0):
@@ -91,8 +104,7 @@ async def _wait(held: Work, fault: ProviderFault, settings: Settings) -> Next:
     backoff = min(settings.retry_first_seconds * 2 ** min(faults - 1, 30), settings.retry_longest_seconds)
     # Jitter, so that runs which failed together do not come back together.
     seconds = max(min(backoff * random.uniform(0.8, 1), patience), fault.retry_after or 0)
-    retry_at = now() + timedelta(seconds=seconds)
-    await held.change_run(waiting=Waiting(faults=faults, since=since, retry_at=retry_at, message=str(fault)))
+    await held.change_run(waiting=waiting.but(retry_at=now() + timedelta(seconds=seconds)))
     return TryAgain(seconds)
 
 

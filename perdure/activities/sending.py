@@ -5,14 +5,18 @@ from dataclasses import dataclass
 
 from structlog.contextvars import bind_contextvars
 
+from perdure.activities.supervision import TryAgain
 from perdure.domain.base import Json
 from perdure.domain.ids import derived_id, digest
 from perdure.domain.messages import Message
 from perdure.domain.prompts import Snapshot
 from perdure.domain.steps import Recipe, Step, StepKind
+from perdure.llm.draft import Draft
+from perdure.llm.providers import Providers
 from perdure.memory.requests import request_body
 from perdure.store import steps
-from perdure.store.work import Work
+from perdure.store.database import Database
+from perdure.store.work import Work, working_on
 
 WASTED_REPLIES = 3  # How often one prompt is sent while its answers are of no use.
 
@@ -22,6 +26,16 @@ class Outgoing:
     step: Step
     body: Json
     background: bool
+    edition: int
+
+    async def send(self, database: Database, providers: Providers, draft: Draft) -> None:
+        async def recheck() -> None:
+            """It has waited for its provider, and meanwhile the run may have ended, or something been erased."""
+            async with working_on(database, self.step.run_id) as held:
+                if held.conversation.window.edition != self.edition:
+                    raise TryAgain(0.01)
+
+        await providers.complete(self.step.model, self.body, draft, background=self.background, after_a_wait=recheck)
 
 
 async def record(
@@ -50,4 +64,4 @@ async def record(
     )
     step = await steps.begin(held.conn, step, earlier)
     bind_contextvars(step=step.id)
-    return Outgoing(step, body, background=not held.run.is_awaited)
+    return Outgoing(step, body, background=not held.run.is_awaited, edition=held.conversation.window.edition)

@@ -170,9 +170,11 @@ async def _changes(scope: Scope, body: AgentUpdate, current: Agent | None) -> Js
         context_window_limit=body.context_window_limit or (body.llm_config and body.llm_config.context_window),
         rules=None if body.tool_rules is None else [rule.rule() for rule in body.tool_rules],
     )
-    changes |= {name: value or None for name, value in body.given("fallback_model", "tokens_per_day").items()}
-    if body.fallback_model:
-        scope.services.runtime.providers.endpoints.of(body.fallback_model)
+    changes |= {name: value or None for name, value in body.given("tokens_per_day").items()}
+    if body.fallback_model is not None:
+        changes["fallback_model"] = handle = None if body.fallback_model == "default" else body.fallback_model
+        if handle:
+            scope.services.runtime.providers.endpoints.of(handle)
     if body.flow:
         changes["flow"] = body.flow.flow()
     for holder in (body.llm_config, body.model_settings, body):

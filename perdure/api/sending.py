@@ -121,6 +121,7 @@ async def let_it_save(scope: Scope, target: Target, settings: Compaction) -> Run
             kind=RunKind.SAVE,
             options=RunOptions(max_steps=SAVING_STEPS),
         )
+        await runs.check_room(conn, run, scope.services.runtime.settings.max_inbox)
         return await runs.accept(conn, run, [warning])
 
 

@@ -30,7 +30,7 @@ async def configure(conn: Connection, agent: Agent, wanted: SleeptimeInput, mode
 
 async def _create_helper(conn: Connection, agent: Agent, model: Model | None) -> Sleeptime:
     helper = Agent(
-        **agent.model_dump(include={"tenant_id", "timezone", "embedding"}),
+        **agent.model_dump(include={"tenant_id", "timezone", "embedding", "tokens_per_day", "fallback_model"}),
         id=new_id("agent"),
         name=f"{agent.name}-sleeptime",
         type=AgentType.SLEEPTIME,

@@ -43,6 +43,10 @@ class ProviderFault(Exception):
         self.retry_after = retry_after
 
 
+class Silence(ProviderFault):
+    """The provider said nothing until the timeout."""
+
+
 def classify(body: object, status: int | None = None, headers: Mapping[str, str] | None = None) -> ProviderFault:
     """`status` is None for an error inside a stream."""
     error = body.get("error", body) if isinstance(body, dict) else body

@@ -5,7 +5,8 @@ window is not walked again by their per-field conversion.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
@@ -20,10 +21,11 @@ from perdure.domain.errors import NotFound
 from perdure.llm import chat_completions
 from perdure.llm.draft import Draft
 from perdure.llm.endpoints import Endpoint, Endpoints, dialect_of
-from perdure.llm.faults import FaultKind, ProviderFault, classify
+from perdure.llm.faults import FaultKind, ProviderFault, Silence, classify
 from perdure.settings import Settings
 
 CONNECT_SECONDS = 10
+WAIT_SECONDS = 0.1  # For a slot. Less is only the trip to ask for one.
 
 # Given a provider's name and whether the call is background work, waits until its limits allow one.
 Slot = Callable[[str, bool], AbstractAsyncContextManager[None]]
@@ -43,11 +45,22 @@ class Providers:
         self._sdks: dict[str, _Sdk] = {}
         self._loading = asyncio.Lock()
 
-    async def complete(self, handle: str, body: Json, draft: Draft, *, background: bool) -> None:
+    async def complete(
+        self,
+        handle: str,
+        body: Json,
+        draft: Draft,
+        *,
+        background: bool,
+        after_a_wait: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
         """Streams one reply into the draft. Raises ProviderFault."""
         endpoint = self._endpoint(handle)
         attributes = {"gen_ai.provider.name": endpoint.name, "gen_ai.request.model": handle.partition("/")[2]}
+        asked = time.monotonic()
         async with self._slot(endpoint.name, background):
+            if after_a_wait and time.monotonic() - asked > WAIT_SECONDS:
+                await after_a_wait()
             with (
                 tracing.span(f"chat {handle}", attributes, SpanKind.CLIENT) as span,
                 metrics.timed(metrics.MODEL_CALLS, endpoint.name),
@@ -109,8 +122,10 @@ class Providers:
         try:
             yield sdk
         except (sdk.module.APIConnectionError, httpx2.TransportError) as error:
-            cause = type(error.__cause__ or error).__name__
-            raise ProviderFault(FaultKind.PASSING, f"The connection to {endpoint.name} failed ({cause}).") from None
+            cause = error.__cause__ or error
+            said = f"The connection to {endpoint.name} failed ({type(cause).__name__})."
+            timed_out = isinstance(error, sdk.module.APITimeoutError | httpx2.TimeoutException)
+            raise (Silence if timed_out else ProviderFault)(FaultKind.PASSING, said) from None
         except sdk.module.APIStatusError as error:
             status = error.status_code if error.status_code != 200 else None
             raise classify(_without(endpoint.api_key, error.body), status, error.response.headers) from None

@@ -28,19 +28,23 @@ class _Ids:
         kind = kind or (prefix if prefix in _KINDS else "message")
         if kind == "conv" and old in self._known:
             return self._known[old]
-        is_kept = prefix == kind and old in self._held and self._keeps(old)
+        is_kept = prefix == kind and (kind, old) in self._held and self._keeps(old)
         return old if is_kept else derived_id(kind, self._salt, old)
 
 
-def _held(bundle: Bundle) -> Iterator[str]:
-    """The ids that may be kept: those of rows that it stores, since a key then refuses what is someone else's."""
+def _held(bundle: Bundle) -> Iterator[tuple[str, str]]:
+    """The ids that may be kept, by kind: those of rows that it stores, since a key then refuses someone else's."""
     for copy in bundle.agents:
-        yield from (copy.agent.id, *(claim.id for claim in copy.claims), *(each.id for each in copy.schedules))
-        yield from (message.id for each in copy.conversations for message in each.messages)
-        yield from (view.file_id for view in copy.open_files)
-    yield from (each.block.id for each in bundle.blocks)
+        yield "agent", copy.agent.id
+        yield from (("fact", claim.id) for claim in copy.claims)
+        yield from (("schedule", schedule.id) for schedule in copy.schedules)
+        yield from (("message", message.id) for each in copy.conversations for message in each.messages)
+        yield from (("file", view.file_id) for view in copy.open_files)
+    yield from (("block", each.block.id) for each in bundle.blocks)
     for each in bundle.archives:
-        yield from (each.archive.id, *(passage.id for passage in each.passages), *(f.file.id for f in each.files))
+        yield each.archive.kind.id_prefix, each.archive.id
+        yield from (("passage", passage.id) for passage in each.passages)
+        yield from (("file", stored.file.id) for stored in each.files)
 
 
 def renumbered(bundle: Bundle, keeps: Callable[[str], bool] = lambda _: False) -> Bundle:

@@ -91,7 +91,11 @@ class _Queue:
     async def _admit(self) -> float | None:
         """Returns the seconds until the pace allows another call, if that is what holds one back."""
         async with self._database.transaction() as conn:
-            await conn.execute(select(func.pg_advisory_xact_lock(func.hashtext(self._topic))))
+            # A process that freezes with the lock must lose it before the others' rows run out.
+            patience = func.set_config(
+                "idle_in_transaction_session_timeout", f"{self._lease.total_seconds() / 2}s", True
+            )
+            await conn.execute(select(patience, func.pg_advisory_xact_lock(func.hashtext(self._topic))))
             clock, paced_until, running, best_rank = await self._others(conn)
             gap, admitted = 60 / (self._limits.per_minute or float("inf")), list[_Waiter]()
             for waiter in self._waiting:

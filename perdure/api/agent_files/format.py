@@ -64,6 +64,8 @@ class StoredMessage(Entity):
 class AgentExtras(Entity):
     key: str | None = None
     flow: Json | None = None
+    fallback_model: str | None = None
+    tokens_per_day: int | None = None
     follows_model_window: bool = False
     read_only_blocks: list[str] = []
     approvals: dict[str, bool] = {}

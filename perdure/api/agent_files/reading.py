@@ -218,6 +218,7 @@ class Reader:
             else stored.rest.get("context_window_limit") or stored.llm_config.get("context_window")
         )
         fields = some(stored.rest, *_SAME) | given(name=name, flow=extras.flow, context_window_limit=window)
+        fields |= given(fallback_model=extras.fallback_model, tokens_per_day=extras.tokens_per_day or None)
         body, model = (
             as_far_as_valid(AgentUpdate, fields, self.notes, name),
             await models.chat_model(self.services, stored, self.model, self.notes),
@@ -228,6 +229,7 @@ class Reader:
             **{
                 "name": name[:256] or "agent",
                 **body.given("description", "timezone", "tags", "metadata", "context_window_limit"),
+                **body.given("fallback_model", "tokens_per_day"),
             },
             **given(
                 autoclear=body.message_buffer_autoclear,

@@ -150,8 +150,7 @@ def _agent(copy: AgentCopy, bundle: Bundle, names: _Names) -> Json:
         "in_context_message_ids": [each["id"] for each in messages],
         "perdure": {
             **{name: getattr(copy, name) for name in ("conversations", "claims", "many_valued", "secret_names")},
-            "key": agent.key,
-            "flow": agent.flow,
+            **{name: getattr(agent, name) for name in ("key", "flow", "fallback_model", "tokens_per_day")},
             "follows_model_window": agent.context_window_limit is None,
             "read_only_blocks": [names[each] for each, restricted in copy.blocks.items() if restricted],
             "approvals": {name: gated for name, gated in copy.tools.items() if gated is not None},

@@ -66,8 +66,8 @@ class AgentUpdate(ChoosesEmbedding):
     system: str | None = Field(None, description="The agent's instructions. Its memory is shown after them.")
     model: Handle | None = None
     model_settings: ModelSettingsInput | None = None
-    fallback_model: Handle | Literal[""] | None = Field(
-        None, description="Ours. For outages of its model. Empty: none."
+    fallback_model: Handle | Literal["", "default"] | None = Field(
+        None, description="Ours. For outages of its model. Empty: none. `default`: the server's."
     )
     tokens_per_day: int | None = Field(None, ge=0, le=10**15, description="Ours. 0: no limit but the server's.")
     context_window_limit: ContextWindow | None = None
