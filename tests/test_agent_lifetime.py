@@ -11,7 +11,7 @@ def test_two_thousand_and_one_messages_are_answered_in_order_across_continue_as_
     agent = make_agent(
         otherwise=echo,
         context_window_limit=2000,
-        compaction_settings={"summarize": False, "sliding_window_percentage": 0.9},
+        compaction_settings={"summarize": False, "warn": False, "sliding_window_percentage": 0.9},
     )
     sent = [str(number) for number in range(2001)]
     for text in sent:

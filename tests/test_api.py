@@ -133,6 +133,8 @@ def test_agents_are_found_by_name_and_tags(make_agent, letta):
     )
     both.send()
     assert found(tags=[a], order_by="last_run_completion", limit=1) == [both.id, one.id]
+    with pytest.raises(letta_client.NotFoundError, match="paging cursor"):
+        found(order_by="last_run_completion", after="nothing")
     assert found(tags=[a], last_stop_reason="end_turn") == [both.id]
     assert letta.tags.list(name=a) == [a]
 

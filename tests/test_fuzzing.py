@@ -49,6 +49,6 @@ def test_no_request_gets_a_500(server, tenants):  # noqa: F811
             with suppress(Unsatisfiable, SkipTest):  # Nothing that such a route takes can be wrong.
                 attempt()
     print(sorted(Counter(statuses).items()))
-    assert failures == {}
+    assert not failures, "\n".join(map(repr, failures.items()))
     assert '"level": "error"' not in server.log.read_text()
     assert statuses.count(200) > len(operations)

@@ -31,7 +31,7 @@ async def fetch_page(
 
 async def _place_of(conn: Connection, table: Table, keys: list[Any], cursor: str) -> AnyRow:
     place = (await conn.execute(select(*keys).where(table.c.id == cursor))).first()
-    if place is None and all(key.key in tombstones.c for key in keys):
+    if place is None and all(key.key and key.key in tombstones.c for key in keys):
         buried = select(*(tombstones.c[key.key] for key in keys)).where(tombstones.c.id == cursor)
         place = (await conn.execute(buried)).first()
     if place is None:
