@@ -151,3 +151,9 @@ def test_a_start_that_cannot_work_says_why(tmp_path, arguments, environment, cau
 def test_a_port_that_is_taken_is_reported(server, tmp_path):
     done = perdure("serve", "--port", server.url.rpartition(":")[2], "--data-dir", str(tmp_path))
     assert "Choose another --port" in done.stderr
+
+
+def test_a_free_port_is_not_handed_out_again_while_its_server_starts():
+    ports = [free_port() for _ in range(400)]
+    assert len(set(ports)) == len(ports)
+    assert free_port(ports[0]) == ports[0]

@@ -23,6 +23,9 @@ def free_port(preferred: int = 0) -> int:
     """`preferred` if nothing listens on it, and otherwise any other."""
     try:
         with socket.create_server((HOST, preferred)) as probe:
+            # Closing a connection from this side keeps the system from handing the port out for a minute.
+            with socket.create_connection(probe.getsockname()):
+                probe.accept()[0].close()
             return int(probe.getsockname()[1])
     except OSError:
         return free_port()
