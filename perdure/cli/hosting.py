@@ -88,8 +88,7 @@ async def _host(
         _print_banner(settings, _url(listener) if listener else None, roles)
         await runtime.warm_up()
         gc.freeze()  # Our imports leave half a million objects, which no collection need ever walk again.
-        # A turn's short-lived objects must die young, and evicted workflows, which are old, must not pile up.
-        gc.set_threshold(20_000, 2, 2)
+        gc.set_threshold(20_000)  # By default, a turn's short-lived objects are promoted, and cause full collections.
         stack.callback(asyncio.create_task(_keep_trimming()).cancel)
         await stop.wait()
 
