@@ -1,8 +1,6 @@
 """Runs the API, a worker or both in this process."""
 
 import asyncio
-import ctypes
-import gc
 import os
 import signal
 import socket
@@ -13,6 +11,7 @@ from typing import Literal
 
 import uvloop
 
+from perdure.cli.heap import keep_tidy
 from perdure.domain.errors import SetupError
 from perdure.embedded.programs import bubblewraps
 from perdure.embedded.server import announcing
@@ -22,7 +21,6 @@ from perdure.settings import Settings, is_loopback, load_settings
 from perdure.tracing import configure_tracing
 
 Role = Literal["api", "worker"]
-_TRIM_SECONDS = 10
 
 
 def host_until_stopped(
@@ -87,17 +85,8 @@ async def _host(
             stack.enter_context(announcing(settings.data_dir, _url(listener)))
         _print_banner(settings, _url(listener) if listener else None, roles)
         await runtime.warm_up()
-        gc.freeze()  # Our imports leave half a million objects, which no collection need ever walk again.
-        gc.set_threshold(20_000)  # By default, a turn's short-lived objects are promoted, and cause full collections.
-        stack.callback(asyncio.create_task(_keep_trimming()).cancel)
+        stack.callback(asyncio.create_task(keep_tidy()).cancel)
         await stop.wait()
-
-
-async def _keep_trimming() -> None:
-    """glibc keeps what each thread has freed for that thread, which here comes to 100 MB."""
-    while trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        await asyncio.sleep(_TRIM_SECONDS)
-        await asyncio.to_thread(trim, 0)
 
 
 def _stop_signal(leashed: bool) -> asyncio.Event:

@@ -1,3 +1,4 @@
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -171,6 +172,7 @@ app.command("eval")(transfer.eval_)
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # With the default of 700, collections take a quarter of start-up, and slow each turn.
     # As an exception, so that whatever a command has started is stopped on the way out.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -63,7 +63,7 @@ export function chat(agent, onChange, leaving) {
     fill(earlier, new Set(messages.map(({ id }) => id)).size === PAGE && button("Show earlier", load));
   };
 
-  async function catchUp() {
+  async function catchUp({ opening } = {}) {
     const from = newest;
     const [messages, approvals] = await Promise.all([
       from ? page({ after: from, order: "asc", limit: 1000 }) : page({}).then((latest) => latest.reverse()),
@@ -78,7 +78,7 @@ export function chat(agent, onChange, leaving) {
       stored.append(...messages.flatMap(render).filter(Boolean));
       if (askingNow !== asking) fill(waiting, approvals.map(approvalCard));
     });
-    if (from && (messages.length || askingNow !== asking)) onChange();
+    if (!opening && (messages.length || askingNow !== asking)) onChange();
     asking = askingNow;
   }
 
@@ -147,7 +147,7 @@ export function chat(agent, onChange, leaving) {
   };
 
   setBusy(false);
-  reported(catchUp)();
+  reported(catchUp)({ opening: true });
   const poll = setInterval(() => !busy && !document.hidden && catchUp().catch(() => {}), POLL_MILLISECONDS);
   leaving.addEventListener("abort", () => clearInterval(poll));
   return h("section.chat", {}, log, form(".composer", say, input, sendButton, stopButton));

@@ -22,15 +22,15 @@ function welcome() {
 
 function agentView(agent) {
   const [tabs, panel, leaving] = [h("nav.tabs", { "aria-label": "Views" }), h("section.panel"), new AbortController()];
-  let current;
-  const draw = async () => {
-    const name = current in PANELS ? current : "context";
-    const asked = current;
-    const content = await PANELS[name](agent).catch((error) => empty(error.message));
-    if (asked === current) fill(panel, content);
-  };
+  let [current, draws] = [null, 0];
   // What someone is typing or reading closely is not redrawn under them.
-  const refresh = () => current !== "search" && !panel.querySelector(".dirty, details[open]:not(.auto)") && draw();
+  const isInUse = () => panel.querySelector(".dirty, details[open]:not(.auto)");
+  const draw = async () => {
+    const [name, mine] = [current in PANELS ? current : "context", ++draws];
+    const content = await PANELS[name](agent).catch((error) => empty(error.message));
+    if (mine === draws && !isInUse()) fill(panel, content);
+  };
+  const refresh = () => current !== "search" && !isInUse() && draw();
   const header = h(
     "header.top",
     {},
