@@ -4,7 +4,7 @@ import textwrap
 import httpx2
 import pytest
 from hypothesis import settings
-from letta_client import Letta
+from letta_client import DefaultHttpxClient, Letta
 
 from perdure.testing import Call, ScriptedModel, Server
 from tests.helpers import HUMAN, QUICK, results
@@ -57,13 +57,14 @@ def server(shared_server):
 @pytest.fixture
 def letta(server):
     # Strict: every answer must validate against the client's own types.
-    with Letta(base_url=server.url, api_key="ignored", _strict_response_validation=True) as client:
+    plain = DefaultHttpxClient(verify=False)  # There is no TLS, and certificates take as long to load as a turn.
+    with Letta(base_url=server.url, api_key="ignored", http_client=plain, _strict_response_validation=True) as client:
         yield client
 
 
 @pytest.fixture
 def http(server):
-    with httpx2.Client(base_url=f"{server.url}/v1", timeout=60) as client:
+    with httpx2.Client(base_url=f"{server.url}/v1", timeout=60, verify=False) as client:
         yield client
 
 

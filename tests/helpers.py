@@ -16,6 +16,8 @@ PROVIDERS = ["openai", "anthropic", "openai-proxy"]
 ASK, TELL = "send_message_to_agent_and_wait_for_reply", "send_message_to_agent_async"
 BROADCAST = "send_message_to_agents_matching_tags"
 HUMAN = {"label": "human", "value": "Name: Ada"}
+# Its SDK takes two seconds to load, at each start of a server that has it configured.
+NO_ANTHROPIC = {"ANTHROPIC_BASE_URL": "", "ANTHROPIC_API_KEY": ""}
 # Time cannot be skipped on a real Temporal server, so the durations are short instead.
 QUICK = {
     "PERDURE_RETRY_FIRST_SECONDS": "0.1",

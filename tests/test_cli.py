@@ -9,6 +9,7 @@ import pytest
 
 from perdure.testing import Call, Fault
 from perdure.testing.server import isolated_environment
+from tests.helpers import NO_ANTHROPIC
 
 ROOT = Path(__file__).parent.parent
 
@@ -60,10 +61,11 @@ def test_agents_are_managed_from_the_command_line(server, model):
     assert "No agent is named" in agents("show", "from the cli", succeeds=False)
 
 
+@pytest.mark.soak  # Three starts. The demo starts and stops the stack in the same way.
 def test_chat_starts_the_stack_stops_it_and_meets_the_same_agent_next_time(model, tmp_path):
     script = model.script(Call("memory_insert", {"label": "human", "new_string": "Likes tea"}), "Noted.", "Tea.")
     environment = {**model.environment, "PERDURE_MODEL": script.handle, "PERDURE_EMBEDDING": "openai/scripted-8"}
-    environment["PERDURE_DATA_DIR"] = str(tmp_path / "a folder, with spaces")
+    environment |= NO_ANTHROPIC | {"PERDURE_DATA_DIR": str(tmp_path / "a folder, with spaces")}
     assert "human + Likes tea\nagent> Noted." in perdure("chat", typed="I like tea\n", **environment)
     assert not [p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(p.info["cmdline"] or ())]
     assert not (tmp_path / "a folder, with spaces/postgres/postmaster.pid").exists()
@@ -140,7 +142,7 @@ def test_the_demo_tells_its_story():
     "page",
     [
         "README.md",
-        "docs/testing.md",
+        pytest.param("docs/testing.md", marks=pytest.mark.soak),  # It starts a server of its own.
         "docs/tools.md",
         "docs/rules.md",
         "docs/services.md",

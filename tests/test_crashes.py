@@ -18,6 +18,7 @@ from perdure.starter import Perdure
 from perdure.testing import Answer, Call, Server
 from tests.helpers import (
     BROADCAST,
+    NO_ANTHROPIC,
     QUICK,
     asked,
     connect,
@@ -46,6 +47,7 @@ def server(model, tmp_path_factory):
         model,
         {
             **QUICK,
+            **NO_ANTHROPIC,
             "PERDURE_PRIVATE_HOSTS": "127.0.0.1",
             "PERDURE_TOOL_FILES_DIR": str(tmp_path_factory.mktemp("files")),
         },
@@ -67,6 +69,7 @@ def service(server, name):
     return next((child for child in psutil.Process(server.pid).children() if child.name() == name), None)
 
 
+@pytest.mark.soak  # The demo does this too.
 def test_kill_9_of_everything_during_a_model_call(make_agent, letta, server):
     agent = make_agent(Answer(calls=[REMEMBER], stall=threading.Event()), otherwise=remember_then_reply)
     run = agent.enqueue()

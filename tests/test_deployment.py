@@ -19,7 +19,7 @@ from perdure.store.migrate import VERSION_TABLE
 from perdure.store.schema import metadata
 from perdure.testing import Call, ScriptedModel
 from perdure.testing.server import isolated_environment
-from tests.helpers import connect, database_url, eventually, histories_of, said
+from tests.helpers import NO_ANTHROPIC, connect, database_url, eventually, histories_of, said
 from tests.tls import mutual_tls
 
 PROBE = """
@@ -110,7 +110,7 @@ def test_the_api_and_a_worker_run_apart_on_the_user_s_own_services(own_services,
     ids=["with the network on", "with no sandbox"],
 )
 def test_the_operator_can_open_the_sandbox(own_services, model, tmp_path, settings):
-    environment = {**isolated_environment(), **own_services, **model.environment, **settings}
+    environment = {**isolated_environment(), **own_services, **model.environment, **NO_ANTHROPIC, **settings}
     environment |= {"PERDURE_TEMPORAL_CODEC": "tests.codec:REVERSED", "PYTHONPATH": str(Path(__file__).parent.parent)}
     with ServerProcess(tmp_path, free_port(), environment) as own, Letta(base_url=own.url, api_key="x") as letta:
         script = model.script(Call("probe", {"port": urlsplit(model.url).port}))

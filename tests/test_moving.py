@@ -9,7 +9,7 @@ from letta_client import Letta
 from mcp import Client, StdioServerParameters
 
 from perdure.testing import Answer, Call, Server
-from tests.helpers import kinds, run_cli, said
+from tests.helpers import NO_ANTHROPIC, kinds, run_cli, said
 
 REMEMBER = Call("memory_insert", {"label": "team", "new_string": "Likes tea"})
 
@@ -17,7 +17,10 @@ REMEMBER = Call("memory_insert", {"label": "team", "new_string": "Likes tea"})
 @pytest.mark.timeout(300)
 def test_a_fleet_moves_with_its_ids_and_its_sharing(model, server, letta):
     script = model.script(Answer(calls=[REMEMBER, Call("moved")]))
-    with Server(model, {"PERDURE_API_KEY": "sesame"}) as origin, Letta(base_url=origin.url, api_key="sesame") as old:
+    with (
+        Server(model, NO_ANTHROPIC | {"PERDURE_API_KEY": "sesame"}) as origin,
+        Letta(base_url=origin.url, api_key="sesame") as old,
+    ):
         block, archive = old.blocks.create(label="team", value="Shared"), old.archives.create(name="team notes")
         old.archives.passages.create_many(archive.id, passages=[{"text": f"Note {n}"} for n in range(210)])
         tool = old.tools.create(source_code="def moved():\n    'Doc.'\n    return 1")

@@ -15,7 +15,18 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from perdure.testing import Answer, Call, Fault, Server
-from tests.helpers import QUICK, effects, eventually, finished, results, said, sql, workflow_exists, write_line
+from tests.helpers import (
+    NO_ANTHROPIC,
+    QUICK,
+    effects,
+    eventually,
+    finished,
+    results,
+    said,
+    sql,
+    workflow_exists,
+    write_line,
+)
 from tests.services import Receiver
 
 SECRET = "xylophone"
@@ -36,7 +47,7 @@ def server(model, collector, tmp_path_factory):
         "PERDURE_DRAIN_SECONDS": "20",
         "PERDURE_TOOL_FILES_DIR": str(tmp_path_factory.mktemp("files")),
     }
-    with Server(model, QUICK | own) as server:
+    with Server(model, QUICK | NO_ANTHROPIC | own) as server:
         yield server
 
 

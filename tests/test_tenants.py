@@ -11,7 +11,7 @@ import pytest
 
 from perdure.store.schema import metadata
 from perdure.testing import Call, Server
-from tests.helpers import ASK, BROADCAST, QUICK, TELL, eventually, sql
+from tests.helpers import ASK, BROADCAST, NO_ANTHROPIC, QUICK, TELL, eventually, sql
 from tests.test_mcp import configured
 
 SAY = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -46,7 +46,7 @@ def keys(server, *arguments):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with Server(model, {**QUICK, "PERDURE_PRIVATE_HOSTS": "127.0.0.1", "UV_OFFLINE": "true"}) as server:
+    with Server(model, QUICK | NO_ANTHROPIC | {"PERDURE_PRIVATE_HOSTS": "127.0.0.1", "UV_OFFLINE": "true"}) as server:
         yield server
 
 

@@ -74,7 +74,9 @@ def running(folder, model, sabotage=None, apis=2, workers=2):
         for service in (postgres, temporal):
             stack.callback(service.stop)
             start_service(service)
-        environment = isolated_environment() | model.environment | SETTINGS
+        environment = (
+            isolated_environment() | {"OPENAI_BASE_URL": f"{model.url}/v1", "OPENAI_API_KEY": "scripted"} | SETTINGS
+        )
         environment |= {
             "PERDURE_DATABASE_URL": postgres.url,
             "PERDURE_TEMPORAL_ADDRESS": temporal.address,

@@ -33,7 +33,7 @@ def run_demo() -> None:
             handle = scripted.script(
                 otherwise=_play, summary="The user introduced herself, and shared her garden log."
             ).handle
-            environment |= {**scripted.environment, "PERDURE_MODEL": handle}
+            environment |= {"OPENAI_BASE_URL": f"{scripted.url}/v1", "PERDURE_MODEL": handle}
         server = start_server(settings, environment)
         say(f"Starting Postgres, Temporal and Perdure in {data_dir} ...", "dim")
         client = Client(stack.enter_context(server).url, None)
