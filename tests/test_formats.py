@@ -9,7 +9,7 @@ import pytest
 from perdure.embedded.backups import restore
 from perdure.settings import Settings
 from perdure.testing import ScriptedModel, Server
-from tests.helpers import NO_ANTHROPIC, eventually
+from tests.helpers import eventually
 
 
 def within(old, new):
@@ -24,7 +24,7 @@ def test_a_stored_format_opens_and_its_agents_carry_on(name):
     folder = Path(__file__).parent / "formats" / name
     known = json.loads((folder / "known.json").read_text())
     with ScriptedModel() as model:
-        server = Server(model, NO_ANTHROPIC)
+        server = Server(model)
         restore(Settings(data_dir=server.data_dir, database_url=None), folder / "backup.tar")
         with server, httpx2.Client(base_url=f"{server.url}/v1", timeout=60) as http:
             for path, answer in known["answers"].items():
