@@ -69,7 +69,6 @@ def service(server, name):
     return next((child for child in psutil.Process(server.pid).children() if child.name() == name), None)
 
 
-@pytest.mark.soak  # The demo does this too.
 def test_kill_9_of_everything_during_a_model_call(make_agent, letta, server):
     agent = make_agent(Answer(calls=[REMEMBER], stall=threading.Event()), otherwise=remember_then_reply)
     run = agent.enqueue()
