@@ -11,6 +11,7 @@ from temporalio.client import Client, TLSConfig
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, TelemetryConfig
 from temporalio.runtime import Runtime as TemporalRuntime
+from temporalio.service import RPCError
 
 from perdure.domain.errors import NotFound, SetupError
 from perdure.llm import tokens
@@ -58,7 +59,7 @@ async def open_runtime(
         throttle = Throttle(database, events, settings)
         providers = Providers(settings, throttle.slot)
         if settings.fallback_model:
-            _check_handle(providers, settings.fallback_model)
+            check_handle(providers, "PERDURE_FALLBACK_MODEL", settings.fallback_model)
         embedder = Embedder(providers, settings.cache_dir)
         indexer, vault = Indexer(database, embedder), Vault(settings)
         toolbox = Toolbox(settings, database, indexer, vault, Sandbox(settings, find_bubblewrap))
@@ -72,11 +73,11 @@ async def open_runtime(
             await providers.close()
 
 
-def _check_handle(providers: Providers, handle: str) -> None:
+def check_handle(providers: Providers, variable: str, handle: str) -> None:
     try:
         providers.endpoints.of(handle)
     except NotFound as error:
-        raise SetupError(f"PERDURE_FALLBACK_MODEL: {error}") from None
+        raise SetupError(f"{variable}: {error}") from None
 
 
 def _tls(settings: Settings) -> TLSConfig | bool | None:
@@ -107,6 +108,7 @@ async def connect_temporal(settings: Settings) -> AgentWorkflows:
             api_key=settings.temporal_api_key.get_secret_value() if settings.temporal_api_key else None,
             data_converter=replace(pydantic_data_converter, payload_codec=settings.temporal_codec),
         )
-    except (RuntimeError, ValueError, OSError) as error:
+        await (workflows := AgentWorkflows(client, settings.task_queue)).ping()  # Finds a misspelt namespace.
+    except (RuntimeError, ValueError, OSError, RPCError) as error:
         raise SetupError(f"Cannot reach Temporal at {settings.temporal_address}: {error}") from None
-    return AgentWorkflows(client, settings.task_queue)
+    return workflows

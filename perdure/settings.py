@@ -177,6 +177,12 @@ def load_settings(**overrides: Any) -> Settings:
         raise SetupError(f"{error}: {error.__cause__}") from None
 
 
+def unknown_variables() -> list[str]:
+    """Probably misspelt. They are not refused, since Kubernetes sets such names for a service called perdure."""
+    known = {_variable((name,)) for name in (*Settings.model_fields, "url")}
+    return sorted(name for name in os.environ if name.startswith("PERDURE_") and name.split("__")[0] not in known)
+
+
 def _variable(location: tuple[str | int, ...]) -> str:
     name = "__".join(map(str, location))
     return name if name.isupper() else f"PERDURE_{name.upper()}"

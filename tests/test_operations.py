@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tarfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from perdure.testing import Answer, Call, Fault, Server
 from tests.helpers import (
     NO_ANTHROPIC,
     QUICK,
+    connect,
     effects,
     eventually,
     finished,
@@ -105,10 +107,21 @@ def test_the_doctor_passes_a_sound_server_and_names_what_is_wrong(make_agent, se
         "PERDURE_SECRET_KEY": "other",
         "PERDURE_TASK_QUEUE": "idle",
         "ANTHROPIC_BASE_URL": f"{server.url}/v1/nothing",
+        "PERDURE_MAX_INBX": "3",
     }
     sick = perdure(server, "doctor", **wrong)
     verdicts = {name: verdict for verdict, name, *_ in map(str.split, sick.stdout.splitlines())}
     assert (sick.returncode, verdicts["Secrets"], verdicts["Temporal"]) == (1, "FAIL", "warn")
+    assert "ignored: PERDURE_MAX_INBX." in sick.stdout
+    misspelt = perdure(server, "doctor", PERDURE_FALLBACK_MODEL="opnai/x", PERDURE_TEMPORAL_NAMESPACE="nope").stdout
+    assert [line.split()[1] for line in misspelt.splitlines() if line.startswith("FAIL")] == ["Settings", "Temporal"]
+
+
+def test_metrics_come_without_the_backlog_while_postgres_does_not_give_it(server):
+    with connect(server) as blocker:
+        blocker.execute("LOCK TABLE runs")
+        scraped = httpx2.get(f"{server.url}/metrics", timeout=10).text
+    assert ("perdure_request_seconds" in scraped, "perdure_backlog{" in scraped) == (True, False)
 
 
 def test_sigterm_lets_a_tool_and_its_caller_finish(make_agent, make_tool, letta, server):
@@ -136,11 +149,13 @@ def test_from_a_backup_every_agent_run_and_schedule_carries_on(make_agent, make_
     busy.script.wait_for_requests(1)
     backup = tmp_path / "backup.tar"
     assert perdure(server, "backup", backup).returncode == 0
+    with tarfile.open(backup) as archive:
+        before_its_last_file = archive.getmembers()[-1].offset
     later = letta.agents.create(model=idle.script.handle)
     assert "is not empty" in perdure(server, "restore", backup).stderr
     server.kill()
     server.data_dir.rename(tmp_path / "lost")
-    (cut := tmp_path / "cut.tar").write_bytes(backup.read_bytes()[:5000])
+    (cut := tmp_path / "cut.tar").write_bytes(backup.read_bytes()[:before_its_last_file])
     assert ("not a whole backup" in perdure(server, "restore", cut).stderr, server.data_dir.exists()) == (True, False)
     assert perdure(server, "restore", backup).returncode == 0
     server.start()

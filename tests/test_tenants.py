@@ -9,6 +9,8 @@ from uuid import uuid4
 import httpx2
 import pytest
 
+from perdure.embedded.server import ServerProcess
+from perdure.embedded.service import free_port
 from perdure.store.schema import metadata
 from perdure.testing import Call, Server
 from tests.helpers import ASK, BROADCAST, NO_ANTHROPIC, QUICK, TELL, eventually, sql
@@ -213,6 +215,13 @@ def test_a_file_with_another_tenant_s_ids_reaches_nothing_of_theirs(server, tena
         for copy in answer.json().get("agent_ids", ()):
             assert theirs.mark not in ours.http.get(f"/agents/{copy}/export").text
     assert theirs.rows(server) == before
+
+
+def test_a_tenant_s_key_in_the_server_s_own_variable_stays_that_tenant_s(server, tenants):
+    key = tenants[0].key["key"]
+    with ServerProcess(server.data_dir, free_port(), {**server.environment, "PERDURE_API_KEY": key}, "api") as api:
+        seen = httpx2.get(f"{api.url}/v1/agents/", headers={"authorization": f"Bearer {key}"}).json()
+    assert [agent["id"] for agent in seen] == [agent["id"] for agent in tenants[0].http.get("/agents/").json()] != []
 
 
 def test_keys_are_stored_hashed_and_revoking_the_last_does_not_open_the_server(server, tenants):

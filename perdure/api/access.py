@@ -16,7 +16,9 @@ TRUSTED_SECONDS = 1  # How long an answer from Postgres is used. Making or revok
 class Access:
     def __init__(self, settings: Settings, database: Database) -> None:
         self._database = database
-        self._static_hash = keys.hashed(settings.api_key.get_secret_value()) if settings.api_key else ""
+        static = settings.api_key.get_secret_value() if settings.api_key else ""
+        # Clients read the same variable. A stored key in it must keep its own tenant, and stay revoked.
+        self._static_hash = keys.hashed(static) if static and not keys.MADE_HERE.fullmatch(static) else ""
         self._keyless_until = 0.0
         self._is_keyed = bool(settings.api_key)
         self._known: dict[str, tuple[str, float]] = {}

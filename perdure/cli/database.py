@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
 
+from perdure.cli.screen import aside
 from perdure.domain.errors import Refusal, SetupError
-from perdure.embedded.stack import local_services
+from perdure.embedded.stack import lacks_database, local_services
 from perdure.settings import load_settings
 from perdure.store.database import Connection
 from perdure.store.migrate import open_database
@@ -17,6 +18,8 @@ T = TypeVar("T")
 def in_transaction(data_dir: Path | None, action: Callable[[Connection], Awaitable[T]], *, upgrade: bool = False) -> T:
     """The local database is always brought up to date first, and someone else's only with `upgrade`."""
     given = load_settings(data_dir=data_dir)
+    if lacks_database(given):
+        aside(f"Making a new database in {given.data_dir}.")
 
     async def act() -> T:
         async with (

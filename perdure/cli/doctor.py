@@ -12,12 +12,13 @@ from temporalio.service import RPCError
 from perdure.cli.screen import say
 from perdure.domain.errors import Refusal, SetupError
 from perdure.embedded.programs import bubblewraps
-from perdure.embedded.stack import local_services
+from perdure.embedded.stack import lacks_database, local_services
+from perdure.llm.embeddings import Embedder
 from perdure.llm.endpoints import Endpoint
 from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers
-from perdure.runtime import connect_temporal
-from perdure.settings import Settings, load_settings
+from perdure.runtime import check_handle, connect_temporal
+from perdure.settings import Settings, load_settings, unknown_variables
 from perdure.store import backlog, keys, secrets
 from perdure.store.migrate import open_database
 from perdure.tools.sandbox import Sandbox
@@ -34,18 +35,19 @@ class Doubt(Exception):
 def examine(data_dir: Path | None) -> bool:
     """Returns whether nothing failed."""
     given = load_settings(data_dir=data_dir)
+    is_new = lacks_database(given)
     with local_services(given.model_copy(update={"model": None})) as settings:  # With no local model to load.
-        return asyncio.run(_Doctor(settings, is_local=not given.database_url).examine())
+        return asyncio.run(_Doctor(given, settings, is_new).examine())
 
 
 class _Doctor:
-    def __init__(self, settings: Settings, is_local: bool) -> None:
-        self._settings, self._is_local = settings, is_local
+    def __init__(self, given: Settings, settings: Settings, is_new: bool) -> None:
+        self._given, self._settings, self._is_local, self._is_new = given, settings, not given.database_url, is_new
         self._providers = Providers(settings)
 
     async def examine(self) -> bool:
-        sound = [await _report("Postgres", self._postgres)]
-        if sound[0]:
+        sound = [await _report("Settings", self._variables), await _report("Postgres", self._postgres)]
+        if sound[-1]:
             checks = {"Access": self._access, "Secrets": self._secrets, "Runs": self._runs}
             sound += [await _report(name, check) for name, check in checks.items()]
         if self._is_local:
@@ -60,10 +62,22 @@ class _Doctor:
         await self._providers.close()
         return all(sound)
 
+    async def _variables(self) -> str:
+        given = self._given
+        for name, handle in (("PERDURE_MODEL", given.model), ("PERDURE_FALLBACK_MODEL", given.fallback_model)):
+            if handle and not (handle.startswith("local/") and handle == given.model):
+                check_handle(self._providers, name, handle)
+        Embedder(self._providers, given.cache_dir).check_handle(given.embedding)
+        if unknown := unknown_variables():
+            raise Doubt(f"Not settings, and so ignored: {', '.join(unknown)}. See docs/configuration.md.")
+        return "all are valid"
+
     async def _postgres(self) -> str:
         facts = "SELECT current_setting('server_version'), extversion, current_setting('fsync') FROM pg_extension"
         async with open_database(self._settings, upgrade=self._is_local) as database, database.connection() as conn:
             version, pgvector, fsync = (await conn.execute(text(f"{facts} WHERE extname = 'vector'"))).one()
+        if self._is_new:
+            raise Doubt(f"There was no database in {self._settings.data_dir}, so a new one was made.")
         if fsync != "on":
             raise Doubt("fsync is off, so a power cut can lose accepted messages.")
         return f"{version} with pgvector {pgvector}; the schema is up to date"
@@ -105,9 +119,7 @@ class _Doctor:
         settings = self._settings
         try:
             async with asyncio.timeout(SECONDS):
-                workflows = await connect_temporal(settings)
-                await workflows.ping()
-                workers = await workflows.workers()
+                workers = await (await connect_temporal(settings)).workers()
         except (RPCError, TimeoutError) as error:
             raise SetupError(f"{settings.temporal_address} did not answer as it should: {error}") from None
         if not workers:

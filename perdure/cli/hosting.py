@@ -16,8 +16,8 @@ from perdure.domain.errors import SetupError
 from perdure.embedded.programs import bubblewraps
 from perdure.embedded.server import announcing
 from perdure.embedded.stack import local_services
-from perdure.logs import configure_logging
-from perdure.settings import Settings, is_loopback, load_settings
+from perdure.logs import configure_logging, log
+from perdure.settings import Settings, is_loopback, load_settings, unknown_variables
 from perdure.tracing import configure_tracing
 
 Role = Literal["api", "worker"]
@@ -29,6 +29,8 @@ def host_until_stopped(
     settings = load_settings(data_dir=data_dir)
     configure_logging(settings.log_level, settings.log_format)
     configure_tracing()
+    if unknown := unknown_variables():
+        log.warning("these variables are not settings, and are ignored", names=unknown)
     # On someone else's database, the parts of a deployment leave the schema to `perdure migrate`.
     upgrade = len(roles) > 1 or not settings.database_url
     if address and not (is_loopback(address[0]) or settings.api_key or _has_stored_keys(data_dir, upgrade)):

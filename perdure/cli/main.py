@@ -143,8 +143,10 @@ def backup(file: Path, data_dir: DataDir = None) -> None:
     from perdure.embedded.backups import back_up
     from perdure.settings import load_settings
 
-    back_up(load_settings(data_dir=data_dir), file)
-    print(f"Wrote {file}. It holds every conversation and the key to every secret, so keep it private.")
+    back_up(settings := load_settings(data_dir=data_dir), file)
+    print(f"Wrote {file}. It holds every conversation and secret, so keep it private.")
+    if settings.secret_key:
+        print("PERDURE_SECRET_KEY is not in it. Keep that too, or the secrets cannot be opened.")
 
 
 @app.command()

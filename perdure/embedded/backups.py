@@ -11,8 +11,7 @@ from urllib.parse import urlsplit
 
 from perdure.domain.errors import SetupError
 from perdure.embedded import programs
-from perdure.embedded.postgres import Postgres
-from perdure.embedded.stack import local_services
+from perdure.embedded.stack import lacks_database, local_services
 from perdure.settings import SECRET_KEY_FILE, Settings
 
 _DUMP = "postgres.dump"
@@ -21,7 +20,7 @@ _DUMP = "postgres.dump"
 def back_up(settings: Settings, target: Path) -> None:
     """Safe while Perdure runs."""
     _require_local(settings, "pg_dump")
-    if not (settings.data_dir / Postgres.name).exists():
+    if lacks_database(settings):
         raise SetupError(f"There is no database in {settings.data_dir}.")
     if target.exists():
         raise SetupError(f"{target} exists. Choose another name.")
@@ -31,7 +30,8 @@ def back_up(settings: Settings, target: Path) -> None:
             with local_services(settings, temporal=False) as running:
                 _run(running, "pg_dump", "--format=custom", f"--file={dump}")
             with tarfile.open(whole, "w") as archive:
-                for path in filter(Path.exists, (dump, settings.data_dir / SECRET_KEY_FILE)):
+                # The key goes first, so that a file which is cut short never looks whole without it.
+                for path in filter(Path.exists, (settings.data_dir / SECRET_KEY_FILE, dump)):
                     archive.add(path, path.name)
             whole.chmod(0o600)
             with whole.open("rb") as written:

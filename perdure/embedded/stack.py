@@ -40,6 +40,10 @@ def local_services(
         yield settings
 
 
+def lacks_database(settings: Settings) -> bool:
+    return not settings.database_url and not (settings.data_dir / Postgres.name).exists()
+
+
 def install_missing(settings: Settings) -> None:
     _prepare_data_dir(settings.data_dir)
     for own, needed in ((settings.database_url, programs.POSTGRES), (settings.temporal_address, programs.TEMPORAL)):

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.embedded.service import HOST, Service, free_port
 
@@ -52,14 +52,16 @@ class Temporal(Service):
         )
 
     def is_ready(self) -> bool:
-        return asyncio.run(self._has_namespace())
+        return asyncio.run(self._answers())
 
-    async def _has_namespace(self) -> bool:
+    async def _answers(self) -> bool:
         try:
             service = (await Client.connect(self.address)).workflow_service
             await service.describe_namespace(
                 DescribeNamespaceRequest(namespace=self.namespace), timeout=timedelta(seconds=2)
             )
-        except (RuntimeError, RPCError):
+        except RuntimeError:
             return False
+        except RPCError as error:  # Another process's server may run with other namespaces, and will never have ours.
+            return error.status == RPCStatusCode.NOT_FOUND and self._process is None
         return True

@@ -14,6 +14,7 @@ from perdure.domain.ids import new_id
 from perdure.store.database import Connection, columns, load
 from perdure.store.schema import api_keys, tenants
 
+MADE_HERE = re.compile(r"perdure-[0-9a-f]{64}")
 _TENANT = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
 
 

@@ -2,14 +2,12 @@
 
 import asyncio
 from collections.abc import Coroutine
-from contextlib import suppress
 from typing import Literal
 
 from fastapi import HTTPException, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from sqlalchemy import select
-from sqlalchemy.exc import SQLAlchemyError
 
 from perdure import metrics
 from perdure.api import gate
@@ -71,9 +69,12 @@ async def scrape(caller: Caller) -> Response:
         raise HTTPException(403, "Only a key of the default tenant can read the metrics.")
     metrics.BACKLOG.clear()
     metrics.OLDEST.clear()
-    with suppress(SQLAlchemyError):
-        async with caller.database.connection() as conn:
-            for kind, waiting in (await backlog.measure(conn)).items():
-                metrics.BACKLOG.labels(kind).set(waiting.size)
-                metrics.OLDEST.labels(kind).set(waiting.oldest_seconds)
+    await _succeeds(_measure_backlog(caller.database))  # The process's own metrics matter most when this fails.
     return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _measure_backlog(database: Database) -> None:
+    async with database.connection() as conn:
+        for kind, waiting in (await backlog.measure(conn)).items():
+            metrics.BACKLOG.labels(kind).set(waiting.size)
+            metrics.OLDEST.labels(kind).set(waiting.oldest_seconds)
