@@ -8,12 +8,14 @@ from pathlib import Path
 
 import letta_client
 import pytest
-from temporalio.client import WorkflowHistory
+from temporalio.client import Client, WorkflowHistory
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Replayer
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from perdure.domain.ids import digest, new_id
+from perdure.domain.protocol import Thread
+from perdure.starter.workflows import AgentWorkflows
 from perdure.testing import Answer, Call, Fault
 from perdure.worker import WORKFLOWS
 from tests.helpers import (
@@ -192,3 +194,16 @@ def test_a_terminated_workflow_comes_back_with_the_next_message(make_agent, serv
     agent.send()
     with_temporal(server, lambda client: client.get_workflow_handle(agent.id).terminate())
     assert said(agent.send().messages) == ["OK."]
+
+
+def test_the_sweep_can_see_how_many_workflows_wait_for_a_worker(server):
+    threads = [Thread.main(new_id("agent")) for _ in range(12)]
+
+    def unserved(client):
+        return AgentWorkflows(Client(**client.config() | {"data_converter": pydantic_data_converter}), "unserved")
+
+    with_temporal(server, lambda client: asyncio.gather(*map(unserved(client).wake, threads)))
+    eventually(lambda: with_temporal(server, lambda client: unserved(client).backlog()) == 12)
+    with_temporal(
+        server, lambda client: asyncio.gather(*(client.get_workflow_handle(t.workflow_id).terminate() for t in threads))
+    )

@@ -22,6 +22,7 @@ from perdure.store.database import Database, is_passing
 _RESTORE_BATCH = 100
 _PATIENCE = 6  # For how many of its intervals a sweep gives way to turns.
 _BUSY_LAP_SECONDS = 0.002
+_BUSY_BACKLOG = 10
 
 
 class Sweeps:
@@ -46,6 +47,7 @@ class Sweeps:
 
     async def wake_overdue(self) -> None:
         """Covers a crash between a run's commit and its wake, and a workflow that was lost in mid-run."""
+        await self._let_backlog_clear()
         async with self._database.connection() as conn:
             threads = await runs.overdue_threads(conn, timedelta(seconds=self._settings.wake_sweep_seconds))
         for thread in (thread for thread, is_fresh in threads.items() if not is_fresh):
@@ -55,6 +57,14 @@ class Sweeps:
         for start in range(0, len(begun), _RESTORE_BATCH):
             for thread in await self._workflows.missing(begun[start : start + _RESTORE_BATCH]):
                 await self._workflows.wake(thread)
+
+    async def _let_backlog_clear(self) -> None:
+        """In a burst, runs are late because they wait for a worker, and waking them again would double its load."""
+        with suppress(RPCError):
+            for _ in range(_PATIENCE):
+                if await self._workflows.backlog() < _BUSY_BACKLOG:
+                    return
+                await asyncio.sleep(self._settings.wake_sweep_seconds)
 
     async def expire_approvals(self) -> None:
         async with self._database.connection() as conn:

@@ -8,6 +8,7 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import (
     DescribeNamespaceRequest,
     DescribeTaskQueueRequest,
+    DescribeTaskQueueResponse,
     SignalWorkflowExecutionRequest,
 )
 from temporalio.client import Client
@@ -82,12 +83,20 @@ class AgentWorkflows:
 
     async def workers(self) -> int:
         """How many have polled in the last few minutes."""
+        return len((await self._describe_queue()).pollers)
+
+    async def backlog(self) -> int:
+        """About how many workflows wait for a worker."""
+        return (await self._describe_queue()).stats.approximate_backlog_count
+
+    async def _describe_queue(self) -> DescribeTaskQueueResponse:
         request = DescribeTaskQueueRequest(
             namespace=self.client.namespace,
             task_queue=TaskQueue(name=self.task_queue),
             task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+            report_stats=True,
         )
-        return len((await self.client.workflow_service.describe_task_queue(request)).pollers)
+        return await self.client.workflow_service.describe_task_queue(request)
 
     async def missing(self, threads: Sequence[Thread]) -> list[Thread]:
         """Those with no running workflow."""
