@@ -61,6 +61,12 @@ def test_agents_are_managed_from_the_command_line(server, model):
     assert "No agent is named" in agents("show", "from the cli", succeeds=False)
 
 
+def test_text_that_the_terminal_cannot_encode_is_escaped(make_agent, server):
+    agent = make_agent("Tea is 茶.")
+    shown = perdure("agents", "message", agent.id, "Hi", "--url", server.url, PYTHONIOENCODING="ascii")
+    assert r"Tea is \u8336." in shown
+
+
 @pytest.mark.soak  # Three starts. The demo starts and stops the stack in the same way.
 def test_chat_starts_the_stack_stops_it_and_meets_the_same_agent_next_time(model, tmp_path):
     script = model.script(Call("memory_insert", {"label": "human", "new_string": "Likes tea"}), "Noted.", "Tea.")

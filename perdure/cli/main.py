@@ -1,6 +1,7 @@
 import gc
 import signal
 import sys
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated
 
@@ -175,6 +176,8 @@ app.command("eval")(transfer.eval_)
 
 def main() -> None:
     gc.set_threshold(20_000)  # With the default of 700, collections take a quarter of start-up, and slow each turn.
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may hold what the terminal's encoding lacks.
     # As an exception, so that whatever a command has started is stopped on the way out.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
