@@ -7,8 +7,10 @@ import httpx2
 import pytest
 
 from perdure.embedded.backups import restore
+from perdure.memory.window import RENDERER
 from perdure.settings import Settings
 from perdure.testing import ScriptedModel, Server
+from tests.formats import record_prompts
 from tests.helpers import eventually
 
 
@@ -48,3 +50,9 @@ def test_a_stored_format_opens_and_its_agents_carry_on(name):
                     "by the wall" in http.get(f"/agents/{agent}/archival-memory/search", params={"query": "hive"}).text
                 )
                 assert "Porto" in http.get(f"/agents/{agent}/context").json()["facts"]
+
+
+@pytest.mark.parametrize("renderer", range(1, RENDERER + 1))
+def test_each_renderer_still_makes_the_requests_that_it_made(renderer):
+    recorded = json.loads((record_prompts.FOLDER / f"{renderer}.json").read_text())
+    assert record_prompts.hashes(recorded) == recorded["hashes"]
