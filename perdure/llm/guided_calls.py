@@ -1,0 +1,106 @@
+"""Guided calls: a grammar holds each reply of a small model to one JSON call, and its words to the user are one too.
+
+Left to itself, such a model often describes a call, or says that it has saved something, instead of making the call.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import from_json
+
+from perdure.domain.base import Json
+from perdure.domain.messages import Message
+from perdure.domain.prompts import Prompt
+from perdure.domain.text import to_json_text
+from perdure.domain.tools import ToolSchema
+from perdure.llm.inline_tags import Piece, WrittenCall
+
+REPLY = "reply"
+
+
+def is_guided(prompt: Prompt) -> bool:
+    wanted = prompt.profile.guided_calls and prompt.profile.dialect == "ollama"
+    return wanted and bool(prompt.narrowed_tools) and all(t.name != REPLY for t in prompt.tools)
+
+
+def tools_of(prompt: Prompt) -> list[ToolSchema]:
+    """The tools that may be called, and one for replying, unless a call is required."""
+    if prompt.must_call:
+        return prompt.narrowed_tools
+    text: Json = {"type": "string"}
+    if wanted := prompt.response_format:
+        text = (
+            wanted.json_schema if wanted.json_schema and "$ref" not in str(wanted.json_schema) else {"type": "object"}
+        )
+    parameters = {"type": "object", "properties": {"text": text}, "required": ["text"]}
+    description = "Say something to the user, when no other tool is needed."
+    return [*prompt.narrowed_tools, ToolSchema(name=REPLY, description=description, parameters=parameters)]
+
+
+def grammar(tools: list[ToolSchema]) -> Json:
+    return {
+        "anyOf": [
+            {
+                "type": "object",
+                "properties": {"name": {"const": tool.name}, "arguments": tool.parameters},
+                "required": ["name", "arguments"],
+            }
+            for tool in tools
+        ]
+    }
+
+
+def as_written(message: Message) -> str:
+    """A past reply, in the form that the model is held to."""
+    calls = [(call.name, call.parsed()) for call in message.calls] or [(REPLY, {"text": message.text})]
+    return "\n".join(to_json_text({"name": name, "arguments": arguments}) for name, arguments in calls)
+
+
+def said(arguments: Any) -> str:
+    """The words of a call to the reply tool."""
+    text = arguments.get("text", "") if isinstance(arguments, dict) else ""
+    return text if isinstance(text, str) else to_json_text(text)
+
+
+class GuidedReader:
+    """Reads a streamed call. The words of a reply are passed on as they come."""
+
+    def __init__(self, tools: Collection[str]) -> None:
+        self._tools = tools
+        self._written = ""
+        self._passed_on = 0
+
+    def read(self, text: str) -> Iterator[Piece]:
+        self._written += text
+        call = self._so_far()
+        if call.get("name") == REPLY and isinstance((call.get("arguments") or {}).get("text"), str):
+            yield self._new_words(call)
+
+    def rest(self) -> Iterator[Piece | WrittenCall]:
+        call = self._so_far()
+        if call.get("name") == REPLY:
+            yield self._new_words(call)
+        elif call.get("name") in self._tools:
+            try:
+                yield WrittenCall(call["name"], from_json(self._written).get("arguments"))
+            except ValueError:
+                yield WrittenCall(call["name"], f"Unfinished: {self._written}")
+        else:  # A server that does not apply the grammar.
+            yield "text", self._written
+
+    def _so_far(self) -> Json:
+        with suppress(ValueError):
+            call = from_json(self._written, allow_partial="trailing-strings")
+            if (
+                isinstance(call, dict)
+                and isinstance(call.get("name"), str)
+                and isinstance(call.get("arguments", {}), dict)
+            ):
+                return call
+        return {}
+
+    def _new_words(self, call: Json) -> Piece:
+        words = said(call.get("arguments"))[self._passed_on :]
+        self._passed_on += len(words)
+        return "text", words
