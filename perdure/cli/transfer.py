@@ -78,6 +78,9 @@ def eval_(
     file: Annotated[Path, typer.Argument(help="A suite in YAML, or `memory` for the one that ships with Perdure.")],
     model: Model = None,
     junit: Annotated[Path | None, typer.Option(help="Also write the results here, as JUnit XML.")] = None,
+    transcripts: Annotated[
+        Path | None, typer.Option(help="Keep the transcript of each case that does not pass in this folder.")
+    ] = None,
     only: Annotated[str, typer.Option(help="Run only the cases with this in their names.")] = "",
     url: Url = None,
     api_key: ApiKey = None,
@@ -100,7 +103,11 @@ def eval_(
             raise SetupError(f"No case has {only!r} in its name.")
         model = model and absolute(model)
         with connect(url, api_key, data_dir, "a model", model=model) as client, progress_bars() as bars:
-            verdicts = [running.run_case(client, case, model) for case in bars.track(cases, description="Running")]
+            verdicts = []
+            for number, case in enumerate(bars.track(cases, description="Running"), 1):
+                verdicts.append(running.run_case(client, case, model))
+                if transcripts:
+                    reporting.write_transcript(verdicts[-1], number, transcripts)
         reporting.print_verdicts(verdicts)
         if junit:
             reporting.write_junit(verdicts, file.stem, junit)

@@ -1,3 +1,4 @@
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,15 @@ def print_verdicts(verdicts: Sequence[Verdict]) -> None:
         for line in (*each.failures, *filter(None, [each.error])):
             say(f"  {line}", "red")
     say(f"\n{sum(each.word == 'pass' for each in verdicts)} of {len(verdicts)} passed.")
+
+
+def write_transcript(verdict: Verdict, number: int, folder: Path) -> None:
+    """Writes the transcript of a case that did not pass. `number` keeps cases with like names apart."""
+    if verdict.transcript is not None:
+        folder.mkdir(parents=True, exist_ok=True)
+        kept = {"case": verdict.name, "failures": verdict.failures, "error": verdict.error, **verdict.transcript}
+        name = "-".join([f"{number:02}", *re.findall(r"\w+", verdict.name[:60].lower())])
+        (folder / f"{name}.json").write_text(json.dumps(kept, indent=2, ensure_ascii=False), encoding="utf-8")
 
 
 def write_junit(verdicts: Sequence[Verdict], suite: str, path: Path) -> None:

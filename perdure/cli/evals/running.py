@@ -1,4 +1,4 @@
-"""Runs one case, and says what it expected and did not get."""
+"""Runs one case on a throwaway agent."""
 
 import json
 import time
@@ -7,8 +7,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from perdure.cli.client import Client, ServerError
-from perdure.cli.evals.suite import Case, Expectations, Step
+from perdure.cli.evals import checks
+from perdure.cli.evals.suite import Case, Step, Stub
 from perdure.domain.base import Json
+from perdure.domain.text import to_json_text
+
+MAX_STUBBED_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Verdict:
     seconds: float
     failures: list[str]
     error: str | None = None  # It could not be run to its end.
+    transcript: Json | None = None  # Of one that did not pass.
 
     @property
     def word(self) -> str:
@@ -24,15 +29,20 @@ class Verdict:
 
 
 def run_case(client: Client, case: Case, model: str | None) -> Verdict:
-    started, failures, error = time.monotonic(), list[str](), None
+    started, failures, error, transcript = time.monotonic(), list[str](), None, None
     try:
         with _throwaway(client, case, model) as agent_id:
-            for number, step in enumerate(case.steps, 1):
-                turn = _take(client, agent_id, step)
-                failures += [f"step {number}: {each}" for each in _unmet(client, agent_id, step.expect, turn)]
+            try:
+                for number, step in enumerate(case.steps, 1):
+                    turn = _take(client, agent_id, step, case.stubs)
+                    unmet = checks.unmet(client, agent_id, step.expect, turn, case.stubs)
+                    failures += [f"step {number}: {each}" for each in unmet]
+            except ServerError as refusal:
+                error = str(refusal)
+            transcript = _transcript(client, agent_id) if failures or error else None
     except ServerError as refusal:
-        error = str(refusal)
-    return Verdict(case.name, time.monotonic() - started, failures, error)
+        error = error or str(refusal)
+    return Verdict(case.name, time.monotonic() - started, failures, error, transcript)
 
 
 @contextmanager
@@ -80,18 +90,31 @@ def _export(client: Client, agent: str) -> bytes:
     return json.dumps(file).encode()
 
 
-def _take(client: Client, agent_id: str, step: Step) -> Json:
+def _client_tools(client: Client, agent_id: str, stubs: dict[str, Stub]) -> list[Json]:
+    """A client's tool hides the agent's own of that name, which therefore never runs."""
+    own = {tool["name"]: tool["json_schema"] for tool in client.agent(agent_id)["tools"]} if stubs else {}
+    for name, stub in stubs.items():
+        if name not in own and stub.description is None:
+            raise ServerError(f"The agent has no tool {name}. Give its stub a `description`, to add one.")
+    return [
+        {
+            "name": name,
+            "description": stub.description or own.get(name, {}).get("description") or "",
+            "parameters": stub.parameters or own.get(name, {}).get("parameters") or {},
+        }
+        for name, stub in stubs.items()
+    ]
+
+
+def _take(client: Client, agent_id: str, step: Step, stubs: dict[str, Stub]) -> Json:
     own, nothing = f"/agents/{agent_id}", {"messages": [], "stop_reason": {"stop_reason": None}}
     if step.say is not None:
-        return dict(client.post(f"{own}/messages", input=step.say))
+        turn = client.post(f"{own}/messages", input=step.say, client_tools=_client_tools(client, agent_id, stubs))
+        return _past_stubs(client, agent_id, turn, stubs)
     if step.approve is not None:
-        waiting = [
-            {"tool_call_id": each["tool_call_id"], "approve": step.approve}
-            for each in client.get("/approvals/", agent_id=agent_id)
-        ]
-        if not waiting:
+        if not (waiting := client.get("/approvals/", agent_id=agent_id)):
             raise ServerError("There was no call to approve or deny.")
-        return dict(client.post(f"{own}/messages", messages=[{"type": "approval", "approvals": waiting}]))
+        return _past_stubs(client, agent_id, _answer(client, agent_id, waiting, stubs, step.approve), stubs)
     if step.compact:
         client.post(f"{own}/summarize", compaction_settings={"mode": "all"})
     if step.reset:
@@ -103,53 +126,36 @@ def _take(client: Client, agent_id: str, step: Step) -> Json:
     return nothing
 
 
-def _unmet(client: Client, agent_id: str, expect: Expectations, turn: Json) -> Iterator[str]:
-    calls = [call["name"] for message in turn["messages"] for call in message.get("tool_calls") or ()]
-    reply = "\n".join(
-        message["content"] for message in turn["messages"] if message["message_type"] == "assistant_message"
-    )
-    did, remaining = f"It called: {', '.join(calls) or 'nothing'}.", iter(calls)
-    if not all(name in remaining for name in expect.called):
-        yield f"expected it to call {', then '.join(expect.called)}. {did}"
-    if expect.called_any and not set(expect.called_any) & set(calls):
-        yield f"expected it to call one of {', '.join(expect.called_any)}. {did}"
-    yield from (f"expected it not to call {name}." for name in expect.not_called if name in calls)
-    yield from (
-        f"expected the reply to match /{each.pattern}/. It said: {reply!r}"
-        for each in expect.reply_matches
-        if not each.search(reply)
-    )
-    yield from (
-        f"expected the reply not to match /{each.pattern}/. It said: {reply!r}"
-        for each in expect.reply_lacks
-        if each.search(reply)
-    )
-    if expect.stop_reason not in (None, reason := turn["stop_reason"]["stop_reason"]):
-        yield f"expected it to stop with {expect.stop_reason}, not {reason}."
-    state = client.agent(agent_id)
-    tools = {tool["name"] for tool in state["tools"]}
-    yield from (
-        f"the agent has no tool {name}, so `not_called` tests nothing."
-        for name in expect.not_called
-        if name not in tools
-    )
-    blocks = {block["label"]: block["value"] for block in state["blocks"]}
-    for label in {**expect.block_contains, **expect.block_lacks}:
-        if label not in blocks:
-            yield f"the agent has no block {label}."
-        else:
-            yield from _compared(
-                f"the block {label}",
-                blocks[label],
-                expect.block_contains.get(label, []),
-                expect.block_lacks.get(label, []),
-            )
-    facts = "\n".join(
-        f"{f['subject']} {f['predicate']} {f['object']}" for f in client.every(f"/agents/{agent_id}/facts")
-    )
-    yield from _compared("the facts", facts, expect.facts_contain, expect.facts_lack)
+def _past_stubs(client: Client, agent_id: str, turn: Json, stubs: dict[str, Stub]) -> Json:
+    """Answers stubs' calls until the turn ends or waits for a person, and returns the whole turn."""
+    for _ in range(MAX_STUBBED_STEPS):
+        waiting = client.get("/approvals/", agent_id=agent_id) if stubs else []
+        if not waiting or any(call["tool"] not in stubs for call in waiting):
+            return turn
+        rest = _answer(client, agent_id, waiting, stubs, False)
+        turn = {**rest, "messages": [*turn["messages"], *rest["messages"]]}
+    raise ServerError(f"The agent was still calling stubs after {MAX_STUBBED_STEPS} steps.")
 
 
-def _compared(what: str, text: str, present: list[str], absent: list[str]) -> Iterator[str]:
-    yield from (f"expected {each!r} in {what}: {text!r}" for each in present if each.casefold() not in text.casefold())
-    yield from (f"expected no {each!r} in {what}: {text!r}" for each in absent if each.casefold() in text.casefold())
+def _answer(client: Client, agent_id: str, waiting: list[Json], stubs: dict[str, Stub], approve: bool) -> Json:
+    answers = [
+        {"tool_call_id": call["tool_call_id"]}
+        | (_result(stubs[call["tool"]]) if call["tool"] in stubs else {"approve": approve})
+        for call in waiting
+    ]
+    return dict(client.post(f"/agents/{agent_id}/messages", messages=[{"type": "approval", "approvals": answers}]))
+
+
+def _result(stub: Stub) -> Json:
+    if stub.fails is not None:
+        return {"tool_return": stub.fails, "status": "error"}
+    return {"tool_return": stub.returns if isinstance(stub.returns, str) else to_json_text(stub.returns)}
+
+
+def _transcript(client: Client, agent_id: str) -> Json:
+    """What was said and done, and the last request to the model, which the agent takes with it when it is deleted."""
+    steps = client.get("/steps/", agent_id=agent_id, limit=1)
+    return {
+        "messages": list(client.every(f"/agents/{agent_id}/messages", order="asc", include_err=True))[1:],
+        "last_request": client.get(f"/steps/{steps[0]['id']}/trace")["request_json"] if steps else None,
+    }

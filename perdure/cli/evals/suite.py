@@ -36,12 +36,16 @@ Text = Annotated[str, BeforeValidator(_written_as_text)]
 Texts = Annotated[list[Text], BeforeValidator(_listed)]
 Patterns = Annotated[list[Annotated[re.Pattern[str], BeforeValidator(_pattern)]], BeforeValidator(_listed)]
 Data = Annotated[Json, BeforeValidator(to_jsonable_python)]
+# A text is a regular expression. Any other value must be equal.
+Argument = Annotated[Any, BeforeValidator(lambda v: _pattern(v) if isinstance(v, str) else to_jsonable_python(v))]
 
 
 class Expectations(BaseModel, extra="forbid"):
     called: Texts = []
     not_called: Texts = []
     called_any: Texts = []
+    called_with: dict[str, dict[str, Argument]] = {}
+    no_calls: bool = False
     reply_matches: Patterns = []
     reply_lacks: Patterns = []
     block_contains: dict[str, Texts] = {}
@@ -67,9 +71,25 @@ class Step(BaseModel, extra="forbid"):
         return self
 
 
+class Stub(BaseModel, extra="forbid"):
+    """Stands in for a tool. One that the agent lacks is described here."""
+
+    returns: Annotated[Any, BeforeValidator(to_jsonable_python)] = None
+    fails: Text | None = None
+    description: Text | None = None
+    parameters: Data | None = None
+
+    @model_validator(mode="after")
+    def _has_one_result(self) -> Self:
+        if len(self.model_fields_set & {"returns", "fails"}) != 1:
+            raise ValueError("a stub has either `returns` or `fails`")
+        return self
+
+
 class Start(BaseModel, extra="forbid"):
     agent: Text | Data | None = Field(None, description="The fields of a new agent, or the name or id of one to copy.")
     agent_file: Path | None = None
+    stubs: dict[str, Stub] = {}
 
     @model_validator(mode="after")
     def _one_start(self) -> Self:
@@ -106,6 +126,7 @@ def load(path: Path) -> list[Case]:
     except ValidationError as error:
         raise SetupError(f"{path}: {describe_violations(error.errors())}") from None
     for case in suite.cases:
+        case.stubs = suite.stubs | case.stubs
         if case.agent is None and not case.agent_file:
             case.agent, case.agent_file = suite.agent, suite.agent_file
         if case.agent_file and not (found := path.parent / case.agent_file).is_file():
