@@ -159,7 +159,8 @@ def make_agent(model, server, letta, http):
     made, log_size = [], server.log.stat().st_size
 
     def make(*steps, provider="openai-proxy", otherwise="OK.", summary="A summary.", window=None, **fields):
-        script = model.script(*steps, provider=provider, otherwise=otherwise, summary=summary, window=window)
+        kind = {"model": fields.pop("family", None), "like": fields.pop("like", None)}
+        script = model.script(*steps, provider=provider, otherwise=otherwise, summary=summary, window=window, **kind)
         made.append(Agent(letta, http, script, fields))
         return made[-1]
 

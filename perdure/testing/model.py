@@ -1,4 +1,4 @@
-"""A loopback HTTP server that speaks OpenAI's and Anthropic's APIs from scripts."""
+"""A loopback HTTP server that speaks OpenAI's, Anthropic's and Ollama's APIs from scripts."""
 
 import json
 import re
@@ -8,6 +8,7 @@ import traceback
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
@@ -18,19 +19,27 @@ import numpy as np
 
 from perdure.domain.base import Json
 from perdure.llm import tokens
-from perdure.testing.apis import anthropic, chat, responses
+from perdure.testing.apis import anthropic, chat, ollama, responses
 from perdure.testing.apis.common import Counts
 from perdure.testing.checks import Malformed, check_conversation, require
+from perdure.testing.provider_rules import check_provider
 from perdure.testing.script import Answer, Fault, ModelRequest, Script, Step
 
-_APIS: dict[str, Any] = {"/v1/chat/completions": chat, "/v1/responses": responses, "/v1/messages": anthropic}
+_APIS: dict[str, Any] = {
+    "/v1/chat/completions": chat,
+    "/v1/responses": responses,
+    "/v1/messages": anthropic,
+    "/api/chat": ollama,
+}
 _LONGEST_WAIT_SECONDS = 600
 
 
 class ScriptedModel:
     """Refuses what real providers refuse, so a test that passes sends requests that they would take."""
 
-    def __init__(self) -> None:
+    def __init__(self, providers: Iterable[str] = ()) -> None:
+        """`providers` are those to stand in for besides `openai`, `anthropic` and `openai-proxy`."""
+        self._providers = list(providers)
         self.listing: list[Json] | None = None  # What GET /models answers. None: there is no such route.
         self.embedding_fault: Fault | None = None
         self._scripts: dict[str, Script] = {}
@@ -50,7 +59,12 @@ class ScriptedModel:
     @property
     def environment(self) -> dict[str, str]:
         """Points a Perdure server at this model."""
-        return {
+        others = {
+            f"PERDURE_ENDPOINTS__{name.upper()}__{setting}": value
+            for name in self._providers
+            for setting, value in {"URL": f"{self.url}/v1", "PROFILE": name, "API_KEY": "scripted"}.items()
+        }
+        return others | {
             "OPENAI_BASE_URL": f"{self.url}/v1",
             "OPENAI_API_KEY": "scripted",
             "ANTHROPIC_BASE_URL": self.url,
@@ -64,10 +78,12 @@ class ScriptedModel:
         otherwise: Step = "OK.",
         summary: Step = "Earlier, the user and the assistant talked.",
         window: int | None = None,
+        model: str | None = None,
+        like: str | None = None,
     ) -> Script:
         """A step is a text, a Call, an Answer, a Fault, or a function from the request to one of those."""
-        model_id = f"scripted-{next(self._numbers)}"
-        self._scripts[model_id] = Script(f"{provider}/{model_id}", steps, otherwise, summary, window)
+        model_id = "-".join(filter(None, [model, f"scripted-{next(self._numbers)}"]))
+        self._scripts[model_id] = Script(f"{provider}/{model_id}", steps, otherwise, summary, window, like)
         return self._scripts[model_id]
 
     def _script_for(self, model_id: str) -> Script:
@@ -105,14 +121,23 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path == "/v1/embeddings":
             chokes = "choking" in body["model"] and len(str(body["input"])) > 200  # As llama.cpp does.
             fault = Fault(500) if chokes else self.server.model.embedding_fault
+            if "gemini" in body["model"] and len(body["input"]) > 100:
+                fault = Fault(400, "At most 100 requests can be in one batch.")
             return self._refuse(chat, fault) if fault else self._send(200, _embeddings(body))
+        if self.path == "/api/show" and (
+            listed := [m for m in self.server.model.listing or () if m["id"] == body["model"]]
+        ):
+            return self._send(200, listed[0])
         if not (api := _APIS.get(self.path)):
             return self._refuse(chat, Fault(404, "Not found."))
         script = self.server.model._script_for(body["model"])
         try:
             require(body.get("stream"), "this server only streams")
-            request = api.parse(body)
+            request = replace(
+                api.parse(body), provider=script.like, headers={k.lower(): v for k, v in self.headers.items()}
+            )
             check_conversation(request)
+            check_provider(script.like, body)
             counts = _prompt_counts(script, request)
             answer = api.OVERFLOW if script.window and counts[0] > script.window else script._answer(request)
         except Exception as error:  # noqa: BLE001
@@ -124,9 +149,7 @@ class _Handler(BaseHTTPRequestHandler):
         written = len(answer.text) + sum(len(call.arguments_text) for call in answer.calls)
         reasoning = len(answer.reasoning or "") // 4
         usage = Counts(answer.prompt_tokens or counts[0], counts[1], 1 + written // 4 + reasoning, reasoning)
-        return self._stream(
-            api.events(request, answer, usage) if answer.events is None else answer.events, answer, api is chat
-        )
+        return self._stream(api.events(request, answer, usage) if answer.events is None else answer.events, answer, api)
 
     def _refuse(self, api: Any, fault: Fault) -> None:
         self._send(fault.status, api.error(fault), **fault.headers)
@@ -142,19 +165,28 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
 
-    def _stream(self, events: Iterable[Json], answer: Answer, unnamed: bool) -> None:
-        frames = [
-            ("" if unnamed else f"event: {event['type']}\n") + f"data: {json.dumps(event)}\n\n" for event in events
-        ]
-        frames += ["data: [DONE]\n\n"] * unnamed
+    def _stream(self, events: Iterable[Json], answer: Answer, api: Any) -> None:
+        frames = [_frame(event, api) for event in events] + ["data: [DONE]\n\n"] * (api is chat)
         half = len(frames) // 2 if answer.stall or answer.drop else 0
         _wait(answer.wait)
-        self._head(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
+        self._head(
+            200,
+            {
+                "content-type": "application/x-ndjson" if api is ollama else "text/event-stream",
+                "transfer-encoding": "chunked",
+            },
+        )
         self.wfile.write(_chunk(frames[:half]))
         _wait(answer.stall)
         self.close_connection = answer.drop
         if not answer.drop:
             self.wfile.write(_chunk(frames[half:]) + b"0\r\n\r\n")
+
+
+def _frame(event: Json, api: Any) -> str:
+    if api is ollama:
+        return f"{json.dumps(event)}\n"
+    return ("" if api is chat else f"event: {event['type']}\n") + f"data: {json.dumps(event)}\n\n"
 
 
 def _chunk(frames: list[str]) -> bytes:

@@ -60,6 +60,8 @@ class ModelRequest:
     turns: list[Turn]
     tools: list[str]
     body: Json  # As it was sent.
+    provider: str = ""  # Whose rules it was held to.
+    headers: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def last(self) -> Turn:
@@ -83,8 +85,17 @@ Step = Reply | Callable[[ModelRequest], Reply]
 class Script:
     """One model's answers, in order. Give an agent its `handle`."""
 
-    def __init__(self, handle: str, steps: Sequence[Step], otherwise: Step, summary: Step, window: int | None) -> None:
+    def __init__(
+        self,
+        handle: str,
+        steps: Sequence[Step],
+        otherwise: Step,
+        summary: Step,
+        window: int | None,
+        like: str | None = None,
+    ) -> None:
         self.handle = handle
+        self.like = like or handle.partition("/")[0]  # The provider whose rules it enforces.
         self.otherwise = otherwise  # Once the steps have run out.
         self.summary = summary  # For requests to summarize, which use up no step.
         self.window = window  # A longer request is refused as a real provider would refuse it.

@@ -4,11 +4,19 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from perdure.domain.providers import PROVIDERS
 from perdure.embedded.server import HOST, ServerProcess
 from perdure.embedded.service import free_port
 from perdure.testing.model import ScriptedModel
 
-_OWN_SETTINGS = ("PERDURE_", "OPENAI_", "ANTHROPIC_", "OLLAMA_")
+_OWN_SETTINGS = (
+    "PERDURE_",
+    "OPENAI_",
+    "ANTHROPIC_",
+    "OLLAMA_",
+    *(each.key_variable for each in PROVIDERS.values() if each.key_variable),
+    "AZURE_OPENAI_",
+)
 
 
 def isolated_environment() -> dict[str, str]:

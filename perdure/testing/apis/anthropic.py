@@ -1,4 +1,5 @@
 import json
+import re
 from collections.abc import Iterator
 from hashlib import sha256
 
@@ -22,7 +23,8 @@ def parse(body: Json) -> ModelRequest:
     thinking = body.get("thinking", {})
     require("temperature" not in body, "temperature is not supported")
     require(body.get("tool_choice", {}).get("type", "auto") == "auto", "a tool_choice cannot be forced")
-    require(thinking.get("type") != "disabled", "thinking cannot be disabled")
+    can_stop = re.search(r"haiku|-4-", body["model"])
+    require(can_stop or thinking.get("type") != "disabled", "thinking cannot be disabled")
     require(
         "budget_tokens" not in thinking or 1024 <= thinking["budget_tokens"] < body["max_tokens"],
         "budget_tokens is out of range",
@@ -34,8 +36,8 @@ def parse(body: Json) -> ModelRequest:
 
 def _signature(body: Json, index: int, thinking: str) -> str:
     """Binds a thinking block to the model, the system prompt, the tools and every earlier message."""
-    bound = [body["model"], body["system"], body.get("tools"), body["messages"][:index], thinking]
-    return sha256(json.dumps(bound).encode()).hexdigest()
+    bound = json.dumps([body["model"], body["system"], body.get("tools"), body["messages"][:index], thinking])
+    return sha256(bound.replace(', "cache_control": {"type": "ephemeral"}', "").encode()).hexdigest()
 
 
 def _turns(body: Json, index: int) -> Iterator[Turn]:

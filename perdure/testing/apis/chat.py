@@ -4,6 +4,7 @@ from itertools import pairwise
 from perdure.domain.base import Json
 from perdure.testing.apis.common import Counts, identified, pieces
 from perdure.testing.checks import require
+from perdure.testing.provider_rules import call_signature, reasoning_details
 from perdure.testing.script import Answer, Call, Fault, ModelRequest, Turn
 
 OVERFLOW = Fault(400, "The request exceeds the available context size.", "exceed_context_size_error")
@@ -28,7 +29,10 @@ def _turn(message: Json) -> Turn:
         tuple(Call(c["function"]["name"], c["function"]["arguments"], c["id"]) for c in message.get("tool_calls", [])),
         message.get("tool_call_id"),
         tuple(part["image_url"]["url"] for part in parts if "image_url" in part),
-        tuple(filter(None, [message.get("reasoning_content")])),
+        (
+            *filter(None, [message.get("reasoning_content")]),
+            *(each["text"] for each in message.get("reasoning_details", [])),
+        ),
     )
 
 
@@ -39,10 +43,13 @@ def events(request: ModelRequest, answer: Answer, counts: Counts) -> Iterator[Js
         return {**frame, "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
 
     yield chunk(role="assistant")
-    yield from (chunk(reasoning_content=piece) for piece in pieces(answer.reasoning or ""))
+    yield from (chunk(**delta) for delta in _reasoning(answer.reasoning or "", request.provider))
     yield from (chunk(content=piece) for piece in pieces(answer.text))
     for index, call in enumerate(identified(answer, "call")):
-        yield chunk(tool_calls=[{"index": index, "id": call.id, "type": "function", "function": {"name": call.name}}])
+        opening: Json = {"index": index, "id": call.id, "type": "function", "function": {"name": call.name}}
+        if request.provider == "gemini" and not index:
+            opening["extra_content"] = {"google": {"thought_signature": call_signature(call.id or "")}}
+        yield chunk(tool_calls=[opening])
         yield from (
             chunk(tool_calls=[{"index": index, "function": {"arguments": p}}]) for p in pieces(call.arguments_text)
         )
@@ -55,6 +62,18 @@ def events(request: ModelRequest, answer: Answer, counts: Counts) -> Iterator[Js
         "completion_tokens_details": {"reasoning_tokens": counts.reasoning},
     }
     yield {**frame, "choices": [], "usage": usage}
+
+
+def _reasoning(text: str, provider: str) -> Iterator[Json]:
+    for piece in pieces(text):
+        if provider == "openrouter":
+            yield {"reasoning": piece, "reasoning_details": [{"type": "reasoning.text", "text": piece, "index": 0}]}
+        elif provider == "mistral":
+            yield {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": piece}]}]}
+        else:
+            yield {"reasoning" if provider in ("groq", "vllm") else "reasoning_content": piece}
+    if text and provider == "openrouter":
+        yield {"reasoning_details": [{**reasoning_details(text)[0], "text": ""}]}
 
 
 def error(fault: Fault) -> Json:

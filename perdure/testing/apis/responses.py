@@ -16,7 +16,8 @@ error = chat.error
 def parse(body: Json) -> ModelRequest:
     require(body.get("max_output_tokens", 16) >= 16, "max_output_tokens must be at least 16")
     turns: list[Turn] = []
-    for item in body["input"]:
+    opening = [item["content"] for item in body["input"][:1] if item.get("role") == "developer"]
+    for item in body["input"][len(opening) :]:
         if item.get("role") == "user":
             texts = [part["text"] for part in item["content"] if part["type"] == "input_text"]
             images = tuple(part["image_url"] for part in item["content"] if part["type"] == "input_image")
@@ -26,7 +27,9 @@ def parse(body: Json) -> ModelRequest:
         else:
             so_far = turns.pop() if turns and turns[-1].role == "assistant" else Turn("assistant")
             turns.append(_extended(so_far, item, body["model"]))
-    return ModelRequest(body["instructions"], turns, [tool["name"] for tool in body.get("tools", [])], body)
+    return ModelRequest(
+        opening[0] if opening else body["instructions"], turns, [tool["name"] for tool in body.get("tools", [])], body
+    )
 
 
 def _extended(turn: Turn, item: Json, model: str) -> Turn:
