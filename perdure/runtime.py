@@ -13,10 +13,11 @@ from temporalio.runtime import LogForwardingConfig, LoggingConfig, TelemetryConf
 from temporalio.runtime import Runtime as TemporalRuntime
 from temporalio.service import RPCError
 
-from perdure.domain.errors import NotFound, SetupError
+from perdure.domain.errors import NotFound, Refusal, SetupError
 from perdure.llm import tokens
 from perdure.llm.embeddings import Embedder
 from perdure.llm.providers import Providers
+from perdure.logs import log
 from perdure.memory.indexer import Indexer
 from perdure.settings import Settings
 from perdure.starter.workflows import AgentWorkflows
@@ -46,6 +47,12 @@ class Runtime:
         """Loads what is slow to load, off the event loop, so that the first turn need not."""
         await asyncio.to_thread(tokens.encoding)
         await self.providers.warm_up()
+        try:
+            await self.embedder.check(self.settings.embedding)
+        except Refusal as refusal:  # The agents that exist must go on, so this does not stop the server.
+            log.warning(
+                "PERDURE_EMBEDDING cannot be used, so agents that name no other are refused", cause=str(refusal)
+            )
 
 
 @asynccontextmanager

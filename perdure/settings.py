@@ -1,6 +1,7 @@
 """Every setting, read from the environment. docs/configuration.md describes them."""
 
 import os
+import re
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -23,10 +24,12 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from perdure.domain.errors import SetupError, describe_violations
+from perdure.domain.profiles import DialectName, ProfileOverrides
+from perdure.domain.providers import PROVIDERS
 
 SECRET_KEY_FILE = "secret.key"
 LOCAL_EMBEDDING = "local/all-MiniLM-L6-v2"
-_PROVIDERS = ("anthropic", "openai", "openai-proxy", "ollama", "local")
+_PROVIDERS = (*(name for name, each in PROVIDERS.items() if each.has_handle), "openai-proxy", "local")
 
 
 def _http_url(url: str) -> str:
@@ -67,9 +70,52 @@ def _cache_dir() -> Path:
     return Path("/var/cache/perdure") if running_as_root() else platformdirs.user_cache_path("perdure")
 
 
+def _fit_for_a_header(secret: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[ -~]*", text := secret.get_secret_value().strip()):
+        raise ValueError("has a character that a header cannot hold, such as a curly quote or a line break")
+    return SecretStr(text)
+
+
+def _known_profile(name: str) -> str:
+    if (plain := re.sub(r"[-_. ]", "", name.lower())) not in PROVIDERS:
+        raise ValueError(f"there is no such profile. There are {', '.join(PROVIDERS)}")
+    return plain
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+        raise ValueError("is not the name of a header")
+    return name
+
+
+def _provider_variables() -> dict[str, SecretStr]:
+    """The variables by which each provider's own tools know its key and its URL."""
+    names = [name for each in PROVIDERS.values() for name in (each.url_variable, each.key_variable) if name]
+    found = {}
+    for name in (*names, "ANTHROPIC_WORKSPACE_ID"):
+        if value := os.environ.get(name, "").strip():
+            try:
+                is_url = name.endswith(("_URL", "_ENDPOINT"))
+                found[name] = SecretStr(_http_url(value)) if is_url else _fit_for_a_header(SecretStr(value))
+            except ValueError as error:
+                raise SetupError(f"{name}: {error}") from None
+    return found
+
+
+HeaderValue = Annotated[SecretStr, AfterValidator(_fit_for_a_header)]
+
+
 class NamedEndpoint(BaseModel, extra="forbid"):
-    url: HttpUrl
-    api_key: SecretStr | None = None
+    url: HttpUrl | None = None
+    api_key: HeaderValue | None = None
+    profile: Annotated[str, AfterValidator(_known_profile)] | None = None
+    dialect: DialectName | None = None
+    headers: dict[Annotated[str, AfterValidator(_header_name)], HeaderValue] = {}
+    overrides: ProfileOverrides = ProfileOverrides()
+    deployments: dict[str, str] = {}  # The model behind each name that says nothing of it.
+    entra: bool = False
+    region: str | None = None
+    project: str | None = None
 
 
 class ProviderLimits(BaseModel, extra="forbid"):
@@ -109,11 +155,7 @@ class Settings(BaseSettings):
     agent_tokens_per_day: PositiveInt | None = None
     local_model_url: HttpUrl | None = None
     embedding: str = LOCAL_EMBEDDING
-    openai_api_key: SecretStr | None = Field(None, validation_alias="OPENAI_API_KEY")
-    openai_base_url: HttpUrl | None = Field(None, validation_alias="OPENAI_BASE_URL")
-    anthropic_api_key: SecretStr | None = Field(None, validation_alias="ANTHROPIC_API_KEY")
-    anthropic_base_url: HttpUrl | None = Field(None, validation_alias="ANTHROPIC_BASE_URL")
-    ollama_base_url: HttpUrl | None = Field(None, validation_alias="OLLAMA_BASE_URL")
+    provider_variables: dict[str, SecretStr] = Field(default_factory=_provider_variables)
 
     secret_key: SecretStr | None = None
     tool_network: bool = False

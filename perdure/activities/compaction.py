@@ -47,9 +47,8 @@ class Compactor:
     async def compact(self, request: CompactRequest) -> bool:
         while True:
             async with working_on(self._database, request.run_id) as held:
-                next_pass = await _next_pass(
-                    held, request.target or held.run.options.compact_to or await _pinned_target(held)
-                )
+                target = request.target or held.run.options.compact_to or await _pinned_target(held, self._providers)
+                next_pass = await _next_pass(held, target, self._providers)
             if next_pass is None:
                 return True
             await self._summarize(request.run_id, next_pass)
@@ -61,6 +60,8 @@ class Compactor:
             summary = _summary_in(draft, current.agent)
         except ProviderFault as fault:
             log.warning("a summarizer call failed", model=step.model, kind=fault.kind.name, status=fault.status)
+            if current.outgoing.adapt_to(fault, self._providers):
+                return
             worth_retrying = fault.kind in (FaultKind.PASSING, FaultKind.USELESS_REPLY)
             wasted = step.wasted_replies + 1 if worth_retrying else WASTED_REPLIES
             async with working_on(self._database, run_id) as held:
@@ -81,18 +82,18 @@ def _settings_of(held: Work) -> Compaction:
     return held.run.options.compaction or held.agent.compaction
 
 
-async def _pinned_target(held: Work) -> Window:
+async def _pinned_target(held: Work, providers: Providers) -> Window:
     """A requested compaction evicts a share of the window, so a retry must not take the share again."""
     if held.plan.compact_to is None:
         compiled = await context.assemble(
-            held.conn, setup_of(held), held.conversation, cache_lifetime=None, rebuild=True
+            held.conn, setup_of(held, providers), held.conversation, cache_lifetime=None, rebuild=True
         )
         await held.change_run(plan=held.plan.but(compact_to=compiled.compacted(_settings_of(held), live_runs=())))
     assert held.plan.compact_to
     return held.plan.compact_to
 
 
-async def _next_pass(held: Work, target: Window) -> _Pass | None:
+async def _next_pass(held: Work, target: Window, providers: Providers) -> _Pass | None:
     """Prepares a call to the summarizer, or finishes the compaction if none is needed or none works."""
     conn, conversation, settings = held.conn, held.conversation, _settings_of(held)
     before = conversation.window
@@ -103,9 +104,10 @@ async def _next_pass(held: Work, target: Window) -> _Pass | None:
     if not settings.summarize or not leaving:
         await _move(held, target, None)
         return None
-    agent = await snapshots.build(conn, setup_of(held), conversation, basis="")
+    agent = await snapshots.build(conn, setup_of(held, providers), conversation, basis="")
     so_far = await messages.summary_of(conn, conversation)
-    summarizer = summaries.summarizer(agent, settings, snapshots.fit_summary(so_far, agent), conversation.id)
+    profile = providers.profile(held.agent.id, settings.model or agent.model)
+    summarizer = summaries.summarizer(agent, settings, profile, snapshots.fit_summary(so_far, agent), conversation.id)
     earlier = await steps.attempts(conn, held.run.id, StepKind.SUMMARY, before.start)
     if summarizer is None or sum(step.wasted_replies for step in earlier) >= WASTED_REPLIES:
         for step in earlier:

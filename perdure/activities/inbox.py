@@ -11,6 +11,7 @@ from perdure.domain.messages import OUTCOME_NOTICE, Message
 from perdure.domain.protocol import Activity, Claim, ClaimedRun, Ending, Pace, Thread
 from perdure.domain.runs import Failure, RunKind, RunPlan, RunStatus
 from perdure.domain.stops import StopReason
+from perdure.llm.providers import Providers
 from perdure.logs import log_defect
 from perdure.memory import erasure, wording
 from perdure.memory.snapshots import Setup
@@ -29,9 +30,9 @@ _FAILURES = {
 }
 
 
-def setup_of(held: Work) -> Setup:
+def setup_of(held: Work, providers: Providers) -> Setup:
     options, stand_in = held.run.options, held.plan.stand_in
-    return Setup(held.agent, held.plan.tools, options.but(model=stand_in) if stand_in else options)
+    return Setup.of(held.agent, held.plan.tools, options.but(model=stand_in) if stand_in else options, providers)
 
 
 class Inbox:

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import takewhile
 
 from temporalio import activity
 
@@ -14,7 +15,8 @@ from perdure.activities.sending import Outgoing, record
 from perdure.activities.supervision import TryAgain
 from perdure.domain.errors import Refusal, RunOver
 from perdure.domain.ids import new_id
-from perdure.domain.messages import Message, Preview, Reasoning, Role
+from perdure.domain.loops import Loop, loop_in
+from perdure.domain.messages import Message, Preview, Reasoning, Role, ToolResult
 from perdure.domain.models import Model
 from perdure.domain.protocol import Activity, StepRequest, StepResult
 from perdure.domain.runs import Failure, Run, RunKind
@@ -27,12 +29,12 @@ from perdure.llm.draft import Draft
 from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers
 from perdure.logs import log
-from perdure.memory import context, pressure, window
+from perdure.memory import context, pressure, window, wording
 from perdure.memory.context import Context, TooLarge
 from perdure.memory.notices import with_notices
 from perdure.memory.recent import RecentWindows
 from perdure.settings import Settings
-from perdure.store import steps
+from perdure.store import messages, steps
 from perdure.store.database import Database
 from perdure.store.work import Work, working_on
 
@@ -74,6 +76,8 @@ class ModelCalls:
         try:
             message = await self._ask(attempt, draft)
         except ProviderFault as fault:
+            if attempt.outgoing.adapt_to(fault, self._providers):
+                raise TryAgain(0.01) from None
             fallback = await self._fallback(attempt)
             async with working_on(self._database, request.run_id) as held:
                 await budget.charge(held, self._settings, draft.usage)
@@ -111,12 +115,16 @@ class ModelCalls:
         if failure := await budget.exhausted(held, self._settings):
             await held.finish(StopReason.INSUFFICIENT_CREDITS, failure)
             return RunOver()
-        setup = setup_of(held)
+        setup = setup_of(held, self._providers)
         cache_lifetime = timedelta(seconds=self._settings.prompt_cache_seconds) if request.step == 0 else None
         compiled = await context.assemble(
             held.conn, setup, held.conversation, cache_lifetime=cache_lifetime, windows=self._windows
         )
-        compiled = await with_notices(held, setup, compiled, request)
+        loop = await _loop(held, compiled.messages) if request.step > 1 else None
+        if loop and loop.steps_left <= 0:
+            await held.finish(StopReason.INVALID_TOOL_CALL, Failure(type="tool_loop", message=wording.gave_up(loop)))
+            return RunOver()
+        compiled = await with_notices(held, setup, compiled, request, loop)
         try:
             compiled.check_room()
             compiled = await pressure.with_warning(held, compiled, request)
@@ -184,6 +192,14 @@ class ModelCalls:
             reasoning_tokens=reasoning,
         )
         return window.measured(message)
+
+
+async def _loop(held: Work, shown: list[Message]) -> Loop | None:
+    """Reads the whole turn only after a failure, since its start may have left the window."""
+    latest = takewhile(lambda message: message.role is Role.TOOL, reversed(shown))
+    if all(part.ok for message in latest for part in message.parts if isinstance(part, ToolResult)):
+        return None
+    return loop_in([message for run_id in held.run_ids for message in await messages.of_run(held.conn, run_id)])
 
 
 def _returned(result: recovery.Next) -> StepResult:

@@ -1,6 +1,7 @@
 """What a run does about each kind of provider fault."""
 
 import random
+from collections.abc import Collection
 from datetime import timedelta
 
 from perdure.activities.sending import WASTED_REPLIES
@@ -14,7 +15,7 @@ from perdure.domain.protocol import StepRequest, StepResult
 from perdure.domain.runs import Failure, RunKind, Waiting
 from perdure.domain.steps import Step, StepStatus
 from perdure.domain.stops import StopReason
-from perdure.llm.faults import FaultKind, ProviderFault, Silence
+from perdure.llm.faults import BadKey, BrokenOff, FaultKind, ProviderFault, Silence
 from perdure.logs import log
 from perdure.memory.context import Context
 from perdure.settings import Settings
@@ -22,6 +23,7 @@ from perdure.store import conversations, steps
 from perdure.store.work import Work
 
 COMPACTIONS = 5  # For one step.
+BROKEN_REPLIES = 8  # For one prompt. Each may be billed, so they are not waited out like an outage.
 
 # Exceptions are returned, not raised, because the transaction that explains them must commit.
 Next = StepResult | TryAgain | RunOver
@@ -46,6 +48,11 @@ async def after_fault(
             await held.change_run(plan=held.plan.but(stand_in=fallback), waiting=waiting)
             await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
             return TryAgain(0.01)
+        case FaultKind.PASSING if isinstance(fault, BrokenOff):
+            if step.wasted_replies + 1 >= BROKEN_REPLIES:
+                return await _fail(held, StopReason.LLM_API_ERROR, "llm_error", f"{fault} ({BROKEN_REPLIES} attempts)")
+            await steps.change(held.conn, step.id, wasted_replies=step.wasted_replies + 1, error=str(fault))
+            return await _wait(held, fault, settings)
         case FaultKind.PASSING:
             return await _wait(held, fault, settings)
         case FaultKind.OVERFLOW:
@@ -62,11 +69,13 @@ async def after_fault(
             await conversations.change(held.conn, held.conversation, token_ratio=1.0)
             return await _fail(held, StopReason.MAX_TOKENS_EXCEEDED, "llm_error", str(fault))
         case FaultKind.QUOTA:
+            await _put_back(held, step)
             return await _fail(held, StopReason.INSUFFICIENT_CREDITS, "llm_insufficient_credits", str(fault))
-        case FaultKind.REJECTED:
+        case FaultKind.REJECTED | FaultKind.UNCLEAR:
             return await _withhold(held, fault, step, context)
         case FaultKind.MISCONFIGURED:
-            kind = "llm_authentication" if fault.status in (401, 403) else "llm_bad_request"
+            await _put_back(held, step)
+            kind = "llm_authentication" if isinstance(fault, BadKey) else "llm_bad_request"
             return await _fail(held, StopReason.LLM_API_ERROR, kind, str(fault))
 
 
@@ -118,29 +127,37 @@ async def _shrink(held: Work, fault: ProviderFault, step: Step, context: Context
 
 
 async def _withhold(held: Work, fault: ProviderFault, step: Step, context: Context) -> Next:
-    """Whatever the provider objects to must not be in every later prompt too."""
+    """Keeps what a provider objects to out of later prompts, and nothing else.
+
+    Earlier runs' messages stay out only if leaving them out gets the prompt accepted. This run's own are left out at
+    once only if the provider has blamed what was said. Otherwise the next run finds out, by trying with and without.
+    """
     window, shown = held.conversation.window, context.messages
     last_reply = max((m.position for m in shown if m.step_id and m.call_index is None), default=0)
-    if without := _without_the_past(window, [m for m in shown if m.run_id not in held.run_ids], last_reply):
+    unaccepted = {m.position for m in shown if m.run_id and m.position >= last_reply + (not m.calls)}
+    if without := _without_the_past(window, [m for m in shown if m.run_id not in held.run_ids], unaccepted):
         await conversations.change(held.conn, held.conversation, window=without)
         await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
         return TryAgain(0.01)
-    # Leaving out the past has not helped, so it goes back in.
-    first, *_ = await steps.attempts(held.conn, held.run.id, step.kind, step.number)
-    before = (await conversations.get_snapshot(held.conn, first.snapshot_id)).window
-    unaccepted = [m.position for m in shown if m.run_id and m.position >= last_reply + (not m.calls)]
-    withheld = tuple(sorted(filter(window.holds, {*before.withheld, *unaccepted})))
-    await conversations.change(
-        held.conn, held.conversation, window=window.but(images_from=before.images_from, withheld=withheld)
-    )
+    await _put_back(held, step, but_for=unaccepted if fault.kind is FaultKind.REJECTED else ())
     return await _fail(held, StopReason.LLM_API_ERROR, "llm_bad_request", str(fault))
 
 
-def _without_the_past(window: Window, past: list[Message], last_reply: int) -> Window | None:
-    """What to try leaving out next: earlier images and then, if the last run was refused too, all earlier text."""
+def _without_the_past(window: Window, past: list[Message], unaccepted: set[int]) -> Window | None:
+    """What to try leaving out next: earlier images, then the messages of earlier refused runs, then all the past."""
     visible = [message for message in past if message.position not in window.withheld]
     if any(isinstance(part, Image) for m in visible if m.position >= window.images_from for part in m.parts):
         return window.but(images_from=past[-1].position + 1)  # A link may have expired, or the model take no images.
-    if visible and any(position > last_reply for position in window.withheld):
-        return window.but(withheld=tuple(message.position for message in past))
-    return None
+    if not visible or unaccepted.isdisjoint(message.position for message in past):
+        return None
+    suspects = [message for message in visible if message.position in unaccepted] or visible
+    return window.but(withheld=tuple(sorted({*window.withheld, *(message.position for message in suspects)})))
+
+
+async def _put_back(held: Work, step: Step, but_for: Collection[int] = ()) -> None:
+    """Restores what this step's attempts have left out, since that has not helped."""
+    first, *_ = await steps.attempts(held.conn, held.run.id, step.kind, step.number)
+    before, window = (await conversations.get_snapshot(held.conn, first.snapshot_id)).window, held.conversation.window
+    withheld = tuple(sorted(filter(window.holds, {*before.withheld, *but_for})))
+    if (restored := window.but(images_from=before.images_from, withheld=withheld)) != window:
+        await conversations.change(held.conn, held.conversation, window=restored)

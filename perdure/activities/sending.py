@@ -12,6 +12,7 @@ from perdure.domain.messages import Message
 from perdure.domain.prompts import Snapshot
 from perdure.domain.steps import Recipe, Step, StepKind
 from perdure.llm.draft import Draft
+from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers
 from perdure.memory.requests import request_body
 from perdure.store import steps
@@ -24,6 +25,7 @@ WASTED_REPLIES = 3  # How often one prompt is sent while its answers are of no u
 @dataclass(frozen=True)
 class Outgoing:
     step: Step
+    snapshot: Snapshot
     body: Json
     background: bool
     edition: int
@@ -35,7 +37,18 @@ class Outgoing:
                 if held.conversation.window.edition != self.edition:
                     raise TryAgain(0.01)
 
-        await providers.complete(self.step.model, self.body, draft, background=self.background, after_a_wait=recheck)
+        await providers.complete(
+            self.step.model,
+            self.snapshot.profile,
+            self.body,
+            draft,
+            background=self.background,
+            after_a_wait=recheck,
+        )
+
+    def adapt_to(self, fault: ProviderFault, providers: Providers) -> bool:
+        """Returns whether the provider's complaint has changed the form that the next attempt will take."""
+        return providers.adapt(self.step.agent_id, self.snapshot.model, self.snapshot.profile, fault)
 
 
 async def record(
@@ -64,4 +77,4 @@ async def record(
     )
     step = await steps.begin(held.conn, step, earlier)
     bind_contextvars(step=step.id)
-    return Outgoing(step, body, background=not held.run.is_awaited, edition=held.conversation.window.edition)
+    return Outgoing(step, snapshot, body, background=not held.run.is_awaited, edition=held.conversation.window.edition)

@@ -6,7 +6,7 @@ from perdure.api import sleeptime_setup
 from perdure.api.folder_setup import set_folders
 from perdure.api.services import Scope
 from perdure.api.wire.agents import AgentCreate, AgentUpdate, SleeptimeInput
-from perdure.api.wire.models import carried_settings, resolve_model
+from perdure.api.wire.models import resolve_model
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, now
 from perdure.domain.conversations import Conversation
@@ -48,7 +48,7 @@ async def _new_agent(scope: Scope, body: AgentCreate) -> Agent:
     }
     fields = {**defaults, **await _changes(scope, body, None)}
     agent = Agent(id=agent_id, tenant_id=scope.tenant_id, key=body.key, type=body.agent_type, **fields)
-    runtime.embedder.check_handle(agent.embedding)
+    await runtime.embedder.check(agent.embedding)
     helper_model = await _helper_model(scope, body, agent)
     opening = [window.measured(message.message()) for message in body.initial_message_sequence]
     base_tools = BASE_TOOLS[agent.type] if body.include_base_tools else []
@@ -93,6 +93,8 @@ async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
     agent = await scope.agent(agent_id)
     # These may ask a provider, so they hold no lock.
     changes, helper_model = await _changes(scope, body, agent), await _helper_model(scope, body, agent)
+    if changes.get("embedding", agent.embedding) != agent.embedding:
+        await scope.services.runtime.embedder.check(changes["embedding"])
     async with scope.database.transaction() as conn:
         for conversation in await conversations.of_agent(conn, agent_id):
             if {"model", "response_format"} & set(changes) and (
@@ -105,7 +107,6 @@ async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
             await schedules.follow_timezone(conn, agent)
             await outbox.wake(conn, agent.tenant_id, [Thread.main(agent.id)])  # To set its timer anew.
         if handle := body.embedding_handle():
-            scope.services.runtime.embedder.check_handle(handle)
             own = [archive.id for archive in await archives.of_agent(conn, agent) if archive.created_with == agent.id]
             for key in (agent.id, *own):
                 await corpora.switch_model(conn, key, handle)
@@ -203,5 +204,5 @@ async def _model(scope: Scope, body: AgentUpdate, current: Model | None) -> Mode
     handle = named or (current.handle if current else scope.services.runtime.settings.model)
     if not handle:
         raise Invalid("An agent needs a `model`, such as openai/gpt-6.1-terra. GET /v1/models/ lists some.")
-    settings = whole_settings.settings() if whole_settings else carried_settings(current, handle) if current else {}
-    return await resolve_model(scope.services.catalog, handle, settings | single_settings)
+    settings, last = (whole_settings.settings(), None) if whole_settings else ({}, current)
+    return await resolve_model(scope.services.catalog, handle, settings | single_settings, last)

@@ -9,7 +9,7 @@ from perdure.memory import archives, corpora
 
 async def create(scope: Scope, kind: ArchiveKind, body: ArchiveUpdate) -> ArchiveResponse:
     runtime = scope.services.runtime
-    runtime.embedder.check_handle(handle := body.embedding_handle() or runtime.settings.embedding)
+    await runtime.embedder.check(handle := body.embedding_handle() or runtime.settings.embedding)
     archive = Archive(id=new_id(kind.id_prefix), tenant_id=scope.tenant_id, kind=kind, **body.changes())
     async with scope.database.transaction() as conn:
         await archives.create(conn, archive, handle)
@@ -22,10 +22,11 @@ async def retrieve(scope: Scope, kind: ArchiveKind, archive_id: str) -> ArchiveR
 
 
 async def update(scope: Scope, kind: ArchiveKind, archive_id: str, body: ArchiveUpdate) -> ArchiveResponse:
+    if handle := body.embedding_handle():
+        await scope.services.runtime.embedder.check(handle)
     async with scope.database.transaction() as conn:
         archive = await archives.get(conn, scope.tenant_id, kind, archive_id)
-        if handle := body.embedding_handle():
-            scope.services.runtime.embedder.check_handle(handle)
+        if handle:
             await corpora.switch_model(conn, archive.id, handle)
         await archives.change(conn, archive.id, **body.changes())
     return await retrieve(scope, kind, archive_id)

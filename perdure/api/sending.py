@@ -11,7 +11,7 @@ from perdure.api.wire.approvals import AnswerInput
 from perdure.api.wire.conversations import CompactResponse
 from perdure.api.wire.inputs import MessageInput, SendRequest, StreamableRequest
 from perdure.api.wire.messages import View, is_output, show
-from perdure.api.wire.models import CompactionInput, carried_settings, resolve_model
+from perdure.api.wire.models import CompactionInput, resolve_model
 from perdure.api.wire.runs import StopReasonMessage, TurnResponse, UsageStatistics
 from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.messages import Message, Role, Text
@@ -42,7 +42,7 @@ async def checked_webhook(scope: Scope, url: str | None) -> Webhook | None:
 async def accept(scope: Scope, target: Target, body: SendRequest, **delivery: bool) -> Run:
     model, webhook = None, await checked_webhook(scope, body.callback_url)
     if handle := body.override_model:
-        model = await resolve_model(scope.services.catalog, handle, carried_settings(target.agent.model, handle))
+        model = await resolve_model(scope.services.catalog, handle, {}, target.agent.model)
     options = RunOptions(
         max_steps=body.max_steps,
         model=model,
@@ -140,8 +140,10 @@ async def compact(scope: Scope, target: Target, wanted: CompactionInput | None) 
     return CompactResponse(summary=summary, num_messages_before=len(before), num_messages_after=len(after))
 
 
-async def next_context(conn: Connection, target: Target, cache_seconds: float) -> Context:
-    setup = Setup(target.agent, await tools.pins(conn, target.agent.id), RunOptions())
+async def next_context(conn: Connection, scope: Scope, target: Target, cache_seconds: float) -> Context:
+    setup = Setup.of(
+        target.agent, await tools.pins(conn, target.agent.id), RunOptions(), scope.services.runtime.providers
+    )
     conversation = await conversations.get(conn, target.conversation_id)
     return await context.assemble(conn, setup, conversation, cache_lifetime=timedelta(seconds=cache_seconds))
 
@@ -151,4 +153,4 @@ async def recompile(scope: Scope, target: Target, dry_run: bool) -> str:
         if not dry_run:
             conversation = await conversations.get(conn, target.conversation_id, lock=True)
             await conversations.change(conn, conversation, outdated=True)
-        return (await next_context(conn, target, cache_seconds=0)).snapshot.system
+        return (await next_context(conn, scope, target, cache_seconds=0)).snapshot.system

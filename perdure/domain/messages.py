@@ -36,6 +36,9 @@ class Text(Record):
     phase: str | None = None  # OpenAI tells commentary from the final answer, and wants that back.
 
 
+NO_IMAGE = Text(text="[An image was left out.]")
+
+
 class Image(Record):
     kind: Literal["image"] = "image"
     url: str

@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import Literal
 
+from pydantic import Field
+
 from perdure.domain.base import Json, Record
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -30,6 +32,7 @@ class Model(Record):
     handle: str  # `<provider>/<id>`
     window: int  # The model's own context window, as far as we could learn it.
     settings: ModelSettings = ModelSettings()
+    listed: Json = Field(default_factory=dict)  # The fields of its profile that its server's listing told.
 
     @property
     def provider(self) -> str:

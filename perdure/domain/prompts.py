@@ -7,6 +7,7 @@ from perdure.domain.base import Record
 from perdure.domain.conversations import Window
 from perdure.domain.messages import Message
 from perdure.domain.models import Model, ResponseFormat
+from perdure.domain.profiles import Profile
 from perdure.domain.tools import ToolSchema
 
 
@@ -21,6 +22,7 @@ class Snapshot(Record):
     id: str
     basis: str = ""  # A digest of the configuration that it was built from.
     model: Model
+    profile: Profile = Profile()  # Means nothing if renderer 1 built it.
     context_window: int
     response_format: ResponseFormat | None = None
     timezone: str
@@ -62,6 +64,8 @@ class Prompt:
     """A request to any provider. Its messages have only the roles user, assistant and tool."""
 
     model: Model
+    profile: Profile
+    context_window: int
     system: str
     messages: list[Message]
     tools: list[ToolSchema]
@@ -70,6 +74,10 @@ class Prompt:
     max_output_tokens: int
     response_format: ResponseFormat | None
     cache_key: str
+
+    @property
+    def model_id(self) -> str:
+        return self.profile.model_id or self.model.id
 
     @property
     def narrowed_tools(self) -> list[ToolSchema]:

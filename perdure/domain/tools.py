@@ -20,8 +20,9 @@ BLOCK_TOOLS = frozenset(
     ]
 )
 SAVING_TOOLS = BLOCK_TOOLS | {"archival_memory_insert", "fact_assert"}
-THINKING = "thinking"
+THOUGHT_ARGUMENTS = ("thinking", "step_note")  # A MemGPT-style call has one of these, as its profile says.
 REQUEST_HEARTBEAT = "request_heartbeat"
+ADDED_ARGUMENTS = (*THOUGHT_ARGUMENTS, REQUEST_HEARTBEAT)
 
 TOOL_NAME = r"^[A-Za-z0-9_-]{1,64}$"  # What every provider accepts.
 RETURN_CHARS = 50_000
@@ -75,6 +76,8 @@ class Tool(ToolSchema):
     return_chars: int = RETURN_CHARS
     tags: list[str] = Field(default_factory=list)
     metadata: Json | None = None
+    # Of a built-in tool: what a small model is not offered, since it fills in every argument that it sees.
+    advanced_arguments: list[str] = Field(default_factory=list, exclude_if=lambda names: not names)
 
     @property
     def revision(self) -> str:

@@ -6,50 +6,57 @@ from contextlib import suppress
 from perdure.domain.base import Json
 from perdure.domain.messages import Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
 from perdure.domain.models import ModelSettings, ResponseFormat
+from perdure.domain.profiles import Profile
 from perdure.domain.prompts import Prompt
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault
+from perdure.llm.model_settings import nearest_effort
 from perdure.llm.wire import counted, given
 
 PATH = "/v1/messages"
-UNSUPPORTED = ("temperature", "frequency_penalty", "verbosity")
 
 _CACHED = {"type": "ephemeral"}
-_LEAST_THINKING = 1_024
+_ADAPTIVE = {"type": "adaptive", "display": "summarized"}
+_LEAST_THINKING, _USUAL_THINKING = 1_024, 4_096
 
 
 def body(prompt: Prompt) -> Json:
-    settings = prompt.model.settings
+    settings, profile = prompt.model.settings, prompt.profile
     tools = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in prompt.tools]
     one_call = True if settings.parallel_tool_calls is False else None
     effort = {"none": None, "minimal": "low"}.get(settings.reasoning_effort or "none", settings.reasoning_effort)
+    turns = _turns(prompt.messages)
+    if not profile.automatic_cache:
+        turns[-1]["content"][-1]["cache_control"] = _CACHED
     return given(
-        model=prompt.model.id,
+        model=prompt.model_id,
         tools=tools or None,
         system=[{"type": "text", "text": prompt.system, "cache_control": _CACHED}],
-        messages=_turns(prompt.messages),
+        messages=turns,
         # Never forced: the newest models refuse that. The instructions ask, and the workflow enforces.
         tool_choice=given(type="auto", disable_parallel_tool_use=one_call) if tools else None,
         max_tokens=prompt.max_output_tokens,
-        thinking=_thinking(settings, prompt.max_output_tokens),
-        output_config=given(effort=effort, format=_format(prompt.response_format)) or None,
-        cache_control=_CACHED,  # Moves a second cache point to the end of the conversation.
+        thinking=_thinking(settings, profile, prompt.max_output_tokens),
+        output_config=given(effort=nearest_effort(effort, profile), format=_format(prompt.response_format)) or None,
+        cache_control=_CACHED if profile.automatic_cache else None,  # A second cache point, which follows the end.
         stream=True,
     )
 
 
-def _thinking(settings: ModelSettings, max_tokens: int) -> Json | None:
-    # Never "disabled": the newest models refuse that, and the others think only when asked.
-    if settings.reasoning is False or not (settings.reasoning or settings.reasoning_budget):
+def _thinking(settings: ModelSettings, profile: Profile, max_tokens: int) -> Json | None:
+    types, budget = profile.thinking_types, settings.reasoning_budget
+    if settings.reasoning is False or not (settings.reasoning or budget):
+        if not profile.thinks_by_default:
+            return None
+        can_stop = "disabled" in types and settings.reasoning_effort not in ("xhigh", "max")
+        # Unless it is summarized, what such a model writes between calls arrives as empty thinking blocks.
+        return {"type": "disabled"} if settings.reasoning is False and can_stop else _ADAPTIVE
+    if "adaptive" in types and (budget is None or "enabled" not in types):
+        return _ADAPTIVE
+    if max_tokens <= _LEAST_THINKING or "enabled" not in types:
         return None
-    if settings.reasoning_budget is None:
-        return {"type": "adaptive", "display": "summarized"}
-    if max_tokens <= _LEAST_THINKING:
-        return None
-    return {
-        "type": "enabled",
-        "budget_tokens": max(min(settings.reasoning_budget, max_tokens * 3 // 4), _LEAST_THINKING),
-    }
+    budget = min(budget or _USUAL_THINKING, max_tokens * 3 // 4)
+    return {"type": "enabled", "budget_tokens": max(budget, _LEAST_THINKING)}
 
 
 def _format(wanted: ResponseFormat | None) -> Json | None:
@@ -123,10 +130,23 @@ def read(event: Json, draft: Draft) -> None:
             _count(event.get("usage"), draft)
             reason = event["delta"].get("stop_reason")
             if reason == "refusal":
-                raise ProviderFault(FaultKind.REJECTED, "The model refused to continue this conversation.")
+                raise _refusal(event["delta"].get("stop_details") or {})
+            if reason == "schema_enforcement_failed":
+                raise ProviderFault(
+                    FaultKind.USELESS_REPLY, "The model's reply did not fit the schema that it was given."
+                )
             draft.cut_off = reason in ("max_tokens", "model_context_window_exceeded")
         case "message_stop":
             draft.complete = True
+
+
+def _refusal(details: Json) -> ProviderFault:
+    category = f" ({details['category']})" if details.get("category") else ""
+    said = f"The model refused to continue this conversation{category}. {details.get('explanation') or ''}".strip()
+    if details.get("category") != "reasoning_extraction":
+        return ProviderFault(FaultKind.REJECTED, said)
+    cause = "Instructions that ask it to write out its reasoning cause this, as does a tool argument with such a name."
+    return ProviderFault(FaultKind.UNCLEAR, f"{said} {cause}")
 
 
 def _read_content(index: int, content: Json, draft: Draft) -> None:

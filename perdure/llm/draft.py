@@ -11,7 +11,8 @@ from perdure.domain.base import Json
 from perdure.domain.messages import Delta, Part, Reasoning, Text, ToolCall
 from perdure.domain.steps import Usage
 from perdure.domain.text import clean_json, clean_text, parse_json, to_json_text
-from perdure.llm.faults import FaultKind, ProviderFault
+from perdure.llm.faults import BrokenOff, FaultKind, ProviderFault
+from perdure.llm.inline_tags import TextReader, WrittenCall
 
 MAX_CALLS = 128
 MAX_REPLY_CHARS = 8_000_000
@@ -42,6 +43,8 @@ class Draft:
     usage: Usage = field(default_factory=Usage)
     complete: bool = False  # The provider said that it had finished.
     cut_off: bool = False  # It finished because it reached its output limit.
+    progress: int = 0  # Grows with whatever is written, and not with keep-alives.
+    reader: TextReader | None = None  # Set for a model that writes its reasoning or its calls into its text.
     _pieces: dict[Hashable, _Piece] = field(default_factory=dict)
 
     def __contains__(self, key: Hashable) -> bool:
@@ -63,6 +66,17 @@ class Draft:
             text, piece.held = text[:-1], text[-1]
         self._extend(piece, clean_text(text))
 
+    def write_content(self, text: str) -> None:
+        """Writes what the server calls the reply's text, less any reasoning and calls that are written into it."""
+        self.progress += len(text)
+        if self.progress > MAX_REPLY_CHARS * 4:
+            raise _too_long()
+        for kind, piece in self.reader.read(text) if self.reader else [("text", text)]:
+            if kind == "was reasoning" and (so_far := self._pieces.pop("text", None)):
+                self._pieces["opening thought"], so_far.kind = so_far, "reasoning"
+            elif piece:
+                self.write(kind, "reasoning" if kind == "reasoning" else "text", piece)
+
     def open_call(self, key: Hashable, call_id: object, tool: object) -> None:
         """Keeps the provider's id if all providers would take it, and no other call in the window has it."""
         piece = self._piece(key, "call")
@@ -78,11 +92,36 @@ class Draft:
 
     def annotate(self, key: Hashable, kind: Kind, *, opaque: Json | None = None, phase: str | None = None) -> None:
         piece = self._piece(key, kind)
-        piece.opaque, piece.phase = clean_json(opaque), phase
+        piece.opaque, piece.phase = opaque, phase
+
+    def opaque(self, key: Hashable, kind: Kind) -> Json:
+        """What is to go back to the provider with a part, for the caller to add to."""
+        piece = self._piece(key, kind)
+        piece.opaque = piece.opaque or {}
+        return piece.opaque
+
+    def unsign_last_reasoning(self) -> None:
+        """Keeps reasoning that nothing follows from being sent back, which OpenAI refuses."""
+        for piece in reversed(self._pieces.values()):
+            if piece.kind == "call" or (piece.kind == "text" and piece.text.strip()):
+                return
+            piece.opaque = None
+
+    def finish(self) -> None:
+        """Call it when the stream has ended. Writes what was held back because it might have been a tag."""
+        for piece in self._pieces.values():
+            piece.opaque = clean_json(piece.opaque)
+        for number, found in enumerate(self.reader.rest() if self.reader else ()):
+            if isinstance(found, WrittenCall):
+                self.open_call(("written", number), None, found.name)
+                self.write_arguments(("written", number), found.arguments)
+            else:
+                self.write(found[0], "reasoning" if found[0] == "reasoning" else "text", found[1])
 
     def parts(self) -> list[Part]:
         if not self.complete:
-            raise ProviderFault(FaultKind.PASSING, "The provider's stream ended before the reply did.")
+            said = "The provider's stream ended before the reply did."
+            raise ProviderFault(FaultKind.PASSING, said) if self.is_empty() else BrokenOff(said)
         parts = list(self._finished_parts())
         if sum(isinstance(part, ToolCall) for part in parts) > MAX_CALLS:
             raise ProviderFault(FaultKind.USELESS_REPLY, f"The model made more than {MAX_CALLS} calls at once.")
@@ -93,15 +132,19 @@ class Draft:
         raise ProviderFault(FaultKind.USELESS_REPLY, "The model's reply was empty.")
 
     def _piece(self, key: Hashable, kind: Kind) -> _Piece:
-        return self._pieces.setdefault(key, _Piece(kind, len(self._pieces)))
+        if key not in self._pieces:
+            self._pieces[key] = _Piece(kind, len(self._pieces))
+            self.progress += 1
+        return self._pieces[key]
 
     def _extend(self, piece: _Piece, text: str) -> None:
         if len(piece.text) > MAX_REPLY_CHARS:
-            raise ProviderFault(FaultKind.USELESS_REPLY, f"The reply ran past {MAX_REPLY_CHARS:,} characters.")
+            raise _too_long()
         if text and self.on_delta:
             where = {"part": piece.number, "offset": len(piece.text), "call_id": piece.call_id, "tool": piece.tool}
             self.on_delta(Delta.model_validate({"kind": piece.kind, "text": text, **where}))
         piece.text += text
+        self.progress += len(text)
 
     def _finished_parts(self) -> Iterable[Part]:
         for piece in self._pieces.values():
@@ -112,6 +155,10 @@ class Draft:
                 yield Reasoning(text=text, opaque=piece.opaque)
             elif text.strip():
                 yield Text(text=text, phase=piece.phase)
+
+
+def _too_long() -> ProviderFault:
+    return ProviderFault(FaultKind.USELESS_REPLY, f"The reply ran past {MAX_REPLY_CHARS:,} characters.")
 
 
 def _call(piece: _Piece, written: str) -> ToolCall:

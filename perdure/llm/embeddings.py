@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from cachetools import TTLCache
 
-from perdure.domain.errors import NotFound
+from perdure.domain.errors import Invalid, NotFound
 from perdure.llm import tokens
 from perdure.llm.faults import FaultKind, ProviderFault
 from perdure.llm.providers import Providers
@@ -25,6 +26,8 @@ LOCAL_REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 LOCAL_WIDTH = 384
 EMBEDDED_TOKENS = 2_000  # Of each text. Well inside hosted models' limits, so no text is refused for its size.
 REMOTE_SECONDS = 30
+CHECK_SECONDS = 5
+CHECK_LIFETIME_SECONDS = 300
 MAX_WIDTH = 16_000  # pgvector's.
 
 
@@ -36,12 +39,28 @@ class Embedder:
         self._thread = ThreadPoolExecutor(1, "embedder")  # One, so that embedding leaves cores for turns.
         self._background = ThreadPoolExecutor(1, "background embedder", _yield_to_others)
         self._loading = threading.Lock()
+        self._checked: TTLCache[str, bool] = TTLCache(1_000, CHECK_LIFETIME_SECONDS)
 
     def check_handle(self, handle: str) -> None:
         if handle != LOCAL_EMBEDDING and (
-            handle.startswith("local/") or self._providers.endpoints.of(handle).name == "anthropic"
+            handle.startswith("local/") or self._providers.endpoints.of(handle).dialect == "messages"
         ):
             raise NotFound(f"The embedding model {handle!r} was not found. The built-in one is {LOCAL_EMBEDDING}.")
+
+    async def check(self, handle: str) -> None:
+        """Tries a model that is being chosen, and refuses one that cannot work. One that is only down passes."""
+        self.check_handle(handle)
+        if handle == LOCAL_EMBEDDING or handle in self._checked:
+            return
+        try:
+            async with asyncio.timeout(CHECK_SECONDS):  # Also for the wait that the provider's limits impose.
+                await self._providers.embed(handle, ["test"], CHECK_SECONDS, background=False)
+        except ProviderFault as fault:
+            if fault.kind in (FaultKind.MISCONFIGURED, FaultKind.UNCLEAR, FaultKind.USELESS_REPLY):
+                raise Invalid(f"The embedding model {handle} does not work. {fault}") from None
+        except TimeoutError:
+            pass
+        self._checked[handle] = True
 
     async def embed(self, handle: str, texts: list[str], *, background: bool = False) -> list[Vector]:
         """Vectors of length 1. Raises ProviderFault."""
@@ -66,7 +85,7 @@ class Embedder:
     async def _blames_the_text(self, handle: str, fault: ProviderFault) -> bool:
         if fault.status == 500:  # llama.cpp says so for a long text. If the server is down, this raises too.
             await self._providers.embed(handle, ["test"], REMOTE_SECONDS, background=True)
-        return fault.status == 500 or fault.kind in (FaultKind.REJECTED, FaultKind.OVERFLOW)
+        return fault.status == 500 or fault.kind in (FaultKind.REJECTED, FaultKind.UNCLEAR, FaultKind.OVERFLOW)
 
     def _embed_locally(self, texts: list[str]) -> list[Vector]:
         with self._loading:

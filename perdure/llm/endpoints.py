@@ -1,61 +1,78 @@
-"""Which server a model handle's provider stands for."""
+"""Which server a model handle's provider stands for, and which profile its models get."""
 
-from dataclasses import dataclass, field
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from urllib.parse import urlsplit
 
-from pydantic import SecretStr
-
-from perdure.domain.errors import Invalid, NotFound
+from perdure.domain.base import Json
+from perdure.domain.errors import NotFound, SetupError
 from perdure.domain.models import Model
-from perdure.llm import anthropic_messages, chat_completions, openai_responses
-from perdure.llm.wire import Dialect, can_reason
-from perdure.settings import Settings
+from perdure.domain.profiles import DialectName, Profile
+from perdure.domain.providers import PROVIDERS, Provider, known_facts, provider_at
+from perdure.settings import NamedEndpoint, Settings
 
-OPENAI_URL = "https://api.openai.com/v1"
-ANTHROPIC_URL = "https://api.anthropic.com"
-OLLAMA_URL = "http://127.0.0.1:11434"
+PROXY = "openai-proxy"
+OPENAI_URL, ANTHROPIC_URL = PROVIDERS["openai"].url or "", PROVIDERS["anthropic"].url or ""
+_FIXED_DIALECTS: dict[str, DialectName] = {"anthropic": "messages", "openai": "responses", "ollama": "ollama"}
 
 
 @dataclass(frozen=True)
 class Endpoint:
     name: str
-    url: str
+    url: str  # Empty where a cloud's SDK works it out.
     api_key: str | None = field(repr=False)
+    headers: dict[str, str] = field(repr=False)
+    provider_name: str
+    dialect: DialectName
+    options: NamedEndpoint
     configured: bool = True  # The operator has set it up, so its models are listed.
     needs: str | None = None  # The variable without which it cannot be called.
+    key_variable: str = ""
+    uses_sdk_variables: bool = False  # Such as OPENAI_ORG_ID, which is meant for one endpoint and no other.
 
+    @property
+    def provider(self) -> Provider:
+        return PROVIDERS[self.provider_name]
 
-def dialect_of(provider: str) -> Dialect:
-    dialects: dict[str, Dialect] = {"openai": openai_responses, "anthropic": anthropic_messages}
-    return dialects.get(provider, chat_completions)
+    @property
+    def overrides(self) -> Json:
+        return self.options.overrides.model_dump(exclude_unset=True)
 
+    @property
+    def secrets(self) -> list[str]:
+        return [*filter(None, [self.api_key]), *self.headers.values()]
 
-def check_settings(model: Model) -> None:
-    if not can_reason(model) and model.settings.reasoning_effort not in (None, "none", "minimal"):
-        raise Invalid(f"{model.handle} does not reason, so it takes no `reasoning_effort`.")
-    for name in dialect_of(model.provider).UNSUPPORTED:
-        if getattr(model.settings, name) is not None:
-            raise Invalid(f"The model setting `{name}` cannot be sent to {model.provider} models.")
+    def setting(self, field: str, value: object) -> str:
+        """The variable that gives a field of its profile a value, as a shell takes it."""
+        path = [field] if field in ("dialect", "profile") else ["overrides", field]
+        return f"{_variable(self.name, *path)}={shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
+
+    def model_behind(self, model_id: str) -> str:
+        """The model's own id, where the handle has a deployment's name."""
+        deployments = self.options.deployments
+        return deployments.get(model_id) or deployments.get(model_id.lower().replace("-", "_"), model_id)
+
+    def profile(self, model_id: str, learned: Json | None = None) -> Profile:
+        """What is known of the model, then what was `learned` from its server, then what the operator has set."""
+        known = known_facts(self.provider, self.model_behind(model_id), self.dialect)
+        return Profile.model_validate({**known, **(learned or {}), **self.overrides, "dialect": self.dialect})
 
 
 class Endpoints:
     """In the order in which their models are suggested."""
 
     def __init__(self, settings: Settings) -> None:
-        openai_key, openai_url = _secret(settings.openai_api_key), settings.openai_base_url
-        anthropic_key, anthropic_url = _secret(settings.anthropic_api_key), settings.anthropic_base_url
-        ollama_url = (settings.ollama_base_url or OLLAMA_URL).removesuffix("/v1") + "/v1"
-        proxied = openai_url not in (None, OPENAI_URL)
-        endpoints = [
-            _hosted("anthropic", anthropic_url, ANTHROPIC_URL, anthropic_key, "ANTHROPIC_API_KEY"),
-            Endpoint("openai-proxy", openai_url or "", openai_key, proxied, None if openai_url else "OPENAI_BASE_URL"),
-            _hosted("openai", openai_url, OPENAI_URL, openai_key, "OPENAI_API_KEY"),
-            Endpoint("ollama", ollama_url, None, configured=bool(settings.ollama_base_url)),
-            *(Endpoint(name, named.url, _secret(named.api_key)) for name, named in settings.endpoints.items()),
-        ]
-        if settings.local_model_url:
-            endpoints.insert(0, Endpoint("local", settings.local_model_url, None))
-        self._local_model = settings.model if settings.local_model_url else None
-        self._by_name = {endpoint.name: endpoint for endpoint in endpoints}
+        named = {PROXY if name == "openai_proxy" else name: each for name, each in settings.endpoints.items()}
+        local = named.pop("local", NamedEndpoint())
+        if url := settings.local_model_url:
+            named["local"] = local.model_copy(update={"url": url, "profile": local.profile or "llamacpp"})
+        first = [*(["local"] if url else []), "anthropic", PROXY, "openai", "ollama"]
+        names = dict.fromkeys([*first, *named, *(name for name, each in PROVIDERS.items() if each.has_handle)])
+        variables = {name: value.get_secret_value() for name, value in settings.provider_variables.items()}
+        self._by_name = {name: _endpoint(name, named.get(name), variables) for name in names}
+        self._local_model = settings.model if url else None
 
     def configured(self) -> list[Endpoint]:
         return [endpoint for endpoint in self._by_name.values() if endpoint.configured]
@@ -73,10 +90,65 @@ class Endpoints:
             )
         return self._by_name[provider]
 
+    def profile(self, model: Model, learned: Json | None = None) -> Profile:
+        """Also for a model whose endpoint is gone, so that its agent can still be looked at."""
+        endpoint = self._by_name.get(model.provider)
+        return endpoint.profile(model.id, model.listed | (learned or {})) if endpoint else Profile()
 
-def _hosted(name: str, url: str | None, default_url: str, key: str | None, key_variable: str) -> Endpoint:
-    return Endpoint(name, url or default_url, key, configured=bool(key), needs=None if key or url else key_variable)
+
+def _endpoint(name: str, named: NamedEndpoint | None, variables: Mapping[str, str]) -> Endpoint:
+    options = named or NamedEndpoint()
+    if options.url:  # It inherits no key: that one was meant for another server.
+        return _at(name, options.url, options)
+    home = PROVIDERS.get("openai" if name == PROXY else name) or PROVIDERS[options.profile or "generic"]
+    if not home.has_handle:
+        raise SetupError(f"{_variable(name, 'url')} is not set.")
+    url = variables.get(home.url_variable or "")
+    endpoint = _at(name, url or home.url or "", options, variables.get(home.key_variable or ""))
+    signed_in = bool(endpoint.api_key or options.entra)
+    if name == PROXY:
+        configured, needs = url not in (None, OPENAI_URL), None if url else home.url_variable
+    elif home.cloud in ("bedrock", "vertex"):  # The machine's own cloud account is not spent until the operator says.
+        configured, needs = bool(named), None if named else _variable(name, "region")
+    elif home.cloud:
+        configured, needs = (
+            bool(url) and signed_in,
+            (None if signed_in else home.key_variable) if url else home.url_variable,
+        )
+    else:
+        configured = signed_in if home.key_variable else bool(url or named)
+        needs = None if signed_in or url else home.key_variable
+    workspace = variables.get("ANTHROPIC_WORKSPACE_ID") if name == "anthropic" else None
+    return replace(
+        endpoint,
+        headers=({"anthropic-workspace-id": workspace} if workspace else {}) | endpoint.headers,
+        configured=configured,
+        needs=needs,
+        key_variable=(not options.api_key and home.key_variable) or endpoint.key_variable,
+        uses_sdk_variables=name in ("anthropic", "openai", PROXY),
+    )
 
 
-def _secret(secret: SecretStr | None) -> str | None:
-    return secret.get_secret_value().strip() if secret else None
+def _at(name: str, url: str, options: NamedEndpoint, key: str | None = None) -> Endpoint:
+    provider_name = options.profile or provider_at(urlsplit(url).netloc) or _by_name(name, options)
+    provider = PROVIDERS[provider_name]
+    usual = "chat" if name == PROXY and provider_name == "openai" else provider.dialect
+    dialect = options.dialect or (None if options.profile else _FIXED_DIALECTS.get(name)) or usual
+    if url and not urlsplit(url).path:
+        url += provider.path
+    if provider_name == "ollama" or dialect == "ollama":
+        url = url.removesuffix("/v1") + "/v1"
+    elif dialect == "messages" and not provider.cloud:
+        url = url.removesuffix("/v1")
+    key = options.api_key.get_secret_value() if options.api_key else key
+    headers = {header: value.get_secret_value() for header, value in options.headers.items()}
+    return Endpoint(name, url, key, headers, provider_name, dialect, options, key_variable=_variable(name, "api_key"))
+
+
+def _by_name(name: str, options: NamedEndpoint) -> str:
+    """A URL under a cloud's name is more likely a gateway than that cloud, so there the name says nothing."""
+    return name if name in PROVIDERS and not (options.url and PROVIDERS[name].cloud) else "generic"
+
+
+def _variable(name: str, *path: str) -> str:
+    return "__".join(["PERDURE_ENDPOINTS", name.replace("-", "_"), *path]).upper()

@@ -9,22 +9,23 @@ from perdure.domain.prompts import Prompt
 from perdure.domain.steps import Usage
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault, classify
-from perdure.llm.wire import counted, format_name, given, openai_effort, result_text
+from perdure.llm.model_settings import effort_of
+from perdure.llm.wire import counted, format_name, given, result_text
 
 PATH = "/responses"
-UNSUPPORTED = ("frequency_penalty", "reasoning_budget")
 
 
 def body(prompt: Prompt) -> Json:
-    settings = prompt.model.settings
-    effort = openai_effort(prompt.model)
+    settings, profile = prompt.model.settings, prompt.profile
+    effort = effort_of(settings, profile)
+    opening = [{"role": "developer", "content": prompt.system}] if profile.instructions_as_input else []
     summary = None if effort in (None, "none") else "auto"
     tools = [{"type": "function", **tool.model_dump(), "strict": False} for tool in prompt.tools]
     return given(
-        model=prompt.model.id,
+        model=prompt.model_id,
         tools=tools or None,
-        instructions=prompt.system,
-        input=[item for message in prompt.messages for item in _items(message)],
+        instructions=None if opening else prompt.system,
+        input=[*opening, *(item for message in prompt.messages for item in _items(message))],
         tool_choice=_tool_choice(prompt) if tools else None,
         parallel_tool_calls=settings.parallel_tool_calls if tools else None,
         max_output_tokens=prompt.max_output_tokens,
@@ -32,6 +33,7 @@ def body(prompt: Prompt) -> Json:
         reasoning=given(effort=effort, summary=summary) or None,
         text=given(format=_format(prompt.response_format), verbosity=settings.verbosity) or None,
         prompt_cache_key=prompt.cache_key,
+        include=["reasoning.encrypted_content"] if profile.ask_for_encrypted_reasoning else None,
         store=False,
         stream=True,
     )
@@ -113,12 +115,15 @@ def _finish_item(key: object, item: Json, draft: Draft) -> None:
             for content in [] if streamed else item.get("content") or []:
                 draft.write(key, "text", content.get("text") or content.get("refusal") or "")
         case "reasoning":
-            summary = item.get("summary") or []
+            summary, content = item.get("summary") or [], item.get("content")
             if not streamed:
-                draft.write(key, "reasoning", "\n\n".join(entry["text"] for entry in summary))
-            if sealed := item.get("encrypted_content"):
-                replayed = {"type": "reasoning", "id": item["id"], "summary": summary, "encrypted_content": sealed}
-                draft.annotate(key, "reasoning", opaque=replayed)
+                draft.write(key, "reasoning", "\n\n".join(entry["text"] for entry in summary or content or []))
+            # OpenAI seals its reasoning. Other servers give it in the clear, and want that back.
+            sealed = item.get("encrypted_content")
+            if whole := {"encrypted_content": sealed} if sealed else content and {"content": content}:
+                draft.annotate(
+                    key, "reasoning", opaque={"type": "reasoning", "id": item["id"], "summary": summary, **whole}
+                )
         case "function_call" if not streamed:
             draft.open_call(key, item.get("call_id"), item.get("name"))
             draft.write_arguments(key, item.get("arguments"))
@@ -126,9 +131,8 @@ def _finish_item(key: object, item: Json, draft: Draft) -> None:
 
 def _finish(response: Json, draft: Draft) -> None:
     reason = (response.get("incomplete_details") or {}).get("reason")
-    if reason == "content_filter":
-        raise ProviderFault(FaultKind.REJECTED, "The provider's content filter stopped the reply.")
     usage = response.get("usage")
+    draft.unsign_last_reasoning()
     draft.complete, draft.cut_off = True, reason == "max_output_tokens"
     draft.usage = Usage(
         prompt_tokens=counted(usage, "input_tokens"),
@@ -137,3 +141,5 @@ def _finish(response: Json, draft: Draft) -> None:
         cache_write_tokens=counted(usage, "input_tokens_details", "cache_write_tokens"),
         reasoning_tokens=counted(usage, "output_tokens_details", "reasoning_tokens"),
     )
+    if reason == "content_filter":
+        raise ProviderFault(FaultKind.REJECTED, "The provider's content filter stopped the reply.")

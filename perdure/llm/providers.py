@@ -5,49 +5,75 @@ window is not walked again by their per-field conversion.
 """
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from dataclasses import dataclass
-from importlib import import_module
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Any
 
 import httpx2
+from cachetools import LRUCache
 from opentelemetry.trace import SpanKind
 
 from perdure import metrics, tracing
 from perdure.domain.base import Json
 from perdure.domain.errors import NotFound
-from perdure.llm import chat_completions
+from perdure.domain.models import Model
+from perdure.domain.profiles import Profile
+from perdure.llm import sdks
+from perdure.llm.dialects import DIALECTS
 from perdure.llm.draft import Draft
-from perdure.llm.endpoints import Endpoint, Endpoints, dialect_of
-from perdure.llm.faults import FaultKind, ProviderFault, Silence, classify
+from perdure.llm.endpoints import Endpoint, Endpoints
+from perdure.llm.faults import BadKey, FaultKind, ProviderFault, Silence, classify
+from perdure.llm.guided_calls import GuidedReader
+from perdure.llm.inline_tags import TagReader, TextReader
+from perdure.llm.sdks import Sdk
+from perdure.logs import log
 from perdure.settings import Settings
 
 CONNECT_SECONDS = 10
 WAIT_SECONDS = 0.1  # For a slot. Less is only the trip to ask for one.
+REMEMBERED_REMEDIES = 10_000
 
 # Given a provider's name and whether the call is background work, waits until its limits allow one.
 Slot = Callable[[str, bool], AbstractAsyncContextManager[None]]
-
-
-@dataclass(frozen=True)
-class _Sdk:
-    module: Any  # `openai` or `anthropic`: they have the same shape, and each is slow to import.
-    client: Any
 
 
 class Providers:
     def __init__(self, settings: Settings, slot: Slot = lambda *_: nullcontext()) -> None:
         self._slot = slot
         self.endpoints = Endpoints(settings)
-        self._timeout = httpx2.Timeout(settings.model_timeout_seconds, connect=CONNECT_SECONDS)
-        self._sdks: dict[str, _Sdk] = {}
+        self._settings = settings
+        self._sdks: dict[str, Sdk] = {}
         self._loading = asyncio.Lock()
+        # For each agent, since an error can quote a message, and one agent's must not change another's requests.
+        self._remedies: LRUCache[tuple[str, str], Json] = LRUCache(REMEMBERED_REMEDIES)
+
+    def profile(self, agent_id: str, model: Model) -> Profile:
+        return self.endpoints.profile(model, self._remedies.get((agent_id, model.handle)))
+
+    def adapt(self, agent_id: str, model: Model, used: Profile, fault: ProviderFault) -> bool:
+        """Takes up a fault's remedy in the agent's later requests. Returns whether there was one left to try."""
+        known = self._remedies.get((agent_id, model.handle), {})
+        if not fault.remedy or fault.remedy.keys() & known.keys():
+            return False
+        if self.endpoints.profile(model, known | fault.remedy) == used:
+            return False
+        self._remedies[agent_id, model.handle] = known | fault.remedy
+        log.warning(
+            "a provider refused a request's form", model=model.handle, set=self.setting_for(model.handle, fault)
+        )
+        return True
+
+    def setting_for(self, handle: str, fault: ProviderFault) -> str:
+        """A fault's remedy, as the operator would set it."""
+        endpoint = self.endpoints.of(handle)
+        return " ".join(endpoint.setting(name, value) for name, value in fault.remedy.items())
 
     async def complete(
         self,
         handle: str,
+        profile: Profile,
         body: Json,
         draft: Draft,
         *,
@@ -55,7 +81,7 @@ class Providers:
         after_a_wait: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """Streams one reply into the draft. Raises ProviderFault."""
-        endpoint = self._endpoint(handle)
+        endpoint = self.endpoint(handle)
         attributes = {"gen_ai.provider.name": endpoint.name, "gen_ai.request.model": handle.partition("/")[2]}
         asked = time.monotonic()
         async with self._slot(endpoint.name, background):
@@ -65,46 +91,83 @@ class Providers:
                 tracing.span(f"chat {handle}", attributes, SpanKind.CLIENT) as span,
                 metrics.timed(metrics.MODEL_CALLS, endpoint.name),
             ):
-                await self._stream(endpoint, body, draft)
+                try:
+                    await self._stream(endpoint, profile, body, draft)
+                except ProviderFault as fault:
+                    raise self._with_advice(fault, handle, profile) from None
                 span.set_attribute("gen_ai.usage.input_tokens", draft.usage.prompt_tokens)
                 span.set_attribute("gen_ai.usage.output_tokens", draft.usage.completion_tokens)
         for kind, count in vars(draft.usage).items():
             metrics.TOKENS.labels(endpoint.name, kind.removesuffix("_tokens")).inc(max(count, 0))
 
-    async def _stream(self, endpoint: Endpoint, body: Json, draft: Draft) -> None:
-        dialect = dialect_of(endpoint.name)
-        async with self._calling(endpoint) as sdk:
+    async def _stream(self, endpoint: Endpoint, profile: Profile, body: Json, draft: Draft) -> None:
+        dialect, patience = DIALECTS[profile.dialect], self._settings.model_timeout_seconds
+        draft.reader = _reader(profile, body)
+        async with self._calling(endpoint, profile) as sdk, asyncio.timeout(patience) as deadline:
+            path = _native(endpoint, dialect.PATH) if profile.dialect == "ollama" else dialect.PATH
             stream_type = sdk.module.AsyncStream[object]
-            stream = await sdk.client.post(dialect.PATH, body=body, cast_to=object, stream=True, stream_cls=stream_type)
+            stream = await sdk.client.post(path, body=body, cast_to=object, stream=True, stream_cls=stream_type)
             async with stream:
-                if "text/event-stream" not in (kind := stream.response.headers.get("content-type", "nothing")):
+                kind = stream.response.headers.get("content-type", "nothing")
+                if "stream" not in kind and "ndjson" not in kind:
                     raise ProviderFault(FaultKind.MISCONFIGURED, f"{endpoint.name} answered with {kind}, not a stream.")
-                async for event in stream:
-                    dialect.read(event, draft)
-        if dialect is chat_completions and draft.is_empty() and not draft.complete:
+                clock, progress = asyncio.get_running_loop().time, 0
+                try:
+                    async for event in _json_lines(stream.response) if "ndjson" in kind else stream:
+                        dialect.read(event, draft)
+                        # Keep-alives do not put the deadline off. Moving it at every token would be costly.
+                        if draft.progress > progress and (deadline.when() or 0) - clock() < patience * 0.99:
+                            deadline.reschedule(clock() + patience)
+                        progress = draft.progress
+                except sdk.module.APIError:
+                    if not draft.cut_off:  # OpenRouter follows a reply that has reached its limit with an error.
+                        raise
+            draft.finish()
+        if profile.dialect == "chat" and draft.is_empty() and not draft.complete:
             raise ProviderFault(FaultKind.USELESS_REPLY, "The provider's answer had no choices.")
 
+    def _with_advice(self, fault: ProviderFault, handle: str, profile: Profile) -> ProviderFault:
+        if fault.remedy and profile.but(**fault.remedy) != profile:
+            fault.add(f"This setting should mend it: {self.setting_for(handle, fault)}")
+        elif profile.dialect == "ollama" and "memory" in str(fault):
+            fault.add("Lower the agent's context_window_limit, or use a smaller model.")
+        return fault
+
     async def embed(self, handle: str, texts: list[str], seconds: float, *, background: bool) -> list[list[float]]:
-        endpoint = self._endpoint(handle)
-        async with self._slot(endpoint.name, background), self._calling(endpoint) as sdk:
-            answer = await sdk.client.embeddings.create(model=handle.partition("/")[2], input=texts, timeout=seconds)
-            return [item.embedding for item in answer.data]
+        endpoint, model_id = self.endpoint(handle), handle.partition("/")[2]
+        profile, vectors = endpoint.profile(model_id), []
+        for at in range(0, len(texts), profile.embedding_batch):
+            async with self._slot(endpoint.name, background), self._calling(endpoint, profile) as sdk:
+                batch = texts[at : at + profile.embedding_batch]
+                answer = await sdk.client.embeddings.create(model=model_id, input=batch, timeout=seconds)
+                vectors += [item.embedding for item in answer.data]
+        return vectors
 
     async def list_models(self, endpoint: Endpoint, seconds: float) -> list[Json]:
-        async with self._calling(endpoint) as sdk:
-            path = "/v1/models?limit=1000" if endpoint.name == "anthropic" else "/models"
+        if endpoint.provider.cloud:
+            return [{"id": name} for name in endpoint.options.deployments]
+        async with self._calling(endpoint, Profile()) as sdk:
+            path = "/v1/models?limit=1000" if endpoint.dialect == "messages" else "/models"
             answer = await sdk.client.get(path, cast_to=object, options={"timeout": seconds})
-            return [entry for entry in answer["data"] if isinstance(entry["id"], str)]
+            entries = answer if isinstance(answer, list) else answer["data"] or []
+            return [entry for entry in entries if isinstance(entry["id"], str)]
+
+    async def describe_ollama_model(self, endpoint: Endpoint, model_id: str, seconds: float) -> Json:
+        async with self._calling(endpoint, Profile()) as sdk:
+            path, options = _native(endpoint, "/api/show"), {"timeout": seconds}
+            return dict(await sdk.client.post(path, body={"model": model_id}, cast_to=object, options=options))
 
     async def warm_up(self) -> None:
         for endpoint in self.endpoints.configured():
-            await self._sdk(endpoint)
+            with suppress(ProviderFault):  # Its first call will say why.
+                await self._sdk(endpoint)
 
     async def close(self) -> None:
         for sdk in self._sdks.values():
             await sdk.client.close()
 
-    def _endpoint(self, handle: str) -> Endpoint:
+    def endpoint(self, handle: str) -> Endpoint:
+        """The endpoint, if it is ready to be called. Raises ProviderFault."""
         try:
             endpoint = self.endpoints.of(handle)
         except NotFound as error:
@@ -116,44 +179,78 @@ class Providers:
         return endpoint
 
     @asynccontextmanager
-    async def _calling(self, endpoint: Endpoint) -> AsyncIterator[_Sdk]:
+    async def _calling(self, endpoint: Endpoint, profile: Profile) -> AsyncIterator[Sdk]:
         """Turns whatever goes wrong into a ProviderFault."""
         sdk = await self._sdk(endpoint)
         try:
             yield sdk
-        except (sdk.module.APIConnectionError, httpx2.TransportError) as error:
-            cause = error.__cause__ or error
-            said = f"The connection to {endpoint.name} failed ({type(cause).__name__})."
-            timed_out = isinstance(error, sdk.module.APITimeoutError | httpx2.TimeoutException)
-            raise (Silence if timed_out else ProviderFault)(FaultKind.PASSING, said) from None
-        except sdk.module.APIStatusError as error:
-            status = error.status_code if error.status_code != 200 else None
-            raise classify(_without(endpoint.api_key, error.body), status, error.response.headers) from None
-        except sdk.module.APIError as error:
-            raise classify(_without(endpoint.api_key, error.body)) from None
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            said = f"{endpoint.name} sent an answer that its API does not allow ({type(error).__name__})."
-            raise ProviderFault(FaultKind.USELESS_REPLY, said) from None
+        except Exception as error:
+            if fault := _fault_from(error, endpoint, profile, sdk.module):
+                raise fault from None
+            raise
 
-    async def _sdk(self, endpoint: Endpoint) -> _Sdk:
+    async def _sdk(self, endpoint: Endpoint) -> Sdk:
         if endpoint.name not in self._sdks:
             async with self._loading:
                 if endpoint.name not in self._sdks:
-                    self._sdks[endpoint.name] = await asyncio.to_thread(self._load, endpoint)
+                    timeout = httpx2.Timeout(self._settings.model_timeout_seconds, connect=CONNECT_SECONDS)
+                    self._sdks[endpoint.name] = await asyncio.to_thread(sdks.load, endpoint, timeout)
         return self._sdks[endpoint.name]
 
-    def _load(self, endpoint: Endpoint) -> _Sdk:
-        module = import_module("anthropic" if endpoint.name == "anthropic" else "openai")
-        client_type = module.AsyncAnthropic if endpoint.name == "anthropic" else module.AsyncOpenAI
-        # Always a key: without one the SDK would send OpenAI's, from the environment, to any endpoint.
-        client = client_type(
-            base_url=endpoint.url, api_key=endpoint.api_key or "none", timeout=self._timeout, max_retries=0
-        )
-        return _Sdk(module, client)
+
+def _reader(profile: Profile, body: Json) -> TextReader | None:
+    if profile.guided_calls and "format" in body and "tools" in body:
+        return GuidedReader([tool["function"]["name"] for tool in body["tools"]])
+    return TagReader(calls="tools" in body) if profile.inline_tags else None
 
 
-def _without(key: str | None, body: Any) -> Any:
+def _fault_from(error: Exception, endpoint: Endpoint, profile: Profile, module: Any) -> ProviderFault | None:
+    cause = error.__cause__ or error
+    for each in (error, cause):  # The SDKs wrap what our hooks raise.
+        if isinstance(each, ProviderFault):
+            return each
+    if fault := sdks.sign_in_fault(endpoint, error) or sdks.sign_in_fault(endpoint, cause):
+        return fault
+    if isinstance(error, module.APITimeoutError | httpx2.TimeoutException | TimeoutError):
+        return Silence(FaultKind.PASSING, f"{endpoint.name} said nothing for too long.")
+    if isinstance(error, module.APIConnectionError | httpx2.TransportError):
+        return ProviderFault(FaultKind.PASSING, f"The connection to {endpoint.name} failed ({type(cause).__name__}).")
+    if isinstance(error, module.APIError):
+        response = getattr(error, "response", None)
+        status, headers = (response.status_code, response.headers) if response is not None else (200, {})
+        body = _without(endpoint.secrets, error.body)
+        fault = classify(body, None if status == 200 else status, headers, profile.overflow_wording)
+        if isinstance(fault, BadKey) and not endpoint.provider.cloud:
+            fault.add(f"Check {endpoint.key_variable} in the server's environment.")
+        return fault
+    if isinstance(error, ValueError | LookupError | TypeError | AttributeError):
+        said = f"{endpoint.name} sent an answer that its API does not allow ({type(error).__name__})."
+        return ProviderFault(FaultKind.USELESS_REPLY, said)
+    return None
+
+
+def _native(endpoint: Endpoint, path: str) -> str:
+    """The URL of one of Ollama's own routes, which are beside its OpenAI ones."""
+    return endpoint.url.removesuffix("/v1") + path
+
+
+async def _json_lines(response: httpx2.Response) -> AsyncIterator[Json]:
+    # Not `aiter_lines`, which also splits at characters that a JSON string may hold.
+    pending = b""
+    async for chunk in response.aiter_bytes():
+        *lines, pending = (pending + chunk).split(b"\n")
+        for line in filter(bytes.strip, lines):
+            yield json.loads(line)
+    if pending.strip():
+        yield json.loads(pending)
+
+
+def _without(secrets: list[str], body: Any) -> Any:
     """Some servers quote the key that they refuse."""
     if isinstance(body, dict):
-        return {name: _without(key, value) for name, value in body.items()}
-    return body.replace(key, "[key]") if key and len(key) >= 8 and isinstance(body, str) else body
+        return {name: _without(secrets, value) for name, value in body.items()}
+    if isinstance(body, list):
+        return [_without(secrets, value) for value in body]
+    for secret in secrets if isinstance(body, str) else ():
+        body = body.replace(secret, "[key]") if len(secret) >= 8 else body
+    return body

@@ -1,11 +1,11 @@
-"""What the three providers' modules have in common."""
+"""What the dialects have in common."""
 
 import re
 from typing import Any, Protocol
 
 from perdure.domain.base import Json
-from perdure.domain.messages import ToolResult
-from perdure.domain.models import Model, ResponseFormat
+from perdure.domain.messages import Message, Role, ToolResult
+from perdure.domain.models import ResponseFormat
 from perdure.domain.prompts import Prompt
 from perdure.llm.draft import Draft
 
@@ -15,10 +15,6 @@ class Dialect(Protocol):
 
     @property
     def PATH(self) -> str: ...
-
-    @property
-    def UNSUPPORTED(self) -> tuple[str, ...]:
-        """The fields of ModelSettings that it cannot send."""
 
     def body(self, prompt: Prompt) -> Json: ...
 
@@ -41,19 +37,16 @@ def result_text(result: ToolResult) -> str:
     return result.text if result.ok else f"Error: {result.text}"
 
 
-def can_reason(model: Model) -> bool:
-    """OpenAI's older models refuse every reasoning parameter, even one that turns it off."""
-    return not model.id.startswith(("gpt-3", "gpt-4"))
-
-
-def openai_effort(model: Model) -> str | None:
-    settings = model.settings
-    if not can_reason(model):
-        return None
-    if settings.reasoning is False:
-        return "low" if re.match(r"o\d", model.id) else "none"  # The o-series cannot go lower.
-    return settings.reasoning_effort or ("medium" if settings.reasoning else None)
-
-
 def format_name(wanted: ResponseFormat) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", wanted.name or "response")[:64]
+
+
+def joined(messages: list[Message]) -> list[Message]:
+    """Joins user messages that follow each other. Many open models' chat templates refuse those."""
+    merged: list[Message] = []
+    for message in messages:
+        if merged and message.role is merged[-1].role is Role.USER:
+            merged[-1] = merged[-1].but(parts=[*merged[-1].parts, *message.parts])
+        else:
+            merged.append(message)
+    return merged

@@ -54,7 +54,7 @@ async def labelled(conn: Connection, agent_id: str, label: str, *, lock: bool = 
     row = (await conn.execute(query.with_for_update(of=blocks, key_share=True) if lock else query)).first()
     if row is None:
         labels = ", ".join(block.label for block in await of_agent(conn, agent_id)) or "none"
-        raise NotFound(f"No block is labelled {label!r}. The agent's labels are: {labels}.")
+        raise NotFound(f"No block is labelled {label!r}. The agent's labels are: {labels}. Use one of those.")
     return load(Block, row)
 
 

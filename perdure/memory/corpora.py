@@ -129,6 +129,16 @@ async def add(conn: Connection, key: str, documents: Sequence[Document]) -> None
     await conn.execute(update(spaces).filter_by(corpus_id=corpus.id).values(size=size))
 
 
+async def start_over(conn: Connection, space: Space) -> None:
+    """Replaces a space with an empty one of the same model, unless a switch to another is under way."""
+    locked = select(corpora.c.size).filter_by(id=space.corpus_id).with_for_update(key_share=True)
+    size = await conn.scalar(locked)
+    gone = (await conn.execute(delete(spaces).filter_by(id=space.id))).rowcount
+    later = select(spaces.c.id).where(spaces.c.corpus_id == space.corpus_id, spaces.c.id > space.id)
+    if gone and not await conn.scalar(later):
+        await conn.execute(insert(spaces).values(corpus_id=space.corpus_id, model=space.model, size=size))
+
+
 async def switch_model(conn: Connection, key: str, model: str) -> None:
     corpus = await lock(conn, key)
     serving, *coming = (await spaces_of(conn, [key]))[key]

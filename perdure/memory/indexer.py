@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NoReturn
 from weakref import WeakValueDictionary
 
 from sqlalchemy import bindparam, delete, func, select, update
@@ -99,6 +100,8 @@ class Indexer:
                             pass
                         if space.model not in found:
                             (found[space.model],) = await self._embed(space.model, [text], background=False)
+                        if space.width not in (None, len(found[space.model])):
+                            await self._start_over(space, len(found.pop(space.model)))
         return found
 
     async def embed_batch(self, space_id: int, *, background: bool = False) -> bool:
@@ -116,9 +119,19 @@ class Indexer:
                 )
             texts = {row.number: row.text or load(Message, row).spoken for row in rows}
             embedded = await self._embed(space.model, [*texts.values()], background=background) if texts else []
+            if embedded and space.width not in (None, len(embedded[0])):
+                await self._start_over(space, len(embedded[0]))
             async with self.database.transaction() as conn:
                 await _store(conn, space, dict(zip(texts, embedded, strict=True)), until)
             return until < space.size
+
+    async def _start_over(self, space: Space, width: int) -> NoReturn:
+        """Another model now answers to the handle, and its vectors cannot be compared with the stored ones."""
+        async with self.database.transaction() as conn:
+            await corpora.start_over(conn, space)
+        said = f"{space.model} gives {width} dimensions, and gave {space.width} before. Its texts are embedded again."
+        log.warning(said)
+        raise ProviderFault(FaultKind.PASSING, said)
 
     def _rests(self, model: str) -> bool:
         return self._resting_until.get(model, 0) > time.monotonic()
@@ -135,16 +148,13 @@ class Indexer:
                 model=model,
                 kind=fault.kind.name,
                 status=fault.status,
+                cause=str(fault) if fault.kind in (FaultKind.MISCONFIGURED, FaultKind.QUOTA) else None,
             )
             raise
 
 
 async def _store(conn: Connection, space: Space, embedded: dict[int, Vector], until: int) -> None:
     width = next((len(vector) for vector in embedded.values()), space.width)
-    if space.width not in (None, width):
-        raise ProviderFault(
-            FaultKind.USELESS_REPLY, f"{space.model} gave {width} dimensions, and {space.width} before."
-        )
     await corpora.hold(conn, space.corpus_id)
     # An entry that was erased meanwhile must not get its vector back.
     still_there = select(entries.c.number).where(entries.c.corpus_id == space.corpus_id, entries.c.number.in_(embedded))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from perdure.domain.base import now
+from perdure.domain.loops import STEPS_OF_WARNING, Loop
 from perdure.domain.messages import Message, Role
 from perdure.domain.protocol import StepRequest
 from perdure.memory import blocks, facts, stamps, wording
@@ -15,8 +16,8 @@ _MOST_FACTS = 30
 _RULES = "rules"  # The name on notices that say what the rules allow. The latest one holds.
 
 
-async def with_notices(held: Work, setup: Setup, context: Context, request: StepRequest) -> Context:
-    """Doing this twice adds nothing."""
+async def with_notices(held: Work, setup: Setup, context: Context, request: StepRequest, loop: Loop | None) -> Context:
+    """Appends what has changed in memory, what the rules allow, and a warning of a loop. A repeat adds nothing."""
     news, versions = await _news_of_blocks(held, context)
     if facts.STAMP in context.changed_blocks:
         versions |= {s.id: s.version for s in await stamps.of_agent(held.conn, held.agent) if s.id == facts.STAMP}
@@ -26,6 +27,8 @@ async def with_notices(held: Work, setup: Setup, context: Context, request: Step
         news, context = [], await assemble(held.conn, setup, held.conversation, cache_lifetime=None, rebuild=True)
     seen = {"seen_blocks": held.conversation.seen_blocks | versions, "outdated": True} if news else {}
     new = [*news, *_news_of_rules(held, context, request)]
+    if loop and loop.steps_left == STEPS_OF_WARNING:
+        new.insert(0, notice(wording.REPEATED_FAILURE.format(tool=loop.result.tool)))
     if context.messages and context.messages[-1].role is Role.ASSISTANT:
         if request.remind_to_call:
             new.insert(0, notice(wording.CALL_A_TOOL.format(tools=", ".join(request.allowed))))

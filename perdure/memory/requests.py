@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from perdure.domain.base import Json
 from perdure.domain.ids import digest
 from perdure.domain.messages import Message
+from perdure.domain.profiles import first_profile
 from perdure.domain.prompts import Snapshot
 from perdure.domain.steps import Recipe, Step, StepKind
-from perdure.llm.endpoints import dialect_of
+from perdure.llm.dialects import request_for
 from perdure.memory import summaries, window
 from perdure.store import conversations, messages
 from perdure.store.database import Connection
@@ -21,12 +22,14 @@ def request_body(
     conversation_id: str,
     rendered: dict[str, Message],
 ) -> Json:
+    if recipe.renderer == 1:
+        snapshot = snapshot.but(profile=first_profile(snapshot.model))
     prompt = (
         summaries.render(snapshot, shown, recipe, conversation_id)
         if kind is StepKind.SUMMARY
         else window.render(snapshot, shown, recipe, conversation_id, rendered)
     )
-    return dialect_of(snapshot.model.provider).body(prompt)
+    return request_for(prompt)
 
 
 async def past_request(conn: Connection, step: Step, conversation_id: str) -> tuple[Json, bool]:

@@ -4,19 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from perdure.domain.agents import Agent
-from perdure.domain.base import now
+from perdure.domain.base import Json, now
 from perdure.domain.blocks import Block
 from perdure.domain.conversations import Conversation
 from perdure.domain.ids import digest, new_id
 from perdure.domain.models import Model
 from perdure.domain.paging import Page
 from perdure.domain.passages import ArchiveKind
+from perdure.domain.profiles import Profile
 from perdure.domain.prompts import Section, Snapshot
 from perdure.domain.rules import RuleType
 from perdure.domain.runs import RunOptions
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import REQUEST_HEARTBEAT, SEND_MESSAGE, THINKING, PinnedTool, ToolSchema
+from perdure.domain.tools import BLOCK_TOOLS, REQUEST_HEARTBEAT, SEND_MESSAGE, PinnedTool, Tool, ToolSchema
 from perdure.llm import tokens
+from perdure.llm.providers import Providers
+from perdure.llm.schemas import adapted
 from perdure.memory import archival, archives, blocks, facts, markup, open_files, recall, stamps, wording
 from perdure.memory.window import RENDERER
 from perdure.store import messages, tools
@@ -27,6 +30,8 @@ FACT_TOKENS = 2_000
 _FACTS_FRAME_TOKENS = 25
 _SUMMARY_TAG_TOKENS = 12
 _TOOL_FRAME_TOKENS = 10
+_AMPLE_CHARS = 3_000  # A block with this much room left does not show its size, which would only distract.
+_MOST_LABELS = 30  # More would cost each block tool more tokens than naming them is worth.
 _MEMORY_PLACEHOLDER = "{CORE_MEMORY}"  # Letta puts the blocks there. Ours always follow the instructions.
 
 
@@ -37,6 +42,11 @@ class Setup:
     agent: Agent
     tools: list[PinnedTool]
     options: RunOptions
+    profile: Profile
+
+    @classmethod
+    def of(cls, agent: Agent, tools: list[PinnedTool], options: RunOptions, providers: Providers) -> "Setup":
+        return cls(agent, tools, options, providers.profile(agent.id, options.model or agent.model))
 
     @property
     def model(self) -> Model:
@@ -60,7 +70,7 @@ class Setup:
         )
         attached = [(stamp.id, stamp.restricted) for stamp in stamped]
         run = (self.model, self.context_window, self.options.instructions, self.tools, self.options.client_tools)
-        return digest(RENDERER, configured, attached, run, conversation.window, conversation.summary_id)
+        return digest(RENDERER, self.profile, configured, attached, run, conversation.window, conversation.summary_id)
 
 
 def wanted_output(model: Model) -> int:
@@ -82,11 +92,14 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
         stamp.id: stamp.version for stamp in await stamps.of_agent(conn, agent)
     }  # First, so that none is too new.
     attached = await blocks.of_agent(conn, agent.id)
-    schemas = [_schema(tool, agent) for tool in [*await tools.pinned(conn, setup.tools), *setup.options.client_tools]]
+    schemas = [
+        _schema(tool, setup, attached) for tool in [*await tools.pinned(conn, setup.tools), *setup.options.client_tools]
+    ]
     snapshot = Snapshot(
         id=new_id("snapshot"),
         basis=basis,
         model=setup.model,
+        profile=setup.profile,
         context_window=setup.context_window,
         # A MemGPT-style agent speaks through a tool, which a provider's output format does not reach.
         response_format=None if agent.type.heartbeats else agent.response_format,
@@ -148,7 +161,7 @@ def core_memory(attached: Sequence[Block]) -> str:
             block.value,
             label=block.label,
             description=block.description,
-            chars=f"{len(block.value)}/{block.limit}",
+            chars=f"{len(block.value)}/{block.limit}" if block.limit - len(block.value) < _AMPLE_CHARS else None,
             read_only="true" if block.read_only else None,
         )
         for block in attached
@@ -165,7 +178,8 @@ def _instructions(agent: Agent) -> str:
 def own_instructions(agent: Agent, snapshot: Snapshot) -> str:
     """The agent's instructions as a past snapshot had them, less what Perdure adds."""
     added = _instructions(agent.but(instructions=""))
-    return snapshot.instructions.text.removesuffix(added).removesuffix("\n\n") if added else snapshot.instructions.text
+    text = snapshot.instructions.text.replace(wording.FIRST_HEARTBEAT_PROTOCOL, wording.HEARTBEAT_PROTOCOL)
+    return text.removesuffix(added).removesuffix("\n\n") if added else snapshot.instructions.text
 
 
 async def _external_memory(conn: Connection, agent: Agent, conversation: Conversation) -> str:
@@ -177,15 +191,30 @@ async def _external_memory(conn: Connection, agent: Agent, conversation: Convers
     return markup.element("external_memory", "\n".join(lines + ([f"Their tags: {to_json_text(tags)}"] if tags else [])))
 
 
-def _schema(tool: ToolSchema, agent: Agent) -> ToolSchema:
-    parameters = tool.parameters
+def _built_in_parameters(tool: Tool, profile: Profile, attached: Sequence[Block]) -> Json:
+    """Names the labels that exist, and for a small model leaves out the arguments that it is better without."""
+    properties, required = dict(tool.parameters["properties"]), tool.parameters["required"]
+    labels = [block.label for block in attached if not block.read_only]
+    if tool.name in BLOCK_TOOLS and "label" in properties and 0 < len(labels) <= _MOST_LABELS:
+        properties["label"] = {**properties["label"], "enum": labels}
+    if profile.guided_calls and tool.advanced_arguments:
+        properties = {name: schema for name, schema in properties.items() if name not in tool.advanced_arguments}
+        required = required or [*properties]
+    return {**tool.parameters, "properties": properties, "required": required}
+
+
+def _schema(tool: ToolSchema, setup: Setup, attached: Sequence[Block]) -> ToolSchema:
+    """A tool as the model is shown it."""
+    agent, profile, thought = setup.agent, setup.profile, setup.profile.thought_argument
+    built_in = isinstance(tool, Tool) and tool.kind.built_in and _built_in_parameters(tool, profile, attached)
+    parameters = built_in or adapted(tool.parameters, profile)
     if agent.type.heartbeats:
         ends_turn = tool.name == SEND_MESSAGE or any(
             r.type is RuleType.EXIT and r.tool_name == tool.name for r in agent.rules
         )
         heartbeat = {} if ends_turn else {REQUEST_HEARTBEAT: {"type": "boolean"}}
-        # `thinking` comes first, so that the model reasons before it commits to the other arguments.
-        properties = {THINKING: {"type": "string"}, **parameters.get("properties", {}), **heartbeat}
-        required = list(dict.fromkeys([THINKING, *parameters.get("required", []), *heartbeat]))
+        # The thought comes first, so that the model reasons before it commits to the other arguments.
+        properties = {thought: {"type": "string"}, **parameters.get("properties", {}), **heartbeat}
+        required = list(dict.fromkeys([thought, *parameters.get("required", []), *heartbeat]))
         parameters = {**parameters, "properties": properties, "required": required}
     return ToolSchema(name=tool.name, description=tool.description, parameters=parameters)

@@ -7,6 +7,7 @@ from perdure.domain.conversations import Window
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Image, Message, Role, Text, ToolResult
 from perdure.domain.models import Compaction
+from perdure.domain.profiles import Profile
 from perdure.domain.prompts import Prompt, Section, Snapshot
 from perdure.domain.steps import Recipe
 from perdure.domain.text import to_json_text
@@ -17,7 +18,9 @@ _FRAME_TOKENS = 60
 _LEAST_TRANSCRIPT = 200
 
 
-def summarizer(agent: Snapshot, settings: Compaction, summary_so_far: str, conversation_id: str) -> Snapshot | None:
+def summarizer(
+    agent: Snapshot, settings: Compaction, profile: Profile, summary_so_far: str, conversation_id: str
+) -> Snapshot | None:
     """The snapshot of a summarizing step, or None if its model has no room for a transcript."""
     model = settings.model or agent.model
     context_window = settings.model.window if settings.model else agent.context_window
@@ -27,6 +30,7 @@ def summarizer(agent: Snapshot, settings: Compaction, summary_so_far: str, conve
     snapshot = Snapshot(
         id="",
         model=model,
+        profile=profile,
         context_window=context_window,
         timezone=agent.timezone,
         instructions=snapshots.section(instructions),
@@ -61,6 +65,8 @@ def render(snapshot: Snapshot, batch: Sequence[Message], recipe: Recipe, cache_k
     )
     return Prompt(
         model=snapshot.model,
+        profile=snapshot.profile,
+        context_window=snapshot.context_window,
         system=snapshot.instructions.text,
         messages=[Message(role=Role.USER, parts=[Text(text=text)])],
         tools=[],

@@ -5,15 +5,17 @@ from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from perdure.domain.conversations import Window
-from perdure.domain.messages import Image, Message, Part, Reasoning, Role, Text, ToolCall, ToolResult
+from perdure.domain.messages import NO_IMAGE, Image, Message, Part, Reasoning, Role, Text, ToolCall, ToolResult
 from perdure.domain.prompts import Prompt, Snapshot
 from perdure.domain.steps import Recipe
 from perdure.domain.text import to_json_text
+from perdure.domain.tools import THOUGHT_ARGUMENTS
 from perdure.llm import tokens
 from perdure.memory import markup, wording
 
 # Raise this when the same records would give a different request, and keep the old rendering for old steps.
-RENDERER = 1
+# Renderer 1 knew no profiles. From 2 on, a snapshot holds the one that its prompts are made under.
+RENDERER = 2
 
 STUB_TOKENS = 95  # The least that a text or a call can be clipped to: a few words and a pointer into recall.
 IMAGE_TOKENS = 800
@@ -21,7 +23,6 @@ _POINTER_TOKENS = 65
 _FRAME_TOKENS = {Role.USER: 26, Role.SYSTEM: 32, Role.AGENT: 90, Role.NOTICE: 14, Role.ASSISTANT: 6, Role.TOOL: 12}
 _CALL_TOKENS = 12
 _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")  # Not strftime's, which follow the locale.
-_NO_IMAGE = Text(text="[An image was left out.]")
 
 
 def measured(message: Message) -> Message:
@@ -65,6 +66,8 @@ def render(
         shown.insert(0, _framed(Message(role=Role.NOTICE, parts=[Text(text=wording.EARLIER_MESSAGES)]), "UTC"))
     return Prompt(
         model=snapshot.model,
+        profile=snapshot.profile,
+        context_window=snapshot.context_window,
         system=snapshot.system,
         messages=shown,
         tools=snapshot.tools,
@@ -77,7 +80,22 @@ def render(
 
 
 def as_shown(message: Message, snapshot: Snapshot) -> Message:
-    return _framed(abridged(message, snapshot), snapshot.timezone)
+    shown = abridged(message, snapshot)
+    if message.monologue:
+        shown = shown.but(parts=[_with_thought_in(snapshot.profile.thought_argument, part) for part in shown.parts])
+    return _framed(shown, snapshot.timezone)
+
+
+def _with_thought_in(name: str, part: Part) -> Part:
+    """A call that another model made, with its thought under the name that this model knows."""
+    if (
+        not isinstance(part, ToolCall)
+        or name in (arguments := part.parsed())
+        or arguments.keys().isdisjoint(THOUGHT_ARGUMENTS)
+    ):
+        return part
+    renamed = {name if key in THOUGHT_ARGUMENTS else key: value for key, value in arguments.items()}
+    return part.but(arguments=to_json_text(renamed))
 
 
 def abridged(message: Message, snapshot: Snapshot) -> Message:
@@ -88,7 +106,7 @@ def abridged(message: Message, snapshot: Snapshot) -> Message:
     elif message.tokens > (limit := _shown_size(message, window, snapshot.clip_tokens)):
         parts = _clipped(message, limit - _frame(message))
     if message.position < window.images_from:
-        parts = [_NO_IMAGE if isinstance(part, Image) else part for part in parts]
+        parts = [NO_IMAGE if isinstance(part, Image) else part for part in parts]
     if message.position < snapshot.built_at and message.role is Role.ASSISTANT:
         parts = [_unsigned(part) for part in parts if not isinstance(part, Reasoning)]
     return message if parts == message.parts else message.but(parts=parts)
@@ -152,7 +170,7 @@ def _clipped(message: Message, room: int) -> list[Part]:
         # Quoting the arguments as one string can double their size.
         kept = _clip(message, call.arguments, offset, _POINTER_TOKENS + (share - _POINTER_TOKENS - 20) // 2)
         parts.append(call if kept == call.arguments else call.but(arguments=to_json_text({"clipped": kept})))
-    return [*parts, *fitting, *([_NO_IMAGE] if fitting != images else [])]
+    return [*parts, *fitting, *([NO_IMAGE] if fitting != images else [])]
 
 
 def _clip(message: Message, text: str, offset: int, room: int) -> str:

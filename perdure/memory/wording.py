@@ -2,24 +2,35 @@
 
 from difflib import unified_diff
 
+from perdure.domain.loops import Loop
 from perdure.domain.models import ResponseFormat
 from perdure.domain.protocol import StepRequest
 from perdure.domain.runs import RunPlan
 from perdure.domain.text import to_json_text
 
 DEFAULT_INSTRUCTIONS = """\
-You are an agent with a lasting identity and memory. You see only the recent part of one long conversation.
-- Core memory is always in view. When you learn something worth keeping, or that something in it is no longer true, \
-edit it at once with your memory tools. Edits and notices in the conversation are newer than the blocks shown below.
-- Everything ever said stays in recall. Search it before you say that you do not remember.
-- A <system_notice> comes from your runtime, not from the user. <sent> gives a message's time and author; \
-never write one yourself."""
+You are an agent with a lasting identity and memory. You see only the recent part of one long conversation. Your \
+memory changes only when you call a tool, so call it before you reply:
+- When the user tells you something new about themselves or their life, save it.
+- When something in your memory is no longer true, correct it.
+- When you are asked about something that you cannot see, search for it. If you find nothing, say so: never guess.
+Otherwise just reply. Edits and notices in the conversation are newer than the memory below. A <system_notice> comes \
+from your runtime, not from the user. <sent> gives a message's time and author; never write one yourself."""
 
+# It does not ask for the model's reasoning: Claude refuses that, and bills the refusal.
 HEARTBEAT_PROTOCOL = """\
+Answer only with tool calls. The first argument of each is a short private note on what you are doing. The user sees \
+nothing but what you pass to send_message, which ends your turn. To take another step after any other tool, set \
+`request_heartbeat`."""
+# As renderer 1's snapshots have it.
+FIRST_HEARTBEAT_PROTOCOL = """\
 Answer only with tool calls, and put your private reasoning in `thinking`. The user sees nothing but what you pass to \
 send_message, which ends your turn. To take another step after any other tool, set `request_heartbeat`."""
 
 CALL_A_TOOL = "Text alone does not end this turn. Answer with a tool call. You may call: {tools}."
+REPEATED_FAILURE = """\
+{tool} keeps failing, and the same call will fail again. Do what its error says, try another way, or tell the user \
+what went wrong."""
 NO_RULES = "You may call any of your tools again, or none."
 WRONG_FORMAT = "That reply was not delivered, because it does not fit the required format: {violation}. Try again."
 MEMORY_CHANGED = "Your memory has changed. "
@@ -85,6 +96,14 @@ def guidance(request: StepRequest, plan: RunPlan, heartbeats: bool) -> str | Non
     if request.outstanding:
         lines.append(f"Before this turn can end, you must call: {', '.join(request.outstanding)}.")
     return "\n".join(lines) or None
+
+
+def gave_up(loop: Loop) -> str:
+    """Does not quote the error, which may hold text that is erased later."""
+    return (
+        f"The turn was ended, because the model's calls failed in {loop.steps} steps without any progress, last to "
+        f"{loop.result.tool}. The run's messages have the errors."
+    )
 
 
 def stuck(plan: RunPlan) -> str:

@@ -16,7 +16,7 @@ from perdure.domain.errors import BadArguments, describe_violations
 from perdure.domain.ids import derived_id
 from perdure.domain.prompts import Snapshot
 from perdure.domain.runs import Run
-from perdure.domain.tools import REQUEST_HEARTBEAT, THINKING, Tool, ToolKind
+from perdure.domain.tools import ADDED_ARGUMENTS, Tool, ToolKind
 from perdure.memory.indexer import Indexer
 from perdure.settings import Settings
 from perdure.store.database import Connection, Database
@@ -51,6 +51,7 @@ class Builtin(BaseModel, ABC):
 
     name: ClassVar[str]
     kind: ClassVar[ToolKind]
+    advanced_arguments: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def as_tool(cls, tenant_id: str) -> Tool:
@@ -64,16 +65,20 @@ class Builtin(BaseModel, ABC):
             description=description,
             parameters=parameters,
             idempotent=True,
+            advanced_arguments=list(cls.advanced_arguments),
         )
 
     @classmethod
     def parse(cls, arguments: Json) -> Self:
         """Models often fill an optional argument with null, which means the same as leaving it out."""
-        own = {k: v for k, v in arguments.items() if k not in (THINKING, REQUEST_HEARTBEAT) and v is not None}
+        own = {k: v for k, v in arguments.items() if k not in ADDED_ARGUMENTS and v is not None}
         try:
             return cls.model_validate(own)
         except ValidationError as error:
-            raise BadArguments(f"Wrong arguments for {cls.name}. {describe_violations(error.errors())}") from None
+            again = f"Call it again. Its arguments are: {', '.join(cls.model_fields) or 'none'}."
+            raise BadArguments(
+                f"Wrong arguments for {cls.name}. {describe_violations(error.errors())}. {again}"
+            ) from None
 
 
 class Edit(Builtin):

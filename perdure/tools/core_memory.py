@@ -14,6 +14,9 @@ from perdure.store.refusals import Refused
 from perdure.tools.builtin import Edit, EditScope
 from perdure.tools.results import Result
 
+_QUOTATION = "The text to change, copied exactly from the block."
+_REPLACEMENT = "What replaces it. Empty deletes it."
+
 
 class BlockEdit(Edit):
     label: str
@@ -36,7 +39,7 @@ class BlockEdit(Edit):
 async def writable(scope: EditScope, label: str) -> Block:
     block = await blocks.labelled(scope.conn, scope.agent.id, label, lock=True)
     if block.read_only:
-        raise Invalid(f"Block {block.label!r} is read-only.")
+        raise Invalid(f"Block {block.label!r} is read-only. Use another block, or tell the user.")
     return block
 
 
@@ -94,15 +97,19 @@ def _replaced(block: Block, old: str, new: str) -> str:
         return block.value.replace(old, new)
     if found:
         raise Invalid(f"That text is in block {block.label!r} {found} times. Quote enough around it to single one out.")
-    raise Invalid(f"That text is not in block {block.label!r}, which reads:\n{block.value}")
+    raise Invalid(
+        f"Nothing was changed. Copy the text to change exactly, or add a new line instead. "
+        f"That text is not in block {block.label!r}, which reads:\n{block.value}"
+    )
 
 
 class MemoryInsert(BlockEdit):
-    """Add text to a core memory block."""
+    """Save something new to a memory block. Use it when you learn something that will matter later."""
 
     name = "memory_insert"
+    advanced_arguments = ("insert_line",)
 
-    new_string: str = Field(validation_alias=AliasChoices("new_string", "new_str"))
+    new_string: str = Field(description="One short line.", validation_alias=AliasChoices("new_string", "new_str"))
     insert_line: int = Field(-1, description="The line to insert after. 0 is the top; leave out for the end.")
 
     def edited(self, block: Block, *, up_to_date: bool) -> str:
@@ -115,21 +122,19 @@ class MemoryInsert(BlockEdit):
 
 
 class MemoryReplace(BlockEdit):
-    """Replace text in a core memory block. An empty new_string deletes it."""
+    """Correct or delete text in a memory block. Use it when something there is no longer true."""
 
     name = "memory_replace"
 
-    old_string: str = Field(
-        description="Exact text that occurs once in the block.", validation_alias=AliasChoices("old_string", "old_str")
-    )
-    new_string: str = Field(validation_alias=AliasChoices("new_string", "new_str"))
+    old_string: str = Field(description=_QUOTATION, validation_alias=AliasChoices("old_string", "old_str"))
+    new_string: str = Field(description=_REPLACEMENT, validation_alias=AliasChoices("new_string", "new_str"))
 
     def edited(self, block: Block, *, up_to_date: bool) -> str:
         return _replaced(block, self.old_string, self.new_string)
 
 
 class MemoryRethink(BlockEdit):
-    """Rewrite a whole core memory block, to reorganize or shorten it."""
+    """Rewrite a whole memory block. Use it only to reorganize or shorten one."""
 
     name = "memory_rethink"
 
@@ -145,7 +150,7 @@ class MemoryRethink(BlockEdit):
 
 
 class CoreMemoryAppend(BlockEdit):
-    """Add a line to the end of a core memory block."""
+    """Save something new to a memory block. Use it when you learn something that will matter later."""
 
     name = "core_memory_append"
 
@@ -156,12 +161,12 @@ class CoreMemoryAppend(BlockEdit):
 
 
 class CoreMemoryReplace(BlockEdit):
-    """Replace text in a core memory block. An empty new_content deletes it."""
+    """Correct or delete text in a memory block. Use it when something there is no longer true."""
 
     name = "core_memory_replace"
 
-    old_content: str = Field(description="Exact text that occurs once in the block.")
-    new_content: str
+    old_content: str = Field(description=_QUOTATION)
+    new_content: str = Field(description=_REPLACEMENT)
 
     def edited(self, block: Block, *, up_to_date: bool) -> str:
         return _replaced(block, self.old_content, self.new_content)

@@ -16,16 +16,17 @@ from perdure.tools.results import Result
 
 
 class ConversationSearch(Lookup):
-    """Search all past messages by words and meaning, or read on in a clipped one."""
+    """Search all past messages. Use it when asked about something that was said before and is not in view."""
 
     name = "conversation_search"
+    advanced_arguments = ("roles", "limit", "start_date", "end_date", "message_id", "offset")
 
-    query: str = ""
+    query: str = Field("", description="Key words, or a question.")
     roles: list[Literal["user", "assistant", "system", "agent", "tool"]] = Field(default_factory=list)
     limit: Count = 5
     start_date: str = Field("", description="YYYY-MM-DD or ISO time. Both ends are inclusive.")
     end_date: str = ""
-    message_id: str = Field("", description="Read this message instead of searching.")
+    message_id: str = Field("", description="Read on in this clipped message instead of searching.")
     offset: Offset = Field(0, description="Results to skip; with message_id, characters.")
 
     async def find(self, scope: LookupScope) -> Result:
@@ -68,6 +69,7 @@ class ArchivalMemoryInsert(Edit):
     """Store a self-contained note in archival memory, which is unlimited but out of view until searched."""
 
     name = "archival_memory_insert"
+    advanced_arguments = ("tags",)
 
     content: str
     tags: list[Annotated[str, Field(max_length=256)]] = Field(default_factory=list, max_length=100)
@@ -82,9 +84,10 @@ class ArchivalMemoryInsert(Edit):
 
 
 class ArchivalMemorySearch(Lookup):
-    """Search archival memory by words and meaning."""
+    """Search the notes in archival memory. Use it for knowledge that is not in view."""
 
     name = "archival_memory_search"
+    advanced_arguments = ("tags", "tag_match_mode", "top_k", "start_datetime", "end_datetime", "offset")
 
     query: str
     tags: list[str] = Field(default_factory=list)

@@ -61,6 +61,7 @@ class FactAssert(Edit):
     """
 
     name = "fact_assert"
+    advanced_arguments = ("valid_from",)
     subject: Term
     predicate: Term
     object: Value
@@ -90,6 +91,7 @@ class FactRetract(Edit):
     """Say that a fact is no longer true, where nothing replaces it."""
 
     name = "fact_retract"
+    advanced_arguments = ("valid_to",)
     subject: Term
     predicate: Term
     object: str = Field("", description="Leave out to end all of the predicate's objects.")
@@ -117,6 +119,7 @@ class FactSearch(Lookup):
     """Search facts by their words: those that hold now, or on a date, or all that ever did."""
 
     name = "fact_search"
+    advanced_arguments = ("as_of", "history", "offset")
     query: str = ""
     as_of: str = Field("", description="YYYY-MM-DD")
     history: bool = Field(False, description="Include facts that are no longer true.")

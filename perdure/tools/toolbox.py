@@ -11,7 +11,7 @@ from perdure.domain.base import Json
 from perdure.domain.errors import BadArguments
 from perdure.domain.protocol import Dispatch, ToolInput
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import CROSSING_BYTES, REQUEST_HEARTBEAT, THINKING, Tool, ToolKind
+from perdure.domain.tools import ADDED_ARGUMENTS, CROSSING_BYTES, Tool, ToolKind
 from perdure.memory import blocks
 from perdure.memory.formats import schema_violation
 from perdure.memory.indexer import Indexer
@@ -45,11 +45,7 @@ def checked_arguments(tool: Tool, arguments: Json) -> Json:
     if tool.kind.built_in:
         return arguments
     declared = entry_of(tool.source, tool.name).parameters if tool.source else tool.parameters["properties"]
-    own = {
-        name: value
-        for name, value in arguments.items()
-        if name in declared or name not in (THINKING, REQUEST_HEARTBEAT)
-    }
+    own = {name: value for name, value in arguments.items() if name in declared or name not in ADDED_ARGUMENTS}
     if schema_violation(own, tool.parameters):  # Models often write null for an argument that they mean to leave out.
         own = {
             name: value

@@ -42,6 +42,8 @@ class Options:
 async def import_file(scope: Scope, data: bytes, options: Options) -> tuple[list[Agent], list[str]]:
     """Returns the agents in the file's order, and what was changed or left out."""
     file = await asyncio.to_thread(parse, data)
+    if options.embedding:
+        await scope.services.runtime.embedder.check(options.embedding)
     reader = Reader(scope.services, file, options.model, options.embedding)
     bundle, notes = await reader.bundle(), reader.notes
     bundle = bundle.but(agents=[_as_asked(copy, index == 0, options) for index, copy in enumerate(bundle.agents)])
@@ -56,7 +58,7 @@ async def import_file(scope: Scope, data: bytes, options: Options) -> tuple[list
                 await secrets.replace(conn, scope.services.runtime.vault, agent.id, options.secrets)
                 if unset := [name for name in copy.secret_names if name not in options.secrets]:
                     notes.append(f"{agent.name}: its secrets must be set again ({', '.join(unset)}).")
-                agent = await _with_room(conn, agent, notes)
+                agent = await _with_room(conn, scope, agent, notes)
                 if stored.rest.get("enable_sleeptime") and not agent.sleeptime and not agent.serves_id:
                     await sleeptime_setup.configure(conn, agent, SleeptimeInput(), None)
                     notes.append(f"{agent.name}: the file lacks its sleep-time agent, so it has a new one.")
@@ -100,9 +102,9 @@ async def _with_tools(
     )
 
 
-async def _with_room(conn: Connection, agent: Agent, notes: list[str]) -> Agent:
+async def _with_room(conn: Connection, scope: Scope, agent: Agent, notes: list[str]) -> Agent:
     """Letta sends a prompt that overfills the window that it was told of. Perdure would refuse to."""
-    snapshot = (await next_context(conn, Target(agent, agent.id), 0)).snapshot
+    snapshot = (await next_context(conn, scope, Target(agent, agent.id), 0)).snapshot
     if snapshot.room >= min(LEAST_ROOM, agent.context_window // 5):
         return agent
     agent = agent.but(context_window_limit=(snapshot.fixed_tokens + 4 * LEAST_ROOM) * 5 // 4)

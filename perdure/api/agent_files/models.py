@@ -84,7 +84,6 @@ def _settings(stored: StoredAgent, notes: list[str]) -> Json:
 def embedding(services: Services, config: Json, override: str | None, notes: list[str], where: str) -> str:
     runtime = services.runtime
     if override:
-        runtime.embedder.check_handle(override)
         return override
     default = runtime.settings.embedding
     named = (

@@ -66,9 +66,7 @@ async def complete_chat(caller: Caller, body: CompletionRequest) -> Response:
 async def _accept(scope: Scope, target: Target, body: CompletionRequest) -> Run:
     own, settings = target.agent.model, body.settings()
     options = RunOptions(
-        model=await resolve_model(scope.services.catalog, own.handle, own.settings.model_dump() | settings)
-        if settings
-        else None,
+        model=await resolve_model(scope.services.catalog, own.handle, settings, own) if settings else None,
         client_tools=[each.function.tool() for each in body.tools],
         stream_steps=body.stream,
         stream_tokens=body.stream,

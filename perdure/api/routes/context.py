@@ -51,7 +51,9 @@ async def retrieve_context(caller: Caller, agent_id: AgentId, conversation_id: s
     target = await caller.conversation(conversation_id, agent_id)
     agent = target.agent
     async with caller.database.connection() as conn:
-        compiled = await sending.next_context(conn, target, caller.services.runtime.settings.prompt_cache_seconds)
+        compiled = await sending.next_context(
+            conn, caller, target, caller.services.runtime.settings.prompt_cache_seconds
+        )
         attached = await blocks.of_agent(conn, agent.id)
         recalled, archived = (
             await messages.count(conn, agent.id),

@@ -23,7 +23,7 @@ from perdure.api.wire.conversations import (
     ResumeRequest,
 )
 from perdure.api.wire.messages import LettaMessage
-from perdure.api.wire.models import carried_settings, resolve_model
+from perdure.api.wire.models import resolve_model
 from perdure.api.wire.runs import TurnResponse
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, now
@@ -45,8 +45,8 @@ async def _changes(scope: Scope, agent: Agent, body: ConversationFields) -> Json
         raise Invalid("A conversation cannot have a `response_format` of its own. Set it on the agent.")
     if body.model or body.model_settings:
         handle = body.model or agent.model.handle
-        settings = body.model_settings.settings() if body.model_settings else carried_settings(agent.model, handle)
-        changes["model"] = await resolve_model(scope.services.catalog, handle, settings)
+        settings, last = (body.model_settings.settings(), None) if body.model_settings else ({}, agent.model)
+        changes["model"] = await resolve_model(scope.services.catalog, handle, settings, last)
     return changes
 
 

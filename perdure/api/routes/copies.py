@@ -13,7 +13,7 @@ from perdure.api.agent_states import state_of
 from perdure.api.services import Caller
 from perdure.api.wire.agents import AgentState, Secrets
 from perdure.api.wire.common import AgentId, Input, Name, StepId
-from perdure.api.wire.models import Handle, carried_settings, resolve_model
+from perdure.api.wire.models import Handle, resolve_model
 from perdure.domain.base import now
 from perdure.domain.bundles import AgentCopy, ConversationCopy
 from perdure.domain.conversations import Window
@@ -129,7 +129,7 @@ async def fork_at_step(caller: Caller, step_id: StepId, body: ForkRequest | None
         **given(instructions=body.system),
     }
     if body.model:
-        model = await resolve_model(caller.services.catalog, body.model, carried_settings(copy.agent.model, body.model))
+        model = await resolve_model(caller.services.catalog, body.model, {}, copy.agent.model)
         changes |= {"model": model, "context_window_limit": (await caller.agent(step.agent_id)).context_window_limit}
     shared_files = {view.file_id for view in copy.open_files}
     bundle = renumbered(

@@ -14,7 +14,7 @@ from perdure.domain.base import Json
 from perdure.domain.calls import Consent
 from perdure.domain.messages import OUTCOME_NOTICE, Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import SEND_MESSAGE, THINKING
+from perdure.domain.tools import SEND_MESSAGE, THOUGHT_ARGUMENTS
 
 MessageType = Literal[
     "system_message",
@@ -213,8 +213,9 @@ def strands(message: Message, view: View, *, partial: bool = False) -> Iterator[
     for call in message.calls:
         speaks = view.speaks(call.name) and not message.rejected and not call.in_doubt
         arguments = _arguments(call) if speaks or message.monologue else {}
-        if message.monologue and isinstance(thought := arguments.pop(THINKING, None), str) and thought:
-            yield Strand("thought", thought, call)
+        if message.monologue and (name := next((each for each in THOUGHT_ARGUMENTS if each in arguments), None)):
+            thought = arguments.pop(name)
+            yield from [Strand("thought", thought, call)] if thought and isinstance(thought, str) else []
         if speaks and isinstance(speech := arguments.get(view.assistant_message_tool_kwarg), str):
             yield Strand("speech", speech, call)
         elif call.unparsed is not None:

@@ -126,21 +126,17 @@ class EmbeddingConfigInput(Input):
         return self.handle or f"{self.embedding_endpoint_type}/{self.embedding_model}"
 
 
-async def resolve_model(catalog: Catalog, handle: str, settings: Json) -> Model:
-    """Drops settings that only restate what happens anyway, since some providers take no such parameter."""
-    neutral = {
-        "frequency_penalty": 0,
-        "reasoning_budget": 0,
-        "temperature": 1 if handle.startswith("anthropic/") else None,
-    }
+async def resolve_model(catalog: Catalog, handle: str, settings: Json, last: Model | None = None) -> Model:
+    """Drops settings that only restate what happens anyway, since some providers take no such parameter.
+
+    `last` is the model that an agent comes from. It keeps those of its settings that mean the same to the new one.
+    """
+    neutral = {"frequency_penalty": 0, "reasoning_budget": 0}
     meant = {name: value for name, value in settings.items() if value != neutral.get(name)}
-    return await catalog.resolve(handle, ModelSettings(**meant))
-
-
-def carried_settings(model: Model, handle: str) -> Json:
-    """What an agent keeps of its settings when it goes to another model."""
-    same_provider = handle.partition("/")[0] == model.provider
-    return (model.settings if same_provider else model.settings.portable()).model_dump()
+    carried = last.settings if last else ModelSettings()
+    if last and handle.partition("/")[0] != last.provider:
+        carried = carried.portable()
+    return await catalog.resolve(handle, ModelSettings(**meant), carried.but(**dict.fromkeys(settings)))
 
 
 class CompactionInput(Input):
