@@ -10,12 +10,14 @@ from filelock import FileLock, Timeout
 from pydantic import SecretStr
 
 from perdure.domain.errors import SetupError
+from perdure.domain.profiles import ProfileOverrides
 from perdure.embedded import programs
-from perdure.embedded.llama import Llama, weights
+from perdure.embedded.ollama import Ollama
 from perdure.embedded.postgres import Postgres
 from perdure.embedded.temporal import Temporal
+from perdure.embedded.weights import weights
 from perdure.logs import log
-from perdure.settings import Settings
+from perdure.settings import NamedEndpoint, Settings
 
 JOIN_SECONDS = 600  # The supervisor may still be downloading.
 _WATCH_SECONDS = 0.5
@@ -23,17 +25,17 @@ _WATCH_SECONDS = 0.5
 
 @contextmanager
 def local_services(
-    settings: Settings, *, temporal: bool = True, meanwhile: Callable[[], None] = lambda: None
+    settings: Settings, *, temporal: bool = True, only_model: bool = False, meanwhile: Callable[[], None] = lambda: None
 ) -> Iterator[Settings]:
     """Yields the settings with the addresses that were missing filled in."""
     with ExitStack() as stack:
         starting: list[_Claim] = []
-        if not settings.database_url:
+        if not settings.database_url and not only_model:
             starting.append(stack.enter_context(_Claim(settings, Postgres, programs.POSTGRES)))
-        if temporal and not settings.temporal_address:
+        if temporal and not settings.temporal_address and not only_model:
             starting.append(stack.enter_context(_Claim(settings, Temporal, programs.TEMPORAL)))
         if temporal and (settings.model or "").startswith("local/") and not settings.local_model_url:
-            starting.append(stack.enter_context(_Claim(settings, Llama, programs.LLAMA)))
+            starting.append(stack.enter_context(_Claim(settings, Ollama, programs.OLLAMA)))
         meanwhile()
         for claim in starting:
             settings = claim.wait(settings)
@@ -59,10 +61,17 @@ def _prepare_data_dir(data_dir: Path) -> None:
         raise SetupError(f"Cannot use {data_dir} as the data folder: {error.strerror}.") from None
 
 
+def _with_local_model(settings: Settings, service: Ollama) -> Settings:
+    own = settings.endpoints.get("local", NamedEndpoint())
+    overrides = ProfileOverrides(**own.overrides.model_dump(exclude_unset=True) | {"model_id": service.model_id})
+    endpoints = {**settings.endpoints, "local": own.model_copy(update={"profile": "ollama", "overrides": overrides})}
+    return settings.model_copy(update={"local_model_url": service.url, "endpoints": endpoints})
+
+
 class _Claim:
     """One service. Whoever holds its lock runs it; the others take over if that process ends."""
 
-    def __init__(self, settings: Settings, kind: type[Postgres | Temporal | Llama], needed: programs.Programs) -> None:
+    def __init__(self, settings: Settings, kind: type[Postgres | Temporal | Ollama], needed: programs.Programs) -> None:
         _prepare_data_dir(settings.data_dir)
         self._service = kind(settings.data_dir, programs.install(needed, settings.cache_dir))
         self._lock = FileLock(settings.data_dir / f"{kind.name}.lock", thread_local=False)
@@ -71,9 +80,8 @@ class _Claim:
         self._watcher = threading.Thread(target=self._watch, name=f"watch-{kind.name}", daemon=True)
         if isinstance(self._service, Temporal):
             self._service.namespace = settings.temporal_namespace
-        if isinstance(self._service, Llama):
-            self._service.model_id = (settings.model or "").removeprefix("local/")
-            self._service.model_path = weights(self._service.model_id, settings.cache_dir)
+        if isinstance(self._service, Ollama):
+            self._service.model_path = weights((settings.model or "").removeprefix("local/"), settings.cache_dir)
 
     def __enter__(self) -> "_Claim":
         self._start_unless_taken()
@@ -101,8 +109,8 @@ class _Claim:
         self._watcher.start()
         if isinstance(service, Postgres):
             return settings.model_copy(update={"database_url": SecretStr(service.url)})
-        if isinstance(service, Llama):
-            return settings.model_copy(update={"local_model_url": service.url})
+        if isinstance(service, Ollama):
+            return _with_local_model(settings, service)
         return settings.model_copy(
             update={
                 "temporal_ui_url": settings.temporal_ui_url or service.ui_url,

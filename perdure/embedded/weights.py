@@ -1,19 +1,14 @@
-"""A local chat model, served by llama.cpp."""
+"""Finds or downloads the GGUF file of a local chat model."""
 
 import os
-import subprocess
 from pathlib import Path
-
-import httpx2
 
 from perdure.domain.errors import SetupError
 from perdure.domain.ids import digest
-from perdure.embedded.service import HOST, Service
 
 # Apache-2.0, trained to call tools, and at 2.5 GB quick enough on a laptop's processor. It does not think aloud first.
 DEFAULT_MODEL = "unsloth/Qwen3-4B-Instruct-2507-GGUF"
 DEFAULT_QUANTIZATION = "Q4_K_M"
-CONTEXT_TOKENS = 16_384
 
 
 def weights(name: str, cache_dir: Path) -> Path:
@@ -54,40 +49,3 @@ def _download(repository: str, wanted: str, folder: Path) -> str:
         ) from error
     kind = f" of the kind {wanted}" if wanted else ""
     raise SetupError(f"{repository} has no single .gguf file{kind}. It has: {', '.join(every) or 'none'}.")
-
-
-class Llama(Service):
-    name = "llama-server"
-    model_id: str
-    model_path: Path
-
-    @property
-    def marker(self) -> str:
-        return f"--slot-save-path {self.folder}"
-
-    @property
-    def url(self) -> str:
-        return f"http://{HOST}:{self.port}/v1"
-
-    def launch(self) -> subprocess.Popen[bytes]:
-        self.folder.mkdir(exist_ok=True)
-        return self.spawn(
-            *(
-                self.programs / self.name,
-                "--model",
-                self.model_path,
-                "--alias",
-                self.model_id,
-                "--slot-save-path",
-                self.folder,
-            ),
-            *("--host", HOST, "--port", str(self.port), "--ctx-size", str(CONTEXT_TOKENS), "--parallel", "1"),
-            *("--jinja", "--offline", "--no-webui", "--no-slots"),
-            env={"HOME": str(self.folder)},
-        )
-
-    def is_ready(self) -> bool:
-        try:
-            return httpx2.get(f"{self.url}/health", timeout=2, trust_env=False, verify=False).is_success
-        except httpx2.HTTPError:
-            return False
