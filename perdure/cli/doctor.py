@@ -2,14 +2,13 @@
 
 import asyncio
 import shutil
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
 from sqlalchemy import text
 from temporalio.service import RPCError
 
-from perdure.cli.screen import say
+from perdure.cli.findings import Doubt, report
 from perdure.domain.errors import Refusal, SetupError
 from perdure.embedded.programs import bubblewraps
 from perdure.embedded.stack import lacks_database, local_services
@@ -28,10 +27,6 @@ LEAST_FREE_BYTES = 2**30
 STUCK_SECONDS = 3600
 
 
-class Doubt(Exception):
-    """Perdure works like this, but the operator should know."""
-
-
 def examine(data_dir: Path | None) -> bool:
     """Returns whether nothing failed."""
     given = load_settings(data_dir=data_dir)
@@ -46,19 +41,19 @@ class _Doctor:
         self._providers = Providers(settings)
 
     async def examine(self) -> bool:
-        sound = [await _report("Settings", self._variables), await _report("Postgres", self._postgres)]
+        sound = [await report("Settings", self._variables), await report("Postgres", self._postgres)]
         if sound[-1]:
             checks = {"Access": self._access, "Secrets": self._secrets, "Runs": self._runs}
-            sound += [await _report(name, check) for name, check in checks.items()]
+            sound += [await report(name, check) for name, check in checks.items()]
         if self._is_local:
-            sound.append(await _report("Disk", self._disk))
+            sound.append(await report("Disk", self._disk))
         checks = {"Temporal": self._temporal, "Sandbox": self._sandbox}
-        sound += [await _report(name, check) for name, check in checks.items()]
+        sound += [await report(name, check) for name, check in checks.items()]
         endpoints = self._providers.endpoints.configured()
         for endpoint in endpoints:
-            sound.append(await _report(endpoint.name, lambda: self._provider(endpoint)))  # noqa: B023
+            sound.append(await report(endpoint.name, lambda: self._provider(endpoint)))  # noqa: B023
         if not endpoints:
-            await _report("Models", self._no_provider)
+            await report("Models", self._no_provider)
         await self._providers.close()
         return all(sound)
 
@@ -67,7 +62,7 @@ class _Doctor:
         for name, handle in (("PERDURE_MODEL", given.model), ("PERDURE_FALLBACK_MODEL", given.fallback_model)):
             if handle and not (handle.startswith("local/") and handle == given.model):
                 check_handle(self._providers, name, handle)
-        Embedder(self._providers, given.cache_dir).check_handle(given.embedding)
+        await Embedder(self._providers, given.cache_dir).check(given.embedding)
         if unknown := unknown_variables():
             raise Doubt(f"Not settings, and so ignored: {', '.join(unknown)}. See docs/configuration.md.")
         return "all are valid"
@@ -136,6 +131,8 @@ class _Doctor:
         raise Doubt("Python tools cannot be isolated here, so they will be refused. See docs/tools.md.")
 
     async def _provider(self, endpoint: Endpoint) -> str:
+        if endpoint.provider.cloud:
+            raise Doubt(f"It lists no models. Try one with `perdure doctor --model {endpoint.name}/ID`.")
         try:
             return f"lists {len(await self._providers.list_models(endpoint, SECONDS))} models"
         except ProviderFault as fault:
@@ -144,16 +141,4 @@ class _Doctor:
             raise SetupError(str(fault)) from None
 
     async def _no_provider(self) -> str:
-        raise Doubt("No provider is set up. Set ANTHROPIC_API_KEY, OPENAI_API_KEY or another in docs/configuration.md.")
-
-
-async def _report(name: str, check: Callable[[], Awaitable[str]]) -> bool:
-    try:
-        verdict, style, finding = "ok", "green", await check()
-    except Doubt as doubt:
-        verdict, style, finding = "warn", "yellow", str(doubt)
-    except (SetupError, Refusal) as error:
-        verdict, style, finding = "FAIL", "red", str(error)
-    say(f"{verdict:6}", style, end="")
-    say(f"{name:14}{finding}")
-    return verdict != "FAIL"
+        raise Doubt("No provider is set up. Set ANTHROPIC_API_KEY, OPENAI_API_KEY or another in docs/providers.md.")

@@ -131,8 +131,18 @@ def migrate(data_dir: DataDir = None) -> None:
 
 
 @app.command()
-def doctor(data_dir: DataDir = None) -> None:
+def doctor(
+    model: Annotated[
+        str | None, typer.Option(help="A handle. Instead, try on that model what agents need, for a few cents.")
+    ] = None,
+    data_dir: DataDir = None,
+) -> None:
     """Check the settings, Postgres, Temporal, the sandbox and the providers. Exits with 1 if one fails."""
+    if model:
+        from perdure.cli.first_model import absolute
+        from perdure.cli.model_trial import try_model
+
+        raise typer.Exit(0 if try_model(absolute(model), data_dir) else 1)
     from perdure.cli.doctor import examine
 
     raise typer.Exit(0 if examine(data_dir) else 1)
