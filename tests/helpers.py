@@ -12,6 +12,7 @@ from temporalio.service import RPCError
 
 from perdure.embedded.postgres import Postgres
 
+SHARED_DATA = Path(__file__).parents[2] / "shared/data"  # Public test data, which is not ours to copy in.
 PROVIDERS = ["openai", "anthropic", "openai-proxy"]
 ASK, TELL = "send_message_to_agent_and_wait_for_reply", "send_message_to_agent_async"
 BROADCAST = "send_message_to_agents_matching_tags"

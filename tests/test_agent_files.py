@@ -8,9 +8,9 @@ import pytest
 
 from perdure.memory.recall import imports_id
 from perdure.testing import Answer, Call
-from tests.helpers import PROVIDERS, eventually, kinds, prose, results, said, sql
+from tests.helpers import PROVIDERS, SHARED_DATA, eventually, kinds, prose, results, said, sql
 
-SAMPLES = Path(os.environ.get("AGENT_FILES") or Path(__file__).parents[2] / "shared/data/agent-files")
+SAMPLES = Path(os.environ.get("AGENT_FILES") or SHARED_DATA / "agent-files")
 REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
 
 
