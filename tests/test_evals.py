@@ -1,3 +1,4 @@
+import json
 import re
 from xml.etree import ElementTree
 
@@ -41,6 +42,44 @@ def test_a_suite_runs_on_copies_and_reports_in_three_ways(make_agent, server, tm
     assert (list(passed), failed.get("name"), len(failed[0].text.splitlines())) == ([], "fails <&>", 5)
     assert "no_such_tool" in errored.find("error").get("message")
     assert (agent.block().value, agent.runs(), sql(server, "SELECT count(*) FROM agents")) == ("Name: Ada", [], before)
+
+
+STUBBED = """
+agent: {copied}
+stubs:
+  memory_insert: {{fails: The disk is full.}}
+  weather: {{description: Gets the weather., returns: {{sky: clear}}}}
+cases:
+  - name: right
+    steps:
+      - say: Go
+        expect:
+          called: [memory_insert, weather]
+          called_with: {{weather: {{city: ^oslo$, days: 2}}}}
+          block_lacks: {{human: tea}}
+          reply_matches: 'disk is full.*"sky": "clear"'
+  - name: wrong/one
+    steps: [{{say: Go, expect: {{no_calls: true, called_with: {{weather: {{city: Oslo, days: 3}}}}}}}}]
+"""
+
+
+def test_a_case_can_stub_tools_check_arguments_and_leave_its_transcript(make_agent, server, tmp_path):
+    def acts(request):
+        steps = [
+            Call("memory_insert", {"label": "human", "new_string": "tea"}),
+            Call("weather", {"city": "Oslo", "days": 2}),
+        ]
+        returned = [turn.text for turn in request.turns if turn.role == "tool"]
+        return [*steps, " ".join(returned)][len(returned)]
+
+    (tmp_path / "suite.yaml").write_text(STUBBED.format(copied=make_agent(otherwise=acts).id))
+    done = run_cli(server, "eval", tmp_path / "suite.yaml", "--transcripts", tmp_path / "kept")
+    assert re.findall(r"  (pass|FAIL|ERROR)  ", done.stdout) == ["pass", "FAIL"], done.stdout + done.stderr
+    (file,) = (tmp_path / "kept").iterdir()
+    kept = json.loads(file.read_text())
+    assert (file.name, len(kept["failures"]), kept["messages"][0]["content"]) == ("02-wrong-one.json", 2, "Go")
+    assert 'It gave: [{"city": "Oslo", "days": 2}]' in kept["failures"][1]
+    assert "The disk is full." in json.dumps(kept["last_request"])
 
 
 def ideal(request):

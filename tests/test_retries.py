@@ -4,7 +4,6 @@ from itertools import pairwise
 import letta_client
 import pytest
 
-from perdure.llm.faults import FaultKind, classify
 from perdure.testing import Answer, Call, Fault
 from tests.helpers import PROVIDERS, eventually, finished, said
 
@@ -146,14 +145,48 @@ def test_refusals_that_were_about_a_setting_hide_nothing_once_it_is_changed(make
 
 
 @pytest.mark.parametrize(
-    ("status", "error", "kind"),
+    "fault",
     [
-        (429, {"message": "Request too large for this model on tokens per min."}, FaultKind.OVERFLOW),
-        (500, {"message": "image input is not supported"}, FaultKind.REJECTED),
-        (404, {"message": "No endpoints found that support image input"}, FaultKind.REJECTED),
-        (400, {"message": "Unsupported parameter.", "param": "temperature"}, FaultKind.MISCONFIGURED),
-        (400, {"message": "Invalid image.", "param": "input[2].content"}, FaultKind.REJECTED),
+        Fault(400, "Something is off."),
+        Fault(400, "API key not valid."),
+        Fault(400, "`top_k` is not supported."),
+        Fault(404),
     ],
 )
-def test_faults_are_sorted_by_what_can_be_done_and_not_by_status_alone(status, error, kind):
-    assert classify({"error": error}, status).kind is kind
+@pytest.mark.parametrize("provider", ["anthropic", "openai-proxy"])
+def test_an_operator_s_mistake_costs_the_user_no_message(make_agent, provider, fault):
+    agent = make_agent("Hi.", otherwise=fault, provider=provider)
+    agent.send("Zeroth")
+    for text in ("First", "Second", "Third"):
+        with pytest.raises(letta_client.BadRequestError, match=fault.message):
+            agent.send(text)
+    agent.script.otherwise = "Mended."
+    assert said(agent.send().messages) == ["Mended."]
+    assert all(text in agent.requests[-1].text for text in ("Zeroth", "First", "Second", "Third"))
+
+
+def test_a_message_is_left_out_after_an_unclear_refusal_only_once_that_is_seen_to_help(make_agent):
+    agent = make_agent(otherwise=lambda r: Fault(400, "Something is off.") if "POISON" in r.text else "Fine.")
+    agent.send("Earlier")
+    with pytest.raises(letta_client.BadRequestError):
+        agent.send("POISON")
+    assert [said(agent.send().messages) for _ in range(2)] == [["Fine."]] * 2
+    assert ["POISON" in request.text for request in agent.requests] == [False, True, True, False, False]
+    assert "Earlier" in agent.requests[-1].text
+
+
+def test_a_call_that_the_provider_could_not_parse_is_asked_for_again(make_agent):
+    agent = make_agent(Fault(400, "Failed to call a function.", "tool_use_failed"), "Second try.")
+    assert (said(agent.send("Hello there").messages), "Hello there" in agent.requests[-1].text) == (
+        ["Second try."],
+        True,
+    )
+
+
+def test_replies_that_always_break_off_are_not_paid_for_all_day(make_agent):
+    agent = make_agent(
+        otherwise=Answer(events=[{"choices": [{"delta": {"content": "Half"}, "finish_reason": "error"}]}])
+    )
+    with pytest.raises(letta_client.InternalServerError, match="8 attempts"):
+        agent.send()
+    assert (len(agent.requests), said(agent.history())) == (8, [])

@@ -1,6 +1,7 @@
 import json
 import re
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import pairwise
 from random import Random
 from uuid import UUID, uuid4
@@ -357,3 +358,24 @@ def test_a_text_that_the_model_cannot_take_holds_up_no_other(make_agent, letta):
     agent = make_agent(embedding="openai/choking-16")
     for text in ("a long text " * 50, "short"):
         assert letta.agents.passages.create(agent.id, text=text)[0].embedding
+
+
+def test_an_embedding_model_that_cannot_work_is_refused_when_it_is_set(make_agent, letta, model, monkeypatch):
+    agent = make_agent()
+    monkeypatch.setattr(model, "embedding_fault", Fault(404, "The model `embeding` does not exist."))
+    for choose in (make_agent, agent.update, partial(letta.archives.create, name="notes")):
+        with pytest.raises(letta_client.BadRequestError, match=r"openai/embeding does not work.*does not exist"):
+            choose(embedding="openai/embeding")
+    model.embedding_fault = Fault(503)
+    assert agent.update(embedding="openai/only-down-8").embedding == "openai/only-down-8"
+
+
+def test_texts_are_embedded_again_when_their_model_changes_its_width(make_agent, letta, server):
+    agent = make_agent(embedding="openai/widening-32")
+    letta.agents.passages.create(agent.id, text="The hive is by the wall.")
+    widths = f"SELECT vector_dims(embedding) {VECTORS}"
+    eventually(lambda: sql(server, widths, agent.id) == [(32,)])
+    sql(server, "UPDATE spaces SET model = 'openai/widening-48' WHERE model = 'openai/widening-32'")
+    assert letta.agents.passages.search(agent.id, query="hive").count == 1
+    eventually(lambda: sql(server, widths, agent.id) == [(48,)])
+    assert "gives 48 dimensions, and gave 32 before" in server.log.read_text()

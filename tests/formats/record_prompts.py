@@ -13,16 +13,24 @@ from pydantic_core import to_jsonable_python
 from perdure.domain.conversations import Window
 from perdure.domain.ids import digest
 from perdure.domain.messages import Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
+from perdure.domain.models import Model
 from perdure.domain.prompts import Snapshot
+from perdure.domain.providers import PROVIDERS
 from perdure.domain.steps import Recipe, StepKind
+from perdure.llm.endpoints import Endpoints
 from perdure.memory.requests import request_body
 from perdure.memory.window import RENDERER, measured
+from perdure.settings import Settings
 
 FOLDER = Path(__file__).with_name("prompts")
 HANDLES = [
     *("anthropic/claude-sonnet-5-6", "anthropic/claude-haiku-4-5", "openai/gpt-6.2-sol", "openai/gpt-4.1", "openai/o3"),
     *("openai-proxy/gpt-5.4", "openai-proxy/o4-mini", "ollama/qwen3", "local/a.gguf", "lab/mistral-large"),
     *("lab/gemini-3-pro", "lab/deepseek-v4-pro"),
+]
+OVERRIDDEN = [
+    *((f"{name}/claude-or-any", {}) for name, each in PROVIDERS.items() if each.has_handle),
+    ("ollama/small", {"guided_calls": True, "images": False, "extra_body": {"options": {"top_k": 5}}}),
 ]
 SETTINGS = [
     {},
@@ -80,14 +88,16 @@ def hashes(recorded):
 def record():
     tools = [{"name": name, "description": "Does it.", "parameters": CITY} for name in ("find", "save")]
     snapshot = {"id": "snapshot", "context_window": 9000, "timezone": "Europe/Lisbon", "tools": tools, "window": {}}
+    endpoints = Endpoints(Settings(endpoints={"lab": {"url": "http://lab/v1"}}))
     recorded = {
         "snapshot": {**snapshot, "instructions": {"text": "Be brief."}, "room": 5000, "clip_tokens": 850},
         "recipe": {"renderer": RENDERER, "first_position": 1, "last_position": 10, "max_output_tokens": 4000},
         "messages": history(),
         "situations": SITUATIONS,
         "models": [
-            {"model": {"handle": handle, "window": 9000, "settings": each}}
-            for handle, each in product(HANDLES, SETTINGS)
+            {"model": model, "profile": endpoints.profile(model).model_dump(exclude_defaults=True) | more}
+            for (handle, more), each in product([*((handle, {}) for handle in HANDLES), *OVERRIDDEN], SETTINGS)
+            for model in [Model(handle=handle, window=9000, settings=each)]
         ],
     }
     recorded = to_jsonable_python(recorded)
