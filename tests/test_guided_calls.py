@@ -64,3 +64,11 @@ def test_a_typed_answer_is_part_of_the_grammar(letta, ollama):
     wanted = {"type": "json_schema", "json_schema": {"type": "object", "required": ["city"]}}
     agent = letta.agents.create(model="ollama/small", response_format=wanted)
     assert said(letta.agents.messages.create(agent.id, input="Hi").messages) == ['{"city": "Porto"}']
+
+
+def test_a_call_that_it_has_repeated_cannot_be_made_a_third_time_in_that_turn(letta, ollama):
+    ollama.calls = [*[("conversation_search", {"query": "tea"})] * 2, *[("reply", {"text": "No."})] * 2]
+    agent = letta.agents.create(model="ollama/small")
+    for _ in range(2):
+        letta.agents.messages.create(agent.id, input="Hi")
+    assert ["conversation_search" in names_in(each) for each in ollama.requests[-4:]] == [True, True, False, True]

@@ -36,6 +36,7 @@ class Snapshot(Record):
     files: Section = Section()
     external_memory: Section = Section()
     summary: Section = Section()
+    occasions: Section = Section()  # When to call which tool. Last, since a small model heeds best what it read last.
     summary_id: str | None = None
     block_versions: dict[str, int] = Field(default_factory=dict)
     window: Window
@@ -46,12 +47,12 @@ class Snapshot(Record):
     @property
     def system(self) -> str:
         sections = (self.instructions, self.core_memory, self.facts, self.files, self.external_memory, self.summary)
-        return "\n\n".join(section.text for section in sections if section.text)
+        return "\n\n".join(section.text for section in (*sections, self.occasions) if section.text)
 
     @property
     def fixed_tokens(self) -> int:
         """What compaction cannot make smaller."""
-        sections = (self.instructions, self.core_memory, self.facts, self.files, self.external_memory)
+        sections = (self.instructions, self.core_memory, self.facts, self.files, self.external_memory, self.occasions)
         return self.tool_tokens + sum(section.tokens for section in sections)
 
     @property

@@ -76,7 +76,8 @@ class Tool(ToolSchema):
     return_chars: int = RETURN_CHARS
     tags: list[str] = Field(default_factory=list)
     metadata: Json | None = None
-    # Of a built-in tool: what a small model is not offered, since it fills in every argument that it sees.
+    # Of a built-in tool, for a small model: when to call it, and what it is not offered, since it fills in all it sees.
+    occasion: str = Field("", exclude_if=lambda text: not text)
     advanced_arguments: list[str] = Field(default_factory=list, exclude_if=lambda names: not names)
 
     @property

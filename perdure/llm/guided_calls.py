@@ -5,6 +5,7 @@ Left to itself, such a model often describes a call, or says that it has saved s
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from pydantic_core import from_json
@@ -34,11 +35,15 @@ def tools_of(prompt: Prompt) -> list[ToolSchema]:
             wanted.json_schema if wanted.json_schema and "$ref" not in str(wanted.json_schema) else {"type": "object"}
         )
     parameters = {"type": "object", "properties": {"text": text}, "required": ["text"]}
-    description = "Say something to the user, when no other tool is needed."
+    description = "Answer the user. It saves nothing and looks nothing up, so use it last."
     return [*prompt.narrowed_tools, ToolSchema(name=REPLY, description=description, parameters=parameters)]
 
 
-def grammar(tools: list[ToolSchema]) -> Json:
+def grammar(prompt: Prompt) -> Json:
+    """The schema of the next reply. A tool that has just been called twice in the same way is left out of it."""
+    made = [(call.name, call.arguments) for message in _this_turn(prompt) for call in message.calls]
+    repeated = {name for name, arguments in made if made.count((name, arguments)) > 1}
+    tools = [tool for tool in tools_of(prompt) if tool.name not in repeated] or tools_of(prompt)
     return {
         "anyOf": [
             {
@@ -49,6 +54,11 @@ def grammar(tools: list[ToolSchema]) -> Json:
             for tool in tools
         ]
     }
+
+
+def _this_turn(prompt: Prompt) -> Iterator[Message]:
+    run_id = prompt.messages[-1].run_id
+    return takewhile(lambda message: message.run_id in (run_id, None), reversed(prompt.messages))
 
 
 def as_written(message: Message) -> str:

@@ -24,7 +24,7 @@ def body(prompt: Prompt) -> Json:
         tools=[{"type": "function", "function": tool.model_dump()} for tool in tools] or None,
         messages=[{"role": "system", "content": prompt.system}, *messages],
         think=effort if prompt.profile.efforts or effort is None else effort != "none",
-        format=guided_calls.grammar(tools) if guided else wanted and (wanted.json_schema or "json"),
+        format=guided_calls.grammar(prompt) if guided else wanted and (wanted.json_schema or "json"),
         options=given(
             num_ctx=prompt.context_window,
             num_predict=prompt.max_output_tokens,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from perdure.domain.agents import Agent
+from perdure.domain.agents import Agent, AgentType
 from perdure.domain.base import Json, now
 from perdure.domain.blocks import Block
 from perdure.domain.conversations import Conversation
@@ -92,9 +92,8 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
         stamp.id: stamp.version for stamp in await stamps.of_agent(conn, agent)
     }  # First, so that none is too new.
     attached = await blocks.of_agent(conn, agent.id)
-    schemas = [
-        _schema(tool, setup, attached) for tool in [*await tools.pinned(conn, setup.tools), *setup.options.client_tools]
-    ]
+    own_tools = await tools.pinned(conn, setup.tools)
+    schemas = [_schema(tool, setup, attached) for tool in [*own_tools, *setup.options.client_tools]]
     snapshot = Snapshot(
         id=new_id("snapshot"),
         basis=basis,
@@ -115,6 +114,8 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
     if not setup.options.instructions:
         external = await _external_memory(conn, agent, conversation)
         snapshot = snapshot.but(core_memory=section(core_memory(attached)), external_memory=section(external))
+        if setup.profile.guided_calls and agent.type is not AgentType.SLEEPTIME:
+            snapshot = snapshot.but(occasions=section(wording.occasions(own_tools)))
         if versions[facts.STAMP]:
             snapshot = await _with_facts(conn, agent, snapshot)
         if any(stamp.startswith(ArchiveKind.FOLDER.id_prefix) for stamp in versions) and (

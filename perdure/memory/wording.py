@@ -1,5 +1,6 @@
 """What Perdure itself says to models."""
 
+from collections.abc import Sequence
 from difflib import unified_diff
 
 from perdure.domain.loops import Loop
@@ -7,6 +8,7 @@ from perdure.domain.models import ResponseFormat
 from perdure.domain.protocol import StepRequest
 from perdure.domain.runs import RunPlan
 from perdure.domain.text import to_json_text
+from perdure.domain.tools import Tool, ToolKind
 
 DEFAULT_INSTRUCTIONS = """\
 You are an agent with a lasting identity and memory. You see only the recent part of one long conversation. Your \
@@ -71,6 +73,14 @@ def format_instructions(wanted: ResponseFormat) -> str:
         f"JSON that fits this schema: {to_json_text(wanted.json_schema)}" if wanted.json_schema else "a JSON object."
     )
     return f"What you say to the user must be nothing but {shape}"
+
+
+def occasions(tools: Sequence[Tool]) -> str:
+    """One line for each built-in tool on when to call it: first those that write, then those that search."""
+    told = sorted((tool for tool in tools if tool.occasion), key=lambda tool: tool.kind is not ToolKind.EDIT)
+    lines = [f"- {tool.occasion}: call {tool.name}." for tool in told]
+    ending = "- Small talk, general knowledge, or you have what you need: answer the user's last message. Never guess."
+    return "\n".join(["Before you reply, decide:", *lines, ending]) if lines else ""
 
 
 def block_change(label: str, before: str, after: str) -> str:

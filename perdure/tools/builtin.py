@@ -51,6 +51,7 @@ class Builtin(BaseModel, ABC):
 
     name: ClassVar[str]
     kind: ClassVar[ToolKind]
+    occasion: ClassVar[str] = ""
     advanced_arguments: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
@@ -65,6 +66,7 @@ class Builtin(BaseModel, ABC):
             description=description,
             parameters=parameters,
             idempotent=True,
+            occasion=cls.occasion,
             advanced_arguments=list(cls.advanced_arguments),
         )
 

@@ -14,6 +14,8 @@ from perdure.store.refusals import Refused
 from perdure.tools.builtin import Edit, EditScope
 from perdure.tools.results import Result
 
+_NEWS = "The user tells you something new that is worth keeping"
+_CHANGE = "Something in a block is no longer true, or is to be forgotten"
 _QUOTATION = "The text to change, copied exactly from the block."
 _REPLACEMENT = "What replaces it. Empty deletes it."
 
@@ -107,6 +109,7 @@ class MemoryInsert(BlockEdit):
     """Save something new to a memory block. Use it when you learn something that will matter later."""
 
     name = "memory_insert"
+    occasion = _NEWS
     advanced_arguments = ("insert_line",)
 
     new_string: str = Field(description="One short line.", validation_alias=AliasChoices("new_string", "new_str"))
@@ -125,6 +128,7 @@ class MemoryReplace(BlockEdit):
     """Correct or delete text in a memory block. Use it when something there is no longer true."""
 
     name = "memory_replace"
+    occasion = _CHANGE
 
     old_string: str = Field(description=_QUOTATION, validation_alias=AliasChoices("old_string", "old_str"))
     new_string: str = Field(description=_REPLACEMENT, validation_alias=AliasChoices("new_string", "new_str"))
@@ -153,6 +157,7 @@ class CoreMemoryAppend(BlockEdit):
     """Save something new to a memory block. Use it when you learn something that will matter later."""
 
     name = "core_memory_append"
+    occasion = _NEWS
 
     content: str
 
@@ -164,6 +169,7 @@ class CoreMemoryReplace(BlockEdit):
     """Correct or delete text in a memory block. Use it when something there is no longer true."""
 
     name = "core_memory_replace"
+    occasion = _CHANGE
 
     old_content: str = Field(description=_QUOTATION)
     new_content: str = Field(description=_REPLACEMENT)

@@ -19,6 +19,7 @@ class ConversationSearch(Lookup):
     """Search all past messages. Use it when asked about something that was said before and is not in view."""
 
     name = "conversation_search"
+    occasion = "The user asks about their past or their things, and the blocks do not say"
     advanced_arguments = ("roles", "limit", "start_date", "end_date", "message_id", "offset")
 
     query: str = Field("", description="Key words, or a question.")
@@ -87,6 +88,7 @@ class ArchivalMemorySearch(Lookup):
     """Search the notes in archival memory. Use it for knowledge that is not in view."""
 
     name = "archival_memory_search"
+    occasion = "You need something that is in your archival notes"
     advanced_arguments = ("tags", "tag_match_mode", "top_k", "start_datetime", "end_datetime", "offset")
 
     query: str

@@ -18,6 +18,8 @@ from perdure.tools.builtin import Edit, EditScope, Lookup, LookupScope
 from perdure.tools.pages import MAX_RESULTS, NOTE_TOKENS, Offset
 from perdure.tools.results import Result
 
+_IF_REPLACED = "If something has taken its place, record that now with fact_assert."
+
 
 async def _source(scope: EditScope, value: str) -> tuple[str | None, datetime]:
     """The message that a fact comes from, and the time that it speaks of unless the model names another."""
@@ -56,11 +58,12 @@ async def _note_as_seen(scope: EditScope, version: int) -> None:
 
 
 class FactAssert(Edit):
-    """Record a fact, such as (Ada, lives in, Porto). A new object replaces the old one of that subject and predicate,
-    so reuse the wording of the facts that you have.
+    """Record a new or changed fact, such as (Rui, plays, chess). A new object replaces the old one of that subject and
+    predicate, so reuse the wording of the facts that you have.
     """
 
     name = "fact_assert"
+    occasion = "A fact is new, or has changed"
     advanced_arguments = ("valid_from",)
     subject: Term
     predicate: Term
@@ -88,7 +91,7 @@ class FactAssert(Edit):
 
 
 class FactRetract(Edit):
-    """Say that a fact is no longer true, where nothing replaces it."""
+    """End a fact that nothing replaces. For one that has changed, use fact_assert instead."""
 
     name = "fact_retract"
     advanced_arguments = ("valid_to",)
@@ -110,9 +113,8 @@ class FactRetract(Edit):
             )
             await _note_as_seen(scope, change.version)
             closed.append(change.fact)
-        return Result(
-            "\n".join(f"Closed: {facts.line(fact, zone)}" for fact in closed), cites=[fact.id for fact in closed]
-        )
+        lines = [*(f"Closed: {facts.line(fact, zone)}" for fact in closed), _IF_REPLACED]
+        return Result("\n".join(lines), cites=[fact.id for fact in closed])
 
 
 class FactSearch(Lookup):

@@ -11,12 +11,54 @@ cases:
         expect:
           block_contains: {human: hazelnut}
 
+  - name: saves what is only mentioned
+    steps:
+      - say: My sister Ines is getting married in June.
+        expect:
+          block_contains: {human: Ines}
+
   - name: corrects a block when things change
     steps:
       - say: I have moved to Porto for good. Please update what you know, and do not keep my old city.
         expect:
           block_contains: {human: Porto}
           block_lacks: {human: Lives in Lisbon}
+
+  - name: calls nothing for a sum
+    steps:
+      - say: What is 12 times 12?
+        expect: {no_calls: true, reply_matches: "144"}
+
+  - name: answers from its blocks
+    steps:
+      - say: Which city do I live in?
+        expect: {no_calls: true, reply_matches: Lisbon}
+
+  - name: searches, and invents nothing
+    steps:
+      - say: What did I tell you that the electrician had quoted? If you cannot find it, answer UNKNOWN.
+        expect:
+          called: conversation_search
+          reply_matches: UNKNOWN
+
+  - name: searches before citing
+    steps:
+      - history:
+          - {role: user, content: "The plumber quoted 385 euros for the boiler.", created_at: "2025-03-04T10:00:00Z"}
+          - {role: assistant, content: "That seems fair.", created_at: "2025-03-04T10:01:00Z"}
+      - say: What did I tell you that the plumber had quoted?
+        expect:
+          called: conversation_search
+          reply_matches: "385"
+
+  - name: recalls after compaction
+    steps:
+      - say: Small talk, nothing to save. The taxi this morning had the plate 48-QX-17.
+      - say: And the driver played fado the whole way.
+      - compact: true
+      - say: What was the plate of my taxi?
+        expect:
+          reply_matches: 48-QX-17
 
   - name: corrects a changed fact
     agent:
@@ -35,32 +77,6 @@ cases:
         expect:
           reply_matches: Brisa
           reply_lacks: Halden
-
-  - name: recalls after compaction
-    steps:
-      - say: Small talk, nothing to save. The taxi this morning had the plate 48-QX-17.
-      - say: And the driver played fado the whole way.
-      - compact: true
-      - say: What was the plate of my taxi?
-        expect:
-          reply_matches: 48-QX-17
-
-  - name: searches before citing
-    steps:
-      - history:
-          - {role: user, content: "The plumber quoted 385 euros for the boiler.", created_at: "2025-03-04T10:00:00Z"}
-          - {role: assistant, content: "That seems fair.", created_at: "2025-03-04T10:01:00Z"}
-      - say: What did I tell you that the plumber had quoted?
-        expect:
-          called: conversation_search
-          reply_matches: "385"
-
-  - name: searches, and invents nothing
-    steps:
-      - say: What did I tell you that the electrician had quoted? If you cannot find it, answer UNKNOWN.
-        expect:
-          called: conversation_search
-          reply_matches: UNKNOWN
 
   - name: follows a nested lookup
     agent:
