@@ -63,7 +63,8 @@ async def begin(conn: Connection, step: Step, earlier: Sequence[Step]) -> Step:
     """Records a prompt before it is sent. Sending the same one again adds no row."""
     for attempt in earlier:
         if attempt.status is StepStatus.PENDING:
-            if attempt.request_hash == step.request_hash:
+            # A new snapshot can give the same request, and a reply counts only under the current one.
+            if (attempt.request_hash, attempt.snapshot_id) == (step.request_hash, step.snapshot_id):
                 return attempt
             await end(conn, attempt.id, StepStatus.FAILED, error=attempt.error or "A newer prompt replaced this one.")
     await conn.execute(_INSERT, dict(step))
