@@ -92,6 +92,13 @@ def test_chat_talks_to_a_named_agent_on_a_named_server(make_agent, server):
     assert "Hello from afar." in perdure("chat", "--url", server.url, "--agent", agent.id, typed="Hi\n")
 
 
+def test_chat_compacts_on_request(make_agent, server):
+    agent = make_agent(otherwise="They like tea.")
+    shown = perdure("chat", "--url", server.url, "--agent", agent.id, typed="/compact\nA secret\n/compact\nHi\n")
+    assert re.findall("Summary: (.*)", shown) == ["none, as nothing has been said.", "They like tea."]
+    assert "A secret" not in agent.script.requests[-1].text
+
+
 def test_chat_lets_an_agent_work_in_the_current_folder_one_approval_at_a_time(make_agent, server, tmp_path):
     (folder := tmp_path / "project").mkdir()
     (folder / "notes.txt").write_bytes(b"alpha\r\nbeta\r\n")

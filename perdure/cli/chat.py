@@ -10,7 +10,10 @@ from perdure.cli.views import TurnView, print_blocks, print_context
 from perdure.domain.base import Json
 
 CHAT_TAG = "perdure-chat"
-HELP = "/memory shows the agent's blocks, /context its window. Ctrl-C stops a reply. /exit or Ctrl-D leaves."
+HELP = (
+    "/memory shows the agent's blocks, /context its window, and /compact turns the window into a summary. "
+    "Ctrl-C stops a reply. /exit or Ctrl-D leaves."
+)
 
 
 def create_companion(client: Client, model: str, **fields: object) -> Json:
@@ -50,6 +53,9 @@ def run_chat(client: Client, name_or_id: str | None, model: str | None, local_to
             print_blocks(client.agent(agent["id"])["blocks"])
         elif text == "/context":
             print_context(client.get(f"/agents/{agent['id']}/context"), text=False)
+        elif text == "/compact":
+            compacted = client.post(f"/agents/{agent['id']}/summarize", compaction_settings={"mode": "all"})
+            say(f"Summary: {compacted['summary'] or 'none, as nothing has been said.'}", "dim")
         elif text and re.fullmatch(r"/\w+", text):
             say(HELP, "dim")
         elif text:
