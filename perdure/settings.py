@@ -16,6 +16,7 @@ from pydantic import (
     ImportString,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     SecretStr,
     ValidationError,
     ValidationInfo,
@@ -88,7 +89,7 @@ def _header_name(name: str) -> str:
     return name
 
 
-def _provider_variables() -> dict[str, SecretStr]:
+def _read_provider_variables() -> dict[str, SecretStr]:
     """The variables by which each provider's own tools know its key and its URL."""
     names = [name for each in PROVIDERS.values() for name in (each.url_variable, each.key_variable) if name]
     found = {}
@@ -155,7 +156,7 @@ class Settings(BaseSettings):
     agent_tokens_per_day: PositiveInt | None = None
     local_model_url: HttpUrl | None = None
     embedding: str = LOCAL_EMBEDDING
-    provider_variables: dict[str, SecretStr] = Field(default_factory=_provider_variables)
+    _provider_variables: dict[str, SecretStr] = PrivateAttr(default_factory=_read_provider_variables)
 
     secret_key: SecretStr | None = None
     tool_network: bool = False
@@ -198,6 +199,10 @@ class Settings(BaseSettings):
     max_inbox: PositiveInt = 10_000
     max_upload_bytes: PositiveInt = 200 * 1024 * 1024
     max_body_bytes: PositiveInt = 32 * 1024 * 1024
+
+    @property
+    def provider_variables(self) -> dict[str, SecretStr]:
+        return self._provider_variables
 
     @field_validator("limits")
     @classmethod

@@ -1,13 +1,15 @@
 import inspect
 import textwrap
+from functools import partial
 
 import httpx2
 import pytest
 from hypothesis import settings
 from letta_client import DefaultHttpxClient, Letta
 
+from perdure.settings import Settings
 from perdure.testing import Call, ScriptedModel, Server
-from tests.helpers import HUMAN, QUICK, results
+from tests.helpers import HUMAN, QUICK, database_url, results
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -52,6 +54,14 @@ def shared_server(model, tmp_path_factory):
 def server(shared_server):
     """A module that kills its server, or needs other settings, overrides this."""
     return shared_server
+
+
+@pytest.fixture
+def own_settings(server, model, monkeypatch):
+    """Makes settings for a runtime in the test's own process, beside the server's."""
+    for name, value in model.environment.items():
+        monkeypatch.setenv(name, value)
+    return partial(Settings, database_url=database_url(server), temporal_address=server.temporal_address)
 
 
 @pytest.fixture

@@ -167,7 +167,7 @@ def test_an_edit_to_a_long_block_is_reported_as_the_lines_that_changed(make_agen
 
 
 def test_an_agent_cannot_fill_its_window_with_its_own_blocks(make_agent):
-    agent = make_agent(*[append(prose(600))] * 6, tools=EDITING, context_window_limit=4000, window=4000)
+    agent = make_agent(*[append(prose(600))] * 4, tools=EDITING, context_window_limit=4000, window=4000)
     statuses = [result.status for result in results(agent.send())]
     assert (statuses[0], statuses[-1]) == ("success", "error")
     assert agent.send().stop_reason.stop_reason == "end_turn"

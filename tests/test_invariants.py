@@ -4,7 +4,6 @@ import asyncio
 import threading
 
 import pytest
-from pydantic import SecretStr
 
 from benchmarks.harness import ApiServer
 from perdure.activities.compaction import Compactor
@@ -17,9 +16,8 @@ from perdure.domain.errors import RunOver
 from perdure.domain.protocol import CallRequest, CompactRequest, Ending, Returned, StepRequest, Thread
 from perdure.domain.stops import StopReason
 from perdure.runtime import open_runtime
-from perdure.settings import Settings
 from perdure.testing import Answer, Call
-from tests.helpers import QUICK, database_url, eventually, kinds, of_kind, said, sql
+from tests.helpers import QUICK, eventually, kinds, of_kind, said, sql
 
 pytestmark = pytest.mark.anyio
 
@@ -56,12 +54,8 @@ class Activities:
 
 
 @pytest.fixture
-async def activities(server, model):
-    own = {
-        "database_url": SecretStr(database_url(server)),
-        "temporal_address": server.temporal_address,
-    }
-    async with open_runtime(Settings(**own, **model.environment), upgrade=False) as runtime:
+async def activities(own_settings):
+    async with open_runtime(own_settings(), upgrade=False) as runtime:
         yield Activities(runtime)
 
 

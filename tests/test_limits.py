@@ -8,13 +8,12 @@ from itertools import pairwise
 
 import letta_client
 import pytest
-from pydantic import SecretStr
 
+from perdure.domain.profiles import Profile
 from perdure.llm.draft import Draft
 from perdure.runtime import open_runtime
-from perdure.settings import Settings
 from perdure.testing import Answer, Call, Fault, Server
-from tests.helpers import QUICK, TELL, database_url, eventually, finished, refusals, said, sql
+from tests.helpers import QUICK, TELL, eventually, finished, refusals, said, sql
 from tests.services import signal
 
 
@@ -24,12 +23,11 @@ def anyio_backend():
 
 
 @pytest.fixture
-async def two_processes(server, model):
+async def two_processes(server, own_settings):
     """The providers of two runtimes that share nothing but Postgres."""
 
     async def start(limits):
-        own = {"database_url": SecretStr(database_url(server)), "temporal_address": server.temporal_address}
-        settings = Settings(**own, **model.environment, limits={"openai_proxy": limits}, heartbeat_seconds=3)
+        settings = own_settings(limits={"openai_proxy": limits}, heartbeat_seconds=3)
         sql(server, "DELETE FROM provider_shares")
         runtimes = [await stack.enter_async_context(open_runtime(settings, upgrade=False)) for _ in range(2)]
         await asyncio.gather(*(runtime.warm_up() for runtime in runtimes))
@@ -42,7 +40,7 @@ async def two_processes(server, model):
 def call(providers, script, text, background=False):
     messages = [{"role": "system", "content": "."}, {"role": "user", "content": text}]
     body = {"model": script.handle.partition("/")[2], "messages": messages, "stream": True}
-    return asyncio.create_task(providers.complete(script.handle, body, Draft(), background=background))
+    return asyncio.create_task(providers.complete(script.handle, Profile(), body, Draft(), background=background))
 
 
 @pytest.mark.anyio

@@ -370,12 +370,12 @@ def test_an_embedding_model_that_cannot_work_is_refused_when_it_is_set(make_agen
     assert agent.update(embedding="openai/only-down-8").embedding == "openai/only-down-8"
 
 
-def test_texts_are_embedded_again_when_their_model_changes_its_width(make_agent, letta, server):
+def test_texts_are_embedded_again_when_their_model_changes_its_width(make_agent, server):
     agent = make_agent(embedding="openai/widening-32")
-    letta.agents.passages.create(agent.id, text="The hive is by the wall.")
+    agent.import_history([{"role": "user", "content": "The hive is by the wall."}])
     widths = f"SELECT vector_dims(embedding) {VECTORS}"
     eventually(lambda: sql(server, widths, agent.id) == [(32,)])
     sql(server, "UPDATE spaces SET model = 'openai/widening-48' WHERE model = 'openai/widening-32'")
-    assert letta.agents.passages.search(agent.id, query="hive").count == 1
+    assert len(agent.search("hive")) == 1
     eventually(lambda: sql(server, widths, agent.id) == [(48,)])
     assert "gives 48 dimensions, and gave 32 before" in server.log.read_text()

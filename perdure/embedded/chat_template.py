@@ -43,7 +43,8 @@ _GAPS = ("OPENING", "FIRST_USER", "TO_ASSISTANT", "TO_USER", "ENDING")
 _MARK, _DATE = "\ue000", "\ue001"  # Private characters, which no template holds.
 _ROLES = ("system", "user", "assistant", "user")
 _CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\n' }}"  # Jinja drops a template's own last newline.
 )
 
 

@@ -115,7 +115,7 @@ class Draft:
             if isinstance(found, WrittenCall):
                 self.open_call(("written", number), None, found.name)
                 self.write_arguments(("written", number), found.arguments)
-            else:
+            elif found[1]:
                 self.write(found[0], "reasoning" if found[0] == "reasoning" else "text", found[1])
 
     def parts(self) -> list[Part]:
