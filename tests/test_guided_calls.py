@@ -66,6 +66,14 @@ def test_a_typed_answer_is_part_of_the_grammar(letta, ollama):
     assert said(letta.agents.messages.create(agent.id, input="Hi").messages) == ['{"city": "Porto"}']
 
 
+def test_it_is_shown_examples_and_after_a_result_is_reminded_of_the_question(letta, ollama):
+    ollama.calls = [("conversation_search", {"query": "tea"}), ("reply", {"text": "No."})]
+    letta.agents.messages.create(letta.agents.create(model="ollama/small").id, input="Do I like tea?")
+    system, _, _, result = ollama.requests[-1]["messages"]
+    assert '{"name": "memory_replace", "arguments": {"label": "human"' in system["content"]
+    assert result["content"].endswith("They said: Do I like tea?")
+
+
 def test_a_call_that_it_has_repeated_cannot_be_made_a_third_time_in_that_turn(letta, ollama):
     ollama.calls = [*[("conversation_search", {"query": "tea"})] * 2, *[("reply", {"text": "No."})] * 2]
     agent = letta.agents.create(model="ollama/small")

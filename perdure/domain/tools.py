@@ -62,6 +62,13 @@ class Requirement(Record):
         return self.name + ("==" if re.match(r"\w", self.version or "") else "") + (self.version or "")
 
 
+class Occasion(Record):
+    """When to call a tool, as a small model is told it."""
+
+    when: str
+    examples: dict[str, Json] = Field(default_factory=dict)  # What a user says, and the arguments that it calls for.
+
+
 class Tool(ToolSchema):
     id: str
     kind: ToolKind
@@ -77,7 +84,7 @@ class Tool(ToolSchema):
     tags: list[str] = Field(default_factory=list)
     metadata: Json | None = None
     # Of a built-in tool, for a small model: when to call it, and what it is not offered, since it fills in all it sees.
-    occasion: str = Field("", exclude_if=lambda text: not text)
+    occasion: Occasion | None = Field(None, exclude_if=lambda occasion: not occasion)
     advanced_arguments: list[str] = Field(default_factory=list, exclude_if=lambda names: not names)
 
     @property

@@ -3,6 +3,7 @@
 Left to itself, such a model often describes a call, or says that it has saved something, instead of making the call.
 """
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import takewhile
@@ -11,13 +12,15 @@ from typing import Any
 from pydantic_core import from_json
 
 from perdure.domain.base import Json
-from perdure.domain.messages import Message
+from perdure.domain.messages import Message, Role
 from perdure.domain.prompts import Prompt
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import ToolSchema
 from perdure.llm.inline_tags import Piece, WrittenCall
 
 REPLY = "reply"
+_REMINDED_CHARS = 300
+_SENT = re.compile(r"^<sent .*/>\s*")
 
 
 def is_guided(prompt: Prompt) -> bool:
@@ -64,7 +67,20 @@ def _this_turn(prompt: Prompt) -> Iterator[Message]:
 def as_written(message: Message) -> str:
     """A past reply, in the form that the model is held to."""
     calls = [(call.name, call.parsed()) for call in message.calls] or [(REPLY, {"text": message.text})]
-    return "\n".join(to_json_text({"name": name, "arguments": arguments}) for name, arguments in calls)
+    return "\n".join(written(name, arguments) for name, arguments in calls)
+
+
+def written(name: str, arguments: Json) -> str:
+    return to_json_text({"name": name, "arguments": arguments})
+
+
+def reminder(prompt: Prompt) -> str:
+    """What follows the latest result. By then a small model has lost sight of what it was asked."""
+    asked = [message.text for message in _this_turn(prompt) if message.role is Role.USER]
+    if prompt.messages[-1].role is not Role.TOOL or prompt.must_call or not asked:
+        return ""
+    words = _SENT.sub("", asked[-1])[-_REMINDED_CHARS:]
+    return f"\n\nNow answer the user, unless another call is needed. They said: {words}"
 
 
 def said(arguments: Any) -> str:

@@ -19,6 +19,8 @@ def body(prompt: Prompt) -> Json:
     guided = guided_calls.is_guided(prompt)
     tools = guided_calls.tools_of(prompt) if guided else prompt.narrowed_tools
     messages = [_message(message, guided) for message in joined(prompt.messages)]
+    if guided:
+        messages[-1]["content"] += guided_calls.reminder(prompt)
     return given(
         model=prompt.model_id,
         tools=[{"type": "function", "function": tool.model_dump()} for tool in tools] or None,

@@ -115,7 +115,9 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
         external = await _external_memory(conn, agent, conversation)
         snapshot = snapshot.but(core_memory=section(core_memory(attached)), external_memory=section(external))
         if setup.profile.guided_calls and agent.type is not AgentType.SLEEPTIME:
-            snapshot = snapshot.but(occasions=section(wording.occasions(own_tools)))
+            snapshot = snapshot.but(
+                occasions=section(wording.occasions(own_tools, can_reply=not agent.type.heartbeats))
+            )
         if versions[facts.STAMP]:
             snapshot = await _with_facts(conn, agent, snapshot)
         if any(stamp.startswith(ArchiveKind.FOLDER.id_prefix) for stamp in versions) and (

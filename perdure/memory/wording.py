@@ -9,6 +9,7 @@ from perdure.domain.protocol import StepRequest
 from perdure.domain.runs import RunPlan
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import Tool, ToolKind
+from perdure.llm import guided_calls
 
 DEFAULT_INSTRUCTIONS = """\
 You are an agent with a lasting identity and memory. You see only the recent part of one long conversation. Your \
@@ -75,12 +76,23 @@ def format_instructions(wanted: ResponseFormat) -> str:
     return f"What you say to the user must be nothing but {shape}"
 
 
-def occasions(tools: Sequence[Tool]) -> str:
-    """One line for each built-in tool on when to call it: first those that write, then those that search."""
-    told = sorted((tool for tool in tools if tool.occasion), key=lambda tool: tool.kind is not ToolKind.EDIT)
-    lines = [f"- {tool.occasion}: call {tool.name}." for tool in told]
-    ending = "- Small talk, general knowledge, or you have what you need: answer the user's last message. Never guess."
-    return "\n".join(["Before you reply, decide:", *lines, ending]) if lines else ""
+def occasions(tools: Sequence[Tool], *, can_reply: bool) -> str:
+    """Tells a small model when to call each built-in tool, those that write first, and shows it examples."""
+    writers_first = sorted(tools, key=lambda tool: tool.kind is not ToolKind.EDIT)
+    if not (told := {tool.name: tool.occasion for tool in writers_first if tool.occasion}):
+        return ""
+    examples = [(said, name, wanted) for name, each in told.items() for said, wanted in each.examples.items()]
+    if can_reply:
+        examples.append(("How high is Everest?", guided_calls.REPLY, {"text": "About 8,849 metres."}))
+    return "\n".join(
+        [
+            "Before you reply, decide:",
+            *(f"- {occasion.when}: call {name}." for name, occasion in told.items()),
+            "- Small talk, general knowledge, or you have what you need: answer the user's last message. Never guess.",
+            "\nExamples, about other people:",
+            *(f"User: {said}\n{guided_calls.written(name, arguments)}" for said, name, arguments in examples),
+        ]
+    )
 
 
 def block_change(label: str, before: str, after: str) -> str:

@@ -16,7 +16,7 @@ from perdure.domain.errors import BadArguments, describe_violations
 from perdure.domain.ids import derived_id
 from perdure.domain.prompts import Snapshot
 from perdure.domain.runs import Run
-from perdure.domain.tools import ADDED_ARGUMENTS, Tool, ToolKind
+from perdure.domain.tools import ADDED_ARGUMENTS, Occasion, Tool, ToolKind
 from perdure.memory.indexer import Indexer
 from perdure.settings import Settings
 from perdure.store.database import Connection, Database
@@ -51,7 +51,7 @@ class Builtin(BaseModel, ABC):
 
     name: ClassVar[str]
     kind: ClassVar[ToolKind]
-    occasion: ClassVar[str] = ""
+    occasion: ClassVar[Occasion | None] = None
     advanced_arguments: ClassVar[tuple[str, ...]] = ()
 
     @classmethod

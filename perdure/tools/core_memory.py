@@ -7,6 +7,7 @@ from pydantic import AliasChoices, Field
 
 from perdure.domain.blocks import Block
 from perdure.domain.errors import Conflict, Invalid, Refusal
+from perdure.domain.tools import Occasion
 from perdure.llm import tokens
 from perdure.memory import blocks, markup, snapshots, wording
 from perdure.store import conversations, refusals
@@ -14,10 +15,20 @@ from perdure.store.refusals import Refused
 from perdure.tools.builtin import Edit, EditScope
 from perdure.tools.results import Result
 
-_NEWS = "The user tells you something new that is worth keeping"
-_CHANGE = "Something in a block is no longer true, or is to be forgotten"
 _QUOTATION = "The text to change, copied exactly from the block."
 _REPLACEMENT = "What replaces it. Empty deletes it."
+
+
+def _on_news(text: str) -> Occasion:
+    example = {"I adopted a greyhound called Pip.": {"label": "human", text: "Has a greyhound called Pip"}}
+    return Occasion(when="The user tells you something new that is worth keeping", examples=example)
+
+
+def _on_change(old: str, new: str) -> Occasion:
+    example = {
+        "I gave up nursing, I teach now.": {"label": "human", old: "Works as a nurse", new: "Works as a teacher"}
+    }
+    return Occasion(when="Something in a block is no longer true, or is to be forgotten", examples=example)
 
 
 class BlockEdit(Edit):
@@ -109,7 +120,7 @@ class MemoryInsert(BlockEdit):
     """Save something new to a memory block. Use it when you learn something that will matter later."""
 
     name = "memory_insert"
-    occasion = _NEWS
+    occasion = _on_news("new_string")
     advanced_arguments = ("insert_line",)
 
     new_string: str = Field(description="One short line.", validation_alias=AliasChoices("new_string", "new_str"))
@@ -128,7 +139,7 @@ class MemoryReplace(BlockEdit):
     """Correct or delete text in a memory block. Use it when something there is no longer true."""
 
     name = "memory_replace"
-    occasion = _CHANGE
+    occasion = _on_change("old_string", "new_string")
 
     old_string: str = Field(description=_QUOTATION, validation_alias=AliasChoices("old_string", "old_str"))
     new_string: str = Field(description=_REPLACEMENT, validation_alias=AliasChoices("new_string", "new_str"))
@@ -157,7 +168,7 @@ class CoreMemoryAppend(BlockEdit):
     """Save something new to a memory block. Use it when you learn something that will matter later."""
 
     name = "core_memory_append"
-    occasion = _NEWS
+    occasion = _on_news("content")
 
     content: str
 
@@ -169,7 +180,7 @@ class CoreMemoryReplace(BlockEdit):
     """Correct or delete text in a memory block. Use it when something there is no longer true."""
 
     name = "core_memory_replace"
-    occasion = _CHANGE
+    occasion = _on_change("old_content", "new_content")
 
     old_content: str = Field(description=_QUOTATION)
     new_content: str = Field(description=_REPLACEMENT)

@@ -7,6 +7,7 @@ from pydantic import Field
 from perdure.domain.errors import NotFound
 from perdure.domain.messages import Role
 from perdure.domain.passages import Passage
+from perdure.domain.tools import Occasion
 from perdure.llm import tokens
 from perdure.memory import archival, archives, finding, window
 from perdure.store import messages
@@ -19,7 +20,13 @@ class ConversationSearch(Lookup):
     """Search all past messages. Use it when asked about something that was said before and is not in view."""
 
     name = "conversation_search"
-    occasion = "The user asks about their past or their things, and the blocks do not say"
+    occasion = Occasion(
+        when="The user asks about their past or their things, and the blocks do not say",
+        examples={
+            "Which film did we talk about?": {"query": "film"},
+            "How much did I say my rent was?": {"query": "rent"},
+        },
+    )
     advanced_arguments = ("roles", "limit", "start_date", "end_date", "message_id", "offset")
 
     query: str = Field("", description="Key words, or a question.")
@@ -88,7 +95,10 @@ class ArchivalMemorySearch(Lookup):
     """Search the notes in archival memory. Use it for knowledge that is not in view."""
 
     name = "archival_memory_search"
-    occasion = "You need something that is in your archival notes"
+    occasion = Occasion(
+        when="You need something that is in your archival notes",
+        examples={"What do your notes say about the ferry?": {"query": "ferry"}},
+    )
     advanced_arguments = ("tags", "tag_match_mode", "top_k", "start_datetime", "end_datetime", "offset")
 
     query: str

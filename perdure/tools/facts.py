@@ -11,6 +11,7 @@ from perdure.domain.facts import Claim, Term, Value
 from perdure.domain.messages import Message, Role
 from perdure.domain.moments import parse_moment
 from perdure.domain.text import canonical
+from perdure.domain.tools import Occasion
 from perdure.llm import tokens
 from perdure.memory import facts
 from perdure.store import conversations, messages
@@ -63,7 +64,10 @@ class FactAssert(Edit):
     """
 
     name = "fact_assert"
-    occasion = "A fact is new, or has changed"
+    occasion = Occasion(
+        when="A fact is new, or has changed",
+        examples={"Rui's dentist is now Dr Melo.": {"subject": "Rui", "predicate": "dentist", "object": "Dr Melo"}},
+    )
     advanced_arguments = ("valid_from",)
     subject: Term
     predicate: Term
