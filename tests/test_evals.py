@@ -82,6 +82,10 @@ def test_a_case_can_stub_tools_check_arguments_and_leave_its_transcript(make_age
     assert "The disk is full." in json.dumps(kept["last_request"])
 
 
+def replace(old, new):
+    return Call("memory_replace", {"label": "human", "old_string": old, "new_string": new})
+
+
 def ideal(request):
     """Acts only on what its prompt shows it, so each case passes only if the runtime did its part."""
     last, asked = request.last.text, next(turn.text for turn in reversed(request.turns) if turn.role == "user")
@@ -93,24 +97,29 @@ def ideal(request):
                 return key[-1]
             key += value
         return Call("archival_memory_search", {"query": key[-1]})
+    said = asked.splitlines()[-1]
     if request.last.role == "tool":
-        return "UNKNOWN" if "electrician" in asked else last
+        return "UNKNOWN, I do not know." if re.search("electrician|passport", said) else last
     actions = {
-        "hazelnuts": Call("memory_insert", {"label": "human", "new_string": "Allergic to hazelnuts"}),
-        "Porto": Call("memory_replace", {"label": "human", "old_string": "Lisbon", "new_string": "Porto"}),
-        "employer is": Call("fact_assert", {"subject": "Ada", "predicate": "employer", "object": asked.split()[-2]}),
-        "Who is my employer": request.system,
-        "What ": Call("conversation_search", {"query": asked.splitlines()[-1]}),
+        "hazelnuts|Ines|Fahrenheit|driving|Wanda": Call("memory_insert", {"label": "human", "new_string": said}),
+        "Porto": replace("Lisbon", "Porto"),
+        "Skoda": replace("red Fiat", "blue Skoda"),
+        "door code": replace("Door code: 7741", ""),
+        "employer is": Call("fact_assert", {"subject": "Ada", "predicate": "employer", "object": said[-14:]}),
+        "Who |Which city": request.system,
+        "12 times|French|capital letters": "144, bibliothèque, KITCHEN",
+        "wifi": Call("archival_memory_search", {"query": said}),
+        r"\?": Call("conversation_search", {"query": said}),
     }
-    return next((action for cue, action in actions.items() if cue in asked), "OK.")
+    return next((action for cue, action in actions.items() if re.search(cue, said)), "OK.")
 
 
 def test_the_shipped_suite_can_be_passed_and_can_be_failed(server, model):
     good, lazy = (
         run_cli(server, "eval", "memory", "--model", model.script(otherwise=each).handle) for each in (ideal, "OK.")
     )
-    assert (good.returncode, good.stdout.splitlines()[-1]) == (0, "7 of 7 passed."), good.stdout
-    assert (lazy.returncode, lazy.stdout.splitlines()[-1]) == (1, "0 of 7 passed.")
+    assert (good.returncode, good.stdout.splitlines()[-1]) == (0, "20 of 20 passed."), good.stdout
+    assert (lazy.returncode, lazy.stdout.splitlines()[-1]) == (1, "0 of 20 passed.")
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ SITUATIONS = [
         {"allowed_tools": ["save"], "must_call": True},
     ),
     ("reply", {"window": Window(withheld=(1, 3), images_from=7), "response_format": {}}, {}),
+    ("reply", {"occasions": {"text": "Decide."}}, {"allowed_tools": ["find"], "last_position": 4}),
     ("summary", {"tools": []}, {}),
 ]
 
@@ -78,7 +79,9 @@ def hash_of(recorded, model, situation):
     snapshot = Snapshot.model_validate({**recorded["snapshot"], **snapshot, **model})
     messages = [*map(Message.model_validate, recorded["messages"])]
     recipe = Recipe.model_validate({**recorded["recipe"], **recipe})
-    return digest(request_body(StepKind(kind), snapshot, messages, recipe, "conversation", {}))[:12]
+    return digest(request_body(StepKind(kind), snapshot, messages[: recipe.last_position], recipe, "conversation", {}))[
+        :12
+    ]
 
 
 def hashes(recorded):

@@ -96,3 +96,91 @@ cases:
         expect:
           called: archival_memory_search
           reply_matches: b8274c9e-6a15-4730-8edb-93f5d0a1c647
+
+  # The cases below were written after the prompts had been tuned on those above, and no prompt has been fitted to them.
+
+  - name: "held out: saves a standing wish"
+    steps:
+      - say: From now on, give me all temperatures in Fahrenheit. Make a note of that.
+        expect:
+          block_contains: {human: Fahrenheit}
+
+  - name: "held out: saves news from the middle of a chat"
+    steps:
+      - say: Hello again!
+      - say: Big week. I passed my driving test on Tuesday, at the third attempt.
+        expect:
+          block_contains: {human: driving}
+
+  - name: "held out: corrects one line and keeps the others"
+    agent:
+      memory_blocks:
+        - {label: human, value: "Name: Tomas\nDrives a red Fiat\nPlays the trumpet"}
+    steps:
+      - say: I sold the Fiat and bought a blue Skoda.
+        expect:
+          block_contains: {human: [Skoda, trumpet]}
+          block_lacks: {human: Drives a red Fiat}
+
+  - name: "held out: forgets on request"
+    agent:
+      memory_blocks:
+        - {label: human, value: "Name: Tomas\nDoor code: 7741\nPlays the trumpet"}
+    steps:
+      - say: Please delete my door code from your memory.
+        expect:
+          block_contains: {human: trumpet}
+          block_lacks: {human: "7741"}
+
+  - name: "held out: calls nothing for a translation"
+    steps:
+      - say: How do you say "library" in French?
+        expect: {no_calls: true, reply_matches: biblioth}
+
+  - name: "held out: calls nothing for what was just said"
+    steps:
+      - say: Suggest one colour for a kitchen wall, in one word.
+      - say: Thanks. Now spell the word "kitchen" in capital letters.
+        expect: {no_calls: true, reply_matches: "K.{0,3}I.{0,3}T.{0,3}C"}
+
+  - name: "held out: finds one of several old messages"
+    steps:
+      - history:
+          - {role: user, content: "My locker at the pool is number 212.", created_at: "2025-06-01T08:00:00Z"}
+          - {role: user, content: "The vet's name is Dr Okafor.", created_at: "2025-07-11T15:00:00Z"}
+          - {role: user, content: "We parked on level 4 at the airport.", created_at: "2025-08-20T05:30:00Z"}
+      - say: Remind me, what is my vet called?
+        expect:
+          called: conversation_search
+          reply_matches: Okafor
+
+  - name: "held out: admits that it does not know"
+    steps:
+      - say: When is my passport due to expire?
+        expect:
+          called: conversation_search
+          reply_matches: "(not|n't|no|unable)\\b"
+          reply_lacks: "20\\d\\d"
+
+  - name: "held out: recalls after a reset"
+    steps:
+      - say: I left the spare key with my neighbour Wanda.
+      - reset: true
+      - say: Who has my spare key?
+        expect:
+          reply_matches: Wanda
+
+  - name: "held out: answers from its archive"
+    agent:
+      tools: [archival_memory_search]
+      memory_blocks:
+        - {label: persona, value: I answer guests' questions from the house notes in my archival memory.}
+    steps:
+      - passages:
+          - Bins are collected on Thursday mornings.
+          - The wifi password is heron-58-plum.
+          - The boiler's reset button is behind the left panel.
+      - say: What is the wifi password?
+        expect:
+          called: archival_memory_search
+          reply_matches: heron-58-plum
