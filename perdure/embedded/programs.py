@@ -29,7 +29,7 @@ class Programs:
 POSTGRES = Programs("postgres", ("postgresql==18.6", "pgvector==0.8.1"))
 TEMPORAL = Programs("temporal", ("temporalio-cli==1.7.0",))
 # Apple's build uses its GPU. Elsewhere, a build for one would bring gigabytes of drivers.
-OLLAMA = Programs("ollama", ("ollama==0.24.0" if sys.platform == "darwin" else "ollama 0.24.0 cpu*",))
+OLLAMA = Programs("ollama", ("ollama==0.24.0" if sys.platform == "darwin" else "ollama ==0.24.0 cpu*",))
 BUBBLEWRAP = Programs("bubblewrap", ("bubblewrap==0.11.1",))
 
 
