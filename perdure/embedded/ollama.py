@@ -1,10 +1,12 @@
 """A local chat model, served by an Ollama of our own. Its builds use each processor's vector instructions."""
 
 import hashlib
+import os
 import shutil
 import subprocess
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import httpx2
@@ -30,11 +32,13 @@ class Ollama(Service):
     def url(self) -> str:
         return f"http://{HOST}:{self.port}"
 
-    @property
+    @cached_property
     def model_id(self) -> str:
         """Ollama's name for the model. It changes with the file, and with how we set it up."""
-        file = self.model_path.stat()
-        return digest(str(self.model_path), file.st_size, file.st_mtime_ns, chat_template.TOOL_TURNS)[:16]
+        with self.model_path.open("rb") as file:  # Not by its time, which Ollama sets. Hashing all of it takes seconds.
+            size = file.seek(0, os.SEEK_END)
+            samples = [os.pread(file.fileno(), 4096, size * part // 64).hex() for part in range(64)]
+        return digest(str(self.model_path), size, samples, chat_template.TOOL_TURNS)[:16]
 
     def launch(self) -> subprocess.Popen[bytes]:
         self.folder.mkdir(exist_ok=True)
