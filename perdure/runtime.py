@@ -18,16 +18,16 @@ from perdure.llm import tokens
 from perdure.llm.embeddings import Embedder
 from perdure.llm.providers import Providers
 from perdure.logs import log
-from perdure.memory.indexer import Indexer
+from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
-from perdure.starter.workflows import AgentWorkflows
+from perdure.starter.temporal_client import AgentWorkflows
 from perdure.store.database import Database
-from perdure.store.events import RunEvents
 from perdure.store.migrate import open_database
+from perdure.store.notifications import Notifications
+from perdure.store.rate_limits import Throttle
 from perdure.store.secrets import Vault
-from perdure.store.throttle import Throttle
-from perdure.tools import registry
-from perdure.tools.sandbox import FindBubblewrap, Sandbox
+from perdure.tools.builtin import registry
+from perdure.tools.python.sandbox import FindBubblewrap, Sandbox
 from perdure.tools.toolbox import Toolbox
 
 
@@ -35,7 +35,7 @@ from perdure.tools.toolbox import Toolbox
 class Runtime:
     settings: Settings
     database: Database
-    events: RunEvents
+    events: Notifications
     workflows: AgentWorkflows
     providers: Providers
     embedder: Embedder
@@ -62,7 +62,7 @@ async def open_runtime(
     async with open_database(settings, upgrade=upgrade) as database:
         async with database.transaction() as conn:
             await registry.install(conn)
-        workflows, events = await connect_temporal(settings), RunEvents(database)
+        workflows, events = await connect_temporal(settings), Notifications(database)
         throttle = Throttle(database, events, settings)
         providers = Providers(settings, throttle.slot)
         if settings.fallback_model:

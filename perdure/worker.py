@@ -7,19 +7,19 @@ from datetime import timedelta
 
 from temporalio.worker import FixedSizeSlotSupplier, UnsandboxedWorkflowRunner, Worker, WorkerTuner
 
-from perdure.activities.compaction import Compactor
-from perdure.activities.courier import Courier
-from perdure.activities.inbox import Inbox
+from perdure.activities.compaction import CompactionActivities
 from perdure.activities.ingestion import Ingestion
-from perdure.activities.intake import Intake
-from perdure.activities.model import ModelCalls
-from perdure.activities.signals import SignalStore
-from perdure.activities.supervision import Supervision
-from perdure.activities.sweeps import Sweeps
-from perdure.activities.tools import ToolCalls
+from perdure.activities.interceptor import ActivityInterceptor
+from perdure.activities.model.call import ModelActivities
+from perdure.activities.runs import RunActivities
+from perdure.activities.signals import SignalActivities
+from perdure.activities.slots import ActivitySlots
+from perdure.activities.tools import ToolActivities
+from perdure.background.outbox_sender import OutboxSender
+from perdure.background.sweeps import Sweeps
 from perdure.runtime import Runtime
 from perdure.store.outbox import Channel
-from perdure.tools.python import CallApi
+from perdure.tools.python.call import CallApi
 from perdure.workflows.agent import AgentWorkflow
 from perdure.workflows.ingestion import IngestionWorkflow
 from perdure.workflows.worker_tools import ToolWorkflow
@@ -35,8 +35,8 @@ LOCAL_ACTIVITIES = 100
 @asynccontextmanager
 async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[None]:
     settings, database = runtime.settings, runtime.database
-    inbox, tools = Inbox(database, settings), ToolCalls(database, runtime.toolbox, call_api, settings)
-    ingestion, supervision = Ingestion(database, runtime.indexer), Supervision(inbox.is_live)
+    inbox, tools = RunActivities(database, settings), ToolActivities(database, runtime.toolbox, call_api, settings)
+    ingestion, supervision = Ingestion(database, runtime.indexer), ActivityInterceptor(inbox.is_live)
     worker = Worker(
         runtime.workflows.client,
         task_queue=settings.task_queue,
@@ -48,20 +48,20 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
             inbox.is_live,
             inbox.reset,
             inbox.finish,
-            ModelCalls(database, runtime.providers, settings).call_model,
-            Compactor(database, runtime.providers, settings).compact,
+            ModelActivities(database, runtime.providers, settings).call_model,
+            CompactionActivities(database, runtime.providers, settings).compact,
             tools.settle_call,
             tools.fence_call,
             tools.run_tool,
             tools.ask_agents,
-            SignalStore(database, settings).store_signals,
+            SignalActivities(database, settings).store_signals,
             ingestion.read_file,
             ingestion.embed_file,
         ],
         interceptors=[supervision],
         tuner=WorkerTuner.create_composite(
             workflow_supplier=FixedSizeSlotSupplier(WORKFLOW_TASKS),
-            activity_supplier=Intake(settings.concurrent_activities),
+            activity_supplier=ActivitySlots(settings.concurrent_activities),
             local_activity_supplier=FixedSizeSlotSupplier(LOCAL_ACTIVITIES),
             nexus_supplier=FixedSizeSlotSupplier(1),
         ),
@@ -74,7 +74,7 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
         stack.push_async_callback(supervision.abandon_all)
         await stack.enter_async_context(worker)
         loops = [asyncio.create_task(Sweeps(database, runtime.workflows, runtime.indexer, settings).run())]
-        loops += [asyncio.create_task(Courier(runtime).run(channel)) for channel in Channel]
+        loops += [asyncio.create_task(OutboxSender(runtime).run(channel)) for channel in Channel]
         try:
             yield
         finally:

@@ -17,7 +17,7 @@ from perdure.domain.errors import SetupError
 from perdure.domain.messages import Message, Role, Text
 from perdure.domain.models import Model
 from perdure.domain.prompts import Prompt
-from perdure.llm.dialects import request_for
+from perdure.llm.dialects.requests import request_for
 from perdure.llm.draft import Draft
 from perdure.llm.endpoints import Endpoints
 from perdure.llm.faults import BadKey, ProviderFault, Silence

@@ -8,7 +8,7 @@ from perdure.domain.messages import Image, Message, Role, Text, ToolCall, ToolRe
 from perdure.domain.models import Model
 from perdure.domain.prompts import Section, Snapshot
 from perdure.domain.text import to_json_text
-from perdure.memory import eviction, summaries, window
+from perdure.memory.context import eviction, rendering, summaries
 
 sizes = st.sampled_from([10, 40, 300, 1500, 9000])
 turns = st.lists(st.tuples(sizes, st.lists(st.lists(sizes, max_size=4), max_size=4)), min_size=1, max_size=6)
@@ -52,11 +52,11 @@ def test_a_plan_fits_keeps_what_was_asked_and_never_orphans_a_result(shape, room
     planned = eviction.plan(messages, Window(), clip, room, int(room * (1 - share)), [live])
     left = [message for message in messages if planned.holds(message.position)]
     of_live_run = [message for message in messages if message.run_id == live]
-    assert window.shown_tokens(left, planned, clip) <= room
+    assert rendering.shown_tokens(left, planned, clip) <= room
     assert of_live_run[0] in left
     assert sum(len(message.calls) for message in left) == sum(message.role is Role.TOOL for message in left)
     assert left[0].role is Role.USER
-    if window.shown_tokens(of_live_run, Window(), clip) <= room:
+    if rendering.shown_tokens(of_live_run, Window(), clip) <= room:
         assert (left[-len(of_live_run) :], planned.tight_tokens) == (of_live_run, 0)
     assert eviction.plan(left, planned, clip, room, room, [live]) == planned
 
@@ -87,11 +87,11 @@ def test_a_clipped_message_is_about_as_small_as_planned_and_points_to_the_rest(t
         ),
         "tool": (Role.TOOL, [ToolResult(call_id="c", tool="t", text=text, ok=True)]),
     }[kind]
-    message = window.measured(
+    message = rendering.measured(
         Message(id="message-1b9d6bcd-bbfd-4b2d-9b5d-ab8dfbbd4bed", role=role, parts=parts, position=1)
     )
-    shown = window.abridged(message, snapshot(clip))
-    assert window.measured(shown).tokens <= window.shown_tokens([message], Window(), clip) * 1.05 + 10
+    shown = rendering.abridged(message, snapshot(clip))
+    assert rendering.measured(shown).tokens <= rendering.shown_tokens([message], Window(), clip) * 1.05 + 10
     clipped = shown.parts[0].text
     if cut := re.search(r"\n\[(\d+) characters clipped.*offset=(\d+)\)\]\n", clipped):
         start, skipped = int(cut[2]), int(cut[1])

@@ -7,7 +7,7 @@ import httpx2
 import pytest
 
 from perdure.embedded.backups import restore
-from perdure.memory.window import RENDERER
+from perdure.memory.context.rendering import RENDERER
 from perdure.settings import Settings
 from perdure.testing import ScriptedModel, Server
 from tests.formats import record_prompts

@@ -6,15 +6,15 @@ import threading
 import pytest
 
 from benchmarks.harness import ApiServer
-from perdure.activities.compaction import Compactor
-from perdure.activities.inbox import Inbox
-from perdure.activities.model import ModelCalls
-from perdure.activities.supervision import TryAgain
-from perdure.activities.tools import ToolCalls
+from perdure.activities.compaction import CompactionActivities
+from perdure.activities.interceptor import TryAgain
+from perdure.activities.model.call import ModelActivities
+from perdure.activities.runs import RunActivities
+from perdure.activities.tools import ToolActivities
 from perdure.domain.calls import Outcome
 from perdure.domain.errors import RunOver
-from perdure.domain.protocol import CallRequest, CompactRequest, Ending, Returned, StepRequest, Thread
-from perdure.domain.stops import StopReason
+from perdure.domain.protocol import CallRequest, CompactRequest, ConversationRef, Ending, Returned, StepRequest
+from perdure.domain.stop_reasons import StopReason
 from perdure.runtime import open_runtime
 from perdure.testing import Answer, Call
 from tests.helpers import QUICK, eventually, kinds, of_kind, said, sql
@@ -38,11 +38,17 @@ def server(model):
 class Activities:
     def __init__(self, runtime):
         database, providers, settings = runtime.database, runtime.providers, runtime.settings
-        self.inbox, self.tools = Inbox(database, settings), ToolCalls(database, runtime.toolbox, None, settings)
-        self.model, self.compactor = ModelCalls(database, providers, settings), Compactor(database, providers, settings)
+        self.inbox, self.tools = (
+            RunActivities(database, settings),
+            ToolActivities(database, runtime.toolbox, None, settings),
+        )
+        self.model, self.compactor = (
+            ModelActivities(database, providers, settings),
+            CompactionActivities(database, providers, settings),
+        )
 
     async def claim(self, agent):
-        return (await self.inbox.claim(Thread.main(agent.id))).run
+        return (await self.inbox.claim(ConversationRef.main(agent.id))).run
 
     def step(self, run, step=0):
         return self.model.call_model(
@@ -121,7 +127,7 @@ async def test_nothing_is_written_once_a_run_is_over(make_agent, letta, activiti
     with pytest.raises(RunOver):
         await activities.step(run, 1)
     assert letta.blocks.retrieve(block.id).value == ""
-    assert (await activities.inbox.claim(Thread.main(agent.id))).agent_deleted == (ending == "deleted")
+    assert (await activities.inbox.claim(ConversationRef.main(agent.id))).agent_deleted == (ending == "deleted")
 
 
 async def test_a_cancel_gives_every_open_call_a_closing_result(make_agent, letta, activities):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from perdure.cli.first_model import environment_for
+from perdure.cli.default_model import environment_for
 from perdure.domain.errors import SetupError
 from perdure.embedded.chat_template import with_tools
 from perdure.embedded.service import free_port

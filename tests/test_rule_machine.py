@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from perdure.domain.calls import Call, Consent, Outcome, Reply
 from perdure.domain.errors import Invalid
-from perdure.domain.machine import RuleMachine
 from perdure.domain.rule_checks import check_rules
+from perdure.domain.rule_machine import RuleMachine
 from perdure.domain.rules import Rule, RuleType, label, matched_labels
 
 TOOLS = ["a", "b", "c", "send_message"]

@@ -14,8 +14,8 @@ from temporalio.worker import Replayer
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from perdure.domain.ids import digest, new_id
-from perdure.domain.protocol import Thread
-from perdure.starter.workflows import AgentWorkflows
+from perdure.domain.protocol import ConversationRef
+from perdure.starter.temporal_client import AgentWorkflows
 from perdure.testing import Answer, Call, Fault
 from perdure.worker import WORKFLOWS
 from tests.helpers import (
@@ -197,7 +197,7 @@ def test_a_terminated_workflow_comes_back_with_the_next_message(make_agent, serv
 
 
 def test_the_sweep_can_see_how_many_workflows_wait_for_a_worker(server):
-    threads = [Thread.main(new_id("agent")) for _ in range(12)]
+    threads = [ConversationRef.main(new_id("agent")) for _ in range(12)]
 
     def unserved(client):
         return AgentWorkflows(Client(**client.config() | {"data_converter": pydantic_data_converter}), "unserved")

@@ -3,10 +3,10 @@
 import sys
 from dataclasses import replace
 
-from perdure.activities.settling import OpenCall
+from perdure.activities.open_call import OpenCall
 from perdure.cli.main import main
 from perdure.domain.ids import new_id
-from perdure.store import steps, work
+from perdure.store import run_lifecycle, steps
 
 
 def without_the_fence():
@@ -25,7 +25,7 @@ def without_receipts():
         return replace(stored, call=stored.call.but(outcome=None))
 
     steps.find_call = as_new
-    work.derived_id = lambda kind, *_: new_id(kind)
+    run_lifecycle.derived_id = lambda kind, *_: new_id(kind)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from temporalio import activity
 
-from perdure.activities import budget
-from perdure.activities.inbox import setup_of
-from perdure.activities.sending import WASTED_REPLIES, Outgoing, record
-from perdure.activities.supervision import TryAgain
+from perdure.activities.interceptor import TryAgain
+from perdure.activities.model import budget
+from perdure.activities.model.request import WASTED_REPLIES, Outgoing, record
+from perdure.activities.runs import setup_of
 from perdure.domain.conversations import Window
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role, Span, Text, ToolCall
@@ -19,11 +19,11 @@ from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault
 from perdure.llm.providers import Providers
 from perdure.logs import log
-from perdure.memory import context, snapshots, summaries, window
+from perdure.memory.context import assembly, rendering, snapshots, summaries
 from perdure.settings import Settings
-from perdure.store import conversations, messages, reflections, steps
+from perdure.store import conversations, messages, sleeptime_cursors, steps
 from perdure.store.database import Database
-from perdure.store.work import Work, working_on
+from perdure.store.run_lifecycle import LockedRun, lock_run
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class _Pass:
     settings: Compaction
 
 
-class Compactor:
+class CompactionActivities:
     def __init__(self, database: Database, providers: Providers, settings: Settings) -> None:
         self._database = database
         self._providers = providers
@@ -46,7 +46,7 @@ class Compactor:
     @activity.defn(name=Activity.COMPACT.value)
     async def compact(self, request: CompactRequest) -> bool:
         while True:
-            async with working_on(self._database, request.run_id) as held:
+            async with lock_run(self._database, request.run_id) as held:
                 target = request.target or held.run.options.compact_to or await _pinned_target(held, self._providers)
                 next_pass = await _next_pass(held, target, self._providers)
             if next_pass is None:
@@ -64,28 +64,28 @@ class Compactor:
                 return
             worth_retrying = fault.kind in (FaultKind.PASSING, FaultKind.USELESS_REPLY)
             wasted = step.wasted_replies + 1 if worth_retrying else WASTED_REPLIES
-            async with working_on(self._database, run_id) as held:
+            async with lock_run(self._database, run_id) as held:
                 await budget.charge(held, self._settings, draft.usage)
                 await steps.change(held.conn, step.id, wasted_replies=wasted, error=str(fault))
             if wasted < WASTED_REPLIES:
                 seconds = max(self._settings.retry_first_seconds * wasted, fault.retry_after or 0)
                 raise TryAgain(min(seconds, self._settings.retry_longest_seconds)) from None
             return
-        async with working_on(self._database, run_id) as held:
+        async with lock_run(self._database, run_id) as held:
             await budget.charge(held, self._settings, draft.usage, step.context_window // 2)
             if held.conversation.window == current.before:
                 await _move(held, current.after, _fitted(summary, current.agent, current.settings), step.id)
                 await steps.end(held.conn, step.id, StepStatus.SUCCESS, usage=draft.usage, error=None)
 
 
-def _settings_of(held: Work) -> Compaction:
+def _settings_of(held: LockedRun) -> Compaction:
     return held.run.options.compaction or held.agent.compaction
 
 
-async def _pinned_target(held: Work, providers: Providers) -> Window:
+async def _pinned_target(held: LockedRun, providers: Providers) -> Window:
     """A requested compaction evicts a share of the window, so a retry must not take the share again."""
     if held.plan.compact_to is None:
-        compiled = await context.assemble(
+        compiled = await assembly.assemble(
             held.conn, setup_of(held, providers), held.conversation, cache_lifetime=None, rebuild=True
         )
         await held.change_run(plan=held.plan.but(compact_to=compiled.compacted(_settings_of(held), live_runs=())))
@@ -93,7 +93,7 @@ async def _pinned_target(held: Work, providers: Providers) -> Window:
     return held.plan.compact_to
 
 
-async def _next_pass(held: Work, target: Window, providers: Providers) -> _Pass | None:
+async def _next_pass(held: LockedRun, target: Window, providers: Providers) -> _Pass | None:
     """Prepares a call to the summarizer, or finishes the compaction if none is needed or none works."""
     conn, conversation, settings = held.conn, held.conversation, _settings_of(held)
     before = conversation.window
@@ -118,7 +118,7 @@ async def _next_pass(held: Work, target: Window, providers: Providers) -> _Pass 
         return None
     batch = summaries.next_batch(summarizer, leaving)
     recipe = Recipe(
-        renderer=window.RENDERER,
+        renderer=rendering.RENDERER,
         first_position=before.start,
         last_position=batch[-1].position,
         max_output_tokens=summaries.output_tokens(summarizer),
@@ -147,9 +147,9 @@ def _fitted(summary: str, agent: Snapshot, settings: Compaction) -> str:
     return snapshots.fit_summary(summary[: settings.summary_chars], agent)
 
 
-async def _move(held: Work, to: Window, summary: str | None, step_id: str | None = None) -> None:
+async def _move(held: LockedRun, to: Window, summary: str | None, step_id: str | None = None) -> None:
     conversation = held.conversation
-    await reflections.note_eviction(held.conn, held.agent, conversation)
+    await sleeptime_cursors.note_eviction(held.conn, held.agent, conversation)
     if not summary:
         await conversations.change(held.conn, conversation, window=to)
         return

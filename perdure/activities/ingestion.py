@@ -10,13 +10,14 @@ from tempfile import TemporaryFile
 
 from temporalio import activity
 
-from perdure.activities.supervision import TryAgain
+from perdure.activities.interceptor import TryAgain
 from perdure.domain.errors import NotFound
 from perdure.domain.files import File, FileStatus
 from perdure.domain.protocol import Activity
 from perdure.llm.faults import ProviderFault
-from perdure.memory import corpora, documents, files
-from perdure.memory.indexer import REST_SECONDS, Indexer
+from perdure.memory import file_reader, files
+from perdure.memory.index import corpora
+from perdure.memory.search.indexer import REST_SECONDS, Indexer
 from perdure.store.database import Database
 
 PAGE_SECONDS = 300
@@ -70,11 +71,11 @@ class Ingestion:
                 await asyncio.to_thread(copy.write, piece)
             copy.seek(0)
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", documents.__name__, file.media_type, str(file.pages_read)),
+                *(sys.executable, "-P", "-m", file_reader.__name__, file.media_type, str(file.pages_read)),
                 stdin=copy,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.DEVNULL,
-                limit=documents.MAX_PAGE_CHARS * 13,
+                limit=file_reader.MAX_PAGE_CHARS * 13,
             )
         try:
             yield process

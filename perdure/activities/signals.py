@@ -12,19 +12,19 @@ from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid, NotFound, Refusal, describe_violations
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.domain.messages import Message, Role, Text
-from perdure.domain.protocol import Activity, SignalBatch, Thread
+from perdure.domain.protocol import Activity, ConversationRef, SignalBatch
 from perdure.domain.reports import ReplyTo, Report, ReportStatus
 from perdure.domain.runs import Run, RunKind, RunOptions, request_hash, stored_key
 from perdure.domain.signals import APPROVAL_SIGNAL, MESSAGE_SIGNAL, ApprovalSignal, Envelope, MessageSignal, Signal
 from perdure.domain.text import clean_text
 from perdure.logs import log, log_defect
 from perdure.settings import Settings
-from perdure.store import approvals, conversations, outbox, receipts, refusals, reports, runs
-from perdure.store.database import Connection, Database, is_passing
+from perdure.store import approvals, conversations, outbox, refusals, run_listeners, runs, signal_receipts
+from perdure.store.database import Connection, Database, is_transient
 from perdure.store.refusals import Refused
 
 
-class SignalStore:
+class SignalActivities:
     def __init__(self, database: Database, settings: Settings) -> None:
         self._max_inbox = settings.max_inbox
         self._database = database
@@ -34,18 +34,18 @@ class SignalStore:
         for signal in batch.signals:
             try:
                 async with self._database.transaction() as conn:
-                    if await receipts.take(conn, signal.id):
+                    if await signal_receipts.take(conn, signal.id):
                         await _honour(conn, batch.thread, signal, self._max_inbox)
             except Exception as error:
-                if is_passing(error):
+                if is_transient(error):
                     raise
                 async with self._database.transaction() as conn:
-                    if await receipts.take(conn, signal.id):
+                    if await signal_receipts.take(conn, signal.id):
                         await _refuse(conn, batch.thread, signal, _cause(error))
         return True
 
 
-async def _honour(conn: Connection, thread: Thread, signal: Signal, max_inbox: int) -> None:
+async def _honour(conn: Connection, thread: ConversationRef, signal: Signal, max_inbox: int) -> None:
     if signal.name not in (MESSAGE_SIGNAL, APPROVAL_SIGNAL):
         raise Invalid(f"An agent takes the signals `{MESSAGE_SIGNAL}` and `{APPROVAL_SIGNAL}`.")
     if signal.flaw:
@@ -53,10 +53,10 @@ async def _honour(conn: Connection, thread: Thread, signal: Signal, max_inbox: i
     take = partial(_take_message, max_inbox=max_inbox) if signal.name == MESSAGE_SIGNAL else _take_approval
     conversation = await take(conn, thread, signal)
     if conversation.id != thread.conversation_id:
-        await outbox.wake(conn, conversation.tenant_id, [Thread.of(conversation)])
+        await outbox.wake(conn, conversation.tenant_id, [ConversationRef.of(conversation)])
 
 
-async def _take_message(conn: Connection, thread: Thread, signal: Signal, max_inbox: int) -> Conversation:
+async def _take_message(conn: Connection, thread: ConversationRef, signal: Signal, max_inbox: int) -> Conversation:
     body = MessageSignal.model_validate(signal.parsed())
     conversation = await _conversation(conn, thread, body.conversation_id)
     key = body.key or signal.id
@@ -75,7 +75,7 @@ async def _take_message(conn: Connection, thread: Thread, signal: Signal, max_in
     first = await runs.accept(conn, run, said)
     if first.id != run.id:
         for listener in run.listeners:
-            await reports.listen(conn, first, listener)
+            await run_listeners.listen(conn, first, listener)
         if first.request_hash != run.request_hash:
             await _record(
                 conn, thread, signal, f"Its key was used for another message, and it was joined to {first.id}."
@@ -83,7 +83,7 @@ async def _take_message(conn: Connection, thread: Thread, signal: Signal, max_in
     return conversation
 
 
-async def _take_approval(conn: Connection, thread: Thread, signal: Signal) -> Conversation:
+async def _take_approval(conn: Connection, thread: ConversationRef, signal: Signal) -> Conversation:
     body = ApprovalSignal.model_validate(signal.parsed())
     named = body.conversation_id or await approvals.conversation_of_call(conn, thread.agent_id, body.tool_call_id)
     conversation = await _conversation(conn, thread, named)
@@ -97,7 +97,7 @@ async def _take_approval(conn: Connection, thread: Thread, signal: Signal) -> Co
     return conversation
 
 
-async def _conversation(conn: Connection, thread: Thread, named: str | None) -> Conversation:
+async def _conversation(conn: Connection, thread: ConversationRef, named: str | None) -> Conversation:
     wanted = thread.agent_id if named == "default" else named or thread.conversation_id
     with suppress(NotFound):
         if (conversation := await conversations.get(conn, wanted)).agent_id == thread.agent_id:
@@ -116,16 +116,16 @@ def _cause(error: Exception) -> str:
     return "Perdure failed. The worker's log says where."
 
 
-async def _refuse(conn: Connection, thread: Thread, signal: Signal, cause: str) -> None:
+async def _refuse(conn: Connection, thread: ConversationRef, signal: Signal, cause: str) -> None:
     await _record(conn, thread, signal, cause)
     with suppress(ValidationError, Invalid):
         envelope = Envelope.model_validate(signal.parsed())
         to = ReplyTo(**dict(envelope.reply_to), key=envelope.key or signal.id)
         report = Report(run_id=None, status=ReportStatus.FAILED, error=f"refused: {cause[: refusals.QUOTED_CHARS]}")
-        await reports.reply(conn, DEFAULT_TENANT, thread.agent_id, to, report)
+        await run_listeners.reply(conn, DEFAULT_TENANT, thread.agent_id, to, report)
 
 
-async def _record(conn: Connection, thread: Thread, signal: Signal, cause: str) -> None:
+async def _record(conn: Connection, thread: ConversationRef, signal: Signal, cause: str) -> None:
     log.warning("a signal was refused", agent=thread.agent_id, see=f"perdure agents refusals {thread.agent_id}")
     refused = Refused(
         agent_id=thread.agent_id, what=f"signal {signal.name}", reason=cause, content=clean_text(signal.body)

@@ -8,7 +8,7 @@ from uuid import uuid4
 from temporalio import activity
 
 from perdure import tracing
-from perdure.activities.settling import OpenCall
+from perdure.activities.open_call import OpenCall
 from perdure.domain.base import now
 from perdure.domain.calls import Call, Consent
 from perdure.domain.errors import Refusal, RunOver
@@ -17,19 +17,19 @@ from perdure.domain.tools import RETURN_CHARS
 from perdure.logs import log_defect
 from perdure.settings import Settings
 from perdure.store import mail
-from perdure.store.database import Database, is_passing
-from perdure.store.work import working_on
-from perdure.tools.core_memory import apply_changes
-from perdure.tools.mail import Ask
-from perdure.tools.python import CallApi
-from perdure.tools.registry import BUILTINS, edit
+from perdure.store.database import Database, is_transient
+from perdure.store.run_lifecycle import lock_run
+from perdure.tools.builtin.core_memory import apply_changes
+from perdure.tools.builtin.mail import Ask
+from perdure.tools.builtin.registry import BUILTINS, edit
+from perdure.tools.python.call import CallApi
 from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure, from_worker, refused
 from perdure.tools.toolbox import MAX_RESULT_TOKENS, Invocation, Toolbox
 
 _UNKNOWN = failure(OUTCOME_UNKNOWN.format(cause="its worker stopped"))
 
 
-class ToolCalls:
+class ToolActivities:
     def __init__(self, database: Database, toolbox: Toolbox, call_api: CallApi, settings: Settings) -> None:
         self._settings = settings
         self._database = database
@@ -39,7 +39,7 @@ class ToolCalls:
     @activity.defn(name=Activity.SETTLE_CALL.value)
     async def settle_call(self, request: CallRequest) -> Call:
         """All that takes one transaction: a refusal, an edit, or a result from a client or a user's worker."""
-        async with working_on(self._database, request.run_id) as held:
+        async with lock_run(self._database, request.run_id) as held:
             found = await OpenCall.find(held, request)
             if found.stored.call.outcome:
                 return found.stored.call
@@ -62,7 +62,7 @@ class ToolCalls:
     @activity.defn(name=Activity.ASK_AGENTS.value)
     async def ask_agents(self, request: CallRequest) -> Asked:
         """Sends the questions the first time, and settles the call once all are answered or time is up."""
-        async with working_on(self._database, request.run_id) as held:
+        async with lock_run(self._database, request.run_id) as held:
             found = await OpenCall.find(held, request)
             if found.stored.call.outcome:
                 return Asked(call=found.stored.call)
@@ -86,7 +86,7 @@ class ToolCalls:
 
     @activity.defn(name=Activity.FENCE_CALL.value)
     async def fence_call(self, request: CallRequest) -> Fenced:
-        async with working_on(self._database, request.run_id) as held:
+        async with lock_run(self._database, request.run_id) as held:
             found = await OpenCall.find(held, request)
             if found.stored.call.outcome:
                 return Fenced(call=found.stored.call)
@@ -104,7 +104,7 @@ class ToolCalls:
         """Runs a tool that may take a while, with no lock held."""
         limit = RETURN_CHARS
         try:
-            async with working_on(self._database, request.run_id) as held:
+            async with lock_run(self._database, request.run_id) as held:
                 found = await OpenCall.find(held, request)
                 if found.stored.call.outcome:
                     return found.stored.call
@@ -123,7 +123,7 @@ class ToolCalls:
     async def _run_fenced(self, request: CallRequest, call: Invocation) -> Result:
         async with self._toolbox.prepared(call, self._call_api) as run:
             if not call.tool.kind.built_in:
-                async with working_on(self._database, request.run_id) as held:
+                async with lock_run(self._database, request.run_id) as held:
                     found = await OpenCall.find(held, request)
                     if found.stored.call.outcome or not await found.pass_fence(call.tool, uuid4().hex):
                         return _UNKNOWN
@@ -133,7 +133,7 @@ class ToolCalls:
     async def _store(self, request: CallRequest, result: Result, limit: int) -> Call:
         while True:  # Leaving this to Temporal's retry would turn a known outcome into an unknown one.
             try:
-                async with working_on(self._database, request.run_id) as held:
+                async with lock_run(self._database, request.run_id) as held:
                     found = await OpenCall.find(held, request)
                     if found.stored.call.outcome:
                         return found.stored.call
@@ -144,7 +144,7 @@ class ToolCalls:
                     )
                     return await found.settle(applied, limit)
             except Exception as error:
-                if not is_passing(error):
+                if not is_transient(error):
                     raise
             await asyncio.sleep(0.5)
 
@@ -160,7 +160,7 @@ async def _refuse(found: OpenCall, error: Exception) -> Call:
 
 
 def _as_result(error: Exception, request: CallRequest) -> Result:
-    if is_passing(error) or isinstance(error, RunOver):
+    if is_transient(error) or isinstance(error, RunOver):
         raise error
     if isinstance(error, Refusal):
         return refused(error)

@@ -10,6 +10,7 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
 from perdure.api import errors, inspector
+from perdure.api.dependencies import Services
 from perdure.api.routes import (
     agents,
     approvals,
@@ -18,7 +19,6 @@ from perdure.api.routes import (
     completions,
     context,
     conversations,
-    copies,
     facts,
     files,
     folders,
@@ -34,13 +34,13 @@ from perdure.api.routes import (
     sleeptime,
     steps,
     tools,
+    transfer,
 )
-from perdure.api.services import Services
 from perdure.runtime import Runtime
 
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
-    *(copies, completions, context, runs, steps, tools, rules, approvals, mcp_servers, server, probes),
+    *(transfer, completions, context, runs, steps, tools, rules, approvals, mcp_servers, server, probes),
 )
 
 

@@ -13,7 +13,7 @@ from perdure.domain.base import Json
 from perdure.domain.errors import Conflict, NotFound, OverLimit, Refusal, describe_violations
 from perdure.domain.runs import Failure
 from perdure.logs import log_defect
-from perdure.store.database import is_passing
+from perdure.store.database import is_transient
 
 _FAILURE_STATUS = {
     "llm_bad_request": 400,
@@ -74,7 +74,7 @@ def _described(request: Request, error: Exception) -> tuple[int, Json]:
             return 400, {"detail": "The request ended before its body did."}
         case HTTPException():
             return error.status_code, {"detail": error.detail}
-    if is_passing(error):
+    if is_transient(error):
         return 503, {"detail": "The database is not available. Try again."}
     log_defect("a request failed", error, method=request.method, path=request.url.path)
     return 500, {"detail": "Perdure failed. The server's log says where."}

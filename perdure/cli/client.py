@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import httpx2
 
-from perdure.cli.first_model import NO_MODEL, environment_for
+from perdure.cli.default_model import NO_MODEL, environment_for
 from perdure.cli.screen import aside
 from perdure.domain.base import Json
 from perdure.domain.errors import SetupError

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.cli import agents, approvals, blocks, files, keys, memory, steps, transfer
+from perdure.cli.commands import agents, approvals, blocks, files, keys, memory, steps, transfer
 from perdure.cli.options import AgentName, ApiKey, DataDir, Url, connected
 from perdure.domain.errors import SetupError
 
@@ -50,7 +50,7 @@ def _options(
 @app.command()
 def demo() -> None:
     """Watch an agent remember, and survive kill -9. Takes about a minute, and leaves nothing behind."""
-    from perdure.cli.demo import run_demo
+    from perdure.cli.commands.demo import run_demo
 
     run_demo()
 
@@ -72,9 +72,9 @@ def chat(
     data_dir: DataDir = None,
 ) -> None:
     """Talk to an agent that remembers you. Starts a server if none is running."""
-    from perdure.cli.chat import run_chat
     from perdure.cli.client import connect
-    from perdure.cli.first_model import absolute
+    from perdure.cli.commands.chat import run_chat
+    from perdure.cli.default_model import absolute
 
     with connect(
         url,
@@ -92,7 +92,7 @@ def serve(
     host: Host = "127.0.0.1", port: Port = DEFAULT_PORT, data_dir: DataDir = None, leashed: UntilStdinCloses = False
 ) -> None:
     """Run the API and a worker, with a local Postgres and Temporal unless you name your own."""
-    from perdure.cli.hosting import host_until_stopped
+    from perdure.cli.commands.serve import host_until_stopped
 
     host_until_stopped(data_dir, address=(host, port), roles={"api", "worker"}, leashed=leashed)
 
@@ -102,7 +102,7 @@ def api(
     host: Host = "127.0.0.1", port: Port = DEFAULT_PORT, data_dir: DataDir = None, leashed: UntilStdinCloses = False
 ) -> None:
     """Run only the REST API."""
-    from perdure.cli.hosting import host_until_stopped
+    from perdure.cli.commands.serve import host_until_stopped
 
     host_until_stopped(data_dir, address=(host, port), roles={"api"}, leashed=leashed)
 
@@ -115,7 +115,7 @@ def worker(
     leashed: UntilStdinCloses = False,
 ) -> None:
     """Run only a worker, which takes agents' turns."""
-    from perdure.cli.hosting import host_until_stopped
+    from perdure.cli.commands.serve import host_until_stopped
 
     host_until_stopped(data_dir, address=None if port is None else (host, port), roles={"worker"}, leashed=leashed)
 
@@ -124,7 +124,7 @@ def worker(
 def migrate(data_dir: DataDir = None) -> None:
     """Create the database's tables, or bring them up to date."""
     from perdure.cli.database import in_transaction
-    from perdure.tools import registry
+    from perdure.tools.builtin import registry
 
     in_transaction(data_dir, registry.install, upgrade=True)
     print("The database is up to date.")
@@ -139,11 +139,11 @@ def doctor(
 ) -> None:
     """Check the settings, Postgres, Temporal, the sandbox and the providers. Exits with 1 if one fails."""
     if model:
-        from perdure.cli.first_model import absolute
-        from perdure.cli.model_trial import try_model
+        from perdure.cli.commands.doctor_model import try_model
+        from perdure.cli.default_model import absolute
 
         raise typer.Exit(0 if try_model(absolute(model), data_dir) else 1)
-    from perdure.cli.doctor import examine
+    from perdure.cli.commands.doctor import examine
 
     raise typer.Exit(0 if examine(data_dir) else 1)
 
@@ -173,7 +173,7 @@ def restore(file: Path, data_dir: DataDir = None) -> None:
 @app.command()
 def mcp(agent: AgentName, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None) -> None:
     """Serve an agent's memory and messaging to an MCP client, over standard input and output."""
-    from perdure.cli.mcp import serve_agent
+    from perdure.cli.commands.mcp import serve_agent
 
     with connected(url, api_key, data_dir, worker=True) as client:
         serve_agent(client, client.agent(agent))

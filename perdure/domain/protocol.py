@@ -11,11 +11,11 @@ from pydantic import Field
 from perdure.domain.base import Json, Record
 from perdure.domain.calls import Call, Objection, Reply
 from perdure.domain.conversations import Conversation, Window
-from perdure.domain.machine import RuleMachine
+from perdure.domain.rule_machine import RuleMachine
 from perdure.domain.rules import Flow, Rule
 from perdure.domain.runs import RunKind
 from perdure.domain.signals import Signal
-from perdure.domain.stops import StopReason
+from perdure.domain.stop_reasons import StopReason
 from perdure.domain.tools import ToolKind
 
 AGENT_WORKFLOW = "Agent"
@@ -40,18 +40,18 @@ class Activity(StrEnum):
     EMBED_FILE = "embed_file"
 
 
-class Thread(Record):
+class ConversationRef(Record):
     """The conversation that a workflow serves."""
 
     agent_id: str
     conversation_id: str
 
     @classmethod
-    def main(cls, agent_id: str) -> "Thread":
+    def main(cls, agent_id: str) -> "ConversationRef":
         return cls(agent_id=agent_id, conversation_id=agent_id)
 
     @classmethod
-    def of(cls, conversation: Conversation) -> "Thread":
+    def of(cls, conversation: Conversation) -> "ConversationRef":
         return cls(agent_id=conversation.agent_id, conversation_id=conversation.id)
 
     @property
@@ -60,11 +60,11 @@ class Thread(Record):
 
 
 class SignalBatch(Record):
-    thread: Thread
+    thread: ConversationRef
     signals: list[Signal]
 
 
-class Pace(Record):
+class WorkflowSettings(Record):
     """Settings reach a workflow through its claims, so that a replay sees the ones that applied."""
 
     heartbeat_seconds: float
@@ -91,7 +91,7 @@ class ClaimedRun(Record):
 
 
 class Claim(Record):
-    pace: Pace
+    pace: WorkflowSettings
     run: ClaimedRun | None = None
     agent_deleted: bool = False  # Or the conversation.
     alarm_seconds: float | None = None  # Until its next schedule is due.

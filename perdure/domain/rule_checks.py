@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from perdure.domain.calls import Call, Consent, Outcome, Reply
 from perdure.domain.errors import Invalid
-from perdure.domain.machine import RuleMachine
+from perdure.domain.rule_machine import RuleMachine
 from perdure.domain.rules import Flow, Rule, RuleType, compared_values, label
 from perdure.domain.tools import SEND_MESSAGE
 

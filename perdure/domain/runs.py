@@ -8,12 +8,12 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Json, Record, now
 from perdure.domain.conversations import Window
 from perdure.domain.ids import digest, new_id
-from perdure.domain.machine import RuleMachine
 from perdure.domain.messages import Message
 from perdure.domain.models import Compaction, Model
 from perdure.domain.reports import Listener, WebhookAttempt
+from perdure.domain.rule_machine import RuleMachine
 from perdure.domain.rules import Flow, Rule, RuleType
-from perdure.domain.stops import StopReason
+from perdure.domain.stop_reasons import StopReason
 from perdure.domain.tools import SAVING_TOOLS, PinnedTool, ToolKind, ToolSchema
 
 DEFAULT_MAX_STEPS = 50

@@ -12,10 +12,10 @@ from perdure.domain.models import Effort, Model, ModelSettings
 from perdure.domain.profiles import ThinkingType
 from perdure.domain.providers import PROVIDERS
 from perdure.llm import model_settings
+from perdure.llm.dialects.common import counted
 from perdure.llm.endpoints import Endpoint
 from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers
-from perdure.llm.wire import counted
 
 # Larger windows cost more for every turn, so an agent gets one only by asking for it.
 LARGEST_DEFAULT_WINDOW = 128_000

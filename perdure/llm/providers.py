@@ -21,11 +21,11 @@ from perdure.domain.errors import NotFound
 from perdure.domain.models import Model
 from perdure.domain.profiles import Profile
 from perdure.llm import sdks
-from perdure.llm.dialects import DIALECTS
+from perdure.llm.dialects.guided_calls import GuidedReader
+from perdure.llm.dialects.requests import DIALECTS
 from perdure.llm.draft import Draft
 from perdure.llm.endpoints import Endpoint, Endpoints
 from perdure.llm.faults import BadKey, FaultKind, ProviderFault, Silence, classify
-from perdure.llm.guided_calls import GuidedReader
 from perdure.llm.inline_tags import TagReader, TextReader
 from perdure.llm.sdks import Sdk
 from perdure.logs import log

@@ -8,9 +8,9 @@ from typing import Any
 
 import httpx2
 
+from perdure.llm.dialects.common import given
 from perdure.llm.endpoints import Endpoint
 from perdure.llm.faults import BadKey, FaultKind, ProviderFault
-from perdure.llm.wire import given
 
 _ENTRA_SCOPES = {"foundry": "https://ai.azure.com/.default"}
 _ENTRA_SCOPE = "https://cognitiveservices.azure.com/.default"

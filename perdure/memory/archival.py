@@ -11,8 +11,8 @@ from perdure.domain.passages import Passage
 from perdure.domain.text import canonical
 from perdure.llm import tokens
 from perdure.llm.embeddings import Vector
-from perdure.memory import corpora
-from perdure.memory.corpora import Document
+from perdure.memory.index import corpora
+from perdure.memory.index.corpora import Document
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page
 from perdure.store.schema import entries, passages, spaces, vectors

@@ -12,7 +12,7 @@ from perdure.domain.errors import Conflict, NotFound
 from perdure.domain.ids import new_id
 from perdure.domain.paging import Page
 from perdure.domain.passages import Archive, ArchiveKind
-from perdure.memory import corpora
+from perdure.memory.index import corpora
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import delete_rows, fetch_page
 from perdure.store.schema import agent_archives, archives

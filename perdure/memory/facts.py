@@ -14,7 +14,7 @@ from perdure.domain.facts import Claim, Fact, Statement, predicate_key, timeline
 from perdure.domain.ids import digest
 from perdure.domain.paging import Page
 from perdure.domain.text import canonical, to_json_text
-from perdure.memory.terms import terms_of
+from perdure.memory.index.terms import terms_of
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import Condition, fetch_page
 from perdure.store.schema import claims, fact_ledgers, facts, many_valued

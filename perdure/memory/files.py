@@ -13,7 +13,7 @@ from perdure.domain.files import File, FileStatus
 from perdure.domain.paging import Page
 from perdure.domain.passages import Passage
 from perdure.memory import archival, archives
-from perdure.memory.documents import CSV, PDF
+from perdure.memory.file_reader import CSV, PDF
 from perdure.store import schema
 from perdure.store.database import Connection, Database, columns, load
 from perdure.store.paging import delete_rows, fetch_page

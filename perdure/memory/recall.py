@@ -10,8 +10,8 @@ from perdure.domain.agents import Agent
 from perdure.domain.conversations import Conversation
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role
-from perdure.memory import corpora
-from perdure.memory.corpora import Document
+from perdure.memory.index import corpora
+from perdure.memory.index.corpora import Document
 from perdure.store import conversations as stored_conversations
 from perdure.store.database import Connection, load
 from perdure.store.messages import MESSAGES

@@ -6,12 +6,12 @@ from sqlalchemy import select
 
 from perdure.domain.agents import Agent
 from perdure.domain.messages import Message, Role, Text
-from perdure.domain.protocol import Thread
+from perdure.domain.protocol import ConversationRef
 from perdure.domain.runs import Reflection, Run, RunOptions
 from perdure.domain.text import to_json_text
 from perdure.llm import tokens
-from perdure.memory import window, wording
-from perdure.store import outbox, reflections, runs, schema
+from perdure.memory.context import prompt_texts, rendering
+from perdure.store import outbox, runs, schema, sleeptime_cursors
 from perdure.store.database import Connection, columns, load
 from perdure.store.messages import MESSAGES
 
@@ -22,7 +22,7 @@ MAX_TRANSCRIPT_TOKENS = 12_000
 
 async def start_a_due_pass(conn: Connection) -> bool:
     """Returns whether one was due."""
-    if not (cursor := await reflections.take_due(conn)):
+    if not (cursor := await sleeptime_cursors.take_due(conn)):
         return False
     helper = load(
         Agent, (await conn.execute(select(*columns(schema.agents, Agent)).filter_by(serves_id=cursor.agent_id))).one()
@@ -42,19 +42,19 @@ async def start_a_due_pass(conn: Connection) -> bool:
         more=taken < len(batch) or taken == MAX_MESSAGES,
     )
     if not lines:
-        await reflections.skip(conn, read)
+        await sleeptime_cursors.skip(conn, read)
         return True
     transcript = Message(
         role=Role.USER,
-        parts=[Text(text="\n".join([*lines.values(), "", wording.REFLECT]))],
+        parts=[Text(text="\n".join([*lines.values(), "", prompt_texts.REFLECT]))],
         name="transcript",
         cites=[*lines],
     )
     options = RunOptions(max_steps=MAX_STEPS, background=True, reflection=read)
     run = Run(tenant_id=helper.tenant_id, agent_id=helper.id, conversation_id=helper.id, options=options)
     await runs.accept(conn, run, [transcript])
-    await reflections.begin(conn, cursor, run)
-    await outbox.wake(conn, helper.tenant_id, [Thread.main(helper.id)])
+    await sleeptime_cursors.begin(conn, cursor, run)
+    await outbox.wake(conn, helper.tenant_id, [ConversationRef.main(helper.id)])
     return True
 
 
@@ -67,11 +67,11 @@ def _transcript(batch: Sequence[Message], helper: Agent) -> tuple[dict[str, str]
             continue
         text = tokens.head(message.spoken, budget * 3 // 4)
         entry = {
-            "time": window.local_time(message.created_at, helper.timezone),
+            "time": rendering.local_time(message.created_at, helper.timezone),
             "role": message.voice,
             "name": message.name,
             "text": text,
-            "read_on": window.pointer(message, len(text)) if text != message.spoken else None,
+            "read_on": rendering.pointer(message, len(text)) if text != message.spoken else None,
         }
         line = to_json_text({key: value for key, value in entry.items() if value})
         if (room := room - tokens.count(line)) < 0 and lines:

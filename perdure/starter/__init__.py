@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from perdure.starter.asking import answer_approval, ask_agent
     from perdure.starter.client import AsyncPerdure, Perdure
+    from perdure.starter.in_workflow import answer_approval, ask_agent
     from perdure.starter.tools import ToolContext, WorkerTools, tool
     from perdure.starter.types import Agent, Block, Event, Fact, Found, PerdureError, Reply, WaitingCall
 
@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    **dict.fromkeys(["answer_approval", "ask_agent"], "asking"),
+    **dict.fromkeys(["answer_approval", "ask_agent"], "in_workflow"),
     **dict.fromkeys(["AsyncPerdure", "Perdure"], "client"),
     **dict.fromkeys(["ToolContext", "WorkerTools", "tool"], "tools"),
 }

@@ -13,13 +13,13 @@ from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role
 from perdure.domain.paging import Page
 from perdure.domain.runs import Run, RunOptions, RunStatus
-from perdure.domain.stops import StopReason
+from perdure.domain.stop_reasons import StopReason
 from perdure.domain.tools import ToolKind
-from perdure.store import conversations, messages, reports, runs, steps, work
+from perdure.store import conversations, messages, run_lifecycle, run_listeners, runs, steps
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page
+from perdure.store.run_lifecycle import LockedRun
 from perdure.store.schema import approvals
-from perdure.store.work import Work
 
 _APPROVALS = select(*columns(approvals, Approval))
 _PENDING = text("status = 'pending'")  # As a literal, so that a prepared statement can use the partial index.
@@ -28,7 +28,7 @@ _PENDING_IN = _APPROVALS.where(approvals.c.conversation_id == any_(bindparam("id
 )
 
 
-async def pause(held: Work, lifetime: timedelta) -> None:
+async def pause(held: LockedRun, lifetime: timedelta) -> None:
     """Ends the run with its calls open. The conversation takes nothing else until they are answered."""
     run, rows = held.run, []
     clients = {tool.name for tool in held.plan.tools if tool.kind is ToolKind.CLIENT}
@@ -134,7 +134,7 @@ async def _go_on(conn: Connection, approval: Approval, options: RunOptions | Non
         await conn.execute(of_pause.returning(approvals.c.call_index, approvals.c.decision)), key=lambda row: row[0]
     )
     answer = Message(role=Role.APPROVAL, parts=[Decision.model_validate(decision) for _, decision in rows])
-    await (await work.lock(conn, run.id)).append([answer], paused_run_id=None)
+    await (await run_lifecycle.lock(conn, run.id)).append([answer], paused_run_id=None)
     return run
 
 
@@ -149,13 +149,13 @@ async def settle_all(conn: Connection, conversation_id: str, consent: Consent) -
 async def cancel_runs_and_pause(conn: Connection, conversation_id: str, run_ids: Sequence[str] | None) -> list[str]:
     """A pause is answered, and then the run that would go on is cancelled, which closes its open calls."""
     paused = (await conversations.get(conn, conversation_id, lock=True)).paused_run_id
-    cancelled, run_ids = [], run_ids and [await reports.latest_id(conn, run_id) for run_id in run_ids]
+    cancelled, run_ids = [], run_ids and [await run_listeners.latest_id(conn, run_id) for run_id in run_ids]
     if paused and (not run_ids or paused in run_ids):
         closer = await settle_all(conn, conversation_id, Consent.CANCELLED)
         assert closer, "a pause has a pending call"
-        await work.cancel(conn, conversation_id, [closer.id])
+        await run_lifecycle.cancel(conn, conversation_id, [closer.id])
         cancelled.append(paused)
-    return cancelled + await work.cancel(conn, conversation_id, run_ids)
+    return cancelled + await run_lifecycle.cancel(conn, conversation_id, run_ids)
 
 
 async def overdue_conversations(conn: Connection) -> list[str]:

@@ -61,10 +61,10 @@ class Database:
         return connection
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether the same work may succeed if it is simply tried again."""
     if isinstance(error, exc.DBAPIError):
-        return error.connection_invalidated or (error.orig is not None and is_passing(error.orig))
+        return error.connection_invalidated or (error.orig is not None and is_transient(error.orig))
     if isinstance(error, psycopg.Error) and error.sqlstate:
         return error.sqlstate.startswith(_PASSING_STATES)
     return isinstance(error, psycopg.OperationalError | exc.TimeoutError)

@@ -13,7 +13,7 @@ from perdure.domain.base import Record
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
 from perdure.domain.messages import Message
-from perdure.domain.protocol import Thread
+from perdure.domain.protocol import ConversationRef
 from perdure.domain.reports import Asker, Report, ReportStatus
 from perdure.domain.runs import Run, RunOptions
 from perdure.store import outbox, runs, schema
@@ -106,7 +106,7 @@ async def send(
         )
         await runs.check_room(conn, run, budget.inbox)
         await runs.accept(conn, run, [message.but(id=new_id("message"), awaited=question is not None)])
-    await outbox.wake(conn, sender.tenant_id, [Thread.main(recipient.id) for recipient, _ in to])
+    await outbox.wake(conn, sender.tenant_id, [ConversationRef.main(recipient.id) for recipient, _ in to])
 
 
 async def ask(

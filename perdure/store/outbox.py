@@ -10,9 +10,9 @@ from sqlalchemy import delete, func, insert, select, update
 
 from perdure.domain.base import Json, Record, now
 from perdure.domain.ids import new_id
-from perdure.domain.protocol import Thread
+from perdure.domain.protocol import ConversationRef
 from perdure.domain.reports import ReplyTo, Webhook
-from perdure.store import events
+from perdure.store import notifications
 from perdure.store.database import Connection, columns, load
 from perdure.store.schema import outbox
 
@@ -26,7 +26,7 @@ class Channel(StrEnum):
 
 class Wake(Record):
     kind: Literal["wake"] = "wake"
-    thread: Thread
+    thread: ConversationRef
 
 
 class Delivery(Record):
@@ -48,10 +48,10 @@ async def post(conn: Connection, deliveries: Sequence[Delivery]) -> None:
     if rows:
         await conn.execute(insert(outbox), rows)
     for channel in {row["channel"] for row in rows}:
-        await events.announce(conn, channel)
+        await notifications.announce(conn, channel)
 
 
-async def wake(conn: Connection, tenant_id: str, threads: Sequence[Thread]) -> None:
+async def wake(conn: Connection, tenant_id: str, threads: Sequence[ConversationRef]) -> None:
     wakes = [
         Delivery(tenant_id=tenant_id, agent_id=each.agent_id, lane=each.workflow_id, target=Wake(thread=each))
         for each in threads

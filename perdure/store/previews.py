@@ -5,19 +5,19 @@ from datetime import timedelta
 from sqlalchemy import delete, func, insert, select
 
 from perdure.domain.messages import Preview
-from perdure.store import events
+from perdure.store import notifications
 from perdure.store.database import Connection
+from perdure.store.run_lifecycle import LockedRun
 from perdure.store.schema import previews, runs
-from perdure.store.work import Work
 
 LIFETIME = timedelta(days=1)  # After the run's end.
 
 
-async def add(held: Work, preview: Preview) -> None:
+async def add(held: LockedRun, preview: Preview) -> None:
     """Under the run's lock, so that its place among the run's messages is settled for good."""
     row = {"run_id": held.run.id, "position": held.conversation.next_position, "content": preview}
     await held.conn.execute(insert(previews), row)
-    await events.announce(held.conn, held.run.id)
+    await notifications.announce(held.conn, held.run.id)
 
 
 async def of_run(conn: Connection, run_id: str, skip: int) -> list[tuple[int, Preview]]:

@@ -11,7 +11,7 @@ from sqlalchemy.dialects.postgresql import insert
 from perdure.domain.errors import NotFound, OverLimit
 from perdure.domain.messages import Message
 from perdure.domain.paging import Page
-from perdure.domain.protocol import Thread
+from perdure.domain.protocol import ConversationRef
 from perdure.domain.runs import Run, RunKind
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page
@@ -92,7 +92,7 @@ async def change(conn: Connection, run_id: str, **changes: Any) -> None:
     await conn.execute(update(runs).filter_by(id=run_id).values(changes))
 
 
-async def unanswered_twin(conn: Connection, run: Run) -> Run | None:
+async def undelivered_duplicate(conn: Connection, run: Run) -> Run | None:
     """The latest identical run whose outcome reached nobody."""
     recent = RUNS.where(runs.c.agent_id == run.agent_id).order_by(runs.c.ordinal.desc()).limit(1000)
     twins = RUNS.where(
@@ -144,7 +144,7 @@ async def last_finished(conn: Connection, agent_ids: Sequence[str]) -> dict[str,
     return {row.agent_id: load(Run, row) for row in await conn.execute(query)}
 
 
-async def overdue_threads(conn: Connection, interval: timedelta) -> dict[Thread, bool]:
+async def overdue_threads(conn: Connection, interval: timedelta) -> dict[ConversationRef, bool]:
     """Conversations whose next run is due a look, and whether a workflow has lately begun on it.
 
     The gaps double, up to twelve intervals, since a wake adds to a workflow's history.
@@ -163,4 +163,4 @@ async def overdue_threads(conn: Connection, interval: timedelta) -> dict[Thread,
     rows = await conn.execute(
         woken.values(woken_at=func.now()).returning(runs.c.agent_id, runs.c.conversation_id, is_fresh)
     )
-    return {load(Thread, row): row[-1] for row in rows}
+    return {load(ConversationRef, row): row[-1] for row in rows}

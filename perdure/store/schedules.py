@@ -9,7 +9,7 @@ from perdure.domain.base import now
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import new_id
 from perdure.domain.paging import Page
-from perdure.domain.protocol import Thread
+from perdure.domain.protocol import ConversationRef
 from perdure.domain.reports import Webhook
 from perdure.domain.runs import Run, RunStatus
 from perdure.domain.schedules import Schedule, next_match
@@ -85,6 +85,6 @@ async def _send(conn: Connection, schedule: Schedule) -> Run:
     return await runs.accept(conn, run, [m.but(id=new_id("message"), created_at=now()) for m in schedule.messages])
 
 
-async def overdue_threads(conn: Connection, by: timedelta) -> list[Thread]:
+async def overdue_threads(conn: Connection, by: timedelta) -> list[ConversationRef]:
     late = select(schedules.c.agent_id, schedules.c.conversation_id).where(schedules.c.due_at < now() - by)
-    return [load(Thread, row) for row in await conn.execute(late.distinct())]
+    return [load(ConversationRef, row) for row in await conn.execute(late.distinct())]

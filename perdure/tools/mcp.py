@@ -14,10 +14,10 @@ import httpx2
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, Refusal
 from perdure.domain.ids import derived_id, digest
+from perdure.domain.json_schema import object_schema
 from perdure.domain.mcp import McpConnection, McpServer
 from perdure.domain.text import clean_json, clean_text
 from perdure.domain.tools import Tool, ToolKind
-from perdure.memory.formats import object_schema
 from perdure.settings import Settings
 from perdure.tools.network import checked_client
 from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure, redacted

@@ -9,23 +9,24 @@ from pathlib import Path
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import BadArguments
+from perdure.domain.json_schema import schema_violation
 from perdure.domain.protocol import Dispatch, ToolInput
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import ADDED_ARGUMENTS, CROSSING_BYTES, Tool, ToolKind
 from perdure.memory import blocks
-from perdure.memory.formats import schema_violation
-from perdure.memory.indexer import Indexer
+from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
 from perdure.store import mcp_servers, secrets
 from perdure.store.database import Database
 from perdure.store.secrets import Vault
-from perdure.tools import mcp, packages
-from perdure.tools.builtin import Lookup, LookupScope
-from perdure.tools.python import CallApi, PythonCall
-from perdure.tools.registry import BUILTINS
+from perdure.tools import mcp
+from perdure.tools.builtin.base import Lookup, LookupScope
+from perdure.tools.builtin.registry import BUILTINS
+from perdure.tools.python import packages
+from perdure.tools.python.call import CallApi, PythonCall
+from perdure.tools.python.sandbox import Sandbox
+from perdure.tools.python.signature import entry_of
 from perdure.tools.results import Result, as_result
-from perdure.tools.sandbox import Sandbox
-from perdure.tools.signature import entry_of
 
 MAX_RESULT_TOKENS = 4_000  # Of one page of a search.
 

@@ -9,13 +9,12 @@ from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from perdure.workflows.activities import locally, start_slow
-from perdure.workflows.signals import Signals
+from perdure.workflows.activity_calls import locally, start_slow
+from perdure.workflows.signal_buffer import Signals
 from perdure.workflows.worker_tools import outcome_of, start_worker_tool
 
 with workflow.unsafe.imports_passed_through():
     from perdure.domain.calls import Call, Reply
-    from perdure.domain.machine import RuleMachine
     from perdure.domain.protocol import (
         AGENT_WORKFLOW,
         WAKE_SIGNAL,
@@ -25,15 +24,16 @@ with workflow.unsafe.imports_passed_through():
         Claim,
         ClaimedRun,
         CompactRequest,
+        ConversationRef,
         Ending,
         Fenced,
-        Pace,
         StepRequest,
         StepResult,
-        Thread,
+        WorkflowSettings,
     )
+    from perdure.domain.rule_machine import RuleMachine
     from perdure.domain.runs import RunKind
-    from perdure.domain.stops import StopReason
+    from perdure.domain.stop_reasons import StopReason
     from perdure.domain.tools import ToolKind
 
 T = TypeVar("T")
@@ -45,12 +45,12 @@ HISTORY_CEILING = 10_000
 @workflow.defn(name=AGENT_WORKFLOW)
 class AgentWorkflow:
     @workflow.init
-    def __init__(self, thread: Thread) -> None:
+    def __init__(self, thread: ConversationRef) -> None:
         self._thread = thread
         self._woken = False
         self._may_be_cancelled = False
         self._signals = Signals(thread)
-        self._pace: Pace
+        self._pace: WorkflowSettings
         self._ended_run: str | None = None
 
     @workflow.signal(name=WAKE_SIGNAL)
@@ -65,7 +65,7 @@ class AgentWorkflow:
         self._signals.receive(name, arguments)
 
     @workflow.run
-    async def run(self, thread: Thread) -> None:
+    async def run(self, thread: ConversationRef) -> None:
         self._storing = asyncio.create_task(self._signals.keep_storing(lambda: self.wake(only_input=True)))
         has_worked = False
         while True:

@@ -1,6 +1,6 @@
 from temporalio import workflow
 
-from perdure.workflows.activities import start_slow
+from perdure.workflows.activity_calls import start_slow
 
 with workflow.unsafe.imports_passed_through():
     from perdure.domain.protocol import INGESTION_WORKFLOW, Activity, Upload

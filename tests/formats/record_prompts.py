@@ -18,8 +18,8 @@ from perdure.domain.prompts import Snapshot
 from perdure.domain.providers import PROVIDERS
 from perdure.domain.steps import Recipe, StepKind
 from perdure.llm.endpoints import Endpoints
-from perdure.memory.requests import request_body
-from perdure.memory.window import RENDERER, measured
+from perdure.memory.context.rendering import RENDERER, measured
+from perdure.memory.context.requests import request_body
 from perdure.settings import Settings
 
 FOLDER = Path(__file__).with_name("prompts")

@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 
 from sqlalchemy.exc import DataError, IntegrityError
 
-from perdure.api import sleeptime_setup
 from perdure.api.agent_files import tools as file_tools
 from perdure.api.agent_files.format import AgentFile, parse
 from perdure.api.agent_files.reading import Reader
-from perdure.api.sending import next_context
-from perdure.api.services import Scope, Target
+from perdure.api.dependencies import Scope, Target
+from perdure.api.use_cases import sleeptime_setup
+from perdure.api.use_cases.messaging import next_context
 from perdure.api.wire.agents import SleeptimeInput
 from perdure.domain.agents import Agent
 from perdure.domain.bundles import AgentCopy, Bundle, ConversationCopy
 from perdure.domain.conversations import Window
 from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.ids import id_pattern
-from perdure.domain.protocol import Thread
-from perdure.memory.renumbering import renumbered
-from perdure.memory.unpacking import unpack
+from perdure.domain.protocol import ConversationRef
+from perdure.memory.bundles.importing import unpack
+from perdure.memory.bundles.new_ids import renumbered
 from perdure.store import agents, secrets, tools
 from perdure.store.database import Connection, violated_constraint
 
@@ -69,7 +69,7 @@ async def import_file(scope: Scope, data: bytes, options: Options) -> tuple[list
     except DataError as error:
         raise Invalid(f"The agent file is damaged: {error.orig}") from None
     for agent in made:
-        await scope.services.waker.start(agent.tenant_id, Thread.main(agent.id))
+        await scope.services.waker.start(agent.tenant_id, ConversationRef.main(agent.id))
     return made, [*dict.fromkeys(notes)]
 
 

@@ -16,12 +16,12 @@ from perdure.api.wire.inputs import ImageSource
 from perdure.domain.base import now
 from perdure.domain.bundles import ConversationCopy
 from perdure.domain.conversations import Conversation, Window
+from perdure.domain.dates import in_zone
 from perdure.domain.ids import new_id
 from perdure.domain.messages import Image, Message, Part, Reasoning, Role, Text, ToolCall
-from perdure.domain.moments import in_zone
 from perdure.domain.text import parse_json, to_json_text
 from perdure.domain.tools import SEND_MESSAGE
-from perdure.store.work import result_message
+from perdure.store.run_lifecycle import result_message
 
 _EVENTS = ("heartbeat", "login", "system_alert", "system_message")
 _NO_RESULT = StoredReturn(status="error", func_response="The agent file has no result for this call.")

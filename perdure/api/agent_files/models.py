@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from perdure.api.agent_files.format import StoredAgent, as_far_as_valid, some
-from perdure.api.services import Services
+from perdure.api.dependencies import Services
 from perdure.api.wire.models import LlmConfigInput, ModelSettingsInput, resolve_model
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, NotFound

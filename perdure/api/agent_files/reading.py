@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from pydantic import ValidationError
 
-from perdure.api.agent_files import letta_messages, models, own_extras
+from perdure.api.agent_files import extensions, letta_messages, models
 from perdure.api.agent_files.format import (
     AgentFile,
     StoredAgent,
@@ -18,7 +18,7 @@ from perdure.api.agent_files.format import (
     as_far_as_valid,
     some,
 )
-from perdure.api.services import Services
+from perdure.api.dependencies import Services
 from perdure.api.wire.agents import AgentUpdate
 from perdure.api.wire.archives import FolderUpdate
 from perdure.api.wire.blocks import MAX_BLOCK_LIMIT, BlockFields
@@ -34,9 +34,10 @@ from perdure.domain.passages import CHUNK_TOKENS, Archive, ArchiveKind
 from perdure.domain.rule_checks import check_rules
 from perdure.domain.rules import Rule, RuleType
 from perdure.domain.tools import SEND_MESSAGE
-from perdure.llm.wire import given
-from perdure.memory import documents, wording
-from perdure.tools.files import FILE_TOOLS
+from perdure.llm.dialects.common import given
+from perdure.memory import file_reader
+from perdure.memory.context import prompt_texts
+from perdure.tools.builtin.files import FILE_TOOLS
 
 _SAME = (
     "name",
@@ -129,9 +130,9 @@ class Reader:
         pages = (
             ["\n".join(lines[start:end]) for start, end in pairwise(ends)]
             if is_paged
-            else documents.paged(stored.content)
+            else file_reader.paged(stored.content)
         )
-        media_type = stored.file_type if is_paged or stored.file_type != documents.PDF else "text/plain"
+        media_type = stored.file_type if is_paged or stored.file_type != file_reader.PDF else "text/plain"
         name = stored.file_name[:512]
         file = File(
             id=stored.id,
@@ -146,7 +147,7 @@ class Reader:
     async def _agent(self, stored: StoredAgent, blocks: Mapping[str, BlockCopy]) -> AgentCopy:
         agent, extras, name = await self._configured(stored), stored.perdure, stored.name
         if extras.conversations:
-            conversations = own_extras.conversations_of(stored.id, extras)
+            conversations = extensions.conversations_of(stored.id, extras)
         else:
             conversations = [
                 await asyncio.to_thread(
@@ -177,7 +178,7 @@ class Reader:
             archive_ids=archive_ids,
             claims=extras.claims,
             many_valued=extras.many_valued,
-            schedules=own_extras.schedules_of(
+            schedules=extensions.schedules_of(
                 stored.id, name, agent.timezone, extras, [c.conversation.id for c in conversations[1:]], self.notes
             ),
             open_files=[
@@ -240,7 +241,7 @@ class Reader:
             tenant_id="",
             key=extras.key and extras.key[:256],
             type=AgentType(stored.agent_type) if stored.agent_type in set(AgentType) else AgentType.LETTA_V1,
-            instructions=wording.DEFAULT_INSTRUCTIONS if body.system is None else body.system,
+            instructions=prompt_texts.DEFAULT_INSTRUCTIONS if body.system is None else body.system,
             model=model,
             embedding=models.embedding(self.services, stored.embedding_config, self.embedding, self.notes, name),
             compaction=await self._compaction(stored, model),

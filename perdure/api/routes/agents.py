@@ -2,15 +2,16 @@ from typing import Annotated
 
 from fastapi import Query
 
-from perdure.api import agent_setup, gate, sleeptime_setup
-from perdure.api.agent_states import state_of, states_of
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
+from perdure.api.use_cases import agent_setup, sleeptime_setup
+from perdure.api.use_cases.agent_states import state_of, states_of
 from perdure.api.wire.agents import AgentCreate, AgentQuery, AgentState, AgentUpdate, IncludeQuery
 from perdure.api.wire.common import AgentId, PageQuery, order_from
-from perdure.store import agents, refusals, removal
+from perdure.store import agents, deletion, refusals
 from perdure.store.refusals import Refused
 
-routes = gate.router("agents")
+routes = routing.router("agents")
 
 
 @routes.post("/agents/")
@@ -43,7 +44,7 @@ async def delete_agent(caller: Caller, agent_id: AgentId) -> dict[str, str]:
         if serves_id := (await agents.get(conn, caller.tenant_id, agent_id)).serves_id:
             await sleeptime_setup.turn_off(conn, await caller.locked_agent(conn, serves_id))
         else:
-            await removal.remove_agent(conn, await caller.locked_agent(conn, agent_id))
+            await deletion.remove_agent(conn, await caller.locked_agent(conn, agent_id))
     return {"message": f"Agent {agent_id} was deleted."}
 
 

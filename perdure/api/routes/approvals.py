@@ -2,16 +2,16 @@ from typing import Annotated, Literal
 
 from fastapi import Path, Query
 
-from perdure.api import gate
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
 from perdure.api.wire.approvals import ApprovalResponse, Verdict
 from perdure.api.wire.common import PageQuery
 from perdure.domain.calls import Consent
 from perdure.domain.ids import id_pattern
-from perdure.domain.protocol import Thread
+from perdure.domain.protocol import ConversationRef
 from perdure.store import approvals
 
-routes = gate.router("approvals")
+routes = routing.router("approvals")
 
 ApprovalId = Annotated[str, Path(pattern=id_pattern("approval"))]
 
@@ -41,5 +41,5 @@ async def decide_approval(caller: Caller, approval_id: ApprovalId, body: Approva
         approval = await approvals.get(conn, caller.tenant_id, approval_id)
         await approvals.decide(conn, approval.conversation_id, [body.decision(approval.call_id)], approval.message_id)
         approval = await approvals.get(conn, caller.tenant_id, approval_id)
-    caller.services.waker.wake(Thread(agent_id=approval.agent_id, conversation_id=approval.conversation_id))
+    caller.services.waker.wake(ConversationRef(agent_id=approval.agent_id, conversation_id=approval.conversation_id))
     return ApprovalResponse.of(approval)

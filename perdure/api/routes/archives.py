@@ -2,8 +2,9 @@ from typing import Annotated
 
 from fastapi import Query
 
-from perdure.api import archive_setup, gate
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
+from perdure.api.use_cases import archive_setup
 from perdure.api.wire.archives import (
     ArchiveCreate,
     ArchiveId,
@@ -18,9 +19,10 @@ from perdure.api.wire.archives import (
 )
 from perdure.api.wire.common import AgentId, PassageId
 from perdure.domain.passages import ArchiveKind
-from perdure.memory import archival, archives, erasure
+from perdure.memory import archival, archives
+from perdure.memory.erasure import erase
 
-routes = gate.router("archives")
+routes = routing.router("archives")
 _ONE, _KIND = "/archives/{archive_id}", ArchiveKind.ARCHIVE
 
 
@@ -74,7 +76,7 @@ async def create_archive_passages(caller: Caller, archive_id: ArchiveId, body: P
 async def erase_archive_passage(caller: Caller, archive_id: ArchiveId, passage_id: PassageId) -> None:
     async with caller.database.transaction() as conn:
         archive = await archives.get(conn, caller.tenant_id, _KIND, archive_id)
-        await erasure.erase_passage(conn, await archival.get(conn, [archive.id], passage_id))
+        await erase.erase_passage(conn, await archival.get(conn, [archive.id], passage_id))
 
 
 @routes.patch("/agents/{agent_id}/archives/attach/{archive_id}")

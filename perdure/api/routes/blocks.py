@@ -2,9 +2,9 @@ from typing import Annotated
 
 from fastapi import Query
 
-from perdure.api import gate
-from perdure.api.agent_states import state_of, states_of
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
+from perdure.api.use_cases.agent_states import state_of, states_of
 from perdure.api.wire.agents import AgentPageQuery, AgentState
 from perdure.api.wire.blocks import BlockCreate, BlockQuery, BlockResponse, BlockUpdate, RestoreRequest
 from perdure.api.wire.common import MAX_INT, MAX_PAGE, AgentId, BlockId, LongPageQuery
@@ -13,7 +13,7 @@ from perdure.memory import blocks
 from perdure.store import agents
 from perdure.store.agents import AgentFilter
 
-routes = gate.router("blocks")
+routes = routing.router("blocks")
 
 _ATTACHED = "/agents/{agent_id}/core-memory/blocks"
 

@@ -8,9 +8,10 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
 
-from perdure.api import gate, sending, streaming, turns
+from perdure.api import routing
+from perdure.api.dependencies import Caller, Scope, Target
 from perdure.api.errors import RunFailed
-from perdure.api.services import Caller, Scope, Target
+from perdure.api.use_cases import messaging, streaming, turns
 from perdure.api.wire.approvals import AnswerInput, CallAnswer
 from perdure.api.wire.common import EVENT_STREAM, MAX_PAGE
 from perdure.api.wire.completions import ChatMessage, CompletionRequest
@@ -22,12 +23,12 @@ from perdure.domain.errors import Invalid, describe_violations
 from perdure.domain.messages import Message, Role, Text
 from perdure.domain.paging import Page
 from perdure.domain.runs import Failure, Run, RunKind, RunOptions, RunStatus
-from perdure.domain.stops import StopReason
+from perdure.domain.stop_reasons import StopReason
 from perdure.domain.text import to_json_text
 from perdure.store import agents, approvals, conversations, messages, runs
 from perdure.store.agents import AgentFilter
 
-routes = gate.router("chat completions")
+routes = routing.router("chat completions")
 CLIENT = "chat client"  # The name on the system message that a client sends.
 _CUT_SHORT = (StopReason.MAX_STEPS, StopReason.MAX_TOKENS_EXCEEDED)
 
@@ -92,7 +93,7 @@ async def _abandon_client_calls(scope: Scope, target: Target) -> None:
     async with scope.database.connection() as conn:
         waiting = await approvals.pending(conn, [target.conversation_id])
     if waiting and all(each.for_client for each in waiting) and not scope.is_resent:
-        await sending.cancel(scope, target, [waiting[0].run_id])
+        await messaging.cancel(scope, target, [waiting[0].run_id])
 
 
 async def _less_those_stored(scope: Scope, target: Target, said: list[Message]) -> list[Message]:

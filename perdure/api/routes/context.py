@@ -1,13 +1,15 @@
 from pydantic import BaseModel, Field
 
-from perdure.api import gate, sending
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
+from perdure.api.use_cases import messaging
 from perdure.api.wire.common import AgentId
 from perdure.domain.base import Json
-from perdure.memory import archival, archives, blocks, window
+from perdure.memory import archival, archives, blocks
+from perdure.memory.context import rendering
 from perdure.store import messages
 
-routes = gate.router("agents")
+routes = routing.router("agents")
 
 
 class ShownMessage(BaseModel):
@@ -51,7 +53,7 @@ async def retrieve_context(caller: Caller, agent_id: AgentId, conversation_id: s
     target = await caller.conversation(conversation_id, agent_id)
     agent = target.agent
     async with caller.database.connection() as conn:
-        compiled = await sending.next_context(
+        compiled = await messaging.next_context(
             conn, caller, target, caller.services.runtime.settings.prompt_cache_seconds
         )
         attached = await blocks.of_agent(conn, agent.id)
@@ -64,8 +66,8 @@ async def retrieve_context(caller: Caller, agent_id: AgentId, conversation_id: s
         ShownMessage(
             id=message.id,
             role=message.role,
-            content=window.as_shown(message, snapshot).written,
-            num_tokens=window.shown_tokens([message], snapshot.window, snapshot.clip_tokens),
+            content=rendering.as_shown(message, snapshot).written,
+            num_tokens=rendering.shown_tokens([message], snapshot.window, snapshot.clip_tokens),
         )
         for message in compiled.messages
     ]
@@ -100,4 +102,4 @@ async def recompile_context(
     caller: Caller, agent_id: AgentId, dry_run: bool = False, update_timestamp: bool = False
 ) -> str:
     """Has the next run rebuild its system prompt, and returns that. It holds no timestamp to update."""
-    return await sending.recompile(caller, await caller.main(agent_id), dry_run)
+    return await messaging.recompile(caller, await caller.main(agent_id), dry_run)

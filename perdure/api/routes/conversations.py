@@ -3,9 +3,10 @@ from typing import Annotated
 from fastapi import BackgroundTasks, Query, Response
 from fastapi.responses import StreamingResponse
 
-from perdure.api import gate, sending, streaming
-from perdure.api.history import page_of_messages
-from perdure.api.services import Caller, Scope
+from perdure.api import routing
+from perdure.api.dependencies import Caller, Scope
+from perdure.api.use_cases import messaging, streaming
+from perdure.api.use_cases.history import page_of_messages
 from perdure.api.wire.common import EVENT_STREAM
 from perdure.api.wire.conversations import (
     AnyConversationId,
@@ -31,11 +32,11 @@ from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import new_id
 from perdure.domain.runs import Run, RunStatus, stored_key
-from perdure.llm.wire import given
-from perdure.store import conversations, forks, messages, removal, runs
+from perdure.llm.dialects.common import given
+from perdure.store import conversations, deletion, forks, messages, runs
 from perdure.store.database import Connection
 
-routes = gate.router("conversations")
+routes = routing.router("conversations")
 _ONE = "/conversations/{conversation_id}"
 
 
@@ -110,7 +111,7 @@ async def delete_conversation(caller: Caller, conversation_id: ConversationId) -
     """Its messages leave recall too. To put it away and keep them, archive it."""
     target = await caller.conversation(conversation_id)
     async with caller.database.transaction() as conn:
-        await removal.remove_conversation(conn, caller.tenant_id, target.conversation_id)
+        await deletion.remove_conversation(conn, caller.tenant_id, target.conversation_id)
     return {"message": f"Conversation {conversation_id} was deleted."}
 
 
@@ -138,7 +139,7 @@ async def send_conversation_message(
     caller: Caller, conversation_id: AnyConversationId, body: ConversationSendRequest, afterwards: BackgroundTasks
 ) -> TurnResponse | Response:
     """Streams, unless `streaming` is false."""
-    return await sending.send(caller, await caller.conversation(conversation_id, body.agent_id), body, afterwards)
+    return await messaging.send(caller, await caller.conversation(conversation_id, body.agent_id), body, afterwards)
 
 
 @routes.get(_ONE + "/messages")
@@ -183,8 +184,8 @@ async def cancel_conversation(
     caller: Caller, conversation_id: AnyConversationId, agent_id: str | None = None
 ) -> dict[str, RunStatus]:
     """Cancels this conversation's unfinished runs, and no other's."""
-    return sending.something_cancelled(
-        await sending.cancel(caller, await caller.conversation(conversation_id, agent_id), None)
+    return messaging.something_cancelled(
+        await messaging.cancel(caller, await caller.conversation(conversation_id, agent_id), None)
     )
 
 
@@ -193,7 +194,7 @@ async def compact_conversation(
     caller: Caller, conversation_id: AnyConversationId, body: ConversationCompactRequest | None = None
 ) -> CompactResponse:
     body = body or ConversationCompactRequest()
-    return await sending.compact(
+    return await messaging.compact(
         caller, await caller.conversation(conversation_id, body.agent_id), body.compaction_settings
     )
 
@@ -202,6 +203,6 @@ async def compact_conversation(
 async def recompile_conversation(
     caller: Caller, conversation_id: AnyConversationId, dry_run: bool = False, body: RecompileRequest | None = None
 ) -> str:
-    return await sending.recompile(
+    return await messaging.recompile(
         caller, await caller.conversation(conversation_id, body.agent_id if body else None), dry_run
     )

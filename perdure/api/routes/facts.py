@@ -5,19 +5,20 @@ from typing import Annotated
 from fastapi import Path, Query
 from pydantic import BaseModel, Field
 
-from perdure.api import gate
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
 from perdure.api.wire.common import MAX_PAGE, AgentId, Input, PageQuery
 from perdure.domain.base import now
+from perdure.domain.dates import parse_moment
 from perdure.domain.errors import Invalid
 from perdure.domain.facts import Claim, Fact, Term, Value
 from perdure.domain.ids import id_pattern
-from perdure.domain.moments import parse_moment
-from perdure.memory import erasure, facts
-from perdure.memory.copies import Erased
+from perdure.memory import facts
+from perdure.memory.erasure import erase
+from perdure.memory.erasure.cascade import Erased
 from perdure.store import messages
 
-routes = gate.router("facts")
+routes = routing.router("facts")
 _FACTS = "/agents/{agent_id}/facts"
 FactId = Annotated[str, Path(pattern=id_pattern("fact"))]
 When = Annotated[str, Field(max_length=100, description="An ISO time. A bare date is midnight in the agent's zone.")]
@@ -110,7 +111,7 @@ async def erase_fact(caller: Caller, agent_id: AgentId, fact_id: FactId) -> Eras
     """For good: from its history, and from search results and stored prompts."""
     agent = await caller.agent(agent_id)
     async with caller.database.transaction() as conn:
-        return await erasure.erase_fact(conn, agent, fact_id)
+        return await erase.erase_fact(conn, agent, fact_id)
 
 
 @routes.put("/agents/{agent_id}/predicates")

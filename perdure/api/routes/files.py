@@ -3,18 +3,20 @@ from typing import Annotated
 
 from fastapi import Query, UploadFile
 
-from perdure.api import gate, uploads
-from perdure.api.services import Caller, Scope
+from perdure.api import routing
+from perdure.api.dependencies import Caller, Scope
+from perdure.api.use_cases import uploads
 from perdure.api.wire.archives import FolderId
 from perdure.api.wire.common import AgentId
 from perdure.api.wire.files import AgentFile, AgentFilePage, AgentFileQuery, FileId, FileQuery, FileResponse
 from perdure.domain.files import File, OpenFile
 from perdure.domain.passages import ArchiveKind
-from perdure.memory import archives, files, open_files
+from perdure.memory import archives, files
+from perdure.memory.context import open_files
 from perdure.store import schema
 from perdure.store.database import Connection
 
-routes = gate.router("folders")
+routes = routing.router("folders")
 _FOLDER, _OF_AGENT = "/folders/{folder_id}", "/agents/{agent_id}/files"
 
 

@@ -2,10 +2,11 @@ from typing import Annotated
 
 from fastapi import Query
 
-from perdure.api import archive_setup, gate
-from perdure.api.agent_states import state_of
-from perdure.api.folder_setup import other_folders, set_folders
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
+from perdure.api.use_cases import archive_setup
+from perdure.api.use_cases.agent_states import state_of
+from perdure.api.use_cases.folder_setup import other_folders, set_folders
 from perdure.api.wire.agents import AgentState
 from perdure.api.wire.archives import ArchiveResponse, FolderCreate, FolderId, FolderQuery, FolderUpdate, show_archives
 from perdure.api.wire.common import AgentId, LongPageQuery
@@ -14,7 +15,7 @@ from perdure.memory import archives
 from perdure.store import agents
 from perdure.store.agents import AgentFilter
 
-routes = gate.router("folders")
+routes = routing.router("folders")
 _ONE, _KIND = "/folders/{folder_id}", ArchiveKind.FOLDER
 
 

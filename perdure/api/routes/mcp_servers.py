@@ -2,9 +2,9 @@ from typing import Annotated
 
 from fastapi import Path
 
-from perdure.api import gate
-from perdure.api.direct_calls import refuse_second_try
-from perdure.api.services import Caller, Scope
+from perdure.api import routing
+from perdure.api.dependencies import Caller, Scope
+from perdure.api.use_cases.direct_tool_calls import refuse_second_try
 from perdure.api.wire.common import ToolId
 from perdure.api.wire.mcp_servers import ServerCreate, ServerResponse, ServerUpdate
 from perdure.api.wire.tools import ExecutionResult, RunRequest, ToolResponse
@@ -19,7 +19,7 @@ from perdure.store.tools import ToolFilter
 from perdure.tools import mcp
 from perdure.tools.toolbox import checked_arguments
 
-routes = gate.router("mcp-servers")
+routes = routing.router("mcp-servers")
 
 ServerId = Annotated[str, Path(pattern=id_pattern("mcp_server"))]
 _ALL_TOOLS = Page(limit=mcp.MAX_TOOLS, ascending=True)

@@ -3,10 +3,11 @@ from typing import Annotated
 from fastapi import BackgroundTasks, Query, Response
 from fastapi.responses import StreamingResponse
 
-from perdure.api import gate, sending, turns
-from perdure.api.agent_states import state_of
-from perdure.api.history import page_of_messages
-from perdure.api.services import Caller, Target
+from perdure.api import routing
+from perdure.api.dependencies import Caller, Target
+from perdure.api.use_cases import messaging, turns
+from perdure.api.use_cases.agent_states import state_of
+from perdure.api.use_cases.history import page_of_messages
 from perdure.api.wire.agents import AgentState
 from perdure.api.wire.common import EVENT_STREAM, AgentId, Input, MessageId
 from perdure.api.wire.conversations import CompactRequest, CompactResponse, MessageQuery
@@ -14,11 +15,11 @@ from perdure.api.wire.inputs import SendRequest, StreamableRequest
 from perdure.api.wire.messages import LettaMessage, View, show
 from perdure.api.wire.runs import RunResponse, TurnResponse
 from perdure.domain.runs import RunKind, RunOptions, RunStatus
-from perdure.memory import erasure
-from perdure.memory.copies import Erased
+from perdure.memory.erasure import erase
+from perdure.memory.erasure.cascade import Erased
 from perdure.store import agents, conversations, messages
 
-routes = gate.router("messages")
+routes = routing.router("messages")
 
 
 class CancelRequest(Input):
@@ -34,12 +35,12 @@ async def send_message(
     caller: Caller, agent_id: AgentId, body: StreamableRequest, afterwards: BackgroundTasks
 ) -> TurnResponse | Response:
     """Waits for the turn, or streams it. It finishes even if the caller leaves."""
-    return await sending.send(caller, await caller.main(agent_id), body, afterwards)
+    return await messaging.send(caller, await caller.main(agent_id), body, afterwards)
 
 
 @routes.post("/agents/{agent_id}/messages/stream", response_class=StreamingResponse, responses=EVENT_STREAM)
 async def stream_message(caller: Caller, agent_id: AgentId, body: StreamableRequest) -> Response:
-    return await sending.stream(caller, await caller.main(agent_id), body)
+    return await messaging.stream(caller, await caller.main(agent_id), body)
 
 
 @routes.post("/agents/{agent_id}/messages/async")
@@ -51,7 +52,7 @@ async def send_message_async(
     conversation_id: str | None = None,
 ) -> RunResponse:
     """Answers once the message is stored. Wait for the run's outcome, or give a `callback_url`."""
-    run = await sending.accept(caller, await caller.conversation(conversation_id, agent_id), body, background=True)
+    run = await messaging.accept(caller, await caller.conversation(conversation_id, agent_id), body, background=True)
     afterwards.add_task(turns.note_delivery, caller, run, await caller.request.is_disconnected())
     return RunResponse.of(run)
 
@@ -63,8 +64,8 @@ async def cancel_runs(caller: Caller, agent_id: AgentId, body: CancelRequest | N
     async with caller.database.connection() as conn:
         busy = await conversations.busy(conn, agent.id)
     for conversation_id in busy:
-        cancelled |= await sending.cancel(caller, Target(agent, conversation_id), body.run_ids if body else None)
-    return sending.something_cancelled(cancelled)
+        cancelled |= await messaging.cancel(caller, Target(agent, conversation_id), body.run_ids if body else None)
+    return messaging.something_cancelled(cancelled)
 
 
 @routes.get("/agents/{agent_id}/messages")
@@ -105,19 +106,19 @@ async def erase_message(caller: Caller, agent_id: AgentId, message_id: MessageId
     """For good: from recall, search results, summaries and stored prompts. A marker keeps its place."""
     agent = await caller.agent(agent_id)
     async with caller.database.transaction() as conn:
-        return await erasure.erase_message(conn, agent, message_id)
+        return await erase.erase_message(conn, agent, message_id)
 
 
 @routes.post("/agents/{agent_id}/summarize")
 async def compact_messages(caller: Caller, agent_id: AgentId, body: CompactRequest | None = None) -> CompactResponse:
     """Compacts the context window now, after the turns that are already queued."""
-    return await sending.compact(caller, await caller.main(agent_id), body.compaction_settings if body else None)
+    return await messaging.compact(caller, await caller.main(agent_id), body.compaction_settings if body else None)
 
 
 @routes.patch("/agents/{agent_id}/reset-messages")
 async def reset_messages(caller: Caller, agent_id: AgentId, _: ResetRequest | None = None) -> AgentState:
     """Empties the context window and drops its summary. Blocks, recall and archival memory stay."""
     target = await caller.main(agent_id)
-    await sending.let_it_save(caller, target, target.agent.compaction)
+    await messaging.queue_save_run(caller, target, target.agent.compaction)
     await turns.perform(caller, target, RunKind.RESET, RunOptions())
     return await state_of(caller, target.agent)

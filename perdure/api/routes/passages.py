@@ -6,15 +6,18 @@ from zoneinfo import ZoneInfo
 from fastapi import Query
 from pydantic import BaseModel, Field
 
-from perdure.api import gate
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
 from perdure.api.wire.archives import PassageCreate, PassageResponse, TaggedSearchInput, show_passages
 from perdure.api.wire.common import MAX_PAGE, AgentId, LongPageQuery, Moment, PassageId, order_from
-from perdure.domain.moments import in_zone
-from perdure.memory import archival, archives, erasure, finding, search
-from perdure.memory.copies import Erased
+from perdure.domain.dates import in_zone
+from perdure.memory import archival, archives
+from perdure.memory.erasure import erase
+from perdure.memory.erasure.cascade import Erased
+from perdure.memory.search import hybrid as search
+from perdure.memory.search import queries
 
-routes = gate.router("passages")
+routes = routing.router("passages")
 _ARCHIVE = "/agents/{agent_id}/archival-memory"
 
 
@@ -73,7 +76,7 @@ async def search_agent_passages(
     wanted = search.Query(query.query, since, until, query.top_k, query.offset, agent.timezone)
     async with caller.database.connection() as conn:
         archive_ids = await archives.ids_of_agent(conn, agent)
-    found = await finding.find_passages(
+    found = await queries.find_passages(
         caller.services.runtime.indexer, archive_ids, wanted, query.tags, query.tag_match_mode == "all"
     )
     zone = ZoneInfo(agent.timezone)
@@ -89,6 +92,6 @@ async def erase_passage(caller: Caller, agent_id: AgentId, passage_id: PassageId
     """For good: from the archive, and from the search results and prompts of every agent that has it."""
     agent = await caller.agent(agent_id)
     async with caller.database.transaction() as conn:
-        return await erasure.erase_passage(
+        return await erase.erase_passage(
             conn, await archival.get(conn, await archives.ids_of_agent(conn, agent), passage_id)
         )

@@ -10,13 +10,13 @@ from pydantic import BaseModel
 from sqlalchemy import select
 
 from perdure import metrics
-from perdure.api import gate
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.store import backlog
 from perdure.store.database import Database
 
-routes = gate.router("probes", prefix="")
+routes = routing.router("probes", prefix="")
 PROBE_SECONDS = 2
 
 

@@ -1,17 +1,17 @@
 from pydantic import BaseModel, Field
 
-from perdure.api import gate
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
 from perdure.api.wire.common import AgentId
 from perdure.api.wire.rules import show_rule
 from perdure.domain.base import Json
 from perdure.domain.calls import Outcome
-from perdure.domain.diagram import Graph, graph
+from perdure.domain.rule_diagram import Graph, graph
 from perdure.domain.rules import Flow
 from perdure.domain.runs import RunOptions, RunPlan, RunStatus
-from perdure.store import conversations, runs, steps, tools, work
+from perdure.store import conversations, run_lifecycle, runs, steps, tools
 
-routes = gate.router("agents")
+routes = routing.router("agents")
 
 
 class RuleState(BaseModel):
@@ -33,7 +33,7 @@ async def retrieve_rule_state(caller: Caller, agent_id: AgentId) -> RuleState:
     agent = await caller.agent(agent_id)
     async with caller.database.connection() as conn:
         conversation = await conversations.get(conn, agent.id)
-        run_id = conversation.paused_run_id or (await work.upcoming(conn, conversation.id)).run_id
+        run_id = conversation.paused_run_id or (await run_lifecycle.upcoming(conn, conversation.id)).run_id
         run = await runs.get(conn, caller.tenant_id, run_id) if run_id else None
         if run and run.plan and run.status is not RunStatus.CREATED:
             plan, replies = run.plan, await steps.replies(conn, run.chain)

@@ -5,23 +5,24 @@ from fastapi import Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from perdure.api import gate, streaming, turns
-from perdure.api.history import page_of_messages
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
+from perdure.api.use_cases import streaming, turns
+from perdure.api.use_cases.history import page_of_messages
 from perdure.api.wire.common import EVENT_STREAM, LongPageQuery, RunId, order_from
 from perdure.api.wire.conversations import ResumeRequest
 from perdure.api.wire.messages import LettaMessage, View
 from perdure.api.wire.runs import RunQuery, RunResponse, total_usage
 from perdure.api.wire.steps import StepResponse
 from perdure.domain.errors import Invalid
-from perdure.domain.protocol import Thread
+from perdure.domain.protocol import ConversationRef
 from perdure.domain.reports import Report
 from perdure.domain.runs import Run, RunStatus, stored_key
-from perdure.store import approvals, mail, runs, steps, work
+from perdure.store import approvals, mail, run_lifecycle, runs, steps
 from perdure.store.database import Connection
 from perdure.store.steps import StepFilter
 
-routes = gate.router("runs")
+routes = routing.router("runs")
 
 
 class Standing(BaseModel):
@@ -93,7 +94,7 @@ async def retrieve_run_standing(caller: Caller, run_id: RunId) -> Standing:
     async with caller.database.snapshot() as conn:
         run = await runs.get(conn, caller.tenant_id, run_id)
         reason = await _waits_for(conn, run)
-    workflow_id = Thread(agent_id=run.agent_id, conversation_id=run.conversation_id).workflow_id
+    workflow_id = ConversationRef(agent_id=run.agent_id, conversation_id=run.conversation_id).workflow_id
     path = f"/namespaces/{quote(settings.temporal_namespace, safe='')}/workflows/{quote(workflow_id, safe='')}"
     return Standing(
         waits_for=reason,
@@ -111,7 +112,11 @@ async def _waits_for(conn: Connection, run: Run) -> str | None:
     if run.waiting:
         return f"its provider, which has failed {run.waiting.faults} times: {run.waiting.message}"
     if run.status is RunStatus.CREATED:
-        return "a worker" if (await work.upcoming(conn, run.conversation_id)).run_id == run.id else "the runs before it"
+        return (
+            "a worker"
+            if (await run_lifecycle.upcoming(conn, run.conversation_id)).run_id == run.id
+            else "the runs before it"
+        )
     if silent := [each.recipient_name for each in await mail.questions_of(conn, run.id) if not each.report]:
         return f"a reply from {', '.join(silent)}"
     return next((f"the tool {each.call.tool}" for each in await steps.open_calls(conn, run.chain)), "the model")

@@ -2,20 +2,20 @@ from typing import Annotated
 
 from fastapi import Path, Query
 
-from perdure.api import gate
-from perdure.api.sending import checked_webhook
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
+from perdure.api.use_cases.messaging import checked_webhook
 from perdure.api.wire.common import MAX_PAGE, AgentId
 from perdure.api.wire.schedules import ScheduleCreate, ScheduleCreated, SchedulePage, ScheduleResponse
 from perdure.domain.base import now
 from perdure.domain.ids import id_pattern
 from perdure.domain.paging import Page
-from perdure.domain.protocol import Thread
+from perdure.domain.protocol import ConversationRef
 from perdure.domain.runs import RunOptions
 from perdure.domain.schedules import Schedule, next_match
 from perdure.store import schedules
 
-routes = gate.router("schedules")
+routes = routing.router("schedules")
 _SCHEDULES = "/agents/{agent_id}/schedule"
 ScheduleId = Annotated[str, Path(pattern=id_pattern("schedule"))]
 
@@ -39,7 +39,7 @@ async def create_schedule(caller: Caller, agent_id: AgentId, body: ScheduleCreat
             due_at=body.schedule.moment() if cron is None else next_match(cron, agent.timezone, now()),
         )
         await schedules.add(conn, schedule)
-    caller.services.waker.wake(Thread.main(agent.id))  # To set its timer.
+    caller.services.waker.wake(ConversationRef.main(agent.id))  # To set its timer.
     return ScheduleCreated(id=schedule.id, next_scheduled_at=schedule.due_at.isoformat())
 
 

@@ -6,23 +6,25 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from perdure.api import gate
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
 from perdure.api.wire.archives import PassageResponse, SearchInput, TaggedSearchInput, show_passages
 from perdure.api.wire.common import MAX_PAGE, AgentId, Input, Moment
 from perdure.api.wire.inputs import MessageInput
 from perdure.domain.agents import Agent
 from perdure.domain.base import now
+from perdure.domain.dates import in_zone
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import derived_id, new_id
 from perdure.domain.messages import Message, Role
-from perdure.domain.moments import in_zone
 from perdure.domain.passages import ArchiveKind
-from perdure.memory import archives, finding, recall, window
-from perdure.memory.search import Mode, Query
+from perdure.memory import archives, recall
+from perdure.memory.context import rendering
+from perdure.memory.search import queries
+from perdure.memory.search.hybrid import Mode, Query
 from perdure.store import agents
 
-routes = gate.router("search")
+routes = routing.router("search")
 MAX_IMPORTED = 10_000
 
 
@@ -83,7 +85,7 @@ async def search_messages(caller: Caller, body: MessageSearch) -> list[FoundMess
     )
     async with caller.database.connection() as conn:
         agent_ids = [target.agent.id] if target else await agents.ids_of_tenant(conn, caller.tenant_id)
-    found = await finding.find_messages(
+    found = await queries.find_messages(
         caller.services.runtime.indexer,
         agent_ids,
         body.wanted(target.agent if target else None, body.search_mode),
@@ -123,7 +125,7 @@ async def search_passages(caller: Caller, body: PassageSearch) -> list[FoundPass
             archive_ids = [(await archives.get(conn, caller.tenant_id, kind, body.archive_id)).id]
         else:
             raise NotFound(f"{body.archive_id} is not attached to that agent.")
-    found = await finding.find_passages(
+    found = await queries.find_passages(
         caller.services.runtime.indexer, archive_ids, body.wanted(agent), body.tags, body.tag_match_mode == "all"
     )
     scores = {passage.id: score for passage, score in found.scored}
@@ -154,5 +156,7 @@ def _messages(body: ImportRequest, agent: Agent, key: str | None) -> list[Messag
     batch_id, moment, new = derived_id("import", agent.id, key or "", body.model_dump_json()), now(), []
     for number, each in enumerate(body.messages):
         moment = in_zone(each.created_at, agent.timezone) if each.created_at else moment
-        new.append(window.measured(each.message().but(id=derived_id("message", batch_id, number), created_at=moment)))
+        new.append(
+            rendering.measured(each.message().but(id=derived_id("message", batch_id, number), created_at=moment))
+        )
     return new

@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 
 from fastapi import Query
 
-from perdure.api import gate
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
 from perdure.api.wire.common import Input, PageQuery
 from perdure.api.wire.models import EmbeddingConfig, LlmConfig, provider_type
 from perdure.settings import LOCAL_EMBEDDING
 from perdure.store import agents, secrets
 
-routes = gate.router("server")
+routes = routing.router("server")
 
 
 class ModelQuery(Input):

@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 from fastapi import Path, Query
 from pydantic import BaseModel, Field
 
-from perdure.api import gate, sleeptime_setup
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
+from perdure.api.use_cases import sleeptime_setup
 from perdure.api.wire.agents import Frequency, Group, SleeptimeInput
 from perdure.api.wire.common import AgentId, Input, PageQuery
 from perdure.domain.agents import Agent, Sleeptime
@@ -19,7 +20,7 @@ from perdure.store import messages, runs
 from perdure.store.database import Connection
 from perdure.store.runs import RunFilter
 
-routes = gate.router("sleep-time")
+routes = routing.router("sleep-time")
 GroupId = Annotated[str, Path(pattern=id_pattern("group"))]
 
 

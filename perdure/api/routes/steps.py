@@ -4,19 +4,19 @@ from typing import Annotated
 from fastapi import Query
 from pydantic import BaseModel, Field
 
-from perdure.api import gate
-from perdure.api.history import page_of_messages
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
+from perdure.api.use_cases.history import page_of_messages
 from perdure.api.wire.common import Input, LongPageQuery, StepId, Tags
 from perdure.api.wire.messages import LettaMessage, View
 from perdure.api.wire.runs import nanoseconds
 from perdure.api.wire.steps import Feedback, StepQuery, StepResponse
 from perdure.domain.base import Json
 from perdure.domain.messages import Role
-from perdure.memory.requests import past_request
+from perdure.memory.context.requests import past_request
 from perdure.store import messages, runs, steps
 
-routes = gate.router("steps")
+routes = routing.router("steps")
 
 
 class FeedbackRequest(Input):

@@ -2,10 +2,10 @@ from typing import Annotated
 
 from fastapi import Query
 
-from perdure.api import gate
-from perdure.api.agent_states import state_of
-from perdure.api.direct_calls import run_directly
-from perdure.api.services import Caller
+from perdure.api import routing
+from perdure.api.dependencies import Caller
+from perdure.api.use_cases.agent_states import state_of
+from perdure.api.use_cases.direct_tool_calls import run_directly
 from perdure.api.wire.agents import AgentState
 from perdure.api.wire.common import AgentId, Input, PageQuery, ToolId
 from perdure.api.wire.tools import ExecutionResult, RunRequest, ToolQuery, ToolResponse, ToolUpdate
@@ -15,7 +15,7 @@ from perdure.domain.tools import ToolKind
 from perdure.store import agents, tools
 from perdure.store.tools import ToolFilter
 
-routes = gate.router("tools")
+routes = routing.router("tools")
 
 
 class ApprovalSetting(Input):

@@ -27,7 +27,7 @@ from perdure.api.wire.tools import ToolResponse
 from perdure.domain.agents import Agent, AgentType, Sleeptime
 from perdure.domain.base import Json
 from perdure.domain.rules import Flow
-from perdure.domain.stops import StopReason
+from perdure.domain.stop_reasons import StopReason
 from perdure.store.agents import AgentFilter, AgentOrder
 
 MAX_BLOCKS = MAX_TOOLS = MAX_RULES = 1_000

@@ -10,11 +10,12 @@ from pydantic import BaseModel, Field
 from perdure.api.wire.common import MAX_INT, MAX_PAGE, Input, Moment, Name, PageQuery, Tags
 from perdure.api.wire.models import EmbeddingConfig, EmbeddingConfigInput, Handle
 from perdure.domain.base import Json, now
+from perdure.domain.dates import in_zone
 from perdure.domain.ids import id_pattern
-from perdure.domain.moments import in_zone
 from perdure.domain.passages import CHUNK_TOKENS, Archive, Passage
-from perdure.memory import archival, corpora
-from perdure.memory.search import MAX_QUERY_CHARS
+from perdure.memory import archival
+from perdure.memory.index import corpora
+from perdure.memory.search.hybrid import MAX_QUERY_CHARS
 from perdure.store.database import Connection
 
 ArchiveId = Annotated[str, Path(pattern=id_pattern("archive"))]

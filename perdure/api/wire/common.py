@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from fastapi import Path
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from perdure.domain.dates import YEARS
 from perdure.domain.ids import id_pattern
-from perdure.domain.moments import YEARS
 from perdure.domain.paging import Page
 
 MAX_PAGE = 1_000

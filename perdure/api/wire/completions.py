@@ -9,7 +9,7 @@ from perdure.api.wire.inputs import ClientTool, MessageInput
 from perdure.api.wire.models import OutputTokens, Temperature
 from perdure.domain.base import Json
 from perdure.domain.models import Effort
-from perdure.llm.wire import given
+from perdure.llm.dialects.common import given
 
 # What each is when it asks for nothing. Clients often send them so.
 _NEUTRAL = {

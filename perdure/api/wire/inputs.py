@@ -12,10 +12,10 @@ from perdure.api.wire.messages import View
 from perdure.api.wire.models import Handle
 from perdure.api.wire.rules import ToolName
 from perdure.domain.base import Json
+from perdure.domain.json_schema import object_schema
 from perdure.domain.messages import Image, Message, Part, Role, Text
 from perdure.domain.runs import DEFAULT_MAX_STEPS
 from perdure.domain.tools import ToolSchema
-from perdure.memory.formats import object_schema
 
 MAX_STEPS = 1_000
 MAX_MESSAGES = 1_000

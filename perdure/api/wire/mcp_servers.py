@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 from perdure.api.wire.common import Input, Name
 from perdure.domain.errors import Invalid
 from perdure.domain.mcp import McpConnection, McpServer, Transport
-from perdure.llm.wire import given
+from perdure.llm.dialects.common import given
 from perdure.store.secrets import MASK
 
 _REMOTE_FIELDS = ("server_url", "auth_header", "auth_token", "custom_headers")

@@ -11,7 +11,7 @@ from perdure.domain.ids import new_id
 from perdure.domain.reports import Webhook
 from perdure.domain.runs import Failure, Run, RunStatus, Waiting
 from perdure.domain.steps import Step, StepKind, StepStatus, Usage
-from perdure.domain.stops import StopReason
+from perdure.domain.stop_reasons import StopReason
 from perdure.store.runs import RunFilter
 
 

@@ -8,11 +8,11 @@ from perdure.api.wire.common import Input, Name, PageQuery, Tags
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
+from perdure.domain.json_schema import object_schema
 from perdure.domain.tools import TOOL_NAME, Requirement, Tool, ToolKind, ToolSchema
-from perdure.llm.wire import given
-from perdure.memory.formats import object_schema
+from perdure.llm.dialects.common import given
 from perdure.store.tools import ToolFilter
-from perdure.tools import signature
+from perdure.tools.python import signature
 from perdure.tools.results import Result
 
 MAX_RETURN_CHARS = 16_000_000

@@ -1,0 +1,114 @@
+"""What every activity gets: heartbeats from a timer, and failures that carry no text into Temporal."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy.exc import SQLAlchemyError
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
+
+from perdure import metrics
+from perdure.domain.errors import RunOver
+from perdure.domain.protocol import Activity
+from perdure.logs import log, log_defect
+from perdure.store.database import is_transient
+
+# The workflow has no way on without these, so even a defect in one is retried until a fix is deployed.
+_INDISPENSABLE = (Activity.CLAIM, Activity.FINISH, Activity.STORE_SIGNALS)
+
+
+class TryAgain(Exception):
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
+class ActivityInterceptor(Interceptor):
+    """A worker that is merely slow misses heartbeats too. Starting its work over would only make it slower, so that
+    work goes on while its run is live, and a retry that comes to this worker waits for it.
+    """
+
+    def __init__(self, is_live: Callable[[str], Awaitable[bool]]) -> None:
+        self._is_live = is_live
+        self._under_way: dict[tuple[str | None, str], asyncio.Task[Any]] = {}
+
+    def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
+        return _Supervised(next, self)
+
+    async def attempt(self, work: Callable[[], Coroutine[Any, Any, Any]], run_id: str | None) -> Any:
+        info = activity.info()
+        if (key := (info.workflow_run_id, info.activity_id)) not in self._under_way:
+            self._under_way[key] = asyncio.create_task(work())
+            self._under_way[key].add_done_callback(lambda _: self._forget(key))
+        task = self._under_way[key]
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            if not await self._is_still_wanted(run_id):
+                task.cancel()
+                await asyncio.wait([task])
+            raise
+
+    async def _is_still_wanted(self, run_id: str | None) -> bool:
+        cause = activity.cancellation_details()
+        if not (run_id and cause and (cause.timed_out or cause.not_found)):
+            return False
+        with suppress(SQLAlchemyError):
+            return await self._is_live(run_id)
+        return True
+
+    def _forget(self, key: tuple[str | None, str]) -> None:
+        if not (task := self._under_way.pop(key)).cancelled():
+            task.exception()  # If nobody waits, the next attempt finds what it needs in Postgres.
+
+    async def abandon_all(self) -> None:
+        for task in (tasks := [*self._under_way.values()]):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class _Supervised(ActivityInboundInterceptor):
+    def __init__(self, next: ActivityInboundInterceptor, supervision: ActivityInterceptor) -> None:
+        super().__init__(next)
+        self._supervision = supervision
+
+    async def execute_activity(self, input: ExecuteActivityInput) -> Any:
+        if not (deadline := activity.info().heartbeat_timeout):
+            return await self._execute(input)
+        heartbeats = asyncio.create_task(_beat(deadline))
+        try:
+            return await self._supervision.attempt(lambda: self._execute(input), getattr(input.args[0], "run_id", None))
+        finally:
+            heartbeats.cancel()
+
+    async def _execute(self, input: ExecuteActivityInput) -> Any:
+        info = activity.info()
+        try:
+            with metrics.timed(metrics.ACTIVITIES, info.activity_type):
+                return await super().execute_activity(input)
+        except Exception as error:  # noqa: BLE001
+            failure = _failure(error, info)
+        raise failure  # Outside the handler, so that Temporal finds no cause to record with it.
+
+
+async def _beat(deadline: timedelta) -> None:
+    while True:
+        await asyncio.sleep(deadline.total_seconds() / 2.5)
+        activity.heartbeat()
+
+
+def _failure(error: Exception, info: activity.Info) -> ApplicationError:
+    name = type(error).__name__
+    if isinstance(error, TryAgain):
+        delay = timedelta(seconds=error.seconds)
+        return ApplicationError("The run in Postgres says why it waits.", type=name, next_retry_delay=delay)
+    if isinstance(error, RunOver):
+        return ApplicationError("The run is over.", type=name, non_retryable=True)
+    if is_transient(error):
+        log.warning("the database is not available", activity=info.activity_type, error=name)
+        return ApplicationError("The database is not available.", type=name)
+    log_defect("an activity failed", error, activity=info.activity_type, workflow=info.workflow_id)
+    return ApplicationError("See the worker's log.", type=name, non_retryable=info.activity_type not in _INDISPENSABLE)

@@ -1,0 +1,1 @@
+"""The `call_model` activity, and the parts of it that `compact` shares."""

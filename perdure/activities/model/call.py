@@ -1,0 +1,227 @@
+"""One step's model call: compile the context, ask the provider, store the reply."""
+
+import random
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import takewhile
+
+from temporalio import activity
+
+from perdure.activities.interceptor import TryAgain
+from perdure.activities.model import budget, faults
+from perdure.activities.model.previews import previewing
+from perdure.activities.model.reply import store_reply
+from perdure.activities.model.request import Outgoing, record
+from perdure.activities.runs import setup_of
+from perdure.domain.errors import Refusal, RunOver
+from perdure.domain.ids import new_id
+from perdure.domain.loops import Loop, loop_in
+from perdure.domain.messages import Message, Preview, Reasoning, Role, ToolResult
+from perdure.domain.models import Model
+from perdure.domain.protocol import Activity, StepRequest, StepResult
+from perdure.domain.runs import Failure, Run, RunKind
+from perdure.domain.steps import Recipe, Step, StepKind, StepStatus
+from perdure.domain.stop_reasons import StopReason
+from perdure.domain.tools import SEND_MESSAGE
+from perdure.llm import tokens
+from perdure.llm.catalog import Catalog
+from perdure.llm.draft import Draft
+from perdure.llm.faults import ProviderFault
+from perdure.llm.providers import Providers
+from perdure.logs import log
+from perdure.memory.context import assembly as context
+from perdure.memory.context import pressure, prompt_texts, rendering
+from perdure.memory.context.assembly import Context, TooLarge
+from perdure.memory.context.notices import with_notices
+from perdure.memory.context.window_cache import RecentWindows
+from perdure.settings import Settings
+from perdure.store import messages, steps
+from perdure.store.database import Database
+from perdure.store.run_lifecycle import LockedRun, lock_run
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    run: Run
+    fallback_model: str | None
+    outgoing: Outgoing
+    context: Context
+    monologue: bool
+    previewed: bool
+    unpreviewed_tools: set[str]  # Their calls are shown as something other than what the model writes.
+
+
+class ModelActivities:
+    def __init__(self, database: Database, providers: Providers, settings: Settings) -> None:
+        self._database = database
+        self._providers = providers
+        self._settings = settings
+        self._windows = RecentWindows()
+        self._catalog = Catalog(providers, None)
+        self._in_background: set[str] = set()
+
+    @activity.defn(name=Activity.CALL_MODEL.value)
+    async def call_model(self, request: StepRequest) -> StepResult:
+        try:
+            return await self._call(request)
+        finally:
+            self._in_background.discard(request.run_id)
+
+    async def _call(self, request: StepRequest) -> StepResult:
+        async with lock_run(self._database, request.run_id) as held:
+            self._keep_room_for_callers(held.run)
+            attempt = await self._prepare(held, request)
+        if not isinstance(attempt, _Attempt):
+            return _returned(attempt)
+        draft = Draft({call.id for message in attempt.context.messages for call in message.calls})
+        try:
+            message = await self._ask(attempt, draft)
+        except ProviderFault as fault:
+            if attempt.outgoing.adapt_to(fault, self._providers):
+                raise TryAgain(0.01) from None
+            fallback = await self._fallback(attempt)
+            async with lock_run(self._database, request.run_id) as held:
+                await budget.charge(held, self._settings, draft.usage)
+                result = await _overtaken(held, attempt) or await faults.after_fault(
+                    held, fault, attempt.outgoing.step, attempt.context, request, self._settings, fallback
+                )
+        else:
+            async with lock_run(self._database, request.run_id) as held:
+                await budget.charge(held, self._settings, draft.usage, attempt.context.tokens + message.tokens)
+                result = await _overtaken(held, attempt) or await store_reply(
+                    held, request, attempt.outgoing.step, attempt.context, draft, message
+                )
+        return _returned(result)
+
+    def _keep_room_for_callers(self, run: Run) -> None:
+        """A call holds one of the worker's slots while it waits for its provider. Background work gets half."""
+        if self._settings.limits and not run.is_awaited:
+            if len(self._in_background) * 2 >= self._settings.concurrent_activities:
+                raise TryAgain(self._settings.retry_longest_seconds * random.uniform(0.5, 1.5))
+            self._in_background.add(run.id)
+
+    async def _fallback(self, attempt: _Attempt) -> Model | None:
+        if not (handle := self._settings.fallback_model if attempt.fallback_model is None else attempt.fallback_model):
+            return None
+        try:
+            return await self._catalog.resolve(handle, attempt.context.snapshot.model.settings.portable())
+        except Refusal:
+            log.warning("the fallback model cannot be used", model=handle)
+            return None
+
+    async def _prepare(self, held: LockedRun, request: StepRequest) -> _Attempt | faults.Next:
+        earlier = await steps.attempts(held.conn, held.run.id, StepKind.REPLY, request.step)
+        if answered := await _stored_reply(held, earlier):
+            return answered
+        if failure := await budget.exhausted(held, self._settings):
+            await held.finish(StopReason.INSUFFICIENT_CREDITS, failure)
+            return RunOver()
+        setup = setup_of(held, self._providers)
+        cache_lifetime = timedelta(seconds=self._settings.prompt_cache_seconds) if request.step == 0 else None
+        compiled = await context.assemble(
+            held.conn, setup, held.conversation, cache_lifetime=cache_lifetime, windows=self._windows
+        )
+        loop = await _loop(held, compiled.messages) if request.step > 1 else None
+        if loop and loop.steps_left <= 0:
+            await held.finish(
+                StopReason.INVALID_TOOL_CALL, Failure(type="tool_loop", message=prompt_texts.gave_up(loop))
+            )
+            return RunOver()
+        compiled = await with_notices(held, setup, compiled, request, loop)
+        try:
+            compiled.check_room()
+            compiled = await pressure.with_warning(held, compiled, request)
+            if compiled.is_full(just_compacted=request.compactions > 0) and not pressure.may_delay_compaction(
+                compiled, request
+            ):
+                # Compaction ends in a rebuild, so it must plan with the blocks as they are now.
+                compiled = await context.assemble(
+                    held.conn, setup, held.conversation, cache_lifetime=None, rebuild=True
+                )
+                compiled.check_room()
+                target = compiled.compacted(held.agent.compaction, held.run_ids)
+                if target != compiled.snapshot.window and request.compactions < faults.COMPACTIONS:
+                    return StepResult(compact_to=target)
+        except TooLarge as error:
+            if held.plan.stand_in:
+                return await faults.leave_the_fallback(held, error, self._settings)
+            await held.finish(StopReason.CONTEXT_OVERFLOW, Failure(type="context_window_exceeded", message=str(error)))
+            return RunOver()
+        compiled = await context.adopt(held.conn, held.conversation, compiled)
+        recipe = Recipe(
+            renderer=rendering.RENDERER,
+            first_position=compiled.snapshot.window.start,
+            last_position=held.conversation.next_position - 1,
+            allowed_tools=request.allowed,
+            must_call=request.must_call,
+            max_output_tokens=compiled.output_tokens,
+        )
+        outgoing = await record(
+            held, StepKind.REPLY, request.step, earlier, compiled.snapshot, compiled.messages, recipe, compiled.rendered
+        )
+        # A reply that may yet be rejected for its format must not reach the caller early.
+        previewed = held.run.options.stream_tokens and held.agent.response_format is None
+        speech_in_doubt = request.order_matters or SEND_MESSAGE not in request.allowed
+        unpreviewed = {*request.gated, *request.prefills, *([SEND_MESSAGE] if speech_in_doubt else [])}
+        return _Attempt(
+            held.run,
+            held.agent.fallback_model,
+            outgoing,
+            compiled,
+            (held.agent.type.heartbeats and request.must_call) or held.run.kind is RunKind.SAVE,
+            previewed,
+            unpreviewed,
+        )
+
+    async def _ask(self, attempt: _Attempt, draft: Draft) -> Message:
+        step, message_id = attempt.outgoing.step, new_id("message")
+        if attempt.previewed:
+            preview = Preview(message_id=message_id, step_id=step.id, monologue=attempt.monologue, deltas=[])
+            async with previewing(self._database, attempt.run, preview, attempt.unpreviewed_tools) as draft.on_delta:
+                await attempt.outgoing.send(self._database, self._providers, draft)
+        else:
+            await attempt.outgoing.send(self._database, self._providers, draft)
+        parts = draft.parts()
+        replayed = [part for part in parts if isinstance(part, Reasoning) and part.opaque]
+        reasoning = (
+            max(draft.usage.reasoning_tokens, sum(tokens.count(part.text) for part in replayed)) if replayed else 0
+        )
+        message = Message(
+            id=message_id,
+            role=Role.ASSISTANT,
+            parts=parts,
+            step_id=step.id,
+            monologue=attempt.monologue,
+            reasoning_tokens=reasoning,
+        )
+        return rendering.measured(message)
+
+
+async def _loop(held: LockedRun, shown: list[Message]) -> Loop | None:
+    """Reads the whole turn only after a failure, since its start may have left the window."""
+    latest = takewhile(lambda message: message.role is Role.TOOL, reversed(shown))
+    if all(part.ok for message in latest for part in message.parts if isinstance(part, ToolResult)):
+        return None
+    return loop_in([message for run_id in held.run_ids for message in await messages.of_run(held.conn, run_id)])
+
+
+def _returned(result: faults.Next) -> StepResult:
+    """Raises only here, after the transaction that recorded the reason has committed."""
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+async def _stored_reply(held: LockedRun, attempts: list[Step]) -> StepResult | None:
+    answered = next((step for step in attempts if step.status is StepStatus.SUCCESS), None)
+    return StepResult(reply=await steps.reply(held.conn, answered)) if answered else None
+
+
+async def _overtaken(held: LockedRun, attempt: _Attempt) -> faults.Next | None:
+    """Another attempt may have answered this step, or moved the conversation on, while this one waited."""
+    step, conversation = attempt.outgoing.step, held.conversation
+    if conversation.next_position == step.recipe.last_position + 1 and conversation.snapshot_id == step.snapshot_id:
+        return None
+    return await _stored_reply(held, await steps.attempts(held.conn, held.run.id, step.kind, step.number)) or TryAgain(
+        0.1
+    )

@@ -1,0 +1,163 @@
+"""What a run does about each kind of provider fault."""
+
+import random
+from collections.abc import Collection
+from datetime import timedelta
+
+from perdure.activities.interceptor import TryAgain
+from perdure.activities.model.request import WASTED_REPLIES
+from perdure.domain.base import now
+from perdure.domain.conversations import Window
+from perdure.domain.errors import RunOver
+from perdure.domain.messages import Image, Message
+from perdure.domain.models import Model
+from perdure.domain.protocol import StepRequest, StepResult
+from perdure.domain.runs import Failure, RunKind, Waiting
+from perdure.domain.steps import Step, StepStatus
+from perdure.domain.stop_reasons import StopReason
+from perdure.llm.faults import BadKey, BrokenOff, FaultKind, ProviderFault, Silence
+from perdure.logs import log
+from perdure.memory.context.assembly import Context
+from perdure.settings import Settings
+from perdure.store import conversations, steps
+from perdure.store.run_lifecycle import LockedRun
+
+COMPACTIONS = 5  # For one step.
+BROKEN_REPLIES = 8  # For one prompt. Each may be billed, so they are not waited out like an outage.
+
+# Exceptions are returned, not raised, because the transaction that explains them must commit.
+Next = StepResult | TryAgain | RunOver
+
+
+async def after_fault(
+    held: LockedRun,
+    fault: ProviderFault,
+    step: Step,
+    context: Context,
+    request: StepRequest,
+    settings: Settings,
+    fallback: Model | None,
+) -> Next:
+    log.warning("a model call failed", model=step.model, kind=fault.kind.name, status=fault.status)
+    if held.plan.stand_in:
+        await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
+        return await leave_the_fallback(held, fault, settings)
+    match fault.kind:
+        case FaultKind.PASSING if fallback and fallback.handle != step.model and _is_outage(held, fault, settings):
+            waiting = _waiting(held, fault).but(retry_at=now() + timedelta(seconds=fault.retry_after or 0))
+            await held.change_run(plan=held.plan.but(stand_in=fallback), waiting=waiting)
+            await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
+            return TryAgain(0.01)
+        case FaultKind.PASSING if isinstance(fault, BrokenOff):
+            if step.wasted_replies + 1 >= BROKEN_REPLIES:
+                return await _fail(held, StopReason.LLM_API_ERROR, "llm_error", f"{fault} ({BROKEN_REPLIES} attempts)")
+            await steps.change(held.conn, step.id, wasted_replies=step.wasted_replies + 1, error=str(fault))
+            return await _wait(held, fault, settings)
+        case FaultKind.PASSING:
+            return await _wait(held, fault, settings)
+        case FaultKind.OVERFLOW:
+            return await _shrink(held, fault, step, context, request)
+        case FaultKind.USELESS_REPLY if step.wasted_replies + 1 < WASTED_REPLIES:
+            await steps.change(held.conn, step.id, wasted_replies=step.wasted_replies + 1, error=str(fault))
+            return TryAgain(min(settings.retry_first_seconds, 1))
+        case FaultKind.USELESS_REPLY:
+            return await _fail(
+                held, StopReason.INVALID_LLM_RESPONSE, "llm_error", f"{fault} ({WASTED_REPLIES} attempts)"
+            )
+        case FaultKind.OUT_OF_TOKENS:
+            # One inflated usage report may be what left it so few, and only a reply would correct that.
+            await conversations.change(held.conn, held.conversation, token_ratio=1.0)
+            return await _fail(held, StopReason.MAX_TOKENS_EXCEEDED, "llm_error", str(fault))
+        case FaultKind.QUOTA:
+            await _put_back(held, step)
+            return await _fail(held, StopReason.INSUFFICIENT_CREDITS, "llm_insufficient_credits", str(fault))
+        case FaultKind.REJECTED | FaultKind.UNCLEAR:
+            return await _withhold(held, fault, step, context)
+        case FaultKind.MISCONFIGURED:
+            await _put_back(held, step)
+            kind = "llm_authentication" if isinstance(fault, BadKey) else "llm_bad_request"
+            return await _fail(held, StopReason.LLM_API_ERROR, kind, str(fault))
+
+
+async def leave_the_fallback(held: LockedRun, cause: Exception, settings: Settings) -> Next:
+    """Nothing that the fallback does may cost a run that its own model could still finish."""
+    await held.change_run(plan=held.plan.but(stand_in=None))
+    still_asked = (held.run.waiting.retry_at - now()).total_seconds() if held.run.waiting else 0
+    fault = ProviderFault(FaultKind.PASSING, f"The fallback failed too. {cause}", retry_after=max(still_asked, 0))
+    return await _wait(held, fault, settings)
+
+
+def _waiting(held: LockedRun, fault: ProviderFault) -> Waiting:
+    faults, since = (held.run.waiting.faults + 1, held.run.waiting.since) if held.run.waiting else (1, now())
+    return Waiting(faults=faults, since=since, retry_at=now(), message=str(fault))
+
+
+def _is_outage(held: LockedRun, fault: ProviderFault, settings: Settings) -> bool:
+    waited = (now() - held.run.waiting.since).total_seconds() if held.run.waiting else 0
+    return isinstance(fault, Silence) or waited + (fault.retry_after or 0) >= settings.fallback_after_seconds
+
+
+async def _fail(held: LockedRun, reason: StopReason, kind: str, message: str) -> RunOver:
+    await held.finish(reason, Failure(type=kind, message=message))
+    return RunOver()
+
+
+async def _wait(held: LockedRun, fault: ProviderFault, settings: Settings) -> Next:
+    waiting = _waiting(held, fault)
+    faults, patience = waiting.faults, settings.retry_for_seconds - (now() - waiting.since).total_seconds()
+    # A reset must not wait a day for the chance to save.
+    in_a_hurry = held.run.kind is RunKind.SAVE and (faults >= WASTED_REPLIES or fault.retry_after)
+    if in_a_hurry or patience <= max(fault.retry_after or 0, 0):
+        kind = "llm_rate_limit" if fault.status == 429 else "llm_error"
+        return await _fail(held, StopReason.LLM_API_ERROR, kind, f"{fault} Gave up after {faults} attempts.")
+    backoff = min(settings.retry_first_seconds * 2 ** min(faults - 1, 30), settings.retry_longest_seconds)
+    # Jitter, so that runs which failed together do not come back together.
+    seconds = max(min(backoff * random.uniform(0.8, 1), patience), fault.retry_after or 0)
+    await held.change_run(waiting=waiting.but(retry_at=now() + timedelta(seconds=seconds)))
+    return TryAgain(seconds)
+
+
+async def _shrink(held: LockedRun, fault: ProviderFault, step: Step, context: Context, request: StepRequest) -> Next:
+    target = context.compacted(held.agent.compaction, held.run_ids, halve=True)
+    if target == context.snapshot.window or request.compactions >= COMPACTIONS:
+        advice = "Evicting and clipping did not help. Set context_window_limit to the model's real window."
+        return await _fail(held, StopReason.LLM_API_ERROR, "context_window_exceeded", f"{fault} {advice}")
+    await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
+    return StepResult(compact_to=target)
+
+
+async def _withhold(held: LockedRun, fault: ProviderFault, step: Step, context: Context) -> Next:
+    """Keeps what a provider objects to out of later prompts, and nothing else.
+
+    Earlier runs' messages stay out only if leaving them out gets the prompt accepted. This run's own are left out at
+    once only if the provider has blamed what was said. Otherwise the next run finds out, by trying with and without.
+    """
+    window, shown = held.conversation.window, context.messages
+    last_reply = max((m.position for m in shown if m.step_id and m.call_index is None), default=0)
+    unaccepted = {m.position for m in shown if m.run_id and m.position >= last_reply + (not m.calls)}
+    if without := _without_the_past(window, [m for m in shown if m.run_id not in held.run_ids], unaccepted):
+        await conversations.change(held.conn, held.conversation, window=without)
+        await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
+        return TryAgain(0.01)
+    await _put_back(held, step, but_for=unaccepted if fault.kind is FaultKind.REJECTED else ())
+    return await _fail(held, StopReason.LLM_API_ERROR, "llm_bad_request", str(fault))
+
+
+def _without_the_past(window: Window, past: list[Message], unaccepted: set[int]) -> Window | None:
+    """What to try leaving out next: earlier images, then the messages of earlier refused runs, then all the past."""
+    visible = [message for message in past if message.position not in window.withheld]
+    if any(isinstance(part, Image) for m in visible if m.position >= window.images_from for part in m.parts):
+        return window.but(images_from=past[-1].position + 1)  # A link may have expired, or the model take no images.
+    if not visible or unaccepted.isdisjoint(message.position for message in past):
+        return None
+    suspects = [message for message in visible if message.position in unaccepted] or visible
+    return window.but(withheld=tuple(sorted({*window.withheld, *(message.position for message in suspects)})))
+
+
+async def _put_back(held: LockedRun, step: Step, but_for: Collection[int] = ()) -> None:
+    """Restores what this step's attempts have left out, since that has not helped."""
+    first, *_ = await steps.attempts(held.conn, held.run.id, step.kind, step.number)
+    before, window = (await conversations.get_snapshot(held.conn, first.snapshot_id)).window, held.conversation.window
+    withheld = tuple(sorted(filter(window.holds, {*before.withheld, *but_for})))
+    if (restored := window.but(images_from=before.images_from, withheld=withheld)) != window:
+        await conversations.change(held.conn, held.conversation, window=restored)

@@ -1,0 +1,80 @@
+"""A prompt on its way to a provider: recorded first, so that it can always be shown again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from structlog.contextvars import bind_contextvars
+
+from perdure.activities.interceptor import TryAgain
+from perdure.domain.base import Json
+from perdure.domain.ids import derived_id, digest
+from perdure.domain.messages import Message
+from perdure.domain.prompts import Snapshot
+from perdure.domain.steps import Recipe, Step, StepKind
+from perdure.llm.draft import Draft
+from perdure.llm.faults import ProviderFault
+from perdure.llm.providers import Providers
+from perdure.memory.context.requests import request_body
+from perdure.store import steps
+from perdure.store.database import Database
+from perdure.store.run_lifecycle import LockedRun, lock_run
+
+WASTED_REPLIES = 3  # How often one prompt is sent while its answers are of no use.
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    step: Step
+    snapshot: Snapshot
+    body: Json
+    background: bool
+    edition: int
+
+    async def send(self, database: Database, providers: Providers, draft: Draft) -> None:
+        async def recheck() -> None:
+            """It has waited for its provider, and meanwhile the run may have ended, or something been erased."""
+            async with lock_run(database, self.step.run_id) as held:
+                if held.conversation.window.edition != self.edition:
+                    raise TryAgain(0.01)
+
+        await providers.complete(
+            self.step.model,
+            self.snapshot.profile,
+            self.body,
+            draft,
+            background=self.background,
+            after_a_wait=recheck,
+        )
+
+    def adapt_to(self, fault: ProviderFault, providers: Providers) -> bool:
+        """Returns whether the provider's complaint has changed the form that the next attempt will take."""
+        return providers.adapt(self.step.agent_id, self.snapshot.model, self.snapshot.profile, fault)
+
+
+async def record(
+    held: LockedRun,
+    kind: StepKind,
+    number: int,
+    earlier: Sequence[Step],
+    snapshot: Snapshot,
+    shown: Sequence[Message],
+    recipe: Recipe,
+    rendered: dict[str, Message],
+) -> Outgoing:
+    body = request_body(kind, snapshot, shown, recipe, held.conversation.id, rendered)
+    step = Step(
+        id=derived_id("step", held.run.id, kind, number, len(earlier)),
+        tenant_id=held.run.tenant_id,
+        agent_id=held.agent.id,
+        run_id=held.run.id,
+        kind=kind,
+        number=number,
+        model=snapshot.model.handle,
+        context_window=snapshot.context_window,
+        snapshot_id=snapshot.id,
+        recipe=recipe,
+        request_hash=digest(body),
+    )
+    step = await steps.begin(held.conn, step, earlier)
+    bind_contextvars(step=step.id)
+    return Outgoing(step, snapshot, body, background=not held.run.is_awaited, edition=held.conversation.window.edition)

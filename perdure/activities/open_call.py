@@ -1,0 +1,140 @@
+"""One call, as its activity finds it in Postgres, and the one way in which it gets its result."""
+
+from dataclasses import dataclass
+
+from structlog.contextvars import bind_contextvars
+
+from perdure.activities.model.reply import prefilled
+from perdure.domain.blocks import Author
+from perdure.domain.calls import Call, Consent, Objection, Outcome
+from perdure.domain.errors import BadArguments, NotFound
+from perdure.domain.ids import derived_id
+from perdure.domain.json_schema import format_violation
+from perdure.domain.messages import Message, ToolCall
+from perdure.domain.protocol import CallRequest
+from perdure.domain.rules import compared_values, matched_labels
+from perdure.domain.tools import RETURN_CHARS, Tool
+from perdure.memory.context import prompt_texts, rendering
+from perdure.memory.erasure import erase
+from perdure.settings import Settings
+from perdure.store import approvals, conversations, messages, refusals, steps, tools
+from perdure.store.refusals import Refused
+from perdure.store.run_lifecycle import LockedRun, result_message
+from perdure.store.steps import StoredCall
+from perdure.tools.builtin.base import EditScope
+from perdure.tools.results import Result
+from perdure.tools.toolbox import Invocation
+
+_BROKEN_ARGUMENTS = "The arguments were not a complete JSON object, so nothing was run. Make the call again."
+
+
+@dataclass(frozen=True)
+class OpenCall:
+    """Valid while `held` is."""
+
+    held: LockedRun
+    request: CallRequest
+    stored: StoredCall
+    reply: Message
+
+    @classmethod
+    async def find(cls, held: LockedRun, request: CallRequest) -> "OpenCall":
+        stored = await steps.find_call(held.conn, held.run_ids, request.step, request.index)
+        bind_contextvars(step=stored.step_id)
+        return cls(held, request, stored, await messages.reply_of(held.conn, stored.run_id, stored.step_id))
+
+    @property
+    def written(self) -> ToolCall:
+        return self.reply.calls[self.stored.index]
+
+    async def tool(self) -> Tool:
+        for tool in await tools.pinned(
+            self.held.conn, [pin for pin in self.held.plan.tools if pin.name == self.written.name]
+        ):
+            return tool
+        raise NotFound(f"The tool {self.written.name} has been deleted.")
+
+    async def invocation(self) -> Invocation:
+        held, written = self.held, self.written
+        if written.unparsed is not None:
+            raise BadArguments(_BROKEN_ARGUMENTS)
+        arguments = written.parsed() | prefilled(held.plan, written.name, self.request.prefills)
+        key = derived_id("call", self.stored.step_id, self.stored.index)
+        return Invocation(await self.tool(), arguments, held.agent, key, held.run.id)
+
+    async def edit_scope(self, settings: Settings) -> EditScope:
+        held = self.held
+        snapshot = await conversations.get_snapshot(held.conn, self.stored.snapshot_id)
+        author = Author(name=held.agent.id, step_id=self.stored.step_id)
+        return EditScope(held.conn, held.agent, held.conversation, snapshot, author, held.run, settings)
+
+    async def journal(self, reason: str) -> None:
+        call = self.written
+        refused = Refused(
+            agent_id=self.held.agent.id,
+            what=f"tool {call.name}",
+            reason=reason,
+            content=call.unparsed or call.arguments,
+            step_id=self.stored.step_id,
+        )
+        await refusals.record(self.held.conn, refused)
+
+    async def pass_fence(self, tool: Tool, owner: str) -> bool:
+        """Whether the caller may run the tool. The run's lock makes this and a cancel take turns."""
+        if self.stored.started_by not in (None, owner) and not tool.idempotent:
+            return False
+        await steps.change_call(self.held.conn, self.stored.step_id, self.stored.index, started_by=owner)
+        return True
+
+    async def settle(self, result: Result, limit: int = RETURN_CHARS) -> Call:
+        """The result, the receipt and the move to another state commit together."""
+        held, stored, plan = self.held, self.stored, self.held.plan
+        outcome = Outcome.REFUSED if not result.ran else Outcome.SUCCESS if result.ok else Outcome.ERROR
+        matched = matched_labels(
+            result.value if result.unmasked is None else result.unmasked,
+            outcome,
+            compared_values(self.written.name, plan.rules, plan.flow),
+        )
+        call = stored.call.but(outcome=outcome, matched=matched)
+        speech = self.written.speech() if result.ok and self.written.in_doubt else None
+        printed = {"stdout": result.stdout.splitlines() or None, "stderr": result.stderr.splitlines() or None}
+        message = result_message(
+            self.reply, stored.index, text=result.shown(limit), ok=result.ok, speech=speech, **printed
+        )
+        state = plan.flow.without_text().after(held.conversation.state, call) if plan.flow else held.conversation.state
+        message = await erase.without_erased(held.conn, message.but(cites=result.cites))
+        await held.append([rendering.measured(message)], state=state)
+        await steps.change_call(held.conn, stored.step_id, stored.index, outcome=outcome, matched=matched)
+        return call
+
+    async def refuse(self) -> Call:
+        return await self.settle(Result(await self._objection(), ok=False, ran=False))
+
+    async def client_result(self) -> Result:
+        decision = await approvals.decision_on(self.held.conn, self.stored.step_id, self.stored.index)
+        assert decision, "the machine lets a client's call through only once it is answered"
+        return Result(decision.result, decision.ok, "\n".join(decision.stdout or ()), "\n".join(decision.stderr or ()))
+
+    async def _objection(self) -> str:
+        match self.request.objection:
+            case Objection.ONE_CALL_ONLY:
+                return "This call was not run. Make it again, on its own."
+            case Objection.TURN_OVER:
+                return "[ToolConstraintError] This call was not run, because an earlier one ended the turn."
+            case Objection.WRONG_FORMAT:
+                wanted = self.held.agent.response_format
+                violation = wanted and format_violation(self.written.speech() or "", wanted)
+                return prompt_texts.WRONG_FORMAT.format(violation=violation or "another message in it did not")
+            case Objection.NO_CONSENT:
+                decision = await approvals.decision_on(self.held.conn, self.stored.step_id, self.stored.index)
+                if decision is None:
+                    return (
+                        _BROKEN_ARGUMENTS
+                        if self.written.unparsed is not None
+                        else "This call was not run. Make it again, on its own."
+                    )
+                if decision.consent is Consent.EXPIRED:
+                    return "This call was denied, because nobody answered the request for approval in time."
+                return f"This call was denied. Reason: {decision.reason or 'none was given.'}"
+        allowed = ", ".join(self.request.allowed) or "none"
+        return f"[ToolConstraintError] You cannot call {self.written.name} now. You may call: {allowed}."

@@ -1,0 +1,130 @@
+"""The short database work that starts and ends a run."""
+
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio import activity
+
+from perdure.domain.base import now
+from perdure.domain.errors import NotFound, RunOver
+from perdure.domain.messages import OUTCOME_NOTICE, Message
+from perdure.domain.protocol import Activity, Claim, ClaimedRun, ConversationRef, Ending, WorkflowSettings
+from perdure.domain.runs import Failure, RunKind, RunPlan, RunStatus
+from perdure.domain.stop_reasons import StopReason
+from perdure.llm.providers import Providers
+from perdure.logs import log_defect
+from perdure.memory.context import prompt_texts
+from perdure.memory.context.rendering import measured, notice
+from perdure.memory.context.snapshots import Setup
+from perdure.memory.erasure import erase
+from perdure.settings import Settings
+from perdure.store import approvals, conversations, run_lifecycle, schedules, sleeptime_cursors, steps, tools
+from perdure.store.database import Database, is_transient
+from perdure.store.run_lifecycle import LockedRun, Upcoming, lock_run
+
+_LONGEST_SLEEP_SECONDS = 365 * 24 * 3600  # A schedule can be further off than a timer can.
+_FAILURES = {
+    StopReason.ERROR: Failure(type="internal_error", message="Perdure failed. The worker's log says where."),
+    StopReason.INVALID_LLM_RESPONSE: Failure(
+        type="llm_error", message="The model's replies did not fit the agent's response_format."
+    ),
+}
+
+
+def setup_of(held: LockedRun, providers: Providers) -> Setup:
+    options, stand_in = held.run.options, held.plan.stand_in
+    return Setup.of(held.agent, held.plan.tools, options.but(model=stand_in) if stand_in else options, providers)
+
+
+class RunActivities:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._database = database
+        self._approval_lifetime = timedelta(seconds=settings.approval_seconds)
+        self._pace = WorkflowSettings(
+            heartbeat_seconds=settings.heartbeat_seconds,
+            idle_seconds=settings.idle_seconds,
+            history_events=settings.history_events,
+        )
+
+    @activity.defn(name=Activity.CLAIM.value)
+    async def claim(self, thread: ConversationRef) -> Claim:
+        while True:
+            try:
+                run_id, alarm = await self._upcoming(thread)
+            except NotFound:
+                return Claim(pace=self._pace, agent_deleted=True)
+            if run_id is None:
+                seconds = min(max((alarm - now()).total_seconds(), 0.01), _LONGEST_SLEEP_SECONDS) if alarm else None
+                return Claim(pace=self._pace, alarm_seconds=seconds)
+            try:
+                async with lock_run(self._database, run_id) as held:
+                    return Claim(pace=self._pace, run=await _start_or_resume(held))
+            except RunOver:
+                continue
+            except Exception as error:
+                if is_transient(error):
+                    raise
+                # A run that cannot start must not block the ones behind it.
+                log_defect("a run could not start", error, run=run_id)
+                await self.finish(Ending(run_id=run_id, reason=StopReason.ERROR))
+
+    async def _upcoming(self, thread: ConversationRef) -> Upcoming:
+        async with self._database.connection() as conn:
+            upcoming = await run_lifecycle.upcoming(conn, thread.conversation_id)
+        if upcoming.alarm is None or upcoming.alarm > now():
+            return upcoming
+        async with self._database.transaction() as conn:
+            await schedules.fire_due(conn, thread.conversation_id)
+            return await run_lifecycle.upcoming(conn, thread.conversation_id)
+
+    @activity.defn(name=Activity.IS_LIVE.value)
+    async def is_live(self, run_id: str) -> bool:
+        async with self._database.connection() as conn:
+            return await run_lifecycle.is_unfinished(conn, run_id)
+
+    @activity.defn(name=Activity.RESET.value)
+    async def reset(self, run_id: str) -> bool:
+        async with lock_run(self._database, run_id) as held:
+            await sleeptime_cursors.note_eviction(held.conn, held.agent, held.conversation)
+            await conversations.clear_window(held.conn, held.conversation)
+            await conversations.change(held.conn, held.conversation, state=None)
+        return True
+
+    @activity.defn(name=Activity.FINISH.value)
+    async def finish(self, ending: Ending) -> bool:
+        """Returns whether this ending is the one that counts."""
+        with suppress(RunOver):
+            async with lock_run(self._database, ending.run_id) as held:
+                if ending.stuck:
+                    await held.append([notice(prompt_texts.stuck(held.plan)).but(name=OUTCOME_NOTICE)])
+                if ending.reason is StopReason.REQUIRES_APPROVAL:
+                    await approvals.pause(held, self._approval_lifetime)
+                else:
+                    await held.finish(ending.reason, _FAILURES.get(ending.reason))
+            return True
+        return False
+
+
+async def _start_or_resume(held: LockedRun) -> ClaimedRun:
+    run, agent = held.run, held.agent
+    if run.status is RunStatus.CREATED:
+        plan = RunPlan.of(agent, await tools.pins(held.conn, agent.id), run.options, held.conversation.state)
+        state = plan.start_state if run.kind is RunKind.TURN else held.conversation.state
+        plan = plan.for_saving() if run.kind is RunKind.SAVE else plan
+        if held.queued_input:
+            said = [await erase.without_erased(held.conn, Message.model_validate(item)) for item in held.queued_input]
+            await held.append([*map(measured, said)], state=state)
+        await held.start(plan)
+    machine = held.plan.machine(agent.type.heartbeats and run.kind is not RunKind.SAVE)
+    return ClaimedRun(
+        id=run.id,
+        kind=run.kind,
+        max_steps=held.plan.earlier_steps + run.options.max_steps,
+        heartbeats=machine.heartbeats,
+        parallel_calls=machine.parallel_calls,
+        rules=list(machine.rules),
+        tools={tool.name: tool.kind for tool in held.plan.tools},
+        replies=await steps.replies(held.conn, held.run_ids) if run.status is RunStatus.RUNNING else [],
+        flow=machine.flow,
+        start_state=machine.state_name,
+    )

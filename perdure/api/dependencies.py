@@ -1,0 +1,157 @@
+"""What routes are given."""
+
+import asyncio
+import time
+from collections.abc import MutableMapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import httpx2
+from fastapi import Depends, Request
+from starlette.types import ASGIApp, Receive, Send
+from temporalio.service import RPCError
+
+from perdure.api.auth import Access
+from perdure.domain.agents import Agent
+from perdure.domain.base import Json
+from perdure.domain.errors import Invalid, NotFound
+from perdure.domain.protocol import ConversationRef
+from perdure.llm.catalog import Catalog
+from perdure.logs import log
+from perdure.runtime import Runtime
+from perdure.starter.temporal_client import AgentWorkflows
+from perdure.store import agents, conversations, outbox
+from perdure.store.database import Connection, Database
+
+START_SECONDS = 5
+TENANT_KEY = "perdure.tenant"  # In the ASGI scope, once the gate knows it or if the request was made in this process.
+
+
+class Waker:
+    """Wakes workflows without keeping the caller waiting. A wake that is lost is made up by a sweep."""
+
+    def __init__(self, workflows: AgentWorkflows, database: Database) -> None:
+        self._database = database
+        self._workflows = workflows
+        self._wanted: dict[ConversationRef, bool] = {}
+        self._sending: dict[ConversationRef, asyncio.Task[None]] = {}
+
+    def wake(self, thread: ConversationRef, *, only_input: bool = False) -> None:
+        self._wanted[thread] = only_input and self._wanted.get(thread, True)
+        if thread not in self._sending:
+            self._sending[thread] = asyncio.create_task(self._send(thread))
+
+    async def start(self, tenant_id: str, thread: ConversationRef) -> None:
+        """Waits for a new agent's workflow, since other services may signal it as soon as they know its id."""
+        try:
+            async with asyncio.timeout(START_SECONDS):
+                await self._workflows.wake(thread)
+        except (RPCError, TimeoutError):
+            async with self._database.connection() as conn:
+                await outbox.wake(conn, tenant_id, [thread])
+
+    async def flush(self) -> None:
+        if self._sending:
+            await asyncio.wait(self._sending.values(), timeout=1)
+
+    async def _send(self, thread: ConversationRef) -> None:
+        try:
+            while thread in self._wanted:  # All that were asked for during one signal become one more.
+                try:
+                    await self._workflows.wake(thread, only_input=self._wanted.pop(thread))
+                except RPCError as error:
+                    log.warning("could not wake an agent", agent=thread.agent_id, status=error.status.name)
+        finally:
+            del self._sending[thread]
+
+
+@dataclass
+class Services:
+    runtime: Runtime
+    access: Access = field(init=False)
+    catalog: Catalog = field(init=False)
+    waker: Waker = field(init=False)
+    app: ASGIApp = field(init=False)
+    closes_at: float = float("inf")
+
+    def __post_init__(self) -> None:
+        self.access = Access(self.runtime.settings, self.runtime.database)
+        self.catalog = Catalog(self.runtime.providers, self.runtime.settings.model)
+        self.waker = Waker(self.runtime.workflows, self.runtime.database)
+
+    @property
+    def closing(self) -> bool:
+        return time.monotonic() > self.closes_at
+
+    async def call_api(self, tenant_id: str, method: str, target: str, body: str) -> Json:
+        """A request from a Python tool's `client`. It passes through no socket, and can act for no other tenant."""
+
+        async def as_tenant(scope: MutableMapping[str, Any], receive: Receive, send: Send) -> None:
+            await self.app({**scope, TENANT_KEY: tenant_id}, receive, send)
+
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(as_tenant, raise_app_exceptions=False)) as http:
+            url = f"http://localhost/{target.lstrip('/')}"
+            answer = await http.request(method, url, content=body, headers={"content-type": "application/json"})
+        return {"status": answer.status_code, "headers": dict(answer.headers), "body": answer.text}
+
+
+@dataclass(frozen=True)
+class Target:
+    """A conversation, and the agent as it is there."""
+
+    agent: Agent
+    conversation_id: str
+
+    @property
+    def thread(self) -> ConversationRef:
+        return ConversationRef(agent_id=self.agent.id, conversation_id=self.conversation_id)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One request, and the tenant on whose behalf it is made."""
+
+    request: Request
+    services: Services
+    tenant_id: str
+
+    @property
+    def database(self) -> Database:
+        return self.services.runtime.database
+
+    @property
+    def is_resent(self) -> bool:
+        """`letta-client` sends a request again when it times out, with no key but with this header."""
+        return self.request.headers.get("x-stainless-retry-count", "0") != "0"
+
+    async def agent(self, agent_id: str) -> Agent:
+        async with self.database.connection() as conn:
+            return await agents.get(conn, self.tenant_id, agent_id)
+
+    async def locked_agent(self, conn: Connection, agent_id: str) -> Agent:
+        """Until the transaction ends, it is neither changed nor deleted."""
+        await agents.get(conn, self.tenant_id, agent_id)
+        await conversations.get(conn, agent_id, lock=True)
+        return await agents.get(conn, self.tenant_id, agent_id)
+
+    async def conversation(self, conversation_id: str | None, agent_id: str | None = None) -> Target:
+        """None and `default` mean the agent's main conversation."""
+        if conversation_id is None or conversation_id == "default":
+            if not agent_id:
+                raise Invalid("The conversation `default` needs an `agent_id`.")
+            return Target(await self.agent(agent_id), agent_id)
+        async with self.database.connection() as conn:
+            conversation = await conversations.get(conn, conversation_id)
+        if conversation.tenant_id != self.tenant_id or agent_id not in (None, conversation.agent_id):
+            raise NotFound(f"Conversation {conversation_id} was not found.")
+        return Target(conversation.applied_to(await self.agent(conversation.agent_id)), conversation.id)
+
+    async def main(self, agent_id: str) -> Target:
+        return await self.conversation(None, agent_id)
+
+
+async def _scope(request: Request) -> Scope:
+    return Scope(request, request.app.state.services, request.scope[TENANT_KEY])
+
+
+Caller = Annotated[Scope, Depends(_scope)]

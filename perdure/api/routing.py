@@ -1,0 +1,70 @@
+"""Who may come in, and the cleaning of what they bring."""
+
+import time
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.routing import APIRoute
+from opentelemetry.trace import SpanKind
+
+from perdure import metrics, tracing
+from perdure.api import errors
+from perdure.api.dependencies import TENANT_KEY
+from perdure.domain.text import parse_json
+
+OPEN_PATHS = ("/v1/health/", "/ready")
+
+
+def router(tag: str, prefix: str = "/v1") -> APIRouter:
+    return APIRouter(prefix=prefix, tags=[tag], route_class=_GatedRoute)
+
+
+class _CleanRequest(Request):
+    async def stream(self) -> AsyncGenerator[bytes, None]:
+        # Starlette's own limit answers in plain text, and does not say what the limit is.
+        settings, size = self.app.state.services.runtime.settings, 0
+        limit = (
+            settings.max_upload_bytes
+            if self.scope["path"].endswith(("/upload", "/agents/import"))
+            else settings.max_body_bytes
+        )
+        too_large = HTTPException(413, f"The request body is over the limit of {limit} bytes.")
+        if (declared := self.headers.get("content-length", "")).isdecimal() and int(declared) > limit * 2:
+            raise too_large  # At once. A smaller one is read first, so that its sender gets to see the answer.
+        async for chunk in super().stream():
+            if (size := size + len(chunk)) > limit:
+                raise too_large
+            yield chunk
+
+    async def json(self) -> Any:
+        try:
+            return parse_json(await self.body())
+        except ValueError as error:
+            raise HTTPException(422, f"The request body is not usable JSON: {error}") from None
+
+
+class _GatedRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def admitted(request: Request) -> Response:
+            if request.scope["path"] not in OPEN_PATHS and TENANT_KEY not in request.scope:
+                request.scope[TENANT_KEY] = await request.app.state.services.access.tenant_of(request)
+            if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
+                raise HTTPException(422, "The URL contains U+0000.")
+            return await handle(_CleanRequest(request.scope, request.receive))
+
+        async def observed(request: Request) -> Response:
+            route, started = f"{request.method} {self.path}", time.monotonic()
+            tracing.follow(request.headers.get("traceparent"))
+            with tracing.span(route, {"http.route": self.path}, SpanKind.SERVER) as span:
+                try:
+                    response = await admitted(request)
+                except Exception as error:  # noqa: BLE001
+                    response = await errors.answer(request, error)
+                span.set_attribute("http.response.status_code", response.status_code)
+            metrics.REQUESTS.labels(route, response.status_code).observe(time.monotonic() - started)
+            return response
+
+        return observed

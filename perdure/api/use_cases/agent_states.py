@@ -1,0 +1,88 @@
+"""Gathers what Letta's clients expect to find on an agent."""
+
+from collections.abc import Sequence
+
+from perdure.api.dependencies import Scope
+from perdure.api.wire.agents import AgentState, Group, Memory
+from perdure.api.wire.archives import show_archives
+from perdure.api.wire.blocks import BlockResponse
+from perdure.api.wire.messages import LettaMessage, View, show
+from perdure.api.wire.models import EmbeddingConfig, LlmConfig, show_compaction, show_format, show_settings
+from perdure.api.wire.rules import show_rule
+from perdure.api.wire.runs import nanoseconds
+from perdure.api.wire.tools import ToolResponse
+from perdure.domain.agents import Agent
+from perdure.domain.approvals import Approval
+from perdure.domain.passages import ArchiveKind
+from perdure.domain.rules import Rule, RuleType
+from perdure.memory import archives, blocks
+from perdure.memory.index import corpora
+from perdure.store import approvals, conversations, messages, runs, secrets, tools
+from perdure.store.database import Connection
+from perdure.store.secrets import MASK
+
+_SAME_NAMES = {"id", "key", "name", "description", "timezone", "tags", "metadata", "created_at", "updated_at"}
+
+
+async def state_of(scope: Scope, agent: Agent) -> AgentState:
+    async with scope.database.connection() as conn:
+        in_view = await messages.ids_in_view(conn, await conversations.get(conn, agent.id))
+        (state,) = await states_of(conn, [agent])
+    return state.model_copy(update={"message_ids": in_view})
+
+
+async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentState]:
+    ids = [agent.id for agent in agents]
+    blocks_of, tools_of = await blocks.of_agents(conn, ids), await tools.of_agents(conn, ids)
+    last_runs = await runs.last_finished(conn, ids)
+    spaces, folders = await corpora.spaces_of(conn, ids), await archives.of_agents(conn, ids, ArchiveKind.FOLDER)
+    secret_names = await secrets.names(conn, ids)
+    waiting = {approval.agent_id: approval for approval in await approvals.pending(conn, ids)}
+    states = []
+    for agent in agents:
+        if agent.id not in spaces:
+            continue  # Deleted since it was read.
+        attached, last = [BlockResponse.of(block) for block in blocks_of[agent.id]], last_runs.get(agent.id)
+        duration = nanoseconds(last.started_at, last.completed_at) if last else None
+        gates = [Rule(type=RuleType.APPROVAL, tool_name=tool.name) for tool, gated in tools_of[agent.id] if gated]
+        rules = [*agent.rules, *(gate for gate in gates if gate not in agent.rules)]
+        group = Group.of(agent, agent.sleeptime) if agent.sleeptime else None
+        states.append(
+            AgentState(
+                **agent.model_dump(include=_SAME_NAMES),
+                agent_type=agent.type,
+                system=agent.instructions,
+                model=agent.model.handle,
+                fallback_model=agent.fallback_model,
+                tokens_per_day=agent.tokens_per_day,
+                model_settings=show_settings(agent.model, agent.response_format),
+                llm_config=LlmConfig.of(agent.model, agent.context_window),
+                embedding=agent.embedding,
+                embedding_config=EmbeddingConfig.of(agent.embedding, spaces[agent.id][-1].width),
+                enable_sleeptime=group is not None,
+                managed_group=group,
+                multi_agent_group=group,
+                sources=await show_archives(conn, folders[agent.id]) if folders[agent.id] else [],
+                max_files_open=agent.max_open_files,
+                per_file_view_window_char_limit=agent.open_file_chars,
+                compaction_settings=show_compaction(agent.compaction),
+                response_format=show_format(agent.response_format),
+                message_buffer_autoclear=agent.autoclear,
+                message_ids=None,
+                blocks=attached,
+                memory=Memory(blocks=attached),
+                tools=[ToolResponse.of(tool) for tool, _ in tools_of[agent.id]],
+                tool_rules=[*map(show_rule, rules)],
+                flow=agent.flow,
+                pending_approval=await _request(conn, waiting[agent.id]) if agent.id in waiting else None,
+                secrets=[{"agent_id": agent.id, "key": name, "value": MASK} for name in secret_names[agent.id]],
+                last_run_completion=last.completed_at if last else None,
+                last_run_duration_ms=duration and duration // 1_000_000,
+                last_stop_reason=last.stop_reason if last else None,
+            )
+        )
+    return states
+
+
+async def _request(conn: Connection, approval: Approval) -> LettaMessage:
+    return show([await messages.get(conn, approval.agent_id, approval.message_id)], View())[-1]

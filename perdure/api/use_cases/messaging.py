@@ -1,0 +1,156 @@
+"""What a caller can ask of a conversation, whether it is an agent's main one or a further one."""
+
+from datetime import timedelta
+
+import httpx2
+from fastapi import BackgroundTasks, Response
+
+from perdure.api.dependencies import Scope, Target
+from perdure.api.use_cases import streaming, turns
+from perdure.api.wire.approvals import AnswerInput
+from perdure.api.wire.conversations import CompactResponse
+from perdure.api.wire.inputs import MessageInput, SendRequest, StreamableRequest
+from perdure.api.wire.messages import View, is_output, show
+from perdure.api.wire.models import CompactionInput, resolve_model
+from perdure.api.wire.runs import StopReasonMessage, TurnResponse, UsageStatistics
+from perdure.domain.errors import Conflict, Invalid
+from perdure.domain.messages import Message, Role, Text
+from perdure.domain.models import Compaction
+from perdure.domain.reports import Webhook
+from perdure.domain.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
+from perdure.memory.context import assembly, pressure, prompt_texts
+from perdure.memory.context.assembly import Context
+from perdure.memory.context.snapshots import Setup
+from perdure.store import approvals, conversations, messages, run_lifecycle, runs, steps, tools
+from perdure.store.database import Connection
+from perdure.tools.network import checked_address
+
+SAVING_STEPS = 4
+
+
+async def checked_webhook(scope: Scope, url: str | None) -> Webhook | None:
+    """Each attempt checks the address again. This is so that the caller hears of a refusal."""
+    if not url:
+        return None
+    try:
+        await checked_address(httpx2.URL(url), scope.services.runtime.settings.private_hosts)
+    except (Invalid, httpx2.InvalidURL, UnicodeError) as error:
+        raise Invalid(f"`callback_url` cannot be used. {error}") from None
+    return Webhook(url=url)
+
+
+async def accept(scope: Scope, target: Target, body: SendRequest, **delivery: bool) -> Run:
+    model, webhook = None, await checked_webhook(scope, body.callback_url)
+    if handle := body.override_model:
+        model = await resolve_model(scope.services.catalog, handle, {}, target.agent.model)
+    options = RunOptions(
+        max_steps=body.max_steps,
+        model=model,
+        instructions=body.override_system,
+        view=body.model_dump(include=set(View.model_fields), exclude_defaults=True),
+        client_tools=[tool.tool() for tool in body.client_tools],
+        **delivery,
+    )
+    if isinstance(answer := body.messages[0], AnswerInput):
+        return await turns.accept_answer(scope, target, answer, options, webhook)
+    said = [message.message() for message in body.messages if isinstance(message, MessageInput)]
+    return await turns.accept(scope, target, RunKind.TURN, options, said, webhook)
+
+
+async def send(
+    scope: Scope, target: Target, body: StreamableRequest, afterwards: BackgroundTasks
+) -> TurnResponse | Response:
+    if body.streaming:
+        return await stream(scope, target, body)
+    if body.background:
+        raise Invalid("`background` needs `streaming`. To send without waiting, use /messages/async.")
+    run = await turns.finished(scope, await accept(scope, target, body))
+    async with scope.database.connection() as conn:
+        made = [message for message in await messages.of_run(conn, run.id) if is_output(message)]
+        usage = UsageStatistics.of(await steps.of_run(conn, run.id))
+    afterwards.add_task(turns.note_delivery, scope, run, await scope.request.is_disconnected())
+    shown = [item for group in messages.grouped(made) for item in show(group, body)]
+    return TurnResponse(messages=shown, stop_reason=StopReasonMessage.of(run), usage=usage)
+
+
+async def stream(scope: Scope, target: Target, body: StreamableRequest) -> Response:
+    run = await accept(
+        scope, target, body, stream_steps=True, stream_tokens=body.stream_tokens, background=body.background
+    )
+    if body.background:
+        return streaming.resumable(scope, run, after=0, pings=body.include_pings)
+    return streaming.live(scope, run, body, pings=body.include_pings, tokens=body.stream_tokens)
+
+
+async def cancel(scope: Scope, target: Target, run_ids: list[str] | None) -> dict[str, RunStatus]:
+    async with scope.database.transaction() as conn:
+        cancelled = await approvals.cancel_runs_and_pause(conn, target.conversation_id, run_ids)
+    if cancelled:
+        scope.services.waker.wake(target.thread)
+    return dict.fromkeys(cancelled, RunStatus.CANCELLED)
+
+
+def something_cancelled(cancelled: dict[str, RunStatus]) -> dict[str, RunStatus]:
+    if not cancelled:
+        raise Conflict("There is no such unfinished run.")
+    return cancelled
+
+
+async def queue_save_run(scope: Scope, target: Target, settings: Compaction) -> Run | None:
+    """Queues a few steps with the tools that write memory. Whatever comes of them, the run behind them follows."""
+    agent = target.agent.but(compaction=settings)
+    async with scope.database.connection() as conn:
+        conversation = await conversations.get(conn, target.conversation_id)
+        plan = RunPlan.of(agent, await tools.pins(conn, agent.id), RunOptions(), conversation.state).for_saving()
+        has_news = await messages.has_input_from(conn, conversation.id, conversation.window.start)
+        has_news = has_news or (await run_lifecycle.upcoming(conn, conversation.id)).run_id is not None
+        if (
+            not (plan.tools and has_news and pressure.saves_for_itself(agent))
+            or conversation.paused_run_id
+            or scope.is_resent
+        ):
+            return None
+        warning = Message(
+            role=Role.NOTICE,
+            parts=[Text(text=prompt_texts.SAVE_NOW.format(tools=", ".join(tool.name for tool in plan.tools)))],
+        )
+        run = Run(
+            tenant_id=agent.tenant_id,
+            agent_id=agent.id,
+            conversation_id=conversation.id,
+            kind=RunKind.SAVE,
+            options=RunOptions(max_steps=SAVING_STEPS),
+        )
+        await runs.check_room(conn, run, scope.services.runtime.settings.max_inbox)
+        return await runs.accept(conn, run, [warning])
+
+
+async def compact(scope: Scope, target: Target, wanted: CompactionInput | None) -> CompactResponse:
+    agent = target.agent
+    settings = await wanted.applied_to(agent.compaction, agent.model, scope.services.catalog) if wanted else None
+    async with scope.database.connection() as conn:
+        before = set(await messages.ids_in_view(conn, await conversations.get(conn, target.conversation_id)))
+    saving = await queue_save_run(scope, target, settings or agent.compaction)
+    await turns.perform(scope, target, RunKind.COMPACT, RunOptions(compaction=settings))
+    async with scope.database.connection() as conn:
+        conversation = await conversations.get(conn, target.conversation_id)
+        before.update(message.id for message in (await messages.of_run(conn, saving.id) if saving else ()))
+        summary = await messages.summary_of(conn, conversation)
+        after = await messages.ids_in_view(conn, conversation)
+    return CompactResponse(summary=summary, num_messages_before=len(before), num_messages_after=len(after))
+
+
+async def next_context(conn: Connection, scope: Scope, target: Target, cache_seconds: float) -> Context:
+    setup = Setup.of(
+        target.agent, await tools.pins(conn, target.agent.id), RunOptions(), scope.services.runtime.providers
+    )
+    conversation = await conversations.get(conn, target.conversation_id)
+    return await assembly.assemble(conn, setup, conversation, cache_lifetime=timedelta(seconds=cache_seconds))
+
+
+async def recompile(scope: Scope, target: Target, dry_run: bool) -> str:
+    async with scope.database.transaction() as conn:
+        if not dry_run:
+            conversation = await conversations.get(conn, target.conversation_id, lock=True)
+            await conversations.change(conn, conversation, outdated=True)
+        return (await next_context(conn, scope, target, cache_seconds=0)).snapshot.system

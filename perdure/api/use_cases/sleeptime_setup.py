@@ -1,0 +1,71 @@
+"""Gives an agent a sleep-time agent, or takes it away. The tools that edit blocks go to whichever keeps the memory."""
+
+from perdure.api.wire.agents import SleeptimeInput
+from perdure.domain.agents import Agent, AgentType, Sleeptime
+from perdure.domain.conversations import Conversation
+from perdure.domain.errors import Invalid
+from perdure.domain.ids import new_id
+from perdure.domain.models import Model
+from perdure.domain.protocol import ConversationRef
+from perdure.domain.rules import Rule, RuleType
+from perdure.domain.tools import BLOCK_TOOLS, FINISH_EDITS
+from perdure.memory import blocks, recall
+from perdure.memory.context import memory_versions, prompt_texts
+from perdure.store import agents, conversations, deletion, outbox, tools
+from perdure.store.database import Connection
+from perdure.tools.builtin.registry import BASE_TOOLS
+
+
+async def configure(conn: Connection, agent: Agent, wanted: SleeptimeInput, model: Model | None) -> Agent:
+    """Turns it on if it is off. Without a `model`, a new one gets the agent's."""
+    if agent.serves_id:
+        raise Invalid("A sleep-time agent cannot have one of its own.")
+    settings = agent.sleeptime or await _create_helper(conn, agent, model)
+    if model and agent.sleeptime:
+        helper = await agents.get(conn, agent.tenant_id, settings.helper_id, lock=True)
+        await agents.save(conn, helper.but(model=model, context_window_limit=None))
+    agent = agent.but(sleeptime=settings.but(**wanted.given("frequency", "idle_seconds")))
+    await agents.save(conn, agent)
+    return agent
+
+
+async def _create_helper(conn: Connection, agent: Agent, model: Model | None) -> Sleeptime:
+    helper = Agent(
+        **agent.model_dump(include={"tenant_id", "timezone", "embedding", "tokens_per_day", "fallback_model"}),
+        id=new_id("agent"),
+        name=f"{agent.name}-sleeptime",
+        type=AgentType.SLEEPTIME,
+        instructions=prompt_texts.SLEEPTIME_INSTRUCTIONS,
+        model=model or agent.model,
+        context_window_limit=None if model else agent.context_window_limit,
+        rules=[Rule(type=RuleType.EXIT, tool_name=FINISH_EDITS)],
+        autoclear=True,  # All that a pass needs is in the memory and the transcript.
+        serves_id=agent.id,
+    )
+    await agents.create(conn, helper)
+    await recall.create(conn, helper)
+    await conversations.create(conn, Conversation(id=helper.id, tenant_id=helper.tenant_id, agent_id=helper.id))
+    await tools.attach(conn, helper.id, await tools.resolve(conn, agent.tenant_id, BASE_TOOLS[helper.type]))
+    restricted = {stamp.id: stamp.restricted for stamp in await memory_versions.of_agent(conn, agent)}
+    for block in await blocks.of_agent(conn, agent.id):
+        await blocks.attach(conn, helper.id, block, restricted.get(block.id))
+    await outbox.wake(conn, helper.tenant_id, [ConversationRef.main(helper.id)])
+    return Sleeptime(helper_id=helper.id)
+
+
+def editing_tools(agent: Agent) -> list[str]:
+    return [name for name in BASE_TOOLS[agent.type] if name in BLOCK_TOOLS]
+
+
+async def hand_over_editing(conn: Connection, agent: Agent) -> None:
+    for tool in await tools.resolve(conn, agent.tenant_id, editing_tools(agent)):
+        await tools.detach(conn, agent.id, tool)
+    await tools.attach(conn, agent.id, await tools.resolve(conn, agent.tenant_id, ["archival_memory_search"]))
+
+
+async def turn_off(conn: Connection, agent: Agent) -> Agent:
+    if agent.sleeptime:
+        await deletion.remove_helper(conn, agent)
+        await tools.attach(conn, agent.id, await tools.resolve(conn, agent.tenant_id, editing_tools(agent)))
+        await agents.save(conn, agent := agent.but(sleeptime=None))
+    return agent

@@ -1,0 +1,147 @@
+"""Accepting a run, and waiting for its end. The run goes on whether or not anyone waits."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from fastapi import HTTPException
+from sqlalchemy.exc import SQLAlchemyError
+
+from perdure.api.dependencies import Scope, Target
+from perdure.api.errors import RunFailed
+from perdure.api.wire.approvals import AnswerInput
+from perdure.domain.approvals import ApprovalPending
+from perdure.domain.errors import Conflict, Invalid, NotFound
+from perdure.domain.messages import Message
+from perdure.domain.reports import Report, ReportStatus, Webhook
+from perdure.domain.runs import Run, RunKind, RunOptions, RunStatus, request_hash, stored_key
+from perdure.store import approvals, run_listeners, runs
+from perdure.store.database import is_transient
+
+MAX_KEY_CHARS = 256
+_HANG_UP_SECONDS = 15  # How soon a caller who has left is noticed.
+
+
+async def accept(
+    scope: Scope,
+    target: Target,
+    kind: RunKind,
+    options: RunOptions,
+    messages: Sequence[Message] = (),
+    webhook: Webhook | None = None,
+    *,
+    preamble: Sequence[Message] = (),
+) -> Run:
+    """Once this returns, the run will have an outcome. A `preamble` goes first, and makes no request different."""
+    if len(header_key := scope.request.headers.get("idempotency-key", "")) > MAX_KEY_CHARS:
+        raise Invalid(f"Idempotency-Key is longer than {MAX_KEY_CHARS} characters.")
+    keys = [header_key] if header_key else [message.otid for message in messages if message.otid]
+    run = Run(
+        tenant_id=scope.tenant_id,
+        agent_id=target.agent.id,
+        conversation_id=target.conversation_id,
+        kind=kind,
+        options=options,
+        idempotency_key=stored_key(keys) if keys else None,
+        request_hash=request_hash(kind, messages, options),
+        listeners=[webhook] if webhook else [],
+    )
+    async with scope.database.connection() as conn:
+        accepted = await runs.undelivered_duplicate(conn, run) if scope.is_resent and not keys else None
+        # A caller who does not wait for the reply can wait for the approval too.
+        caller_waits = options.stream_steps or not options.background
+        is_paused = not accepted and await runs.check_room(conn, run, scope.services.runtime.settings.max_inbox)
+        if is_paused and caller_waits and (waiting := await approvals.pending(conn, [run.conversation_id])):
+            accepted = await runs.with_key(conn, run.conversation_id, stored_key(keys)) if keys else None
+            if not accepted:
+                raise ApprovalPending(waiting)
+        accepted = accepted or await runs.accept(conn, run, [*preamble, *messages])
+    if accepted.request_hash != run.request_hash:
+        raise Conflict(f"This otid or Idempotency-Key was already used for a different message, in {accepted.id}.")
+    if webhook and webhook not in accepted.listeners:
+        async with scope.database.transaction() as conn:
+            await run_listeners.listen(conn, accepted, webhook)
+    scope.services.waker.wake(target.thread, only_input=True)
+    return accepted
+
+
+async def accept_answer(
+    scope: Scope, target: Target, answer: AnswerInput, options: RunOptions, webhook: Webhook | None
+) -> Run:
+    """All the calls of a request are answered together, or none is."""
+    here, decisions = target.conversation_id, [each.answer() for each in [*answer.approvals, *answer.tool_returns]]
+    async with scope.database.transaction() as conn:
+        if not decisions:
+            requested = await approvals.of_request(conn, here, answer.approval_request_id or "")
+            if not (decisions := [answer.decision(approval.call_id) for approval in requested]):
+                raise Invalid(f"{answer.approval_request_id} is not a request for approval.")
+        if not (run := await approvals.decide(conn, here, decisions, answer.approval_request_id, options)):
+            missing = ", ".join(approval.call_id for approval in await approvals.pending(conn, [here]))
+            raise Invalid(f"Answer all of the request's calls at once. These are missing: {missing}.")
+        if options.client_tools not in ([], run.options.client_tools):
+            raise Invalid("`client_tools` cannot change in the middle of a turn. Send the same ones, or none.")
+        if webhook and webhook not in run.listeners:
+            await run_listeners.listen(conn, run, webhook)
+    scope.services.waker.wake(target.thread)
+    return run
+
+
+async def reread(scope: Scope, run: Run) -> Run:
+    """The run as it is now or, while the database is away, as it was."""
+    try:
+        async with scope.database.connection() as conn:
+            return await runs.get(conn, scope.tenant_id, run.id)
+    except NotFound:
+        raise NotFound(f"{run.conversation_id} was deleted before it answered.") from None
+    except SQLAlchemyError as error:
+        if not is_transient(error):
+            raise
+        return run
+
+
+async def finished(scope: Scope, run: Run) -> Run:
+    """Raises RunFailed for a run that ended with a cause to report."""
+    with scope.services.runtime.events.subscribe(run.id) as subscription:
+        while not run.status.finished:
+            await subscription.any(_HANG_UP_SECONDS)
+            if subscription.take_news():
+                run = await reread(scope, run)
+            if not run.status.finished and (scope.services.closing or await scope.request.is_disconnected()):
+                raise HTTPException(503, f"The server is stopping. {run.id} is stored, and will finish.")
+    if run.failure:
+        await note_delivery(scope, run, await scope.request.is_disconnected())
+        raise RunFailed(run.id, run.failure)
+    return run
+
+
+async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: bool) -> Report:
+    """How the run stands after at most `seconds`, following it across its pauses."""
+    deadline = time.monotonic() + seconds
+    unsettled = (ReportStatus.RUNNING, *([ReportStatus.AWAITING_APPROVAL] if through_approvals else []))
+    while True:
+        with scope.services.runtime.events.subscribe(watched := run.id) as subscription:
+            async with scope.database.snapshot() as conn:
+                run = await run_listeners.latest(conn, run)
+                report = await run_listeners.report_on(conn, run)
+            if report.status not in unsettled or time.monotonic() >= deadline or scope.services.closing:
+                return report.but(error=run.failure.message) if run.failure else report
+            while run.id == watched and not (
+                subscription.take_news() or time.monotonic() >= deadline or scope.services.closing
+            ):
+                await subscription.any(deadline - time.monotonic())
+
+
+async def perform(scope: Scope, target: Target, kind: RunKind, options: RunOptions) -> None:
+    """Sends a run with no input through the inbox, and waits for it."""
+    run = await finished(scope, await accept(scope, target, kind, options))
+    await note_delivery(scope, run, await scope.request.is_disconnected())
+    if run.status is RunStatus.CANCELLED:
+        raise Conflict(f"The request to {kind} was cancelled.")
+
+
+async def note_delivery(scope: Scope, run: Run, caller_left: bool = False) -> None:
+    """After this, an identical request is a new message, not a client's second try."""
+    if not caller_left and not run.idempotency_key:
+        with suppress(SQLAlchemyError):
+            async with scope.database.connection() as conn:
+                await runs.mark_delivered(conn, run.id)

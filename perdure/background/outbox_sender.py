@@ -1,0 +1,125 @@
+"""Empties the outbox: wakes, replies to other services' workflows, and webhooks."""
+
+import asyncio
+from datetime import timedelta
+
+import httpx2
+from standardwebhooks import Webhook as Signer
+from temporalio.service import RPCError, RPCStatusCode
+
+from perdure.domain.base import now
+from perdure.domain.errors import Refusal
+from perdure.domain.reports import ReplyTo, Webhook, WebhookAttempt
+from perdure.domain.text import to_json_text
+from perdure.logs import log, log_defect
+from perdure.runtime import Runtime
+from perdure.store import outbox, refusals, runs, secrets
+from perdure.store.database import is_transient
+from perdure.store.outbox import Channel, Delivery, Wake
+from perdure.store.refusals import Refused
+from perdure.tools.network import checked_client
+
+IN_FLIGHT = 100  # For each channel.
+ATTEMPT_SECONDS = {Channel.TEMPORAL: 4, Channel.HTTP: 15}
+LONGEST_WEBHOOK_GAP = 3600
+_HOPELESS = (RPCStatusCode.NOT_FOUND, RPCStatusCode.INVALID_ARGUMENT)
+
+
+class OutboxSender:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._database = runtime.database
+
+    async def run(self, channel: Channel) -> None:
+        sending: set[asyncio.Task[None]] = set()
+        lease = timedelta(seconds=ATTEMPT_SECONDS[channel] + 2)
+        with self._runtime.events.subscribe(channel) as subscription:
+            async with asyncio.TaskGroup() as group:
+                while True:
+                    sending = {task for task in sending if not task.done()}
+                    for delivery in await self._lease(channel, IN_FLIGHT - len(sending), lease):
+                        sending.add(task := group.create_task(self._attempt(delivery, ATTEMPT_SECONDS[channel])))
+                        task.add_done_callback(lambda _: subscription.hints.put_nowait(None))  # Its lane is free.
+                    await subscription.any()
+
+    async def _lease(self, channel: Channel, limit: int, duration: timedelta) -> list[Delivery]:
+        try:
+            async with self._database.connection() as conn:
+                return await outbox.lease(conn, channel, limit, duration)
+        except Exception as error:  # noqa: BLE001
+            if not is_transient(error):
+                log_defect("the outbox could not be read", error)
+            return []
+
+    async def _attempt(self, delivery: Delivery, seconds: float) -> None:
+        """If this fails, the lease runs out, and the delivery is tried again."""
+        try:
+            if isinstance(delivery.target, Webhook):
+                await self._post(delivery, delivery.target, seconds)
+            else:
+                await self._signal(delivery, delivery.target, seconds)
+        except Exception as error:  # noqa: BLE001
+            if isinstance(error, RPCError | TimeoutError) or is_transient(error):
+                log.warning("a delivery must wait", agent=delivery.agent_id, error=type(error).__name__)
+            else:
+                log_defect("a delivery failed", error, agent=delivery.agent_id)
+
+    async def _signal(self, delivery: Delivery, target: Wake | ReplyTo, seconds: float) -> None:
+        workflows = self._runtime.workflows
+        async with asyncio.timeout(seconds):
+            if isinstance(target, Wake):
+                await workflows.wake(target.thread)
+            else:
+                try:
+                    await workflows.reply(target, delivery.body, delivery.id)
+                except RPCError as error:
+                    if error.status not in _HOPELESS:
+                        raise
+                    await self._give_up(delivery, f"reply to workflow {target.workflow_id}", error.message)
+                    return
+        async with self._database.connection() as conn:
+            await outbox.remove(conn, delivery)
+
+    async def _post(self, delivery: Delivery, target: Webhook, seconds: float) -> None:
+        settings, attempt = self._runtime.settings, await self._request(delivery, target, seconds)
+        gap = min(settings.retry_first_seconds * 2 ** min(delivery.attempts, 30), LONGEST_WEBHOOK_GAP)
+        out_of_time = (now() - delivery.created_at).total_seconds() > settings.webhook_retry_seconds
+        hopeless = out_of_time or attempt.status_code == httpx2.codes.GONE
+        async with self._database.connection() as conn:
+            await runs.change(conn, delivery.body["run_id"], webhook_attempt=attempt)
+            if not attempt.error:
+                await outbox.remove(conn, delivery)
+            elif not hopeless:
+                await outbox.postpone(conn, delivery, timedelta(seconds=gap))
+        if attempt.error and hopeless:
+            cause = f"{attempt.error} Gave up after {delivery.attempts} attempts."
+            await self._give_up(delivery, f"webhook of {delivery.body['run_id']}", cause)
+
+    async def _request(self, delivery: Delivery, target: Webhook, seconds: float) -> WebhookAttempt:
+        attempt, body = WebhookAttempt(sent_at=now()), to_json_text(delivery.body)
+        try:
+            async with self._database.connection() as conn:
+                secret = await secrets.webhook_secret(conn, self._runtime.vault, delivery.tenant_id)
+            headers = {
+                "content-type": "application/json",
+                "webhook-id": delivery.id,
+                "webhook-timestamp": str(int(attempt.sent_at.timestamp())),
+                "webhook-signature": Signer(secret).sign(delivery.id, attempt.sent_at, body),
+            }
+            async with (
+                asyncio.timeout(seconds),
+                checked_client(self._runtime.settings.private_hosts, timeout=None) as client,
+                client.stream("POST", target.url, content=body, headers=headers) as answer,
+            ):
+                error = None if answer.is_success else f"The receiver answered {answer.status_code}."
+                return attempt.but(status_code=answer.status_code, error=error)
+        except Refusal as refusal:
+            return attempt.but(error=str(refusal))
+        except (httpx2.HTTPError, TimeoutError) as error:
+            return attempt.but(error=f"The receiver could not be reached ({type(error).__name__}).")
+
+    async def _give_up(self, delivery: Delivery, what: str, cause: str) -> None:
+        log.warning("a delivery was given up", agent=delivery.agent_id, run=delivery.body["run_id"])
+        async with self._database.transaction() as conn:
+            await refusals.record(conn, Refused(agent_id=delivery.agent_id, what=what, reason=cause))
+            await outbox.remove(conn, delivery)

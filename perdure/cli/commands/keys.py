@@ -1,0 +1,67 @@
+"""`perdure keys ...` These go straight to the database, so no key is needed to make the first."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from perdure.cli.options import AsJson, DataDir
+from perdure.cli.screen import aside, print_json, print_table, say, when
+from perdure.domain.ids import DEFAULT_TENANT
+
+if TYPE_CHECKING:
+    from perdure.store.database import Connection
+    from perdure.store.keys import ApiKey
+
+app = typer.Typer(help="Make, list and revoke API keys.", no_args_is_help=True)
+
+
+@app.command()
+def create(
+    tenant: Annotated[str, typer.Option(help="Whose agents it reaches. A new name makes a tenant.")] = DEFAULT_TENANT,
+    name: Annotated[str | None, typer.Option(help="What it is for.")] = None,
+    as_json: AsJson = False,
+    data_dir: DataDir = None,
+) -> None:
+    """Print a new key. From the first one on, every request needs a key."""
+    from perdure.cli.database import in_transaction
+    from perdure.store import keys
+    from perdure.tools.builtin import registry
+
+    async def make(conn: "Connection") -> tuple["ApiKey", str]:
+        made = await keys.create(conn, tenant, name)
+        await registry.install_for(conn, tenant)
+        return made
+
+    key, secret = in_transaction(data_dir, make)
+    if as_json:
+        print_json({**key.model_dump(mode="json"), "key": secret})
+    else:
+        aside(f"Made {key.id} for the tenant {tenant}. Keep this key, since it cannot be shown again:")
+        say(secret)
+
+
+@app.command("list")
+def list_keys(as_json: AsJson = False, data_dir: DataDir = None) -> None:
+    """List the keys, without their secrets."""
+    from perdure.cli.database import in_transaction
+    from perdure.store import keys
+
+    found = [key.model_dump(mode="json") for key in in_transaction(data_dir, keys.every)]
+    if as_json:
+        print_json(found)
+    else:
+        rows = [
+            [k["id"], k["tenant_id"], k["name"], k["hint"], when(k["created_at"]), when(k["revoked_at"], "")]
+            for k in found
+        ]
+        print_table(["id", "tenant", "name", "ends in", "made", "revoked"], rows)
+
+
+@app.command()
+def revoke(key_id: Annotated[str, typer.Argument(metavar="ID")], data_dir: DataDir = None) -> None:
+    """Refuse a key from now on. Its tenant's agents carry on."""
+    from perdure.cli.database import in_transaction
+    from perdure.store import keys
+
+    in_transaction(data_dir, lambda conn: keys.revoke(conn, key_id))
+    say(f"Revoked {key_id}.")

@@ -1,0 +1,188 @@
+"""The rule machine: what an agent may call, and whether its turn goes on. A pure fold over replies and calls."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from perdure.domain.calls import Call, Consent, Flaw, Objection, Outcome, Reply
+from perdure.domain.rules import Flow, Rule, RuleType, State
+from perdure.domain.stop_reasons import StopReason
+from perdure.domain.tools import SEND_MESSAGE
+
+FORMAT_RETRIES = 2
+
+
+@dataclass(frozen=True)
+class RuleMachine:
+    """Its rules and flow are `without_text`."""
+
+    rules: tuple[Rule, ...]
+    tools: frozenset[str]
+    heartbeats: bool
+    parallel_calls: bool = True
+    flow: Flow | None = None
+    state_name: str | None = None
+
+    counts: Mapping[str, int] = field(default_factory=dict)  # How often each tool has run.
+    last: Call | None = None  # The latest call that ran.
+    step: tuple[Call, ...] = ()  # The settled calls of the latest reply.
+    withdrawn: frozenset[str] = frozenset()  # Asking about these again could go on for ever.
+    flaw: Flaw | None = None
+    wrong_formats: int = 0
+    replies: int = 0
+
+    @property
+    def state(self) -> State | None:
+        return self.flow.state(self.state_name) if self.flow else None
+
+    def allowed(self) -> list[str]:
+        demanded = self._demanded()
+        offered = self.tools if demanded is None else demanded
+        if self.last or demanded is None:  # At the start, `run_first` outranks a parent.
+            unlocked = {child for rule in self._after_last(RuleType.PARENT) for child in rule.children}
+            offered -= {child for rule in self._rules(RuleType.PARENT) for child in rule.children} - unlocked
+        offered -= {r.tool_name for r in self._rules(RuleType.MAX_COUNT) if self.counts.get(r.tool_name, 0) >= r.limit}
+        if state := self.state:
+            offered &= {*state.tools, *([SEND_MESSAGE] if self.heartbeats else [])}
+        # Sorted: set order differs between processes, and a replay must decide the same way.
+        return sorted((offered & self.tools) - self.withdrawn)
+
+    def outstanding(self) -> list[str]:
+        """The tools that must still be called before the turn can end."""
+        return sorted({rule.tool_name for rule in self._rules(RuleType.REQUIRED)} - set(self.counts))
+
+    def must_call(self) -> bool:
+        tried_to_end = self.replies > 0 and (not self.step or self._ending() is not None)
+        return self._prose_is_barred() or (tried_to_end and bool(self.outstanding()))
+
+    def ignored_must_call(self) -> bool:
+        return self.replies > 0 and not self.step and self.must_call()
+
+    def is_stuck(self) -> bool:
+        """The turn may not end, and nothing may be called."""
+        if self.withdrawn.intersection(self.outstanding()):
+            return True
+        return (self._prose_is_barred() or bool(self.outstanding())) and not self.allowed()
+
+    def order_matters(self) -> bool:
+        """Whether one call in a reply can change what is allowed of the next."""
+        ordering = (RuleType.RUN_FIRST, RuleType.CHILDREN, RuleType.PARENT, RuleType.CONDITIONAL, RuleType.MAX_COUNT)
+        exits = any(rule.tool_name != SEND_MESSAGE for rule in self._rules(RuleType.EXIT))
+        return bool(self.flow or exits or any(self._rules(*ordering))) or not self.parallel_calls
+
+    def gated(self) -> list[str]:
+        return sorted({rule.tool_name for rule in self._rules(RuleType.APPROVAL)})
+
+    def prefills(self) -> dict[str, list[int]]:
+        """For each tool, the places of the rules whose arguments would override the model's now."""
+        active = [*self._after_last(RuleType.CHILDREN)] if self.last else [*self._rules(RuleType.RUN_FIRST)]
+        places: dict[str, list[int]] = {}
+        for place, rule in enumerate(self.rules):
+            for tool in rule.prefills if any(rule is other for other in active) else ():
+                places.setdefault(tool, []).append(place)
+        return places
+
+    def objection(self, call: Call) -> Objection | None:
+        if self._exit_was_called() and not self.outstanding():
+            return Objection.TURN_OVER
+        if call.tool not in self.allowed():
+            return Objection.NOT_ALLOWED
+        if self.step and not self.parallel_calls:
+            return Objection.ONE_CALL_ONLY
+        if call.tool == SEND_MESSAGE and self.flaw is Flaw.WRONG_FORMAT:
+            return Objection.WRONG_FORMAT
+        if call.tool in self.gated():
+            if call.consent not in (Consent.APPROVED, Consent.RETURNED):
+                return Objection.NO_CONSENT
+            if self.step and call.tool in self.prefills():  # The approver saw other arguments.
+                return Objection.ONE_CALL_ONLY
+        return None
+
+    def after_reply(self, reply: Reply) -> "RuleMachine":
+        wrong_formats = self.wrong_formats + (reply.flaw is Flaw.WRONG_FORMAT)
+        return replace(self, step=(), flaw=reply.flaw, wrong_formats=wrong_formats, replies=self.replies + 1)
+
+    def after_call(self, call: Call) -> "RuleMachine":
+        if call.tool is None or call.outcome is Outcome.REFUSED:
+            withdrawn = self.withdrawn | {call.tool} if call.tool and self._must_give_up(call) else self.withdrawn
+            return replace(self, step=(*self.step, call), withdrawn=withdrawn)
+        counts = {**self.counts, call.tool: self.counts.get(call.tool, 0) + 1}
+        state_name = self.flow.after(self.state_name, call) if self.flow else None
+        return replace(self, step=(*self.step, call), last=call, counts=counts, state_name=state_name)
+
+    def after_all(self, replies: Iterable[Reply]) -> "RuleMachine":
+        machine = self
+        for reply in replies:
+            machine = machine.after_reply(reply)
+            for call in reply.calls:
+                machine = machine.after_call(call) if call.outcome else machine
+        return machine
+
+    def stop_reason(self) -> StopReason | None:
+        """Why the turn ends after the latest reply and its calls, or None if it goes on."""
+        if self.flaw is Flaw.WRONG_FORMAT:
+            return StopReason.INVALID_LLM_RESPONSE if self.wrong_formats > FORMAT_RETRIES else None
+        if not self.step and self.flaw is Flaw.CUT_OFF:
+            return StopReason.MAX_TOKENS_EXCEEDED
+        return None if self.outstanding() else self._ending()
+
+    def _ending(self) -> StopReason | None:
+        """Strongest first."""
+        state = self.state
+        if not self.step:
+            return None if self._prose_is_barred() else StopReason.END_TURN
+        demanded_since = self._demanded() is not None and self.last is not None and self.last.tool != SEND_MESSAGE
+        held = demanded_since or (state is not None and state.must_call)
+        if not held and any(call.tool == SEND_MESSAGE and call.outcome is Outcome.SUCCESS for call in self.step):
+            return StopReason.END_TURN
+        if self._exit_was_called():
+            overruled = not self.heartbeats or any(call.heartbeat for call in self.step)
+            return StopReason.TOOL_RULE if overruled else StopReason.END_TURN
+        if state and state.final:
+            return None if state.instruction else StopReason.TOOL_RULE  # An instruction asks for a last word.
+        if state or self._demanded() is not None or any(map(self._continues, self.step)):
+            return None
+        return StopReason.END_TURN
+
+    def _must_give_up(self, call: Call) -> bool:
+        insisted_on = (
+            call.tool in self.outstanding() or self._demanded() is not None or bool(self.state and self.state.must_call)
+        )
+        return call.consent is Consent.EXPIRED or (call.consent is Consent.DENIED and insisted_on)
+
+    def _exit_was_called(self) -> bool:
+        # Not `send_message`: one that failed has said nothing yet, and edits that follow one should be made.
+        ran = {call.tool for call in self.step if call.outcome is not Outcome.REFUSED} - {SEND_MESSAGE}
+        return any(rule.tool_name in ran for rule in self._rules(RuleType.EXIT))
+
+    def _continues(self, call: Call) -> bool:
+        if not self.heartbeats or call.heartbeat or call.outcome is not Outcome.SUCCESS:
+            return True
+        going_on = (RuleType.CONDITIONAL, RuleType.MAX_COUNT, RuleType.CONTINUE)
+        return any(rule.tool_name == call.tool and rule.type in going_on for rule in self.rules)
+
+    def _prose_is_barred(self) -> bool:
+        state = self.state
+        if state and state.final:
+            return self.heartbeats and SEND_MESSAGE in self.tools
+        return (self.heartbeats and bool(self.tools)) or self._demanded() is not None or bool(state and state.must_call)
+
+    def _demanded(self) -> frozenset[str] | None:
+        """The tools of which one must be called next, or None if no rule demands a call."""
+        if self.last is None:
+            return frozenset(rule.tool_name for rule in self._rules(RuleType.RUN_FIRST)) or None
+        if (state := self.state) and state.final:
+            return None
+        demands = [frozenset(rule.children) for rule in self._after_last(RuleType.CHILDREN, RuleType.PARENT)]
+        for rule in self._after_last(RuleType.CONDITIONAL):
+            if child := rule.branch_for(self.last):
+                demands.append(frozenset([child]))
+            elif rule.strict:
+                demands.append(frozenset())
+        return frozenset.intersection(*demands) if demands else None
+
+    def _rules(self, *types: RuleType) -> Iterator[Rule]:
+        """A rule on a tool that is not attached is inert."""
+        return (rule for rule in self.rules if rule.type in types and rule.tool_name in self.tools)
+
+    def _after_last(self, *types: RuleType) -> Iterator[Rule]:
+        return (rule for rule in self._rules(*types) if self.last and rule.tool_name == self.last.tool)

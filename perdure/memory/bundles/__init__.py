@@ -1,0 +1,1 @@
+"""Export, import and fork: an agent as plain records."""

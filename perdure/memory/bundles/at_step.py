@@ -1,0 +1,108 @@
+"""An agent as it was when a step's prompt was sent."""
+
+from sqlalchemy import func, select
+
+from perdure.domain.bundles import BlockCopy, Bundle, ConversationCopy
+from perdure.domain.conversations import Window
+from perdure.domain.ids import new_id
+from perdure.domain.messages import Role
+from perdure.domain.prompts import Snapshot
+from perdure.domain.runs import Run
+from perdure.domain.steps import Step
+from perdure.memory import blocks
+from perdure.memory.bundles import exporting
+from perdure.memory.context import snapshots
+from perdure.store import agents, conversations, schema, tools
+from perdure.store.database import Connection
+
+
+async def pack_at(conn: Connection, step: Step, run: Run) -> Bundle:
+    """The step's conversation becomes the main one. Which archives and folders it has is as of today."""
+    agent = await agents.get(conn, step.tenant_id, step.agent_id)
+    bundle, snapshot = (
+        await exporting.pack(conn, agent, with_files=False),
+        await conversations.get_snapshot(conn, step.snapshot_id),
+    )
+    copy, moment = next(each for each in bundle.agents if each.agent.id == agent.id), step.created_at
+    assert run.plan, "a run with a step has been claimed"
+    then = await _blocks_at(conn, step, snapshot)
+    had = await tools.existing(conn, agent.tenant_id, [tool.name for tool in run.plan.tools])
+    gated = {tool.name: tool.requires_approval for tool in run.plan.tools}
+    rules = run.plan.rules[: len(run.plan.rules) - sum(gated.values())]  # A plan adds one for each gated tool.
+    was = agent.but(
+        model=snapshot.model,
+        context_window_limit=snapshot.context_window,
+        instructions=agent.instructions if run.options.instructions else snapshots.own_instructions(agent, snapshot),
+        response_format=agent.response_format if agent.type.heartbeats else snapshot.response_format,
+        timezone=snapshot.timezone,
+        rules=rules,
+        flow=run.plan.flow,
+        key=None,
+        tags=[],  # Or the original's broadcasts would reach it.
+        sleeptime=None,
+        serves_id=None,
+    )
+    return Bundle(
+        agents=[
+            copy.but(
+                agent=was,
+                conversations=_conversations_at(copy.conversations, step, run, snapshot, await _ends(conn, step, run)),
+                blocks={each.block.id: copy.blocks.get(each.block.id, False) for each in then},
+                tools={tool.name: gated[tool.name] for tool in had},
+                claims=[claim for claim in bundle.agents[0].claims if claim.created_at <= moment],
+                many_valued=bundle.agents[0].many_valued,
+                archive_ids=bundle.agents[0].archive_ids,
+                schedules=[],
+            )
+        ],
+        blocks=then,
+        archives=[each.but(passages=[p for p in each.passages if p.created_at <= moment]) for each in bundle.archives],
+        tools=had,
+    )
+
+
+async def _blocks_at(conn: Connection, step: Step, snapshot: Snapshot) -> list[BlockCopy]:
+    """Less any that has since been deleted."""
+    found = []
+    for block_id in snapshot.block_versions:
+        if history := [
+            r for r in reversed(await blocks.revisions(conn, block_id, None)) if r.created_at <= step.created_at
+        ]:
+            fields = history[-1].model_dump(include={"label", "value", "description", "limit", "read_only"})
+            found.append(
+                BlockCopy(block=(await blocks.get(conn, step.tenant_id, block_id)).but(**fields), revisions=history)
+            )
+    return found
+
+
+async def _ends(conn: Connection, step: Step, run: Run) -> dict[str, int]:
+    """Each conversation's last position at the time. By order of storing, since an import can date its messages."""
+    table = schema.messages.c
+    last = select(table.ordinal).filter_by(conversation_id=run.conversation_id, position=step.recipe.last_position)
+    earlier = select(table.conversation_id, func.max(table.position).label("end")).filter_by(agent_id=step.agent_id)
+    rows = await conn.execute(earlier.where(table.ordinal <= await conn.scalar(last)).group_by(table.conversation_id))
+    return {row.conversation_id: row.end for row in rows}
+
+
+def _conversations_at(
+    copies: list[ConversationCopy], step: Step, run: Run, snapshot: Snapshot, ends: dict[str, int]
+) -> list[ConversationCopy]:
+    own = next(each for each in copies if each.conversation.id == run.conversation_id)
+    state = run.plan.start_state if run.plan else None
+    changes = {"id": step.agent_id, "window": snapshot.window, "summary_id": snapshot.summary_id, "state": state}
+    main = ConversationCopy(
+        conversation=own.conversation.model_copy(update=changes | {"model": None, "context_window_limit": None}),
+        messages=[message for message in own.messages if message.position <= step.recipe.last_position],
+    )
+    others = []
+    for each in (each for each in copies if each is not own and each.conversation.id in ends):
+        # Only for recall: they keep their messages, and nothing in view.
+        said = [m for m in each.messages if m.position <= ends[each.conversation.id] and m.role is not Role.SUMMARY]
+        shelf: dict[str, object] = {
+            "window": Window(start=ends[each.conversation.id] + 1),
+            "summary_id": None,
+            "hidden": True,
+        }
+        shelf |= {"id": new_id("conv")} if each.conversation.id == step.agent_id else {}
+        others.append(ConversationCopy(conversation=each.conversation.model_copy(update=shelf), messages=said))
+    return [main, *others]

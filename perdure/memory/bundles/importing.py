@@ -1,0 +1,171 @@
+"""Stores a bundle. A block or an archive whose id the tenant already has is shared, not stored again."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from heapq import merge
+from itertools import count, groupby
+from operator import itemgetter
+from typing import TypeVar
+
+from sqlalchemy import delete, insert, select
+
+from perdure.domain.agents import Agent
+from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy
+from perdure.domain.conversations import Conversation
+from perdure.domain.errors import NotFound
+from perdure.domain.files import File
+from perdure.domain.paging import Page
+from perdure.domain.protocol import ConversationRef
+from perdure.memory import archival, archives, blocks, facts, files, recall
+from perdure.memory.context.rendering import measured
+from perdure.store import agents, conversations, outbox, schedules, schema, tools
+from perdure.store.database import Connection
+
+T = TypeVar("T")
+_BATCH = 1_000
+
+
+async def unpack(conn: Connection, tenant_id: str, bundle: Bundle, notes: list[str]) -> list[Agent]:
+    """Its tools must be there already. Adds to `notes` whatever it has to change."""
+    owners = {item: copy.agent.id for copy in reversed(bundle.agents) for item in (*copy.blocks, *copy.archive_ids)}
+    mains = {copy.agent.id: copy.agent.memory_id for copy in bundle.agents}
+    for block in bundle.blocks:
+        await _block(conn, tenant_id, block, mains.get(owners.get(block.block.id, "")))
+    for archive in bundle.archives:
+        await _archive(conn, tenant_id, archive, mains.get(owners.get(archive.archive.id, "")), notes)
+    made = [await _agent(conn, tenant_id, copy, notes) for copy in bundle.agents]
+    # Paired only now, so that each has first been given its own blocks and no others.
+    paired = [agent.but(serves_id=copy.agent.serves_id) for agent, copy in zip(made, bundle.agents, strict=True)]
+    for helper in (agent for agent in paired if agent.serves_id):
+        await agents.save(conn, helper)
+    await outbox.wake(conn, tenant_id, [ConversationRef.main(agent.id) for agent in paired])
+    return paired
+
+
+def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
+
+
+async def _block(conn: Connection, tenant_id: str, copy: BlockCopy, owner: str | None) -> None:
+    with suppress(NotFound):
+        await blocks.get(conn, tenant_id, copy.block.id)
+        return
+    is_current = bool(copy.revisions) and copy.revisions[-1].value == copy.block.value
+    version = len(copy.revisions) + (not is_current)
+    await blocks.create(conn, tenant_id, copy.block.but(version=version), owner)
+    if is_current:  # With its own author and time.
+        await conn.execute(delete(schema.block_revisions).filter_by(block_id=copy.block.id))
+    if copy.revisions:
+        rows = [dict(r.but(block_id=copy.block.id, version=n, step_id=None)) for n, r in enumerate(copy.revisions, 1)]
+        await conn.execute(insert(schema.block_revisions), rows)
+
+
+async def _archive(conn: Connection, tenant_id: str, copy: ArchiveCopy, owner: str | None, notes: list[str]) -> None:
+    archive = copy.archive.but(tenant_id=tenant_id, created_with=owner)
+    with suppress(NotFound):
+        await archives.get(conn, tenant_id, archive.kind, archive.id)
+        return
+    numbers = count(2)
+    while archive.kind.has_unique_names and await archives.page_of(
+        conn, tenant_id, archive.kind, Page(1, ascending=True), archive.name
+    ):
+        archive = archive.but(name=f"{copy.archive.name} ({next(numbers)})")
+    if archive.name != copy.archive.name:
+        notes.append(f"The folder {copy.archive.name!r} is named {archive.name!r}, since its name is taken.")
+    await archives.create(conn, archive, copy.embedding)
+    first_with_key = {archival.text_key(passage): passage.id for passage in reversed(copy.passages)}
+    for batch in _batches(copy.passages):
+        keys = [key if first_with_key[key := archival.text_key(passage)] == passage.id else None for passage in batch]
+        await archival.store(
+            conn,
+            archive.id,
+            [(p.but(archive_id=archive.id, file_id=None), key) for p, key in zip(batch, keys, strict=True)],
+        )
+    for each in copy.files:
+        file = File(
+            **each.file.model_dump(include={"id", "name", "original_name", "media_type", "size", "created_at"}),
+            folder_id=archive.id,
+        )
+        await conn.execute(insert(schema.files), dict(file))
+        for number, page in enumerate(each.pages):
+            await files.add_page(conn, file.id, number, len(each.pages), page)
+        await files.end_reading(conn, file.id, None)
+
+
+async def _agent(conn: Connection, tenant_id: str, copy: AgentCopy, notes: list[str]) -> Agent:
+    agent = copy.agent.but(tenant_id=tenant_id, serves_id=None)
+    if agent.key and await agents.with_key(conn, tenant_id, agent.key):
+        notes.append(f"{agent.name}: its key was left out, since another agent has it.")
+        agent = agent.but(key=None)
+    await agents.create(conn, agent)
+    await recall.create(conn, agent)
+    for conversation in copy.conversations:
+        await _conversation(conn, agent, conversation)
+    await _messages(conn, agent, copy.conversations)
+    for block_id, restricted in copy.blocks.items():
+        await blocks.attach(conn, agent.id, await blocks.get(conn, tenant_id, block_id), restricted)
+    attached = await tools.resolve(conn, tenant_id, [*copy.tools])
+    await tools.attach(conn, agent.id, attached)
+    for tool in attached:
+        if (gated := copy.tools[tool.name]) is not None:
+            await tools.gate(conn, agent.id, tool, gated)
+    own = set(
+        await conn.scalars(
+            select(schema.archives.c.id)
+            .filter_by(tenant_id=tenant_id)
+            .where(schema.archives.c.id.in_(copy.archive_ids))
+        )
+    )
+    if archive_ids := [each for each in dict.fromkeys(copy.archive_ids) if each in own]:
+        await conn.execute(
+            insert(schema.agent_archives), [{"agent_id": agent.id, "archive_id": each} for each in archive_ids]
+        )
+    readable = {file.id: file for file in await files.readable(conn, archive_ids)}
+    if views := [
+        view
+        for view in copy.open_files
+        if view.file_id in readable and 0 < view.first_line <= readable[view.file_id].lines
+    ]:
+        await conn.execute(insert(schema.open_files), [{"agent_id": agent.id, **dict(view)} for view in views])
+    await facts.restore(conn, agent.id, copy.claims, copy.many_valued)
+    for schedule in copy.schedules:
+        await schedules.add(conn, schedule.but(tenant_id=tenant_id, agent_id=agent.id, last_run_id=None))
+    return agent
+
+
+async def _conversation(conn: Connection, agent: Agent, copy: ConversationCopy) -> None:
+    kept = copy.conversation.model_dump(
+        include={
+            "id",
+            "title",
+            "description",
+            "hidden",
+            "model",
+            "context_window_limit",
+            "window",
+            "summary_id",
+            "state",
+            "archived_at",
+            "created_at",
+        }
+    )
+    conversation = Conversation(**kept, tenant_id=agent.tenant_id, agent_id=agent.id)
+    await conversations.create(conn, conversation)
+    last = max((message.position for message in copy.messages), default=0)
+    await conversations.change(conn, conversation, next_position=max(last + 1, conversation.window.start))
+    if agent.sleeptime:
+        cursor = {"conversation_id": conversation.id, "agent_id": agent.id, "read_until": copy.read_until or last + 1}
+        await conn.execute(insert(schema.reflections), cursor)
+
+
+async def _messages(conn: Connection, agent: Agent, copies: Sequence[ConversationCopy]) -> None:
+    """Interleaved by time, since the order of storing is the order in which all of an agent's are listed."""
+    threads = [[(number, message) for message in each.messages] for number, each in enumerate(copies)]
+    stored = set[str]()
+    for number, stretch in groupby(merge(*threads, key=lambda each: each[1].created_at), key=itemgetter(0)):
+        into = copies[number].conversation.model_copy(update={"agent_id": agent.id})
+        for batch in _batches([message for _, message in stretch]):
+            linked = [m.but(run_id=None, copy_of=m.copy_of if m.copy_of in stored else None) for m in batch]
+            await conversations.put(conn, into, await asyncio.to_thread(list, map(measured, linked)))
+            stored.update(message.id for message in batch)

@@ -1,0 +1,1 @@
+"""Turns memory and messages into the prompt that a model is sent."""

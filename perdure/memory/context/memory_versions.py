@@ -1,0 +1,34 @@
+"""Enough about an agent's blocks, facts and folders to tell, in one query, whether any has changed."""
+
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, false, func, literal, select, union_all
+
+from perdure.domain.agents import Agent
+from perdure.domain.passages import ArchiveKind
+from perdure.memory import facts
+from perdure.store.database import Connection
+from perdure.store.schema import agent_archives, agent_blocks, archives, blocks, fact_ledgers
+
+_FACTS_VERSION = select(fact_ledgers.c.version).filter_by(agent_id=bindparam("owner")).scalar_subquery()
+_STAMPS = union_all(
+    select(blocks.c.id, blocks.c.version, agent_blocks.c.read_only, agent_blocks.c.ordinal)
+    .join(agent_blocks, agent_blocks.c.block_id == blocks.c.id)
+    .where(agent_blocks.c.agent_id == bindparam("agent")),
+    select(literal(facts.STAMP), func.coalesce(_FACTS_VERSION, 0), false(), literal(0)),
+    select(archives.c.id, archives.c.version + agent_archives.c.version, false(), agent_archives.c.ordinal)
+    .join(agent_archives)
+    .where(agent_archives.c.agent_id == bindparam("agent"), archives.c.kind == ArchiveKind.FOLDER),
+).order_by("ordinal", "id")
+
+
+class MemoryVersion(NamedTuple):
+    id: str
+    version: int
+    restricted: bool
+
+
+async def of_agent(conn: Connection, agent: Agent) -> list[MemoryVersion]:
+    return [
+        MemoryVersion(*row[:3]) for row in await conn.execute(_STAMPS, {"agent": agent.id, "owner": agent.memory_id})
+    ]

@@ -1,0 +1,75 @@
+"""What a model must be told before its next step. Notices are appended, so the prompt before them stays as it was."""
+
+from dataclasses import replace
+
+from perdure.domain.base import now
+from perdure.domain.loops import STEPS_OF_WARNING, Loop
+from perdure.domain.messages import Message, Role
+from perdure.domain.protocol import StepRequest
+from perdure.memory import blocks, facts
+from perdure.memory.context import memory_versions, prompt_texts
+from perdure.memory.context.assembly import Context, assemble
+from perdure.memory.context.rendering import notice
+from perdure.memory.context.snapshots import Setup
+from perdure.store.run_lifecycle import LockedRun
+
+_MOST_FACTS = 30
+_RULES = "rules"  # The name on notices that say what the rules allow. The latest one holds.
+
+
+async def with_notices(
+    held: LockedRun, setup: Setup, context: Context, request: StepRequest, loop: Loop | None
+) -> Context:
+    """Appends what has changed in memory, what the rules allow, and a warning of a loop. A repeat adds nothing."""
+    news, versions = await _news_of_blocks(held, context)
+    if facts.STAMP in context.changed_blocks:
+        versions |= {
+            s.id: s.version for s in await memory_versions.of_agent(held.conn, held.agent) if s.id == facts.STAMP
+        }
+        news += await _news_of_facts(held)
+    if any(message.tokens > context.snapshot.clip_tokens for message in news):
+        # Clipped, a notice would leave the model believing that it knows the block.
+        news, context = [], await assemble(held.conn, setup, held.conversation, cache_lifetime=None, rebuild=True)
+    seen = {"seen_blocks": held.conversation.seen_blocks | versions, "outdated": True} if news else {}
+    new = [*news, *_news_of_rules(held, context, request)]
+    if loop and loop.steps_left == STEPS_OF_WARNING:
+        new.insert(0, notice(prompt_texts.REPEATED_FAILURE.format(tool=loop.result.tool)))
+    if context.messages and context.messages[-1].role is Role.ASSISTANT:
+        if request.remind_to_call:
+            new.insert(0, notice(prompt_texts.CALL_A_TOOL.format(tools=", ".join(request.allowed))))
+        new = new or [notice(prompt_texts.CARRY_ON)]  # Providers refuse to continue an assistant's message.
+    if not new:
+        return context
+    return replace(context, messages=[*context.messages, *await held.append(new, **seen)], changed_blocks=[])
+
+
+async def _news_of_blocks(held: LockedRun, context: Context) -> tuple[list[Message], dict[str, int]]:
+    """A notice for each block that others have changed, and the versions that those tell of."""
+    if not any(stamp.startswith("block-") for stamp in context.changed_blocks):
+        return [], {}
+    changed = [block for block in await blocks.of_agent(held.conn, held.agent.id) if block.id in context.changed_blocks]
+    news = []
+    for block in changed:
+        (known,) = await blocks.revisions(held.conn, block.id, 1, before=held.conversation.seen_blocks[block.id] + 1)
+        news.append(
+            notice(prompt_texts.MEMORY_CHANGED + prompt_texts.block_change(block.label, known.value, block.value))
+        )
+    return news, {block.id: block.version for block in changed}
+
+
+async def _news_of_facts(held: LockedRun) -> list[Message]:
+    changed = await facts.changed_since(
+        held.conn, held.agent.memory_id, held.conversation.seen_blocks[facts.STAMP], _MOST_FACTS
+    )
+    lines = [f"{'True now' if fact.holds_at(now()) else 'Not true now'}: {facts.triple(fact)}" for fact in changed]
+    return (
+        [notice("\n".join([*lines, prompt_texts.FACTS_CHANGED])).but(cites=[fact.id for fact in changed])]
+        if changed
+        else []
+    )
+
+
+def _news_of_rules(held: LockedRun, context: Context, request: StepRequest) -> list[Message]:
+    told = [message.text for message in context.messages if (message.role, message.name) == (Role.NOTICE, _RULES)]
+    guidance = prompt_texts.guidance(request, held.plan, held.agent.type.heartbeats) or prompt_texts.NO_RULES
+    return [] if guidance == (told[-1] if told else prompt_texts.NO_RULES) else [notice(guidance).but(name=_RULES)]

@@ -1,0 +1,184 @@
+"""How stored messages are shown to a model. Pure: the same snapshot always shows a message the same way."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from perdure.domain.conversations import Window
+from perdure.domain.messages import NO_IMAGE, Image, Message, Part, Reasoning, Role, Text, ToolCall, ToolResult
+from perdure.domain.prompts import Prompt, Snapshot
+from perdure.domain.steps import Recipe
+from perdure.domain.text import to_json_text
+from perdure.domain.tools import THOUGHT_ARGUMENTS
+from perdure.llm import tokens
+from perdure.memory.context import markup, prompt_texts
+
+# Raise this when the same records would give a different request, and keep the old rendering for old steps.
+# Renderer 1 knew no profiles. From 2 on, a snapshot holds the one that its prompts are made under.
+RENDERER = 2
+
+STUB_TOKENS = 95  # The least that a text or a call can be clipped to: a few words and a pointer into recall.
+IMAGE_TOKENS = 800
+_POINTER_TOKENS = 65
+_FRAME_TOKENS = {Role.USER: 26, Role.SYSTEM: 32, Role.AGENT: 90, Role.NOTICE: 14, Role.ASSISTANT: 6, Role.TOOL: 12}
+_CALL_TOKENS = 12
+_WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")  # Not strftime's, which follow the locale.
+
+
+def measured(message: Message) -> Message:
+    """Counts a new message's tokens, once, so that no later turn has to."""
+    images = sum(isinstance(part, Image) for part in message.parts)
+    size = tokens.count(markup.escape(message.written)) + images * IMAGE_TOKENS
+    return message.but(tokens=_frame(message) + size)
+
+
+def notice(text: str) -> Message:
+    return measured(Message(role=Role.NOTICE, parts=[Text(text=text)]))
+
+
+def local_time(moment: datetime, timezone: str) -> str:
+    local = moment.astimezone(ZoneInfo(timezone))
+    return f"{_WEEKDAYS[local.weekday()]} {local:%Y-%m-%d %H:%M %Z}"
+
+
+def shown_tokens(messages: Sequence[Message], window: Window, clip_tokens: int) -> int:
+    """Without reasoning, which a rebuild drops."""
+    return sum(_shown_size(message, window, clip_tokens) for message in messages)
+
+
+def _shown_size(message: Message, window: Window, clip_tokens: int) -> int:
+    if message.tokens <= STUB_TOKENS:
+        return message.tokens
+    if message.position in window.withheld:
+        clip_tokens = 0
+    elif message.position <= window.tight_through:
+        clip_tokens = min(clip_tokens, window.tight_tokens)
+    return min(message.tokens, max(clip_tokens, _frame(message) + STUB_TOKENS * _pieces(message)))
+
+
+def render(
+    snapshot: Snapshot, messages: Sequence[Message], recipe: Recipe, cache_key: str, rendered: dict[str, Message]
+) -> Prompt:
+    """`rendered` holds what this snapshot has made of messages before, and gains the rest."""
+    rendered.update({message.id: as_shown(message, snapshot) for message in messages if message.id not in rendered})
+    shown = [rendered[message.id] for message in messages]
+    if not shown or shown[0].role is not Role.USER:  # Providers want the user to speak first.
+        shown.insert(0, _framed(Message(role=Role.NOTICE, parts=[Text(text=prompt_texts.EARLIER_MESSAGES)]), "UTC"))
+    return Prompt(
+        model=snapshot.model,
+        profile=snapshot.profile,
+        context_window=snapshot.context_window,
+        system=snapshot.system,
+        messages=shown,
+        tools=snapshot.tools,
+        allowed_tools=recipe.allowed_tools,
+        must_call=recipe.must_call,
+        max_output_tokens=recipe.max_output_tokens,
+        response_format=snapshot.response_format,
+        cache_key=cache_key,
+    )
+
+
+def as_shown(message: Message, snapshot: Snapshot) -> Message:
+    shown = abridged(message, snapshot)
+    if message.monologue:
+        shown = shown.but(parts=[_with_thought_in(snapshot.profile.thought_argument, part) for part in shown.parts])
+    return _framed(shown, snapshot.timezone)
+
+
+def _with_thought_in(name: str, part: Part) -> Part:
+    """A call that another model made, with its thought under the name that this model knows."""
+    if (
+        not isinstance(part, ToolCall)
+        or name in (arguments := part.parsed())
+        or arguments.keys().isdisjoint(THOUGHT_ARGUMENTS)
+    ):
+        return part
+    renamed = {name if key in THOUGHT_ARGUMENTS else key: value for key, value in arguments.items()}
+    return part.but(arguments=to_json_text(renamed))
+
+
+def abridged(message: Message, snapshot: Snapshot) -> Message:
+    """The message less whatever the model should not be sent."""
+    window, parts = snapshot.window, message.parts
+    if message.position in window.withheld:
+        parts = _withheld(message)
+    elif message.tokens > (limit := _shown_size(message, window, snapshot.clip_tokens)):
+        parts = _clipped(message, limit - _frame(message))
+    if message.position < window.images_from:
+        parts = [NO_IMAGE if isinstance(part, Image) else part for part in parts]
+    if message.position < snapshot.built_at and message.role is Role.ASSISTANT:
+        parts = [_unsigned(part) for part in parts if not isinstance(part, Reasoning)]
+    return message if parts == message.parts else message.but(parts=parts)
+
+
+def _frame(message: Message) -> int:
+    return _FRAME_TOKENS.get(message.role, 0) + _CALL_TOKENS * len(message.calls) + len(message.name or "")
+
+
+def _pieces(message: Message) -> int:
+    return max(len(message.calls) + bool(message.text), 1)
+
+
+def _unsigned(part: Part) -> Part:
+    return part.but(opaque=None) if isinstance(part, ToolCall) and part.opaque else part
+
+
+def _framed(message: Message, timezone: str) -> Message:
+    if message.role is Role.ASSISTANT:
+        return message
+    if message.role is Role.NOTICE:
+        return message.but(role=Role.USER, parts=[Text(text=markup.element("system_notice", message.text))])
+    if isinstance(result := message.parts[0], ToolResult):
+        return message.but(parts=[result.but(text=markup.escape(result.text) or "(no output)")])
+    origin = {"time": local_time(message.created_at, timezone), "by": message.name}
+    if message.role is Role.AGENT:
+        reply = prompt_texts.REPLY_AWAITED if message.awaited else prompt_texts.REPLY_NOT_AWAITED
+        text = markup.element("agent_message", message.text, **origin, agent_id=message.sender_id, reply=reply)
+        return message.but(role=Role.USER, parts=[Text(text=text)])
+    if message.role is Role.SYSTEM:
+        return message.but(role=Role.USER, parts=[Text(text=markup.element("system_notice", message.text, **origin))])
+    parts = [Text(text=markup.escape(part.text)) if isinstance(part, Text) else part for part in message.parts]
+    header = markup.empty_element("sent", **origin)
+    if isinstance(first := parts[0], Text):
+        return message.but(parts=[Text(text=f"{header}\n{first.text}"), *parts[1:]])
+    return message.but(parts=[Text(text=header), *parts])
+
+
+def pointer(message: Message, offset: int) -> str:
+    return f'conversation_search(message_id="{message.id}", offset={offset})'
+
+
+def _withheld(message: Message) -> list[Part]:
+    stub = f"[Left out, because the provider refused a request that held it. To read it: {pointer(message, 0)}]"
+    if isinstance(result := message.parts[0], ToolResult):
+        return [result.but(text=stub)]
+    return [Text(text=stub), *(call.but(arguments="{}", opaque=None) for call in message.calls)]
+
+
+def _clipped(message: Message, room: int) -> list[Part]:
+    if isinstance(result := message.parts[0], ToolResult):
+        return [result.but(text=_clip(message, result.text, 0, room))]
+    images = [part for part in message.parts if isinstance(part, Image)]
+    fitting = images[: max(room - STUB_TOKENS, 0) // IMAGE_TOKENS]
+    share = (room - len(fitting) * IMAGE_TOKENS) // _pieces(message)
+    parts: list[Part] = [part for part in message.parts if isinstance(part, Reasoning)]
+    if message.text:
+        parts.append(Text(text=_clip(message, message.text, 0, share - (10 if fitting != images else 0))))
+    for call in message.calls:
+        offset = message.written.find(call.arguments)
+        # Quoting the arguments as one string can double their size.
+        kept = _clip(message, call.arguments, offset, _POINTER_TOKENS + (share - _POINTER_TOKENS - 20) // 2)
+        parts.append(call if kept == call.arguments else call.but(arguments=to_json_text({"clipped": kept})))
+    return [*parts, *fitting, *([NO_IMAGE] if fitting != images else [])]
+
+
+def _clip(message: Message, text: str, offset: int, room: int) -> str:
+    """Keeps the start and the end: the question about a long text often comes last."""
+    if tokens.head(text, room) == text:
+        return text
+    room -= _POINTER_TOKENS
+    start = tokens.head(text, room - min(room // 4, 300))
+    end = tokens.tail(text, min(room // 4, 300))
+    left_out = len(text) - len(start) - len(end)
+    return f"{start}\n[{left_out} characters clipped. To read them: {pointer(message, offset + len(start))}]\n{end}"

@@ -1,0 +1,40 @@
+"""Turns a step's records into the request that its provider gets, whether now or years later."""
+
+from collections.abc import Sequence
+
+from perdure.domain.base import Json
+from perdure.domain.ids import digest
+from perdure.domain.messages import Message
+from perdure.domain.profiles import first_profile
+from perdure.domain.prompts import Snapshot
+from perdure.domain.steps import Recipe, Step, StepKind
+from perdure.llm.dialects.requests import request_for
+from perdure.memory.context import rendering, summaries
+from perdure.store import conversations, messages
+from perdure.store.database import Connection
+
+
+def request_body(
+    kind: StepKind,
+    snapshot: Snapshot,
+    shown: Sequence[Message],
+    recipe: Recipe,
+    conversation_id: str,
+    rendered: dict[str, Message],
+) -> Json:
+    if recipe.renderer == 1:
+        snapshot = snapshot.but(profile=first_profile(snapshot.model))
+    prompt = (
+        summaries.render(snapshot, shown, recipe, conversation_id)
+        if kind is StepKind.SUMMARY
+        else rendering.render(snapshot, shown, recipe, conversation_id, rendered)
+    )
+    return request_for(prompt)
+
+
+async def past_request(conn: Connection, step: Step, conversation_id: str) -> tuple[Json, bool]:
+    """The request, and whether it hashes to what was sent."""
+    snapshot = await conversations.get_snapshot(conn, step.snapshot_id)
+    shown = await messages.in_window(conn, conversation_id, snapshot.window, step.recipe.last_position)
+    body = request_body(step.kind, snapshot, shown, step.recipe, conversation_id, {})
+    return body, digest(body) == step.request_hash

@@ -1,0 +1,1 @@
+"""Erases a message, passage or fact, and every copy that Perdure made of it."""

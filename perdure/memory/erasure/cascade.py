@@ -1,0 +1,222 @@
+"""One erasure's search for the copies that Perdure made: in forks, results, approvals, summaries and snapshots."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from sqlalchemy import TextClause, delete, or_, select, text, update
+from sqlalchemy.dialects.postgresql import insert
+
+from perdure.domain.approvals import Decision
+from perdure.domain.base import Record
+from perdure.domain.conversations import Conversation
+from perdure.domain.messages import Message, Role, Span, ToolResult
+from perdure.domain.prompts import Snapshot
+from perdure.domain.protocol import ConversationRef
+from perdure.domain.runs import Run, RunKind, RunOptions
+from perdure.memory.context.rendering import measured
+from perdure.memory.erasure import redaction
+from perdure.store import conversations, outbox, run_lifecycle, runs, schema
+from perdure.store.database import Connection, load
+from perdure.store.messages import MESSAGES
+from perdure.store.paging import Condition
+
+RESUMMARIZED = 2_000  # The most messages that are read again for a new summary.
+_WRITES = ("archival_memory_insert", "fact_assert", "fact_retract")  # Their arguments hold what they stored.
+_MESSAGES = schema.messages.c
+_OUT_OF_REACH = [
+    "Whatever repeats it in other words or places: replies, reasoning, blocks, passages, and messages to other agents.",
+    "What was sent to model providers, tools and webhooks.",
+    "Temporal's history, if it came in a signal or left in a reply, until the namespace's retention ends.",
+    "Backups, and Postgres's own files until it has vacuumed and recycled them.",
+]
+
+
+class Erased(Record):
+    id: str
+    messages_scrubbed: int
+    prompts_scrubbed: int
+    summaries_to_regenerate: int
+    facts_learned_from_it: list[str] = []  # noqa: RUF012
+    blocks_edited_in_its_run: list[str] = []  # noqa: RUF012
+    not_reached: list[str] = _OUT_OF_REACH
+
+
+@dataclass
+class Erasure:
+    conn: Connection
+    locked: dict[str, Conversation]
+    rewritten: defaultdict[str, dict[str, Message]] = field(default_factory=lambda: defaultdict(dict))
+    snapshot_ids: set[str] = field(default_factory=set)
+
+    @classmethod
+    async def begin(cls, conn: Connection, agent_ids: Sequence[str]) -> "Erasure":
+        """Locks every conversation that could quote it next, those of sleep-time agents too."""
+        helpers = list(await conn.scalars(select(schema.agents.c.id).where(schema.agents.c.serves_id.in_(agent_ids))))
+        locked = {
+            each.id: each
+            for agent_id in [*sorted(agent_ids), *helpers]
+            for each in await conversations.of_agent(conn, agent_id)
+        }
+        for helper_id in helpers:  # A pass that has not begun holds its transcript outside any message. It is repeated.
+            waiting = select(schema.runs.c.id).filter_by(conversation_id=helper_id, status="created")
+            if run_ids := list(await conn.scalars(waiting.where(runs.IS_PASS))):
+                await run_lifecycle.cancel(conn, helper_id, run_ids)
+            await conn.execute(
+                update(schema.runs).filter_by(conversation_id=helper_id, status="cancelled").values(input=None)
+            )
+        return cls(conn, locked)
+
+    async def find(self, *conditions: Condition) -> list[tuple[str, Message]]:
+        rows = await self.conn.execute(
+            MESSAGES.add_columns(_MESSAGES.conversation_id).where(*conditions).order_by(_MESSAGES.position)
+        )
+        return [(row.conversation_id, load(Message, row)) for row in rows]
+
+    async def rewrite(self, conversation_id: str, message: Message) -> None:
+        conn, message = self.conn, measured(message)
+        if conversation_id not in self.locked:  # Its agent had the archive once.
+            self.locked[conversation_id] = await conversations.get(conn, conversation_id, lock=True)
+        self.rewritten[conversation_id][message.id] = message
+        stored = message.model_dump(include={"parts", "tokens", "reasoning_tokens", "name", "sender_id"})
+        await conn.execute(update(schema.messages).filter_by(id=message.id).values(stored))
+        if message.run_id:
+            await conn.execute(delete(schema.previews).filter_by(run_id=message.run_id))
+        if message.calls:
+            await conn.execute(
+                update(schema.approvals).filter_by(run_id=message.run_id, message_id=message.id).values(arguments="{}")
+            )
+            owner = self.locked[conversation_id].agent_id
+            await conn.execute(delete(schema.refusals).filter_by(agent_id=owner, step_id=message.step_id))
+
+    async def scrub_decisions(self, message: Message) -> list[str]:
+        """A client's result, or a reason to deny, is also in its approval. Returns the results that repeat it."""
+        table = schema.approvals.c
+        call_ids = [part.call_id for part in message.parts if isinstance(part, ToolResult | Decision)]
+        settled = select(table.id, table.decision, table.run_id, table.next_run_id).where(
+            table.call_id.in_(call_ids),
+            or_(table.run_id == message.run_id, table.next_run_id == message.run_id),
+            table.decision.is_not(None),
+        )
+        run_ids = set()
+        for row in await self.conn.execute(settled.filter_by(agent_id=next(iter(self.locked.values())).agent_id)):
+            blank = redaction.blank_decision(Decision.model_validate(row.decision))
+            await self.conn.execute(update(schema.approvals).filter_by(id=row.id).values(decision=blank))
+            run_ids |= {row.run_id, row.next_run_id}
+        near = [m for _, m in await self.find(_MESSAGES.run_id.in_(run_ids))]
+        answers = [m.id for m in near if m.role is Role.APPROVAL]
+        for conversation_id, each in await self.find(or_(_MESSAGES.id.in_(answers), _MESSAGES.copy_of.in_(answers))):
+            await self.rewrite(conversation_id, redaction.without_decisions(each, call_ids))
+        return [m.id for m in near if any(isinstance(p, ToolResult) and p.call_id in call_ids for p in m.parts)]
+
+    async def finish(self, item_id: str, ids: Sequence[str]) -> Erased:
+        await self.conn.execute(
+            delete(schema.entries).where(schema.entries.c.message_id.in_([*ids, *self._rewritten_ids()]))
+        )
+        gone = set[str]()
+        while fresh := {*ids, *self._rewritten_ids()} - gone:
+            gone |= fresh
+            await self._scrub_quotes(fresh)
+            await self._scrub_summaries()
+        # What only lost a line or some arguments may still be quoted.
+        wholly = {*ids, *(m.id for of_one in self.rewritten.values() for m in of_one.values() if m.is_erased)}
+        await self.conn.execute(insert(schema.erasures).on_conflict_do_nothing(), [{"id": each} for each in wholly])
+        regenerating = [await self._rebuild(self.locked[each]) for each in self.rewritten]
+        return Erased(
+            id=item_id,
+            messages_scrubbed=len(self._rewritten_ids()),
+            prompts_scrubbed=len(self.snapshot_ids),
+            summaries_to_regenerate=sum(regenerating),
+        )
+
+    def _rewritten_ids(self) -> list[str]:
+        return [message_id for of_one in self.rewritten.values() for message_id in of_one]
+
+    async def _scrub_quotes(self, ids: set[str]) -> None:
+        for conversation_id, message in await self.find(text("cites <> '{}'"), _MESSAGES.cites.overlap(list(ids))):  # type: ignore[arg-type]
+            await self.rewrite(conversation_id, redaction.without(message, ids))
+            if message.role is Role.TOOL and message.cites[0] in ids:
+                here = (_MESSAGES.conversation_id == conversation_id, _MESSAGES.step_id == message.step_id)
+                for _, reply in await self.find(
+                    *here, _MESSAGES.role == Role.ASSISTANT, _MESSAGES.position < message.position
+                ):
+                    if reply.calls[message.call_index or 0].name in _WRITES:
+                        await self.rewrite(conversation_id, redaction.without_arguments(reply, message.call_index or 0))
+
+    async def _scrub_summaries(self) -> None:
+        """Those that cover a rewritten message, those that were built on one that did, and forks' copies of them."""
+        for conversation_id, changed in [*self.rewritten.items()]:
+            positions = [m.position for m in changed.values() if m.role is not Role.SUMMARY]
+            tainted = [m.span for m in changed.values() if m.role is Role.SUMMARY]
+            for _, summary in await self.find(
+                _MESSAGES.conversation_id == conversation_id, _MESSAGES.role == Role.SUMMARY
+            ):
+                span = summary.span
+                if any(map(span.covers, positions)) or any(
+                    span.first == t.first and span.end >= t.end for t in tainted
+                ):
+                    original = summary.copy_of or summary.id
+                    for owner, each in await self.find(or_(_MESSAGES.id == original, _MESSAGES.copy_of == original)):
+                        if each.id not in self.rewritten[owner]:
+                            await self.rewrite(owner, redaction.erased(each))
+
+    async def scrub_snapshots(self, conversation_ids: Collection[str], key: str, ids: Sequence[str]) -> None:
+        citing = text(f"(content::jsonb -> '{key}') ?| :ids").bindparams(ids=list(ids))
+        await self._rewrite_snapshots(conversation_ids, citing, lambda each: redaction.snapshot_without(each, set(ids)))
+
+    async def scrub_tags(self, tags: Sequence[str]) -> None:
+        shown = schema.snapshots.c.content["external_memory"]["text"].as_string()
+        naming = or_(*(shown.contains(redaction.as_shown(tag), autoescape=True) for tag in tags))
+        await self._rewrite_snapshots(self.locked, naming, lambda each: redaction.snapshot_without_tags(each, tags))
+
+    async def _rewrite_snapshots(
+        self, conversation_ids: Collection[str], which: Condition | TextClause, scrub: Callable[[Snapshot], Snapshot]
+    ) -> None:
+        table = schema.snapshots.c
+        for content in await self.conn.scalars(
+            select(table.content).where(table.conversation_id.in_(conversation_ids), which)
+        ):
+            snapshot = scrub(Snapshot.model_validate(content))
+            await self.conn.execute(update(schema.snapshots).filter_by(id=snapshot.id).values(content=snapshot))
+            self.snapshot_ids.add(snapshot.id)
+        for conversation_id in conversation_ids:
+            self.rewritten.setdefault(conversation_id, {})  # So that it is rebuilt.
+
+    async def _rebuild(self, conversation: Conversation) -> bool:
+        """Returns whether its summary must be written again. If so, the window moves back, and a run moves it on."""
+        summaries = {m.id: m for m in self.rewritten[conversation.id].values() if m.role is Role.SUMMARY}
+        if summaries:
+            await self.scrub_snapshots([conversation.id], "summary_id", [*summaries])
+        # A new edition makes a model call or a summary that is in flight come to nothing.
+        window = conversation.window.but(edition=conversation.window.edition + 1)
+        await conversations.change(self.conn, conversation, window=window, snapshot_id=None)
+        if not (current := summaries.get(conversation.summary_id or "")):
+            return False
+        base, start = await self._last_sound_summary(conversation, current.span)
+        await conversations.change(self.conn, conversation, window=window.but(start=start, kept=()), summary_id=base)
+        if start == current.span.end:  # A fork does not hold what its first summary covered.
+            return False
+        run = Run(
+            tenant_id=conversation.tenant_id,
+            agent_id=conversation.agent_id,
+            conversation_id=conversation.id,
+            kind=RunKind.COMPACT,
+            options=RunOptions(compact_to=window),
+        )
+        await runs.accept(self.conn, run, [])
+        await outbox.wake(self.conn, conversation.tenant_id, [ConversationRef.of(conversation)])
+        return True
+
+    async def _last_sound_summary(self, conversation: Conversation, span: Span) -> tuple[str | None, int]:
+        here = _MESSAGES.conversation_id == conversation.id
+        sound = [
+            m
+            for _, m in await self.find(here, _MESSAGES.role == Role.SUMMARY)
+            if m.span.first == span.first and not m.is_erased
+        ]
+        least = max(sound[-1].span.end if sound else span.first, span.end - RESUMMARIZED)
+        start = select(_MESSAGES.position).where(
+            here, _MESSAGES.position >= least, _MESSAGES.role.not_in([Role.TOOL, Role.APPROVAL])
+        )
+        found = await self.conn.scalar(start.order_by(_MESSAGES.position).limit(1))
+        return sound[-1].id if sound else None, min(found or span.end, span.end)

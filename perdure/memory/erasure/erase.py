@@ -1,0 +1,74 @@
+"""Erasing for good: the item goes, and so does every copy that Perdure itself made of it."""
+
+from sqlalchemy import or_, select
+
+from perdure.domain.agents import Agent
+from perdure.domain.errors import Conflict, Invalid
+from perdure.domain.messages import Message, Role
+from perdure.domain.passages import Passage
+from perdure.memory import archives, facts
+from perdure.memory.erasure import redaction
+from perdure.memory.erasure.cascade import Erased, Erasure
+from perdure.memory.index import corpora
+from perdure.store import messages, schema, steps
+from perdure.store.database import Connection
+from perdure.store.paging import delete_rows
+
+_MESSAGES = schema.messages.c
+
+
+async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Erased:
+    erasure = await Erasure.begin(conn, [agent.id])
+    message = await messages.get(conn, agent.id, message_id)
+    message = await messages.get(conn, agent.id, message.copy_of) if message.copy_of else message
+    if message.role is Role.INSTRUCTIONS:
+        raise Invalid("That is the agent's instructions. Change its `system` instead.")
+    if (
+        message.calls
+        and message.run_id
+        and any(c.step_id == message.step_id for c in await steps.open_calls(conn, [message.run_id]))
+    ):
+        raise Conflict("That message's calls have no results yet. Let them finish, or cancel the run, first.")
+    (group,) = [[message]] if message.call_index else await messages.with_siblings(conn, [message])
+    ids = [each.id for each in group]
+    ids += await erasure.scrub_decisions(message)
+    for conversation_id, each in await erasure.find(or_(_MESSAGES.id.in_(ids), _MESSAGES.copy_of.in_(ids))):
+        await erasure.rewrite(conversation_id, redaction.erased(each))
+    in_run = select(schema.steps.c.id).filter_by(run_id=message.run_id)
+    edited = select(schema.block_revisions.c.block_id).where(schema.block_revisions.c.step_id.in_(in_run)).distinct()
+    derived = {
+        "facts_learned_from_it": await facts.learned_from(conn, agent.id, ids),
+        "blocks_edited_in_its_run": list(await conn.scalars(edited)),
+    }
+    erased = await erasure.finish(message_id, ids)
+    if message.name:
+        await corpora.forget_speaker(conn, agent.id, message.name)
+    return erased.but(**derived)
+
+
+async def erase_passage(conn: Connection, passage: Passage) -> Erased:
+    erasure = await Erasure.begin(conn, await archives.agent_ids(conn, passage.archive_id))
+    await delete_rows(conn, schema.passages, schema.passages.c.id == passage.id)
+    alike = select(schema.passages).filter_by(archive_id=passage.archive_id)
+    if gone := [
+        t
+        for t in passage.tags
+        if not await conn.scalar(select(alike.where(schema.passages.c.tags.contains([t])).exists()))
+    ]:
+        await erasure.scrub_tags(gone)
+    return await erasure.finish(passage.id, [passage.id])
+
+
+async def erase_fact(conn: Connection, agent: Agent, fact_id: str) -> Erased:
+    erasure = await Erasure.begin(conn, [agent.memory_id])
+    ids = await facts.remove(conn, agent.memory_id, fact_id)
+    await erasure.scrub_snapshots(erasure.locked, "fact_ids", ids)
+    return await erasure.finish(fact_id, ids)
+
+
+async def without_erased(conn: Connection, message: Message) -> Message:
+    """For a result that was being fetched while something in it was erased."""
+    if not message.cites:
+        return message
+    gone = set(await conn.scalars(select(schema.erasures.c.id).where(schema.erasures.c.id.in_(message.cites))))
+    return redaction.without(message, gone) if gone else message

@@ -1,0 +1,1 @@
+"""The search index that every kind of memory writes to."""

@@ -1,0 +1,1 @@
+"""Searching that index by words and meaning, and keeping it up to date."""

@@ -1,0 +1,72 @@
+"""Searching recall and archives, with the filters that each has."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from sqlalchemy import select
+
+from perdure.domain.messages import Message, Role
+from perdure.domain.passages import Passage
+from perdure.memory import recall
+from perdure.memory.archival import PASSAGES
+from perdure.memory.search.hybrid import Query, search
+from perdure.memory.search.indexer import Indexer
+from perdure.store.database import load
+from perdure.store.messages import MESSAGES
+from perdure.store.paging import Condition, tagged
+from perdure.store.schema import entries, messages, passages
+
+T = TypeVar("T")
+
+
+class Recalled(NamedTuple):
+    message: Message
+    agent_id: str
+    conversation_id: str
+
+
+@dataclass(frozen=True)
+class Results(Generic[T]):
+    scored: list[tuple[T, float]]
+    words_only: bool
+
+
+async def find_messages(
+    indexer: Indexer,
+    agent_ids: Sequence[str],
+    query: Query,
+    *,
+    roles: Collection[Role] = (),
+    conversation_id: str | None = None,
+    asking_run_id: str | None = None,
+) -> Results[Recalled]:
+    """Leaves out the asking run's own input, which would match best and tell the agent nothing."""
+    await (indexer.index_all(agent_ids[0]) if len(agent_ids) == 1 else indexer.index_some())
+    keys = [*agent_ids, *(map(recall.tools_key, agent_ids) if Role.TOOL in roles else ())]
+    conditions: list[Condition] = [entries.c.role.in_(roles)] if roles else []
+    conditions += [entries.c.conversation_id == conversation_id] if conversation_id else []
+    async with indexer.database.connection() as conn:
+        own_input = select(messages.c.id).filter_by(run_id=asking_run_id, role=Role.USER)
+        but_for = set(await conn.scalars(own_input)) if asking_run_id else set()
+    found = await search(indexer, keys, query, conditions, but_for)
+    async with indexer.database.connection() as conn:
+        rows = await conn.execute(
+            MESSAGES.add_columns(messages.c.agent_id, messages.c.conversation_id).where(messages.c.id.in_(found.scores))
+        )
+    by_id = {row.id: Recalled(load(Message, row), row.agent_id, row.conversation_id) for row in rows}
+    return Results([(by_id[each], score) for each, score in found.scores.items() if each in by_id], found.words_only)
+
+
+async def find_passages(
+    indexer: Indexer, archive_ids: Sequence[str], query: Query, tags: Sequence[str] = (), match_all: bool = False
+) -> Results[Passage]:
+    with_tags = select(passages.c.id).where(
+        passages.c.archive_id.in_(archive_ids), tagged(passages.c.tags, list(tags), match_all)
+    )
+    found = await search(indexer, archive_ids, query, [entries.c.passage_id.in_(with_tags)] if tags else [])
+    async with indexer.database.connection() as conn:
+        by_id = {
+            row.id: load(Passage, row) for row in await conn.execute(PASSAGES.where(passages.c.id.in_(found.scores)))
+        }
+    return Results([(by_id[each], score) for each, score in found.scores.items() if each in by_id], found.words_only)

@@ -1,0 +1,106 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import (
+    DescribeNamespaceRequest,
+    DescribeTaskQueueRequest,
+    DescribeTaskQueueResponse,
+    SignalWorkflowExecutionRequest,
+)
+from temporalio.client import Client
+from temporalio.common import WorkflowIDConflictPolicy
+
+from perdure.domain.base import Json
+from perdure.domain.protocol import (
+    AGENT_WORKFLOW,
+    INGESTION_WORKFLOW,
+    TOOL_WORKFLOW,
+    WAKE_SIGNAL,
+    ConversationRef,
+    Dispatch,
+    Returned,
+    Upload,
+)
+from perdure.domain.reports import ReplyTo
+from perdure.domain.text import to_json_text
+
+# How long a dead worker can hold a workflow task before another takes it.
+WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
+
+
+@dataclass(frozen=True)
+class AgentWorkflows:
+    client: Client
+    task_queue: str
+
+    async def wake(self, thread: ConversationRef, *, only_input: bool = False) -> None:
+        """Has the workflow look in Postgres, and starts it if it is not running."""
+        await self.client.start_workflow(
+            AGENT_WORKFLOW,
+            thread,
+            id=thread.workflow_id,
+            task_queue=self.task_queue,
+            task_timeout=WORKFLOW_TASK_TIMEOUT,
+            start_signal=WAKE_SIGNAL,
+            start_signal_args=[only_input],
+        )
+
+    async def ingest(self, upload: Upload) -> None:
+        """Does nothing if it is under way."""
+        await self.client.start_workflow(
+            INGESTION_WORKFLOW,
+            upload,
+            id=upload.file_id,
+            task_queue=self.task_queue,
+            task_timeout=WORKFLOW_TASK_TIMEOUT,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+        )
+
+    async def reply(self, to: ReplyTo, body: Json, request_id: str) -> None:
+        """Temporal drops a second signal with the same request id, which its Python client has no argument for."""
+        request = SignalWorkflowExecutionRequest(
+            namespace=self.client.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=to.workflow_id),
+            signal_name=to.signal,
+            input=await self.client.data_converter.encode_wrapper([body]),
+            identity=self.client.identity,
+            request_id=request_id,
+        )
+        await self.client.workflow_service.signal_workflow_execution(request, retry=True)
+
+    async def call_worker_tool(self, dispatch: Dispatch) -> Returned:
+        returned: Returned = await self.client.execute_workflow(
+            TOOL_WORKFLOW, dispatch, id=dispatch.input.idempotency_key, task_queue=self.task_queue, result_type=Returned
+        )
+        return returned
+
+    async def ping(self) -> None:
+        await self.client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=self.client.namespace))
+
+    async def workers(self) -> int:
+        """How many have polled in the last few minutes."""
+        return len((await self._describe_queue()).pollers)
+
+    async def backlog(self) -> int:
+        """About how many workflows wait for a worker."""
+        return (await self._describe_queue()).stats.approximate_backlog_count
+
+    async def _describe_queue(self) -> DescribeTaskQueueResponse:
+        request = DescribeTaskQueueRequest(
+            namespace=self.client.namespace,
+            task_queue=TaskQueue(name=self.task_queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+            report_stats=True,
+        )
+        return await self.client.workflow_service.describe_task_queue(request)
+
+    async def missing(self, threads: Sequence[ConversationRef]) -> list[ConversationRef]:
+        """Those with no running workflow."""
+        ids = ", ".join(to_json_text(thread.workflow_id) for thread in threads)
+        found = self.client.list_workflows(f"ExecutionStatus = 'Running' AND WorkflowId IN ({ids})")
+        running = {execution.id async for execution in found}
+        return [thread for thread in threads if thread.workflow_id not in running]

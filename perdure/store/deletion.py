@@ -1,0 +1,80 @@
+"""Deleting agents and conversations. Whoever waits for one of their runs is told that it was cancelled."""
+
+from sqlalchemy import delete, func, select, text, update
+from sqlalchemy.dialects.postgresql import array
+
+from perdure.domain.agents import Agent
+from perdure.domain.protocol import ConversationRef
+from perdure.store import approvals, outbox
+from perdure.store.database import Connection, load
+from perdure.store.paging import Condition, delete_rows
+from perdure.store.schema import (
+    agent_archives,
+    agent_blocks,
+    agents,
+    archives,
+    blocks,
+    conversations,
+    entries,
+    messages,
+    reflections,
+)
+
+
+async def remove_agent(conn: Connection, agent: Agent) -> None:
+    """With all that only it owns: of blocks and archives, those that were made for it and nobody else uses."""
+    await _wind_up(conn, agent.tenant_id, conversations.c.agent_id == agent.id)
+    if agent.sleeptime:
+        await remove_helper(conn, agent)
+    mine = select(agent_blocks.c.block_id).where(agent_blocks.c.agent_id == agent.id)
+    shared = select(agent_blocks).where(agent_blocks.c.block_id == blocks.c.id, agent_blocks.c.agent_id != agent.id)
+    await delete_rows(conn, blocks, blocks.c.id.in_(mine), blocks.c.created_with == agent.id, ~shared.exists())
+    await delete_rows(conn, agents, agents.c.id == agent.id)
+    in_use = select(agent_archives).where(agent_archives.c.archive_id == archives.c.id).exists()
+    await delete_rows(conn, archives, archives.c.created_with == agent.id, ~in_use)
+
+
+async def remove_helper(conn: Connection, agent: Agent) -> None:
+    assert agent.sleeptime
+    await _wind_up(conn, agent.tenant_id, conversations.c.agent_id == agent.sleeptime.helper_id)
+    await conn.execute(delete(reflections).filter_by(agent_id=agent.id))
+    await delete_rows(conn, agents, agents.c.id == agent.sleeptime.helper_id)
+
+
+async def remove_conversation(conn: Connection, tenant_id: str, conversation_id: str) -> None:
+    await _wind_up(conn, tenant_id, conversations.c.id == conversation_id)
+    await _hand_over_originals(conn, conversation_id)
+    await delete_rows(conn, conversations, conversations.c.id == conversation_id)
+
+
+async def _hand_over_originals(conn: Connection, conversation_id: str) -> None:
+    """Of a message's copies in forks, one becomes the original, so that recall still shows it once."""
+    originals = select(messages.c.id).filter_by(conversation_id=conversation_id)
+    # The index passed over the copies, and may not have reached their originals.
+    forks = select(messages.c.conversation_id).where(messages.c.copy_of.in_(originals))
+    await conn.execute(update(conversations).where(conversations.c.id.in_(forks)).values(indexed_until=1))
+    heirs = select(messages.c.copy_of, func.min(messages.c.id).label("id")).where(messages.c.copy_of.in_(originals))
+    heir = heirs.group_by(messages.c.copy_of).subquery()
+    moved = update(entries).where(entries.c.message_id == heir.c.copy_of)
+    await conn.execute(
+        moved.values(
+            message_id=heir.c.id,
+            conversation_id=select(messages.c.conversation_id).where(messages.c.id == heir.c.id).scalar_subquery(),
+        )
+    )
+    quoting = update(messages).where(text("messages.cites <> '{}'"), messages.c.cites.contains(array([heir.c.copy_of])))
+    await conn.execute(quoting.values(cites=func.array_replace(messages.c.cites, heir.c.copy_of, heir.c.id)))
+    await conn.execute(
+        update(messages)
+        .where(messages.c.copy_of == heir.c.copy_of)
+        .values(copy_of=func.nullif(heir.c.id, messages.c.id))
+    )
+
+
+async def _wind_up(conn: Connection, tenant_id: str, which: Condition) -> None:
+    # Conversations first, as every writer locks them, so that work in flight ends before the rows go.
+    doomed = select(conversations.c.agent_id, conversations.c.id).where(which).order_by(conversations.c.ordinal)
+    threads = [load(ConversationRef, row) for row in await conn.execute(doomed.with_for_update())]
+    for thread in threads:
+        await approvals.cancel_runs_and_pause(conn, thread.conversation_id, None)
+    await outbox.wake(conn, tenant_id, threads)  # Each workflow finds no conversation, and completes.

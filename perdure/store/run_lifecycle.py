@@ -1,0 +1,201 @@
+"""A run's life: claim, locked writes, and its one ending.
+
+Every writer locks the conversation, then the run, then any block.
+"""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import bindparam, func, select, update
+from structlog.contextvars import bind_contextvars
+
+from perdure import metrics, tracing
+from perdure.domain.agents import Agent
+from perdure.domain.base import Json, now
+from perdure.domain.calls import Outcome
+from perdure.domain.conversations import Conversation
+from perdure.domain.errors import NotFound, RunOver
+from perdure.domain.ids import derived_id
+from perdure.domain.messages import Message, Role, Text, ToolResult
+from perdure.domain.runs import Failure, Reflection, Run, RunKind, RunPlan, RunStatus
+from perdure.domain.steps import StepStatus
+from perdure.domain.stop_reasons import StopReason
+from perdure.logs import log
+from perdure.store import conversations, mail, messages, notifications, run_listeners, schema, sleeptime_cursors, steps
+from perdure.store.database import AnyRow, Connection, Database, columns, load
+from perdure.store.schema import UNFINISHED, runs
+
+_NOT_RUN = "The run ended before this call was made."
+_INTERRUPTED = "The run ended while this tool was running. Its outcome is unknown."
+_CANCELLED = "That request was cancelled. Do not take it up again unless you are asked to."
+_NOTHING_SAVED = Failure(
+    type="edits_failed", message="Every edit of this pass was refused. Its messages will be offered again."
+)
+_FIXED_TEXT_TOKENS = 50
+
+_RUN, _CONVERSATION = columns(runs, Run), columns(schema.conversations, Conversation)
+_WORK = select(*_RUN, *_CONVERSATION, *columns(schema.agents, Agent), runs.c.input).select_from(
+    schema.conversations.join(runs).join(schema.agents, schema.agents.c.id == runs.c.agent_id)
+)
+_LOCK = _WORK.where(runs.c.id == bindparam("run")).with_for_update(of=[schema.conversations, runs], key_share=True)
+_NEXT = (
+    select(runs.c.id)
+    .where(
+        runs.c.conversation_id == schema.conversations.c.id, UNFINISHED, schema.conversations.c.paused_run_id.is_(None)
+    )
+    .order_by((runs.c.status == "running").desc(), runs.c.ordinal)
+    .limit(1)
+)
+_ALARM = select(func.min(schema.schedules.c.due_at)).where(
+    schema.schedules.c.conversation_id == schema.conversations.c.id
+)
+_PEEK = select(_NEXT.scalar_subquery(), _ALARM.scalar_subquery()).where(
+    schema.conversations.c.id == bindparam("conversation")
+)
+_UPDATE = update(runs).where(runs.c.id == bindparam("run"))
+_UPDATE_AND_ANNOUNCE = _UPDATE.returning(func.pg_notify(notifications.CHANNEL, runs.c.id))
+
+
+@dataclass
+class LockedRun:
+    """An open transaction that holds the locks on an unfinished run and its conversation."""
+
+    conn: Connection
+    run: Run
+    conversation: Conversation
+    agent: Agent
+    queued_input: list[Json] | None
+
+    @property
+    def plan(self) -> RunPlan:
+        assert self.run.plan, "a run is pinned when it is claimed"
+        return self.run.plan
+
+    @property
+    def run_ids(self) -> list[str]:
+        """This run, and the paused ones that it continues."""
+        return self.run.chain
+
+    async def change_run(self, **changes: Any) -> None:
+        await self.conn.execute(
+            _UPDATE_AND_ANNOUNCE if "stop_reason" in changes else _UPDATE, {"run": self.run.id, **changes}
+        )
+        self.run = self.run.but(**{name: value for name, value in changes.items() if name in Run.model_fields})
+
+    async def start(self, plan: RunPlan) -> None:
+        await self.change_run(status=RunStatus.RUNNING, plan=plan, started_at=now(), input=None)
+        metrics.QUEUED.observe((now() - self.run.created_at).total_seconds())
+
+    async def append(self, new: Sequence[Message], **changes: Any) -> list[Message]:
+        mine = [message.but(run_id=self.run.id) for message in new]
+        placed = await conversations.append(self.conn, self.conversation, mine, **changes)
+        if self.run.options.stream_steps:
+            await notifications.announce(self.conn, self.run.id)
+        return placed
+
+    async def finish(self, reason: StopReason, failure: Failure | None = None) -> None:
+        if self.run.options.reflection and reason is not StopReason.REQUIRES_APPROVAL:
+            reason, failure = await self._end_pass(self.run.options.reflection, reason, failure)
+        status, started = RunStatus.after(reason), self.run.status is RunStatus.RUNNING
+        if started and status is not RunStatus.COMPLETED:
+            await self._close_open_calls()
+            await mail.stop_waiting(self.conn, self.run.id)
+            ending = StepStatus.CANCELLED if status is RunStatus.CANCELLED else StepStatus.FAILED
+            await steps.end_pending(self.conn, self.run.id, ending, failure.message if failure else None)
+        if started and status is RunStatus.CANCELLED and self.run.kind is RunKind.TURN:
+            await self.append([Message(role=Role.NOTICE, parts=[Text(text=_CANCELLED)], tokens=_FIXED_TEXT_TOKENS)])
+        if started and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
+            await sleeptime_cursors.note_run(self.conn, self.agent, self.conversation)
+        if started and self.agent.autoclear and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
+            await conversations.clear_window(self.conn, self.conversation)
+        await self.change_run(status=status, stop_reason=reason, failure=failure, waiting=None, completed_at=now())
+        seconds = (now() - self.run.created_at).total_seconds()
+        metrics.RUNS.labels(reason).observe(seconds)
+        log.info(
+            "a run ended", agent=self.agent.id, run=self.run.id, stop_reason=reason.value, seconds=round(seconds, 3)
+        )
+        if self.run.listeners:
+            await run_listeners.tell(self.conn, self.run, self.run.listeners)
+
+    async def _end_pass(
+        self, read: Reflection, reason: StopReason, failure: Failure | None
+    ) -> tuple[StopReason, Failure | None]:
+        if RunStatus.after(reason) is RunStatus.COMPLETED and await sleeptime_cursors.all_edits_failed(
+            self.conn, self.run
+        ):
+            reason, failure = StopReason.INVALID_TOOL_CALL, _NOTHING_SAVED
+        if RunStatus.after(reason) is RunStatus.COMPLETED:
+            await sleeptime_cursors.move_on(self.conn, read)
+        else:
+            await sleeptime_cursors.offer_again(self.conn, read)
+        return reason, failure
+
+    async def _close_open_calls(self) -> None:
+        # Providers refuse a history in which a call has no result.
+        for stored in await steps.open_calls(self.conn, self.run_ids):
+            reply = await messages.reply_of(self.conn, stored.run_id, stored.step_id)
+            result = result_message(reply, stored.index, text=_INTERRUPTED if stored.started_by else _NOT_RUN, ok=False)
+            await self.append([result.but(tokens=_FIXED_TEXT_TOKENS)])
+            await steps.change_call(self.conn, stored.step_id, stored.index, outcome=Outcome.REFUSED)
+
+
+def result_message(reply: Message, index: int, **fields: Any) -> Message:
+    call, step_id = reply.calls[index], reply.step_id or ""
+    result = ToolResult(call_id=call.id, tool=call.name, is_last=index == len(reply.calls) - 1, **fields)
+    return Message(
+        id=derived_id("message", step_id, index), role=Role.TOOL, parts=[result], step_id=step_id, call_index=index
+    )
+
+
+async def lock(conn: Connection, run_id: str) -> LockedRun:
+    row = (await conn.execute(_LOCK, {"run": run_id})).first()
+    work = _load(conn, row) if row else None
+    if work is None or work.run.status.finished:
+        raise RunOver
+    return work
+
+
+@asynccontextmanager
+async def lock_run(database: Database, run_id: str) -> AsyncIterator[LockedRun]:
+    """The only way to write for a run. Raises RunOver once it is finished, cancelled or deleted."""
+    async with database.transaction() as conn:
+        held = await lock(conn, run_id)
+        bind_contextvars(agent=held.agent.id, run=run_id)
+        tracing.follow(held.run.traceparent)
+        yield held
+
+
+def _load(conn: Connection, row: AnyRow) -> LockedRun:
+    conversation = load(Conversation, row[len(_RUN) :])
+    agent = conversation.applied_to(load(Agent, row[len(_RUN) + len(_CONVERSATION) :]))
+    return LockedRun(conn, load(Run, row), conversation, agent, row[-1])
+
+
+class Upcoming(NamedTuple):
+    run_id: str | None  # The running run, or else the oldest queued one; none during a pause.
+    alarm: datetime | None  # When a schedule is next due.
+
+
+async def upcoming(conn: Connection, conversation_id: str) -> Upcoming:
+    """Nothing is popped, so a repeat is safe."""
+    row = (await conn.execute(_PEEK, {"conversation": conversation_id})).first()
+    if row is None:
+        raise NotFound(f"Conversation {conversation_id} was not found.")
+    return Upcoming(*row)
+
+
+async def is_unfinished(conn: Connection, run_id: str) -> bool:
+    return await conn.scalar(select(runs.c.id).where(runs.c.id == run_id, UNFINISHED)) is not None
+
+
+async def cancel(conn: Connection, conversation_id: str, run_ids: Sequence[str] | None) -> list[str]:
+    """Cancels the given runs of a conversation, or all of them. Returns those that were unfinished."""
+    await conversations.get(conn, conversation_id, lock=True)
+    query = select(runs.c.id).where(runs.c.conversation_id == conversation_id, UNFINISHED).order_by(runs.c.ordinal)
+    cancelled = list(await conn.scalars(query.where(runs.c.id.in_(run_ids)) if run_ids else query))
+    for run_id in cancelled:
+        await (await lock(conn, run_id)).finish(StopReason.CANCELLED)
+    return cancelled

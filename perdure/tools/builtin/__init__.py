@@ -1,0 +1,1 @@
+"""The built-in tools. Add a class here, and list it in `registry`."""

@@ -1,0 +1,113 @@
+"""What a built-in tool is: a model of its arguments, with its description as the docstring."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from perdure.domain.agents import Agent
+from perdure.domain.base import Json
+from perdure.domain.blocks import Author
+from perdure.domain.conversations import Conversation
+from perdure.domain.errors import BadArguments, describe_violations
+from perdure.domain.ids import derived_id
+from perdure.domain.prompts import Snapshot
+from perdure.domain.runs import Run
+from perdure.domain.tools import ADDED_ARGUMENTS, Occasion, Tool, ToolKind
+from perdure.memory.search.indexer import Indexer
+from perdure.settings import Settings
+from perdure.store.database import Connection, Database
+from perdure.tools.results import Result
+
+
+@dataclass(frozen=True)
+class EditScope:
+    """An open transaction."""
+
+    conn: Connection
+    agent: Agent
+    conversation: Conversation | None  # None outside a run, where no model has seen anything.
+    snapshot: Snapshot
+    author: Author
+    run: Run | None
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class LookupScope:
+    database: Database
+    indexer: Indexer
+    agent: Agent
+    run_id: str | None
+    result_tokens: int  # A longer result would be clipped.
+    private_hosts: Collection[str]
+
+
+class Builtin(BaseModel, ABC):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    name: ClassVar[str]
+    kind: ClassVar[ToolKind]
+    occasion: ClassVar[Occasion | None] = None
+    advanced_arguments: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def as_tool(cls, tenant_id: str) -> Tool:
+        schema = cls.model_json_schema()
+        parameters = _object(schema, schema.get("$defs", {}))
+        description = " ".join(inspect.cleandoc(cls.__doc__ or "").split())
+        return Tool(
+            id=derived_id("tool", tenant_id, cls.name),
+            name=cls.name,
+            kind=cls.kind,
+            description=description,
+            parameters=parameters,
+            idempotent=True,
+            occasion=cls.occasion,
+            advanced_arguments=list(cls.advanced_arguments),
+        )
+
+    @classmethod
+    def parse(cls, arguments: Json) -> Self:
+        """Models often fill an optional argument with null, which means the same as leaving it out."""
+        own = {k: v for k, v in arguments.items() if k not in ADDED_ARGUMENTS and v is not None}
+        try:
+            return cls.model_validate(own)
+        except ValidationError as error:
+            again = f"Call it again. Its arguments are: {', '.join(cls.model_fields) or 'none'}."
+            raise BadArguments(
+                f"Wrong arguments for {cls.name}. {describe_violations(error.errors())}. {again}"
+            ) from None
+
+
+class Edit(Builtin):
+    kind = ToolKind.EDIT
+
+    @abstractmethod
+    async def apply(self, scope: EditScope) -> str | Result:
+        """Runs in the transaction that stores its result."""
+
+
+class Lookup(Builtin):
+    kind = ToolKind.LOOKUP
+
+    @abstractmethod
+    async def find(self, scope: LookupScope) -> str | Result:
+        """Writes nothing, so it may run more than once."""
+
+
+def _object(schema: Json, definitions: Json) -> Json:
+    properties = {name: _compact(field, definitions) for name, field in schema["properties"].items()}
+    return {"type": "object", "properties": properties, "required": schema.get("required", [])}
+
+
+def _compact(field: Json, definitions: Json) -> Json:
+    """Tool schemas are in every prompt, so they carry only what helps a model to call them."""
+    if "$ref" in field:
+        return _object(definitions[field["$ref"].rpartition("/")[2]], definitions)
+    inner: dict[str, Any] = next((option for option in field.get("anyOf", ()) if option["type"] != "null"), field)
+    kept = {key: value for key, value in {**inner, **field}.items() if key in ("type", "enum", "description")}
+    return {**kept, "items": _compact(inner["items"], definitions)} if "items" in inner else kept

@@ -1,0 +1,123 @@
+"""The tools that reach what is outside the context: recall and archival memory."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from perdure.domain.errors import NotFound
+from perdure.domain.messages import Role
+from perdure.domain.passages import Passage
+from perdure.domain.tools import Occasion
+from perdure.llm import tokens
+from perdure.memory import archival, archives
+from perdure.memory.context import rendering
+from perdure.memory.search import queries
+from perdure.store import messages
+from perdure.tools.builtin.base import Edit, EditScope, Lookup, LookupScope
+from perdure.tools.builtin.result_pages import NOTE_TOKENS, Count, Offset, page, query_of
+from perdure.tools.results import Result
+
+
+class ConversationSearch(Lookup):
+    """Search all past messages. Use it when asked about something that was said before and is not in view."""
+
+    name = "conversation_search"
+    occasion = Occasion(
+        when="The user asks about their past or their things, and the blocks do not say",
+        examples={
+            "Which film did we talk about?": {"query": "film"},
+            "How much did I say my rent was?": {"query": "rent"},
+        },
+    )
+    advanced_arguments = ("roles", "limit", "start_date", "end_date", "message_id", "offset")
+
+    query: str = Field("", description="Key words, or a question.")
+    roles: list[Literal["user", "assistant", "system", "agent", "tool"]] = Field(default_factory=list)
+    limit: Count = 5
+    start_date: str = Field("", description="YYYY-MM-DD or ISO time. Both ends are inclusive.")
+    end_date: str = ""
+    message_id: str = Field("", description="Read on in this clipped message instead of searching.")
+    offset: Offset = Field(0, description="Results to skip; with message_id, characters.")
+
+    async def find(self, scope: LookupScope) -> Result:
+        if self.message_id:
+            return await self._read(scope)
+        query = query_of(scope, self.query, self.limit, self.offset, self.start_date, self.end_date)
+        roles = [Role(role) for role in self.roles]
+        found = await queries.find_messages(
+            scope.indexer, [scope.agent.memory_id], query, roles=roles, asking_run_id=scope.run_id
+        )
+        hits = [
+            (
+                m.id,
+                {
+                    "time": rendering.local_time(m.created_at, query.timezone),
+                    "role": m.voice,
+                    "name": m.name,
+                    "text": m.spoken,
+                    "message_id": m.id,
+                },
+            )
+            for (m, _, _), _ in found.scored
+        ]
+        return page(hits, query, scope.result_tokens, words_only=found.words_only)
+
+    async def _read(self, scope: LookupScope) -> Result:
+        async with scope.database.connection() as conn:
+            try:
+                message = await messages.get(conn, scope.agent.id, self.message_id)
+            except NotFound:
+                message = await messages.get(conn, scope.agent.memory_id, self.message_id)
+        text = tokens.head(message.written[self.offset :], max(scope.result_tokens - NOTE_TOKENS, 20))
+        end = self.offset + len(text)
+        rest = len(message.written) - end
+        note = f"[{rest} more characters, from offset={end}]" if rest > 0 else "[End of message]"
+        return Result(f"{text}\n{note}", cites=[message.id])
+
+
+class ArchivalMemoryInsert(Edit):
+    """Store a self-contained note in archival memory, which is unlimited but out of view until searched."""
+
+    name = "archival_memory_insert"
+    advanced_arguments = ("tags",)
+
+    content: str
+    tags: list[Annotated[str, Field(max_length=256)]] = Field(default_factory=list, max_length=100)
+
+    async def apply(self, scope: EditScope) -> Result:
+        passage = Passage(
+            archive_id=await archives.for_writing(scope.conn, scope.agent), text=self.content, tags=self.tags
+        )
+        (stored,) = await archival.add(scope.conn, passage.archive_id, [passage])
+        said = "Stored in archival memory." if stored.id == passage.id else "That is already in archival memory."
+        return Result(said, cites=[stored.id])
+
+
+class ArchivalMemorySearch(Lookup):
+    """Search the notes in archival memory. Use it for knowledge that is not in view."""
+
+    name = "archival_memory_search"
+    occasion = Occasion(
+        when="You need something that is in your archival notes",
+        examples={"What do your notes say about the ferry?": {"query": "ferry"}},
+    )
+    advanced_arguments = ("tags", "tag_match_mode", "top_k", "start_datetime", "end_datetime", "offset")
+
+    query: str
+    tags: list[str] = Field(default_factory=list)
+    tag_match_mode: Literal["any", "all"] = "any"
+    top_k: Count = 5
+    start_datetime: str = Field("", description="YYYY-MM-DD or ISO time. Both ends are inclusive.")
+    end_datetime: str = ""
+    offset: Offset = Field(0, description="Results to skip.")
+
+    async def find(self, scope: LookupScope) -> Result:
+        query = query_of(scope, self.query, self.top_k, self.offset, self.start_datetime, self.end_datetime)
+        async with scope.database.connection() as conn:
+            archive_ids = await archives.ids_of_agent(conn, scope.agent)
+        found = await queries.find_passages(scope.indexer, archive_ids, query, self.tags, self.tag_match_mode == "all")
+        hits = [
+            (p.id, {"time": rendering.local_time(p.created_at, query.timezone), "tags": p.tags, "text": p.text})
+            for p, _ in found.scored
+        ]
+        return page(hits, query, scope.result_tokens, words_only=found.words_only)

@@ -1,0 +1,1 @@
+"""Users' Python tools, and their sandbox."""

@@ -1,0 +1,43 @@
+"""Signals from other services, on their way into Postgres."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from temporalio import workflow
+from temporalio.common import RawValue
+
+from perdure.workflows.activity_calls import locally
+
+with workflow.unsafe.imports_passed_through():
+    from perdure.domain.protocol import Activity, ConversationRef, SignalBatch
+    from perdure.domain.signals import Signal
+    from perdure.domain.tools import CROSSING_BYTES
+
+BATCH = 25
+
+
+class Signals:
+    def __init__(self, thread: ConversationRef) -> None:
+        self._thread = thread
+        self._unstored: list[Signal] = []
+        self._received = 0
+
+    def receive(self, name: str, arguments: Sequence[RawValue]) -> None:
+        self._received += 1
+        signal_id = f"{workflow.info().run_id}-{self._received}"
+        self._unstored.append(Signal.received(signal_id, name, [argument.payload.data for argument in arguments]))
+
+    async def keep_storing(self, after_each_batch: Callable[[], None]) -> None:
+        """Runs beside the step loop, so that a slow run delays no signal."""
+        while True:
+            await workflow.wait_condition(lambda: bool(self._unstored))
+            sizes = accumulate(len(signal.body.encode()) for signal in self._unstored[:BATCH])
+            batch = self._unstored[: sum(size <= CROSSING_BYTES for size in sizes)]
+            await locally(Activity.STORE_SIGNALS, SignalBatch(thread=self._thread, signals=batch), bool)
+            del self._unstored[: len(batch)]
+            after_each_batch()
+
+    async def all_stored(self) -> None:
+        """An execution waits for this before it ends, so it has nothing to hand to the next."""
+        while self._unstored:
+            await workflow.wait_condition(lambda: not self._unstored)
