@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perdure.domain.facts import Claim, timeline
+from perdure.domain.facts import FactClaim, timeline
 from perdure.testing import Answer, Call
 from tests.helpers import eventually, finished, refusals, sql
 
@@ -22,7 +22,7 @@ def claims(unique_days):
     )
     return st.lists(drawn, max_size=10, unique_by=(lambda each: each[0]) if unique_days else None).map(
         lambda found: [
-            Claim(subject="s", predicate="p", object=o, valid_from=START + timedelta(d), retracts=r)
+            FactClaim(subject="s", predicate="p", object=o, valid_from=START + timedelta(d), retracts=r)
             for d, o, r in found
         ]
     )

@@ -7,7 +7,6 @@ from temporalio import activity
 from perdure.activities.interceptor import TryAgain
 from perdure.activities.model import budget
 from perdure.activities.model.request import WASTED_REPLIES, Outgoing, record
-from perdure.activities.runs import setup_of
 from perdure.domain.conversations import Window
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role, Span, Text, ToolCall
@@ -20,6 +19,7 @@ from perdure.llm.faults import FaultKind, ProviderFault
 from perdure.llm.providers import Providers
 from perdure.logs import log
 from perdure.memory.context import assembly, rendering, snapshots, summaries
+from perdure.memory.context.snapshots import Setup
 from perdure.settings import Settings
 from perdure.store import conversations, messages, sleeptime_cursors, steps
 from perdure.store.database import Database
@@ -46,9 +46,11 @@ class CompactionActivities:
     @activity.defn(name=Activity.COMPACT.value)
     async def compact(self, request: CompactRequest) -> bool:
         while True:
-            async with lock_run(self._database, request.run_id) as held:
-                target = request.target or held.run.options.compact_to or await _pinned_target(held, self._providers)
-                next_pass = await _next_pass(held, target, self._providers)
+            async with lock_run(self._database, request.run_id) as locked:
+                target = (
+                    request.target or locked.run.options.compact_to or await _pinned_target(locked, self._providers)
+                )
+                next_pass = await _next_pass(locked, target, self._providers)
             if next_pass is None:
                 return True
             await self._summarize(request.run_id, next_pass)
@@ -64,57 +66,57 @@ class CompactionActivities:
                 return
             worth_retrying = fault.kind in (FaultKind.PASSING, FaultKind.USELESS_REPLY)
             wasted = step.wasted_replies + 1 if worth_retrying else WASTED_REPLIES
-            async with lock_run(self._database, run_id) as held:
-                await budget.charge(held, self._settings, draft.usage)
-                await steps.change(held.conn, step.id, wasted_replies=wasted, error=str(fault))
+            async with lock_run(self._database, run_id) as locked:
+                await budget.charge(locked, self._settings, draft.usage)
+                await steps.change(locked.conn, step.id, wasted_replies=wasted, error=str(fault))
             if wasted < WASTED_REPLIES:
                 seconds = max(self._settings.retry_first_seconds * wasted, fault.retry_after or 0)
                 raise TryAgain(min(seconds, self._settings.retry_longest_seconds)) from None
             return
-        async with lock_run(self._database, run_id) as held:
-            await budget.charge(held, self._settings, draft.usage, step.context_window // 2)
-            if held.conversation.window == current.before:
-                await _move(held, current.after, _fitted(summary, current.agent, current.settings), step.id)
-                await steps.end(held.conn, step.id, StepStatus.SUCCESS, usage=draft.usage, error=None)
+        async with lock_run(self._database, run_id) as locked:
+            await budget.charge(locked, self._settings, draft.usage, step.context_window // 2)
+            if locked.conversation.window == current.before:
+                await _move(locked, current.after, _fitted(summary, current.agent, current.settings), step.id)
+                await steps.end(locked.conn, step.id, StepStatus.SUCCESS, usage=draft.usage, error=None)
 
 
-def _settings_of(held: LockedRun) -> Compaction:
-    return held.run.options.compaction or held.agent.compaction
+def _settings_of(locked: LockedRun) -> Compaction:
+    return locked.run.options.compaction or locked.agent.compaction
 
 
-async def _pinned_target(held: LockedRun, providers: Providers) -> Window:
+async def _pinned_target(locked: LockedRun, providers: Providers) -> Window:
     """A requested compaction evicts a share of the window, so a retry must not take the share again."""
-    if held.plan.compact_to is None:
+    if locked.plan.compact_to is None:
         compiled = await assembly.assemble(
-            held.conn, setup_of(held, providers), held.conversation, cache_lifetime=None, rebuild=True
+            locked.conn, Setup.of_run(locked, providers), locked.conversation, cache_lifetime=None, rebuild=True
         )
-        await held.change_run(plan=held.plan.but(compact_to=compiled.compacted(_settings_of(held), live_runs=())))
-    assert held.plan.compact_to
-    return held.plan.compact_to
+        await locked.change_run(plan=locked.plan.but(compact_to=compiled.compacted(_settings_of(locked), live_runs=())))
+    assert locked.plan.compact_to
+    return locked.plan.compact_to
 
 
-async def _next_pass(held: LockedRun, target: Window, providers: Providers) -> _Pass | None:
+async def _next_pass(locked: LockedRun, target: Window, providers: Providers) -> _Pass | None:
     """Prepares a call to the summarizer, or finishes the compaction if none is needed or none works."""
-    conn, conversation, settings = held.conn, held.conversation, _settings_of(held)
+    conn, conversation, settings = locked.conn, locked.conversation, _settings_of(locked)
     before = conversation.window
     target = target.but(edition=before.edition)
     if before == target or before.start > target.start:
         return None
     leaving = await messages.in_window(conn, conversation.id, Window(start=before.start), target.start - 1)
     if not settings.summarize or not leaving:
-        await _move(held, target, None)
+        await _move(locked, target, None)
         return None
-    agent = await snapshots.build(conn, setup_of(held, providers), conversation, basis="")
+    agent = await snapshots.build(conn, Setup.of_run(locked, providers), conversation, basis="")
     so_far = await messages.summary_of(conn, conversation)
-    profile = providers.profile(held.agent.id, settings.model or agent.model)
+    profile = providers.profile(locked.agent.id, settings.model or agent.model)
     summarizer = summaries.summarizer(agent, settings, profile, snapshots.fit_summary(so_far, agent), conversation.id)
-    earlier = await steps.attempts(conn, held.run.id, StepKind.SUMMARY, before.start)
+    earlier = await steps.attempts(conn, locked.run.id, StepKind.SUMMARY, before.start)
     if summarizer is None or sum(step.wasted_replies for step in earlier) >= WASTED_REPLIES:
         for step in earlier:
             await steps.end(conn, step.id, StepStatus.FAILED)
         readable = [message for message in leaving if message.position not in before.withheld]
         summary = _fitted(summaries.without_a_model(so_far, readable), agent, settings)
-        await _move(held, target, summary if len(summary) > len(so_far) else None)
+        await _move(locked, target, summary if len(summary) > len(so_far) else None)
         return None
     batch = summaries.next_batch(summarizer, leaving)
     recipe = Recipe(
@@ -124,7 +126,7 @@ async def _next_pass(held: LockedRun, target: Window, providers: Providers) -> _
         max_output_tokens=summaries.output_tokens(summarizer),
     )
     await conversations.add_snapshot(conn, conversation, summarizer)
-    outgoing = await record(held, StepKind.SUMMARY, before.start, earlier, summarizer, batch, recipe, {})
+    outgoing = await record(locked, StepKind.SUMMARY, before.start, earlier, summarizer, batch, recipe, {})
     if len(batch) == len(leaving):
         return _Pass(outgoing, before, target, agent, settings)
     start = leaving[len(batch)].position
@@ -147,14 +149,16 @@ def _fitted(summary: str, agent: Snapshot, settings: Compaction) -> str:
     return snapshots.fit_summary(summary[: settings.summary_chars], agent)
 
 
-async def _move(held: LockedRun, to: Window, summary: str | None, step_id: str | None = None) -> None:
-    conversation = held.conversation
-    await sleeptime_cursors.note_eviction(held.conn, held.agent, conversation)
+async def _move(locked: LockedRun, to: Window, summary: str | None, step_id: str | None = None) -> None:
+    conversation = locked.conversation
+    await sleeptime_cursors.note_eviction(locked.conn, locked.agent, conversation)
     if not summary:
-        await conversations.change(held.conn, conversation, window=to)
+        await conversations.change(locked.conn, conversation, window=to)
         return
-    earlier = await messages.get(held.conn, held.agent.id, conversation.summary_id) if conversation.summary_id else None
+    earlier = (
+        await messages.get(locked.conn, locked.agent.id, conversation.summary_id) if conversation.summary_id else None
+    )
     span = Span(first=earlier.span.first if earlier else conversation.window.start, end=to.start)
-    message_id = derived_id("message", held.run.id, "summary", to.start, to.edition)
+    message_id = derived_id("message", locked.run.id, "summary", to.start, to.edition)
     message = Message(id=message_id, role=Role.SUMMARY, parts=[Text(text=summary), span], step_id=step_id)
-    await held.append([message], window=to, summary_id=message_id)
+    await locked.append([message], window=to, summary_id=message_id)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from structlog.contextvars import bind_contextvars
 
-from perdure.activities.model.reply import prefilled
 from perdure.domain.blocks import Author
 from perdure.domain.calls import Call, Consent, Objection, Outcome
 from perdure.domain.errors import BadArguments, NotFound
@@ -30,18 +29,18 @@ _BROKEN_ARGUMENTS = "The arguments were not a complete JSON object, so nothing w
 
 @dataclass(frozen=True)
 class OpenCall:
-    """Valid while `held` is."""
+    """Valid while `locked` is."""
 
-    held: LockedRun
+    locked: LockedRun
     request: CallRequest
     stored: StoredCall
     reply: Message
 
     @classmethod
-    async def find(cls, held: LockedRun, request: CallRequest) -> "OpenCall":
-        stored = await steps.find_call(held.conn, held.run_ids, request.step, request.index)
+    async def find(cls, locked: LockedRun, request: CallRequest) -> "OpenCall":
+        stored = await steps.find_call(locked.conn, locked.run_ids, request.step, request.index)
         bind_contextvars(step=stored.step_id)
-        return cls(held, request, stored, await messages.reply_of(held.conn, stored.run_id, stored.step_id))
+        return cls(locked, request, stored, await messages.reply_of(locked.conn, stored.run_id, stored.step_id))
 
     @property
     def written(self) -> ToolCall:
@@ -49,46 +48,46 @@ class OpenCall:
 
     async def tool(self) -> Tool:
         for tool in await tools.pinned(
-            self.held.conn, [pin for pin in self.held.plan.tools if pin.name == self.written.name]
+            self.locked.conn, [pin for pin in self.locked.plan.tools if pin.name == self.written.name]
         ):
             return tool
         raise NotFound(f"The tool {self.written.name} has been deleted.")
 
     async def invocation(self) -> Invocation:
-        held, written = self.held, self.written
+        locked, written = self.locked, self.written
         if written.unparsed is not None:
             raise BadArguments(_BROKEN_ARGUMENTS)
-        arguments = written.parsed() | prefilled(held.plan, written.name, self.request.prefills)
+        arguments = written.parsed() | locked.plan.prefilled(written.name, self.request.prefills)
         key = derived_id("call", self.stored.step_id, self.stored.index)
-        return Invocation(await self.tool(), arguments, held.agent, key, held.run.id)
+        return Invocation(await self.tool(), arguments, locked.agent, key, locked.run.id)
 
     async def edit_scope(self, settings: Settings) -> EditScope:
-        held = self.held
-        snapshot = await conversations.get_snapshot(held.conn, self.stored.snapshot_id)
-        author = Author(name=held.agent.id, step_id=self.stored.step_id)
-        return EditScope(held.conn, held.agent, held.conversation, snapshot, author, held.run, settings)
+        locked = self.locked
+        snapshot = await conversations.get_snapshot(locked.conn, self.stored.snapshot_id)
+        author = Author(name=locked.agent.id, step_id=self.stored.step_id)
+        return EditScope(locked.conn, locked.agent, locked.conversation, snapshot, author, locked.run, settings)
 
     async def journal(self, reason: str) -> None:
         call = self.written
         refused = Refused(
-            agent_id=self.held.agent.id,
+            agent_id=self.locked.agent.id,
             what=f"tool {call.name}",
             reason=reason,
             content=call.unparsed or call.arguments,
             step_id=self.stored.step_id,
         )
-        await refusals.record(self.held.conn, refused)
+        await refusals.record(self.locked.conn, refused)
 
     async def pass_fence(self, tool: Tool, owner: str) -> bool:
         """Whether the caller may run the tool. The run's lock makes this and a cancel take turns."""
         if self.stored.started_by not in (None, owner) and not tool.idempotent:
             return False
-        await steps.change_call(self.held.conn, self.stored.step_id, self.stored.index, started_by=owner)
+        await steps.change_call(self.locked.conn, self.stored.step_id, self.stored.index, started_by=owner)
         return True
 
     async def settle(self, result: Result, limit: int = RETURN_CHARS) -> Call:
         """The result, the receipt and the move to another state commit together."""
-        held, stored, plan = self.held, self.stored, self.held.plan
+        locked, stored, plan = self.locked, self.stored, self.locked.plan
         outcome = Outcome.REFUSED if not result.ran else Outcome.SUCCESS if result.ok else Outcome.ERROR
         matched = matched_labels(
             result.value if result.unmasked is None else result.unmasked,
@@ -101,17 +100,19 @@ class OpenCall:
         message = result_message(
             self.reply, stored.index, text=result.shown(limit), ok=result.ok, speech=speech, **printed
         )
-        state = plan.flow.without_text().after(held.conversation.state, call) if plan.flow else held.conversation.state
-        message = await erase.without_erased(held.conn, message.but(cites=result.cites))
-        await held.append([rendering.measured(message)], state=state)
-        await steps.change_call(held.conn, stored.step_id, stored.index, outcome=outcome, matched=matched)
+        state = (
+            plan.flow.without_text().after(locked.conversation.state, call) if plan.flow else locked.conversation.state
+        )
+        message = await erase.without_erased(locked.conn, message.but(cites=result.cites))
+        await locked.append([rendering.measured(message)], state=state)
+        await steps.change_call(locked.conn, stored.step_id, stored.index, outcome=outcome, matched=matched)
         return call
 
     async def refuse(self) -> Call:
         return await self.settle(Result(await self._objection(), ok=False, ran=False))
 
     async def client_result(self) -> Result:
-        decision = await approvals.decision_on(self.held.conn, self.stored.step_id, self.stored.index)
+        decision = await approvals.decision_on(self.locked.conn, self.stored.step_id, self.stored.index)
         assert decision, "the machine lets a client's call through only once it is answered"
         return Result(decision.result, decision.ok, "\n".join(decision.stdout or ()), "\n".join(decision.stderr or ()))
 
@@ -122,11 +123,11 @@ class OpenCall:
             case Objection.TURN_OVER:
                 return "[ToolConstraintError] This call was not run, because an earlier one ended the turn."
             case Objection.WRONG_FORMAT:
-                wanted = self.held.agent.response_format
+                wanted = self.locked.agent.response_format
                 violation = wanted and format_violation(self.written.speech() or "", wanted)
                 return prompt_texts.WRONG_FORMAT.format(violation=violation or "another message in it did not")
             case Objection.NO_CONSENT:
-                decision = await approvals.decision_on(self.held.conn, self.stored.step_id, self.stored.index)
+                decision = await approvals.decision_on(self.locked.conn, self.stored.step_id, self.stored.index)
                 if decision is None:
                     return (
                         _BROKEN_ARGUMENTS

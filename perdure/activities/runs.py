@@ -11,11 +11,9 @@ from perdure.domain.messages import OUTCOME_NOTICE, Message
 from perdure.domain.protocol import Activity, Claim, ClaimedRun, ConversationRef, Ending, WorkflowSettings
 from perdure.domain.runs import Failure, RunKind, RunPlan, RunStatus
 from perdure.domain.stop_reasons import StopReason
-from perdure.llm.providers import Providers
 from perdure.logs import log_defect
 from perdure.memory.context import prompt_texts
 from perdure.memory.context.rendering import measured, notice
-from perdure.memory.context.snapshots import Setup
 from perdure.memory.erasure import erase
 from perdure.settings import Settings
 from perdure.store import approvals, conversations, run_lifecycle, schedules, sleeptime_cursors, steps, tools
@@ -29,11 +27,6 @@ _FAILURES = {
         type="llm_error", message="The model's replies did not fit the agent's response_format."
     ),
 }
-
-
-def setup_of(held: LockedRun, providers: Providers) -> Setup:
-    options, stand_in = held.run.options, held.plan.stand_in
-    return Setup.of(held.agent, held.plan.tools, options.but(model=stand_in) if stand_in else options, providers)
 
 
 class RunActivities:
@@ -57,8 +50,8 @@ class RunActivities:
                 seconds = min(max((alarm - now()).total_seconds(), 0.01), _LONGEST_SLEEP_SECONDS) if alarm else None
                 return Claim(pace=self._pace, alarm_seconds=seconds)
             try:
-                async with lock_run(self._database, run_id) as held:
-                    return Claim(pace=self._pace, run=await _start_or_resume(held))
+                async with lock_run(self._database, run_id) as locked:
+                    return Claim(pace=self._pace, run=await _start_or_resume(locked))
             except RunOver:
                 continue
             except Exception as error:
@@ -84,47 +77,49 @@ class RunActivities:
 
     @activity.defn(name=Activity.RESET.value)
     async def reset(self, run_id: str) -> bool:
-        async with lock_run(self._database, run_id) as held:
-            await sleeptime_cursors.note_eviction(held.conn, held.agent, held.conversation)
-            await conversations.clear_window(held.conn, held.conversation)
-            await conversations.change(held.conn, held.conversation, state=None)
+        async with lock_run(self._database, run_id) as locked:
+            await sleeptime_cursors.note_eviction(locked.conn, locked.agent, locked.conversation)
+            await conversations.clear_window(locked.conn, locked.conversation)
+            await conversations.change(locked.conn, locked.conversation, state=None)
         return True
 
     @activity.defn(name=Activity.FINISH.value)
     async def finish(self, ending: Ending) -> bool:
         """Returns whether this ending is the one that counts."""
         with suppress(RunOver):
-            async with lock_run(self._database, ending.run_id) as held:
+            async with lock_run(self._database, ending.run_id) as locked:
                 if ending.stuck:
-                    await held.append([notice(prompt_texts.stuck(held.plan)).but(name=OUTCOME_NOTICE)])
+                    await locked.append([notice(prompt_texts.stuck(locked.plan)).but(name=OUTCOME_NOTICE)])
                 if ending.reason is StopReason.REQUIRES_APPROVAL:
-                    await approvals.pause(held, self._approval_lifetime)
+                    await approvals.pause(locked, self._approval_lifetime)
                 else:
-                    await held.finish(ending.reason, _FAILURES.get(ending.reason))
+                    await locked.finish(ending.reason, _FAILURES.get(ending.reason))
             return True
         return False
 
 
-async def _start_or_resume(held: LockedRun) -> ClaimedRun:
-    run, agent = held.run, held.agent
+async def _start_or_resume(locked: LockedRun) -> ClaimedRun:
+    run, agent = locked.run, locked.agent
     if run.status is RunStatus.CREATED:
-        plan = RunPlan.of(agent, await tools.pins(held.conn, agent.id), run.options, held.conversation.state)
-        state = plan.start_state if run.kind is RunKind.TURN else held.conversation.state
+        plan = RunPlan.of(agent, await tools.pins(locked.conn, agent.id), run.options, locked.conversation.state)
+        state = plan.start_state if run.kind is RunKind.TURN else locked.conversation.state
         plan = plan.for_saving() if run.kind is RunKind.SAVE else plan
-        if held.queued_input:
-            said = [await erase.without_erased(held.conn, Message.model_validate(item)) for item in held.queued_input]
-            await held.append([*map(measured, said)], state=state)
-        await held.start(plan)
-    machine = held.plan.machine(agent.type.heartbeats and run.kind is not RunKind.SAVE)
+        if locked.queued_input:
+            said = [
+                await erase.without_erased(locked.conn, Message.model_validate(item)) for item in locked.queued_input
+            ]
+            await locked.append([*map(measured, said)], state=state)
+        await locked.start(plan)
+    machine = locked.plan.machine(agent.type.heartbeats and run.kind is not RunKind.SAVE)
     return ClaimedRun(
         id=run.id,
         kind=run.kind,
-        max_steps=held.plan.earlier_steps + run.options.max_steps,
+        max_steps=locked.plan.earlier_steps + run.options.max_steps,
         heartbeats=machine.heartbeats,
         parallel_calls=machine.parallel_calls,
         rules=list(machine.rules),
-        tools={tool.name: tool.kind for tool in held.plan.tools},
-        replies=await steps.replies(held.conn, held.run_ids) if run.status is RunStatus.RUNNING else [],
+        tools={tool.name: tool.kind for tool in locked.plan.tools},
+        replies=await steps.replies(locked.conn, locked.run_ids) if run.status is RunStatus.RUNNING else [],
         flow=machine.flow,
         start_state=machine.state_name,
     )

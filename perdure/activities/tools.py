@@ -39,8 +39,8 @@ class ToolActivities:
     @activity.defn(name=Activity.SETTLE_CALL.value)
     async def settle_call(self, request: CallRequest) -> Call:
         """All that takes one transaction: a refusal, an edit, or a result from a client or a user's worker."""
-        async with lock_run(self._database, request.run_id) as held:
-            found = await OpenCall.find(held, request)
+        async with lock_run(self._database, request.run_id) as locked:
+            found = await OpenCall.find(locked, request)
             if found.stored.call.outcome:
                 return found.stored.call
             if request.objection:
@@ -48,7 +48,7 @@ class ToolActivities:
             if found.stored.call.consent is Consent.RETURNED:
                 return await found.settle(await found.client_result())
             try:
-                async with held.conn.begin_nested():
+                async with locked.conn.begin_nested():
                     call = await found.invocation()
                     if request.returned:
                         result = from_worker(request.returned, call.tool)
@@ -62,32 +62,32 @@ class ToolActivities:
     @activity.defn(name=Activity.ASK_AGENTS.value)
     async def ask_agents(self, request: CallRequest) -> Asked:
         """Sends the questions the first time, and settles the call once all are answered or time is up."""
-        async with lock_run(self._database, request.run_id) as held:
-            found = await OpenCall.find(held, request)
+        async with lock_run(self._database, request.run_id) as locked:
+            found = await OpenCall.find(locked, request)
             if found.stored.call.outcome:
                 return Asked(call=found.stored.call)
             tool = BUILTINS[found.written.name]
             assert issubclass(tool, Ask)
             if not found.stored.started_by:
                 try:
-                    async with held.conn.begin_nested():
+                    async with locked.conn.begin_nested():
                         call = await found.invocation()
                         await tool.parse(call.arguments).send(await found.edit_scope(self._settings))
                 except Exception as error:  # noqa: BLE001
                     return Asked(call=await _refuse(found, error))
-                await found.pass_fence(call.tool, held.run.id)
-            asked = await mail.questions_of(held.conn, held.run.id)
+                await found.pass_fence(call.tool, locked.run.id)
+            asked = await mail.questions_of(locked.conn, locked.run.id)
             seconds_left = (asked[0].deadline - now()).total_seconds()
             if seconds_left > 0 and not all(question.report for question in asked):
                 return Asked(call=found.stored.call, seconds_left=max(seconds_left, 0.01))
-            await mail.stop_waiting(held.conn, held.run.id)
+            await mail.stop_waiting(locked.conn, locked.run.id)
             result = tool.result(asked)
             return Asked(call=await found.settle(result, len(result.text)))  # Each reply is clipped on its own.
 
     @activity.defn(name=Activity.FENCE_CALL.value)
     async def fence_call(self, request: CallRequest) -> Fenced:
-        async with lock_run(self._database, request.run_id) as held:
-            found = await OpenCall.find(held, request)
+        async with lock_run(self._database, request.run_id) as locked:
+            found = await OpenCall.find(locked, request)
             if found.stored.call.outcome:
                 return Fenced(call=found.stored.call)
             try:
@@ -104,8 +104,8 @@ class ToolActivities:
         """Runs a tool that may take a while, with no lock held."""
         limit = RETURN_CHARS
         try:
-            async with lock_run(self._database, request.run_id) as held:
-                found = await OpenCall.find(held, request)
+            async with lock_run(self._database, request.run_id) as locked:
+                found = await OpenCall.find(locked, request)
                 if found.stored.call.outcome:
                     return found.stored.call
                 call = await found.invocation()
@@ -123,8 +123,8 @@ class ToolActivities:
     async def _run_fenced(self, request: CallRequest, call: Invocation) -> Result:
         async with self._toolbox.prepared(call, self._call_api) as run:
             if not call.tool.kind.built_in:
-                async with lock_run(self._database, request.run_id) as held:
-                    found = await OpenCall.find(held, request)
+                async with lock_run(self._database, request.run_id) as locked:
+                    found = await OpenCall.find(locked, request)
                     if found.stored.call.outcome or not await found.pass_fence(call.tool, uuid4().hex):
                         return _UNKNOWN
             with _traced(call):
@@ -133,8 +133,8 @@ class ToolActivities:
     async def _store(self, request: CallRequest, result: Result, limit: int) -> Call:
         while True:  # Leaving this to Temporal's retry would turn a known outcome into an unknown one.
             try:
-                async with lock_run(self._database, request.run_id) as held:
-                    found = await OpenCall.find(held, request)
+                async with lock_run(self._database, request.run_id) as locked:
+                    found = await OpenCall.find(locked, request)
                     if found.stored.call.outcome:
                         return found.stored.call
                     applied = (

@@ -17,3 +17,8 @@ class Record(BaseModel):
 
 def now() -> datetime:
     return datetime.now(UTC)
+
+
+def given(**fields: Any) -> Json:
+    """The fields that are not None."""
+    return {name: value for name, value in fields.items() if value is not None}

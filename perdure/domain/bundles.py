@@ -6,7 +6,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Record
 from perdure.domain.blocks import Block, Revision
 from perdure.domain.conversations import Conversation
-from perdure.domain.facts import Claim
+from perdure.domain.facts import FactClaim
 from perdure.domain.files import File, OpenFile
 from perdure.domain.messages import Message
 from perdure.domain.passages import Archive, Passage
@@ -43,7 +43,7 @@ class AgentCopy(Record):
     blocks: dict[str, bool]  # By id: whether it is read-only for this agent alone.
     tools: dict[str, bool | None]  # By name: whether it needs approval, if this agent differs from the tool's default.
     archive_ids: list[str] = Field(default_factory=list)
-    claims: list[Claim] = Field(default_factory=list)
+    claims: list[FactClaim] = Field(default_factory=list)
     many_valued: list[str] = Field(default_factory=list)
     schedules: list[Schedule] = Field(default_factory=list)
     open_files: list[OpenFile] = Field(default_factory=list)

@@ -38,7 +38,7 @@ class Statement(Record):
     created_at: datetime = Field(default_factory=now)  # When we learned it.
 
 
-class Claim(Statement):
+class FactClaim(Statement):
     """That something has been so since `valid_from` or, if it `retracts`, no longer is."""
 
     retracts: bool = False
@@ -55,17 +55,17 @@ class Fact(Statement):
 class Spell:
     """An unbroken time in which one object held, and the claims that say so."""
 
-    claims: list[Claim]
+    claims: list[FactClaim]
     end: datetime | None = None
 
-    def fact(self, arrivals: Sequence[Claim]) -> Fact:
+    def fact(self, arrivals: Sequence[FactClaim]) -> Fact:
         """It has the id and spelling of the claim that arrived first, so a restatement changes neither."""
         ids = {claim.id for claim in self.claims}
         first = self.claims[0] if len(ids) == 1 else next(claim for claim in arrivals if claim.id in ids)
         return Fact(**{**dict(first), "valid_from": self.claims[0].valid_from}, valid_to=self.end)
 
 
-def timeline(arrivals: Sequence[Claim], *, many: bool) -> list[Spell]:
+def timeline(arrivals: Sequence[FactClaim], *, many: bool) -> list[Spell]:
     """For one subject and predicate. Of two claims about the same instant, the later arrival is a correction."""
     spells: list[Spell] = []
     current: dict[str, Spell] = {}

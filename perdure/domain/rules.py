@@ -1,4 +1,4 @@
-"""Tool rules and named states, as users set them. `machine` runs them."""
+"""Tool rules and named states, as users set them. `rule_machine` runs them."""
 
 from collections.abc import Iterable
 from contextlib import suppress

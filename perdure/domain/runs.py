@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from enum import StrEnum
 
@@ -105,6 +105,10 @@ class RunPlan(Record):
             flow=agent.flow,
             start_state=agent.flow.start(last_state) if agent.flow else None,
         )
+
+    def prefilled(self, tool: str, places: Iterable[int]) -> Json:
+        """The arguments that the rules at those places fill in for a tool."""
+        return {name: value for place in places for name, value in self.rules[place].prefills[tool].items()}
 
     def for_saving(self) -> "RunPlan":
         """With no rules, and so without any tool that a rule or a state might have held back."""

@@ -27,7 +27,7 @@ class _Piece:
     kind: Kind
     number: int
     text: str = ""
-    held: str = ""  # Half a surrogate pair, whose other half may be in the next delta.
+    locked: str = ""  # Half a surrogate pair, whose other half may be in the next delta.
     call_id: str = ""
     tool: str = ""
     phase: str | None = None
@@ -61,9 +61,9 @@ class Draft:
 
     def write(self, key: Hashable, kind: Kind, text: str) -> None:
         piece = self._piece(key, kind)
-        text, piece.held = piece.held + text, ""
+        text, piece.locked = piece.locked + text, ""
         if text and ord(text[-1]) in _HIGH_SURROGATES:
-            text, piece.held = text[:-1], text[-1]
+            text, piece.locked = text[:-1], text[-1]
         self._extend(piece, clean_text(text))
 
     def write_content(self, text: str) -> None:
@@ -148,7 +148,7 @@ class Draft:
 
     def _finished_parts(self) -> Iterable[Part]:
         for piece in self._pieces.values():
-            text = piece.text + clean_text(piece.held)
+            text = piece.text + clean_text(piece.locked)
             if piece.kind == "call":
                 yield _call(piece, text)
             elif piece.kind == "reasoning" and (text or piece.opaque):

@@ -53,19 +53,19 @@ class TagReader:
                     yield from self._text()
 
     def rest(self) -> Iterator[Piece | WrittenCall]:
-        held, self._held, at = self._held, "", 0
-        while self._state == "calls" and (start := _CALL_START.search(held, at)):
-            before = held[at : start.start()]
+        locked, self._held, at = self._held, "", 0
+        while self._state == "calls" and (start := _CALL_START.search(locked, at)):
+            before = locked[at : start.start()]
             self._in_code ^= before.count("`") % 2 == 1
             if self._in_code:
-                yield "text", held[at : start.end()]
+                yield "text", locked[at : start.end()]
                 at = start.end()
             else:
                 yield "text", before if before.strip() else ""
-                call, at = _call_at(held, start.end())
+                call, at = _call_at(locked, start.end())
                 yield call
-        if held[at:].strip() or not at:
-            yield "reasoning" if self._state == "thinking" else "text", held[at:]
+        if locked[at:].strip() or not at:
+            yield "reasoning" if self._state == "thinking" else "text", locked[at:]
 
     def _begin(self) -> None:
         start = self._held.lstrip()

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx2
 
-from perdure.llm.dialects.common import given
+from perdure.domain.base import given
 from perdure.llm.endpoints import Endpoint
 from perdure.llm.faults import BadKey, FaultKind, ProviderFault
 

@@ -10,7 +10,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound
-from perdure.domain.facts import Claim, Fact, Statement, predicate_key, timeline
+from perdure.domain.facts import Fact, FactClaim, Statement, predicate_key, timeline
 from perdure.domain.ids import digest
 from perdure.domain.paging import Page
 from perdure.domain.text import canonical, to_json_text
@@ -47,7 +47,7 @@ async def _next_version(conn: Connection, agent_id: str) -> int:
     return int((await conn.execute(bumped.returning(fact_ledgers.c.version))).scalar_one())
 
 
-async def record(conn: Connection, agent_id: str, claim: Claim, *, many: bool = False) -> Change:
+async def record(conn: Connection, agent_id: str, claim: FactClaim, *, many: bool = False) -> Change:
     """`many` declares the predicate many-valued."""
     version, topic = await _next_version(conn, agent_id), _topic(claim.subject, claim.predicate)
     before = {fact.id: fact for fact in await _of_topic(conn, agent_id, topic)}
@@ -83,8 +83,8 @@ async def retract(
     return Change(closed, [], False, version)
 
 
-def _retraction(fact: Fact, at: datetime) -> Claim:
-    return Claim(subject=fact.subject, predicate=fact.predicate, object=fact.object, valid_from=at, retracts=True)
+def _retraction(fact: Fact, at: datetime) -> FactClaim:
+    return FactClaim(subject=fact.subject, predicate=fact.predicate, object=fact.object, valid_from=at, retracts=True)
 
 
 async def remove(conn: Connection, agent_id: str, fact_id: str) -> list[str]:
@@ -115,7 +115,7 @@ async def remove(conn: Connection, agent_id: str, fact_id: str) -> list[str]:
     return ids
 
 
-async def restore(conn: Connection, agent_id: str, arrivals: Sequence[Claim], many: Sequence[str]) -> None:
+async def restore(conn: Connection, agent_id: str, arrivals: Sequence[FactClaim], many: Sequence[str]) -> None:
     """For an agent that has none yet."""
     if not arrivals and not many:
         return
@@ -149,14 +149,14 @@ async def many_valued_predicates(conn: Connection, agent_id: str) -> list[str]:
     )
 
 
-async def _add(conn: Connection, agent_id: str, claim: Claim) -> None:
+async def _add(conn: Connection, agent_id: str, claim: FactClaim) -> None:
     keys = {"topic": _topic(claim.subject, claim.predicate), "predicate_key": predicate_key(claim.predicate)}
     await conn.execute(insert(claims), {**dict(claim), "agent_id": agent_id, **keys})
 
 
-async def _claims(conn: Connection, agent_id: str, topic: str) -> list[Claim]:
-    query = select(*columns(claims, Claim)).filter_by(agent_id=agent_id, topic=topic).order_by(claims.c.ordinal)
-    return [load(Claim, row) for row in await conn.execute(query)]
+async def _claims(conn: Connection, agent_id: str, topic: str) -> list[FactClaim]:
+    query = select(*columns(claims, FactClaim)).filter_by(agent_id=agent_id, topic=topic).order_by(claims.c.ordinal)
+    return [load(FactClaim, row) for row in await conn.execute(query)]
 
 
 async def _of_topic(conn: Connection, agent_id: str, topic: str) -> list[Fact]:

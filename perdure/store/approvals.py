@@ -28,13 +28,13 @@ _PENDING_IN = _APPROVALS.where(approvals.c.conversation_id == any_(bindparam("id
 )
 
 
-async def pause(held: LockedRun, lifetime: timedelta) -> None:
+async def pause(locked: LockedRun, lifetime: timedelta) -> None:
     """Ends the run with its calls open. The conversation takes nothing else until they are answered."""
-    run, rows = held.run, []
-    clients = {tool.name for tool in held.plan.tools if tool.kind is ToolKind.CLIENT}
-    for open_call in await steps.open_calls(held.conn, held.run_ids):
+    run, rows = locked.run, []
+    clients = {tool.name for tool in locked.plan.tools if tool.kind is ToolKind.CLIENT}
+    for open_call in await steps.open_calls(locked.conn, locked.run_ids):
         if open_call.call.consent is Consent.PENDING:
-            reply = await messages.reply_of(held.conn, open_call.run_id, open_call.step_id)
+            reply = await messages.reply_of(locked.conn, open_call.run_id, open_call.step_id)
             call = reply.calls[open_call.index]
             approval = Approval(
                 **run.model_dump(include={"tenant_id", "agent_id", "conversation_id"}),
@@ -50,9 +50,9 @@ async def pause(held: LockedRun, lifetime: timedelta) -> None:
                 expires_at=now() + lifetime,
             )
             rows.append(dict(approval))
-    await held.conn.execute(insert(approvals), rows)
-    await conversations.change(held.conn, held.conversation, paused_run_id=run.id)
-    await held.finish(StopReason.REQUIRES_APPROVAL)
+    await locked.conn.execute(insert(approvals), rows)
+    await conversations.change(locked.conn, locked.conversation, paused_run_id=run.id)
+    await locked.finish(StopReason.REQUIRES_APPROVAL)
 
 
 async def pending(conn: Connection, conversation_ids: Sequence[str]) -> list[Approval]:

@@ -13,11 +13,11 @@ from perdure.store.schema import previews, runs
 LIFETIME = timedelta(days=1)  # After the run's end.
 
 
-async def add(held: LockedRun, preview: Preview) -> None:
+async def add(locked: LockedRun, preview: Preview) -> None:
     """Under the run's lock, so that its place among the run's messages is settled for good."""
-    row = {"run_id": held.run.id, "position": held.conversation.next_position, "content": preview}
-    await held.conn.execute(insert(previews), row)
-    await notifications.announce(held.conn, held.run.id)
+    row = {"run_id": locked.run.id, "position": locked.conversation.next_position, "content": preview}
+    await locked.conn.execute(insert(previews), row)
+    await notifications.announce(locked.conn, locked.run.id)
 
 
 async def of_run(conn: Connection, run_id: str, skip: int) -> list[tuple[int, Preview]]:

@@ -162,10 +162,10 @@ async def lock(conn: Connection, run_id: str) -> LockedRun:
 async def lock_run(database: Database, run_id: str) -> AsyncIterator[LockedRun]:
     """The only way to write for a run. Raises RunOver once it is finished, cancelled or deleted."""
     async with database.transaction() as conn:
-        held = await lock(conn, run_id)
-        bind_contextvars(agent=held.agent.id, run=run_id)
-        tracing.follow(held.run.traceparent)
-        yield held
+        locked = await lock(conn, run_id)
+        bind_contextvars(agent=locked.agent.id, run=run_id)
+        tracing.follow(locked.run.traceparent)
+        yield locked
 
 
 def _load(conn: Connection, row: AnyRow) -> LockedRun:

@@ -1,4 +1,4 @@
-"""Accepting and reading runs. `work` has what happens to one after that."""
+"""Accepting and reading runs. `run_lifecycle` has what happens to one after that."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

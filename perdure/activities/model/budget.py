@@ -7,18 +7,20 @@ from perdure.store import token_usage
 from perdure.store.run_lifecycle import LockedRun
 
 
-def _limit(held: LockedRun, settings: Settings) -> int | None:
-    return min(filter(None, [held.agent.tokens_per_day, settings.agent_tokens_per_day]), default=None)
+def _limit(locked: LockedRun, settings: Settings) -> int | None:
+    return min(filter(None, [locked.agent.tokens_per_day, settings.agent_tokens_per_day]), default=None)
 
 
-async def exhausted(held: LockedRun, settings: Settings) -> Failure | None:
-    if (limit := _limit(held, settings)) and (spent := await token_usage.today(held.conn, held.agent.id)) >= limit:
+async def exhausted(locked: LockedRun, settings: Settings) -> Failure | None:
+    if (limit := _limit(locked, settings)) and (
+        spent := await token_usage.today(locked.conn, locked.agent.id)
+    ) >= limit:
         said = f"The agent has used {spent} tokens today, and its limit is {limit}. The count restarts at 00:00 UTC."
         return Failure(type="token_limit", message=said)
     return None
 
 
-async def charge(held: LockedRun, settings: Settings, usage: Usage, estimate: int = 0) -> None:
+async def charge(locked: LockedRun, settings: Settings, usage: Usage, estimate: int = 0) -> None:
     """`estimate` is for servers that report no usage."""
-    if _limit(held, settings) and (tokens := usage.total_tokens or estimate):
-        await token_usage.add(held.conn, held.agent.id, tokens)
+    if _limit(locked, settings) and (tokens := usage.total_tokens or estimate):
+        await token_usage.add(locked.conn, locked.agent.id, tokens)

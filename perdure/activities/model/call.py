@@ -12,7 +12,6 @@ from perdure.activities.model import budget, faults
 from perdure.activities.model.previews import previewing
 from perdure.activities.model.reply import store_reply
 from perdure.activities.model.request import Outgoing, record
-from perdure.activities.runs import setup_of
 from perdure.domain.errors import Refusal, RunOver
 from perdure.domain.ids import new_id
 from perdure.domain.loops import Loop, loop_in
@@ -29,10 +28,10 @@ from perdure.llm.draft import Draft
 from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers
 from perdure.logs import log
-from perdure.memory.context import assembly as context
-from perdure.memory.context import pressure, prompt_texts, rendering
+from perdure.memory.context import assembly, pressure, prompt_texts, rendering
 from perdure.memory.context.assembly import Context, TooLarge
 from perdure.memory.context.notices import with_notices
+from perdure.memory.context.snapshots import Setup
 from perdure.memory.context.window_cache import RecentWindows
 from perdure.settings import Settings
 from perdure.store import messages, steps
@@ -68,9 +67,9 @@ class ModelActivities:
             self._in_background.discard(request.run_id)
 
     async def _call(self, request: StepRequest) -> StepResult:
-        async with lock_run(self._database, request.run_id) as held:
-            self._keep_room_for_callers(held.run)
-            attempt = await self._prepare(held, request)
+        async with lock_run(self._database, request.run_id) as locked:
+            self._keep_room_for_callers(locked.run)
+            attempt = await self._prepare(locked, request)
         if not isinstance(attempt, _Attempt):
             return _returned(attempt)
         draft = Draft({call.id for message in attempt.context.messages for call in message.calls})
@@ -80,16 +79,16 @@ class ModelActivities:
             if attempt.outgoing.adapt_to(fault, self._providers):
                 raise TryAgain(0.01) from None
             fallback = await self._fallback(attempt)
-            async with lock_run(self._database, request.run_id) as held:
-                await budget.charge(held, self._settings, draft.usage)
-                result = await _overtaken(held, attempt) or await faults.after_fault(
-                    held, fault, attempt.outgoing.step, attempt.context, request, self._settings, fallback
+            async with lock_run(self._database, request.run_id) as locked:
+                await budget.charge(locked, self._settings, draft.usage)
+                result = await _overtaken(locked, attempt) or await faults.after_fault(
+                    locked, fault, attempt.outgoing.step, attempt.context, request, self._settings, fallback
                 )
         else:
-            async with lock_run(self._database, request.run_id) as held:
-                await budget.charge(held, self._settings, draft.usage, attempt.context.tokens + message.tokens)
-                result = await _overtaken(held, attempt) or await store_reply(
-                    held, request, attempt.outgoing.step, attempt.context, draft, message
+            async with lock_run(self._database, request.run_id) as locked:
+                await budget.charge(locked, self._settings, draft.usage, attempt.context.tokens + message.tokens)
+                result = await _overtaken(locked, attempt) or await store_reply(
+                    locked, request, attempt.outgoing.step, attempt.context, draft, message
                 )
         return _returned(result)
 
@@ -109,66 +108,75 @@ class ModelActivities:
             log.warning("the fallback model cannot be used", model=handle)
             return None
 
-    async def _prepare(self, held: LockedRun, request: StepRequest) -> _Attempt | faults.Next:
-        earlier = await steps.attempts(held.conn, held.run.id, StepKind.REPLY, request.step)
-        if answered := await _stored_reply(held, earlier):
+    async def _prepare(self, locked: LockedRun, request: StepRequest) -> _Attempt | faults.Next:
+        earlier = await steps.attempts(locked.conn, locked.run.id, StepKind.REPLY, request.step)
+        if answered := await _stored_reply(locked, earlier):
             return answered
-        if failure := await budget.exhausted(held, self._settings):
-            await held.finish(StopReason.INSUFFICIENT_CREDITS, failure)
+        if failure := await budget.exhausted(locked, self._settings):
+            await locked.finish(StopReason.INSUFFICIENT_CREDITS, failure)
             return RunOver()
-        setup = setup_of(held, self._providers)
+        setup = Setup.of_run(locked, self._providers)
         cache_lifetime = timedelta(seconds=self._settings.prompt_cache_seconds) if request.step == 0 else None
-        compiled = await context.assemble(
-            held.conn, setup, held.conversation, cache_lifetime=cache_lifetime, windows=self._windows
+        compiled = await assembly.assemble(
+            locked.conn, setup, locked.conversation, cache_lifetime=cache_lifetime, windows=self._windows
         )
-        loop = await _loop(held, compiled.messages) if request.step > 1 else None
+        loop = await _loop(locked, compiled.messages) if request.step > 1 else None
         if loop and loop.steps_left <= 0:
-            await held.finish(
+            await locked.finish(
                 StopReason.INVALID_TOOL_CALL, Failure(type="tool_loop", message=prompt_texts.gave_up(loop))
             )
             return RunOver()
-        compiled = await with_notices(held, setup, compiled, request, loop)
+        compiled = await with_notices(locked, setup, compiled, request, loop)
         try:
             compiled.check_room()
-            compiled = await pressure.with_warning(held, compiled, request)
+            compiled = await pressure.with_warning(locked, compiled, request)
             if compiled.is_full(just_compacted=request.compactions > 0) and not pressure.may_delay_compaction(
                 compiled, request
             ):
                 # Compaction ends in a rebuild, so it must plan with the blocks as they are now.
-                compiled = await context.assemble(
-                    held.conn, setup, held.conversation, cache_lifetime=None, rebuild=True
+                compiled = await assembly.assemble(
+                    locked.conn, setup, locked.conversation, cache_lifetime=None, rebuild=True
                 )
                 compiled.check_room()
-                target = compiled.compacted(held.agent.compaction, held.run_ids)
+                target = compiled.compacted(locked.agent.compaction, locked.run_ids)
                 if target != compiled.snapshot.window and request.compactions < faults.COMPACTIONS:
                     return StepResult(compact_to=target)
         except TooLarge as error:
-            if held.plan.stand_in:
-                return await faults.leave_the_fallback(held, error, self._settings)
-            await held.finish(StopReason.CONTEXT_OVERFLOW, Failure(type="context_window_exceeded", message=str(error)))
+            if locked.plan.stand_in:
+                return await faults.leave_the_fallback(locked, error, self._settings)
+            await locked.finish(
+                StopReason.CONTEXT_OVERFLOW, Failure(type="context_window_exceeded", message=str(error))
+            )
             return RunOver()
-        compiled = await context.adopt(held.conn, held.conversation, compiled)
+        compiled = await assembly.adopt(locked.conn, locked.conversation, compiled)
         recipe = Recipe(
             renderer=rendering.RENDERER,
             first_position=compiled.snapshot.window.start,
-            last_position=held.conversation.next_position - 1,
+            last_position=locked.conversation.next_position - 1,
             allowed_tools=request.allowed,
             must_call=request.must_call,
             max_output_tokens=compiled.output_tokens,
         )
         outgoing = await record(
-            held, StepKind.REPLY, request.step, earlier, compiled.snapshot, compiled.messages, recipe, compiled.rendered
+            locked,
+            StepKind.REPLY,
+            request.step,
+            earlier,
+            compiled.snapshot,
+            compiled.messages,
+            recipe,
+            compiled.rendered,
         )
         # A reply that may yet be rejected for its format must not reach the caller early.
-        previewed = held.run.options.stream_tokens and held.agent.response_format is None
+        previewed = locked.run.options.stream_tokens and locked.agent.response_format is None
         speech_in_doubt = request.order_matters or SEND_MESSAGE not in request.allowed
         unpreviewed = {*request.gated, *request.prefills, *([SEND_MESSAGE] if speech_in_doubt else [])}
         return _Attempt(
-            held.run,
-            held.agent.fallback_model,
+            locked.run,
+            locked.agent.fallback_model,
             outgoing,
             compiled,
-            (held.agent.type.heartbeats and request.must_call) or held.run.kind is RunKind.SAVE,
+            (locked.agent.type.heartbeats and request.must_call) or locked.run.kind is RunKind.SAVE,
             previewed,
             unpreviewed,
         )
@@ -197,12 +205,12 @@ class ModelActivities:
         return rendering.measured(message)
 
 
-async def _loop(held: LockedRun, shown: list[Message]) -> Loop | None:
+async def _loop(locked: LockedRun, shown: list[Message]) -> Loop | None:
     """Reads the whole turn only after a failure, since its start may have left the window."""
     latest = takewhile(lambda message: message.role is Role.TOOL, reversed(shown))
     if all(part.ok for message in latest for part in message.parts if isinstance(part, ToolResult)):
         return None
-    return loop_in([message for run_id in held.run_ids for message in await messages.of_run(held.conn, run_id)])
+    return loop_in([message for run_id in locked.run_ids for message in await messages.of_run(locked.conn, run_id)])
 
 
 def _returned(result: faults.Next) -> StepResult:
@@ -212,16 +220,16 @@ def _returned(result: faults.Next) -> StepResult:
     return result
 
 
-async def _stored_reply(held: LockedRun, attempts: list[Step]) -> StepResult | None:
+async def _stored_reply(locked: LockedRun, attempts: list[Step]) -> StepResult | None:
     answered = next((step for step in attempts if step.status is StepStatus.SUCCESS), None)
-    return StepResult(reply=await steps.reply(held.conn, answered)) if answered else None
+    return StepResult(reply=await steps.reply(locked.conn, answered)) if answered else None
 
 
-async def _overtaken(held: LockedRun, attempt: _Attempt) -> faults.Next | None:
+async def _overtaken(locked: LockedRun, attempt: _Attempt) -> faults.Next | None:
     """Another attempt may have answered this step, or moved the conversation on, while this one waited."""
-    step, conversation = attempt.outgoing.step, held.conversation
+    step, conversation = attempt.outgoing.step, locked.conversation
     if conversation.next_position == step.recipe.last_position + 1 and conversation.snapshot_id == step.snapshot_id:
         return None
-    return await _stored_reply(held, await steps.attempts(held.conn, held.run.id, step.kind, step.number)) or TryAgain(
-        0.1
-    )
+    return await _stored_reply(
+        locked, await steps.attempts(locked.conn, locked.run.id, step.kind, step.number)
+    ) or TryAgain(0.1)

@@ -30,7 +30,7 @@ Next = StepResult | TryAgain | RunOver
 
 
 async def after_fault(
-    held: LockedRun,
+    locked: LockedRun,
     fault: ProviderFault,
     step: Step,
     context: Context,
@@ -39,108 +39,110 @@ async def after_fault(
     fallback: Model | None,
 ) -> Next:
     log.warning("a model call failed", model=step.model, kind=fault.kind.name, status=fault.status)
-    if held.plan.stand_in:
-        await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
-        return await leave_the_fallback(held, fault, settings)
+    if locked.plan.stand_in:
+        await steps.end(locked.conn, step.id, StepStatus.FAILED, error=str(fault))
+        return await leave_the_fallback(locked, fault, settings)
     match fault.kind:
-        case FaultKind.PASSING if fallback and fallback.handle != step.model and _is_outage(held, fault, settings):
-            waiting = _waiting(held, fault).but(retry_at=now() + timedelta(seconds=fault.retry_after or 0))
-            await held.change_run(plan=held.plan.but(stand_in=fallback), waiting=waiting)
-            await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
+        case FaultKind.PASSING if fallback and fallback.handle != step.model and _is_outage(locked, fault, settings):
+            waiting = _waiting(locked, fault).but(retry_at=now() + timedelta(seconds=fault.retry_after or 0))
+            await locked.change_run(plan=locked.plan.but(stand_in=fallback), waiting=waiting)
+            await steps.end(locked.conn, step.id, StepStatus.FAILED, error=str(fault))
             return TryAgain(0.01)
         case FaultKind.PASSING if isinstance(fault, BrokenOff):
             if step.wasted_replies + 1 >= BROKEN_REPLIES:
-                return await _fail(held, StopReason.LLM_API_ERROR, "llm_error", f"{fault} ({BROKEN_REPLIES} attempts)")
-            await steps.change(held.conn, step.id, wasted_replies=step.wasted_replies + 1, error=str(fault))
-            return await _wait(held, fault, settings)
+                return await _fail(
+                    locked, StopReason.LLM_API_ERROR, "llm_error", f"{fault} ({BROKEN_REPLIES} attempts)"
+                )
+            await steps.change(locked.conn, step.id, wasted_replies=step.wasted_replies + 1, error=str(fault))
+            return await _wait(locked, fault, settings)
         case FaultKind.PASSING:
-            return await _wait(held, fault, settings)
+            return await _wait(locked, fault, settings)
         case FaultKind.OVERFLOW:
-            return await _shrink(held, fault, step, context, request)
+            return await _shrink(locked, fault, step, context, request)
         case FaultKind.USELESS_REPLY if step.wasted_replies + 1 < WASTED_REPLIES:
-            await steps.change(held.conn, step.id, wasted_replies=step.wasted_replies + 1, error=str(fault))
+            await steps.change(locked.conn, step.id, wasted_replies=step.wasted_replies + 1, error=str(fault))
             return TryAgain(min(settings.retry_first_seconds, 1))
         case FaultKind.USELESS_REPLY:
             return await _fail(
-                held, StopReason.INVALID_LLM_RESPONSE, "llm_error", f"{fault} ({WASTED_REPLIES} attempts)"
+                locked, StopReason.INVALID_LLM_RESPONSE, "llm_error", f"{fault} ({WASTED_REPLIES} attempts)"
             )
         case FaultKind.OUT_OF_TOKENS:
             # One inflated usage report may be what left it so few, and only a reply would correct that.
-            await conversations.change(held.conn, held.conversation, token_ratio=1.0)
-            return await _fail(held, StopReason.MAX_TOKENS_EXCEEDED, "llm_error", str(fault))
+            await conversations.change(locked.conn, locked.conversation, token_ratio=1.0)
+            return await _fail(locked, StopReason.MAX_TOKENS_EXCEEDED, "llm_error", str(fault))
         case FaultKind.QUOTA:
-            await _put_back(held, step)
-            return await _fail(held, StopReason.INSUFFICIENT_CREDITS, "llm_insufficient_credits", str(fault))
+            await _put_back(locked, step)
+            return await _fail(locked, StopReason.INSUFFICIENT_CREDITS, "llm_insufficient_credits", str(fault))
         case FaultKind.REJECTED | FaultKind.UNCLEAR:
-            return await _withhold(held, fault, step, context)
+            return await _withhold(locked, fault, step, context)
         case FaultKind.MISCONFIGURED:
-            await _put_back(held, step)
+            await _put_back(locked, step)
             kind = "llm_authentication" if isinstance(fault, BadKey) else "llm_bad_request"
-            return await _fail(held, StopReason.LLM_API_ERROR, kind, str(fault))
+            return await _fail(locked, StopReason.LLM_API_ERROR, kind, str(fault))
 
 
-async def leave_the_fallback(held: LockedRun, cause: Exception, settings: Settings) -> Next:
+async def leave_the_fallback(locked: LockedRun, cause: Exception, settings: Settings) -> Next:
     """Nothing that the fallback does may cost a run that its own model could still finish."""
-    await held.change_run(plan=held.plan.but(stand_in=None))
-    still_asked = (held.run.waiting.retry_at - now()).total_seconds() if held.run.waiting else 0
+    await locked.change_run(plan=locked.plan.but(stand_in=None))
+    still_asked = (locked.run.waiting.retry_at - now()).total_seconds() if locked.run.waiting else 0
     fault = ProviderFault(FaultKind.PASSING, f"The fallback failed too. {cause}", retry_after=max(still_asked, 0))
-    return await _wait(held, fault, settings)
+    return await _wait(locked, fault, settings)
 
 
-def _waiting(held: LockedRun, fault: ProviderFault) -> Waiting:
-    faults, since = (held.run.waiting.faults + 1, held.run.waiting.since) if held.run.waiting else (1, now())
+def _waiting(locked: LockedRun, fault: ProviderFault) -> Waiting:
+    faults, since = (locked.run.waiting.faults + 1, locked.run.waiting.since) if locked.run.waiting else (1, now())
     return Waiting(faults=faults, since=since, retry_at=now(), message=str(fault))
 
 
-def _is_outage(held: LockedRun, fault: ProviderFault, settings: Settings) -> bool:
-    waited = (now() - held.run.waiting.since).total_seconds() if held.run.waiting else 0
+def _is_outage(locked: LockedRun, fault: ProviderFault, settings: Settings) -> bool:
+    waited = (now() - locked.run.waiting.since).total_seconds() if locked.run.waiting else 0
     return isinstance(fault, Silence) or waited + (fault.retry_after or 0) >= settings.fallback_after_seconds
 
 
-async def _fail(held: LockedRun, reason: StopReason, kind: str, message: str) -> RunOver:
-    await held.finish(reason, Failure(type=kind, message=message))
+async def _fail(locked: LockedRun, reason: StopReason, kind: str, message: str) -> RunOver:
+    await locked.finish(reason, Failure(type=kind, message=message))
     return RunOver()
 
 
-async def _wait(held: LockedRun, fault: ProviderFault, settings: Settings) -> Next:
-    waiting = _waiting(held, fault)
+async def _wait(locked: LockedRun, fault: ProviderFault, settings: Settings) -> Next:
+    waiting = _waiting(locked, fault)
     faults, patience = waiting.faults, settings.retry_for_seconds - (now() - waiting.since).total_seconds()
     # A reset must not wait a day for the chance to save.
-    in_a_hurry = held.run.kind is RunKind.SAVE and (faults >= WASTED_REPLIES or fault.retry_after)
+    in_a_hurry = locked.run.kind is RunKind.SAVE and (faults >= WASTED_REPLIES or fault.retry_after)
     if in_a_hurry or patience <= max(fault.retry_after or 0, 0):
         kind = "llm_rate_limit" if fault.status == 429 else "llm_error"
-        return await _fail(held, StopReason.LLM_API_ERROR, kind, f"{fault} Gave up after {faults} attempts.")
+        return await _fail(locked, StopReason.LLM_API_ERROR, kind, f"{fault} Gave up after {faults} attempts.")
     backoff = min(settings.retry_first_seconds * 2 ** min(faults - 1, 30), settings.retry_longest_seconds)
     # Jitter, so that runs which failed together do not come back together.
     seconds = max(min(backoff * random.uniform(0.8, 1), patience), fault.retry_after or 0)
-    await held.change_run(waiting=waiting.but(retry_at=now() + timedelta(seconds=seconds)))
+    await locked.change_run(waiting=waiting.but(retry_at=now() + timedelta(seconds=seconds)))
     return TryAgain(seconds)
 
 
-async def _shrink(held: LockedRun, fault: ProviderFault, step: Step, context: Context, request: StepRequest) -> Next:
-    target = context.compacted(held.agent.compaction, held.run_ids, halve=True)
+async def _shrink(locked: LockedRun, fault: ProviderFault, step: Step, context: Context, request: StepRequest) -> Next:
+    target = context.compacted(locked.agent.compaction, locked.run_ids, halve=True)
     if target == context.snapshot.window or request.compactions >= COMPACTIONS:
         advice = "Evicting and clipping did not help. Set context_window_limit to the model's real window."
-        return await _fail(held, StopReason.LLM_API_ERROR, "context_window_exceeded", f"{fault} {advice}")
-    await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
+        return await _fail(locked, StopReason.LLM_API_ERROR, "context_window_exceeded", f"{fault} {advice}")
+    await steps.end(locked.conn, step.id, StepStatus.FAILED, error=str(fault))
     return StepResult(compact_to=target)
 
 
-async def _withhold(held: LockedRun, fault: ProviderFault, step: Step, context: Context) -> Next:
+async def _withhold(locked: LockedRun, fault: ProviderFault, step: Step, context: Context) -> Next:
     """Keeps what a provider objects to out of later prompts, and nothing else.
 
     Earlier runs' messages stay out only if leaving them out gets the prompt accepted. This run's own are left out at
     once only if the provider has blamed what was said. Otherwise the next run finds out, by trying with and without.
     """
-    window, shown = held.conversation.window, context.messages
+    window, shown = locked.conversation.window, context.messages
     last_reply = max((m.position for m in shown if m.step_id and m.call_index is None), default=0)
     unaccepted = {m.position for m in shown if m.run_id and m.position >= last_reply + (not m.calls)}
-    if without := _without_the_past(window, [m for m in shown if m.run_id not in held.run_ids], unaccepted):
-        await conversations.change(held.conn, held.conversation, window=without)
-        await steps.end(held.conn, step.id, StepStatus.FAILED, error=str(fault))
+    if without := _without_the_past(window, [m for m in shown if m.run_id not in locked.run_ids], unaccepted):
+        await conversations.change(locked.conn, locked.conversation, window=without)
+        await steps.end(locked.conn, step.id, StepStatus.FAILED, error=str(fault))
         return TryAgain(0.01)
-    await _put_back(held, step, but_for=unaccepted if fault.kind is FaultKind.REJECTED else ())
-    return await _fail(held, StopReason.LLM_API_ERROR, "llm_bad_request", str(fault))
+    await _put_back(locked, step, but_for=unaccepted if fault.kind is FaultKind.REJECTED else ())
+    return await _fail(locked, StopReason.LLM_API_ERROR, "llm_bad_request", str(fault))
 
 
 def _without_the_past(window: Window, past: list[Message], unaccepted: set[int]) -> Window | None:
@@ -154,10 +156,13 @@ def _without_the_past(window: Window, past: list[Message], unaccepted: set[int])
     return window.but(withheld=tuple(sorted({*window.withheld, *(message.position for message in suspects)})))
 
 
-async def _put_back(held: LockedRun, step: Step, but_for: Collection[int] = ()) -> None:
+async def _put_back(locked: LockedRun, step: Step, but_for: Collection[int] = ()) -> None:
     """Restores what this step's attempts have left out, since that has not helped."""
-    first, *_ = await steps.attempts(held.conn, held.run.id, step.kind, step.number)
-    before, window = (await conversations.get_snapshot(held.conn, first.snapshot_id)).window, held.conversation.window
+    first, *_ = await steps.attempts(locked.conn, locked.run.id, step.kind, step.number)
+    before, window = (
+        (await conversations.get_snapshot(locked.conn, first.snapshot_id)).window,
+        locked.conversation.window,
+    )
     withheld = tuple(sorted(filter(window.holds, {*before.withheld, *but_for})))
     if (restored := window.but(images_from=before.images_from, withheld=withheld)) != window:
-        await conversations.change(held.conn, held.conversation, window=restored)
+        await conversations.change(locked.conn, locked.conversation, window=restored)

@@ -49,8 +49,8 @@ async def previewing(
 
 async def _publish(database: Database, run: Run, preview: Preview) -> None:
     if run.options.keeps_previews:
-        async with lock_run(database, run.id) as held:
-            await previews.add(held, preview)
+        async with lock_run(database, run.id) as locked:
+            await previews.add(locked, preview)
     else:
         async with database.connection() as conn:
             await notifications.announce(conn, run.id, preview)

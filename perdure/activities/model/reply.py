@@ -1,8 +1,6 @@
 """Stores a model's reply, and reduces it to what the workflow may know."""
 
-from collections.abc import Iterable
-
-from perdure.domain.base import Json, now
+from perdure.domain.base import now
 from perdure.domain.calls import Call, Consent, Flaw, Reply
 from perdure.domain.json_schema import format_violation
 from perdure.domain.messages import Message, ToolCall
@@ -18,31 +16,29 @@ from perdure.store import steps
 from perdure.store.run_lifecycle import LockedRun
 
 
-def prefilled(plan: RunPlan, tool: str, places: Iterable[int]) -> Json:
-    return {name: value for place in places for name, value in plan.rules[place].prefills[tool].items()}
-
-
 async def store_reply(
-    held: LockedRun, request: StepRequest, step: Step, context: Context, draft: Draft, message: Message
+    locked: LockedRun, request: StepRequest, step: Step, context: Context, draft: Draft, message: Message
 ) -> StepResult:
-    marked = iter([_marked(call, index, request, held.plan) for index, call in enumerate(message.calls)])
+    marked = iter([_marked(call, index, request, locked.plan) for index, call in enumerate(message.calls)])
     message = message.but(parts=[next(marked) if isinstance(part, ToolCall) else part for part in message.parts])
-    violation = _violation(message, held.agent.response_format)
-    calls = [_reduced(call, held.plan) for call in message.calls]
+    violation = _violation(message, locked.agent.response_format)
+    calls = [_reduced(call, locked.plan) for call in message.calls]
     reply = Reply(calls=calls, flaw=Flaw.WRONG_FORMAT if violation else Flaw.CUT_OFF if draft.cut_off else None)
     new = [message.but(rejected=bool(violation))]
     if violation and not calls:
         new.append(rendering.notice(prompt_texts.WRONG_FORMAT.format(violation=violation)))
     # Never below 1: some servers leave cached or truncated tokens out of their count.
     ratio = max(draft.usage.prompt_tokens / context.tokens, 1.0)
-    await held.append(new, token_ratio=ratio, last_reply_at=now())
-    await steps.end(held.conn, step.id, StepStatus.SUCCESS, usage=step.usage + draft.usage, flaw=reply.flaw, error=None)
-    await steps.add_calls(held.conn, step.id, calls)
+    await locked.append(new, token_ratio=ratio, last_reply_at=now())
+    await steps.end(
+        locked.conn, step.id, StepStatus.SUCCESS, usage=step.usage + draft.usage, flaw=reply.flaw, error=None
+    )
+    await steps.add_calls(locked.conn, step.id, calls)
     if request.plain_reply_ends and reply == Reply():
-        await held.finish(request.plain_reply_ends)
+        await locked.finish(request.plain_reply_ends)
         return StepResult(reply=reply, run_ended=True)
-    if held.run.waiting:
-        await held.change_run(waiting=None)
+    if locked.run.waiting:
+        await locked.change_run(waiting=None)
     return StepResult(reply=reply)
 
 
@@ -56,7 +52,7 @@ def _marked(call: ToolCall, index: int, request: StepRequest, plan: RunPlan) -> 
     for_client = any(tool.name == call.name and tool.kind is ToolKind.CLIENT for tool in plan.tools)
     worth_asking = certain or (not foreseeable and plan.parallel_calls and not for_client)
     waits = worth_asking and call.name in request.gated and call.unparsed is None
-    arguments = prefilled(plan, call.name, request.prefills.get(call.name, ())) if index == 0 else None
+    arguments = plan.prefilled(call.name, request.prefills.get(call.name, ())) if index == 0 else None
     return call.but(waits=waits, in_doubt=waits or not certain, prefilled=arguments or None)
 
 

@@ -33,8 +33,8 @@ class Outgoing:
     async def send(self, database: Database, providers: Providers, draft: Draft) -> None:
         async def recheck() -> None:
             """It has waited for its provider, and meanwhile the run may have ended, or something been erased."""
-            async with lock_run(database, self.step.run_id) as held:
-                if held.conversation.window.edition != self.edition:
+            async with lock_run(database, self.step.run_id) as locked:
+                if locked.conversation.window.edition != self.edition:
                     raise TryAgain(0.01)
 
         await providers.complete(
@@ -52,7 +52,7 @@ class Outgoing:
 
 
 async def record(
-    held: LockedRun,
+    locked: LockedRun,
     kind: StepKind,
     number: int,
     earlier: Sequence[Step],
@@ -61,12 +61,12 @@ async def record(
     recipe: Recipe,
     rendered: dict[str, Message],
 ) -> Outgoing:
-    body = request_body(kind, snapshot, shown, recipe, held.conversation.id, rendered)
+    body = request_body(kind, snapshot, shown, recipe, locked.conversation.id, rendered)
     step = Step(
-        id=derived_id("step", held.run.id, kind, number, len(earlier)),
-        tenant_id=held.run.tenant_id,
-        agent_id=held.agent.id,
-        run_id=held.run.id,
+        id=derived_id("step", locked.run.id, kind, number, len(earlier)),
+        tenant_id=locked.run.tenant_id,
+        agent_id=locked.agent.id,
+        run_id=locked.run.id,
         kind=kind,
         number=number,
         model=snapshot.model.handle,
@@ -75,6 +75,8 @@ async def record(
         recipe=recipe,
         request_hash=digest(body),
     )
-    step = await steps.begin(held.conn, step, earlier)
+    step = await steps.begin(locked.conn, step, earlier)
     bind_contextvars(step=step.id)
-    return Outgoing(step, snapshot, body, background=not held.run.is_awaited, edition=held.conversation.window.edition)
+    return Outgoing(
+        step, snapshot, body, background=not locked.run.is_awaited, edition=locked.conversation.window.edition
+    )

@@ -9,7 +9,7 @@ from perdure.domain.base import Json
 from perdure.domain.blocks import Revision
 from perdure.domain.bundles import ConversationCopy
 from perdure.domain.errors import Invalid, describe_violations
-from perdure.domain.facts import Claim
+from perdure.domain.facts import FactClaim
 from perdure.domain.passages import Passage
 from perdure.domain.schedules import Schedule
 from perdure.domain.text import parse_json
@@ -71,7 +71,7 @@ class AgentExtras(Entity):
     approvals: dict[str, bool] = {}
     archive_ids: list[str] = []
     conversations: list[ConversationCopy] = []
-    claims: list[Claim] = []
+    claims: list[FactClaim] = []
     many_valued: list[str] = []
     schedules: list[Schedule] = []
     secret_names: list[str] = []

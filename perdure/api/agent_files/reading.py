@@ -25,6 +25,7 @@ from perdure.api.wire.blocks import MAX_BLOCK_LIMIT, BlockFields
 from perdure.api.wire.models import CompactionInput
 from perdure.api.wire.rules import ToolRule
 from perdure.domain.agents import Agent, AgentType, Sleeptime
+from perdure.domain.base import given
 from perdure.domain.blocks import Block
 from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, FileCopy
 from perdure.domain.errors import Invalid, describe_violations
@@ -34,7 +35,6 @@ from perdure.domain.passages import CHUNK_TOKENS, Archive, ArchiveKind
 from perdure.domain.rule_checks import check_rules
 from perdure.domain.rules import Rule, RuleType
 from perdure.domain.tools import SEND_MESSAGE
-from perdure.llm.dialects.common import given
 from perdure.memory import file_reader
 from perdure.memory.context import prompt_texts
 from perdure.tools.builtin.files import FILE_TOOLS

@@ -27,12 +27,11 @@ from perdure.api.wire.messages import LettaMessage
 from perdure.api.wire.models import resolve_model
 from perdure.api.wire.runs import TurnResponse
 from perdure.domain.agents import Agent
-from perdure.domain.base import Json, now
+from perdure.domain.base import Json, given, now
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import new_id
 from perdure.domain.runs import Run, RunStatus, stored_key
-from perdure.llm.dialects.common import given
 from perdure.store import conversations, deletion, forks, messages, runs
 from perdure.store.database import Connection
 

@@ -11,7 +11,7 @@ from perdure.api.wire.common import MAX_PAGE, AgentId, Input, PageQuery
 from perdure.domain.base import now
 from perdure.domain.dates import parse_moment
 from perdure.domain.errors import Invalid
-from perdure.domain.facts import Claim, Fact, Term, Value
+from perdure.domain.facts import Fact, FactClaim, Term, Value
 from perdure.domain.ids import id_pattern
 from perdure.memory import facts
 from perdure.memory.erasure import erase
@@ -71,7 +71,7 @@ async def assert_fact(caller: Caller, agent_id: AgentId, body: FactCreate) -> Fa
         if body.message_id:
             await messages.get(conn, agent.memory_id, body.message_id)
         valid_from = parse_moment(body.valid_from, agent.timezone) or now()
-        claim = Claim(**body.given("subject", "predicate", "object", "message_id"), valid_from=valid_from)
+        claim = FactClaim(**body.given("subject", "predicate", "object", "message_id"), valid_from=valid_from)
         return FactResponse.of((await facts.record(conn, agent.memory_id, claim, many=body.many)).fact)
 
 

@@ -14,8 +14,7 @@ from perdure.domain.dates import in_zone
 from perdure.memory import archival, archives
 from perdure.memory.erasure import erase
 from perdure.memory.erasure.cascade import Erased
-from perdure.memory.search import hybrid as search
-from perdure.memory.search import queries
+from perdure.memory.search import hybrid, queries
 
 routes = routing.router("passages")
 _ARCHIVE = "/agents/{agent_id}/archival-memory"
@@ -73,7 +72,7 @@ async def search_agent_passages(
 ) -> SearchResponse:
     agent = await caller.agent(agent_id)
     since, until = (moment and in_zone(moment, agent.timezone) for moment in (query.start_datetime, query.end_datetime))
-    wanted = search.Query(query.query, since, until, query.top_k, query.offset, agent.timezone)
+    wanted = hybrid.Query(query.query, since, until, query.top_k, query.offset, agent.timezone)
     async with caller.database.connection() as conn:
         archive_ids = await archives.ids_of_agent(conn, agent)
     found = await queries.find_passages(

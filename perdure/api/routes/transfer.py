@@ -14,7 +14,7 @@ from perdure.api.use_cases.agent_states import state_of
 from perdure.api.wire.agents import AgentState, Secrets
 from perdure.api.wire.common import AgentId, Input, Name, StepId
 from perdure.api.wire.models import Handle, resolve_model
-from perdure.domain.base import now
+from perdure.domain.base import given, now
 from perdure.domain.bundles import AgentCopy, ConversationCopy
 from perdure.domain.conversations import Window
 from perdure.domain.errors import Invalid
@@ -22,7 +22,6 @@ from perdure.domain.protocol import ConversationRef
 from perdure.domain.runs import Run, RunKind, RunOptions
 from perdure.domain.steps import StepKind
 from perdure.domain.text import clean_text
-from perdure.llm.dialects.common import given
 from perdure.memory.bundles import at_step, exporting
 from perdure.memory.bundles.importing import unpack
 from perdure.memory.bundles.new_ids import renumbered

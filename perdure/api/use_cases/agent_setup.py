@@ -8,7 +8,7 @@ from perdure.api.use_cases.folder_setup import set_folders
 from perdure.api.wire.agents import AgentCreate, AgentUpdate, SleeptimeInput
 from perdure.api.wire.models import resolve_model
 from perdure.domain.agents import Agent
-from perdure.domain.base import Json, now
+from perdure.domain.base import Json, given, now
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
@@ -18,7 +18,6 @@ from perdure.domain.protocol import ConversationRef
 from perdure.domain.rule_checks import check_rules
 from perdure.domain.rules import Rule, RuleType
 from perdure.domain.tools import BLOCK_TOOLS, SEND_MESSAGE
-from perdure.llm.dialects.common import given
 from perdure.memory import archives, blocks, recall
 from perdure.memory.context import prompt_texts, rendering
 from perdure.memory.index import corpora

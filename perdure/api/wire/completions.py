@@ -7,9 +7,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from perdure.api.wire.common import Input, Name
 from perdure.api.wire.inputs import ClientTool, MessageInput
 from perdure.api.wire.models import OutputTokens, Temperature
-from perdure.domain.base import Json
+from perdure.domain.base import Json, given
 from perdure.domain.models import Effort
-from perdure.llm.dialects.common import given
 
 # What each is when it asks for nothing. Clients often send them so.
 _NEUTRAL = {

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pydantic import BaseModel, Field
 
 from perdure.api.wire.common import Input, Name
+from perdure.domain.base import given
 from perdure.domain.errors import Invalid
 from perdure.domain.mcp import McpConnection, McpServer, Transport
-from perdure.llm.dialects.common import given
 from perdure.store.secrets import MASK
 
 _REMOTE_FIELDS = ("server_url", "auth_header", "auth_token", "custom_headers")

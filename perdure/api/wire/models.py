@@ -5,11 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from perdure.api.wire.common import Input, Name
-from perdure.domain.base import Json
+from perdure.domain.base import Json, given
 from perdure.domain.json_schema import check_schema
 from perdure.domain.models import Compaction, CompactionMode, Effort, Model, ModelSettings, ResponseFormat, Verbosity
 from perdure.llm.catalog import Catalog
-from perdure.llm.dialects.common import given
 from perdure.llm.embeddings import LOCAL_WIDTH
 from perdure.settings import LOCAL_EMBEDDING
 

@@ -5,12 +5,11 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, Field, field_validator
 
 from perdure.api.wire.common import Input, Name, PageQuery, Tags
-from perdure.domain.base import Json
+from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
 from perdure.domain.json_schema import object_schema
 from perdure.domain.tools import TOOL_NAME, Requirement, Tool, ToolKind, ToolSchema
-from perdure.llm.dialects.common import given
 from perdure.store.tools import ToolFilter
 from perdure.tools.python import signature
 from perdure.tools.results import Result

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from perdure.domain.base import Json
+from perdure.domain.base import Json, given
 from perdure.domain.messages import Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
 from perdure.domain.models import ModelSettings, ResponseFormat
 from perdure.domain.profiles import Profile
 from perdure.domain.prompts import Prompt
-from perdure.llm.dialects.common import counted, given
+from perdure.llm.dialects.common import counted
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault
 from perdure.llm.model_settings import nearest_effort

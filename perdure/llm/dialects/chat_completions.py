@@ -1,12 +1,12 @@
 """Chat Completions, as OpenAI-compatible servers speak it."""
 
-from perdure.domain.base import Json
+from perdure.domain.base import Json, given
 from perdure.domain.messages import Image, Message, Reasoning, Role, Text, ToolResult
 from perdure.domain.models import ResponseFormat
 from perdure.domain.profiles import Profile
 from perdure.domain.prompts import Prompt
 from perdure.domain.steps import Usage
-from perdure.llm.dialects.common import counted, format_name, given, joined, result_text
+from perdure.llm.dialects.common import counted, format_name, joined, result_text
 from perdure.llm.draft import Draft
 from perdure.llm.faults import BrokenOff, FaultKind, ProviderFault, classify
 from perdure.llm.model_settings import effort_of

@@ -21,10 +21,6 @@ class Dialect(Protocol):
     def read(self, event: Json, draft: Draft) -> None: ...
 
 
-def given(**fields: Any) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
 def counted(usage: Any, *path: str) -> int:
     """A token count, or 0 where a server leaves it out."""
     for key in path:

@@ -1,11 +1,11 @@
 """Ollama's native API. Its OpenAI route cannot set the window, and replaces a model's own sampling."""
 
-from perdure.domain.base import Json
+from perdure.domain.base import Json, given
 from perdure.domain.messages import Image, Message, Reasoning, Role, ToolResult
 from perdure.domain.prompts import Prompt
 from perdure.domain.steps import Usage
 from perdure.llm.dialects import guided_calls
-from perdure.llm.dialects.common import counted, given, joined, result_text
+from perdure.llm.dialects.common import counted, joined, result_text
 from perdure.llm.draft import Draft
 from perdure.llm.faults import classify
 from perdure.llm.model_settings import effort_of

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from perdure.domain.base import Json
+from perdure.domain.base import Json, given
 from perdure.domain.messages import Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
 from perdure.domain.models import ResponseFormat
 from perdure.domain.prompts import Prompt
 from perdure.domain.steps import Usage
-from perdure.llm.dialects.common import counted, format_name, given, result_text
+from perdure.llm.dialects.common import counted, format_name, result_text
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault, classify
 from perdure.llm.model_settings import effort_of

@@ -7,7 +7,7 @@ from sqlalchemy import select
 from perdure.domain.agents import Agent
 from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy, FileCopy
 from perdure.domain.conversations import Conversation
-from perdure.domain.facts import Claim
+from perdure.domain.facts import FactClaim
 from perdure.domain.messages import Message, Role
 from perdure.domain.paging import EVERYTHING
 from perdure.domain.passages import Archive, ArchiveKind
@@ -49,7 +49,7 @@ async def _agent(conn: Connection, agent: Agent) -> AgentCopy:
         .join(schema.agent_tools)
         .filter_by(agent_id=agent.id)
     )
-    claims = select(*columns(schema.claims, Claim)).filter_by(agent_id=agent.id).order_by(schema.claims.c.ordinal)
+    claims = select(*columns(schema.claims, FactClaim)).filter_by(agent_id=agent.id).order_by(schema.claims.c.ordinal)
     threads = (
         select(*columns(schema.conversations, Conversation))
         .filter_by(agent_id=agent.id)
@@ -64,7 +64,7 @@ async def _agent(conn: Connection, agent: Agent) -> AgentCopy:
             if stamp.id.startswith("block-")
         },
         tools={row.name: row.requires_approval for row in await conn.execute(own_gates.order_by(schema.tools.c.name))},
-        claims=[load(Claim, row) for row in await conn.execute(claims)],
+        claims=[load(FactClaim, row) for row in await conn.execute(claims)],
         many_valued=await facts.many_valued_predicates(conn, agent.id),
         schedules=await schedules.page_of(conn, agent.id, EVERYTHING),
         open_files=await open_files.of_agent(conn, agent),

@@ -18,20 +18,20 @@ _RULES = "rules"  # The name on notices that say what the rules allow. The lates
 
 
 async def with_notices(
-    held: LockedRun, setup: Setup, context: Context, request: StepRequest, loop: Loop | None
+    locked: LockedRun, setup: Setup, context: Context, request: StepRequest, loop: Loop | None
 ) -> Context:
     """Appends what has changed in memory, what the rules allow, and a warning of a loop. A repeat adds nothing."""
-    news, versions = await _news_of_blocks(held, context)
+    news, versions = await _news_of_blocks(locked, context)
     if facts.STAMP in context.changed_blocks:
         versions |= {
-            s.id: s.version for s in await memory_versions.of_agent(held.conn, held.agent) if s.id == facts.STAMP
+            s.id: s.version for s in await memory_versions.of_agent(locked.conn, locked.agent) if s.id == facts.STAMP
         }
-        news += await _news_of_facts(held)
+        news += await _news_of_facts(locked)
     if any(message.tokens > context.snapshot.clip_tokens for message in news):
         # Clipped, a notice would leave the model believing that it knows the block.
-        news, context = [], await assemble(held.conn, setup, held.conversation, cache_lifetime=None, rebuild=True)
-    seen = {"seen_blocks": held.conversation.seen_blocks | versions, "outdated": True} if news else {}
-    new = [*news, *_news_of_rules(held, context, request)]
+        news, context = [], await assemble(locked.conn, setup, locked.conversation, cache_lifetime=None, rebuild=True)
+    seen = {"seen_blocks": locked.conversation.seen_blocks | versions, "outdated": True} if news else {}
+    new = [*news, *_news_of_rules(locked, context, request)]
     if loop and loop.steps_left == STEPS_OF_WARNING:
         new.insert(0, notice(prompt_texts.REPEATED_FAILURE.format(tool=loop.result.tool)))
     if context.messages and context.messages[-1].role is Role.ASSISTANT:
@@ -40,26 +40,30 @@ async def with_notices(
         new = new or [notice(prompt_texts.CARRY_ON)]  # Providers refuse to continue an assistant's message.
     if not new:
         return context
-    return replace(context, messages=[*context.messages, *await held.append(new, **seen)], changed_blocks=[])
+    return replace(context, messages=[*context.messages, *await locked.append(new, **seen)], changed_blocks=[])
 
 
-async def _news_of_blocks(held: LockedRun, context: Context) -> tuple[list[Message], dict[str, int]]:
+async def _news_of_blocks(locked: LockedRun, context: Context) -> tuple[list[Message], dict[str, int]]:
     """A notice for each block that others have changed, and the versions that those tell of."""
     if not any(stamp.startswith("block-") for stamp in context.changed_blocks):
         return [], {}
-    changed = [block for block in await blocks.of_agent(held.conn, held.agent.id) if block.id in context.changed_blocks]
+    changed = [
+        block for block in await blocks.of_agent(locked.conn, locked.agent.id) if block.id in context.changed_blocks
+    ]
     news = []
     for block in changed:
-        (known,) = await blocks.revisions(held.conn, block.id, 1, before=held.conversation.seen_blocks[block.id] + 1)
+        (known,) = await blocks.revisions(
+            locked.conn, block.id, 1, before=locked.conversation.seen_blocks[block.id] + 1
+        )
         news.append(
             notice(prompt_texts.MEMORY_CHANGED + prompt_texts.block_change(block.label, known.value, block.value))
         )
     return news, {block.id: block.version for block in changed}
 
 
-async def _news_of_facts(held: LockedRun) -> list[Message]:
+async def _news_of_facts(locked: LockedRun) -> list[Message]:
     changed = await facts.changed_since(
-        held.conn, held.agent.memory_id, held.conversation.seen_blocks[facts.STAMP], _MOST_FACTS
+        locked.conn, locked.agent.memory_id, locked.conversation.seen_blocks[facts.STAMP], _MOST_FACTS
     )
     lines = [f"{'True now' if fact.holds_at(now()) else 'Not true now'}: {facts.triple(fact)}" for fact in changed]
     return (
@@ -69,7 +73,7 @@ async def _news_of_facts(held: LockedRun) -> list[Message]:
     )
 
 
-def _news_of_rules(held: LockedRun, context: Context, request: StepRequest) -> list[Message]:
+def _news_of_rules(locked: LockedRun, context: Context, request: StepRequest) -> list[Message]:
     told = [message.text for message in context.messages if (message.role, message.name) == (Role.NOTICE, _RULES)]
-    guidance = prompt_texts.guidance(request, held.plan, held.agent.type.heartbeats) or prompt_texts.NO_RULES
+    guidance = prompt_texts.guidance(request, locked.plan, locked.agent.type.heartbeats) or prompt_texts.NO_RULES
     return [] if guidance == (told[-1] if told else prompt_texts.NO_RULES) else [notice(guidance).but(name=_RULES)]

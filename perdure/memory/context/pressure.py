@@ -20,16 +20,16 @@ def saves_for_itself(agent: Agent) -> bool:
     return agent.compaction.warn and not agent.sleeptime and not agent.autoclear
 
 
-async def with_warning(held: LockedRun, context: Context, request: StepRequest) -> Context:
+async def with_warning(locked: LockedRun, context: Context, request: StepRequest) -> Context:
     """Once for each place of the window. Doing this twice adds nothing."""
-    tools, start = sorted(SAVING_TOOLS.intersection(request.allowed)), held.conversation.window.start
-    can_save = tools and held.run.kind is RunKind.TURN and saves_for_itself(held.agent)
-    if not can_save or request.compactions or held.conversation.warned_start == start or context.fullness < THRESHOLD:
+    tools, start = sorted(SAVING_TOOLS.intersection(request.allowed)), locked.conversation.window.start
+    can_save = tools and locked.run.kind is RunKind.TURN and saves_for_itself(locked.agent)
+    if not can_save or request.compactions or locked.conversation.warned_start == start or context.fullness < THRESHOLD:
         return context
     warning = notice(prompt_texts.MEMORY_PRESSURE.format(tools=", ".join(tools))).but(name=_PRESSURE)
     if not replace(context, messages=[*context.messages, warning]).can_overfill:
         return context
-    return replace(context, messages=[*context.messages, *await held.append([warning], warned_start=start)])
+    return replace(context, messages=[*context.messages, *await locked.append([warning], warned_start=start)])
 
 
 def may_delay_compaction(context: Context, request: StepRequest) -> bool:

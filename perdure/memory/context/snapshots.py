@@ -25,6 +25,7 @@ from perdure.memory.context import markup, memory_versions, open_files, prompt_t
 from perdure.memory.context.rendering import RENDERER
 from perdure.store import messages, tools
 from perdure.store.database import Connection
+from perdure.store.run_lifecycle import LockedRun
 
 LEAST_ROOM = 400  # Tokens of conversation, without which a turn is not worth starting.
 FACT_TOKENS = 2_000
@@ -48,6 +49,12 @@ class Setup:
     @classmethod
     def of(cls, agent: Agent, tools: list[PinnedTool], options: RunOptions, providers: Providers) -> "Setup":
         return cls(agent, tools, options, providers.profile(agent.id, options.model or agent.model))
+
+    @classmethod
+    def of_run(cls, locked: LockedRun, providers: Providers) -> "Setup":
+        """With the run's pinned tools, and the fallback model while that stands in."""
+        options, stand_in = locked.run.options, locked.plan.stand_in
+        return cls.of(locked.agent, locked.plan.tools, options.but(model=stand_in) if stand_in else options, providers)
 
     @property
     def model(self) -> Model:

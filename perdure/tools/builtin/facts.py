@@ -8,7 +8,7 @@ from pydantic import Field
 from perdure.domain.base import now
 from perdure.domain.dates import parse_moment
 from perdure.domain.errors import Invalid
-from perdure.domain.facts import Claim, Term, Value
+from perdure.domain.facts import FactClaim, Term, Value
 from perdure.domain.messages import Message, Role
 from perdure.domain.text import canonical
 from perdure.domain.tools import Occasion
@@ -78,7 +78,7 @@ class FactAssert(Edit):
     async def apply(self, scope: EditScope) -> Result:
         zone, (message_id, said_at) = scope.agent.timezone, await _source(scope, self.object)
         begins = _moment(self.valid_from, zone, said_at)
-        claim = Claim(
+        claim = FactClaim(
             subject=self.subject, predicate=self.predicate, object=self.object, valid_from=begins, message_id=message_id
         )
         change = await facts.record(scope.conn, scope.agent.memory_id, claim, many=self.many)
