@@ -103,7 +103,8 @@ async def _start_or_resume(locked: LockedRun) -> ClaimedRun:
     if run.status is RunStatus.CREATED:
         plan = RunPlan.of(agent, await tools.pins(locked.conn, agent.id), run.options, locked.conversation.state)
         state = plan.start_state if run.kind is RunKind.TURN else locked.conversation.state
-        plan = plan.for_saving() if run.kind is RunKind.SAVE else plan
+        if run.kind is RunKind.SAVE:
+            plan = plan.for_saving(await tools.pinned(locked.conn, plan.tools))
         if locked.queued_input:
             said = [
                 await erase.without_erased(locked.conn, Message.model_validate(item)) for item in locked.queued_input

@@ -14,7 +14,7 @@ from perdure.domain.reports import Listener, WebhookAttempt
 from perdure.domain.rule_machine import RuleMachine
 from perdure.domain.rules import Flow, Rule, RuleType
 from perdure.domain.stop_reasons import StopReason
-from perdure.domain.tools import SAVING_TOOLS, PinnedTool, ToolKind, ToolSchema
+from perdure.domain.tools import PinnedTool, Tool, ToolKind, ToolSchema, Trait, names_with
 
 DEFAULT_MAX_STEPS = 50
 
@@ -110,14 +110,14 @@ class RunPlan(Record):
         """The arguments that the rules at those places fill in for a tool."""
         return {name: value for place in places for name, value in self.rules[place].prefills[tool].items()}
 
-    def for_saving(self) -> "RunPlan":
-        """With no rules, and so without any tool that a rule or a state might have held back."""
+    def for_saving(self, tools: Iterable[Tool]) -> "RunPlan":
+        """The plan of a run that only saves. It has no rules, so it lacks any tool that one might have held back."""
         harmless = (RuleType.EXIT, RuleType.CONTINUE)
         ruled = {tool for rule in self.rules if rule.type not in harmless for tool in (rule.tool_name, *rule.tools())}
-        free = SAVING_TOOLS - ruled
+        free = names_with(Trait.SAVES, tools) - ruled
         free = free.intersection(self.flow.state(self.start_state).tools) if self.flow else free
-        tools = [tool for tool in self.tools if tool.name in free and tool.kind is ToolKind.EDIT]
-        return RunPlan(rules=[], tools=tools, parallel_calls=self.parallel_calls)
+        pins = [tool for tool in self.tools if tool.name in free]
+        return RunPlan(rules=[], tools=pins, parallel_calls=self.parallel_calls)
 
     def machine(self, heartbeats: bool) -> RuleMachine:
         rules, flow = tuple(rule.without_text() for rule in self.rules), self.flow.without_text() if self.flow else None

@@ -1,4 +1,5 @@
 import re
+from collections.abc import Iterable
 from enum import StrEnum
 
 from pydantic import Field
@@ -8,18 +9,6 @@ from perdure.domain.ids import digest
 
 SEND_MESSAGE = "send_message"
 FINISH_EDITS = "memory_finish_edits"
-BLOCK_TOOLS = frozenset(
-    [
-        "memory_insert",
-        "memory_replace",
-        "memory_rethink",
-        "memory_apply_patch",
-        "memory",
-        "core_memory_append",
-        "core_memory_replace",
-    ]
-)
-SAVING_TOOLS = BLOCK_TOOLS | {"archival_memory_insert", "fact_assert"}
 THOUGHT_ARGUMENTS = ("thinking", "step_note")  # A MemGPT-style call has one of these, as its profile says.
 REQUEST_HEARTBEAT = "request_heartbeat"
 ADDED_ARGUMENTS = (*THOUGHT_ARGUMENTS, REQUEST_HEARTBEAT)
@@ -43,6 +32,15 @@ class ToolKind(StrEnum):
     @property
     def built_in(self) -> bool:
         return self in (ToolKind.EDIT, ToolKind.LOOKUP, ToolKind.ASK)
+
+
+class Trait(StrEnum):
+    """What the rest of Perdure must know of a built-in tool. Each tool declares its own."""
+
+    WRITES_MEMORY = "writes_memory"  # Its calls are listed among what a sleep-time pass changed.
+    SAVES = "saves"  # It can keep something, so the model is offered it before messages leave the window.
+    EDITS_BLOCKS = "edits_blocks"  # A sleep-time agent takes it over, and its `label` lists the blocks that exist.
+    QUOTES_MEMORY = "quotes_memory"  # Its arguments hold the item that its result cites first, and are erased with it.
 
 
 class ToolSchema(Record):
@@ -83,6 +81,8 @@ class Tool(ToolSchema):
     return_chars: int = RETURN_CHARS
     tags: list[str] = Field(default_factory=list)
     metadata: Json | None = None
+    # Left out when empty, so that the revisions of users' tools do not change.
+    traits: list[Trait] = Field(default_factory=list, exclude_if=lambda traits: not traits)
     # Of a built-in tool, for a small model: when to call it, and what it is not offered, since it fills in all it sees.
     occasion: Occasion | None = Field(None, exclude_if=lambda occasion: not occasion)
     advanced_arguments: list[str] = Field(default_factory=list, exclude_if=lambda names: not names)
@@ -97,6 +97,10 @@ class PinnedTool(Record):
     kind: ToolKind
     revision: str = ""  # A client's tool has none: its schema comes with the run.
     requires_approval: bool = False
+
+
+def names_with(trait: Trait, tools: Iterable[Tool]) -> set[str]:
+    return {tool.name for tool in tools if trait in tool.traits}
 
 
 def worker_activity(tool: str) -> str:

@@ -14,11 +14,12 @@ from perdure.domain.errors import NotFound
 from perdure.domain.ids import id_pattern
 from perdure.domain.messages import ToolResult
 from perdure.domain.runs import Run, RunStatus
-from perdure.domain.tools import SAVING_TOOLS
+from perdure.domain.tools import Trait
 from perdure.memory import blocks
 from perdure.store import messages, runs
 from perdure.store.database import Connection
 from perdure.store.runs import RunFilter
+from perdure.tools.builtin.registry import has_trait
 
 routes = routing.router("sleep-time")
 GroupId = Annotated[str, Path(pattern=id_pattern("group"))]
@@ -106,7 +107,7 @@ async def _shown(conn: Connection, run: Run) -> Pass:
         writes=[
             Write(tool=r.tool, arguments=arguments.get(r.call_id, "{}"), ok=r.ok, result=r.text)
             for r in results
-            if r.tool in {*SAVING_TOOLS, "fact_retract"} or not r.ok
+            if has_trait(r.tool, Trait.WRITES_MEMORY) or not r.ok
         ],
         created_at=run.created_at,
     )

@@ -17,13 +17,13 @@ from perdure.domain.models import Compaction, Model
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.rule_checks import check_rules
 from perdure.domain.rules import Rule, RuleType
-from perdure.domain.tools import BLOCK_TOOLS, SEND_MESSAGE
+from perdure.domain.tools import SEND_MESSAGE
 from perdure.memory import archives, blocks, recall
 from perdure.memory.context import prompt_texts, rendering
 from perdure.memory.index import corpora
 from perdure.store import agents, conversations, outbox, schedules, secrets, tools
 from perdure.store.database import Connection
-from perdure.tools.builtin.registry import BASE_TOOLS, BUILTINS
+from perdure.tools.builtin.registry import BUILTINS, default_tools
 
 
 async def create_agent(scope: Scope, body: AgentCreate) -> Agent:
@@ -52,9 +52,9 @@ async def _new_agent(scope: Scope, body: AgentCreate) -> Agent:
     await runtime.embedder.check(agent.embedding)
     helper_model = await _helper_model(scope, body, agent)
     opening = [rendering.measured(message.message()) for message in body.initial_message_sequence]
-    base_tools = BASE_TOOLS[agent.type] if body.include_base_tools else []
-    if body.enable_sleeptime and base_tools:
-        base_tools = [*(name for name in base_tools if name not in BLOCK_TOOLS), "archival_memory_search"]
+    base_tools = (
+        default_tools(agent.type, with_sleeptime=bool(body.enable_sleeptime)) if body.include_base_tools else []
+    )
     async with scope.database.transaction() as conn:
         if body.key and (first := await agents.with_key(conn, agent.tenant_id, body.key)):
             return first

@@ -101,7 +101,8 @@ async def queue_save_run(scope: Scope, target: Target, settings: Compaction) -> 
     agent = target.agent.but(compaction=settings)
     async with scope.database.connection() as conn:
         conversation = await conversations.get(conn, target.conversation_id)
-        plan = RunPlan.of(agent, await tools.pins(conn, agent.id), RunOptions(), conversation.state).for_saving()
+        plan = RunPlan.of(agent, await tools.pins(conn, agent.id), RunOptions(), conversation.state)
+        plan = plan.for_saving(await tools.pinned(conn, plan.tools))
         has_news = await messages.has_input_from(conn, conversation.id, conversation.window.start)
         has_news = has_news or (await run_lifecycle.upcoming(conn, conversation.id)).run_id is not None
         if (

@@ -8,12 +8,12 @@ from perdure.domain.ids import new_id
 from perdure.domain.models import Model
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.rules import Rule, RuleType
-from perdure.domain.tools import BLOCK_TOOLS, FINISH_EDITS
+from perdure.domain.tools import FINISH_EDITS
 from perdure.memory import blocks, recall
 from perdure.memory.context import memory_versions, prompt_texts
 from perdure.store import agents, conversations, deletion, outbox, tools
 from perdure.store.database import Connection
-from perdure.tools.builtin.registry import BASE_TOOLS
+from perdure.tools.builtin.registry import default_tools
 
 
 async def configure(conn: Connection, agent: Agent, wanted: SleeptimeInput, model: Model | None) -> Agent:
@@ -45,7 +45,7 @@ async def _create_helper(conn: Connection, agent: Agent, model: Model | None) ->
     await agents.create(conn, helper)
     await recall.create(conn, helper)
     await conversations.create(conn, Conversation(id=helper.id, tenant_id=helper.tenant_id, agent_id=helper.id))
-    await tools.attach(conn, helper.id, await tools.resolve(conn, agent.tenant_id, BASE_TOOLS[helper.type]))
+    await tools.attach(conn, helper.id, await tools.resolve(conn, agent.tenant_id, default_tools(helper.type)))
     restricted = {stamp.id: stamp.restricted for stamp in await memory_versions.of_agent(conn, agent)}
     for block in await blocks.of_agent(conn, agent.id):
         await blocks.attach(conn, helper.id, block, restricted.get(block.id))
@@ -53,19 +53,25 @@ async def _create_helper(conn: Connection, agent: Agent, model: Model | None) ->
     return Sleeptime(helper_id=helper.id)
 
 
-def editing_tools(agent: Agent) -> list[str]:
-    return [name for name in BASE_TOOLS[agent.type] if name in BLOCK_TOOLS]
+def _defaults_only(agent: Agent, *, with_sleeptime: bool) -> list[str]:
+    """The default tools that an agent has only with a sleep-time agent, or only without one."""
+    otherwise = default_tools(agent.type, with_sleeptime=not with_sleeptime)
+    return [name for name in default_tools(agent.type, with_sleeptime=with_sleeptime) if name not in otherwise]
 
 
 async def hand_over_editing(conn: Connection, agent: Agent) -> None:
-    for tool in await tools.resolve(conn, agent.tenant_id, editing_tools(agent)):
+    for tool in await tools.resolve(conn, agent.tenant_id, _defaults_only(agent, with_sleeptime=False)):
         await tools.detach(conn, agent.id, tool)
-    await tools.attach(conn, agent.id, await tools.resolve(conn, agent.tenant_id, ["archival_memory_search"]))
+    await tools.attach(
+        conn, agent.id, await tools.resolve(conn, agent.tenant_id, _defaults_only(agent, with_sleeptime=True))
+    )
 
 
 async def turn_off(conn: Connection, agent: Agent) -> Agent:
     if agent.sleeptime:
         await deletion.remove_helper(conn, agent)
-        await tools.attach(conn, agent.id, await tools.resolve(conn, agent.tenant_id, editing_tools(agent)))
+        await tools.attach(
+            conn, agent.id, await tools.resolve(conn, agent.tenant_id, _defaults_only(agent, with_sleeptime=False))
+        )
         await agents.save(conn, agent := agent.but(sleeptime=None))
     return agent

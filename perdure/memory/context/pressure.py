@@ -6,10 +6,11 @@ from perdure.domain.agents import Agent
 from perdure.domain.messages import Role
 from perdure.domain.protocol import StepRequest
 from perdure.domain.runs import RunKind
-from perdure.domain.tools import SAVING_TOOLS
+from perdure.domain.tools import Trait, names_with
 from perdure.memory.context import prompt_texts
 from perdure.memory.context.assembly import Context
 from perdure.memory.context.rendering import notice
+from perdure.store import tools
 from perdure.store.run_lifecycle import LockedRun
 
 THRESHOLD = 0.7  # Of the room for messages.
@@ -21,12 +22,17 @@ def saves_for_itself(agent: Agent) -> bool:
 
 
 async def with_warning(locked: LockedRun, context: Context, request: StepRequest) -> Context:
-    """Once for each place of the window. Doing this twice adds nothing."""
-    tools, start = sorted(SAVING_TOOLS.intersection(request.allowed)), locked.conversation.window.start
-    can_save = tools and locked.run.kind is RunKind.TURN and saves_for_itself(locked.agent)
+    """Adds the memory-pressure warning, once for each position of the window."""
+    start, can_save = (
+        locked.conversation.window.start,
+        locked.run.kind is RunKind.TURN and saves_for_itself(locked.agent),
+    )
     if not can_save or request.compactions or locked.conversation.warned_start == start or context.fullness < THRESHOLD:
         return context
-    warning = notice(prompt_texts.MEMORY_PRESSURE.format(tools=", ".join(tools))).but(name=_PRESSURE)
+    saving = names_with(Trait.SAVES, await tools.pinned(locked.conn, locked.plan.tools)).intersection(request.allowed)
+    if not saving:
+        return context
+    warning = notice(prompt_texts.MEMORY_PRESSURE.format(tools=", ".join(sorted(saving)))).but(name=_PRESSURE)
     if not replace(context, messages=[*context.messages, warning]).can_overfill:
         return context
     return replace(context, messages=[*context.messages, *await locked.append([warning], warned_start=start)])

@@ -16,7 +16,7 @@ from perdure.domain.prompts import Section, Snapshot
 from perdure.domain.rules import RuleType
 from perdure.domain.runs import RunOptions
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import BLOCK_TOOLS, REQUEST_HEARTBEAT, SEND_MESSAGE, PinnedTool, Tool, ToolSchema
+from perdure.domain.tools import REQUEST_HEARTBEAT, SEND_MESSAGE, PinnedTool, Tool, ToolSchema, Trait
 from perdure.llm import tokens
 from perdure.llm.providers import Providers
 from perdure.llm.schemas import adapted
@@ -206,7 +206,7 @@ def _built_in_parameters(tool: Tool, profile: Profile, attached: Sequence[Block]
     """Names the labels that exist, and for a small model leaves out the arguments that it is better without."""
     properties, required = dict(tool.parameters["properties"]), tool.parameters["required"]
     labels = [block.label for block in attached if not block.read_only]
-    if tool.name in BLOCK_TOOLS and "label" in properties and 0 < len(labels) <= _MOST_LABELS:
+    if Trait.EDITS_BLOCKS in tool.traits and "label" in properties and 0 < len(labels) <= _MOST_LABELS:
         properties["label"] = {**properties["label"], "enum": labels}
     if profile.guided_calls and tool.advanced_arguments:
         properties = {name: schema for name, schema in properties.items() if name not in tool.advanced_arguments}

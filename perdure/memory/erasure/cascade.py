@@ -14,15 +14,15 @@ from perdure.domain.messages import Message, Role, Span, ToolResult
 from perdure.domain.prompts import Snapshot
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.runs import Run, RunKind, RunOptions
+from perdure.domain.tools import Trait, names_with
 from perdure.memory.context.rendering import measured
 from perdure.memory.erasure import redaction
-from perdure.store import conversations, outbox, run_lifecycle, runs, schema
+from perdure.store import conversations, outbox, run_lifecycle, runs, schema, tools
 from perdure.store.database import Connection, load
 from perdure.store.messages import MESSAGES
 from perdure.store.paging import Condition
 
 RESUMMARIZED = 2_000  # The most messages that are read again for a new summary.
-_WRITES = ("archival_memory_insert", "fact_assert", "fact_retract")  # Their arguments hold what they stored.
 _MESSAGES = schema.messages.c
 _OUT_OF_REACH = [
     "Whatever repeats it in other words or places: replies, reasoning, blocks, passages, and messages to other agents.",
@@ -140,7 +140,8 @@ class Erasure:
                 for _, reply in await self.find(
                     *here, _MESSAGES.role == Role.ASSISTANT, _MESSAGES.position < message.position
                 ):
-                    if reply.calls[message.call_index or 0].name in _WRITES:
+                    tenant_id, name = self.locked[conversation_id].tenant_id, reply.calls[message.call_index or 0].name
+                    if names_with(Trait.QUOTES_MEMORY, await tools.existing(self.conn, tenant_id, [name])):
                         await self.rewrite(conversation_id, redaction.without_arguments(reply, message.call_index or 0))
 
     async def _scrub_summaries(self) -> None:

@@ -4,19 +4,19 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from perdure.domain.agents import Agent
-from perdure.domain.base import Json
+from perdure.domain.agents import Agent, AgentType
+from perdure.domain.base import Json, given
 from perdure.domain.blocks import Author
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import BadArguments, describe_violations
 from perdure.domain.ids import derived_id
 from perdure.domain.prompts import Snapshot
 from perdure.domain.runs import Run
-from perdure.domain.tools import ADDED_ARGUMENTS, Occasion, Tool, ToolKind
+from perdure.domain.tools import ADDED_ARGUMENTS, Occasion, Tool, ToolKind, Trait
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
 from perdure.store.database import Connection, Database
@@ -25,7 +25,7 @@ from perdure.tools.results import Result
 
 @dataclass(frozen=True)
 class EditScope:
-    """An open transaction."""
+    """What an edit works with: an open transaction, and the run that it belongs to."""
 
     conn: Connection
     agent: Agent
@@ -38,6 +38,8 @@ class EditScope:
 
 @dataclass(frozen=True)
 class LookupScope:
+    """What a lookup works with."""
+
     database: Database
     indexer: Indexer
     agent: Agent
@@ -47,10 +49,15 @@ class LookupScope:
 
 
 class Builtin(BaseModel, ABC):
+    """A built-in tool. Its fields are its arguments, and a subclass's docstring is what the model reads of it."""
+
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     name: ClassVar[str]
     kind: ClassVar[ToolKind]
+    traits: ClassVar[tuple[Trait, ...]] = ()
+    default_for: ClassVar[tuple[AgentType, ...]] = ()  # The types of agent that get it when they are created.
+    default_with_sleeptime: ClassVar[bool] = False  # An agent gets it when it gets a sleep-time agent.
     occasion: ClassVar[Occasion | None] = None
     advanced_arguments: ClassVar[tuple[str, ...]] = ()
 
@@ -66,6 +73,7 @@ class Builtin(BaseModel, ABC):
             description=description,
             parameters=parameters,
             idempotent=True,
+            traits=list(cls.traits),
             occasion=cls.occasion,
             advanced_arguments=list(cls.advanced_arguments),
         )
@@ -84,6 +92,8 @@ class Builtin(BaseModel, ABC):
 
 
 class Edit(Builtin):
+    """A tool whose effect is in Postgres, and commits with its result."""
+
     kind = ToolKind.EDIT
 
     @abstractmethod
@@ -92,6 +102,8 @@ class Edit(Builtin):
 
 
 class Lookup(Builtin):
+    """A tool that only reads, outside any transaction."""
+
     kind = ToolKind.LOOKUP
 
     @abstractmethod
@@ -106,8 +118,10 @@ def _object(schema: Json, definitions: Json) -> Json:
 
 def _compact(field: Json, definitions: Json) -> Json:
     """Tool schemas are in every prompt, so they carry only what helps a model to call them."""
-    if "$ref" in field:
-        return _object(definitions[field["$ref"].rpartition("/")[2]], definitions)
-    inner: dict[str, Any] = next((option for option in field.get("anyOf", ()) if option["type"] != "null"), field)
+    inner = next((option for option in field.get("anyOf", ()) if option.get("type") != "null"), field)
+    if "$ref" in inner:
+        inner = definitions[inner["$ref"].rpartition("/")[2]]
+    if "properties" in inner:
+        return _object(inner, definitions) | given(description=field.get("description"))
     kept = {key: value for key, value in {**inner, **field}.items() if key in ("type", "enum", "description")}
     return {**kept, "items": _compact(inner["items"], definitions)} if "items" in inner else kept

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from pydantic import AliasChoices, Field
 
+from perdure.domain.agents import AgentType
 from perdure.domain.blocks import Block
 from perdure.domain.errors import Conflict, Invalid, Refusal
-from perdure.domain.tools import Occasion
+from perdure.domain.tools import Occasion, Trait
 from perdure.llm import tokens
 from perdure.memory import blocks
 from perdure.memory.context import markup, prompt_texts, snapshots
@@ -33,6 +34,10 @@ def _on_change(old: str, new: str) -> Occasion:
 
 
 class BlockEdit(Edit):
+    """A tool that gives one block a new value."""
+
+    traits = (Trait.WRITES_MEMORY, Trait.SAVES, Trait.EDITS_BLOCKS)
+
     label: str
 
     @abstractmethod
@@ -121,6 +126,7 @@ class MemoryInsert(BlockEdit):
     """Save something new to a memory block. Use it when you learn something that will matter later."""
 
     name = "memory_insert"
+    default_for = (AgentType.LETTA_V1, AgentType.MEMGPT_V2, AgentType.SLEEPTIME)
     occasion = _on_news("new_string")
     advanced_arguments = ("insert_line",)
 
@@ -140,6 +146,7 @@ class MemoryReplace(BlockEdit):
     """Correct or delete text in a memory block. Use it when something there is no longer true."""
 
     name = "memory_replace"
+    default_for = (AgentType.LETTA_V1, AgentType.MEMGPT_V2, AgentType.SLEEPTIME)
     occasion = _on_change("old_string", "new_string")
 
     old_string: str = Field(description=_QUOTATION, validation_alias=AliasChoices("old_string", "old_str"))
@@ -153,6 +160,7 @@ class MemoryRethink(BlockEdit):
     """Rewrite a whole memory block. Use it only to reorganize or shorten one."""
 
     name = "memory_rethink"
+    default_for = (AgentType.SLEEPTIME,)
 
     new_memory: str
 
@@ -169,6 +177,7 @@ class CoreMemoryAppend(BlockEdit):
     """Save something new to a memory block. Use it when you learn something that will matter later."""
 
     name = "core_memory_append"
+    default_for = (AgentType.MEMGPT,)
     occasion = _on_news("content")
 
     content: str
@@ -181,6 +190,7 @@ class CoreMemoryReplace(BlockEdit):
     """Correct or delete text in a memory block. Use it when something there is no longer true."""
 
     name = "core_memory_replace"
+    default_for = (AgentType.MEMGPT,)
     occasion = _on_change("old_content", "new_content")
 
     old_content: str = Field(description=_QUOTATION)

@@ -60,6 +60,7 @@ class Memory(Edit):
     """Manage core memory blocks as files, at /memories/<label>."""
 
     name = "memory"
+    traits = BlockEdit.traits
 
     command: Literal["view", "create", "str_replace", "insert", "delete", "rename"]
     path: str = ""

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from perdure.domain.agents import AgentType
 from perdure.domain.errors import NotFound
 from perdure.domain.messages import Role
 from perdure.domain.passages import Passage
-from perdure.domain.tools import Occasion
+from perdure.domain.tools import Occasion, Trait
 from perdure.llm import tokens
 from perdure.memory import archival, archives
 from perdure.memory.context import rendering
@@ -22,6 +23,7 @@ class ConversationSearch(Lookup):
     """Search all past messages. Use it when asked about something that was said before and is not in view."""
 
     name = "conversation_search"
+    default_for = (AgentType.LETTA_V1, AgentType.MEMGPT_V2, AgentType.MEMGPT, AgentType.SLEEPTIME)
     occasion = Occasion(
         when="The user asks about their past or their things, and the blocks do not say",
         examples={
@@ -79,6 +81,8 @@ class ArchivalMemoryInsert(Edit):
     """Store a self-contained note in archival memory, which is unlimited but out of view until searched."""
 
     name = "archival_memory_insert"
+    traits = (Trait.WRITES_MEMORY, Trait.SAVES, Trait.QUOTES_MEMORY)
+    default_for = (AgentType.SLEEPTIME,)
     advanced_arguments = ("tags",)
 
     content: str
@@ -97,6 +101,7 @@ class ArchivalMemorySearch(Lookup):
     """Search the notes in archival memory. Use it for knowledge that is not in view."""
 
     name = "archival_memory_search"
+    default_with_sleeptime = True
     occasion = Occasion(
         when="You need something that is in your archival notes",
         examples={"What do your notes say about the ferry?": {"query": "ferry"}},

@@ -5,13 +5,14 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field
 
+from perdure.domain.agents import AgentType
 from perdure.domain.base import now
 from perdure.domain.dates import parse_moment
 from perdure.domain.errors import Invalid
 from perdure.domain.facts import FactClaim, Term, Value
 from perdure.domain.messages import Message, Role
 from perdure.domain.text import canonical
-from perdure.domain.tools import Occasion
+from perdure.domain.tools import Occasion, Trait
 from perdure.llm import tokens
 from perdure.memory import facts
 from perdure.store import conversations, messages
@@ -64,6 +65,8 @@ class FactAssert(Edit):
     """
 
     name = "fact_assert"
+    traits = (Trait.WRITES_MEMORY, Trait.SAVES, Trait.QUOTES_MEMORY)
+    default_for = (AgentType.SLEEPTIME,)
     occasion = Occasion(
         when="A fact is new, or has changed",
         examples={"Rui's dentist is now Dr Melo.": {"subject": "Rui", "predicate": "dentist", "object": "Dr Melo"}},
@@ -98,6 +101,8 @@ class FactRetract(Edit):
     """End a fact that nothing replaces. For one that has changed, use fact_assert instead."""
 
     name = "fact_retract"
+    traits = (Trait.WRITES_MEMORY, Trait.QUOTES_MEMORY)
+    default_for = (AgentType.SLEEPTIME,)
     advanced_arguments = ("valid_to",)
     subject: Term
     predicate: Term
@@ -125,6 +130,7 @@ class FactSearch(Lookup):
     """Search facts by their words: those that hold now, or on a date, or all that ever did."""
 
     name = "fact_search"
+    default_for = (AgentType.SLEEPTIME,)
     advanced_arguments = ("as_of", "history", "offset")
     query: str = ""
     as_of: str = Field("", description="YYYY-MM-DD")

@@ -1,8 +1,8 @@
-"""The built-in tools, and which of them a new agent gets."""
+"""The list of built-in tools, and their rows in Postgres."""
 
 from perdure.domain.agents import AgentType
 from perdure.domain.base import Json
-from perdure.domain.tools import FINISH_EDITS, SEND_MESSAGE, Tool
+from perdure.domain.tools import Tool, Trait
 from perdure.store import agents, tools
 from perdure.store.database import Connection
 from perdure.tools.builtin.base import Builtin, Edit, EditScope
@@ -18,29 +18,9 @@ from perdure.tools.builtin.external_memory import ArchivalMemoryInsert, Archival
 from perdure.tools.builtin.facts import FactAssert, FactRetract, FactSearch
 from perdure.tools.builtin.files import GrepFiles, OpenFiles, SemanticSearchFiles
 from perdure.tools.builtin.mail import AskAgent, AskTaggedAgents, ScheduleWakeup, SendToAgent
+from perdure.tools.builtin.turn_ends import FinishEdits, SendMessage
 from perdure.tools.builtin.web import FetchWebpage
 from perdure.tools.results import Result, as_result
-
-
-class SendMessage(Edit):
-    """Say something to the user. This ends your turn."""
-
-    name = SEND_MESSAGE
-
-    message: str
-
-    async def apply(self, scope: EditScope) -> str:
-        return "Sent."
-
-
-class FinishEdits(Edit):
-    """Say that the memory is up to date. This ends your pass."""
-
-    name = FINISH_EDITS
-
-    async def apply(self, scope: EditScope) -> str:
-        return "Finished."
-
 
 _ALL: tuple[type[Builtin], ...] = (
     SendMessage,
@@ -69,15 +49,18 @@ _ALL: tuple[type[Builtin], ...] = (
 )
 BUILTINS = {builtin.name: builtin for builtin in _ALL}
 
-BASE_TOOLS = {
-    AgentType.LETTA_V1: [ConversationSearch.name, MemoryInsert.name, MemoryReplace.name],
-    AgentType.MEMGPT_V2: [SEND_MESSAGE, ConversationSearch.name, MemoryInsert.name, MemoryReplace.name],
-    AgentType.MEMGPT: [SEND_MESSAGE, ConversationSearch.name, CoreMemoryAppend.name, CoreMemoryReplace.name],
-    AgentType.SLEEPTIME: [
-        *(MemoryInsert.name, MemoryReplace.name, MemoryRethink.name, FINISH_EDITS),
-        *(ConversationSearch.name, ArchivalMemoryInsert.name, FactAssert.name, FactRetract.name, FactSearch.name),
-    ],
-}
+
+def default_tools(agent_type: AgentType, *, with_sleeptime: bool = False) -> list[str]:
+    """The tools that a new agent gets. With a sleep-time agent, it leaves its blocks to that."""
+    own = [tool for tool in _ALL if agent_type in tool.default_for]
+    if with_sleeptime:
+        own = [tool for tool in own if Trait.EDITS_BLOCKS not in tool.traits]
+        own += [tool for tool in _ALL if tool.default_with_sleeptime]
+    return [tool.name for tool in own]
+
+
+def has_trait(name: str, trait: Trait) -> bool:
+    return name in BUILTINS and trait in BUILTINS[name].traits
 
 
 async def install(conn: Connection) -> None:
