@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-from temporalio import activity
-
+from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
 from perdure.activities.model import budget
 from perdure.activities.model.request import WASTED_REPLIES, Outgoing, record
+from perdure.domain import activities
 from perdure.domain.conversations import Window
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role, Span, Text, ToolCall
 from perdure.domain.models import Compaction
 from perdure.domain.prompts import Snapshot
-from perdure.domain.protocol import Activity, CompactRequest
+from perdure.domain.protocol import CompactRequest
 from perdure.domain.steps import Recipe, StepKind, StepStatus
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault
@@ -43,7 +43,7 @@ class CompactionActivities:
         self._providers = providers
         self._settings = settings
 
-    @activity.defn(name=Activity.COMPACT.value)
+    @implements(activities.COMPACT)
     async def compact(self, request: CompactRequest) -> bool:
         while True:
             async with lock_run(self._database, request.run_id) as locked:

@@ -10,10 +10,11 @@ from tempfile import TemporaryFile
 
 from temporalio import activity
 
+from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
+from perdure.domain import activities
 from perdure.domain.errors import NotFound
 from perdure.domain.files import File, FileStatus
-from perdure.domain.protocol import Activity
 from perdure.llm.faults import ProviderFault
 from perdure.memory import file_reader, files
 from perdure.memory.index import corpora
@@ -31,7 +32,7 @@ class Ingestion:
         self._indexer = indexer
         self._readers = asyncio.Semaphore(READERS)
 
-    @activity.defn(name=Activity.READ_FILE.value)
+    @implements(activities.READ_FILE)
     async def read_file(self, file_id: str) -> bool:
         with suppress(NotFound):  # It was deleted meanwhile.
             async with self._readers:
@@ -84,7 +85,7 @@ class Ingestion:
                 process.kill()
             await process.communicate()
 
-    @activity.defn(name=Activity.EMBED_FILE.value)
+    @implements(activities.EMBED_FILE)
     async def embed_file(self, file_id: str) -> bool:
         with suppress(NotFound):
             while space_id := await self._note_progress(file_id):

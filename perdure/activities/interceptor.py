@@ -12,13 +12,13 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
 from perdure import metrics
+from perdure.domain import activities
 from perdure.domain.errors import RunOver
-from perdure.domain.protocol import Activity
 from perdure.logs import log, log_defect
 from perdure.store.database import is_transient
 
 # The workflow has no way on without these, so even a defect in one is retried until a fix is deployed.
-_INDISPENSABLE = (Activity.CLAIM, Activity.FINISH, Activity.STORE_SIGNALS)
+_INDISPENSABLE = (activities.CLAIM.name, activities.FINISH.name, activities.STORE_SIGNALS.name)
 
 
 class TryAgain(Exception):

@@ -3,12 +3,12 @@
 from contextlib import suppress
 from datetime import timedelta
 
-from temporalio import activity
-
+from perdure.activities.definition import implements
+from perdure.domain import activities
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.messages import OUTCOME_NOTICE, Message
-from perdure.domain.protocol import Activity, Claim, ClaimedRun, ConversationRef, Ending, WorkflowSettings
+from perdure.domain.protocol import Claim, ClaimedRun, ConversationRef, Ending, WorkflowSettings
 from perdure.domain.runs import Failure, RunKind, RunPlan, RunStatus
 from perdure.domain.stop_reasons import StopReason
 from perdure.logs import log_defect
@@ -39,7 +39,7 @@ class RunActivities:
             history_events=settings.history_events,
         )
 
-    @activity.defn(name=Activity.CLAIM.value)
+    @implements(activities.CLAIM)
     async def claim(self, thread: ConversationRef) -> Claim:
         while True:
             try:
@@ -70,12 +70,12 @@ class RunActivities:
             await schedules.fire_due(conn, thread.conversation_id)
             return await run_lifecycle.upcoming(conn, thread.conversation_id)
 
-    @activity.defn(name=Activity.IS_LIVE.value)
+    @implements(activities.IS_LIVE)
     async def is_live(self, run_id: str) -> bool:
         async with self._database.connection() as conn:
             return await run_lifecycle.is_unfinished(conn, run_id)
 
-    @activity.defn(name=Activity.RESET.value)
+    @implements(activities.RESET)
     async def reset(self, run_id: str) -> bool:
         async with lock_run(self._database, run_id) as locked:
             await sleeptime_cursors.note_eviction(locked.conn, locked.agent, locked.conversation)
@@ -83,7 +83,7 @@ class RunActivities:
             await conversations.change(locked.conn, locked.conversation, state=None)
         return True
 
-    @activity.defn(name=Activity.FINISH.value)
+    @implements(activities.FINISH)
     async def finish(self, ending: Ending) -> bool:
         """Returns whether this ending is the one that counts."""
         with suppress(RunOver):

@@ -4,15 +4,16 @@ from contextlib import suppress
 from functools import partial
 
 from pydantic import ValidationError
-from temporalio import activity
 
+from perdure.activities.definition import implements
+from perdure.domain import activities
 from perdure.domain.approvals import Decision
 from perdure.domain.calls import Consent
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid, NotFound, Refusal, describe_violations
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.domain.messages import Message, Role, Text
-from perdure.domain.protocol import Activity, ConversationRef, SignalBatch
+from perdure.domain.protocol import ConversationRef, SignalBatch
 from perdure.domain.reports import ReplyTo, Report, ReportStatus
 from perdure.domain.runs import Run, RunKind, RunOptions, request_hash, stored_key
 from perdure.domain.signals import APPROVAL_SIGNAL, MESSAGE_SIGNAL, ApprovalSignal, Envelope, MessageSignal, Signal
@@ -29,7 +30,7 @@ class SignalActivities:
         self._max_inbox = settings.max_inbox
         self._database = database
 
-    @activity.defn(name=Activity.STORE_SIGNALS.value)
+    @implements(activities.STORE_SIGNALS)
     async def store_signals(self, batch: SignalBatch) -> bool:
         for signal in batch.signals:
             try:

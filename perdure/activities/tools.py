@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from uuid import uuid4
 
-from temporalio import activity
-
 from perdure import tracing
+from perdure.activities.definition import implements
 from perdure.activities.open_call import OpenCall
+from perdure.domain import activities
 from perdure.domain.base import now
 from perdure.domain.calls import Call, Consent
 from perdure.domain.errors import Refusal, RunOver
-from perdure.domain.protocol import Activity, Asked, CallRequest, Fenced
+from perdure.domain.protocol import Asked, CallRequest, Fenced
 from perdure.domain.tools import RETURN_CHARS
 from perdure.logs import log_defect
 from perdure.settings import Settings
@@ -36,7 +36,7 @@ class ToolActivities:
         self._toolbox = toolbox
         self._call_api = call_api
 
-    @activity.defn(name=Activity.SETTLE_CALL.value)
+    @implements(activities.SETTLE_CALL)
     async def settle_call(self, request: CallRequest) -> Call:
         """All that takes one transaction: a refusal, an edit, or a result from a client or a user's worker."""
         async with lock_run(self._database, request.run_id) as locked:
@@ -59,7 +59,7 @@ class ToolActivities:
                 return await _refuse(found, error)
             return await found.settle(result, call.tool.return_chars)
 
-    @activity.defn(name=Activity.ASK_AGENTS.value)
+    @implements(activities.ASK_AGENTS)
     async def ask_agents(self, request: CallRequest) -> Asked:
         """Sends the questions the first time, and settles the call once all are answered or time is up."""
         async with lock_run(self._database, request.run_id) as locked:
@@ -84,7 +84,7 @@ class ToolActivities:
             result = tool.result(asked)
             return Asked(call=await found.settle(result, len(result.text)))  # Each reply is clipped on its own.
 
-    @activity.defn(name=Activity.FENCE_CALL.value)
+    @implements(activities.FENCE_CALL)
     async def fence_call(self, request: CallRequest) -> Fenced:
         async with lock_run(self._database, request.run_id) as locked:
             found = await OpenCall.find(locked, request)
@@ -99,7 +99,7 @@ class ToolActivities:
                 return Fenced(call=found.stored.call, dispatch=dispatch)
             return Fenced(call=await found.settle(_UNKNOWN))
 
-    @activity.defn(name=Activity.RUN_TOOL.value)
+    @implements(activities.RUN_TOOL)
     async def run_tool(self, request: CallRequest) -> Call:
         """Runs a tool that may take a while, with no lock held."""
         limit = RETURN_CHARS

@@ -3,7 +3,6 @@
 Running workflows hold these in their histories. Add fields with defaults; never rename or remove one.
 """
 
-from enum import StrEnum
 from typing import Any, Literal
 
 from pydantic import Field
@@ -22,22 +21,6 @@ AGENT_WORKFLOW = "Agent"
 TOOL_WORKFLOW = "ToolCall"
 INGESTION_WORKFLOW = "Ingestion"
 WAKE_SIGNAL = "wake"
-
-
-class Activity(StrEnum):
-    CLAIM = "claim"
-    IS_LIVE = "is_live"
-    FINISH = "finish"
-    CALL_MODEL = "call_model"
-    COMPACT = "compact"
-    RESET = "reset"
-    SETTLE_CALL = "settle_call"
-    FENCE_CALL = "fence_call"
-    RUN_TOOL = "run_tool"
-    ASK_AGENTS = "ask_agents"
-    STORE_SIGNALS = "store_signals"
-    READ_FILE = "read_file"
-    EMBED_FILE = "embed_file"
 
 
 class ConversationRef(Record):

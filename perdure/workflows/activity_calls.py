@@ -1,15 +1,12 @@
 """How workflows call our activities."""
 
 from datetime import timedelta
-from typing import Any, TypeVar
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.domain.protocol import Activity
-
-T = TypeVar("T")
+    from perdure.domain.activities import A, Activity, R
 
 # Quick, because this covers lost workers and connections. A provider's fault brings its own delay.
 _RETRY_QUICKLY = RetryPolicy(initial_interval=timedelta(milliseconds=100), maximum_interval=timedelta(seconds=2))
@@ -17,25 +14,27 @@ _LOCAL_TIMEOUT = timedelta(seconds=60)
 _SLOW_TIMEOUT = timedelta(days=7)  # Heartbeats, not this, tell a slow activity from a lost one.
 
 
-async def locally(name: Activity, argument: Any, result_type: type[T]) -> T:
-    result: T = await workflow.execute_local_activity(
-        name.value,
+async def locally(signature: Activity[A, R], argument: A) -> R:
+    """Runs short database work as a local activity."""
+    result: R = await workflow.execute_local_activity(
+        signature.name,
         argument,
-        result_type=result_type,
+        result_type=signature.returns,
         start_to_close_timeout=_LOCAL_TIMEOUT,
         retry_policy=_RETRY_QUICKLY,
+        summary=signature.summary(argument),
     )
     return result
 
 
-def start_slow(
-    name: Activity, argument: Any, result_type: type[T], heartbeat_seconds: float
-) -> workflow.ActivityHandle[T]:
+def start_slow(signature: Activity[A, R], argument: A, heartbeat_seconds: float) -> workflow.ActivityHandle[R]:
+    """Starts work of any length as a regular activity, which heartbeats."""
     return workflow.start_activity(
-        name.value,
+        signature.name,
         argument,
-        result_type=result_type,
+        result_type=signature.returns,
         start_to_close_timeout=_SLOW_TIMEOUT,
         heartbeat_timeout=timedelta(seconds=heartbeat_seconds),
         retry_policy=_RETRY_QUICKLY,
+        summary=signature.summary(argument),
     )

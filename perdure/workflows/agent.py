@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RawValue
@@ -14,29 +14,24 @@ from perdure.workflows.signal_buffer import Signals
 from perdure.workflows.worker_tools import outcome_of, start_worker_tool
 
 with workflow.unsafe.imports_passed_through():
+    from perdure.domain import activities
+    from perdure.domain.activities import A, Activity, R
     from perdure.domain.calls import Call, Reply
     from perdure.domain.protocol import (
         AGENT_WORKFLOW,
         WAKE_SIGNAL,
-        Activity,
-        Asked,
         CallRequest,
-        Claim,
         ClaimedRun,
         CompactRequest,
         ConversationRef,
         Ending,
-        Fenced,
         StepRequest,
-        StepResult,
         WorkflowSettings,
     )
     from perdure.domain.rule_machine import RuleMachine
     from perdure.domain.runs import RunKind
     from perdure.domain.stop_reasons import StopReason
     from perdure.domain.tools import ToolKind
-
-T = TypeVar("T")
 
 # Far below Temporal's limit of 51,200 events. Past this, starting afresh is worth a repeated model call.
 HISTORY_CEILING = 10_000
@@ -70,7 +65,7 @@ class AgentWorkflow:
         has_worked = False
         while True:
             self._woken = self._may_be_cancelled = False
-            claim = await locally(Activity.CLAIM, thread, Claim)
+            claim = await locally(activities.CLAIM, thread)
             self._pace = claim.pace
             if claim.agent_deleted:
                 return await self._signals.all_stored()
@@ -88,14 +83,14 @@ class AgentWorkflow:
                 case RunKind.TURN | RunKind.SAVE:
                     ending = await self._drive(run)
                 case RunKind.COMPACT:
-                    await self._slowly(run, Activity.COMPACT, CompactRequest(run_id=run.id), bool)
+                    await self._slowly(run, activities.COMPACT, CompactRequest(run_id=run.id))
                 case RunKind.RESET:
-                    await locally(Activity.RESET, run.id, bool)
+                    await locally(activities.RESET, run.id)
         except (ActivityError, ApplicationError):
             # Usually the run is over already, with its cause in Postgres, and this changes nothing.
             ending = Ending(run_id=run.id, reason=StopReason.ERROR)
         if self._ended_run != run.id:
-            await locally(Activity.FINISH, ending, bool)
+            await locally(activities.FINISH, ending)
 
     async def _drive(self, run: ClaimedRun) -> Ending:
         machine = run.machine()
@@ -119,50 +114,48 @@ class AgentWorkflow:
     async def _call_model(self, run: ClaimedRun, step: int, machine: RuleMachine) -> Reply:
         request = StepRequest.asked_by(machine, run.id, step)
         while True:  # The activity fails the run once compacting has stopped helping.
-            result = await self._slowly(run, Activity.CALL_MODEL, request, StepResult)
+            result = await self._slowly(run, activities.CALL_MODEL, request)
             if result.reply:
                 self._ended_run = run.id if result.run_ended else None
                 return result.reply
-            await self._slowly(run, Activity.COMPACT, CompactRequest(run_id=run.id, target=result.compact_to), bool)
+            await self._slowly(run, activities.COMPACT, CompactRequest(run_id=run.id, target=result.compact_to))
             request = request.but(compactions=request.compactions + 1)
 
     async def _call(self, run: ClaimedRun, request: CallRequest, call: Call, machine: RuleMachine) -> Call:
         if objection := machine.objection(call):
-            return await locally(
-                Activity.SETTLE_CALL, request.but(objection=objection, allowed=machine.allowed()), Call
-            )
+            return await locally(activities.SETTLE_CALL, request.but(objection=objection, allowed=machine.allowed()))
         assert call.tool, "the machine objects to a tool that the agent lacks"
         request = request.but(prefills=machine.prefills().get(call.tool, []))
         match run.tools[call.tool]:
             case ToolKind.EDIT | ToolKind.CLIENT:
-                return await locally(Activity.SETTLE_CALL, request, Call)
+                return await locally(activities.SETTLE_CALL, request)
             case ToolKind.WORKER:
                 return await self._call_worker(run, request)
             case ToolKind.ASK:
                 return await self._ask_agents(request)
             case _:
-                return await self._slowly(run, Activity.RUN_TOOL, request, Call)
+                return await self._slowly(run, activities.RUN_TOOL, request)
 
     async def _call_worker(self, run: ClaimedRun, request: CallRequest) -> Call:
         # This execution schedules the activity once however often its fence runs. Another must not.
-        fenced = await locally(Activity.FENCE_CALL, request.but(owner=workflow.info().run_id), Fenced)
+        fenced = await locally(activities.FENCE_CALL, request.but(owner=workflow.info().run_id))
         if fenced.dispatch is None:
             return fenced.call
         activity = start_worker_tool(fenced.dispatch)
         await self._attend(run, activity)
-        return await locally(Activity.SETTLE_CALL, request.but(returned=await outcome_of(activity)), Call)
+        return await locally(activities.SETTLE_CALL, request.but(returned=await outcome_of(activity)))
 
     async def _ask_agents(self, request: CallRequest) -> Call:
         while True:  # Each reply wakes us. So does a cancel, after which the activity fails.
             self._woken = self._may_be_cancelled = False
-            asked = await locally(Activity.ASK_AGENTS, request, Asked)
+            asked = await locally(activities.ASK_AGENTS, request)
             if asked.call.outcome:
                 return asked.call
             await self._sleep(asked.seconds_left)
             await self._renew_if_long()
 
-    async def _slowly(self, run: ClaimedRun, name: Activity, argument: Any, result_type: type[T]) -> T:
-        activity = start_slow(name, argument, result_type, self._pace.heartbeat_seconds)
+    async def _slowly(self, run: ClaimedRun, signature: Activity[A, R], argument: A) -> R:
+        activity = start_slow(signature, argument, self._pace.heartbeat_seconds)
         await self._attend(run, activity)
         return await activity
 
@@ -173,7 +166,7 @@ class AgentWorkflow:
             if activity.done():
                 return
             in_doubt, self._woken, self._may_be_cancelled = self._may_be_cancelled, False, False
-            if in_doubt and not await locally(Activity.IS_LIVE, run.id, bool):
+            if in_doubt and not await locally(activities.IS_LIVE, run.id):
                 activity.cancel()
                 return
             if workflow.info().get_current_history_length() > HISTORY_CEILING:

@@ -9,7 +9,8 @@ from temporalio.common import RawValue
 from perdure.workflows.activity_calls import locally
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.domain.protocol import Activity, ConversationRef, SignalBatch
+    from perdure.domain import activities
+    from perdure.domain.protocol import ConversationRef, SignalBatch
     from perdure.domain.signals import Signal
     from perdure.domain.tools import CROSSING_BYTES
 
@@ -33,7 +34,7 @@ class Signals:
             await workflow.wait_condition(lambda: bool(self._unstored))
             sizes = accumulate(len(signal.body.encode()) for signal in self._unstored[:BATCH])
             batch = self._unstored[: sum(size <= CROSSING_BYTES for size in sizes)]
-            await locally(Activity.STORE_SIGNALS, SignalBatch(thread=self._thread, signals=batch), bool)
+            await locally(activities.STORE_SIGNALS, SignalBatch(thread=self._thread, signals=batch))
             del self._unstored[: len(batch)]
             after_each_batch()
 

@@ -25,6 +25,7 @@ def start_worker_tool(dispatch: Dispatch) -> workflow.ActivityHandle[Any]:
         start_to_close_timeout=_AS_LONG_AS_IT_NEEDS,
         heartbeat_timeout=timedelta(seconds=dispatch.heartbeat_seconds),
         retry_policy=_A_FEW_TIMES if dispatch.idempotent else _ONCE,
+        summary=f"The tool {dispatch.tool}, for {dispatch.input.agent_id}",
     )
 
 

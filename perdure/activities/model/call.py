@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from datetime import timedelta
 from itertools import takewhile
 
-from temporalio import activity
-
+from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
 from perdure.activities.model import budget, faults
 from perdure.activities.model.previews import previewing
 from perdure.activities.model.reply import store_reply
 from perdure.activities.model.request import Outgoing, record
+from perdure.domain import activities
 from perdure.domain.errors import Refusal, RunOver
 from perdure.domain.ids import new_id
 from perdure.domain.loops import Loop, loop_in
 from perdure.domain.messages import Message, Preview, Reasoning, Role, ToolResult
 from perdure.domain.models import Model
-from perdure.domain.protocol import Activity, StepRequest, StepResult
+from perdure.domain.protocol import StepRequest, StepResult
 from perdure.domain.runs import Failure, Run, RunKind
 from perdure.domain.steps import Recipe, Step, StepKind, StepStatus
 from perdure.domain.stop_reasons import StopReason
@@ -59,7 +59,7 @@ class ModelActivities:
         self._catalog = Catalog(providers, None)
         self._in_background: set[str] = set()
 
-    @activity.defn(name=Activity.CALL_MODEL.value)
+    @implements(activities.CALL_MODEL)
     async def call_model(self, request: StepRequest) -> StepResult:
         try:
             return await self._call(request)

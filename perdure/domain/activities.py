@@ -1,0 +1,54 @@
+"""The signature of each activity. Workflows call by these and `activities/` implements them, so mypy checks both.
+
+Running workflows hold the names in their histories. Never change one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from perdure.domain.calls import Call
+from perdure.domain.protocol import (
+    Asked,
+    CallRequest,
+    Claim,
+    CompactRequest,
+    ConversationRef,
+    Ending,
+    Fenced,
+    SignalBatch,
+    StepRequest,
+    StepResult,
+)
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Activity(Generic[A, R]):
+    """An activity that takes an `A` and returns an `R`."""
+
+    name: str
+    takes: type[A]
+    returns: type[R]
+    summary: Callable[[A], str]  # For Temporal's UI. Ids and counts only, never a user's text.
+
+
+def _call(request: CallRequest) -> str:
+    return f"Call {request.index + 1} of step {request.step + 1} of {request.run_id}"
+
+
+CLAIM = Activity("claim", ConversationRef, Claim, lambda _: "Take the next run")
+IS_LIVE = Activity("is_live", str, bool, lambda run_id: f"Check that {run_id} is not cancelled")
+FINISH = Activity("finish", Ending, bool, lambda ending: f"End {ending.run_id}: {ending.reason}")
+RESET = Activity("reset", str, bool, lambda run_id: f"Empty the window for {run_id}")
+CALL_MODEL = Activity("call_model", StepRequest, StepResult, lambda step: f"Step {step.step + 1} of {step.run_id}")
+COMPACT = Activity("compact", CompactRequest, bool, lambda request: f"Make room for {request.run_id}")
+SETTLE_CALL = Activity("settle_call", CallRequest, Call, _call)
+FENCE_CALL = Activity("fence_call", CallRequest, Fenced, _call)
+RUN_TOOL = Activity("run_tool", CallRequest, Call, _call)
+ASK_AGENTS = Activity("ask_agents", CallRequest, Asked, _call)
+STORE_SIGNALS = Activity("store_signals", SignalBatch, bool, lambda batch: f"Signals: {len(batch.signals)}")
+READ_FILE = Activity("read_file", str, bool, lambda file_id: f"Read {file_id}")
+EMBED_FILE = Activity("embed_file", str, bool, lambda file_id: f"Embed {file_id}")
