@@ -5,8 +5,9 @@ from hmac import compare_digest
 
 from fastapi import HTTPException, Request
 
+from perdure.domain.hosts import is_loopback
 from perdure.domain.ids import DEFAULT_TENANT
-from perdure.settings import Settings, is_loopback
+from perdure.settings import Settings
 from perdure.store import keys
 from perdure.store.database import Database
 

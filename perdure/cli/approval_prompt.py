@@ -5,10 +5,11 @@ import json
 from pathlib import Path
 
 from perdure.cli import local_tools
-from perdure.cli.client import Client, ServerError
+from perdure.cli.client import Client
 from perdure.cli.screen import say
 from perdure.cli.views import TurnView
 from perdure.domain.base import Json
+from perdure.starter.types import PerdureError
 
 
 def answer_waiting_calls(client: Client, agent_id: str, view: TurnView, folder: Path | None) -> bool:
@@ -19,7 +20,7 @@ def answer_waiting_calls(client: Client, agent_id: str, view: TurnView, folder: 
                 return False
     except (EOFError, KeyboardInterrupt):
         say("\n  The agent is still waiting. `perdure approvals list` shows for what.", "yellow")
-    except ServerError:
+    except PerdureError:
         return False  # The turn has said so already.
     return True
 

@@ -8,47 +8,38 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-import httpx2
-
 from perdure.cli.default_model import NO_MODEL, environment_for
 from perdure.cli.screen import aside
 from perdure.domain.base import Json
 from perdure.domain.errors import SetupError
 from perdure.domain.ids import id_pattern
 from perdure.embedded.server import ServerProcess, announced_url, answers
-from perdure.settings import Settings, is_loopback, load_settings
-
-DEFAULT_URL = "http://127.0.0.1:8283"
-
-
-class ServerError(SetupError):
-    """The server refused a request, or could not be reached."""
+from perdure.settings import Settings, load_settings
+from perdure.starter.http import DEFAULT_URL, Address, Http, Request
+from perdure.starter.types import PerdureError
 
 
 class Client:
+    """The REST API as commands use it. It never retries, since a person is waiting."""
+
     def __init__(self, url: str, api_key: str | None) -> None:
         if not url.startswith(("http://", "https://")):
             raise SetupError(f"{url} must start with http:// or https://, as in {DEFAULT_URL}.")
-        url = url.rstrip("/").removesuffix("/v1")
-        headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-        local = is_loopback(httpx2.URL(url).host)
-        self.url = url
-        self._http = httpx2.Client(
-            base_url=f"{url}/v1", headers=headers, timeout=httpx2.Timeout(None, connect=10), trust_env=not local
-        )
+        address = Address(url, api_key)
+        self.url, self._http = address.root, Http(address)
 
     def get(self, path: str, **query: Any) -> Any:
-        return self.request("GET", path, params=query)
+        return self.request("GET", path, query=query)
 
     def post(self, path: str, **body: Any) -> Any:
-        return self.request("POST", path, json=body)
+        return self.request("POST", path, body=body)
 
-    def request(self, method: str, path: str, **options: Any) -> Any:
-        with self._response(method, path, **options) as response:
-            return json.loads(response.read())
+    def request(self, method: str, path: str, **parts: Any) -> Any:
+        """`parts` are the other fields of a `Request`."""
+        return self._http.send(Request(method, path, **parts))
 
     def download(self, path: str, **query: Any) -> bytes:
-        with self._response("GET", path, params=query) as response:
+        with self._http.open(Request("GET", path, query=query)) as response:
             return response.read()
 
     def every(self, path: str, **query: Any) -> Iterator[Json]:
@@ -61,46 +52,24 @@ class Client:
         return self.events(f"/agents/{agent_id}/messages", body)
 
     def events(self, path: str, body: Json) -> Iterator[Json]:
-        with self._response("POST", path, json=body) as response:
-            for event in httpx2.EventSource(response, max_event_size=None):
-                if event.data != "[DONE]":
-                    yield json.loads(event.data)
+        return (json.loads(data) for data in self._http.events(Request("POST", path, body)) if data != "[DONE]")
 
     def agent(self, name_or_id: str) -> Json:
         if re.match(id_pattern("agent"), name_or_id):
             return dict(self.get(f"/agents/{name_or_id}"))
         found = self.get("/agents/", name=name_or_id)
         if len(found) > 1:
-            raise ServerError(
+            raise PerdureError(
                 f"Several agents are named {name_or_id!r}. Use an id: {', '.join(a['id'] for a in found)}"
             )
         if not found:
-            raise ServerError(f"No agent is named {name_or_id!r}. `perdure agents list` shows them all.")
+            raise PerdureError(f"No agent is named {name_or_id!r}. `perdure agents list` shows them all.")
         return dict(found[0])
 
     def suggested_model(self) -> str:
         if models := self.get("/models/"):
             return str(models[0]["handle"])
-        raise ServerError(NO_MODEL)
-
-    @contextmanager
-    def _response(self, method: str, path: str, **options: Any) -> Iterator[httpx2.Response]:
-        try:
-            with self._http.stream(method, path, **options) as response:
-                if not response.is_success:
-                    raise ServerError(_complaint(response))
-                yield response
-        except (httpx2.HTTPError, json.JSONDecodeError) as error:
-            raise ServerError(f"No answer from a server at {self.url}: {error}") from None
-
-
-def _complaint(response: httpx2.Response) -> str:
-    try:
-        body = json.loads(response.read())
-        detail = body.get("detail") or body["error"]
-        return str(detail["message"] if isinstance(detail, dict) else detail)
-    except (ValueError, LookupError, AttributeError, TypeError):
-        return f"{response.url} answered {response.status_code}."
+        raise PerdureError(NO_MODEL)
 
 
 def has_model(settings: Settings) -> bool:
@@ -141,7 +110,7 @@ def connect(
             url = stack.enter_context(server).url
         client = Client(url, api_key)
         if "version" not in client.get("/health/"):
-            raise ServerError(f"{url} is not a Perdure server.")
+            raise PerdureError(f"{url} is not a Perdure server.")
         yield client
 
 

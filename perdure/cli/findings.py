@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from perdure.cli.screen import say
 from perdure.domain.errors import Refusal, SetupError
+from perdure.starter.types import PerdureError
 
 
 class Doubt(Exception):
@@ -16,7 +17,7 @@ async def report(name: str, check: Callable[[], Awaitable[str]]) -> bool:
         verdict, style, finding = "ok", "green", await check()
     except Doubt as doubt:
         verdict, style, finding = "warn", "yellow", str(doubt)
-    except (SetupError, Refusal) as error:
+    except (SetupError, PerdureError, Refusal) as error:
         verdict, style, finding = "FAIL", "red", str(error)
     say(f"{verdict:6}", style, end="")
     say(f"{name:16}{finding}")

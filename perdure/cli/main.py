@@ -10,6 +10,7 @@ import typer
 from perdure.cli.commands import agents, approvals, blocks, files, keys, memory, steps, transfer
 from perdure.cli.options import AgentName, ApiKey, DataDir, Url, connected
 from perdure.domain.errors import SetupError
+from perdure.starter.types import PerdureError
 
 DEFAULT_PORT = 8283
 
@@ -193,5 +194,5 @@ def main() -> None:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="perdure")
-    except SetupError as error:
+    except (SetupError, PerdureError) as error:
         sys.exit(f"Error: {error}")

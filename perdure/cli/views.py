@@ -6,9 +6,10 @@ from contextlib import suppress
 from difflib import unified_diff
 from typing import Any
 
-from perdure.cli.client import Client, ServerError
+from perdure.cli.client import Client
 from perdure.cli.screen import print_table, say
 from perdure.domain.base import Json
+from perdure.starter.types import PerdureError
 
 _SECTIONS = {
     "tools": "functions_definitions",
@@ -41,10 +42,10 @@ class TurnView:
             return self.show(self._client.stream(self._agent_id, **request))
         except KeyboardInterrupt:
             if self._run_id:
-                with suppress(ServerError):  # It may have finished meanwhile.
+                with suppress(PerdureError):  # It may have finished meanwhile.
                     self._client.post(f"/agents/{self._agent_id}/messages/cancel", run_ids=[self._run_id])
                     self._note("Cancelled.", "yellow")
-        except ServerError as error:
+        except PerdureError as error:
             stored = "It is stored, and will be answered when the server is back."
             self._note(f"{error}\n  {stored if self._run_id else 'The message was not acknowledged.'}", "red")
         return False

@@ -2,26 +2,25 @@
 
 import asyncio
 import json
-import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import suppress
+from contextlib import aclosing
 from functools import wraps
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
-import httpx2
 from pydantic import ConfigDict, validate_call
 
+from perdure.domain.base import Json
 from perdure.starter import operations
-from perdure.starter.operations import LONG_POLL_SECONDS, Json, Request, Steps, message_body, path
+from perdure.starter.http import Address, AsyncHttp, Backoff, Http, Request
+from perdure.starter.operations import LONG_POLL_SECONDS, Steps, message_body, path
 from perdure.starter.types import Event, PerdureError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-DEFAULT_URL = "http://127.0.0.1:8283"
+_READ_SECONDS = LONG_POLL_SECONDS * 4
 _WRITTEN_BY_THE_MODEL = ("assistant_message", "reasoning_message", "tool_call_message")
-_AWAY = (502, 503, 504)
 
 
 class _Operation(Generic[P, T]):
@@ -61,66 +60,20 @@ class _Base:
     request = _Operation(operations.request)
 
 
-def _connection(url: str | None, api_key: str | None) -> Json:
-    url, api_key = url or os.environ.get("PERDURE_URL") or DEFAULT_URL, api_key or os.environ.get("PERDURE_API_KEY")
-    return {
-        "base_url": f"{url.rstrip('/').removesuffix('/v1')}/v1",
-        "headers": {"authorization": f"Bearer {api_key}"} if api_key else {},
-        "timeout": httpx2.Timeout(LONG_POLL_SECONDS * 4, connect=10),
-    }
-
-
-def _arguments(request: Request) -> Json:
-    query = {name: value for name, value in request.query.items() if value is not None}
-    return {"method": request.method, "url": request.path, "json": request.body, "params": query or None}
-
-
-def _checked(response: httpx2.Response) -> Any:
-    if response.is_success:
-        return response.json() if response.content else None
-    said = f"{response.url} answered {response.status_code}."
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        detail = response.json().get("detail") or response.json()["error"]
-        said = detail["message"] if isinstance(detail, dict) else detail
-    raise PerdureError(said, response.status_code)
-
-
-class _Patience:
-    """How long to wait before trying again, while the server is away."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._away_since: float | None = None
-
-    def restore(self) -> None:
-        self._away_since = None
-
-    def after(self, error: Exception, request: Request) -> float:
-        if isinstance(error, PerdureError) and error.status not in _AWAY:
-            raise error
-        self._away_since = self._away_since or time.monotonic()
-        waited, never_sent = time.monotonic() - self._away_since, isinstance(error, httpx2.ConnectError)
-        if waited < self._seconds and (request.repeatable or never_sent):
-            return min(0.1 + waited / 2, 2)
-        if isinstance(error, PerdureError):
-            raise error
-        raise PerdureError(f"No answer from Perdure: {error or type(error).__name__}") from error
-
-
 class _Stream:
     """Starts a run, and knows where to take its stream up again."""
 
     def __init__(self, agent_id: str, conversation_id: str | None, body: Json, patience: float) -> None:
         body = {**body, "agent_id": agent_id, "background": True, "stream_tokens": True}
         self.request = Request("POST", path("conversations", conversation_id or "default", "messages"), body)
-        self.patience = _Patience(patience)
+        self.backoff = Backoff(patience)
         self.done = False
         self._seq_id = 0
         self._answered: set[str] = set()
         self._attempts: dict[str, str] = {}  # Each step's latest reply.
 
     def read(self, data: str) -> Iterator[Event]:
-        self.patience.restore()
+        self.backoff.reset()
         if data == "[DONE]":
             self.done = True
             return
@@ -152,8 +105,7 @@ class Perdure(_Base):
     """`url` and `api_key` default to PERDURE_URL and PERDURE_API_KEY. It retries for `patience` seconds."""
 
     def __init__(self, url: str | None = None, api_key: str | None = None, *, patience: float = 60) -> None:
-        self._http = httpx2.Client(**_connection(url, api_key))
-        self._patience = patience
+        self._http = Http(Address.or_default(url, api_key), patience=patience, read_seconds=_READ_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -174,18 +126,14 @@ class Perdure(_Base):
         conversation_id: str | None = None,
     ) -> Iterator[Event]:
         """Sends a message, and yields the turn token by token. A broken connection loses and repeats nothing."""
-        stream = _Stream(agent_id, conversation_id, message_body(text, key, sender), self._patience)
+        stream = _Stream(agent_id, conversation_id, message_body(text, key, sender), self._http.patience)
         while not stream.done:
             try:
-                with self._http.stream(**_arguments(stream.request)) as response:
-                    if not response.is_success:
-                        response.read()
-                        _checked(response)
-                    for event in httpx2.EventSource(response, max_event_size=None):
-                        yield from stream.read(event.data)
+                for data in self._http.events(stream.request):
+                    yield from stream.read(data)
                 stream.check_done()
-            except (httpx2.TransportError, PerdureError) as error:
-                time.sleep(stream.patience.after(error, stream.request))
+            except PerdureError as error:
+                time.sleep(stream.backoff.after(error, stream.request))
 
     def _perform(self, steps: Steps[T]) -> T:
         answer = None
@@ -195,23 +143,14 @@ class Perdure(_Base):
             except StopIteration as end:
                 result: T = end.value
                 return result
-            answer = self._send(request)
-
-    def _send(self, request: Request) -> Any:
-        patience = _Patience(self._patience)
-        while True:
-            try:
-                return _checked(self._http.request(**_arguments(request)))
-            except (httpx2.TransportError, PerdureError) as error:
-                time.sleep(patience.after(error, request))
+            answer = self._http.send(request)
 
 
 class AsyncPerdure(_Base):
     """As `Perdure`, with every method awaited."""
 
     def __init__(self, url: str | None = None, api_key: str | None = None, *, patience: float = 60) -> None:
-        self._http = httpx2.AsyncClient(**_connection(url, api_key))
-        self._patience = patience
+        self._http = AsyncHttp(Address.or_default(url, api_key), patience=patience, read_seconds=_READ_SECONDS)
 
     async def __aenter__(self) -> Self:
         return self
@@ -231,19 +170,16 @@ class AsyncPerdure(_Base):
         sender: str | None = None,
         conversation_id: str | None = None,
     ) -> AsyncIterator[Event]:
-        stream = _Stream(agent_id, conversation_id, message_body(text, key, sender), self._patience)
+        stream = _Stream(agent_id, conversation_id, message_body(text, key, sender), self._http.patience)
         while not stream.done:
             try:
-                async with self._http.stream(**_arguments(stream.request)) as response:
-                    if not response.is_success:
-                        await response.aread()
-                        _checked(response)
-                    async for event in httpx2.EventSource(response, max_event_size=None):
-                        for each in stream.read(event.data):
-                            yield each
+                async with aclosing(self._http.events(stream.request)) as events:
+                    async for data in events:
+                        for event in stream.read(data):
+                            yield event
                 stream.check_done()
-            except (httpx2.TransportError, PerdureError) as error:
-                await asyncio.sleep(stream.patience.after(error, stream.request))
+            except PerdureError as error:
+                await asyncio.sleep(stream.backoff.after(error, stream.request))
 
     async def _perform(self, steps: Steps[T]) -> T:
         answer = None
@@ -253,12 +189,4 @@ class AsyncPerdure(_Base):
             except StopIteration as end:
                 result: T = end.value
                 return result
-            answer = await self._send(request)
-
-    async def _send(self, request: Request) -> Any:
-        patience = _Patience(self._patience)
-        while True:
-            try:
-                return _checked(await self._http.request(**_arguments(request)))
-            except (httpx2.TransportError, PerdureError) as error:
-                await asyncio.sleep(patience.after(error, request))
+            answer = await self._http.send(request)

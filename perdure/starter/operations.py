@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
@@ -11,21 +10,13 @@ from uuid import uuid4
 from pydantic import AwareDatetime, Field, TypeAdapter
 from pydantic_core import to_jsonable_python
 
+from perdure.domain.base import Json
+from perdure.starter.http import Request
 from perdure.starter.types import Agent, Block, Fact, Found, PerdureError, Reply
 
 T = TypeVar("T")
-Json = dict[str, Any]
 Name = Annotated[str, Field(min_length=1)]
 LONG_POLL_SECONDS = 30
-
-
-@dataclass(frozen=True)
-class Request:
-    method: str
-    path: str
-    body: Json | None = None
-    query: Json = field(default_factory=dict)
-    repeatable: bool = True
 
 
 Steps = Generator[Request, Any, T]

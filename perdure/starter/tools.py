@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints, overload
 
@@ -16,6 +17,7 @@ from perdure.domain.base import Json
 from perdure.domain.protocol import ToolInput
 from perdure.domain.text import clean_json, clean_text, to_json_text
 from perdure.domain.tools import CROSSING_BYTES, worker_activity
+from perdure.starter.types import PerdureError
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MARK = "__perdure_tool__"
@@ -65,17 +67,22 @@ class WorkerTools:
         self._tools = [_Tool(function) for function in functions]
         self.activities: list[Callable[..., Any]] = [each.activity() for each in self._tools]
 
-    async def register(self, url: str = "http://127.0.0.1:8283", api_key: str | None = None) -> list[str]:
-        """Creates or updates the tools, and returns their ids. Call it on every start."""
-        import httpx2
+    async def register(self, url: str | None = None, api_key: str | None = None) -> list[str]:
+        """Creates or updates the tools, and returns their ids. Call it on every start.
+
+        `url` and `api_key` default to PERDURE_URL and PERDURE_API_KEY. A tool that is refused raises RuntimeError.
+        """
+        from perdure.starter.http import Address, AsyncHttp, Request  # A workflow's sandbox need not load it.
 
         ids = []
-        async with httpx2.AsyncClient(base_url=url, headers={"authorization": f"Bearer {api_key or 'none'}"}) as http:
+        async with aclosing(AsyncHttp(Address.or_default(url, api_key), read_seconds=30)) as http:
             for each in self._tools:
-                answer = await http.put("/v1/tools/", json={**each.registration(), "task_queue": self.task_queue})
-                if not answer.is_success:
-                    raise RuntimeError(f"Perdure refused the tool {each.name}: {answer.text}")
-                ids.append(answer.json()["id"])
+                try:
+                    body = {**each.registration(), "task_queue": self.task_queue}
+                    ids.append((await http.send(Request("PUT", "/tools/", body)))["id"])
+                except PerdureError as error:
+                    # Callers retry on the transport's own error while the server starts.
+                    raise error.__cause__ or RuntimeError(f"Perdure refused the tool {each.name}: {error}") from None
         return ids
 
 

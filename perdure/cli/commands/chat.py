@@ -76,7 +76,7 @@ def _meet(client: Client, name_or_id: str | None, model: str | None) -> Json:
         return create_companion(client, model or client.suggested_model(), name="chat", tags=[CHAT_TAG])
     if model and model != agent["model"]:
         aside(f"Moving the agent from {agent['model']} to {model}. It keeps its memory.")
-        agent = client.request("PATCH", f"/agents/{agent['id']}", json={"model": model})
+        agent = client.request("PATCH", f"/agents/{agent['id']}", body={"model": model})
     return agent
 
 

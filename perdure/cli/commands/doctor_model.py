@@ -13,6 +13,7 @@ from perdure.cli.findings import Doubt, report
 from perdure.cli.screen import say
 from perdure.domain.base import now
 from perdure.domain.errors import Refusal, SetupError
+from perdure.domain.hosts import is_loopback
 from perdure.domain.json_schema import format_violation
 from perdure.domain.messages import Delta, Message, Reasoning, Role, Text, ToolResult
 from perdure.domain.models import Model, ModelSettings, ResponseFormat
@@ -29,7 +30,7 @@ from perdure.llm.providers import Providers
 from perdure.llm.schemas import adapted
 from perdure.logs import configure_logging
 from perdure.memory.context import prompt_texts
-from perdure.settings import Settings, is_loopback, load_settings
+from perdure.settings import Settings, load_settings
 
 OUTPUT_TOKENS = 2_000
 # Hosted providers cache no prompt under some thousands of tokens. A local model would take minutes to read so many.

@@ -73,7 +73,7 @@ def _documents(paths: list[Path]) -> Iterator[tuple[str, Path]]:
 
 
 def _upload_all(client: "Client", folder_id: str, named: list[tuple[str, Path]]) -> dict[str, str]:
-    from perdure.cli.client import ServerError
+    from perdure.starter.types import PerdureError
 
     failures, waiting = {}, {}
     with progress_bars() as bars:
@@ -82,11 +82,11 @@ def _upload_all(client: "Client", folder_id: str, named: list[tuple[str, Path]])
                 with path.open("rb") as content:
                     query = {"name": name, "duplicate_handling": "replace"}
                     waiting[
-                        client.request("POST", f"/folders/{folder_id}/upload", params=query, files={"file": content})[
+                        client.request("POST", f"/folders/{folder_id}/upload", query=query, files={"file": content})[
                             "id"
                         ]
                     ] = name
-            except (ServerError, OSError) as error:
+            except (PerdureError, OSError) as error:
                 failures[name] = str(error)
         bar, total = bars.add_task("Reading", total=len(waiting)), len(waiting)
         while waiting:

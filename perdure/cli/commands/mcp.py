@@ -7,8 +7,9 @@ from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
-from perdure.cli.client import Client, ServerError
+from perdure.cli.client import Client
 from perdure.domain.base import Json
+from perdure.starter.types import PerdureError
 
 _READS = ToolAnnotations(read_only_hint=True)
 
@@ -24,13 +25,13 @@ def serve_agent(client: Client, agent: Json) -> None:
     def ask(method: str, path: str, **options: Any) -> Any:
         try:
             return client.request(method, path, **options)
-        except ServerError as error:
+        except PerdureError as error:
             raise ToolError(str(error)) from None
 
     @server.tool()
     def send_message(text: str) -> str:
         """Send the agent a message, and get its reply."""
-        turn = ask("POST", f"{own}/messages", json={"input": text})
+        turn = ask("POST", f"{own}/messages", body={"input": text})
         said = [message["content"] for message in turn["messages"] if message["message_type"] == "assistant_message"]
         reason = turn["stop_reason"]["stop_reason"]
         return "\n\n".join(said + ([] if reason == "end_turn" else [f"[The turn ended with {reason}.]"]))
@@ -52,29 +53,29 @@ def serve_agent(client: Client, agent: Json) -> None:
         route = f"{own}/core-memory/blocks/{quote(label, safe='').replace('.', '%2E')}"
         if ask("GET", route)["read_only"]:
             raise ToolError(f"The block {label} is read-only.")
-        return f"It is at version {ask('PATCH', route, json={'value': value, 'if_version': version})['version']}."
+        return f"It is at version {ask('PATCH', route, body={'value': value, 'if_version': version})['version']}."
 
     @server.tool(annotations=_READS)
     def search_messages(query: str, limit: int = 10) -> list[Json]:
         """Search all that the agent has ever said or been told."""
-        found = ask("POST", "/messages/search", json={"agent_id": agent["id"], "query": query, "limit": limit})
+        found = ask("POST", "/messages/search", body={"agent_id": agent["id"], "query": query, "limit": limit})
         return [_some(hit, "created_at", "message_type", "name", "content") for hit in found]
 
     @server.tool(annotations=_READS)
     def search_notes(query: str, limit: int = 10) -> list[Json]:
         """Search the agent's archival memory."""
-        return list(ask("GET", f"{own}/archival-memory/search", params={"query": query, "top_k": limit})["results"])
+        return list(ask("GET", f"{own}/archival-memory/search", query={"query": query, "top_k": limit})["results"])
 
     @server.tool()
     def add_note(text: str, tags: list[str] | None = None) -> str:
         """Store a self-contained note in the agent's archival memory."""
-        return f"Stored as {ask('POST', f'{own}/archival-memory', json={'text': text, 'tags': tags})[0]['id']}."
+        return f"Stored as {ask('POST', f'{own}/archival-memory', body={'text': text, 'tags': tags})[0]['id']}."
 
     @server.tool()
     def assert_fact(subject: str, predicate: str, object: str, valid_from: str | None = None) -> Json:
         """Record a fact. It closes the value that the subject and predicate had before."""
         fact = {"subject": subject, "predicate": predicate, "object": object, "valid_from": valid_from}
-        return dict(ask("POST", f"{own}/facts", json=fact))
+        return dict(ask("POST", f"{own}/facts", body=fact))
 
     server.run()
 

@@ -13,11 +13,12 @@ import uvloop
 
 from perdure.cli.heap import keep_tidy
 from perdure.domain.errors import SetupError
+from perdure.domain.hosts import is_loopback
 from perdure.embedded.programs import bubblewraps
 from perdure.embedded.server import announcing
 from perdure.embedded.stack import local_services
 from perdure.logs import configure_logging, log
-from perdure.settings import Settings, is_loopback, load_settings, unknown_variables
+from perdure.settings import Settings, load_settings, unknown_variables
 from perdure.tracing import configure_tracing
 
 Role = Literal["api", "worker"]

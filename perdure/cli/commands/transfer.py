@@ -8,6 +8,7 @@ import typer
 from perdure.cli.options import AgentName, ApiKey, DataDir, Url, connected
 from perdure.cli.screen import aside, say
 from perdure.domain.errors import SetupError
+from perdure.starter.types import PerdureError
 
 Model = Annotated[str | None, typer.Option(help="A handle, to use instead of each agent's own.")]
 
@@ -67,7 +68,7 @@ def import_(
     assert file
     with connected(url, api_key, data_dir) as client, file.open("rb") as content:
         imported = client.request(
-            "POST", "/agents/import", files={"file": content}, data={"append_copy_suffix": "false", **options}
+            "POST", "/agents/import", files={"file": content}, form={"append_copy_suffix": "false", **options}
         )
     for note in imported["notes"]:
         aside(note)
@@ -111,7 +112,7 @@ def eval_(
         reporting.print_verdicts(verdicts)
         if junit:
             reporting.write_junit(verdicts, file.stem, junit)
-    except (SetupError, OSError) as error:
+    except (SetupError, PerdureError, OSError) as error:
         aside(f"Error: {error}", "red")
         raise typer.Exit(2) from None
     raise typer.Exit(2 if all(each.error for each in verdicts) else any(each.word != "pass" for each in verdicts))

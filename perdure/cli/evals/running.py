@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from perdure.cli.client import Client, ServerError
+from perdure.cli.client import Client
 from perdure.cli.evals import checks
 from perdure.cli.evals.suite import Case, Step, Stub
 from perdure.domain.base import Json
 from perdure.domain.text import to_json_text
+from perdure.starter.types import PerdureError
 
 MAX_STUBBED_STEPS = 50
 
@@ -37,10 +38,10 @@ def run_case(client: Client, case: Case, model: str | None) -> Verdict:
                     turn = _take(client, agent_id, step, case.stubs)
                     unmet = checks.unmet(client, agent_id, step.expect, turn, case.stubs)
                     failures += [f"step {number}: {each}" for each in unmet]
-            except ServerError as refusal:
+            except PerdureError as refusal:
                 error = str(refusal)
             transcript = _transcript(client, agent_id) if failures or error else None
-    except ServerError as refusal:
+    except PerdureError as refusal:
         error = error or str(refusal)
     return Verdict(case.name, time.monotonic() - started, failures, error, transcript)
 
@@ -52,13 +53,13 @@ def _throwaway(client: Client, case: Case, model: str | None) -> Iterator[str]:
         known_tools = {tool["id"] for tool in client.every("/tools/")}
         content = case.agent_file.read_bytes() if case.agent_file else _export(client, str(case.agent))
         options = {"override_existing_tools": "false", **({"model": model} if model else {})}
-        imported = client.request("POST", "/agents/import", files={"file": ("agent.af", content)}, data=options)
+        imported = client.request("POST", "/agents/import", files={"file": ("agent.af", content)}, form=options)
         ids, notes = imported["agent_ids"], imported["notes"]
         added_tools = {tool["id"] for each in ids for tool in client.agent(each)["tools"]} - known_tools
     else:
         fields = case.agent or {}
         if shared := {"key", "block_ids"} & fields.keys():
-            raise ServerError(
+            raise PerdureError(
                 f"With `{min(shared)}`, the agent would not be a throwaway. Name an agent to copy instead."
             )
         ids = [
@@ -68,18 +69,18 @@ def _throwaway(client: Client, case: Case, model: str | None) -> Iterator[str]:
         ]
     try:
         if differing := [note for note in notes if note.endswith("though it differs.")]:
-            raise ServerError(f"{differing[0]} The case would test the wrong one, so update or delete it.")
+            raise PerdureError(f"{differing[0]} The case would test the wrong one, so update or delete it.")
         for agent_id in ids:  # So that nothing but the case talks to it.
-            client.request("PATCH", f"/agents/{agent_id}", json={"tags": []})
+            client.request("PATCH", f"/agents/{agent_id}", body={"tags": []})
             for schedule in client.get(f"/agents/{agent_id}/schedule", limit=1000)["scheduled_messages"]:
                 client.request("DELETE", f"/agents/{agent_id}/schedule/{schedule['id']}")
         yield next(each for each in ids if len(ids) == 1 or client.agent(each)["agent_type"] != "sleeptime_agent")
     finally:
         for agent_id in ids:
-            with suppress(ServerError):  # A sleep-time agent has gone with its agent.
+            with suppress(PerdureError):  # A sleep-time agent has gone with its agent.
                 client.request("DELETE", f"/agents/{agent_id}")
         for tool_id in added_tools:
-            with suppress(ServerError):
+            with suppress(PerdureError):
                 client.request("DELETE", f"/tools/{tool_id}")
 
 
@@ -95,7 +96,7 @@ def _client_tools(client: Client, agent_id: str, stubs: dict[str, Stub]) -> list
     own = {tool["name"]: tool["json_schema"] for tool in client.agent(agent_id)["tools"]} if stubs else {}
     for name, stub in stubs.items():
         if name not in own and stub.description is None:
-            raise ServerError(f"The agent has no tool {name}. Give its stub a `description`, to add one.")
+            raise PerdureError(f"The agent has no tool {name}. Give its stub a `description`, to add one.")
     return [
         {
             "name": name,
@@ -113,7 +114,7 @@ def _take(client: Client, agent_id: str, step: Step, stubs: dict[str, Stub]) -> 
         return _past_stubs(client, agent_id, turn, stubs)
     if step.approve is not None:
         if not (waiting := client.get("/approvals/", agent_id=agent_id)):
-            raise ServerError("There was no call to approve or deny.")
+            raise PerdureError("There was no call to approve or deny.")
         return _past_stubs(client, agent_id, _answer(client, agent_id, waiting, stubs, step.approve), stubs)
     if step.compact:
         client.post(f"{own}/summarize", compaction_settings={"mode": "all"})
@@ -134,7 +135,7 @@ def _past_stubs(client: Client, agent_id: str, turn: Json, stubs: dict[str, Stub
             return turn
         rest = _answer(client, agent_id, waiting, stubs, False)
         turn = {**rest, "messages": [*turn["messages"], *rest["messages"]]}
-    raise ServerError(f"The agent was still calling stubs after {MAX_STUBBED_STEPS} steps.")
+    raise PerdureError(f"The agent was still calling stubs after {MAX_STUBBED_STEPS} steps.")
 
 
 def _answer(client: Client, agent_id: str, waiting: list[Json], stubs: dict[str, Stub], approve: bool) -> Json:

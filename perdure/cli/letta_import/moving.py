@@ -3,10 +3,11 @@
 import json
 from collections import Counter
 
-from perdure.cli.client import Client, ServerError
+from perdure.cli.client import Client
 from perdure.cli.letta_import import source
 from perdure.cli.screen import aside, print_table, progress_bars, say
 from perdure.domain.base import Json
+from perdure.starter.types import PerdureError
 
 _COUNTED = ("messages", "calls", "passages", "files", "blocks", "tools")
 
@@ -49,11 +50,11 @@ def _copy(origin: Client, target: Client, fleet: list[Json], options: dict[str, 
         for agent in bars.track([each for each in fleet if each["id"] not in there_already], description="Copying"):
             try:
                 content = json.dumps(source.agent_file(origin, agent["id"])).encode()
-                for note in target.request("POST", "/agents/import", files={"file": ("agent.af", content)}, data=form)[
+                for note in target.request("POST", "/agents/import", files={"file": ("agent.af", content)}, form=form)[
                     "notes"
                 ]:
                     aside(note)
-            except ServerError as error:
+            except PerdureError as error:
                 failures[f"{agent['name']} ({agent['id']})"] = str(error)
     return failures
 
@@ -61,7 +62,7 @@ def _copy(origin: Client, target: Client, fleet: list[Json], options: dict[str, 
 def _counts(server: Client, agent_id: str) -> Counter[str] | None:
     try:
         return source.counts(server, agent_id)
-    except ServerError:
+    except PerdureError:
         return None
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from perdure.cli.client import Client, ServerError
+from perdure.cli.client import Client
 from perdure.domain.base import Json
+from perdure.starter.types import PerdureError
 
 PAGE = 200
 _EVERYTHING = ["agent.blocks", "agent.tools", "agent.sources", "agent.tags", "agent.managed_group", "agent.secrets"]
@@ -126,7 +127,7 @@ def _block(server: Client, attached: Json) -> Json:
 
 def _archives(server: Client, state: Json) -> Iterator[Json]:
     described: dict[str, Json] = {}
-    with suppress(ServerError):  # Older servers have no such route.
+    with suppress(PerdureError):  # Older servers have no such route.
         described = {each["id"]: each for each in listed(server, "/archives/", agent_id=state["id"])}
     passages: dict[str, list[Json]] = {archive_id: [] for archive_id in described}
     for each in passages_of(server, state["id"]):
