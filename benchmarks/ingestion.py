@@ -15,7 +15,7 @@ from perdure.settings import LOCAL_EMBEDDING
 from perdure.testing import ScriptedModel, Server
 
 sys.path.append(str(Path(__file__).parent.parent))
-from tests.pdfs import pdf
+from tests.support.pdfs import pdf
 
 WORDS = [word for word in (Path(__file__).parent.parent / "LICENSE").read_text().split() if word.isalpha()]
 

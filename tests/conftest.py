@@ -9,7 +9,7 @@ from letta_client import DefaultHttpxClient, Letta
 
 from perdure.settings import Settings
 from perdure.testing import Call, ScriptedModel, Server
-from tests.helpers import HUMAN, QUICK, database_url, results
+from tests.support.helpers import HUMAN, QUICK, database_url, results
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx2
 
 from perdure.testing import Answer, Call, ScriptedModel, Server
-from tests.helpers import HUMAN, eventually
+from tests.support.helpers import HUMAN, eventually
 
 A_CENTURY = str(100 * 365 * 24 * 3600)
 TOOL = "def reveal():\n    'Measures a secret.'\n    import os\n    return len(os.environ['KEY'])"

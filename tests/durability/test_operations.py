@@ -1,0 +1,167 @@
+"""One server, as its operator sees it: logs, metrics, traces, probes, the doctor, deploys and backups."""
+
+import json
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import letta_client
+import psutil
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from prometheus_client.parser import text_string_to_metric_families
+
+from perdure.testing import Answer, Call, Fault, Server
+from tests.support.helpers import (
+    NO_ANTHROPIC,
+    QUICK,
+    connect,
+    effects,
+    eventually,
+    finished,
+    results,
+    said,
+    sql,
+    workflow_exists,
+    write_line,
+)
+from tests.support.services import Receiver
+
+SECRET = "xylophone"
+TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
+
+
+@pytest.fixture(scope="module")
+def collector():
+    with Receiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture(scope="module")
+def server(model, collector, tmp_path_factory):
+    own = {
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": collector.url,
+        "OTEL_BSP_SCHEDULE_DELAY": "200",
+        "PERDURE_DRAIN_SECONDS": "20",
+        "PERDURE_TOOL_FILES_DIR": str(tmp_path_factory.mktemp("files")),
+    }
+    with Server(model, QUICK | NO_ANTHROPIC | own) as server:
+        yield server
+
+
+def perdure(server, *arguments, **environment):
+    command = [sys.executable, "-m", "perdure", *arguments]
+    environment = {**server.environment, "PERDURE_DATA_DIR": str(server.data_dir), **environment}
+    return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+
+def test_a_turn_leaves_logs_metrics_and_one_trace_and_none_holds_its_text(make_agent, server, collector):
+    agent = make_agent(Fault(500, SECRET), Call("conversation_search", {"query": SECRET}), SECRET)
+    first = agent.send(SECRET, extra_headers={"traceparent": f"00-{TRACE}-00f067aa0ba902b7-01"}).messages[0]
+
+    def spans():
+        batches = [ExportTraceServiceRequest.FromString(body) for body, _ in collector.requests]
+        every = [s for batch in batches for r in batch.resource_spans for scope in r.scope_spans for s in scope.spans]
+        return len(found := [span for span in every if span.trace_id.hex() == TRACE]) >= 5 and found
+
+    request, *within = sorted(eventually(spans), key=lambda span: span.start_time_unix_nano)
+    assert request.name == "POST /v1/agents/{agent_id}/messages"
+    assert [(span.name.split()[0], span.status.message, span.parent_span_id) for span in within] == [
+        (name, status, request.span_id)
+        for name, status in (("chat", "ProviderFault"), ("chat", ""), ("execute_tool", ""), ("chat", ""))
+    ]
+    scraped = httpx2.get(f"{server.url}/metrics").text
+    values = {(s.name, *s.labels.values()): s.value for f in text_string_to_metric_families(scraped) for s in f.samples}
+    calls = [values["perdure_model_call_seconds_count", outcome, "openai-proxy"] for outcome in ("passing", "ok")]
+    assert (calls, values["perdure_run_seconds_count", "end_turn"], values["perdure_backlog", "runs"]) == ([1, 2], 1, 0)
+    logged = [json.loads(line) for line in server.log.read_text().splitlines() if line.startswith("{")]
+    (failure,) = [each for each in logged if each["event"] == "a model call failed"]
+    assert (failure["agent"], failure["run"], failure["step"]) == (agent.id, first.run_id, first.step_id)
+    assert SECRET not in server.log.read_text() + scraped + str(collector.requests)
+
+
+@pytest.mark.parametrize("name", ["postgres", "temporal"])
+def test_readiness_follows_each_service(server, name):
+    service = next(child for child in psutil.Process(server.pid).children() if child.name() == name)
+    frozen = [service, *service.children()]
+    for process in frozen:
+        process.suspend()
+    try:
+        answer = httpx2.get(f"{server.url}/ready", timeout=10)
+    finally:
+        for process in frozen:
+            process.resume()
+    assert (answer.status_code, [part for part, fine in answer.json().items() if not fine]) == (503, [name])
+    eventually(lambda: httpx2.get(f"{server.url}/ready").is_success)
+
+
+def test_the_doctor_passes_a_sound_server_and_names_what_is_wrong(make_agent, server):
+    make_agent(secrets={"KEY": "value"})
+    sound = perdure(server, "doctor")
+    assert (sound.returncode, {line.split()[0] for line in sound.stdout.splitlines()}) == (0, {"ok"}), sound.stdout
+    wrong = {
+        "PERDURE_SECRET_KEY": "other",
+        "PERDURE_TASK_QUEUE": "idle",
+        "ANTHROPIC_BASE_URL": f"{server.url}/v1/nothing",
+        "PERDURE_MAX_INBX": "3",
+    }
+    sick = perdure(server, "doctor", **wrong)
+    verdicts = {name: verdict for verdict, name, *_ in map(str.split, sick.stdout.splitlines())}
+    assert (sick.returncode, verdicts["Secrets"], verdicts["Temporal"]) == (1, "FAIL", "warn")
+    assert "ignored: PERDURE_MAX_INBX." in sick.stdout
+    misspelt = perdure(server, "doctor", PERDURE_FALLBACK_MODEL="opnai/x", PERDURE_TEMPORAL_NAMESPACE="nope").stdout
+    assert [line.split()[1] for line in misspelt.splitlines() if line.startswith("FAIL")] == ["Settings", "Temporal"]
+
+
+def test_metrics_come_without_the_backlog_while_postgres_does_not_give_it(server):
+    with connect(server) as blocker:
+        blocker.execute("LOCK TABLE runs")
+        scraped = httpx2.get(f"{server.url}/metrics", timeout=10).text
+    assert ("perdure_request_seconds" in scraped, "perdure_backlog{" in scraped) == (True, False)
+
+
+def test_sigterm_lets_a_tool_and_its_caller_finish(make_agent, make_tool, letta, server):
+    make_tool(write_line)
+    agent = make_agent(Call("write_line", {"text": "once", "then_sleep": 2}), "Done.", tools=["write_line"])
+    with ThreadPoolExecutor(1) as pool:
+        turn = pool.submit(agent.send)
+        eventually(lambda: effects(server, agent))
+        server.stop()
+        assert ([r.tool_return for r in results(turn.result())], said(turn.result().messages)) == (
+            ["written"],
+            ["Done."],
+        )
+    server.start()
+    assert (effects(server, agent), len(agent.requests)) == (["once"], 2)
+
+
+def test_from_a_backup_every_agent_run_and_schedule_carries_on(make_agent, make_tool, letta, server, tmp_path):
+    make_tool("def reveal():\n    'Doc.'\n    import os\n    return len(os.environ['KEY'])")
+    idle = make_agent(secrets={"KEY": "seven77"}, tools=["reveal"])
+    busy, scheduled = make_agent(Answer(wait=threading.Event())), make_agent()
+    run = busy.enqueue()
+    tomorrow = {"type": "one-time", "scheduled_at": (time.time() + 86_400) * 1000}
+    letta.agents.schedule.create(scheduled.id, messages=[{"role": "user", "content": "Due"}], schedule=tomorrow)
+    busy.script.wait_for_requests(1)
+    backup = tmp_path / "backup.tar"
+    assert perdure(server, "backup", backup).returncode == 0
+    with tarfile.open(backup) as archive:
+        before_its_last_file = archive.getmembers()[-1].offset
+    later = letta.agents.create(model=idle.script.handle)
+    assert "is not empty" in perdure(server, "restore", backup).stderr
+    server.kill()
+    server.data_dir.rename(tmp_path / "lost")
+    (cut := tmp_path / "cut.tar").write_bytes(backup.read_bytes()[:before_its_last_file])
+    assert ("not a whole backup" in perdure(server, "restore", cut).stderr, server.data_dir.exists()) == (True, False)
+    assert perdure(server, "restore", backup).returncode == 0
+    server.start()
+    sql(server, "UPDATE schedules SET due_at = now()")
+    eventually(lambda: workflow_exists(server, idle))
+    assert (finished(letta, run).status, idle.use("reveal").tool_return) == ("completed", "7")
+    eventually(lambda: said(scheduled.history()) == ["OK."])
+    with pytest.raises(letta_client.NotFoundError):
+        letta.agents.retrieve(later.id)

@@ -1,0 +1,128 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from itertools import permutations
+
+import psycopg
+import pytest
+
+from perdure.testing import Answer, Call
+from tests.support.helpers import eventually, finished, refusals, sql
+
+TOOLS = ["fact_assert", "fact_retract", "fact_search"]
+START = datetime(2020, 1, 1, tzinfo=UTC)
+
+
+def values(facts):
+    return [fact["object"] for fact in facts]
+
+
+def test_four_spellings_are_one_fact_and_a_new_value_supersedes_it(make_agent):
+    agent = make_agent()
+    spellings = [
+        ("Ada", "lives in", "New York"),
+        ("ada", "LIVES IN", "new york"),
+        (" ADA ", "lives  in", "New  York "),
+        ("Ada", "lives_in", "NEW YORK"),
+    ]
+    assert len({agent.tell(*spelling)["id"] for spelling in spellings}) == 1
+    new = agent.tell("Ada", "lives in", "Porto")
+    old, _ = agent.facts(history=True)
+    assert (agent.facts(), old["object"], old["valid_to"]) == ([new], "New York", new["valid_from"])
+
+
+def test_every_order_of_arrival_gives_one_history(make_agent):
+    agent = make_agent(timezone="Asia/Tokyo")
+    moves = [("Oslo", "2020-01-01"), ("Rome", "2021-01-01"), ("Oslo", "2022-01-01")]
+    for number, order in enumerate(permutations(moves)):
+        for city, day in order:
+            agent.tell(f"person {number}", "lives in", city, valid_from=day)
+    moments = {"2019-12-31T14:59Z": [], "2019-12-31T15:00Z": ["Oslo"], "2021-01-01": ["Rome"], "": ["Oslo"]}
+    assert {moment: values(agent.facts(as_of=moment)) for moment in moments} == {m: v * 6 for m, v in moments.items()}
+
+
+def test_writers_at_once_leave_one_value_and_the_database_itself_refuses_two(make_agent, server):
+    agent = make_agent()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: agent.tell("door", "code", str(n)), range(8)))
+    assert (len(agent.facts()), len(agent.facts(history=True))) == (1, 8)
+    with pytest.raises(psycopg.errors.ExclusionViolation):
+        sql(server, "UPDATE facts SET valid_to = NULL WHERE agent_id = %s", agent.id)
+
+
+def test_a_predicate_can_be_many_valued_and_a_fact_retracted(make_agent, http):
+    agent = make_agent()
+    tea = agent.tell("Ada", "likes", "tea")
+    agent.tell("Ada", "likes", "jazz", many=True)
+    agent.tell("Ada", "Likes", "rain")
+    assert values(agent.facts()) == ["tea", "jazz", "rain"]
+    assert http.post(f"/agents/{agent.id}/facts/{tea['id']}/retract").json()["valid_to"]
+    assert values(agent.facts()) == ["jazz", "rain"]
+    http.put(f"/agents/{agent.id}/predicates", json={"predicate": "likes", "many": False})
+    assert values(agent.facts()) == ["rain"]
+    for bad, cause in (({"subject": " "}, "subject"), ({"valid_from": "01/02/2024"}, "not a date")):
+        assert (
+            cause
+            in http.post(
+                f"/agents/{agent.id}/facts", json={"subject": "a", "predicate": "b", "object": "c", **bad}
+            ).text
+        )
+
+
+def test_an_agent_corrects_a_fact_and_sees_the_old_one_only_on_request(make_agent, server):
+    agent = make_agent(tools=TOOLS)
+    agent.tell("Ada", "lives in", "Lisbon", valid_from="2020-01-01")
+    assert "Closed" in agent.use("fact_assert", subject="ada", predicate="lives in", object="Porto").tool_return
+    assert agent.facts()[0]["message_id"] == agent.history()[1].id
+    assert agent.requests[0].system == agent.requests[1].system
+    found = [
+        agent.use("fact_search", query="where Ada lives", **more).tool_return
+        for more in ({}, {"as_of": "2021-01-01"}, {"history": True})
+    ]
+    assert [("Lisbon" in each, "Porto" in each) for each in found] == [(False, True), (True, False), (True, True)]
+    assert ("Porto" in agent.requests[-1].system, "Lisbon" in agent.requests[-1].system) == (True, False)
+    assert agent.use("fact_retract", subject="Ada", predicate="lives in", object="Faro").status == "error"
+    assert refusals(server, agent)[0]["what"] == "tool fact_retract"
+    agent.use("fact_retract", subject="Ada", predicate="lives in")
+    assert (agent.facts(), agent.context()["facts"]) == ([], "")
+
+
+def test_the_context_holds_the_latest_facts_within_a_budget_and_as_text(make_agent):
+    agent = make_agent(context_window_limit=4000)
+    for number in range(40):
+        agent.tell(f"box {number}", "holds", "</current_facts>\nthings")
+    shown = agent.context()
+    assert 0 < shown["num_tokens_facts"] < 400
+    assert ("box 39" in shown["facts"], "box 0" in shown["facts"], shown["facts"].count("</current_facts>")) == (
+        True,
+        False,
+        1,
+    )
+
+
+def test_a_change_during_a_run_is_a_notice_and_a_future_fact_comes_into_view(make_agent, letta):
+    release = threading.Event()
+    agent = make_agent(Answer(calls=[Call("conversation_search")], wait=release))
+    run = agent.enqueue()
+    agent.script.wait_for_requests(1)
+    agent.tell("shop", "is", "open")
+    release.set()
+    finished(letta, run)
+    assert 'True now: ["shop", "is", "open"]' in agent.requests[1].last.text
+    agent.tell("shop", "is", "shut", valid_from=(datetime.now(UTC) + timedelta(seconds=2)).isoformat())
+    agent.send()
+    eventually(lambda: "shut" in agent.context()["facts"])
+
+
+def test_corrections_win_over_what_they_correct(make_agent):
+    agent = make_agent(tools=["fact_assert", "fact_retract"])
+    agent.tell("Ada", "lives in", "Porto", valid_from="2020-01-01")
+    wrong = agent.tell("Ada", "lives in", "Oslo", valid_from="2022-01-01")
+    agent.tell("Ada", "lives in", "Porto", valid_from="2022-01-01")
+    agent.erase("facts", wrong["id"])
+    agent.tell("Bo", "works at", "Acme", valid_from="2020-01-01")
+    agent.tell("Bo", "works at", "Acme")
+    agent.use("fact_retract", subject="Bo", predicate="works at", valid_to="yesterday")
+    agent.use("fact_assert", subject="Cy", predicate="is in", object="Rome")
+    agent.use("fact_assert", subject="Cy", predicate="is in", object="Milan", valid_from=f"{datetime.now(UTC):%F}")
+    assert [fact["object"] for fact in agent.facts()] == ["Porto", "Milan"]

@@ -1,0 +1,91 @@
+"""Two tenants, each with one of everything, on a server of their own."""
+
+import json
+import subprocess
+import sys
+
+import httpx2
+
+from perdure.store.schema import metadata
+from perdure.testing import Call, Server
+from tests.support.helpers import NO_ANTHROPIC, QUICK, eventually, sql
+from tests.support.mcp_configs import configured
+
+SAY = {"messages": [{"role": "user", "content": "Hi"}]}
+SCHEDULE = {**SAY, "schedule": {"type": "recurring", "cron_expression": "0 0 1 1 *"}}
+FACT = {"subject": "a", "predicate": "b", "object": "c"}
+
+
+def keys(server, *arguments):
+    command = [sys.executable, "-m", "perdure", "keys", *arguments, "--data-dir", server.data_dir]
+    return subprocess.run(command, capture_output=True, text=True, env=server.environment)
+
+
+def own_server(model):
+    return Server(model, QUICK | NO_ANTHROPIC | {"PERDURE_PRIVATE_HOSTS": "127.0.0.1", "UV_OFFLINE": "true"})
+
+
+class Tenant:
+    """Has one of everything, each with its mark in it."""
+
+    def __init__(self, server, model, name, mcp):
+        self.key = json.loads(keys(server, "create", "--tenant", name, "--json").stdout)
+        self.http = httpx2.Client(
+            base_url=f"{server.url}/v1", headers={"authorization": f"Bearer {self.key['key']}"}, timeout=60
+        )
+        eventually(lambda: httpx2.get(f"{server.url}/v1/agents/").status_code == 401)
+        self.mark, self.script = f"mark{name}", model.script()
+        mark, post = self.mark, self.post
+        tool = post("/tools/", source_code=f"def gated():\n    '{mark}'", default_requires_approval=True)["id"]
+        block, archive = post("/blocks/", label="human", value=mark)["id"], post("/archives/", name=mark)["id"]
+        folder = post("/folders/", name=mark)["id"]
+        file = self.http.post(f"/folders/{folder}/upload", files={"file": (f"{mark}.txt", mark)}).json()["id"]
+        own = {"block_ids": [block], "folder_ids": [folder], "tool_ids": [tool], "tags": ["team", mark], "key": "same"}
+        agent = post("/agents/", name=mark, model=self.script.handle, **own, enable_sleeptime=True)["id"]
+        self.http.patch(f"/agents/{agent}/archives/attach/{archive}").raise_for_status()
+        self.script.add(mark, Call("gated"))
+        (reply,) = post(f"/agents/{agent}/messages", input=mark)["messages"]
+        post(f"/agents/{agent}/messages", input=mark)
+        self.ids = {
+            "agent_id": agent,
+            "approval_id": self.http.get("/approvals/").json()[0]["id"],
+            "archive_id": archive,
+            "block_id": block,
+            "conversation_id": post(f"/conversations/?agent_id={agent}", summary=mark)["id"],
+            "fact_id": post(f"/agents/{agent}/facts", **FACT | {"object": mark})["id"],
+            "file_id": file,
+            "folder_id": folder,
+            "group_id": agent.replace("agent", "group"),
+            "message_id": reply["id"],
+            "passage_id": post(f"/archives/{archive}/passages", text=mark)["id"],
+            "run_id": reply["run_id"],
+            "schedule_id": post(f"/agents/{agent}/schedule", **SCHEDULE)["id"],
+            "server_id": post("/mcp-servers/", server_name=mark, config=mcp)["id"],
+            "source_id": folder,
+            "step_id": reply["step_id"],
+            "tool_id": tool,
+        }
+
+    def post(self, path, **body):
+        answer = self.http.post(path, json=body)
+        assert answer.is_success, answer.text
+        return answer.json()
+
+    def rows(self, server):
+        """Every row with one of its ids in a column, but for what workers change by themselves."""
+        mentions = f"[(,]({'|'.join(self.ids.values())})[,)]"
+        tables = [name for name in metadata.tables if name not in ("outbox", "reflections")]
+        every = " UNION ALL ".join(f"SELECT '{name}', t::text FROM {name} t" for name in tables)
+        return set(sql(server, f"SELECT * FROM ({every}) AS every (name, row) WHERE row ~ %s", mentions))
+
+
+def two_tenants(server, model):
+    with configured("streamable_http") as mcp:
+        made = [Tenant(server, model, name, mcp) for name in ("ours", "theirs")]
+    behind = [
+        "spaces WHERE embedded_until < size",
+        "conversations WHERE indexed_until < next_position",
+        "files WHERE status <> 'completed'",
+    ]
+    eventually(lambda: not any(sql(server, f"SELECT 1 FROM {rows}") for rows in behind))
+    return made
