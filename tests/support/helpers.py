@@ -7,6 +7,7 @@ from pathlib import Path
 import httpx2
 import psutil
 import psycopg
+import pytest
 from temporalio.client import Client
 from temporalio.service import RPCError
 
@@ -29,6 +30,13 @@ QUICK = {
     "PERDURE_HISTORY_EVENTS": "300",
     "PERDURE_DRAIN_SECONDS": "0.5",
 }
+
+
+def prepared(name):
+    """A folder that `.ci/prepare` makes. Without it, the test is skipped."""
+    if not (folder := ROOT / ".tools" / name).exists():
+        pytest.skip(f"run .ci/prepare to make .tools/{name}")
+    return folder
 
 
 def eventually(condition, seconds=60):
