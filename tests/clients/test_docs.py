@@ -6,25 +6,50 @@ import sys
 
 import pytest
 
-from tests.support.helpers import ROOT
+from perdure.testing import Call
+from tests.support.helpers import ROOT, prepared
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        pytest.param("docs/testing.md", marks=pytest.mark.soak),  # It starts a server of its own.
-        "docs/tools.md",
-        "docs/rules.md",
-        "docs/services.md",
-        "docs/memory.md",
-        "docs/clients.md",
-    ],
-)
+def code_in(page, language, server, handle):
+    code = "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    return re.sub(r'"anthropic/[\w-]+"', repr(handle), code.replace("http://127.0.0.1:8283", server.url))
+
+
+def printed_by(*command, cwd):
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", ["../README", "testing", "tools", "rules", "services", "memory", "clients"])
 def test_the_examples_in_the_docs_run(page, server, model, tmp_path):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
-    code = re.sub(r'"anthropic/[\w-]+"', repr(model.script().handle), code.replace("http://127.0.0.1:8283", server.url))
+    code = code_in(f"docs/{page}.md", "python", server, model.script().handle)
     (example := tmp_path / "test_example.py").write_text(code)
-    runner = ["-m", "pytest", "-q"] if "def test_" in code else []
-    done = subprocess.run([sys.executable, *runner, example], capture_output=True, text=True, cwd=tmp_path)
-    assert (done.returncode, bool(done.stdout)) == (0, True), done.stdout + done.stderr
+    assert printed_by(sys.executable, *(["-m", "pytest", "-q"] if "def test_" in code else []), example, cwd=tmp_path)
+
+
+def shopkeeper(request):
+    """Says only what its prompt shows it."""
+    if request.last.role == "tool":
+        return request.last.text.splitlines()[-1]
+    if "Order me" in request.last.text:
+        return Call("order_tea", {"kind": "green", "grams": 200})
+    if "I am Ada" in request.last.text:
+        return Call("memory_insert", {"label": "human", "new_string": "Drinks green tea"})
+    return f"It is in my block: {'Drinks green tea' in request.system}. In view: {'I am Ada' in request.text}."
+
+
+@pytest.mark.parametrize("language", ["python", "typescript"])
+def test_the_tutorial_does_what_it_says(language, server, model, tmp_path):
+    code = code_in("docs/tutorial.md", language, server, model.script(otherwise=shopkeeper).handle)
+    if language == "typescript":
+        (tmp_path / "node_modules").symlink_to(prepared("node") / "node_modules")
+    runner, name = (sys.executable, "shop.py") if language == "python" else ("node_modules/.bin/tsx", "shop.mts")
+    (tmp_path / name).write_text(code)
+    assert printed_by(runner, name, cwd=tmp_path).splitlines() == [
+        "Agent: Drinks green tea",
+        "It knows: Drinks green tea",
+        "Agent: It is in my block: True. In view: False.",
+        'It asks to call: order_tea {"kind": "green", "grams": 200}',
+        "Agent: Ordered 200 g of green tea.",
+    ]
