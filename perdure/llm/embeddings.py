@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,10 @@ REMOTE_SECONDS = 30
 CHECK_SECONDS = 5
 CHECK_LIFETIME_SECONDS = 300
 MAX_WIDTH = 16_000  # pgvector's.
+_NO_LOCAL_RUNTIME = (
+    f"{LOCAL_EMBEDDING} needs the package fastembed, which is left out from Python 3.15 on until onnxruntime is built "
+    "for it. Use Python 3.14, or set PERDURE_EMBEDDING to a provider's model."
+)
 
 
 class Embedder:
@@ -50,6 +55,8 @@ class Embedder:
     async def check(self, handle: str) -> None:
         """Tries a model that is being chosen, and refuses one that cannot work. One that is only down passes."""
         self.check_handle(handle)
+        if handle == LOCAL_EMBEDDING and not find_spec("fastembed"):
+            raise Invalid(_NO_LOCAL_RUNTIME)
         if handle == LOCAL_EMBEDDING or handle in self._checked:
             return
         try:
@@ -94,6 +101,8 @@ class Embedder:
         return [vector.tolist() for vector in self._local.embed(texts, batch_size=1)]
 
     def _load_local(self) -> "TextEmbedding":
+        if not find_spec("fastembed"):
+            raise ProviderFault(FaultKind.MISCONFIGURED, _NO_LOCAL_RUNTIME)
         os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
         from fastembed import TextEmbedding
         from fastembed.common.model_description import ModelSource, PoolingType

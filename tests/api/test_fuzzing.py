@@ -28,7 +28,7 @@ def tenants(server, model):
     return two_tenants(server, model)
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_no_request_gets_a_500(server, tenants):
     tenant, failures, statuses = tenants[0], {}, []

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import psutil
-import pytest
 
 from perdure.testing import Call, Fault
 from perdure.testing.server import isolated_environment
@@ -65,7 +64,6 @@ def test_text_that_the_terminal_cannot_encode_is_escaped(make_agent, server):
     assert r"Tea is \u8336." in shown
 
 
-@pytest.mark.soak  # Three starts. The demo starts and stops the stack in the same way.
 def test_chat_starts_the_stack_stops_it_and_meets_the_same_agent_next_time(model, tmp_path):
     script = model.script(Call("memory_insert", {"label": "human", "new_string": "Likes tea"}), "Noted.", "Tea.")
     environment = {**model.environment, "PERDURE_MODEL": script.handle, "PERDURE_EMBEDDING": "openai/scripted-8"}

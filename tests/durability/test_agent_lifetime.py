@@ -5,7 +5,7 @@ from tests.support.helpers import QUICK, echo, finished, histories_of, sql
 LIMIT = int(QUICK["PERDURE_HISTORY_EVENTS"])
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_two_thousand_and_one_messages_are_answered_in_order_across_continue_as_new(make_agent, letta, http, server):
     agent = make_agent(

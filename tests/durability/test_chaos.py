@@ -12,7 +12,7 @@ def test_each_kind_of_fault_breaks_no_promise(tmp_path):
     assert all(verdict.counts[each] for each in exercised), verdict.counts
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("safeguard", "task", "fault"),
     [("fence", "effect", "kill_worker_in_a_tool"), ("receipt", "edit", "kill_worker_between_edits")],

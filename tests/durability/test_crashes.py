@@ -144,7 +144,6 @@ def test_losing_temporal_s_database_loses_nothing(make_agent, letta, server):
     eventually(lambda: workflow_exists(server, idle) and said(scheduled.history()) == ["OK."])
 
 
-@pytest.mark.soak  # The short chaos run freezes one too.
 def test_a_frozen_worker_that_thaws_after_another_took_over_changes_nothing(make_agent, letta, server):
     thawed = threading.Event()
     agent = make_agent(Answer(calls=[REMEMBER], wait=thawed), otherwise=remember_then_reply)

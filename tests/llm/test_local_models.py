@@ -83,7 +83,7 @@ def test_a_template_that_reaches_for_python_is_not_run():
         with_tools({"tokenizer.chat_template": LLAMA_3 + "{{ messages.__class__.__mro__ }}", "eos_token": ""})
 
 
-@pytest.mark.soak
+@pytest.mark.real_model
 @pytest.mark.timeout(900)
 def test_chat_offers_a_local_model_and_talks_to_a_real_one(tmp_path):
     from tests.support.gguf_conversion import convert

@@ -1,3 +1,4 @@
+import asyncio
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -19,6 +20,18 @@ def worker(server, script, *more):
             yield
         finally:
             process.kill()
+
+
+def test_registering_reads_the_server_s_address_from_the_environment_and_names_a_refusal(server, letta, monkeypatch):
+    @tool
+    def from_afar() -> str:
+        """Does nothing."""
+
+    monkeypatch.setenv("PERDURE_URL", server.url)
+    (tool_id,) = asyncio.run(WorkerTools("afar", [from_afar]).register())
+    assert letta.tools.retrieve(tool_id).name == "from_afar"
+    with pytest.raises(RuntimeError, match=r"refused the tool from_afar: .*another:afar"):
+        asyncio.run(WorkerTools("another:afar", [from_afar]).register())
 
 
 def lines(file):

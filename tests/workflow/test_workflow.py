@@ -64,6 +64,8 @@ def test_histories_replay_and_hold_no_text(make_agent, letta, server, request):
     eventually(lambda: workflow_of(server, agent).status.name == "COMPLETED")
     histories = histories_of(server, agent)
     assert b"memory_insert" in raw(histories[0])
+    summaries = b" ".join(event.user_metadata.summary.data for event in histories[0].events).decode()
+    assert re.search("Take the next run.*Step 1 of run-.*Call 1 of step 1 of run-", summaries)
     for history in histories:
         assert SECRET.encode() not in raw(history)
         assert replay(history).replay_failure is None
