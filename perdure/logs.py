@@ -1,3 +1,5 @@
+"""Sets up the log, and keeps users' text out of it."""
+
 import logging
 import sys
 import traceback
@@ -12,7 +14,7 @@ _PACKAGE = str(Path(__file__).parent)
 
 
 def configure_logging(level: str, style: Literal["json", "text"]) -> None:
-    """Libraries' records get the same form as ours."""
+    """Sets the log's level and format. Libraries' records get the same form as ours."""
     stamp: list[Processor] = [
         structlog.contextvars.merge_contextvars,
         structlog.processors.add_log_level,

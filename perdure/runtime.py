@@ -33,6 +33,8 @@ from perdure.tools.toolbox import Toolbox
 
 @dataclass(frozen=True)
 class Runtime:
+    """One process's connections, and the services that are built on them."""
+
     settings: Settings
     database: Database
     events: Notifications
@@ -99,7 +101,7 @@ def _tls(settings: Settings) -> TLSConfig | bool | None:
 
 @cache
 def _temporal_runtime() -> TemporalRuntime:
-    """Its native core would otherwise log in a form of its own."""
+    """Makes Temporal's native core log through ours."""
     forwarded = LoggingConfig(LoggingConfig.default.filter, LogForwardingConfig(logging.getLogger("temporalio.core")))
     return TemporalRuntime(telemetry=TelemetryConfig(logging=forwarded))
 

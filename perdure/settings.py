@@ -99,6 +99,8 @@ HeaderValue = Annotated[SecretStr, AfterValidator(_fit_for_a_header)]
 
 
 class NamedEndpoint(BaseModel, extra="forbid"):
+    """The settings of one endpoint, under `PERDURE_ENDPOINTS__<NAME>__`."""
+
     url: HttpUrl | None = None
     api_key: HeaderValue | None = None
     profile: Annotated[str, AfterValidator(_known_profile)] | None = None
@@ -112,11 +114,15 @@ class NamedEndpoint(BaseModel, extra="forbid"):
 
 
 class ProviderLimits(BaseModel, extra="forbid"):
+    """How hard all processes together may use one provider."""
+
     concurrent: PositiveInt | None = None
     per_minute: PositiveFloat | None = None
 
 
 class Settings(BaseSettings):
+    """Each field is read from `PERDURE_` and its name."""
+
     model_config = SettingsConfigDict(env_prefix="PERDURE_", env_nested_delimiter="__", env_ignore_empty=True)
 
     data_dir: Folder = Field(default_factory=_data_dir)
@@ -217,7 +223,10 @@ def load_settings(**overrides: Any) -> Settings:
 
 
 def unknown_variables() -> list[str]:
-    """Probably misspelt. They are not refused, since Kubernetes sets such names for a service called perdure."""
+    """The `PERDURE_` variables that are no setting.
+
+    Probably misspelt. They are not refused, since Kubernetes sets such names for a service called perdure.
+    """
     known = {_variable((name,)) for name in (*Settings.model_fields, "url")}
     return sorted(name for name in os.environ if name.startswith("PERDURE_") and name.split("__")[0] not in known)
 

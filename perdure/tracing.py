@@ -14,7 +14,7 @@ _propagator = TraceContextTextMapPropagator()
 
 
 def configure_tracing() -> None:
-    """Nothing is recorded unless the operator names a collector."""
+    """Sets up OpenTelemetry. Nothing is recorded unless the operator names a collector."""
     if not (os.getenv("OTEL_EXPORTER_OTLP_ENDPOINT") or os.getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")):
         return
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -30,7 +30,7 @@ def configure_tracing() -> None:
 
 @contextmanager
 def span(name: str, attributes: Mapping[str, str], kind: SpanKind = SpanKind.INTERNAL) -> Iterator[Span]:
-    """Of an error it records only the type, since a message may quote a conversation."""
+    """Records a span. Of an error it records only the type, since a message may quote a conversation."""
     ids = {f"perdure.{kind}_id": value for kind, value in get_contextvars().items()}
     with _tracer.start_as_current_span(
         name, kind=kind, attributes={**ids, **attributes}, record_exception=False, set_status_on_exception=False
@@ -49,5 +49,5 @@ def current_traceparent() -> str | None:
 
 
 def follow(traceparent: str | None) -> None:
-    """For the rest of this task, spans belong to that trace, or to none."""
+    """Makes the rest of this task's spans belong to that trace, or to none."""
     context.attach(_propagator.extract({"traceparent": traceparent or ""}, context.Context()))

@@ -38,6 +38,8 @@ class _Pass:
 
 
 class CompactionActivities:
+    """The `compact` activity."""
+
     def __init__(self, database: Database, providers: Providers, settings: Settings) -> None:
         self._database = database
         self._providers = providers

@@ -27,6 +27,8 @@ READERS = 2  # At once, in one worker.
 
 
 class Ingestion:
+    """The activities that read an uploaded file into passages, and embed them."""
+
     def __init__(self, database: Database, indexer: Indexer) -> None:
         self._database = database
         self._indexer = indexer

@@ -22,13 +22,16 @@ _INDISPENSABLE = (activities.CLAIM.name, activities.FINISH.name, activities.STOR
 
 
 class TryAgain(Exception):
+    """Has Temporal retry the activity after that many seconds."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
 
 
 class ActivityInterceptor(Interceptor):
-    """A worker that is merely slow misses heartbeats too. Starting its work over would only make it slower, so that
-    work goes on while its run is live, and a retry that comes to this worker waits for it.
+    """Keeps an activity's work going when its heartbeat is missed, and lets the retry join it.
+
+    A worker that is merely slow misses heartbeats too, and starting its work over would only make it slower.
     """
 
     def __init__(self, is_live: Callable[[str], Awaitable[bool]]) -> None:

@@ -29,7 +29,7 @@ _BROKEN_ARGUMENTS = "The arguments were not a complete JSON object, so nothing w
 
 @dataclass(frozen=True)
 class OpenCall:
-    """Valid while `locked` is."""
+    """A tool call that has no result yet. It can be used only while `locked` is held."""
 
     locked: LockedRun
     request: CallRequest

@@ -30,6 +30,8 @@ _FAILURES = {
 
 
 class RunActivities:
+    """The activities that claim, check, reset and finish a run."""
+
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
         self._approval_lifetime = timedelta(seconds=settings.approval_seconds)

@@ -26,6 +26,8 @@ from perdure.store.refusals import Refused
 
 
 class SignalActivities:
+    """The `store_signals` activity."""
+
     def __init__(self, database: Database, settings: Settings) -> None:
         self._max_inbox = settings.max_inbox
         self._database = database

@@ -30,6 +30,8 @@ _UNKNOWN = failure(OUTCOME_UNKNOWN.format(cause="its worker stopped"))
 
 
 class ToolActivities:
+    """The activities that run a tool call and store its result."""
+
     def __init__(self, database: Database, toolbox: Toolbox, call_api: CallApi, settings: Settings) -> None:
         self._settings = settings
         self._database = database
@@ -38,7 +40,7 @@ class ToolActivities:
 
     @implements(activities.SETTLE_CALL)
     async def settle_call(self, request: CallRequest) -> Call:
-        """All that takes one transaction: a refusal, an edit, or a result from a client or a user's worker."""
+        """Stores a result that takes one transaction: a refusal, an edit, or a client's or worker's answer."""
         async with lock_run(self._database, request.run_id) as locked:
             found = await OpenCall.find(locked, request)
             if found.stored.call.outcome:

@@ -1,3 +1,5 @@
+"""Puts the routes together into an app, and serves it."""
+
 import asyncio
 import socket
 import time

@@ -15,6 +15,8 @@ TRUSTED_SECONDS = 1  # How long an answer from Postgres is used. Making or revok
 
 
 class Access:
+    """Finds the tenant that a request's key belongs to."""
+
     def __init__(self, settings: Settings, database: Database) -> None:
         self._database = database
         static = settings.api_key.get_secret_value() if settings.api_key else ""
@@ -49,7 +51,10 @@ class Access:
 
 
 def _refuse_strangers(request: Request) -> None:
-    """With no key, being local is the only credential, and a web page in a local browser must not borrow it."""
+    """Refuses a request from another site's page, on a server with no key.
+
+    With no key, being local is the only credential, and a web page in a local browser must not borrow it.
+    """
     host, origin = request.headers.get("host", ""), request.headers.get("origin")
     from_another_page = request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
     if (

@@ -67,6 +67,8 @@ class Waker:
 
 @dataclass
 class Services:
+    """What all of a process's requests share."""
+
     runtime: Runtime
     access: Access = field(init=False)
     catalog: Catalog = field(init=False)
@@ -121,7 +123,10 @@ class Scope:
 
     @property
     def is_resent(self) -> bool:
-        """`letta-client` sends a request again when it times out, with no key but with this header."""
+        """Whether this request is a client's retry.
+
+        `letta-client` sends a request again when it times out, with no key but with this header.
+        """
         return self.request.headers.get("x-stainless-retry-count", "0") != "0"
 
     async def agent(self, agent_id: str) -> Agent:
@@ -129,13 +134,13 @@ class Scope:
             return await agents.get(conn, self.tenant_id, agent_id)
 
     async def locked_agent(self, conn: Connection, agent_id: str) -> Agent:
-        """Until the transaction ends, it is neither changed nor deleted."""
+        """Reads an agent, and keeps it from being changed or deleted until the transaction ends."""
         await agents.get(conn, self.tenant_id, agent_id)
         await conversations.get(conn, agent_id, lock=True)
         return await agents.get(conn, self.tenant_id, agent_id)
 
     async def conversation(self, conversation_id: str | None, agent_id: str | None = None) -> Target:
-        """None and `default` mean the agent's main conversation."""
+        """Finds one of the tenant's conversations. None and `default` mean the agent's main conversation."""
         if conversation_id is None or conversation_id == "default":
             if not agent_id:
                 raise Invalid("The conversation `default` needs an `agent_id`.")

@@ -26,13 +26,15 @@ _FAILURE_STATUS = {
 
 
 class RunFailed(Exception):
+    """The run that a caller waited for has failed."""
+
     def __init__(self, run_id: str, failure: Failure) -> None:
         self.run_id = run_id
         self.failure = failure
 
 
 def install(app: FastAPI) -> None:
-    """For requests that reach no route. The gate answers the others' errors."""
+    """Handles the errors of requests that reach no route. `routing` handles the others'."""
     app.add_exception_handler(HTTPException, answer)
 
 

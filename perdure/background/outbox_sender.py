@@ -26,6 +26,8 @@ _HOPELESS = (RPCStatusCode.NOT_FOUND, RPCStatusCode.INVALID_ARGUMENT)
 
 
 class OutboxSender:
+    """Leases deliveries from the outbox and sends them, until each arrives or is given up."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._database = runtime.database
@@ -52,7 +54,7 @@ class OutboxSender:
             return []
 
     async def _attempt(self, delivery: Delivery, seconds: float) -> None:
-        """If this fails, the lease runs out, and the delivery is tried again."""
+        """Sends one delivery. If this fails, the lease runs out, and the delivery is tried again."""
         try:
             if isinstance(delivery.target, Webhook):
                 await self._post(delivery, delivery.target, seconds)

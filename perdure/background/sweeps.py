@@ -27,6 +27,8 @@ _BUSY_BACKLOG = 10
 
 
 class Sweeps:
+    """The periodic jobs of a worker."""
+
     def __init__(self, database: Database, workflows: AgentWorkflows, indexer: Indexer, settings: Settings) -> None:
         self._database = database
         self._workflows = workflows
@@ -60,7 +62,10 @@ class Sweeps:
                 await self._workflows.wake(thread)
 
     async def _let_backlog_clear(self) -> None:
-        """In a burst, runs are late because they wait for a worker, and waking them again would double its load."""
+        """Waits a while for Temporal's backlog to clear.
+
+        In a burst, runs are late because they wait for a worker, and waking them again would double its load.
+        """
         with suppress(RPCError):
             for _ in range(_PATIENCE):
                 if await self._workflows.backlog() < _BUSY_BACKLOG:

@@ -35,7 +35,7 @@ class Client:
         return self.request("POST", path, body=body)
 
     def request(self, method: str, path: str, **parts: Any) -> Any:
-        """`parts` are the other fields of a `Request`."""
+        """Sends a request, and returns its JSON. `parts` are the other fields of a `Request`."""
         return self._http.send(Request(method, path, **parts))
 
     def download(self, path: str, **query: Any) -> bytes:

@@ -10,7 +10,7 @@ _SLACK_BLOCKS = 100_000  # About 15 MB, or what 400 workflows leave when they ar
 
 
 async def keep_tidy() -> None:
-    """To be started once everything is imported."""
+    """Collects garbage in the background. Start it once everything is imported."""
     gc.freeze()  # Our imports leave half a million objects, which no collection need ever walk again.
     trim, in_use = getattr(ctypes.CDLL(None), "malloc_trim", None), sys.getallocatedblocks()
     while True:

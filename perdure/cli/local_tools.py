@@ -25,6 +25,8 @@ _SKIPPED = {".git", ".venv", "node_modules", "__pycache__"}
 
 
 class LocalTool(BaseModel, ABC):
+    """A client tool that works in the user's current folder."""
+
     name: ClassVar[str]
 
     @abstractmethod

@@ -1,3 +1,5 @@
+"""The `perdure` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
 import gc
 import signal
 import sys

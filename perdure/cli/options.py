@@ -1,3 +1,5 @@
+"""Options that several commands share."""
+
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

@@ -1,3 +1,5 @@
+"""An agent's identity and configuration."""
+
 from datetime import datetime
 from enum import StrEnum
 
@@ -9,6 +11,8 @@ from perdure.domain.rules import Flow, Rule
 
 
 class AgentType(StrEnum):
+    """The style in which an agent talks and calls tools."""
+
     LETTA_V1 = "letta_v1_agent"
     MEMGPT = "memgpt_agent"
     MEMGPT_V2 = "memgpt_v2_agent"
@@ -21,12 +25,16 @@ class AgentType(StrEnum):
 
 
 class Sleeptime(Record):
+    """Which agent keeps this one's memory, and how often it makes a pass."""
+
     helper_id: str
     frequency: int = 5  # Runs in a conversation.
     idle_seconds: float = 600
 
 
 class Agent(Record):
+    """An agent, less its memory and its tools, which have tables of their own."""
+
     id: str
     tenant_id: str
     key: str | None = None  # Its creator's own name for it, unique in the tenant.
@@ -60,5 +68,5 @@ class Agent(Record):
 
     @property
     def memory_id(self) -> str:
-        """Whose recall, facts and archives it uses."""
+        """The agent whose recall, facts and archives this one uses."""
         return self.serves_id or self.id

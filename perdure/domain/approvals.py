@@ -1,3 +1,5 @@
+"""Calls that wait for consent, and the answers to them."""
+
 from datetime import datetime
 from typing import Literal
 
@@ -46,6 +48,8 @@ class Approval(Record):
 
 
 class ApprovalPending(Conflict):
+    """The conversation is paused, so a caller who waits for a reply would get none."""
+
     def __init__(self, waiting: list[Approval]) -> None:
         calls = ", ".join(f"{approval.tool} ({approval.call_id})" for approval in waiting)
         super().__init__(f"The agent is waiting for an answer about {calls}. Answer or cancel that first.")

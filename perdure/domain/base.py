@@ -1,3 +1,5 @@
+"""The base of all records, and small helpers that every layer uses."""
+
 from datetime import UTC, datetime
 from typing import Any, Self
 

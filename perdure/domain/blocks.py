@@ -1,3 +1,5 @@
+"""Core memory: blocks, and the history of their values."""
+
 from datetime import datetime
 
 from pydantic import Field
@@ -10,6 +12,8 @@ API_AUTHOR = "api"
 
 
 class Block(Record):
+    """A labelled text that is always in an agent's view."""
+
     id: str = Field(default_factory=lambda: new_id("block"))
     label: str
     value: str
@@ -22,6 +26,8 @@ class Block(Record):
 
 
 class Author(Record):
+    """Who changed a block."""
+
     name: str = API_AUTHOR  # Or an agent's id.
     step_id: str | None = None
 

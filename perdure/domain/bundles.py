@@ -15,16 +15,22 @@ from perdure.domain.tools import Tool
 
 
 class BlockCopy(Record):
+    """A block with its revisions."""
+
     block: Block
     revisions: list[Revision] = Field(default_factory=list)
 
 
 class FileCopy(Record):
+    """A file with its text."""
+
     file: File
     pages: list[str]
 
 
 class ArchiveCopy(Record):
+    """An archive or a folder, with what is in it."""
+
     archive: Archive
     embedding: str
     passages: list[Passage] = Field(default_factory=list)
@@ -32,12 +38,16 @@ class ArchiveCopy(Record):
 
 
 class ConversationCopy(Record):
+    """A conversation with its messages."""
+
     conversation: Conversation
     messages: list[Message]  # With their positions, and without the one that stands for the instructions.
     read_until: int | None = None  # By the sleep-time agent.
 
 
 class AgentCopy(Record):
+    """An agent with all that belongs to it alone."""
+
     agent: Agent
     conversations: list[ConversationCopy]  # The main one first.
     blocks: dict[str, bool]  # By id: whether it is read-only for this agent alone.
@@ -51,6 +61,8 @@ class AgentCopy(Record):
 
 
 class Bundle(Record):
+    """Agents and what they use, as plain records that can be stored anywhere."""
+
     agents: list[AgentCopy]
     blocks: list[BlockCopy]
     archives: list[ArchiveCopy]

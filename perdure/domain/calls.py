@@ -8,6 +8,8 @@ from perdure.domain.base import Record
 
 
 class Outcome(StrEnum):
+    """How a call ended."""
+
     SUCCESS = "success"
     ERROR = "error"
     REFUSED = "refused"  # Not run, so no rule counts it as called.
@@ -25,6 +27,8 @@ class Consent(StrEnum):
 
 
 class Call(Record):
+    """A tool call as the workflow knows it: without its arguments or its result."""
+
     tool: str | None  # None if the agent has no such tool: an invented name is the model's text.
     heartbeat: bool = False
     consent: Consent | None = None
@@ -33,11 +37,15 @@ class Call(Record):
 
 
 class Flaw(StrEnum):
+    """What is wrong with a reply as a whole."""
+
     CUT_OFF = "cut_off"
     WRONG_FORMAT = "wrong_format"
 
 
 class Reply(Record):
+    """A model's reply as the workflow knows it: without its text."""
+
     calls: list[Call] = Field(default_factory=list)
     flaw: Flaw | None = None
 

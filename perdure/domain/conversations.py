@@ -1,3 +1,5 @@
+"""A conversation, and which of its messages are in view."""
+
 from datetime import datetime
 
 from pydantic import BaseModel, Field

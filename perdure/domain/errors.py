@@ -1,3 +1,5 @@
+"""Errors, sorted by who can act on them."""
+
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,7 +10,7 @@ class Refusal(Exception):
 
 
 class Invalid(Refusal):
-    pass
+    """The request is malformed, or asks for something that cannot be done."""
 
 
 class BadArguments(Invalid):
@@ -16,11 +18,11 @@ class BadArguments(Invalid):
 
 
 class NotFound(Refusal):
-    pass
+    """What the request names does not exist, or is another tenant's."""
 
 
 class Conflict(Refusal):
-    pass
+    """The request does not fit the present state of what it names."""
 
 
 class OverLimit(Refusal):

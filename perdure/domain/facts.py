@@ -24,11 +24,13 @@ Value = Annotated[str, Field(max_length=1_000), AfterValidator(_tidied)]
 
 
 def predicate_key(predicate: str) -> str:
-    """`lives in`, `lives_in` and `livesIn` are one predicate."""
+    """Normalizes a predicate, so that `lives in`, `lives_in` and `livesIn` are one."""
     return re.sub(r"[ _-]", "", canonical(predicate))
 
 
 class Statement(Record):
+    """A subject, a predicate and an object."""
+
     id: str = Field(default_factory=lambda: new_id("fact"))
     subject: str
     predicate: str
@@ -45,6 +47,8 @@ class FactClaim(Statement):
 
 
 class Fact(Statement):
+    """A statement with the time for which it holds."""
+
     valid_to: datetime | None = None
 
     def holds_at(self, moment: datetime) -> bool:
@@ -59,14 +63,20 @@ class Spell:
     end: datetime | None = None
 
     def fact(self, arrivals: Sequence[FactClaim]) -> Fact:
-        """It has the id and spelling of the claim that arrived first, so a restatement changes neither."""
+        """Makes the fact for this stretch of time.
+
+        It has the id and spelling of the claim that arrived first, so a restatement changes neither.
+        """
         ids = {claim.id for claim in self.claims}
         first = self.claims[0] if len(ids) == 1 else next(claim for claim in arrivals if claim.id in ids)
         return Fact(**{**dict(first), "valid_from": self.claims[0].valid_from}, valid_to=self.end)
 
 
 def timeline(arrivals: Sequence[FactClaim], *, many: bool) -> list[Spell]:
-    """For one subject and predicate. Of two claims about the same instant, the later arrival is a correction."""
+    """Derives from the claims about one subject and predicate which values held when.
+
+    Of two claims about the same instant, the later arrival is a correction.
+    """
     spells: list[Spell] = []
     current: dict[str, Spell] = {}
     for claim in sorted(arrivals, key=lambda claim: claim.valid_from):

@@ -1,3 +1,5 @@
+"""Uploaded files, and their progress through ingestion."""
+
 from datetime import datetime
 from enum import StrEnum
 
@@ -8,6 +10,8 @@ from perdure.domain.ids import new_id
 
 
 class FileStatus(StrEnum):
+    """How far a file's ingestion has come."""
+
     PENDING = "pending"
     PARSING = "parsing"
     EMBEDDING = "embedding"
@@ -16,6 +20,8 @@ class FileStatus(StrEnum):
 
 
 class File(Record):
+    """An uploaded file, less its content."""
+
     id: str = Field(default_factory=lambda: new_id("file"))
     folder_id: str
     name: str

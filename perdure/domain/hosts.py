@@ -1,3 +1,5 @@
+"""What a host's name says about where it is."""
+
 from ipaddress import ip_address
 
 

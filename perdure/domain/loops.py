@@ -15,6 +15,8 @@ STEPS_OF_WARNING = 2
 
 
 class Loop(NamedTuple):
+    """A failure that keeps repeating within one turn."""
+
     result: ToolResult  # The latest failure.
     steps: int  # In how many steps it has gone on.
     steps_left: int  # Before the turn is ended.

@@ -1,3 +1,5 @@
+"""How an MCP server is reached."""
+
 from typing import Literal
 
 from pydantic import Field
@@ -27,6 +29,8 @@ class McpConnection(Record):
 
 
 class McpServer(Record):
+    """A server whose tools agents can call."""
+
     id: str = Field(default_factory=lambda: new_id("mcp_server"))
     name: str
     connection: McpConnection

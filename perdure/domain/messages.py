@@ -19,6 +19,8 @@ OUTCOME_NOTICE = "outcome"  # The name on a notice that is for the run's caller 
 
 
 class Role(StrEnum):
+    """Who a message is from."""
+
     INSTRUCTIONS = "instructions"  # Holds the place of the agent's instructions at the head of its history.
     USER = "user"
     SYSTEM = "system"  # From the caller's application.
@@ -31,6 +33,8 @@ class Role(StrEnum):
 
 
 class Text(Record):
+    """Words, as part of a message."""
+
     kind: Literal["text"] = "text"
     text: str
     phase: str | None = None  # OpenAI tells commentary from the final answer, and wants that back.
@@ -40,6 +44,8 @@ NO_IMAGE = Text(text="[An image was left out.]")
 
 
 class Image(Record):
+    """An image, by its address or as a data URL."""
+
     kind: Literal["image"] = "image"
     url: str
     detail: str | None = None
@@ -53,12 +59,16 @@ class Image(Record):
 
 
 class Reasoning(Record):
+    """What a model thought before it answered."""
+
     kind: Literal["reasoning"] = "reasoning"
     text: str
     opaque: Json | None = None  # Signature or ciphertext, valid only for the model and prompt that made it.
 
 
 class ToolCall(Record):
+    """A model's request to run a tool."""
+
     kind: Literal["call"] = "call"
     id: str
     name: str
@@ -84,6 +94,8 @@ class ToolCall(Record):
 
 
 class ToolResult(Record):
+    """What a call returned, as the model is shown it."""
+
     kind: Literal["result"] = "result"
     call_id: str
     tool: str
@@ -110,6 +122,8 @@ Part = Annotated[Text | Image | Reasoning | ToolCall | ToolResult | Decision | S
 
 
 class Message(Record):
+    """One item of a conversation, in a form that belongs to no provider."""
+
     id: str = Field(default_factory=lambda: new_id("message"))
     role: Role
     parts: list[Part]

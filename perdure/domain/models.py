@@ -29,6 +29,8 @@ class ModelSettings(Record):
 
 
 class Model(Record):
+    """A chat model, with its window and the settings that an agent uses it with."""
+
     handle: str  # `<provider>/<id>`
     window: int  # The model's own context window, as far as we could learn it.
     settings: ModelSettings = ModelSettings()
@@ -52,11 +54,15 @@ class ResponseFormat(Record):
 
 
 class CompactionMode(StrEnum):
+    """How much of the window a compaction evicts, and who summarizes it."""
+
     SLIDING_WINDOW = "sliding_window"
     ALL = "all"
 
 
 class Compaction(Record):
+    """An agent's settings for compaction."""
+
     mode: CompactionMode = CompactionMode.SLIDING_WINDOW
     summarize: bool = True  # False: plain truncation.
     warn: bool = True  # Whether the agent gets to save what matters first.

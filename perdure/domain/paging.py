@@ -1,3 +1,5 @@
+"""A request for one page of a list."""
+
 from dataclasses import dataclass
 
 

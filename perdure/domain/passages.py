@@ -1,3 +1,5 @@
+"""Archival memory: archives, and the passages in them."""
+
 from datetime import datetime
 from enum import StrEnum
 
@@ -10,6 +12,8 @@ CHUNK_TOKENS = 300
 
 
 class ArchiveKind(StrEnum):
+    """Whether an archive holds notes or files."""
+
     ARCHIVE = "archive"  # Its passages are notes.
     FOLDER = "folder"  # Its passages are cut from files.
 
@@ -39,6 +43,8 @@ class Archive(Record):
 
 
 class Passage(Record):
+    """A note, or a piece of a file, that an agent finds by searching."""
+
     id: str = Field(default_factory=lambda: new_id("passage"))
     archive_id: str
     text: str

@@ -1,3 +1,5 @@
+"""A prompt: its stored start, and the whole as a dialect gets it."""
+
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -12,6 +14,8 @@ from perdure.domain.tools import ToolSchema
 
 
 class Section(Record):
+    """One part of the system prompt, with its size."""
+
     text: str = ""
     tokens: int = 0
 

@@ -43,12 +43,14 @@ class ConversationRef(Record):
 
 
 class SignalBatch(Record):
+    """Signals to store, in the order in which they came."""
+
     thread: ConversationRef
     signals: list[Signal]
 
 
 class WorkflowSettings(Record):
-    """Settings reach a workflow through its claims, so that a replay sees the ones that applied."""
+    """The settings that a workflow uses. They come with each claim, so a replay sees those that applied."""
 
     heartbeat_seconds: float
     idle_seconds: float
@@ -56,6 +58,8 @@ class WorkflowSettings(Record):
 
 
 class ClaimedRun(Record):
+    """What the workflow needs to drive a run, or to resume it."""
+
     id: str
     kind: RunKind
     max_steps: int
@@ -74,6 +78,8 @@ class ClaimedRun(Record):
 
 
 class Claim(Record):
+    """What the workflow is to do next: serve a run, sleep, or end."""
+
     pace: WorkflowSettings
     run: ClaimedRun | None = None
     agent_deleted: bool = False  # Or the conversation.
@@ -81,6 +87,8 @@ class Claim(Record):
 
 
 class StepRequest(Record):
+    """Asks for a step's reply, under what the rules allow at that point."""
+
     run_id: str
     step: int
     allowed: list[str]
@@ -121,6 +129,8 @@ class StepResult(Record):
 
 
 class CompactRequest(Record):
+    """Asks for room in the window."""
+
     run_id: str
     target: Window | None = None  # None: as far as the run's compaction settings say.
 
@@ -135,7 +145,7 @@ class ToolInput(Record):
 
 
 class Returned(Record):
-    """What it answers, as `{ok, value}`, or why there is no answer."""
+    """What a tool in a user's worker answered, as `{ok, value}`, or why there is no answer."""
 
     ok: bool = True
     value: Any = None
@@ -144,6 +154,8 @@ class Returned(Record):
 
 
 class Dispatch(Record):
+    """A call to a tool in a user's worker, with its queue and timeouts."""
+
     tool: str
     task_queue: str
     idempotent: bool
@@ -153,6 +165,8 @@ class Dispatch(Record):
 
 
 class CallRequest(Record):
+    """Names one call of a step, with the rules' verdict on it."""
+
     run_id: str
     step: int
     index: int
@@ -164,7 +178,7 @@ class CallRequest(Record):
 
 
 class Fenced(Record):
-    """Leave to run a call in a user's worker, or else the call as it was settled."""
+    """Permission to run a call in a user's worker, or else the call with its result."""
 
     call: Call
     dispatch: Dispatch | None = None
@@ -178,11 +192,15 @@ class Asked(Record):
 
 
 class Ending(Record):
+    """Why a run ends."""
+
     run_id: str
     reason: StopReason
     stuck: bool = False  # The rules left nothing to call.
 
 
 class Upload(Record):
+    """A file to ingest."""
+
     file_id: str
     heartbeat_seconds: float

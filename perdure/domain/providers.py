@@ -13,6 +13,8 @@ from perdure.domain.profiles import DialectName
 
 @dataclass(frozen=True)
 class Family:
+    """What is true of some models, whoever serves them."""
+
     pattern: str  # Matches at the start of a model's id, or after a vendor's prefix such as `openai/` or `anthropic.`.
     facts: Json
     dialect: DialectName | None = None  # Set if the facts hold for that dialect alone.
@@ -23,6 +25,8 @@ class Family:
 
 @dataclass(frozen=True)
 class Provider:
+    """What is true of one provider: its address, its variables and its profile."""
+
     facts: Json = field(default_factory=dict)
     models: tuple[Family, ...] = ()
     dialect: DialectName = "chat"

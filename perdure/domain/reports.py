@@ -19,6 +19,8 @@ class ReplyTo(Record):
 
 
 class Webhook(Record):
+    """An address that is told when a run pauses or ends."""
+
     kind: Literal["webhook"] = "webhook"
     url: str
 
@@ -34,12 +36,16 @@ Listener = Annotated[ReplyTo | Webhook | Asker, Field(discriminator="kind")]
 
 
 class WebhookAttempt(Record):
+    """What came of the latest try at a webhook."""
+
     sent_at: datetime
     status_code: int | None = None
     error: str | None = None
 
 
 class ReportStatus(StrEnum):
+    """How a run stands, for whoever asked."""
+
     RUNNING = "running"  # Only for those who ask. It is never sent.
     AWAITING_APPROVAL = "awaiting_approval"
     COMPLETED = "completed"
@@ -48,12 +54,16 @@ class ReportStatus(StrEnum):
 
 
 class WaitingCall(Record):
+    """A call that waits for approval."""
+
     tool_call_id: str
     name: str
     arguments: str
 
 
 class Report(Record):
+    """What a run's listeners are told."""
+
     run_id: str | None  # None if the message was refused.
     status: ReportStatus
     text: str = ""

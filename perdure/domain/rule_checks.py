@@ -15,7 +15,7 @@ _EFFORT = 200_000  # Moves times rules. Rules that take more than this to judge 
 
 
 def check_rules(rules: Sequence[Rule], flow: Flow | None, heartbeats: bool) -> None:
-    """Every tool that is named counts as attached."""
+    """Refuses rules that cannot work. Every tool that is named counts as attached."""
     if flow:
         _check_states(flow)
     _check_children(rules)

@@ -9,6 +9,8 @@ from perdure.domain.rules import Flow, Rule, RuleType
 
 
 class Node(Record):
+    """A tool or a state."""
+
     id: str
     lines: list[str]
     shape: Literal["box", "start", "end"] = "box"
@@ -16,6 +18,8 @@ class Node(Record):
 
 
 class Edge(Record):
+    """What may follow what."""
+
     source: str
     target: str
     label: str = ""
@@ -23,6 +27,8 @@ class Edge(Record):
 
 
 class Graph(Record):
+    """An agent's rules and states, ready to be drawn."""
+
     nodes: list[Node]
     edges: list[Edge]
 
@@ -40,7 +46,7 @@ class Graph(Record):
 
 
 def _quoted(*lines: str) -> str:
-    """Users' names and values stay text: all but plain characters become entities."""
+    """Quotes a label for Mermaid. Users' names and values stay text: all but plain characters become entities."""
     return '"' + "<br>".join(re.sub(r"[^\w ,.=-]", lambda match: f"#{ord(match[0])};", line) for line in lines) + '"'
 
 

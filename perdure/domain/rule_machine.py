@@ -126,7 +126,7 @@ class RuleMachine:
         return None if self.outstanding() else self._ending()
 
     def _ending(self) -> StopReason | None:
-        """Strongest first."""
+        """Applies the reasons to stop or go on, strongest first."""
         state = self.state
         if not self.step:
             return None if self._prose_is_barred() else StopReason.END_TURN

@@ -14,6 +14,8 @@ from perdure.domain.text import parse_json
 
 
 class RuleType(StrEnum):
+    """The kinds of tool rule, by Letta's names."""
+
     RUN_FIRST = "run_first"
     CHILDREN = "constrain_child_tools"
     PARENT = "parent_last_tool"
@@ -31,6 +33,8 @@ def label(value: str) -> str:
 
 
 class Rule(Record):
+    """A constraint on when one tool is called."""
+
     type: RuleType
     tool_name: str
     children: list[str] = Field(default_factory=list)
@@ -54,6 +58,8 @@ class Rule(Record):
 
 
 class Transition(Record):
+    """The call and outcome that lead from one state to another."""
+
     tool: str
     outcome: Literal["success", "error"] = "success"
     value: str | None = None
@@ -64,6 +70,8 @@ class Transition(Record):
 
 
 class State(Record):
+    """A stage of a task, with its own instruction and tools."""
+
     name: str
     instruction: str = ""
     tools: list[str] = Field(default_factory=list)
@@ -77,6 +85,8 @@ class State(Record):
 
 
 class Flow(Record):
+    """An agent's named states."""
+
     initial: str
     states: list[State]
     persist: bool = False  # A run starts where the last one stopped, unless that was a final state.
@@ -106,7 +116,7 @@ def compared_values(tool: str, rules: Iterable[Rule], flow: Flow | None) -> list
 
 
 def matched_labels(returned: Any, outcome: Outcome, values: Iterable[str]) -> list[str]:
-    """All that a workflow learns of what a tool returned."""
+    """Hashes of the rules' values that a result matches, which is all that a workflow learns of it."""
     return [label(value) for value in values if outcome is Outcome.SUCCESS and _equals(returned, value)]
 
 

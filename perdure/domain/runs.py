@@ -1,3 +1,5 @@
+"""A run: the work that one request causes."""
+
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from enum import StrEnum
@@ -20,7 +22,7 @@ DEFAULT_MAX_STEPS = 50
 
 
 class RunKind(StrEnum):
-    """Whatever moves a conversation's window waits its turn in the same inbox."""
+    """What a run does. Compacting and resetting are runs too, so that they wait their turn in the inbox."""
 
     TURN = "turn"
     SAVE = "save"  # A few steps with only the tools that write memory, before a compact or a reset.
@@ -29,6 +31,8 @@ class RunKind(StrEnum):
 
 
 class RunStatus(StrEnum):
+    """Where a run is in its life."""
+
     CREATED = "created"
     RUNNING = "running"
     COMPLETED = "completed"
@@ -56,6 +60,8 @@ class Reflection(Record):
 
 
 class RunOptions(Record):
+    """What a request asked for, beyond its messages."""
+
     max_steps: int = DEFAULT_MAX_STEPS
     model: Model | None = None
     instructions: str | None = None
@@ -73,7 +79,7 @@ class RunOptions(Record):
         return self.background and self.stream_tokens
 
     def continued_by(self, answer: "RunOptions | None") -> "RunOptions":
-        """For the run that goes on after a pause, which keeps its model and instructions unless told otherwise."""
+        """The options of the run that goes on after a pause. It keeps the model and instructions by default."""
         answer = answer or RunOptions(max_steps=self.max_steps, background=True, view=self.view)
         inherited = {"model": answer.model or self.model, "instructions": answer.instructions or self.instructions}
         return answer.but(**inherited, client_tools=self.client_tools, reflection=self.reflection)
@@ -127,6 +133,8 @@ class RunPlan(Record):
 
 
 class Failure(Record):
+    """Why a run failed, for its caller."""
+
     type: str
     message: str
 
@@ -141,6 +149,8 @@ class Waiting(Record):
 
 
 class Run(Record):
+    """One request's place in the inbox, and its outcome."""
+
     id: str = Field(default_factory=lambda: new_id("run"))
     tenant_id: str
     agent_id: str
@@ -170,7 +180,7 @@ class Run(Record):
 
     @property
     def is_awaited(self) -> bool:
-        """By a caller, another service's workflow or another agent."""
+        """Whether a caller, another service's workflow or another agent waits for it."""
         options = self.options
         return not options.background or options.stream_steps or any(each.kind != "webhook" for each in self.listeners)
 

@@ -1,3 +1,5 @@
+"""Messages that are sent at a set time, and when they are next due."""
+
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 

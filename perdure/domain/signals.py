@@ -29,7 +29,10 @@ class Signal(Record):
 
     @classmethod
     def received(cls, signal_id: str, name: str, arguments: Sequence[bytes]) -> Self:
-        """Runs in the workflow, so it must be quick, and neither raise nor return anything large."""
+        """Wraps a signal's raw arguments.
+
+        Runs in the workflow, so it must be quick, and neither raise nor return anything large.
+        """
         data = b" ".join(arguments)
         quoted = cls(id=signal_id, name=clean_text(name), body=data[:_QUOTED_BYTES].decode(errors="replace"))
         if len(arguments) != 1:
@@ -64,6 +67,8 @@ class _Body(BaseModel):
 
 
 class ReplyAddress(BaseModel):
+    """The workflow and signal that an answer goes to."""
+
     workflow_id: str = Field(min_length=1, max_length=1000)
     signal: Name
 
@@ -80,6 +85,8 @@ class Envelope(BaseModel, coerce_numbers_to_str=True):
 
 
 class MessageSignal(_Body):
+    """The body of the signal `message`."""
+
     text: str = Field(pattern=r"\S")
     key: str | None = Field(None, max_length=256)  # Empty is absent, here and below: Go sends its zero values.
     sender: str | None = Field(None, max_length=256)
@@ -88,6 +95,8 @@ class MessageSignal(_Body):
 
 
 class ApprovalSignal(_Body):
+    """The body of the signal `approval`."""
+
     tool_call_id: Name
     approve: StrictBool
     reason: str | None = Field(None, max_length=10_000)

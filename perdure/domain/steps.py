@@ -1,3 +1,5 @@
+"""A step: one request to a model, and what it cost."""
+
 from datetime import datetime
 from enum import StrEnum
 from typing import Literal
@@ -9,11 +11,15 @@ from perdure.domain.calls import Flaw
 
 
 class StepKind(StrEnum):
+    """Whether a step asks for a reply or for a summary."""
+
     REPLY = "reply"
     SUMMARY = "summary"
 
 
 class StepStatus(StrEnum):
+    """How a step's request stands."""
+
     PENDING = "pending"
     SUCCESS = "success"
     FAILED = "failed"

@@ -1,7 +1,11 @@
+"""Why runs end."""
+
 from enum import StrEnum
 
 
 class StopReason(StrEnum):
+    """Why a run ended, by Letta's names."""
+
     END_TURN = "end_turn"
     MAX_STEPS = "max_steps"
     TOOL_RULE = "tool_rule"

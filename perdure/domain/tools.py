@@ -1,3 +1,5 @@
+"""Tools of every kind, as they are stored and as a run pins them."""
+
 import re
 from collections.abc import Iterable
 from enum import StrEnum
@@ -52,6 +54,8 @@ class ToolSchema(Record):
 
 
 class Requirement(Record):
+    """A package that a Python tool needs."""
+
     name: str
     version: str | None = None
 
@@ -68,6 +72,8 @@ class Occasion(Record):
 
 
 class Tool(ToolSchema):
+    """A tool's whole definition."""
+
     id: str
     kind: ToolKind
     source: str | None = None
@@ -93,6 +99,8 @@ class Tool(ToolSchema):
 
 
 class PinnedTool(Record):
+    """The revision of a tool that a run uses from its start to its end."""
+
     name: str
     kind: ToolKind
     revision: str = ""  # A client's tool has none: its schema comes with the run.
@@ -104,12 +112,15 @@ def names_with(trait: Trait, tools: Iterable[Tool]) -> set[str]:
 
 
 def worker_activity(tool: str) -> str:
-    """Prefixed, so that registering a tool cannot reach a worker's other activities."""
+    """The name of a tool's activity in a user's worker.
+
+    Prefixed, so that registering a tool cannot reach a worker's other activities.
+    """
     return f"perdure.tool.{tool}"
 
 
 def clipped(text: str, limit: int, length: int | None = None) -> str:
-    """`length` is that of the whole, if the text has been cut before."""
+    """Cuts a text to a limit, with a note. `length` is that of the whole, if the text has been cut before."""
     if len(kept := text[:limit]) == (length or len(text)):
         return text
     return f"{kept}\n[Clipped: this is the first {len(kept)} of {length or len(text)} characters.]"

@@ -18,7 +18,7 @@ _DUMP = "postgres.dump"
 
 
 def back_up(settings: Settings, target: Path) -> None:
-    """Safe while Perdure runs."""
+    """Writes the data folder's contents to a tar file. It is safe while Perdure runs."""
     _require_local(settings, "pg_dump")
     if lacks_database(settings):
         raise SetupError(f"There is no database in {settings.data_dir}.")
@@ -42,7 +42,7 @@ def back_up(settings: Settings, target: Path) -> None:
 
 
 def restore(settings: Settings, source: Path) -> None:
-    """All or nothing, and never over a database."""
+    """Fills a data folder from a backup: all or nothing, and never over a database."""
     _require_local(settings, "pg_restore")
     folder = settings.data_dir
     if folder.is_dir() and any(folder.iterdir()):

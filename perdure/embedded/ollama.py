@@ -21,6 +21,8 @@ _SAMPLING = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p":
 
 
 class Ollama(Service):
+    """Our own Ollama, which serves one GGUF file."""
+
     name = "ollama"
     model_path: Path
 

@@ -1,3 +1,5 @@
+"""Runs a Postgres in the data folder."""
+
 import os
 import pwd
 import secrets
@@ -18,6 +20,8 @@ _PASSWORD_FILE = "perdure-password"
 
 
 class Postgres(Service):
+    """Our own Postgres."""
+
     name = "postgres"
 
     @property
@@ -55,7 +59,7 @@ class Postgres(Service):
         return True
 
     def _create_cluster(self) -> None:
-        """In another folder first, so that a kill never leaves half a cluster in its place."""
+        """Runs initdb in another folder and moves it, so that a kill never leaves half a cluster."""
         for abandoned in self.folder.parent.glob("postgres.new-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         staging, password = (

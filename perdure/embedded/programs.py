@@ -18,6 +18,8 @@ from perdure.settings import Settings
 
 @dataclass(frozen=True)
 class Programs:
+    """Packages from conda-forge that are installed together."""
+
     name: str
     specs: tuple[str, ...]
 

@@ -32,6 +32,8 @@ def free_port(preferred: int = 0) -> int:
 
 
 class Service(ABC):
+    """A server that Perdure starts, watches and stops."""
+
     name: ClassVar[str]  # Of its executable, its folder and its log.
 
     def __init__(self, data_dir: Path, programs: Path) -> None:
@@ -82,7 +84,7 @@ class Service(ABC):
             time.sleep(0.03)
 
     def stop(self) -> None:
-        """Also ends what a killed parent, or a killed server, left running."""
+        """Stops the server. Also ends what a killed parent, or a killed server, left running."""
         for signal_number in (signal.SIGINT, signal.SIGKILL):
             running = self._running()
             pids = {process.pid for process in running}
@@ -100,7 +102,7 @@ class Service(ABC):
             self._process = None
 
     def spawn(self, *command: str | Path, env: dict[str, str] | None = None, **options: Any) -> subprocess.Popen[bytes]:
-        """In its own session, so that Ctrl-C reaches us first, and without our environment's keys."""
+        """Starts a process in its own session, so that Ctrl-C reaches us first, and without our keys."""
         with self.log.open("ab") as log:
             return subprocess.Popen(
                 command,

@@ -1,3 +1,5 @@
+"""Runs Temporal's development server in the data folder."""
+
 import asyncio
 import subprocess
 from datetime import timedelta
@@ -18,6 +20,8 @@ _TUNING = {
 
 
 class Temporal(Service):
+    """Our own Temporal."""
+
     name = "temporal"
     namespace = "default"
 

@@ -41,6 +41,8 @@ _NOT_CHAT = re.compile(r"embed|whisper|tts|dall-e|moderation|transcribe|realtime
 
 
 class Catalog:
+    """Lists the models that endpoints offer, and turns a handle into a `Model`."""
+
     def __init__(self, providers: Providers, preferred: str | None) -> None:
         self._providers = providers
         self._preferred = preferred

@@ -86,7 +86,7 @@ class Draft:
         self.taken_call_ids.add(piece.call_id)
 
     def write_arguments(self, key: Hashable, arguments: Any) -> None:
-        """Some local servers send an object where the protocol has JSON text."""
+        """Adds to a call's arguments. Some local servers send an object where the protocol has JSON text."""
         if arguments is not None:
             self.write(key, "call", arguments if isinstance(arguments, str) else json.dumps(arguments))
 
@@ -108,7 +108,7 @@ class Draft:
             piece.opaque = None
 
     def finish(self) -> None:
-        """Call it when the stream has ended. Writes what was held back because it might have been a tag."""
+        """Writes what was held back because it might have been a tag. Call it when the stream has ended."""
         for piece in self._pieces.values():
             piece.opaque = clean_json(piece.opaque)
         for number, found in enumerate(self.reader.rest() if self.reader else ()):

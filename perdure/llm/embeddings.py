@@ -1,3 +1,5 @@
+"""Turns texts into vectors, with the local model or a provider's."""
+
 import asyncio
 import math
 import os
@@ -37,6 +39,8 @@ _NO_LOCAL_RUNTIME = (
 
 
 class Embedder:
+    """Embeds with any model, by its handle."""
+
     def __init__(self, providers: Providers, cache_dir: Path) -> None:
         self._providers = providers
         self._cache_dir = cache_dir

@@ -20,6 +20,8 @@ _FIXED_DIALECTS: dict[str, DialectName] = {"anthropic": "messages", "openai": "r
 
 @dataclass(frozen=True)
 class Endpoint:
+    """One server of models: its address, credentials and profile."""
+
     name: str
     url: str  # Empty where a cloud's SDK works it out.
     api_key: str | None = field(repr=False)
@@ -91,7 +93,7 @@ class Endpoints:
         return self._by_name[provider]
 
     def profile(self, model: Model, learned: Json | None = None) -> Profile:
-        """Also for a model whose endpoint is gone, so that its agent can still be looked at."""
+        """A model's profile, even if its endpoint is gone, so that its agent can still be looked at."""
         endpoint = self._by_name.get(model.provider)
         return endpoint.profile(model.id, model.listed | (learned or {})) if endpoint else Profile()
 

@@ -87,6 +87,8 @@ _CONTENT_PARAMETERS = ("input", "messages", "prompt")
 
 
 class FaultKind(Enum):
+    """What went wrong with a model call, by what can be done about it."""
+
     PASSING = auto()  # Wait, and send it again.
     OVERFLOW = auto()  # Send less.
     USELESS_REPLY = auto()  # Ask again, a few times.
@@ -98,6 +100,8 @@ class FaultKind(Enum):
 
 
 class ProviderFault(Exception):
+    """A model call failed."""
+
     def __init__(self, kind: FaultKind, message: str, status: int | None = None, retry_after: float | None = None):
         super().__init__(clean_text(message)[:MAX_MESSAGE_CHARS])
         self.kind = kind
@@ -114,6 +118,8 @@ class Silence(ProviderFault):
 
 
 class BadKey(ProviderFault):
+    """The provider does not accept our credentials."""
+
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(FaultKind.MISCONFIGURED, message, status)
 
@@ -137,7 +143,7 @@ def classify(
     headers: Mapping[str, str] | None = None,
     overflow_wording: str | None = None,
 ) -> ProviderFault:
-    """`status` is None for an error inside a stream."""
+    """Turns a provider's error into a fault. `status` is None for an error inside a stream."""
     error = _read(body)
     said, status = error.said[: MAX_MESSAGE_CHARS * 2], status or error.status
     message = f"The provider answered {status}: {said}" if status else f"The provider failed mid-reply: {said}"

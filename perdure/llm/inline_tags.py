@@ -17,11 +17,15 @@ Piece = tuple[Literal["text", "reasoning", "was reasoning"], str]
 
 @dataclass(frozen=True)
 class WrittenCall:
+    """A tool call that a model wrote into its text."""
+
     name: str
     arguments: Any
 
 
 class TextReader(Protocol):
+    """Splits a reply's streamed text into words, reasoning and calls."""
+
     def read(self, text: str) -> Iterator[Piece]:
         """Yields what is certain so far, and holds back the rest."""
 

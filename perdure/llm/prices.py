@@ -1,10 +1,12 @@
+"""What a model's tokens cost, by the `genai-prices` package."""
+
 from datetime import datetime
 
 from perdure.domain.steps import Usage
 
 
 def cost(handle: str, usage: Usage, at: datetime) -> float | None:
-    """In US dollars at list price, if the `genai-prices` package knows the model."""
+    """The list price of some usage in US dollars, if the `genai-prices` package knows the model."""
     import genai_prices
 
     provider, _, model_id = handle.partition("/")

@@ -40,6 +40,8 @@ Slot = Callable[[str, bool], AbstractAsyncContextManager[None]]
 
 
 class Providers:
+    """Sends requests to any endpoint, and raises ProviderFault for whatever goes wrong."""
+
     def __init__(self, settings: Settings, slot: Slot = lambda *_: nullcontext()) -> None:
         self._slot = slot
         self.endpoints = Endpoints(settings)
@@ -246,7 +248,7 @@ async def _json_lines(response: httpx2.Response) -> AsyncIterator[Json]:
 
 
 def _without(secrets: list[str], body: Any) -> Any:
-    """Some servers quote the key that they refuse."""
+    """Takes credentials out of an error. Some servers quote the key that they refuse."""
     if isinstance(body, dict):
         return {name: _without(secrets, value) for name, value in body.items()}
     if isinstance(body, list):

@@ -26,6 +26,8 @@ _NETWORK_ERRORS = {
 
 @dataclass(frozen=True)
 class Sdk:
+    """A provider's official client, with the module that its errors come from."""
+
     module: Any  # `openai` or `anthropic`: they have the same shape, and each is slow to import.
     client: Any
 

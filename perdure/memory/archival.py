@@ -25,7 +25,10 @@ PASSAGES = select(*columns(passages, Passage))
 
 
 async def add(conn: Connection, archive_id: str, new: Sequence[Passage]) -> list[Passage]:
-    """As stored. One that differs from an earlier one only in case and spacing adds its tags and metadata to that."""
+    """Stores passages, and returns them as stored.
+
+    One that differs from an earlier one only in case and spacing adds its tags and metadata to that.
+    """
     for passage in new:
         _check(passage)
     await corpora.lock(conn, archive_id)
@@ -81,7 +84,7 @@ async def page_of(conn: Connection, archive_ids: Sequence[str], containing: str 
 
 
 async def embeddings(conn: Connection, ids: Sequence[str]) -> dict[str, Vector]:
-    """In the space that serves."""
+    """Passages' vectors, under the model that searches use."""
     serving = (
         select(func.min(spaces.c.id))
         .where(spaces.c.corpus_id == entries.c.corpus_id)

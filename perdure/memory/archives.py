@@ -27,7 +27,7 @@ async def create(conn: Connection, archive: Archive, embedding: str) -> None:
 
 
 async def get(conn: Connection, tenant_id: str, kind: ArchiveKind, archive_id: str) -> Archive:
-    """In a transaction, it cannot be deleted before the end."""
+    """Reads an archive. In a transaction, it cannot be deleted before the end."""
     query = _ARCHIVES.filter_by(id=archive_id, tenant_id=tenant_id, kind=kind).with_for_update(
         read=True, key_share=True
     )
@@ -73,7 +73,7 @@ async def ids_of_tenant(conn: Connection, tenant_id: str) -> list[str]:
 
 
 async def of_agents(conn: Connection, agent_ids: Sequence[str], kind: ArchiveKind) -> dict[str, list[Archive]]:
-    """In the order in which they were attached."""
+    """Each agent's archives, in the order in which they were attached."""
     query = _ARCHIVES.add_columns(agent_archives.c.agent_id).join(agent_archives).order_by(agent_archives.c.ordinal)
     attached: dict[str, list[Archive]] = {agent_id: [] for agent_id in agent_ids}
     for row in await conn.execute(query.where(agent_archives.c.agent_id.in_(agent_ids), archives.c.kind == kind)):

@@ -24,6 +24,8 @@ _ATTACHED = select(*(_READ_ONLY if c.name == "read_only" else c for c in columns
 
 @dataclass(frozen=True)
 class BlockFilter:
+    """Which blocks to list."""
+
     label: str | None = None
     containing: dict[str, str] = field(default_factory=dict)  # Column to substring.
     tags: list[str] = field(default_factory=list)
@@ -90,7 +92,7 @@ async def _record(conn: Connection, block: Block, author: Author) -> None:
 
 
 async def revisions(conn: Connection, block_id: str, limit: int | None, before: int | None = None) -> list[Revision]:
-    """Newest first."""
+    """A block's revisions, newest first."""
     query = select(*columns(block_revisions, Revision)).where(block_revisions.c.block_id == block_id)
     if before is not None:
         query = query.where(block_revisions.c.version < before)
@@ -112,7 +114,7 @@ async def revisions_in(conn: Connection, step_ids: Sequence[str]) -> list[Revisi
 
 
 async def diff(conn: Connection, new: Revision, since: int | None = None) -> str:
-    """From the version `since`, or else from the one before."""
+    """What a revision changed, from the version `since` or else from the one before."""
     since = new.version - 1 if since is None else since
     old = (await revision(conn, new.block_id, since)).value if since else ""
     return "\n".join(
@@ -138,7 +140,7 @@ async def _with_helper(conn: Connection, agent_id: str) -> list[str]:
 
 
 async def attach(conn: Connection, agent_id: str, block: Block, read_only: bool | None = None) -> None:
-    """Attaching again is harmless, and changes the restriction only if one is given."""
+    """Gives an agent a block. Attaching again is harmless, and changes the restriction only if one is given."""
     fields = {"block_id": block.id, "label": block.label, "read_only": bool(read_only)}
     row = insert(agent_blocks).values([{"agent_id": each, **fields} for each in await _with_helper(conn, agent_id)])
     restriction = agent_blocks.c.read_only if read_only is None else read_only

@@ -26,6 +26,8 @@ _FACTS = select(*columns(facts, Fact))
 
 @dataclass(frozen=True)
 class Change:
+    """What one write did to an agent's facts."""
+
     fact: Fact  # The one that the write was about, as it stands.
     closed: list[Fact]  # Others that held until this write.
     is_new: bool
@@ -41,14 +43,14 @@ def valid_at(moment: datetime) -> Condition:
 
 
 async def _next_version(conn: Connection, agent_id: str) -> int:
-    """Also makes the agent's writers take turns."""
+    """Raises the version of an agent's facts, which also makes its writers take turns."""
     row = insert(fact_ledgers).values(agent_id=agent_id, version=1)
     bumped = row.on_conflict_do_update(index_elements=["agent_id"], set_={"version": fact_ledgers.c.version + 1})
     return int((await conn.execute(bumped.returning(fact_ledgers.c.version))).scalar_one())
 
 
 async def record(conn: Connection, agent_id: str, claim: FactClaim, *, many: bool = False) -> Change:
-    """`many` declares the predicate many-valued."""
+    """Stores a claim, and derives the facts again. `many` declares the predicate many-valued."""
     version, topic = await _next_version(conn, agent_id), _topic(claim.subject, claim.predicate)
     before = {fact.id: fact for fact in await _of_topic(conn, agent_id, topic)}
     if many:
@@ -72,7 +74,10 @@ async def retract(
     message_id: str | None = None,
     said_at: datetime | None = None,
 ) -> Change:
-    """It overrides what restated the fact between `at` and `said_at`, which would otherwise begin it anew."""
+    """Ends a fact.
+
+    It overrides what restated the fact between `at` and `said_at`, which would otherwise begin it anew.
+    """
     version, topic = await _next_version(conn, agent_id), _topic(fact.subject, fact.predicate)
     own = [claim_id for claim_id, each in (await _derive(conn, agent_id, topic, version)).items() if each.id == fact.id]
     restated = update(claims).where(claims.c.id.in_(own), claims.c.valid_from.between(at, said_at or now()))
@@ -116,7 +121,7 @@ async def remove(conn: Connection, agent_id: str, fact_id: str) -> list[str]:
 
 
 async def restore(conn: Connection, agent_id: str, arrivals: Sequence[FactClaim], many: Sequence[str]) -> None:
-    """For an agent that has none yet."""
+    """Stores the claims of an imported agent, which must have none yet."""
     if not arrivals and not many:
         return
     version = await _next_version(conn, agent_id)
@@ -207,7 +212,7 @@ async def unended(conn: Connection, agent_id: str, subject: str, predicate: str)
 
 
 async def page_of(conn: Connection, agent_id: str, as_of: datetime | None, page: Page) -> list[Fact]:
-    """Without `as_of`, all that ever held."""
+    """Lists the facts that held at `as_of` or, without it, all that ever held."""
     query = _FACTS.filter_by(agent_id=agent_id)
     return [
         load(Fact, row) for row in await fetch_page(conn, query.where(valid_at(as_of)) if as_of else query, facts, page)

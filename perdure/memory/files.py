@@ -178,7 +178,7 @@ async def pages(conn: Connection, file_id: str, from_line: int = 1) -> list[tupl
 
 
 async def lines(conn: Connection, file_id: str, first: int, last: int | None, chars: float = float("inf")) -> list[str]:
-    """Up to the line `last`, or until there are more than `chars` characters."""
+    """Reads a file's lines, up to `last` or until there are more than `chars` characters."""
     found: list[str] = []
     while chars >= 0 and (some := await pages(conn, file_id, first + len(found))):
         for line in [line for _, on_page in some for line in on_page][first + len(found) - some[0][0] :]:

@@ -24,7 +24,7 @@ RESULT_CHARS = 20_000
 
 
 def tools_key(agent_id: str) -> str:
-    """Tools' results are a corpus of their own. They are searched only on request, and only by words."""
+    """The key of the corpus of an agent's tool results, which is searched only on request, and by words."""
     return f"{agent_id}/tools"
 
 
@@ -34,7 +34,10 @@ async def create(conn: Connection, agent: Agent) -> None:
 
 
 async def behind(conn: Connection, agent_id: str | None, limit: int) -> list[str]:
-    """For the background, a busy conversation waits until it has a batch, which costs little more than one message."""
+    """The conversations that have messages to index.
+
+    For the background, a busy conversation waits until it has a batch, which costs little more than one message.
+    """
     unread = conversations.c.next_position - conversations.c.indexed_until
     query = select(conversations.c.id).where(conversations.c.indexed_until < conversations.c.next_position)
     if agent_id:
@@ -103,7 +106,10 @@ def imports_id(agent_id: str) -> str:
 
 
 async def import_history(conn: Connection, agent: Agent, new: Sequence[Message]) -> None:
-    """They go to a hidden conversation, which no run takes part in. The same ids again add nothing."""
+    """Adds messages to recall.
+
+    They go to a hidden conversation, which no run takes part in. The same ids again add nothing.
+    """
     main = await stored_conversations.get(conn, agent.id, lock=True)
     if await conn.scalar(select(messages.c.id).filter_by(id=new[0].id)):
         return

@@ -20,6 +20,8 @@ _UNAVAILABLE = (502, 503, 504)
 
 @dataclass(frozen=True)
 class Request:
+    """One request to the REST API. Its path follows `/v1`."""
+
     method: str
     path: str
     body: Json | None = None
@@ -72,7 +74,7 @@ class Backoff:
         self._failing_since = None
 
     def after(self, error: PerdureError, request: Request) -> float:
-        """Raises the error if the request must not be tried again."""
+        """Returns the seconds to wait, or raises the error if the request must not be tried again."""
         self._failing_since = self._failing_since or time.monotonic()
         waited, never_sent = time.monotonic() - self._failing_since, isinstance(error.__cause__, httpx2.ConnectError)
         if error.status in (None, *_UNAVAILABLE) and waited < self._seconds and (request.repeatable or never_sent):

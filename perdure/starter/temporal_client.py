@@ -1,3 +1,5 @@
+"""How the server starts and wakes its workflows."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -34,6 +36,8 @@ WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
 
 @dataclass(frozen=True)
 class AgentWorkflows:
+    """Temporal's client, as the API and the background loops use it."""
+
     client: Client
     task_queue: str
 
@@ -61,7 +65,10 @@ class AgentWorkflows:
         )
 
     async def reply(self, to: ReplyTo, body: Json, request_id: str) -> None:
-        """Temporal drops a second signal with the same request id, which its Python client has no argument for."""
+        """Signals another service's workflow, once.
+
+        Temporal drops a second signal with the same request id, which its Python client has no argument for.
+        """
         request = SignalWorkflowExecutionRequest(
             namespace=self.client.namespace,
             workflow_execution=WorkflowExecution(workflow_id=to.workflow_id),

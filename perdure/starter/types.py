@@ -15,6 +15,8 @@ class PerdureError(Exception):
 
 @dataclass(frozen=True)
 class WaitingCall:
+    """A tool call that waits for approval."""
+
     tool_call_id: str
     name: str
     arguments: str  # JSON.
@@ -22,6 +24,8 @@ class WaitingCall:
 
 @dataclass(frozen=True)
 class Reply:
+    """How a run ended or paused, and what the agent said last."""
+
     status: Literal["awaiting_approval", "completed", "failed", "cancelled"]
     text: str = ""
     run_id: str | None = None  # None if the message was refused.
@@ -31,6 +35,8 @@ class Reply:
 
 @dataclass(frozen=True)
 class Block:
+    """A labelled text that is always in an agent's view."""
+
     id: str
     label: str
     value: str
@@ -42,6 +48,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Agent:
+    """An agent, with its blocks as they were when it was read."""
+
     id: str
     key: str | None
     name: str
@@ -52,6 +60,8 @@ class Agent:
 
 @dataclass(frozen=True)
 class Fact:
+    """A statement, with the time for which it holds."""
+
     id: str
     subject: str
     predicate: str

@@ -1,3 +1,5 @@
+"""Reads and writes agents."""
+
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,6 +21,8 @@ _GET = _AGENTS.where(agents.c.id == bindparam("id"), agents.c.tenant_id == bindp
 
 @dataclass(frozen=True)
 class AgentFilter:
+    """Which agents to list."""
+
     name: str | None = None
     name_contains: str | None = None
     tags: list[str] = field(default_factory=list)
@@ -54,7 +58,10 @@ async def get(conn: Connection, tenant_id: str, agent_id: str, *, lock: bool = F
 
 
 async def with_key(conn: Connection, tenant_id: str, key: str) -> Agent | None:
-    """Until the transaction ends, nobody else can take a key that this has found free."""
+    """Finds the agent that has a key.
+
+    Until the transaction ends, nobody else can take a key that this has found free.
+    """
     await conn.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"agent key {key} of {tenant_id}"))))
     row = (await conn.execute(_AGENTS.filter_by(tenant_id=tenant_id, key=key))).first()
     return load(Agent, row) if row else None

@@ -10,6 +10,8 @@ from perdure.store.schema import UNFINISHED, approvals, outbox, runs
 
 
 class Backlog(NamedTuple):
+    """How much work is waiting."""
+
     size: int
     oldest_seconds: float
 

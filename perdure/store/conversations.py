@@ -1,3 +1,5 @@
+"""Reads and writes conversations and their snapshots, and appends their messages."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -34,6 +36,8 @@ _SNAPSHOT = select(snapshots.c.content).where(snapshots.c.id == bindparam("id"))
 
 @dataclass(frozen=True)
 class ConversationFilter:
+    """Which conversations to list."""
+
     agent_id: str | None
     archived: bool | None
     title_contains: str | None
@@ -85,7 +89,7 @@ async def clear_window(conn: Connection, conversation: Conversation) -> None:
 
 
 async def of_agent(conn: Connection, agent_id: str) -> list[Conversation]:
-    """Locked, the main one first."""
+    """Locks an agent's conversations and returns them, the main one first."""
     query = _CONVERSATIONS.filter_by(agent_id=agent_id).order_by(conversations.c.ordinal)
     return [load(Conversation, row) for row in await conn.execute(query.with_for_update(key_share=True))]
 

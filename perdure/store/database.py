@@ -1,3 +1,5 @@
+"""The pool of connections to Postgres, and what its errors mean."""
+
 import re
 from contextlib import AbstractAsyncContextManager
 from functools import cache
@@ -21,6 +23,8 @@ _SESSION = "SET TimeZone = 'UTC'; SET idle_in_transaction_session_timeout = '20s
 
 
 class Database:
+    """Lends connections and transactions from a pool."""
+
     def __init__(self, url: str, connections: int) -> None:
         # libpq reads the URL, so all of its options work. It does not know SQLAlchemy's `+driver`.
         self._url = re.sub(r"^postgres(ql)?\+\w+:", "postgresql:", url)
@@ -39,11 +43,11 @@ class Database:
         return self._engine.begin()
 
     def connection(self) -> AbstractAsyncContextManager[Connection]:
-        """For reads, and for writes of one statement."""
+        """Lends a connection with no transaction, for reads and for writes of one statement."""
         return self._autocommit.connect()
 
     def snapshot(self) -> AbstractAsyncContextManager[Connection]:
-        """For reads that must all see the same moment."""
+        """Begins a transaction whose reads all see the same moment."""
         return self._repeatable.begin()
 
     async def dedicated_connection(self) -> psycopg.AsyncConnection[Any]:

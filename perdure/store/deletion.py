@@ -22,7 +22,7 @@ from perdure.store.schema import (
 
 
 async def remove_agent(conn: Connection, agent: Agent) -> None:
-    """With all that only it owns: of blocks and archives, those that were made for it and nobody else uses."""
+    """Deletes an agent, and the blocks and archives that were made for it and that nobody else uses."""
     await _wind_up(conn, agent.tenant_id, conversations.c.agent_id == agent.id)
     if agent.sleeptime:
         await remove_helper(conn, agent)

@@ -14,7 +14,7 @@ from perdure.store.database import Connection
 
 
 async def fork(conn: Connection, source: Conversation, new: Conversation, through: str | None) -> None:
-    """As the window stood at the message `through`, or as it stands now."""
+    """Copies a conversation's window, as it stood at the message `through` or as it stands now."""
     window, summary_id, last = source.window, source.summary_id, source.next_position - 1
     if through:
         last = await _end_of_group(conn, source, through)
@@ -54,7 +54,10 @@ def _copy(message: Message, into: Conversation) -> Message:
 
 
 def _without_open_calls(shown: Sequence[Message]) -> Sequence[Message]:
-    """Providers refuse a call with no result, and the results of a run in progress will not come here."""
+    """Leaves out calls that have no result.
+
+    Providers refuse a call with no result, and the results of a run in progress will not come here.
+    """
     last = max((index for index, message in enumerate(shown) if message.calls), default=None)
     if last is None or sum(m.role is Role.TOOL for m in shown[last:]) == len(shown[last].calls):
         return shown

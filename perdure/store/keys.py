@@ -19,6 +19,8 @@ _TENANT = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
 
 
 class ApiKey(Record):
+    """An API key, less its secret."""
+
     id: str
     tenant_id: str
     name: str | None
@@ -54,7 +56,7 @@ async def revoke(conn: Connection, key_id: str) -> None:
 
 
 async def ever_made(conn: Connection) -> bool:
-    """Revoked keys count, so that revoking the last one does not open the server."""
+    """Whether any key has been made. Revoked keys count, so that revoking the last one does not open the server."""
     return await conn.scalar(select(api_keys.c.id).limit(1)) is not None
 
 

@@ -23,6 +23,8 @@ from perdure.store.schema import agents, conversations, questions
 
 
 class Recipient(Record):
+    """An agent that a message can be sent to."""
+
     id: str
     name: str
 
@@ -62,7 +64,7 @@ async def with_tags(
 
 
 async def _recipients(conn: Connection, sender: Agent, wanted: Sequence[Condition], limit: int) -> list[Recipient]:
-    """None of them can be deleted before the transaction ends."""
+    """Finds the agents to send to. None of them can be deleted before the transaction ends."""
     query = select(agents.c.id, agents.c.name).join(conversations, conversations.c.id == agents.c.id)
     query = query.where(agents.c.tenant_id == sender.tenant_id, agents.c.id != sender.id, *wanted)
     locked = query.order_by(agents.c.ordinal).limit(limit).with_for_update(of=conversations, read=True, key_share=True)
@@ -70,7 +72,7 @@ async def _recipients(conn: Connection, sender: Agent, wanted: Sequence[Conditio
 
 
 async def _take_turns(conn: Connection, tenant_id: str) -> None:
-    """Two agents that send at the same moment must see each other's waits and spending."""
+    """Locks a tenant's mail. Two agents that send at the same moment must see each other's waits and spending."""
     await conn.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"mail of {tenant_id}"))))
 
 

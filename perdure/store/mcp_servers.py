@@ -1,3 +1,5 @@
+"""Reads and writes MCP servers, whose credentials are encrypted."""
+
 from sqlalchemy import delete, exc, select
 from sqlalchemy.dialects.postgresql import insert
 
@@ -32,6 +34,6 @@ async def get(conn: Connection, vault: Vault, tenant_id: str, server_id: str) ->
 
 
 async def remove(conn: Connection, tenant_id: str, server_id: str) -> None:
-    """Its tools go with it."""
+    """Deletes a server and its tools."""
     if not (await conn.execute(delete(mcp_servers).filter_by(id=server_id, tenant_id=tenant_id))).rowcount:
         raise NotFound(f"MCP server {server_id} was not found.")

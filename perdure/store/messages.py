@@ -55,7 +55,7 @@ async def has_input_from(conn: Connection, conversation_id: str, position: int) 
 
 
 async def last_named(conn: Connection, conversation: Conversation, role: Role, name: str) -> Message | None:
-    """Of those in the window."""
+    """The latest message in the window that has a name."""
     named = MESSAGES.filter_by(conversation_id=conversation.id, role=role, name=name).where(
         messages.c.position >= conversation.window.start
     )

@@ -1,3 +1,5 @@
+"""Brings the database's schema up to date, or checks that it is."""
+
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path

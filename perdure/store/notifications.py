@@ -33,6 +33,8 @@ async def announce(conn: Connection, run_id: str, preview: Preview | None = None
 
 
 class Subscription:
+    """The hints and previews that arrive for one run or channel."""
+
     def __init__(self, wants_progress: bool) -> None:
         self.wants_progress = wants_progress  # And not only the run's end.
         self.hints: asyncio.Queue[Preview | None] = asyncio.Queue()
@@ -48,7 +50,7 @@ class Subscription:
         return None
 
     async def any(self, seconds: float = REREAD_SECONDS) -> None:
-        """For those who have no use for previews. One read answers all the hints so far."""
+        """Waits for a hint, and ignores previews. One read answers all the hints so far."""
         while await self.next(seconds):
             pass
         while not self.hints.empty():
@@ -79,7 +81,7 @@ class Notifications:
                 del self._subscriptions[run_id]
 
     def hint(self, topic: str) -> None:
-        """For this process alone."""
+        """Tells this process's subscribers, and no other's, to look again."""
         self._deliver(topic, "")
 
     def hint_all(self) -> None:

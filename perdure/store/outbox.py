@@ -25,11 +25,15 @@ class Channel(StrEnum):
 
 
 class Wake(Record):
+    """A workflow to wake."""
+
     kind: Literal["wake"] = "wake"
     thread: ConversationRef
 
 
 class Delivery(Record):
+    """One row of the outbox."""
+
     id: str = Field(default_factory=lambda: new_id("delivery"))
     tenant_id: str
     agent_id: str

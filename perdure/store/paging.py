@@ -1,3 +1,5 @@
+"""Fetches one page of any table, by a cursor that survives its row's deletion."""
+
 from datetime import timedelta
 from typing import Any
 
@@ -17,7 +19,7 @@ TOMBSTONE_LIFETIME = timedelta(days=7)
 async def fetch_page(
     conn: Connection, query: AnySelect, table: Table, page: Page, sort_key: ColumnElement[Any] | None = None
 ) -> list[AnyRow]:
-    """With `before`, the rows just before it, so that a client can page backwards too."""
+    """Fetches one page of a query. With `before`, the rows just before it, so that a client can page backwards too."""
     keys = [table.c.ordinal] if sort_key is None else [sort_key, table.c.ordinal]
     for cursor, greater in ((page.after, page.ascending), (page.before, not page.ascending)):
         if cursor:

@@ -14,7 +14,7 @@ LIFETIME = timedelta(days=1)  # After the run's end.
 
 
 async def add(locked: LockedRun, preview: Preview) -> None:
-    """Under the run's lock, so that its place among the run's messages is settled for good."""
+    """Stores a preview under the run's lock, so that its place among the run's messages is settled for good."""
     row = {"run_id": locked.run.id, "position": locked.conversation.next_position, "content": preview}
     await locked.conn.execute(insert(previews), row)
     await notifications.announce(locked.conn, locked.run.id)

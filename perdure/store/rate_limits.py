@@ -36,6 +36,8 @@ class _Waiter:
 
 
 class Throttle:
+    """Makes calls to a provider wait until its limits allow them."""
+
     def __init__(self, database: Database, news: Notifications, settings: Settings) -> None:
         lease = timedelta(seconds=settings.heartbeat_seconds)
         self._queues = {name: _Queue(database, news, name, limits, lease) for name, limits in settings.limits.items()}

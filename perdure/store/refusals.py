@@ -17,6 +17,8 @@ QUOTED_CHARS = 10_000
 
 
 class Refused(Record):
+    """An entry in an agent's journal of what was not honoured."""
+
     id: str = Field(default_factory=lambda: new_id("refusal"))
     agent_id: str
     what: str  # Such as `signal message` or `tool memory_insert`.

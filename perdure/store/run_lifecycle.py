@@ -175,12 +175,14 @@ def _load(conn: Connection, row: AnyRow) -> LockedRun:
 
 
 class Upcoming(NamedTuple):
+    """What a conversation has to do next."""
+
     run_id: str | None  # The running run, or else the oldest queued one; none during a pause.
     alarm: datetime | None  # When a schedule is next due.
 
 
 async def upcoming(conn: Connection, conversation_id: str) -> Upcoming:
-    """Nothing is popped, so a repeat is safe."""
+    """Finds a conversation's next run and alarm. Nothing is popped, so a repeat is safe."""
     row = (await conn.execute(_PEEK, {"conversation": conversation_id})).first()
     if row is None:
         raise NotFound(f"Conversation {conversation_id} was not found.")

@@ -36,6 +36,8 @@ _DELIVERED = update(runs).where(runs.c.id == bindparam("run")).values(delivered=
 
 @dataclass(frozen=True)
 class RunFilter:
+    """Which runs to list."""
+
     agent_ids: list[str] = field(default_factory=list)
     statuses: list[str] = field(default_factory=list)
     unfinished: bool = False

@@ -60,7 +60,10 @@ async def follow_timezone(conn: Connection, agent: Agent) -> None:
 
 
 async def fire_due(conn: Connection, conversation_id: str) -> None:
-    """However many times a schedule fell due since it last fired, it fires once."""
+    """Queues a run for each schedule that is due.
+
+    However many times a schedule fell due since it last fired, it fires once.
+    """
     await conversations.get(conn, conversation_id, lock=True)
     due = _SCHEDULES.add_columns(agents.c.timezone).join(agents).order_by(schedules.c.due_at, schedules.c.ordinal)
     due = due.where(schedules.c.conversation_id == conversation_id, schedules.c.due_at <= now())

@@ -21,6 +21,8 @@ MASK = "********"  # Shown in place of a value. Sent back, it keeps the value.
 
 
 class Vault:
+    """Encrypts and decrypts with `PERDURE_SECRET_KEY`."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
@@ -59,7 +61,7 @@ def _generated_key(data_dir: Path) -> str:
 
 
 async def webhook_secret(conn: Connection, vault: Vault, tenant_id: str, *, rotate: bool = False) -> str:
-    """Made when it is first needed."""
+    """A tenant's secret for signing webhooks, which is made when it is first needed."""
     new, stored = vault.seal(f"whsec_{b64encode(os.urandom(32)).decode()}"), tenants.c.sealed_webhook_secret
     if not rotate and (sealed := await conn.scalar(select(stored).filter_by(id=tenant_id))):
         return vault.open(sealed)
@@ -94,6 +96,6 @@ async def names(conn: Connection, agent_ids: Sequence[str]) -> dict[str, list[st
 
 
 async def sample(conn: Connection) -> list[bytes]:
-    """One of each kind that is stored."""
+    """One encrypted value of each kind that is stored, to try a key on."""
     kinds = (agent_secrets.c.sealed, mcp_servers.c.sealed, tenants.c.sealed_webhook_secret)
     return [sealed for kind in kinds for sealed in await conn.scalars(select(kind).where(kind.is_not(None)).limit(1))]

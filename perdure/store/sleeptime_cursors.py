@@ -20,6 +20,8 @@ _ROW = reflections.c
 
 
 class Cursor(Record):
+    """How far a sleep-time agent has read in one conversation."""
+
     conversation_id: str
     agent_id: str
     read_until: int
@@ -80,7 +82,7 @@ async def move_on(conn: Connection, read: Reflection) -> None:
 
 
 async def offer_again(conn: Connection, read: Reflection) -> None:
-    """After a pause that doubles, or with the next pass that falls due anyway."""
+    """Has a failed pass repeated, after a pause that doubles or with the next that falls due anyway."""
     pause = func.least(
         literal(FIRST_PAUSE).op("*", return_type=Interval)(func.power(2, func.least(_ROW.failures, 20))), LONGEST_PAUSE
     )
@@ -91,6 +93,6 @@ async def offer_again(conn: Connection, read: Reflection) -> None:
 
 
 async def skip(conn: Connection, read: Reflection) -> None:
-    """Nothing was said there."""
+    """Moves a cursor past messages in which nothing was said."""
     done = update(reflections).filter_by(conversation_id=read.conversation_id)
     await conn.execute(done.values(read_until=read.end, runs=0, due_at=now() if read.more else None))

@@ -1,3 +1,5 @@
+"""Reads and writes steps, and the calls in their replies."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -34,6 +36,8 @@ _CHANGE_CALL = update(calls).where(calls.c.step_id == bindparam("step"), calls.c
 
 @dataclass(frozen=True)
 class StoredCall:
+    """A call, with the step and the run that it belongs to."""
+
     call: Call
     run_id: str
     step_id: str
@@ -44,6 +48,8 @@ class StoredCall:
 
 @dataclass(frozen=True)
 class StepFilter:
+    """Which steps to list."""
+
     agent_id: str | None = None
     run_id: str | None = None
     model_id: str | None = None
@@ -55,7 +61,7 @@ class StepFilter:
 
 
 async def attempts(conn: Connection, run_id: str, kind: StepKind, number: int) -> list[Step]:
-    """Usually one. A step has more if its prompt changed between attempts."""
+    """A step's attempts. There is one, unless its prompt changed between them."""
     return [load(Step, row) for row in await conn.execute(_ATTEMPTS, {"run": run_id, "kind": kind, "number": number})]
 
 

@@ -1,3 +1,5 @@
+"""Reads and writes tools, their revisions, and which agents have them."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -27,6 +29,8 @@ _PINS = (
 
 @dataclass(frozen=True)
 class ToolFilter:
+    """Which tools to list."""
+
     agent_id: str | None = None
     mcp_server_id: str | None = None
     names: list[str] = field(default_factory=list)
@@ -41,7 +45,7 @@ def queue_owner(task_queue: str) -> str:
 
 
 async def save(conn: Connection, tenant_id: str, tool: Tool) -> None:
-    """Earlier revisions stay, for the runs that have pinned them."""
+    """Creates or updates a tool. Earlier revisions stay, for the runs that have pinned them."""
     if tool.task_queue and (owner := queue_owner(tool.task_queue)) != tenant_id:
         wanted = "have no colon" if tenant_id == DEFAULT_TENANT else f"start with `{tenant_id}:`"
         raise Invalid(f"The task queue {tool.task_queue} is the tenant {owner}'s. The name of yours must {wanted}.")
@@ -59,7 +63,7 @@ async def save(conn: Connection, tenant_id: str, tool: Tool) -> None:
 
 
 async def lock_names(conn: Connection, tenant_id: str) -> None:
-    """Until the transaction ends, nobody else can take a name that this one has found free."""
+    """Locks a tenant's tool names, so that one found free stays free until the transaction ends."""
     await conn.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"tool names of {tenant_id}"))))
 
 
@@ -85,7 +89,7 @@ async def existing(conn: Connection, tenant_id: str, wanted: Sequence[str]) -> l
 
 
 async def pinned(conn: Connection, pins: Sequence[PinnedTool]) -> list[Tool]:
-    """As they were when they were pinned, less those that have been deleted."""
+    """Reads tools as they were when they were pinned, less those that have been deleted."""
     contents = await conn.scalars(_REVISIONS, {"ids": [pin.revision for pin in pins]})
     return sorted(map(Tool.model_validate, contents), key=lambda tool: tool.name)
 

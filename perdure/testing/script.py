@@ -12,6 +12,8 @@ from perdure.domain.base import Json
 
 @dataclass(frozen=True)
 class Call:
+    """A step in which the model calls one tool."""
+
     name: str
     arguments: Json | str = field(default_factory=dict)  # A string is sent as it is, broken or not.
     id: str | None = None
@@ -23,6 +25,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Answer:
+    """A step with any mix of text, calls and reasoning, which can also stall or break off."""
+
     text: str = ""
     calls: Sequence[Call] = ()
     reasoning: str | None = None  # Signed, where the API signs it. "" is a signature with no text.
@@ -36,6 +40,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Fault:
+    """A step in which the provider answers with an HTTP error."""
+
     status: int
     message: str = "Scripted fault."
     code: str | None = None
@@ -56,6 +62,8 @@ class Turn:
 
 @dataclass(frozen=True)
 class ModelRequest:
+    """What the model was sent, in one form for every API."""
+
     system: str
     turns: list[Turn]
     tools: list[str]

@@ -1,3 +1,5 @@
+"""A real Perdure in a throwaway folder, for tests."""
+
 import os
 import shutil
 import tempfile

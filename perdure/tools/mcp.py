@@ -29,7 +29,7 @@ MAX_TOOLS = 1_000
 
 
 async def list_tools(server: McpServer, settings: Settings) -> list[Tool]:
-    """Under their remote names. Raises Invalid with the cause."""
+    """Lists a server's tools, under their remote names. Raises Invalid with the cause."""
     listed: list[Any] = []
     try:
         async with _connected(server.connection, settings, settings.mcp_connect_seconds) as client:
@@ -96,7 +96,7 @@ async def _connected(connection: McpConnection, settings: Settings, seconds: flo
 
 
 def _nowhere() -> TextIO:
-    """For a server's own log, which may hold its secrets."""
+    """A file that discards a server's own log, which may hold its secrets."""
     return Path(os.devnull).open("w")
 
 

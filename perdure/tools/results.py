@@ -20,6 +20,8 @@ OUTCOME_UNKNOWN = (
 
 @dataclass(frozen=True)
 class Result:
+    """What a tool returned, with what it printed and changed."""
+
     value: Any  # JSON.
     ok: bool = True
     stdout: str = ""

@@ -33,6 +33,8 @@ MAX_RESULT_TOKENS = 4_000  # Of one page of a search.
 
 @dataclass(frozen=True)
 class Invocation:
+    """One call of one tool, with its arguments."""
+
     tool: Tool
     arguments: Json
     agent: Agent
@@ -65,6 +67,8 @@ def checked_arguments(tool: Tool, arguments: Json) -> Json:
 
 
 class Toolbox:
+    """Prepares and runs calls."""
+
     def __init__(
         self, settings: Settings, database: Database, indexer: Indexer, vault: Vault, sandbox: Sandbox
     ) -> None:

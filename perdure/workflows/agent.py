@@ -39,6 +39,8 @@ HISTORY_CEILING = 10_000
 
 @workflow.defn(name=AGENT_WORKFLOW)
 class AgentWorkflow:
+    """Claims runs one at a time, and drives each through its steps."""
+
     @workflow.init
     def __init__(self, thread: ConversationRef) -> None:
         self._thread = thread

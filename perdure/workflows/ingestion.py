@@ -1,3 +1,5 @@
+"""The workflow that ingests one uploaded file."""
+
 from temporalio import workflow
 
 from perdure.workflows.activity_calls import start_slow
@@ -9,6 +11,8 @@ with workflow.unsafe.imports_passed_through():
 
 @workflow.defn(name=INGESTION_WORKFLOW)
 class IngestionWorkflow:
+    """Reads a file, and then embeds it."""
+
     @workflow.run
     async def run(self, upload: Upload) -> None:
         for stage in (activities.READ_FILE, activities.EMBED_FILE):

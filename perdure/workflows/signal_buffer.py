@@ -18,6 +18,8 @@ BATCH = 25
 
 
 class Signals:
+    """Holds signals in order until an activity has stored them."""
+
     def __init__(self, thread: ConversationRef) -> None:
         self._thread = thread
         self._unstored: list[Signal] = []
@@ -29,7 +31,7 @@ class Signals:
         self._unstored.append(Signal.received(signal_id, name, [argument.payload.data for argument in arguments]))
 
     async def keep_storing(self, after_each_batch: Callable[[], None]) -> None:
-        """Runs beside the step loop, so that a slow run delays no signal."""
+        """Stores signals as they come. It runs beside the step loop, so that a slow run delays none."""
         while True:
             await workflow.wait_condition(lambda: bool(self._unstored))
             sizes = accumulate(len(signal.body.encode()) for signal in self._unstored[:BATCH])
@@ -39,6 +41,6 @@ class Signals:
             after_each_batch()
 
     async def all_stored(self) -> None:
-        """An execution waits for this before it ends, so it has nothing to hand to the next."""
+        """Waits until every signal is stored. An execution does so before it ends, and so hands none on."""
         while self._unstored:
             await workflow.wait_condition(lambda: not self._unstored)

@@ -21,6 +21,6 @@ async def exhausted(locked: LockedRun, settings: Settings) -> Failure | None:
 
 
 async def charge(locked: LockedRun, settings: Settings, usage: Usage, estimate: int = 0) -> None:
-    """`estimate` is for servers that report no usage."""
+    """Adds a call's tokens to the agent's count for the day. `estimate` is for servers that report no usage."""
     if _limit(locked, settings) and (tokens := usage.total_tokens or estimate):
         await token_usage.add(locked.conn, locked.agent.id, tokens)

@@ -51,6 +51,8 @@ class _Attempt:
 
 
 class ModelActivities:
+    """The `call_model` activity."""
+
     def __init__(self, database: Database, providers: Providers, settings: Settings) -> None:
         self._database = database
         self._providers = providers
@@ -214,7 +216,7 @@ async def _loop(locked: LockedRun, shown: list[Message]) -> Loop | None:
 
 
 def _returned(result: faults.Next) -> StepResult:
-    """Raises only here, after the transaction that recorded the reason has committed."""
+    """Returns a result, or raises it if it is an error, now that the transaction that explains it has committed."""
     if isinstance(result, Exception):
         raise result
     return result
@@ -226,7 +228,7 @@ async def _stored_reply(locked: LockedRun, attempts: list[Step]) -> StepResult |
 
 
 async def _overtaken(locked: LockedRun, attempt: _Attempt) -> faults.Next | None:
-    """Another attempt may have answered this step, or moved the conversation on, while this one waited."""
+    """Says what to do if another attempt has answered this step, or moved the conversation on, meanwhile."""
     step, conversation = attempt.outgoing.step, locked.conversation
     if conversation.next_position == step.recipe.last_position + 1 and conversation.snapshot_id == step.snapshot_id:
         return None

@@ -82,7 +82,7 @@ async def after_fault(
 
 
 async def leave_the_fallback(locked: LockedRun, cause: Exception, settings: Settings) -> Next:
-    """Nothing that the fallback does may cost a run that its own model could still finish."""
+    """Goes back to waiting for the run's own model, so that a fallback's fault never fails a run."""
     await locked.change_run(plan=locked.plan.but(stand_in=None))
     still_asked = (locked.run.waiting.retry_at - now()).total_seconds() if locked.run.waiting else 0
     fault = ProviderFault(FaultKind.PASSING, f"The fallback failed too. {cause}", retry_after=max(still_asked, 0))

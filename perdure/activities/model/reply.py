@@ -43,7 +43,9 @@ async def store_reply(
 
 
 def _marked(call: ToolCall, index: int, request: StepRequest, plan: RunPlan) -> ToolCall:
-    """Under rules of order, only of the first call is it known yet whether it may run.
+    """Notes on a call whether it must wait for consent, and which arguments the rules fill in.
+
+    Under rules of order, only of the first call is it known yet whether it may run.
 
     A person can be asked about a later one all the same, since rules check it again. A client would just run it.
     """

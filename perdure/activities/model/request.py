@@ -24,6 +24,8 @@ WASTED_REPLIES = 3  # How often one prompt is sent while its answers are of no u
 
 @dataclass(frozen=True)
 class Outgoing:
+    """A recorded request that is ready to be sent."""
+
     step: Step
     snapshot: Snapshot
     body: Json

@@ -29,6 +29,8 @@ LEAST_ROOM = 2_000  # Tokens that an imported agent's blocks must leave for its 
 
 @dataclass(frozen=True)
 class Options:
+    """What the caller of an import may override."""
+
     model: str | None = None
     embedding: str | None = None
     name: str | None = None
@@ -103,7 +105,10 @@ async def _with_tools(
 
 
 async def _with_room(conn: Connection, scope: Scope, agent: Agent, notes: list[str]) -> Agent:
-    """Letta sends a prompt that overfills the window that it was told of. Perdure would refuse to."""
+    """Widens a window that the agent's blocks already overfill.
+
+    Letta sends a prompt that overfills the window that it was told of. Perdure would refuse to.
+    """
     snapshot = (await next_context(conn, scope, Target(agent, agent.id), 0)).snapshot
     if snapshot.room >= min(LEAST_ROOM, agent.context_window // 5):
         return agent

@@ -166,7 +166,7 @@ class _Reader:
 
 
 def _returns(stored: StoredMessage) -> list[StoredReturn]:
-    """Older files have the text in `content`, and the call's id on the message."""
+    """Reads a message's tool results. Older files have the text in `content`, and the call's id on the message."""
     whole = {"tool_call_id": stored.tool_call_id, "func_response": stored.content}
     return [
         StoredReturn(**{**whole, **each.model_dump(exclude_unset=True)})

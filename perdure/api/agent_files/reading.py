@@ -64,6 +64,8 @@ _NOT_CARRIED = (
 
 @dataclass
 class Reader:
+    """Turns an agent file into a bundle, and notes what it cannot carry over."""
+
     services: Services
     file: AgentFile
     model: str | None
@@ -72,7 +74,7 @@ class Reader:
     message_ids: set[str] = field(default_factory=set)
 
     async def bundle(self) -> Bundle:
-        """Its agents name their tools as the file does. Nothing is stored yet."""
+        """Reads the whole file. Its agents name their tools as the file does. Nothing is stored yet."""
         file = self.file
         blocks = {each.id: self._block(each) for each in file.blocks}
         archives = [self._archive(each, ArchiveKind.FOLDER) for each in file.sources]

@@ -1,3 +1,5 @@
+"""Routes that create, read, update and delete agents."""
+
 from typing import Annotated
 
 from fastapi import Query

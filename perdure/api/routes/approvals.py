@@ -1,3 +1,5 @@
+"""Routes that list and answer calls that wait for approval."""
+
 from typing import Annotated, Literal
 
 from fastapi import Path, Query

@@ -1,3 +1,5 @@
+"""Routes for memory blocks and their revisions."""
+
 from typing import Annotated
 
 from fastapi import Query

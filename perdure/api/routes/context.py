@@ -1,3 +1,5 @@
+"""Routes that show what an agent's model would be sent now."""
+
 from pydantic import BaseModel, Field
 
 from perdure.api import routing

@@ -1,3 +1,5 @@
+"""Routes for an agent's further conversations."""
+
 from typing import Annotated
 
 from fastapi import BackgroundTasks, Query, Response

@@ -1,3 +1,5 @@
+"""Routes that read, record, retract and erase facts."""
+
 import re
 from datetime import datetime
 from typing import Annotated

@@ -1,3 +1,5 @@
+"""Routes for the files in folders, and those that an agent has open."""
+
 from dataclasses import replace
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""Routes for folders, and for attaching them to agents."""
+
 from typing import Annotated
 
 from fastapi import Query

@@ -1,3 +1,5 @@
+"""Routes for MCP servers and their tools."""
+
 from typing import Annotated
 
 from fastapi import Path

@@ -1,3 +1,5 @@
+"""Routes that send, list, cancel, compact and erase an agent's messages."""
+
 from typing import Annotated
 
 from fastapi import BackgroundTasks, Query, Response

@@ -1,3 +1,5 @@
+"""Routes that show an agent's rules and where they stand."""
+
 from pydantic import BaseModel, Field
 
 from perdure.api import routing

@@ -1,3 +1,5 @@
+"""Routes that read a run, wait for it and stream it."""
+
 from typing import Annotated
 from urllib.parse import quote
 

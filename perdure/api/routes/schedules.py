@@ -1,3 +1,5 @@
+"""Routes for messages that are sent at a set time."""
+
 from typing import Annotated
 
 from fastapi import Path, Query

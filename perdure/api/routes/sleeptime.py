@@ -1,3 +1,5 @@
+"""Routes for sleep-time agents and their passes."""
+
 from datetime import datetime
 from typing import Annotated, Literal
 

@@ -1,3 +1,5 @@
+"""Routes that list steps and show their prompts again."""
+
 from datetime import datetime
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""Routes that define tools, attach them and run them directly."""
+
 from typing import Annotated
 
 from fastapi import Query

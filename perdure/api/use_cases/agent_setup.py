@@ -27,7 +27,7 @@ from perdure.tools.builtin.registry import BUILTINS, default_tools
 
 
 async def create_agent(scope: Scope, body: AgentCreate) -> Agent:
-    """With a key that is taken, returns the agent that has it."""
+    """Creates an agent with its memory and tools. With a key that is taken, returns the agent that has it."""
     agent = await _with_key(scope, body.key) or await _new_agent(scope, body)
     await scope.services.waker.start(agent.tenant_id, ConversationRef.main(agent.id))
     return agent

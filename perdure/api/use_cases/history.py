@@ -13,7 +13,9 @@ _LEAST_BATCH = 50
 async def page_of_messages(
     conn: Connection, page: Page, view: View, *, instructions: str = "", errors: bool = False, **owners: str
 ) -> list[LettaMessage]:
-    """`limit` counts ids, so a page never ends among messages that share one.
+    """Lists messages in Letta's shapes.
+
+    `limit` counts ids, so a page never ends among messages that share one.
 
     Clients stop at an empty page, so this reads on past stored messages that the view hides.
     """

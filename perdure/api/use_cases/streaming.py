@@ -25,12 +25,15 @@ DONE = "data: [DONE]\n\n"
 
 
 def live(scope: Scope, run: Run, view: View, *, pings: bool, tokens: bool) -> StreamingResponse:
-    """For the caller who started the run, and cannot come back."""
+    """Streams a run to the caller who started it. It cannot be resumed."""
     return response(_framed(events(scope, run, view, tokens=tokens), pings))
 
 
 def resumable(scope: Scope, run: Run, *, after: int, pings: bool) -> StreamingResponse:
-    """Shown as the run's first caller asked, so that every reader gives each event the same `seq_id`."""
+    """Streams a run from any point.
+
+    Shown as the run's first caller asked, so that every reader gives each event the same `seq_id`.
+    """
     if after and run.options.keeps_previews and run.completed_at and now() - run.completed_at > previews.LIFETIME:
         raise Conflict("This run's token stream has expired. Stream it from the start, to get its messages whole.")
     reader = _Reader(scope, run, View(**run.options.view), after)

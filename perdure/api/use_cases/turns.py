@@ -32,7 +32,10 @@ async def accept(
     *,
     preamble: Sequence[Message] = (),
 ) -> Run:
-    """Once this returns, the run will have an outcome. A `preamble` goes first, and makes no request different."""
+    """Stores a run and wakes its workflow.
+
+    Once this returns, the run will have an outcome. A `preamble` goes first, and makes no request different.
+    """
     if len(header_key := scope.request.headers.get("idempotency-key", "")) > MAX_KEY_CHARS:
         raise Invalid(f"Idempotency-Key is longer than {MAX_KEY_CHARS} characters.")
     keys = [header_key] if header_key else [message.otid for message in messages if message.otid]
@@ -68,7 +71,10 @@ async def accept(
 async def accept_answer(
     scope: Scope, target: Target, answer: AnswerInput, options: RunOptions, webhook: Webhook | None
 ) -> Run:
-    """All the calls of a request are answered together, or none is."""
+    """Stores the answers to a pause, and returns the run that goes on.
+
+    All the calls of a request are answered together, or none is.
+    """
     here, decisions = target.conversation_id, [each.answer() for each in [*answer.approvals, *answer.tool_returns]]
     async with scope.database.transaction() as conn:
         if not decisions:
@@ -100,7 +106,7 @@ async def reread(scope: Scope, run: Run) -> Run:
 
 
 async def finished(scope: Scope, run: Run) -> Run:
-    """Raises RunFailed for a run that ended with a cause to report."""
+    """Waits for a run to end. Raises RunFailed for a run that ended with a cause to report."""
     with scope.services.runtime.events.subscribe(run.id) as subscription:
         while not run.status.finished:
             await subscription.any(_HANG_UP_SECONDS)
@@ -140,7 +146,10 @@ async def perform(scope: Scope, target: Target, kind: RunKind, options: RunOptio
 
 
 async def note_delivery(scope: Scope, run: Run, caller_left: bool = False) -> None:
-    """After this, an identical request is a new message, not a client's second try."""
+    """Records that the caller got the outcome.
+
+    After this, an identical request is a new message, not a client's second try.
+    """
     if not caller_left and not run.idempotency_key:
         with suppress(SQLAlchemyError):
             async with scope.database.connection() as conn:

@@ -1,3 +1,5 @@
+"""Letta's shapes for agents."""
+
 from datetime import datetime
 from functools import cache
 from typing import Annotated, ClassVar, Literal

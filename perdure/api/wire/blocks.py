@@ -1,3 +1,5 @@
+"""Letta's shapes for blocks."""
+
 from typing import Annotated
 
 from pydantic import BaseModel, Field

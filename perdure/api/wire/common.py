@@ -1,3 +1,5 @@
+"""What requests' shapes share: paging, and the refusal of fields that are not served."""
+
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, Literal
 

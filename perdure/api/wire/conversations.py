@@ -1,3 +1,5 @@
+"""Letta's shapes for conversations."""
+
 from datetime import datetime
 from typing import Annotated, Literal
 

@@ -1,3 +1,5 @@
+"""Letta's shapes for files."""
+
 from datetime import datetime
 from typing import Annotated
 

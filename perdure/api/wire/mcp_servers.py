@@ -1,3 +1,5 @@
+"""Letta's shapes for MCP servers."""
+
 import re
 from collections.abc import Mapping
 

@@ -180,7 +180,7 @@ def envelope(message: Message, index: int = 0) -> Json:
 
 
 def show(group: Sequence[Message], view: View, *, instructions: str = "", errors: bool = False) -> list[LettaMessage]:
-    """`group` is one message, or the results of one step's calls."""
+    """Presents stored messages in Letta's shapes. `group` is one message, or the results of one step's calls."""
     message = group[0]
     shown: list[LettaMessage] = []
     match message.role:
@@ -228,7 +228,10 @@ def strands(message: Message, view: View, *, partial: bool = False) -> Iterator[
 def show_strands(
     message: Message, numbered: Sequence[tuple[int, Strand]], *, earlier: str | None = None
 ) -> list[LettaMessage]:
-    """In a token stream there is one strand, and `earlier` is what was sent of it before."""
+    """Presents a reply's reasoning, words and calls.
+
+    In a token stream there is one strand, and `earlier` is what was sent of it before.
+    """
     shown: list[LettaMessage] = []
     for index, strand in numbered:
         if strand.kind == "speech":

@@ -1,3 +1,5 @@
+"""Letta's shapes for tool rules."""
+
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator

@@ -1,3 +1,5 @@
+"""Letta's shapes for runs."""
+
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal

@@ -1,3 +1,5 @@
+"""Letta's shapes for schedules."""
+
 from datetime import UTC, datetime, timedelta
 from typing import Literal, Self
 

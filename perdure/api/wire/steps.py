@@ -1,3 +1,5 @@
+"""Letta's shapes for steps."""
+
 from datetime import UTC, datetime
 from typing import Literal
 

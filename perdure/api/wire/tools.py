@@ -1,3 +1,5 @@
+"""Letta's shapes for tools."""
+
 import re
 import textwrap
 from typing import Any, ClassVar, Literal

@@ -1,3 +1,5 @@
+"""`perdure chat`: a conversation in the terminal."""
+
 import re
 import sys
 from pathlib import Path

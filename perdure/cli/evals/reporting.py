@@ -1,3 +1,5 @@
+"""Writes an eval's results: a table, transcripts and JUnit XML."""
+
 import json
 import re
 from collections.abc import Sequence

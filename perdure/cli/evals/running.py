@@ -18,6 +18,8 @@ MAX_STUBBED_STEPS = 50
 
 @dataclass(frozen=True)
 class Verdict:
+    """What came of one case."""
+
     name: str
     seconds: float
     failures: list[str]

@@ -41,6 +41,8 @@ Argument = Annotated[Any, BeforeValidator(lambda v: _pattern(v) if isinstance(v,
 
 
 class Expectations(BaseModel, extra="forbid"):
+    """What must hold after a step."""
+
     called: Texts = []
     not_called: Texts = []
     called_any: Texts = []
@@ -56,6 +58,8 @@ class Expectations(BaseModel, extra="forbid"):
 
 
 class Step(BaseModel, extra="forbid"):
+    """One thing that is done to the agent."""
+
     say: Text | None = None
     approve: bool | None = None
     compact: bool = False
@@ -87,6 +91,8 @@ class Stub(BaseModel, extra="forbid"):
 
 
 class Start(BaseModel, extra="forbid"):
+    """Where the throwaway agent comes from."""
+
     agent: Text | Data | None = Field(None, description="The fields of a new agent, or the name or id of one to copy.")
     agent_file: Path | None = None
     stubs: dict[str, Stub] = {}
@@ -99,6 +105,8 @@ class Start(BaseModel, extra="forbid"):
 
 
 class Case(Start):
+    """One dialogue."""
+
     name: Text
     steps: list[Step] = Field(min_length=1)
 
@@ -110,6 +118,8 @@ class Case(Start):
 
 
 class Suite(Start):
+    """The cases of one YAML file."""
+
     cases: list[Case] = Field(min_length=1)
 
 

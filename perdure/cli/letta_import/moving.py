@@ -13,7 +13,10 @@ _COUNTED = ("messages", "calls", "passages", "files", "blocks", "tools")
 
 
 def move_fleet(origin: Client, target: Client | None, options: dict[str, str]) -> bool:
-    """With no target it only counts. Returns whether everything arrived, tools aside."""
+    """Copies a Letta server's agents.
+
+    With no target it only counts. Returns whether everything arrived, tools aside.
+    """
     fleet = source.listed(origin, "/agents/", include=["agent.managed_group"])
     helpers = {group["agent_ids"][0] for agent in fleet if (group := source.group_of(agent))}
     failures = (

@@ -20,7 +20,10 @@ _AGENT_FIELDS = (
 
 
 def listed(server: Client, path: str, **query: Any) -> list[Json]:
-    """Oldest first, which is the one order in which Letta's paging visits everything. It may repeat an item."""
+    """Yields all of a list.
+
+    Oldest first, which is the one order in which Letta's paging visits everything. It may repeat an item.
+    """
     found: list[Json] = []
     seen: set[tuple[object, ...]] = set()
     while page := server.get(path, limit=PAGE, order="asc", **query):
@@ -87,7 +90,7 @@ def counts(server: Client, agent_id: str) -> Counter[str]:
 
 
 def _is_event(message: Json) -> bool:
-    """Letta lists its own heartbeats and alerts as the user's."""
+    """Whether a message is one of Letta's own heartbeats or alerts, which it lists as the user's."""
     start = "".join(str(message["content"])[:40].split())
     return start.startswith(
         tuple(f'{{"type":"{kind}"' for kind in ("heartbeat", "login", "system_alert", "system_message"))
@@ -95,7 +98,7 @@ def _is_event(message: Json) -> bool:
 
 
 def agent_file(server: Client, agent_id: str) -> Json:
-    """With its sleep-time agent, if it has one."""
+    """Exports an agent, with its sleep-time agent if it has one."""
     main = state_of(server, agent_id)
     group = group_of(main)
     states = [main, *(state_of(server, each) for each in (group["agent_ids"][:1] if group else []))]
@@ -121,7 +124,7 @@ def agent_file(server: Client, agent_id: str) -> Json:
 
 
 def _block(server: Client, attached: Json) -> Json:
-    """As it is for all who share it."""
+    """Reads a block as it is for all who share it."""
     return dict(server.get(f"/blocks/{attached['id']}")) if attached.get("read_only") else attached
 
 

@@ -60,7 +60,10 @@ def _thinking(settings: ModelSettings, profile: Profile, max_tokens: int) -> Jso
 
 
 def _format(wanted: ResponseFormat | None) -> Json | None:
-    """Anthropic enforces a subset of JSON Schema. Beyond it, the instructions and our own check do the work."""
+    """The output format to ask for, if any.
+
+    Anthropic enforces a subset of JSON Schema. Beyond it, the instructions and our own check do the work.
+    """
     from anthropic import transform_schema
 
     if (
@@ -75,7 +78,7 @@ def _format(wanted: ResponseFormat | None) -> Json | None:
 
 
 def _has_open_object(schema: object) -> bool:
-    """Anthropic closes every object, which would leave a map no keys at all."""
+    """Whether a schema holds a map. Anthropic closes every object, which would leave a map no keys at all."""
     if not isinstance(schema, dict):
         return isinstance(schema, list) and any(map(_has_open_object, schema))
     is_open = schema.get("additionalProperties") or (schema.get("type") == "object" and not schema.get("properties"))

@@ -29,7 +29,7 @@ def counted(usage: Any, *path: str) -> int:
 
 
 def result_text(result: ToolResult) -> str:
-    """For APIs with no error flag."""
+    """A result's text, marked if it is an error, for APIs with no flag for that."""
     return result.text if result.ok else f"Error: {result.text}"
 
 

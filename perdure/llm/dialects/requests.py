@@ -29,7 +29,7 @@ _ACKNOWLEDGEMENT = Message(role=Role.ASSISTANT, parts=[Text(text="OK.")])
 
 
 def request_for(prompt: Prompt) -> Json:
-    """Pure, so that a past prompt can be rendered again."""
+    """Builds a request's body. It is pure, so that a past prompt can be rendered again."""
     profile = prompt.profile
     fitted = replace(
         prompt,

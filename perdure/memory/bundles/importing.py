@@ -27,7 +27,7 @@ _BATCH = 1_000
 
 
 async def unpack(conn: Connection, tenant_id: str, bundle: Bundle, notes: list[str]) -> list[Agent]:
-    """Its tools must be there already. Adds to `notes` whatever it has to change."""
+    """Stores a bundle. Its tools must be there already. Adds to `notes` whatever it has to change."""
     owners = {item: copy.agent.id for copy in reversed(bundle.agents) for item in (*copy.blocks, *copy.archive_ids)}
     mains = {copy.agent.id: copy.agent.memory_id for copy in bundle.agents}
     for block in bundle.blocks:
@@ -160,7 +160,10 @@ async def _conversation(conn: Connection, agent: Agent, copy: ConversationCopy) 
 
 
 async def _messages(conn: Connection, agent: Agent, copies: Sequence[ConversationCopy]) -> None:
-    """Interleaved by time, since the order of storing is the order in which all of an agent's are listed."""
+    """Stores an agent's messages.
+
+    Interleaved by time, since the order of storing is the order in which all of an agent's are listed.
+    """
     threads = [[(number, message) for message in each.messages] for number, each in enumerate(copies)]
     stored = set[str]()
     for number, stretch in groupby(merge(*threads, key=lambda each: each[1].created_at), key=itemgetter(0)):

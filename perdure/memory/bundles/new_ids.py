@@ -21,7 +21,7 @@ class _Ids:
             self._known[imports_id(agent_id)] = imports_id(self._known[agent_id])
 
     def __call__(self, old: Id, kind: str | None = None) -> Id:
-        """With no `kind`, it keeps the one that it has."""
+        """The new id for an old one. With no `kind`, it keeps the one that it has."""
         if old is None:
             return old
         prefix = old.partition("-")[0]

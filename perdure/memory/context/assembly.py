@@ -27,6 +27,8 @@ class TooLarge(Invalid):
 
 @dataclass(frozen=True)
 class Context:
+    """What the model would be sent now: a snapshot, and the messages in view."""
+
     snapshot: Snapshot
     messages: list[Message]
     token_ratio: float
@@ -41,7 +43,7 @@ class Context:
 
     @property
     def tokens(self) -> int:
-        """Our own count."""
+        """The prompt's size by our own count."""
         return self.snapshot.fixed_tokens + self.snapshot.summary.tokens + self.message_tokens
 
     @property
@@ -104,7 +106,10 @@ async def assemble(
     rebuild: bool = False,
     windows: RecentWindows | None = None,
 ) -> Context:
-    """Writes nothing. `cache_lifetime` is given at the start of a run, when a rebuild costs the least."""
+    """Compiles the context, and writes nothing.
+
+    `cache_lifetime` is given at the start of a run, when rebuilding the snapshot costs the least.
+    """
     stamped = await memory_versions.of_agent(conn, setup.agent)
     basis = setup.basis(conversation, stamped)
     changed = [stamp.id for stamp in stamped if conversation.seen_blocks.get(stamp.id) != stamp.version]

@@ -23,6 +23,8 @@ _STAMPS = union_all(
 
 
 class MemoryVersion(NamedTuple):
+    """The version of one block, folder or set of facts that a prompt shows."""
+
     id: str
     version: int
     restricted: bool

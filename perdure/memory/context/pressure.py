@@ -39,6 +39,6 @@ async def with_warning(locked: LockedRun, context: Context, request: StepRequest
 
 
 def may_delay_compaction(context: Context, request: StepRequest) -> bool:
-    """A warning is of no use after the fact, so the step that reads it may borrow from the room for its reply."""
+    """Whether this step may overfill the window, so that the model can act on the warning it just got."""
     just_warned = any((last.role, last.name) == (Role.NOTICE, _PRESSURE) for last in context.messages[-1:])
     return just_warned and not request.compactions and context.can_overfill

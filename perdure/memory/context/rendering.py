@@ -42,7 +42,7 @@ def local_time(moment: datetime, timezone: str) -> str:
 
 
 def shown_tokens(messages: Sequence[Message], window: Window, clip_tokens: int) -> int:
-    """Without reasoning, which a rebuild drops."""
+    """The size of messages as they are shown, without reasoning, which a rebuild drops."""
     return sum(_shown_size(message, window, clip_tokens) for message in messages)
 
 
@@ -59,7 +59,10 @@ def _shown_size(message: Message, window: Window, clip_tokens: int) -> int:
 def render(
     snapshot: Snapshot, messages: Sequence[Message], recipe: Recipe, cache_key: str, rendered: dict[str, Message]
 ) -> Prompt:
-    """`rendered` holds what this snapshot has made of messages before, and gains the rest."""
+    """Turns stored messages into those of a prompt.
+
+    `rendered` holds what this snapshot has made of messages before, and gains the rest.
+    """
     rendered.update({message.id: as_shown(message, snapshot) for message in messages if message.id not in rendered})
     shown = [rendered[message.id] for message in messages]
     if not shown or shown[0].role is not Role.USER:  # Providers want the user to speak first.

@@ -52,7 +52,7 @@ class Setup:
 
     @classmethod
     def of_run(cls, locked: LockedRun, providers: Providers) -> "Setup":
-        """With the run's pinned tools, and the fallback model while that stands in."""
+        """A run's setup, with its pinned tools, and the fallback model while that stands in."""
         options, stand_in = locked.run.options, locked.plan.stand_in
         return cls.of(locked.agent, locked.plan.tools, options.but(model=stand_in) if stand_in else options, providers)
 
@@ -65,7 +65,7 @@ class Setup:
         return self.agent.context_window_limit or self.model.window
 
     def basis(self, conversation: Conversation, stamped: Sequence[memory_versions.MemoryVersion]) -> str:
-        """Differs whenever a snapshot cannot be kept, whatever blocks' values have done."""
+        """A hash of all that forces a new snapshot when it changes. Blocks' values do not."""
         agent = self.agent
         configured = (
             agent.type,

@@ -21,6 +21,8 @@ _MESSAGE_BYTES, _TOKEN_BYTES = 5_000, 12  # Rough, and on the high side.
 
 @dataclass(frozen=True)
 class Stored:
+    """A conversation's snapshot and the messages in its window, as they were read."""
+
     window: Window
     end: int
     snapshot: Snapshot | None
@@ -55,11 +57,16 @@ def _size(message: Message) -> int:
 
 
 class RecentWindows:
+    """Keeps the windows that were lately read, so that a step reads only what is new."""
+
     def __init__(self) -> None:
         self._known: TTLCache[tuple[str, datetime], Stored] = TTLCache(BYTES, SECONDS, getsizeof=lambda each: each.size)
 
     async def read(self, conn: Connection, conversation: Conversation) -> Stored:
-        """Call it with the conversation locked, and before the transaction writes what it might yet roll back."""
+        """Reads a conversation's window.
+
+        Call it with the conversation locked, and before the transaction writes what it might yet roll back.
+        """
         key = conversation.id, conversation.updated_at  # An id can come back, by a delete and an import.
         stored = await read(conn, conversation, self._known.pop(key, None))
         if stored.size <= BYTES:

@@ -33,6 +33,8 @@ _OUT_OF_REACH = [
 
 
 class Erased(Record):
+    """What an erasure did, and what it could not reach."""
+
     id: str
     messages_scrubbed: int
     prompts_scrubbed: int
@@ -44,6 +46,8 @@ class Erased(Record):
 
 @dataclass
 class Erasure:
+    """One erasure in progress, within its transaction."""
+
     conn: Connection
     locked: dict[str, Conversation]
     rewritten: defaultdict[str, dict[str, Message]] = field(default_factory=lambda: defaultdict(dict))

@@ -67,7 +67,7 @@ async def erase_fact(conn: Connection, agent: Agent, fact_id: str) -> Erased:
 
 
 async def without_erased(conn: Connection, message: Message) -> Message:
-    """For a result that was being fetched while something in it was erased."""
+    """Removes from a new message whatever was erased while it was being made."""
     if not message.cites:
         return message
     gone = set(await conn.scalars(select(schema.erasures.c.id).where(schema.erasures.c.id.in_(message.cites))))

@@ -22,6 +22,8 @@ MAX_SPEAKERS = 200
 
 
 class Corpus(Record):
+    """The texts that are searched together: an agent's recall, or one archive."""
+
     id: int
     key: str
     size: int  # How many entries it has ever had.
@@ -35,6 +37,8 @@ class Corpus(Record):
 
 
 class Space(Record):
+    """A corpus's vectors under one embedding model."""
+
     id: int
     corpus_id: int
     model: str
@@ -50,6 +54,8 @@ class Space(Record):
 
 @dataclass(frozen=True)
 class Document:
+    """A text to add to a corpus."""
+
     text: str
     created_at: datetime
     passage_id: str | None = None
@@ -65,7 +71,7 @@ _CORPORA = select(*columns(corpora, Corpus))
 
 
 async def create(conn: Connection, key: str, model: str | None, **owner: str) -> None:
-    """Without a model, it is searched by words alone."""
+    """Makes a corpus. Without a model, it is searched by words alone."""
     corpus_id = await conn.scalar(insert(corpora).values(key=key, **owner).returning(corpora.c.id))
     if model:
         await conn.execute(insert(spaces).values(corpus_id=corpus_id, model=model))
@@ -85,12 +91,12 @@ async def lock(conn: Connection, key: str) -> Corpus:
 
 
 async def hold(conn: Connection, corpus_id: int) -> None:
-    """Whoever changes a corpus's spaces takes this lock first."""
+    """Locks a corpus. Whoever changes a corpus's spaces takes this lock first."""
     await conn.execute(select(corpora.c.id).filter_by(id=corpus_id).with_for_update(key_share=True))
 
 
 async def forget_speaker(conn: Connection, key: str, name: str) -> None:
-    """If nothing that they said is left."""
+    """Removes a speaker's name from a corpus, if nothing that they said is left."""
     spoke = select(entries).where(entries.c.corpus_id == corpora.c.id, entries.c.speaker == name).exists()
     without = func.array_remove(corpora.c.speakers, name)
     await conn.execute(update(corpora).where(corpora.c.key == key, ~spoke).values(speakers=without))

@@ -49,7 +49,10 @@ class Selection:
     last: int = 2**31 - 1
 
     async def between(self, conn: Connection, since: datetime | None, until: datetime | None) -> "Selection":
-        """Also narrows the range of numbers, so that a common term's newest postings are those of that time."""
+        """Limits a selection to a time.
+
+        Also narrows the range of numbers, so that a common term's newest postings are those of that time.
+        """
         times = [
             *([entries.c.created_at >= since] if since else []),
             *([entries.c.created_at <= until] if until else []),

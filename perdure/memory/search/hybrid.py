@@ -29,6 +29,8 @@ Mode = Literal["hybrid", "fts", "vector"]
 
 @dataclass(frozen=True)
 class Query:
+    """What to search for."""
+
     text: str = ""  # Without one, the newest come first.
     since: datetime | None = None
     until: datetime | None = None
@@ -40,6 +42,8 @@ class Query:
 
 @dataclass(frozen=True)
 class Found:
+    """What a search found, best first."""
+
     scores: dict[str, float]  # By id, best first.
     words_only: bool = False  # An embedding model did not answer.
 
@@ -133,7 +137,7 @@ async def _ranked(
     depth: int,
     but_for: Collection[str],
 ) -> tuple[list[tuple[str, float]], bool]:
-    """Also returns whether going deeper would find no more."""
+    """Ranks the candidates, and says whether going deeper would find no more."""
     chosen: list[Entry] = []
     around: list[Entry] = []
     exhausted = True

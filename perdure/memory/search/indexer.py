@@ -37,6 +37,8 @@ _TEXTS = (
 
 
 class Indexer:
+    """Brings the word index and the vectors up to date."""
+
     def __init__(self, database: Database, embedder: Embedder) -> None:
         self.database = database
         self._embedder = embedder
@@ -83,7 +85,7 @@ class Indexer:
                 pass
 
     async def embed_latest(self, key: str, count: int) -> None:
-        """For a caller who has just added some passages, unless that means waiting behind many others."""
+        """Embeds the passages that a caller has just added, unless many others are ahead of them."""
         async with self.database.connection() as conn:
             serving = (await corpora.spaces_of(conn, [key])).get(key, [])[:1]
         if serving and serving[0].backlog <= count + _SHORT_BACKLOG:
@@ -91,7 +93,10 @@ class Indexer:
                 await asyncio.wait_for(self.embed_all(key), WAIT_SECONDS)
 
     async def embed_query(self, text: str, serving: Sequence[Space]) -> dict[str, Vector]:
-        """By model, for those that answer. The latest additions are embedded first, so that the query finds them."""
+        """Embeds a query with each model that answers.
+
+        By model, for those that answer. The latest additions are embedded first, so that the query finds them.
+        """
         found: dict[str, Vector] = {}
         with suppress(TimeoutError):
             async with asyncio.timeout(WAIT_SECONDS):
@@ -127,7 +132,10 @@ class Indexer:
             return until < space.size
 
     async def _start_over(self, space: Space, width: int) -> NoReturn:
-        """Another model now answers to the handle, and its vectors cannot be compared with the stored ones."""
+        """Drops a space's vectors.
+
+        Another model now answers to the handle, and its vectors cannot be compared with the stored ones.
+        """
         async with self.database.transaction() as conn:
             await corpora.start_over(conn, space)
         said = f"{space.model} gives {width} dimensions, and gave {space.width} before. Its texts are embedded again."

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 class Recalled(NamedTuple):
+    """A message that a search found."""
+
     message: Message
     agent_id: str
     conversation_id: str
@@ -28,6 +30,8 @@ class Recalled(NamedTuple):
 
 @dataclass(frozen=True)
 class Results(Generic[T]):
+    """One page of what a search found."""
+
     scored: list[tuple[T, float]]
     words_only: bool
 

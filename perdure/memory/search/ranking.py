@@ -21,6 +21,8 @@ IDENTIFIER = 100.0
 
 
 class Entry(NamedTuple):
+    """A candidate, with what it is scored on."""
+
     id: str
     corpus_id: int
     number: int
@@ -36,6 +38,8 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Question:
+    """What the candidates are scored against."""
+
     weights: Mapping[str, float]
     speaker: str | None
     period: tuple[datetime, datetime] | None
@@ -47,7 +51,7 @@ def rarity(frequency: float, size: int) -> float:
 
 
 def scores(candidates: Sequence[Entry], around: Sequence[Entry], question: Question) -> list[float]:
-    """`around` has the candidates' neighbours."""
+    """Scores each candidate. `around` has the candidates' neighbours."""
     by_place = {(entry.corpus_id, entry.number): entry for entry in around}
 
     def neighbour(entry: Entry, offset: int) -> Entry | None:

@@ -1,3 +1,5 @@
+"""The scripted model's side of Anthropic's Messages API."""
+
 import json
 import re
 from collections.abc import Iterator
@@ -19,7 +21,7 @@ _ERROR_TYPES = {
 
 
 def parse(body: Json) -> ModelRequest:
-    """As strict as the newest models are."""
+    """Reads a request, as strictly as the newest models do."""
     thinking = body.get("thinking", {})
     require("temperature" not in body, "temperature is not supported")
     require(body.get("tool_choice", {}).get("type", "auto") == "auto", "a tool_choice cannot be forced")

@@ -1,3 +1,5 @@
+"""The scripted model's side of Chat Completions."""
+
 from collections.abc import Iterator
 from itertools import pairwise
 

@@ -1,3 +1,5 @@
+"""What the scripted APIs share."""
+
 import re
 from dataclasses import dataclass
 from uuid import uuid4
@@ -7,6 +9,8 @@ from perdure.testing.script import Answer, Call
 
 @dataclass(frozen=True)
 class Counts:
+    """The tokens that an answer reports."""
+
     prompt: int
     cached: int
     completion: int
@@ -14,7 +18,7 @@ class Counts:
 
 
 def pieces(text: str) -> list[str]:
-    """Roughly as a model streams: word by word, but a long text in at most a few hundred pieces."""
+    """Splits a text as a model streams it: word by word, but into at most a few hundred pieces."""
     size = len(text) // 200
     return [text[at : at + size] for at in range(0, len(text), size)] if size > 8 else re.findall(r"\s*\S+|\s+", text)
 

@@ -1,3 +1,5 @@
+"""The scripted model's side of Ollama's native API."""
+
 import json
 from collections.abc import Iterator
 
@@ -10,7 +12,7 @@ OVERFLOW = Fault(400, "the input length exceeds the context length")
 
 
 def parse(body: Json) -> ModelRequest:
-    """Also refuses what Ollama would take and then get wrong without a word."""
+    """Reads a request. Also refuses what Ollama would take and then get wrong without a word."""
     system, *messages = body["messages"]
     require(body.get("options", {}).get("num_ctx") and body.get("truncate") is False, "old messages would be dropped")
     require(not ("format" in body and "tools" in body), "the format would keep the model from calling a tool")

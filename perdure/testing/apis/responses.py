@@ -1,3 +1,5 @@
+"""The scripted model's side of OpenAI's Responses API."""
+
 from collections.abc import Iterator
 from dataclasses import replace
 from uuid import uuid4

@@ -80,7 +80,10 @@ class Builtin(BaseModel, ABC):
 
     @classmethod
     def parse(cls, arguments: Json) -> Self:
-        """Models often fill an optional argument with null, which means the same as leaving it out."""
+        """Checks a call's arguments.
+
+        Models often fill an optional argument with null, which means the same as leaving it out.
+        """
         own = {k: v for k, v in arguments.items() if k not in ADDED_ARGUMENTS and v is not None}
         try:
             return cls.model_validate(own)
@@ -98,7 +101,7 @@ class Edit(Builtin):
 
     @abstractmethod
     async def apply(self, scope: EditScope) -> str | Result:
-        """Runs in the transaction that stores its result."""
+        """Makes the edit, in the transaction that stores its result."""
 
 
 class Lookup(Builtin):
@@ -108,7 +111,7 @@ class Lookup(Builtin):
 
     @abstractmethod
     async def find(self, scope: LookupScope) -> str | Result:
-        """Writes nothing, so it may run more than once."""
+        """Does the lookup. It writes nothing, so it may run more than once."""
 
 
 def _object(schema: Json, definitions: Json) -> Json:
@@ -117,7 +120,7 @@ def _object(schema: Json, definitions: Json) -> Json:
 
 
 def _compact(field: Json, definitions: Json) -> Json:
-    """Tool schemas are in every prompt, so they carry only what helps a model to call them."""
+    """Reduces a field's schema to what helps a model, since it is in every prompt."""
     inner = next((option for option in field.get("anyOf", ()) if option.get("type") != "null"), field)
     if "$ref" in inner:
         inner = definitions[inner["$ref"].rpartition("/")[2]]

@@ -28,7 +28,7 @@ _LINE_CHARS = 400
 
 
 async def _find(conn: Connection, agent: Agent, name: str) -> File:
-    """By its name or, where folders share one, by `folder/name`."""
+    """Finds a file by its name or, where folders share one, by `folder/name`."""
     found = {}
     for folder in await archives.of_agent(conn, agent, ArchiveKind.FOLDER):
         if file := await files.named(conn, folder.id, name) or await files.named(
@@ -43,6 +43,8 @@ async def _find(conn: Connection, agent: Agent, name: str) -> File:
 
 
 class FileRequest(BaseModel):
+    """One file to open, and which of its lines."""
+
     model_config = ConfigDict(extra="forbid")
 
     file_name: str

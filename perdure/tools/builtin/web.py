@@ -1,3 +1,5 @@
+"""The tool that reads a web page."""
+
 import asyncio
 
 import httpx2

@@ -38,6 +38,8 @@ class _Stopped(Exception):
 
 @dataclass(frozen=True)
 class PythonCall:
+    """One run of a Python tool, in a process of its own."""
+
     tool: Tool
     arguments: Json
     agent: Agent

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class Host:
+    """The worker, as the tool's process reaches it over a pipe."""
+
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
         self._reader, self._writer = os.fdopen(descriptor, "rb"), os.fdopen(os.dup(descriptor), "wb")
@@ -64,6 +66,8 @@ class LazyClient:
 
 
 class Memory:
+    """The blocks that a tool sees in `agent_state.memory`."""
+
     def __init__(self, blocks: list[dict[str, Any]]) -> None:
         self.blocks = [SimpleNamespace(**block) for block in blocks]
 

@@ -28,12 +28,16 @@ FindBubblewrap = Callable[[], Iterable[Path]]
 
 @dataclass(frozen=True)
 class Launch:
+    """How to start a tool's process."""
+
     command: list[str]
     isolated: bool
     user: int | None = None  # For the guest to switch to.
 
 
 class Sandbox:
+    """Finds a bubblewrap that works, and builds its command line."""
+
     def __init__(self, settings: Settings, find_bubblewrap: FindBubblewrap) -> None:
         self._settings = settings
         self._find_bubblewrap = find_bubblewrap
