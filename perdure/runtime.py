@@ -21,7 +21,7 @@ from perdure.logs import log
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
 from perdure.starter.temporal_client import AgentWorkflows
-from perdure.store.database import Database
+from perdure.store.database import Database, is_transient
 from perdure.store.migrate import open_database
 from perdure.store.notifications import Notifications
 from perdure.store.rate_limits import Throttle
@@ -29,6 +29,7 @@ from perdure.store.secrets import Vault
 from perdure.tools.builtin import registry
 from perdure.tools.python.sandbox import FindBubblewrap, Sandbox
 from perdure.tools.toolbox import Toolbox
+from perdure.watchdog import Watchdog, measure_lag
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Runtime:
     indexer: Indexer
     vault: Vault
     toolbox: Toolbox
+    watchdog: Watchdog
 
     async def warm_up(self) -> None:
         """Loads what is slow to load, off the event loop, so that the first turn need not."""
@@ -72,13 +74,14 @@ async def open_runtime(
         embedder = Embedder(providers, settings.cache_dir)
         indexer, vault = Indexer(database, embedder), Vault(settings)
         toolbox = Toolbox(settings, database, indexer, vault, Sandbox(settings, find_bubblewrap))
-        loops = [asyncio.create_task(loop) for loop in (events.listen(), events.poll(), throttle.run())]
+        watchdog = Watchdog(settings.stall_seconds, lambda error: isinstance(error, RPCError) or is_transient(error))
+        loops = {"listen": events.listen, "poll_runs": events.poll, "measure_lag": measure_lag, **throttle.loops}
         try:
-            yield Runtime(settings, database, events, workflows, providers, embedder, indexer, vault, toolbox)
+            async with watchdog.running(loops):
+                yield Runtime(
+                    settings, database, events, workflows, providers, embedder, indexer, vault, toolbox, watchdog
+                )
         finally:
-            for loop in loops:
-                loop.cancel()
-            await asyncio.wait(loops)
             await providers.close()
 
 

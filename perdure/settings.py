@@ -133,6 +133,7 @@ class Settings(BaseSettings):
 
     database_url: SecretStr | None = None
     database_connections: PositiveInt = 16
+    query_seconds: PositiveFloat = 30
     temporal_address: str | None = None
     temporal_namespace: str = "default"
     temporal_tls: bool | None = None
@@ -187,6 +188,7 @@ class Settings(BaseSettings):
     history_events: PositiveInt = 1000
     wake_sweep_seconds: PositiveFloat = 5
     restore_sweep_seconds: PositiveFloat = 3600
+    stall_seconds: PositiveFloat = 120
     index_seconds: PositiveFloat = 2
     ping_seconds: PositiveFloat = 15
     drain_seconds: PositiveFloat = 5

@@ -1,6 +1,5 @@
 """Wires stores and providers into activities, and runs the Temporal worker."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
@@ -18,7 +17,6 @@ from perdure.activities.tools import ToolActivities
 from perdure.background.outbox_sender import OutboxSender
 from perdure.background.sweeps import Sweeps
 from perdure.runtime import Runtime
-from perdure.store.outbox import Channel
 from perdure.tools.python.call import CallApi
 from perdure.workflows.agent import AgentWorkflow
 from perdure.workflows.ingestion import IngestionWorkflow
@@ -73,11 +71,6 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
     async with AsyncExitStack() as stack:
         stack.push_async_callback(supervision.abandon_all)
         await stack.enter_async_context(worker)
-        loops = [asyncio.create_task(Sweeps(database, runtime.workflows, runtime.indexer, settings).run())]
-        loops += [asyncio.create_task(OutboxSender(runtime).run(channel)) for channel in Channel]
-        try:
-            yield
-        finally:
-            for loop in loops:
-                loop.cancel()
-            await asyncio.wait(loops)
+        loops = Sweeps(database, runtime.workflows, runtime.indexer, settings).loops() | OutboxSender(runtime).loops()
+        await stack.enter_async_context(runtime.watchdog.running(loops))
+        yield

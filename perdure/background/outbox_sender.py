@@ -2,11 +2,13 @@
 
 import asyncio
 from datetime import timedelta
+from functools import partial
 
 import httpx2
 from standardwebhooks import Webhook as Signer
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure import watchdog
 from perdure.domain.base import now
 from perdure.domain.errors import Refusal
 from perdure.domain.reports import ReplyTo, Webhook, WebhookAttempt
@@ -32,7 +34,10 @@ class OutboxSender:
         self._runtime = runtime
         self._database = runtime.database
 
-    async def run(self, channel: Channel) -> None:
+    def loops(self) -> dict[str, watchdog.Loop]:
+        return {f"outbox:{channel}": partial(self._run, channel) for channel in Channel}
+
+    async def _run(self, channel: Channel) -> None:
         sending: set[asyncio.Task[None]] = set()
         lease = timedelta(seconds=ATTEMPT_SECONDS[channel] + 2)
         with self._runtime.events.subscribe(channel) as subscription:
@@ -45,13 +50,10 @@ class OutboxSender:
                     await subscription.any()
 
     async def _lease(self, channel: Channel, limit: int, duration: timedelta) -> list[Delivery]:
-        try:
+        with watchdog.lap():
             async with self._database.connection() as conn:
                 return await outbox.lease(conn, channel, limit, duration)
-        except Exception as error:  # noqa: BLE001
-            if not is_transient(error):
-                log_defect("the outbox could not be read", error)
-            return []
+        return []
 
     async def _attempt(self, delivery: Delivery, seconds: float) -> None:
         """Sends one delivery. If this fails, the lease runs out, and the delivery is tried again."""

@@ -2,25 +2,41 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 from temporalio.service import RPCError
 
+from perdure import watchdog
 from perdure.domain.calls import Consent
 from perdure.domain.errors import NotFound
 from perdure.domain.protocol import ConversationRef, Upload
-from perdure.logs import log, log_defect
-from perdure.memory import files, sleeptime
+from perdure.llm.faults import ProviderFault
+from perdure.memory import files, recall, sleeptime
 from perdure.memory.index import vector_indexes
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
 from perdure.starter.temporal_client import AgentWorkflows
-from perdure.store import agents, approvals, paging, previews, rate_limits, refusals, runs, schedules, signal_receipts
-from perdure.store.database import Database, is_transient
+from perdure.store import (
+    agents,
+    approvals,
+    paging,
+    previews,
+    rate_limits,
+    refusals,
+    runs,
+    schedules,
+    signal_receipts,
+    sleeptime_cursors,
+)
+from perdure.store.database import LARGE_SECONDS, Database
+from perdure.watchdog import Item, for_each, items_set_aside
 
 _RESTORE_BATCH = 100
+_LISTING_GAP_SECONDS = 0.5  # A cluster allows 10 listings a second, to all workers and people together.
+_SOME = 64
 _PATIENCE = 6  # For how many of its intervals a sweep gives way to turns.
 _BUSY_LAP_SECONDS = 0.002
 _BUSY_BACKLOG = 10
@@ -34,32 +50,35 @@ class Sweeps:
         self._workflows = workflows
         self._indexer = indexer
         self._settings = settings
+        self._restored_through = ""  # The last agent that the restoring sweep has looked at.
+        self._listing = asyncio.Lock()
 
-    async def run(self) -> None:
-        settings = self._settings
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self._every(settings.wake_sweep_seconds, self.wake_overdue))
-            group.create_task(self._every(settings.wake_sweep_seconds, self.expire_approvals))
-            group.create_task(self._every(settings.wake_sweep_seconds, self.fire_late_schedules))
-            group.create_task(self._every(settings.restore_sweep_seconds, self.forget_old_records))
-            group.create_task(self._every(settings.restore_sweep_seconds, self.restore_workflows))
-            group.create_task(self._every(settings.wake_sweep_seconds * 6, self.resume_ingestion))
-            group.create_task(self._every(settings.wake_sweep_seconds * 6, self.build_vector_indexes))
-            for sweep in (self.index, self.embed, self.start_sleeptime_passes):
-                group.create_task(self._every(settings.index_seconds, sweep))
+    def loops(self) -> dict[str, watchdog.Loop]:
+        often, seldom = self._settings.wake_sweep_seconds, self._settings.restore_sweep_seconds
+        paces = [
+            (often, [self.wake_overdue, self.expire_approvals, self.fire_late_schedules]),
+            (often * 6, [self.resume_ingestion, self.build_vector_indexes]),
+            (seldom, [self.forget_old_records, self.restore_workflows]),
+            (self._settings.index_seconds, [self.index, self.embed, self.start_sleeptime_passes]),
+        ]
+        return {sweep.__name__: partial(self._every, seconds, sweep) for seconds, sweeps in paces for sweep in sweeps}
 
     async def wake_overdue(self) -> None:
         """Covers a crash between a run's commit and its wake, and a workflow that was lost in mid-run."""
         await self._let_backlog_clear()
         async with self._database.connection() as conn:
             threads = await runs.overdue_threads(conn, timedelta(seconds=self._settings.wake_sweep_seconds))
-        for thread in (thread for thread, is_fresh in threads.items() if not is_fresh):
-            await self._workflows.wake(thread)
+        await for_each((thread for thread, is_fresh in threads.items() if not is_fresh), self._workflows.wake)
         # Waking these too would give a worker that has fallen behind still more to do.
         begun = [thread for thread, is_fresh in threads.items() if is_fresh]
         for start in range(0, len(begun), _RESTORE_BATCH):
-            for thread in await self._workflows.missing(begun[start : start + _RESTORE_BATCH]):
-                await self._workflows.wake(thread)
+            await self._wake_missing(begun[start : start + _RESTORE_BATCH])
+
+    async def _wake_missing(self, threads: Sequence[ConversationRef]) -> None:
+        async with self._listing:
+            await watchdog.rest(_LISTING_GAP_SECONDS)
+            missing = await self._workflows.missing(threads)
+        await for_each(missing, self._workflows.wake)
 
     async def _let_backlog_clear(self) -> None:
         """Waits a while for Temporal's backlog to clear.
@@ -70,12 +89,15 @@ class Sweeps:
             for _ in range(_PATIENCE):
                 if await self._workflows.backlog() < _BUSY_BACKLOG:
                     return
-                await asyncio.sleep(self._settings.wake_sweep_seconds)
+                await watchdog.rest(self._settings.wake_sweep_seconds)
 
     async def expire_approvals(self) -> None:
         async with self._database.connection() as conn:
             overdue = await approvals.overdue_conversations(conn)
-        for conversation_id in overdue:
+        await for_each(overdue, self._expire)
+
+    async def _expire(self, conversation_id: str) -> None:
+        with suppress(NotFound):
             async with self._database.transaction() as conn:
                 run = await approvals.settle_all(conn, conversation_id, Consent.EXPIRED)
             if run:
@@ -85,24 +107,31 @@ class Sweeps:
         """Covers a workflow that is busy, or has lost its timer."""
         async with self._database.connection() as conn:
             late = await schedules.overdue_threads(conn, timedelta(seconds=self._settings.wake_sweep_seconds))
-        for thread in late:
-            with suppress(NotFound):
-                async with self._database.transaction() as conn:
-                    await schedules.fire_due(conn, thread.conversation_id)
-                await self._workflows.wake(thread)
+        await for_each(late, self._fire)
+
+    async def _fire(self, thread: ConversationRef) -> None:
+        with suppress(NotFound):
+            async with self._database.transaction() as conn:
+                await schedules.fire_due(conn, thread.conversation_id)
+            await self._workflows.wake(thread)
 
     async def restore_workflows(self) -> None:
-        """Covers the loss of Temporal's database, for agents that have nothing to do but may be signalled."""
-        ids = [""]
+        """Covers the loss of Temporal's database, for agents that have nothing to do but may be signalled.
+
+        After a failure it goes on where it stopped.
+        """
         while True:
             async with self._database.connection() as conn:
-                if not (ids := await agents.ids_after(conn, ids[-1], _RESTORE_BATCH)):
-                    return
-            for thread in await self._workflows.missing([*map(ConversationRef.main, ids)]):
-                await self._workflows.wake(thread)
+                ids = await agents.ids_after(conn, self._restored_through, _RESTORE_BATCH)
+            if not ids:
+                self._restored_through = ""
+                return
+            await self._wake_missing([*map(ConversationRef.main, ids)])
+            self._restored_through = ids[-1]
 
     async def forget_old_records(self) -> None:
-        async with self._database.connection() as conn:
+        watchdog.allow(LARGE_SECONDS)
+        async with self._database.large_transaction() as conn:
             await paging.forget_old_tombstones(conn)
             for records in (previews, signal_receipts, refusals, rate_limits):
                 await records.forget_old(conn)
@@ -111,39 +140,50 @@ class Sweeps:
         """Covers an upload whose workflow was never started, or has been lost."""
         async with self._database.connection() as conn:
             stalled = await files.stalled(conn, timedelta(seconds=self._settings.wake_sweep_seconds * 6))
-        for file_id in stalled:
-            await self._workflows.ingest(Upload(file_id=file_id, heartbeat_seconds=self._settings.heartbeat_seconds))
+        uploads = [Upload(file_id=each, heartbeat_seconds=self._settings.heartbeat_seconds) for each in stalled]
+        await for_each(uploads, self._workflows.ingest)
 
     async def build_vector_indexes(self) -> None:
         await vector_indexes.maintain(self._database, self._settings)
 
     async def index(self) -> None:
-        while await self._indexer.index_some():
-            pass
+        await self._until_done(partial(recall.behind, agent_id=None), self._indexer.index_batch)
 
     async def embed(self) -> None:
-        while await self._indexer.embed_some():
-            pass
+        await self._until_done(self._indexer.spaces_behind, self._embed_batch)
+
+    async def _embed_batch(self, space_id: int) -> bool:
+        watchdog.allow(self._settings.model_timeout_seconds)
+        with suppress(ProviderFault):
+            return await self._indexer.embed_batch(space_id, background=True)
+        return False
 
     async def start_sleeptime_passes(self) -> None:
+        await self._until_done(sleeptime_cursors.due, self._start_pass)
+
+    async def _start_pass(self, conversation_id: str) -> bool:
+        async with self._database.transaction() as conn:
+            return await sleeptime.start_pass(conn, conversation_id)
+
+    async def _until_done(
+        self, find: Callable[..., Awaitable[list[Item]]], work: Callable[[Item], Awaitable[bool]]
+    ) -> None:
+        """Gives each item that is found one batch of work in turn. `work` says whether its item has more."""
         while True:
-            async with self._database.transaction() as conn:
-                if not await sleeptime.start_a_due_pass(conn):
-                    return
+            async with self._database.connection() as conn:
+                items = await find(conn, limit=_SOME, but=items_set_aside())
+            if not any(await for_each(items, work)) and len(items) < _SOME:
+                return
 
     async def _every(self, seconds: float, sweep: Callable[[], Awaitable[None]]) -> None:
         while True:
-            pause = min(seconds, self._settings.wake_sweep_seconds)
+            pause = min(seconds, self._settings.wake_sweep_seconds)  # If the sweep fails.
+            watchdog.allow(pause * _PATIENCE)
             await _calm(pause * _PATIENCE)
-            try:
+            with watchdog.lap():
                 await sweep()
                 pause = seconds
-            except Exception as error:  # noqa: BLE001
-                if isinstance(error, RPCError) or is_transient(error):
-                    log.warning("a sweep must wait", sweep=sweep.__name__, error=type(error).__name__)
-                else:
-                    log_defect("a sweep failed", error, sweep=sweep.__name__)
-            await asyncio.sleep(pause)
+            await watchdog.rest(pause)
 
 
 async def _calm(seconds: float) -> None:

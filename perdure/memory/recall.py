@@ -33,7 +33,7 @@ async def create(conn: Connection, agent: Agent) -> None:
     await corpora.create(conn, tools_key(agent.id), None, agent_id=agent.id)
 
 
-async def behind(conn: Connection, agent_id: str | None, limit: int) -> list[str]:
+async def behind(conn: Connection, agent_id: str | None, limit: int, but: Sequence[str] = ()) -> list[str]:
     """The conversations that have messages to index.
 
     For the background, a busy conversation waits until it has a batch, which costs little more than one message.
@@ -45,7 +45,7 @@ async def behind(conn: Connection, agent_id: str | None, limit: int) -> list[str
     else:
         is_busy = select(runs).where(runs.c.conversation_id == conversations.c.id, UNFINISHED).exists()
         query = query.where((unread >= LEAST_BUSY_BATCH) | ~is_busy).order_by(func.random())
-    return list(await conn.scalars(query.limit(limit)))
+    return list(await conn.scalars(query.where(conversations.c.id.not_in(but)).limit(limit)))
 
 
 async def index(conn: Connection, conversation_id: str) -> bool:

@@ -20,13 +20,15 @@ MAX_MESSAGES = 300
 MAX_TRANSCRIPT_TOKENS = 12_000
 
 
-async def start_a_due_pass(conn: Connection) -> bool:
-    """Returns whether one was due."""
-    if not (cursor := await sleeptime_cursors.take_due(conn)):
+async def start_pass(conn: Connection, conversation_id: str) -> bool:
+    """Starts a pass over a conversation, if one is due. Returns whether its cursor has moved."""
+    if not (cursor := await sleeptime_cursors.take(conn, conversation_id)):
         return False
-    helper = load(
-        Agent, (await conn.execute(select(*columns(schema.agents, Agent)).filter_by(serves_id=cursor.agent_id))).one()
-    )
+    row = (await conn.execute(select(*columns(schema.agents, Agent)).filter_by(serves_id=cursor.agent_id))).first()
+    if row is None:  # It was turned off just as another conversation's turn ended.
+        await sleeptime_cursors.remove(conn, cursor.agent_id)
+        return False
+    helper = load(Agent, row)
     # Others lock the helper's conversation before the cursor, so waiting for it here could deadlock.
     free = select(schema.conversations.c.id).filter_by(id=helper.id).with_for_update(skip_locked=True)
     if not await conn.scalar(free):

@@ -1,43 +1,65 @@
-"""The pool of connections to Postgres, and what its errors mean."""
+"""The pools of connections to Postgres, and what its errors mean."""
 
 import re
+import time
 from contextlib import AbstractAsyncContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import psycopg
+from psycopg.abc import PQGen
+from psycopg.pq import TransactionStatus
 from psycopg.types.json import set_json_dumps, set_json_loads
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
-from sqlalchemy import Column, Row, Table, exc
-from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
+from sqlalchemy import Column, Row, Table, event, exc
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
 Connection = AsyncConnection
 AnyRow = Row[*tuple[Any, ...]]
 M = TypeVar("M", bound=BaseModel)
+T = TypeVar("T")
 
 # Connection, rollback, resources, locks, shutdown, system, read-only standby, idle for too long.
 _PASSING_STATES = ("08", "40", "53", "55", "57", "58", "25006", "25P03")
+_UNWRITABLE = {"53100": "its disk is full", "25006": "it is read-only"}
+_UNWRITABLE_SECONDS = 10  # How long one refused write counts. A full disk still takes a write that fits in a page.
 # A frozen process must not hold its locks for ever.
 _SESSION = "SET TimeZone = 'UTC'; SET idle_in_transaction_session_timeout = '20s'; SET jit = off"
+LARGE_CONNECTIONS = 3
+LARGE_SECONDS = 3600
+
+
+class _ConnectionWithDeadline(psycopg.AsyncConnection[Any]):
+    """Closes itself when an answer is overdue. Postgres's own timeouts cannot help once the line has gone silent."""
+
+    seconds: float
+
+    async def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:  # noqa: ASYNC109
+        if timeout is not None:
+            return await super().wait(gen, interval, timeout)
+        try:
+            return await super().wait(gen, interval, self.seconds)
+        except psycopg.OperationalError as error:
+            if error.sqlstate or self.pgconn.transaction_status != TransactionStatus.ACTIVE:
+                raise
+            self.pgconn.finish()
+            raise psycopg.OperationalError(f"Postgres gave no answer within {self.seconds:g} seconds.") from None
 
 
 class Database:
-    """Lends connections and transactions from a pool."""
+    """Lends connections and transactions. Every statement has a deadline."""
 
-    def __init__(self, url: str, connections: int) -> None:
+    def __init__(self, url: str, connections: int, query_seconds: float) -> None:
         # libpq reads the URL, so all of its options work. It does not know SQLAlchemy's `+driver`.
         self._url = re.sub(r"^postgres(ql)?\+\w+:", "postgresql:", url)
-        self._engine = create_async_engine(
-            "postgresql+psycopg://",
-            async_creator=self._connect_for_pool,
-            pool_size=connections,
-            max_overflow=0,
-            pool_use_lifo=True,
-            hide_parameters=True,
-        )
+        self._query_seconds = query_seconds
+        self._refused_write: tuple[str, float] | None = None
+        self._engine = self._pool(connections, query_seconds)
         self._autocommit = self._engine.execution_options(isolation_level="AUTOCOMMIT")
         self._repeatable = self._engine.execution_options(isolation_level="REPEATABLE READ")
+        self._large = self._pool(LARGE_CONNECTIONS, LARGE_SECONDS, pool_recycle=10)
 
     def transaction(self) -> AbstractAsyncContextManager[Connection]:
         return self._engine.begin()
@@ -50,19 +72,60 @@ class Database:
         """Begins a transaction whose reads all see the same moment."""
         return self._repeatable.begin()
 
-    async def dedicated_connection(self) -> psycopg.AsyncConnection[Any]:
-        return await psycopg.AsyncConnection.connect(self._url, autocommit=True, connect_timeout=10)
+    def large_transaction(self, *, snapshot: bool = False) -> AbstractAsyncContextManager[Connection]:
+        """Begins a transaction for work that grows with what is stored. It has a long deadline, and its own pool."""
+        return (self._large.execution_options(isolation_level="REPEATABLE READ") if snapshot else self._large).begin()
+
+    async def dedicated_connection(self, seconds: float | None = None) -> psycopg.AsyncConnection[Any]:
+        """Opens a connection outside the pools, whose statements may each take that long."""
+        seconds = seconds or self._query_seconds
+        connection = await _ConnectionWithDeadline.connect(self._url, autocommit=True, connect_timeout=10)
+        # In this order, so that the error tells a held lock from a slow statement, and that from a dead line.
+        for_lock, for_statement, connection.seconds = seconds * 0.8, seconds, seconds * 1.2
+        await connection.execute(
+            f"{_SESSION}; SET lock_timeout = '{for_lock:f}s'; SET statement_timeout = '{for_statement:f}s'"
+        )
+        return connection
+
+    @property
+    def why_unwritable(self) -> str | None:
+        """Why Postgres has just refused one of this process's writes, if it has."""
+        cause, moment = self._refused_write or (None, 0)
+        return cause if time.monotonic() < moment + _UNWRITABLE_SECONDS else None
 
     async def close(self) -> None:
         await self._engine.dispose()
+        await self._large.dispose()
 
-    async def _connect_for_pool(self) -> psycopg.AsyncConnection[Any]:
-        connection = await self.dedicated_connection()
+    def _pool(self, size: int, seconds: float, **options: Any) -> AsyncEngine:
+        engine = create_async_engine(
+            "postgresql+psycopg://",
+            async_creator=partial(self._connect_for_pool, seconds),
+            pool_size=size,
+            max_overflow=0,
+            pool_timeout=seconds,
+            pool_use_lifo=True,
+            hide_parameters=True,
+            **options,
+        )
+        event.listen(engine.sync_engine, "handle_error", self._note_refused_write)
+        return engine
+
+    def _note_refused_write(self, context: ExceptionContext) -> None:
+        if cause := _UNWRITABLE.get(sqlstate(context.original_exception)):
+            self._refused_write = cause, time.monotonic()
+
+    async def _connect_for_pool(self, seconds: float) -> psycopg.AsyncConnection[Any]:
+        connection = await self.dedicated_connection(seconds)
         set_json_dumps(to_json, connection)
         set_json_loads(from_json, connection)
-        await connection.execute(_SESSION)
         await connection.set_autocommit(False)
         return connection
+
+
+def sqlstate(error: BaseException) -> str:
+    """Postgres's code for an error, or else nothing."""
+    return getattr(error.orig if isinstance(error, exc.DBAPIError) else error, "sqlstate", None) or ""
 
 
 def is_transient(error: BaseException) -> bool:

@@ -1,11 +1,11 @@
 """Deleting agents and conversations. Whoever waits for one of their runs is told that it was cancelled."""
 
-from sqlalchemy import delete, func, select, text, update
+from sqlalchemy import func, select, text, update
 from sqlalchemy.dialects.postgresql import array
 
 from perdure.domain.agents import Agent
 from perdure.domain.protocol import ConversationRef
-from perdure.store import approvals, outbox
+from perdure.store import approvals, outbox, sleeptime_cursors
 from perdure.store.database import Connection, load
 from perdure.store.paging import Condition, delete_rows
 from perdure.store.schema import (
@@ -17,7 +17,6 @@ from perdure.store.schema import (
     conversations,
     entries,
     messages,
-    reflections,
 )
 
 
@@ -37,7 +36,7 @@ async def remove_agent(conn: Connection, agent: Agent) -> None:
 async def remove_helper(conn: Connection, agent: Agent) -> None:
     assert agent.sleeptime
     await _wind_up(conn, agent.tenant_id, conversations.c.agent_id == agent.sleeptime.helper_id)
-    await conn.execute(delete(reflections).filter_by(agent_id=agent.id))
+    await sleeptime_cursors.remove(conn, agent.id)
     await delete_rows(conn, agents, agents.c.id == agent.sleeptime.helper_id)
 
 

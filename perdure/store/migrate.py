@@ -20,7 +20,8 @@ VERSION_TABLE = "perdure_version"
 @asynccontextmanager
 async def open_database(settings: Settings, *, upgrade: bool) -> AsyncIterator[Database]:
     assert settings.database_url, "the embedded stack fills this in"
-    database = Database(settings.database_url.get_secret_value(), settings.database_connections)
+    url = settings.database_url.get_secret_value()
+    database = Database(url, settings.database_connections, settings.query_seconds)
     try:
         await _prepare_schema(database, upgrade=upgrade)
         yield database
@@ -31,7 +32,7 @@ async def open_database(settings: Settings, *, upgrade: bool) -> AsyncIterator[D
 async def _prepare_schema(database: Database, *, upgrade: bool) -> None:
     """Brings the schema up to date or, without `upgrade`, checks that it is."""
     try:
-        async with database.transaction() as connection:
+        async with database.large_transaction() as connection:
             await connection.run_sync(_prepare, upgrade)
     except exc.DBAPIError as error:
         raise SetupError(f"Cannot prepare the database: {error.orig}") from None

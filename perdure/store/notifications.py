@@ -8,10 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import psycopg
 from sqlalchemy import ARRAY, Text, any_, bindparam, func, select
-from sqlalchemy.exc import SQLAlchemyError
 
+from perdure import watchdog
 from perdure.domain.messages import Preview
 from perdure.store.database import Connection, Database
 from perdure.store.schema import UNFINISHED, conversations, runs
@@ -19,6 +18,7 @@ from perdure.store.schema import UNFINISHED, conversations, runs
 CHANNEL = "perdure_runs"
 MAX_PREVIEW_BYTES = 7_800  # Postgres refuses payloads of 8,000.
 REREAD_SECONDS = 1.0
+_LINE_CHECK_SECONDS = 2
 
 _NOTIFY = select(func.pg_notify(CHANNEL, bindparam("payload")))
 _PROGRESS = (
@@ -95,23 +95,28 @@ class Notifications:
             await asyncio.sleep(REREAD_SECONDS)
             if watched := [topic for topic in self._subscriptions if topic.startswith("run-")]:
                 before, seen = seen, {}
-                with suppress(SQLAlchemyError):
+                with watchdog.lap():
                     async with self._database.connection() as conn:
                         seen = {row.id: tuple(row) for row in await conn.execute(_PROGRESS, {"ids": watched})}
                 for run_id in watched:
                     for each in self._subscriptions.get(run_id, ()):
                         if run_id not in seen or (each.wants_progress and seen[run_id] != before.get(run_id)):
                             each.hints.put_nowait(None)
+            else:
+                watchdog.progressed()
 
     async def listen(self) -> None:
         while True:
-            with suppress(psycopg.Error):
+            with watchdog.lap():
                 async with await self._database.dedicated_connection() as connection:
                     await connection.execute(f"LISTEN {CHANNEL}")
                     self.hint_all()
-                    async for notification in connection.notifies():
-                        run_id, _, preview = notification.payload.partition(" ")
-                        self._deliver(run_id, preview)
+                    while True:
+                        watchdog.progressed()
+                        async for notification in connection.notifies(timeout=_LINE_CHECK_SECONDS):
+                            run_id, _, preview = notification.payload.partition(" ")
+                            self._deliver(run_id, preview)
+                        await connection.execute("SELECT")  # A silent line looks just like a quiet one.
             await asyncio.sleep(REREAD_SECONDS)
 
     def _deliver(self, run_id: str, preview: str) -> None:

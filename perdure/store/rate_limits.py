@@ -16,11 +16,10 @@ from uuid import uuid4
 from sqlalchemy import delete, extract, func, select
 from sqlalchemy.dialects.postgresql import insert
 
-from perdure import metrics
-from perdure.logs import log_defect
+from perdure import metrics, watchdog
 from perdure.settings import ProviderLimits, Settings
 from perdure.store import notifications
-from perdure.store.database import Connection, Database, is_transient
+from perdure.store.database import Connection, Database
 from perdure.store.notifications import Notifications
 from perdure.store.schema import provider_shares
 
@@ -42,8 +41,9 @@ class Throttle:
         lease = timedelta(seconds=settings.heartbeat_seconds)
         self._queues = {name: _Queue(database, news, name, limits, lease) for name, limits in settings.limits.items()}
 
-    async def run(self) -> None:
-        await asyncio.gather(*(queue.run() for queue in self._queues.values()))
+    @property
+    def loops(self) -> dict[str, watchdog.Loop]:
+        return {f"limits:{provider}": queue.run for provider, queue in self._queues.items()}
 
     @asynccontextmanager
     async def slot(self, provider: str, background: bool) -> AsyncIterator[None]:
@@ -84,12 +84,9 @@ class _Queue:
         with self._news.subscribe(self._topic) as subscription:
             while True:
                 pause = None
-                try:
+                with watchdog.lap():
                     if self._waiting or self._running or self._published != (0, None):
                         pause = await self._admit()
-                except Exception as error:  # noqa: BLE001
-                    if not is_transient(error):
-                        log_defect("a provider's limits could not be read", error)
                 await subscription.any(min(pause or 1, 1))
 
     async def _admit(self) -> float | None:

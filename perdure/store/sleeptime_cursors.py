@@ -1,8 +1,9 @@
 """How far a sleep-time agent has read each conversation, and when it is next due to read on."""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from sqlalchemy import Interval, case, func, literal, select, update
+from sqlalchemy import Interval, bindparam, case, delete, func, literal, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.agents import Agent
@@ -13,10 +14,11 @@ from perdure.domain.runs import Reflection, Run
 from perdure.domain.tools import FINISH_EDITS, ToolKind
 from perdure.store import steps
 from perdure.store.database import Connection, columns, load
-from perdure.store.schema import reflections
+from perdure.store.schema import agents, reflections
 
 FIRST_PAUSE, LONGEST_PAUSE = timedelta(minutes=1), timedelta(days=1)  # Between passes that fail.
 _ROW = reflections.c
+_IS_DUE = (_ROW.due_at <= bindparam("now", callable_=now), _ROW.run_id.is_(None))
 
 
 class Cursor(Record):
@@ -43,22 +45,30 @@ async def note_eviction(conn: Connection, agent: Agent, conversation: Conversati
 
 
 async def _upsert(conn: Connection, conversation: Conversation, runs: int, first_due: datetime, due: object) -> None:
-    row = insert(reflections).values(
-        conversation_id=conversation.id,
-        agent_id=conversation.agent_id,
-        read_until=conversation.window.start,
-        runs=runs,
-        due_at=first_due,
-    )
+    # The caller's copy of the agent may be from before its sleep-time agent was turned off.
+    values = (conversation.id, conversation.agent_id, conversation.window.start, runs, first_due)
+    if_served = select(*map(literal, values)).where(agents.c.serves_id == conversation.agent_id)
+    row = insert(reflections).from_select(["conversation_id", "agent_id", "read_until", "runs", "due_at"], if_served)
     await conn.execute(
         row.on_conflict_do_update(index_elements=["conversation_id"], set_={"runs": _ROW.runs + runs, "due_at": due})
     )
 
 
-async def take_due(conn: Connection) -> Cursor | None:
-    due = select(*columns(reflections, Cursor)).where(_ROW.due_at <= now(), _ROW.run_id.is_(None))
-    row = (await conn.execute(due.order_by(_ROW.due_at).limit(1).with_for_update(skip_locked=True))).first()
+async def due(conn: Connection, limit: int, but: Sequence[str]) -> list[str]:
+    """Conversations that are due a pass, the longest overdue first."""
+    query = select(_ROW.conversation_id).where(*_IS_DUE, _ROW.conversation_id.not_in(but))
+    return list(await conn.scalars(query.order_by(_ROW.due_at).limit(limit)))
+
+
+async def take(conn: Connection, conversation_id: str) -> Cursor | None:
+    """Locks a conversation's cursor, if it is still due and free."""
+    query = select(*columns(reflections, Cursor)).filter_by(conversation_id=conversation_id).where(*_IS_DUE)
+    row = (await conn.execute(query.with_for_update(skip_locked=True))).first()
     return load(Cursor, row) if row else None
+
+
+async def remove(conn: Connection, agent_id: str) -> None:
+    await conn.execute(delete(reflections).filter_by(agent_id=agent_id))
 
 
 async def begin(conn: Connection, cursor: Cursor, run: Run) -> None:

@@ -6,8 +6,8 @@ from typing import Literal
 
 from fastapi import HTTPException, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import BaseModel
-from sqlalchemy import select
+from pydantic import BaseModel, Field
+from sqlalchemy import delete, false
 
 from perdure import metrics
 from perdure.api import routing
@@ -15,6 +15,7 @@ from perdure.api.dependencies import Caller
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.store import backlog
 from perdure.store.database import Database
+from perdure.store.schema import tenants
 
 routes = routing.router("probes", prefix="")
 PROBE_SECONDS = 2
@@ -26,9 +27,11 @@ class Health(BaseModel):
 
 
 class Readiness(BaseModel):
-    postgres: bool
+    postgres: bool = Field(description="It answers, and takes writes.")
     temporal: bool
     accepting: bool
+    loops: bool = Field(description="No background loop has stalled.")
+    problems: list[str] = Field([], exclude_if=lambda problems: not problems)
 
 
 @routes.get("/v1/health/")
@@ -39,19 +42,26 @@ async def health(request: Request) -> Health:
 
 @routes.get("/ready", responses={503: {"model": Readiness}})
 async def ready(request: Request, response: Response) -> Readiness:
-    """Postgres and Temporal answer, and the process is not shutting down."""
+    """Postgres takes writes, Temporal answers, the background loops run, and the process is not shutting down."""
     services = request.app.state.services
-    postgres, temporal = await asyncio.gather(
-        _succeeds(_ping(services.runtime.database)), _succeeds(services.runtime.workflows.ping())
+    database, troubles = services.runtime.database, services.runtime.watchdog.troubles()
+    postgres, temporal = await asyncio.gather(_succeeds(_ping(database)), _succeeds(services.runtime.workflows.ping()))
+    unwritable = [f"Postgres cannot be written: {cause}."] if (cause := database.why_unwritable) else []
+    checks = {
+        "postgres": postgres and not unwritable,
+        "temporal": temporal,
+        "accepting": services.closes_at == float("inf"),
+        "loops": "stalled" not in troubles.values(),
+    }
+    response.status_code = 200 if all(checks.values()) else 503
+    return Readiness(
+        **checks, problems=[*unwritable, *(f"The loop {name} is {how}." for name, how in troubles.items())]
     )
-    readiness = Readiness(postgres=postgres, temporal=temporal, accepting=services.closes_at == float("inf"))
-    response.status_code = 200 if all(dict(readiness).values()) else 503
-    return readiness
 
 
 async def _ping(database: Database) -> None:
     async with database.connection() as conn:
-        await conn.execute(select(1))
+        await conn.execute(delete(tenants).where(false()))  # It changes nothing, but a standby refuses it.
 
 
 async def _succeeds(probe: Coroutine[None, None, None]) -> bool:

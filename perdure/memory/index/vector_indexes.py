@@ -4,12 +4,14 @@ from typing import Any
 
 from psycopg import AsyncConnection
 
+from perdure import watchdog
 from perdure.logs import log
 from perdure.settings import Settings
 from perdure.store.database import Database
 
 SOUND_FROM = (0, 8, 4)  # Earlier versions of pgvector have faults in building and vacuuming these indexes.
 WIDEST = 4_000
+BUILD_SECONDS = 24 * 3600
 _PREFIX = "vectors_of_space_"
 
 
@@ -21,7 +23,8 @@ async def maintain(database: Database, settings: Settings) -> None:
         allowed = sound if settings.vector_index is None else settings.vector_index
         if not allowed or not (await conn.exec_driver_sql(due, (settings.vector_index_rows, WIDEST))).scalar_one():
             return
-    async with await database.dedicated_connection() as session:
+    watchdog.allow(BUILD_SECONDS)
+    async with await database.dedicated_connection(BUILD_SECONDS) as session:
         locked = await (await session.execute("SELECT pg_try_advisory_lock(hashtext(%s))", [_PREFIX])).fetchone()
         if locked and locked[0]:
             await _drop_unused(session)

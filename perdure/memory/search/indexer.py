@@ -45,36 +45,30 @@ class Indexer:
         self._resting_until: dict[str, float] = {}
         self._busy: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
+    async def index_batch(self, conversation_id: str) -> bool:
+        """Indexes some of a conversation's new messages. Returns whether there may be more."""
+        with suppress(NotFound):
+            async with self.database.transaction() as conn:
+                return await recall.index(conn, conversation_id)
+        return False
+
     async def index_some(self, agent_id: str | None = None) -> bool:
-        """Indexes a batch of new messages in each of some conversations. Returns whether there may be more."""
+        """Indexes a batch in each of some conversations. Returns whether there may be more."""
         async with self.database.connection() as conn:
             behind = await recall.behind(conn, agent_id, _SOME)
-        more = len(behind) == _SOME
-        for conversation_id in behind:
-            with suppress(NotFound):
-                async with self.database.transaction() as conn:
-                    more |= await recall.index(conn, conversation_id)
-        return more
-
-    async def embed_some(self) -> bool:
-        """Embeds a batch in each of some spaces that are behind. Returns whether there may be more."""
-        resting = [model for model in self._resting_until if self._rests(model)]
-        query = SPACES.where(spaces.c.embedded_until < spaces.c.size, spaces.c.model.not_in(resting))
-        async with self.database.connection() as conn:
-            # At random, so that several workers seldom embed the same batch.
-            behind = [
-                load(Space, row)
-                for row in await conn.execute(query.order_by(None).order_by(func.random()).limit(_SOME))
-            ]
-        more = len(behind) == _SOME
-        for space in behind:
-            with suppress(ProviderFault):
-                more |= await self.embed_batch(space.id, background=True)
-        return more
+        return any([await self.index_batch(each) for each in behind]) or len(behind) == _SOME
 
     async def index_all(self, agent_id: str) -> None:
         while await self.index_some(agent_id):
             pass
+
+    async def spaces_behind(self, conn: Connection, limit: int, but: Sequence[int]) -> list[int]:
+        """Some spaces that have texts to embed: at random, so that several workers seldom embed the same batch."""
+        resting = [model for model in self._resting_until if self._rests(model)]
+        behind = select(spaces.c.id).where(
+            spaces.c.embedded_until < spaces.c.size, spaces.c.model.not_in(resting), spaces.c.id.not_in(but)
+        )
+        return list(await conn.scalars(behind.order_by(func.random()).limit(limit)))
 
     async def embed_all(self, key: str) -> None:
         """Gives up quietly if the model fails. Words find the rest until it is back."""
