@@ -1,14 +1,15 @@
 """Core memory: labelled blocks, each change a revision."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from difflib import unified_diff
 from typing import Any
 
 from sqlalchemy import delete, exc, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.blocks import Author, Block, Revision
+from perdure.domain.diffs import hunks
 from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.paging import Page
 from perdure.store.database import Connection, columns, load, violated_constraint
@@ -117,11 +118,8 @@ async def diff(conn: Connection, new: Revision, since: int | None = None) -> str
     """What a revision changed, from the version `since` or else from the one before."""
     since = new.version - 1 if since is None else since
     old = (await revision(conn, new.block_id, since)).value if since else ""
-    return "\n".join(
-        unified_diff(
-            old.splitlines(), new.value.splitlines(), f"version {since}", f"version {new.version}", lineterm=""
-        )
-    )
+    lines = await asyncio.to_thread(lambda: [*hunks(old.splitlines(), new.value.splitlines(), 3)])
+    return "\n".join([f"--- version {since}", f"+++ version {new.version}", *lines]) if lines else ""
 
 
 def check_version(block: Block, expected: int | None) -> None:

@@ -1,8 +1,8 @@
 """What Perdure itself says to models."""
 
 from collections.abc import Sequence
-from difflib import unified_diff
 
+from perdure.domain.diffs import hunks
 from perdure.domain.loops import Loop
 from perdure.domain.models import ResponseFormat
 from perdure.domain.protocol import StepRequest
@@ -98,7 +98,7 @@ def occasions(tools: Sequence[Tool], *, can_reply: bool) -> str:
 def block_change(label: str, before: str, after: str) -> str:
     """A short block whole; of a long one, only the lines that changed."""
     if len(after) > WHOLE_BLOCK_CHARS:
-        changes = "\n".join(list(unified_diff(before.split("\n"), after.split("\n"), n=1, lineterm=""))[2:])
+        changes = "\n".join(hunks(before.split("\n"), after.split("\n"), 1))
         if len(changes) < len(after):
             return f"Block {label!r} has {len(after)} characters after this change:\n{changes}"
     return f"Block {label!r} now reads:\n{after}"
