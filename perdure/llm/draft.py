@@ -15,6 +15,7 @@ from perdure.llm.faults import BrokenOff, FaultKind, ProviderFault
 from perdure.llm.inline_tags import TextReader, WrittenCall
 
 MAX_CALLS = 128
+MAX_PARTS = 10_000
 MAX_REPLY_CHARS = 8_000_000
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _HIGH_SURROGATES = range(0xD800, 0xDC00)
@@ -46,6 +47,7 @@ class Draft:
     progress: int = 0  # Grows with whatever is written, and not with keep-alives.
     reader: TextReader | None = None  # Set for a model that writes its reasoning or its calls into its text.
     _pieces: dict[Hashable, _Piece] = field(default_factory=dict)
+    _calls: int = 0
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._pieces
@@ -57,7 +59,8 @@ class Draft:
         return key in self._pieces and bool(self._pieces[key].text)
 
     def is_whole_object(self, key: Hashable) -> bool:
-        return self.has_text(key) and _call(self._pieces[key], self._pieces[key].text).unparsed is None
+        piece = self._pieces.get(key)
+        return bool(piece and piece.text.rstrip().endswith("}") and _call(piece, piece.text).unparsed is None)
 
     def write(self, key: Hashable, kind: Kind, text: str) -> None:
         piece = self._piece(key, kind)
@@ -123,8 +126,6 @@ class Draft:
             said = "The provider's stream ended before the reply did."
             raise ProviderFault(FaultKind.PASSING, said) if self.is_empty() else BrokenOff(said)
         parts = list(self._finished_parts())
-        if sum(isinstance(part, ToolCall) for part in parts) > MAX_CALLS:
-            raise ProviderFault(FaultKind.USELESS_REPLY, f"The model made more than {MAX_CALLS} calls at once.")
         if not all(isinstance(part, Reasoning) for part in parts):
             return parts
         if self.cut_off:
@@ -133,6 +134,11 @@ class Draft:
 
     def _piece(self, key: Hashable, kind: Kind) -> _Piece:
         if key not in self._pieces:
+            self._calls += kind == "call"
+            if self._calls > MAX_CALLS:
+                raise ProviderFault(FaultKind.USELESS_REPLY, f"The model made more than {MAX_CALLS} calls at once.")
+            if len(self._pieces) >= MAX_PARTS:
+                raise ProviderFault(FaultKind.USELESS_REPLY, f"The reply has more than {MAX_PARTS:,} parts.")
             self._pieces[key] = _Piece(kind, len(self._pieces))
             self.progress += 1
         return self._pieces[key]

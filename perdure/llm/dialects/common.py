@@ -9,6 +9,8 @@ from perdure.domain.models import ResponseFormat
 from perdure.domain.prompts import Prompt
 from perdure.llm.draft import Draft
 
+MAX_COUNTED_TOKENS = 100_000_000
+
 
 class Dialect(Protocol):
     """A module that speaks one provider's API. `body` is pure, so a past prompt can be rendered again."""
@@ -22,10 +24,10 @@ class Dialect(Protocol):
 
 
 def counted(usage: Any, *path: str) -> int:
-    """A token count, or 0 where a server leaves it out."""
+    """A token count, or 0 where a server leaves it out. One that no call could reach is cut down."""
     for key in path:
         usage = usage.get(key) if isinstance(usage, dict) else None
-    return usage if isinstance(usage, int) else 0
+    return min(max(usage, 0), MAX_COUNTED_TOKENS) if isinstance(usage, int) else 0
 
 
 def result_text(result: ToolResult) -> str:
