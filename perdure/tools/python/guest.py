@@ -100,7 +100,8 @@ def confine(call: dict[str, Any]) -> None:
         os.setgid(user)
         os.setuid(user)
     for name, limit in call["limits"].items():
-        resource.setrlimit(getattr(resource, name), (limit, limit))
+        if name != "RLIMIT_AS" or sys.platform == "linux":  # macOS refuses it.
+            resource.setrlimit(getattr(resource, name), (limit, limit))
     os.environ.update(call["environment"])
     sys.path[1:1] = call["packages"]
     sys.path += call["fallback_packages"]
