@@ -21,6 +21,7 @@ from perdure.logs import log
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
 from perdure.starter.temporal_client import AgentWorkflows
+from perdure.store import secrets
 from perdure.store.database import Database, is_transient
 from perdure.store.migrate import open_database
 from perdure.store.notifications import Notifications
@@ -51,6 +52,14 @@ class Runtime:
         """Loads what is slow to load, off the event loop, so that the first turn need not."""
         await asyncio.to_thread(tokens.encoding)
         await self.providers.warm_up()
+        try:
+            async with self.database.connection() as conn:
+                for sealed in await secrets.sample(conn):
+                    self.vault.open(sealed)
+        except Refusal as refusal:
+            log.warning(
+                "stored secrets cannot be opened, so tools and webhooks that need them fail", cause=str(refusal)
+            )
         try:
             await self.embedder.check(self.settings.embedding)
         except Refusal as refusal:  # The agents that exist must go on, so this does not stop the server.
