@@ -1,3 +1,4 @@
 from perdure.cli.main import main
 
-main()
+if __name__ == "__main__":  # Helper processes import this too.
+    main()

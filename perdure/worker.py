@@ -34,7 +34,7 @@ LOCAL_ACTIVITIES = 100
 async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[None]:
     settings, database = runtime.settings, runtime.database
     inbox, tools = RunActivities(database, settings), ToolActivities(database, runtime.toolbox, call_api, settings)
-    ingestion, supervision = Ingestion(database, runtime.indexer), ActivityInterceptor(inbox.is_live)
+    ingestion, supervision = Ingestion(database, runtime.indexer), ActivityInterceptor(inbox.is_live, inbox.fail)
     worker = Worker(
         runtime.workflows.client,
         task_queue=settings.task_queue,

@@ -1,10 +1,12 @@
 """Moves a conversation's window forward, folding what leaves it into the summary."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
 from perdure.activities.model import budget
+from perdure.activities.model.paid import Bill
 from perdure.activities.model.request import WASTED_REPLIES, Outgoing, record
 from perdure.domain import activities
 from perdure.domain.conversations import Window
@@ -53,11 +55,12 @@ class CompactionActivities:
                     request.target or locked.run.options.compact_to or await _pinned_target(locked, self._providers)
                 )
                 next_pass = await _next_pass(locked, target, self._providers)
+                daily_limit = budget.limit_of(locked, self._settings)
             if next_pass is None:
                 return True
-            await self._summarize(request.run_id, next_pass)
+            await self._summarize(next_pass, daily_limit)
 
-    async def _summarize(self, run_id: str, current: _Pass) -> None:
+    async def _summarize(self, current: _Pass, daily_limit: int | None) -> None:
         step, draft = current.outgoing.step, Draft()
         try:
             await current.outgoing.send(self._database, self._providers, draft)
@@ -68,18 +71,26 @@ class CompactionActivities:
                 return
             worth_retrying = fault.kind in (FaultKind.PASSING, FaultKind.USELESS_REPLY)
             wasted = step.wasted_replies + 1 if worth_retrying else WASTED_REPLIES
-            async with lock_run(self._database, run_id) as locked:
-                await budget.charge(locked, self._settings, draft.usage)
-                await steps.change(locked.conn, step.id, wasted_replies=wasted, error=str(fault))
+            bill = Bill(step, draft.usage, daily_limit)
+            await bill.settle(self._database, partial(_note_fault, bill, wasted, str(fault)))
             if wasted < WASTED_REPLIES:
                 seconds = max(self._settings.retry_first_seconds * wasted, fault.retry_after or 0)
                 raise TryAgain(min(seconds, self._settings.retry_longest_seconds)) from None
             return
-        async with lock_run(self._database, run_id) as locked:
-            await budget.charge(locked, self._settings, draft.usage, step.context_window // 2)
-            if locked.conversation.window == current.before:
-                await _move(locked, current.after, _fitted(summary, current.agent, current.settings), step.id)
-                await steps.end(locked.conn, step.id, StepStatus.SUCCESS, usage=draft.usage, error=None)
+        bill = Bill(step, draft.usage, daily_limit, step.context_window // 2, _summary_id(step.run_id, current.after))
+        await bill.settle(self._database, partial(_store_summary, bill, current, summary))
+
+
+async def _note_fault(bill: Bill, wasted: int, error: str, locked: LockedRun) -> None:
+    await bill.count(locked.conn)
+    await steps.change(locked.conn, bill.step.id, wasted_replies=wasted, error=error)
+
+
+async def _store_summary(bill: Bill, current: _Pass, summary: str, locked: LockedRun) -> None:
+    await bill.count(locked.conn)
+    if locked.conversation.window == current.before:
+        await _move(locked, current.after, _fitted(summary, current.agent, current.settings), bill.step.id)
+        await steps.end(locked.conn, bill.step.id, StepStatus.SUCCESS, error=None)
 
 
 def _settings_of(locked: LockedRun) -> Compaction:
@@ -151,6 +162,10 @@ def _fitted(summary: str, agent: Snapshot, settings: Compaction) -> str:
     return snapshots.fit_summary(summary[: settings.summary_chars], agent)
 
 
+def _summary_id(run_id: str, window: Window) -> str:
+    return derived_id("message", run_id, "summary", window.start, window.edition)
+
+
 async def _move(locked: LockedRun, to: Window, summary: str | None, step_id: str | None = None) -> None:
     conversation = locked.conversation
     await sleeptime_cursors.note_eviction(locked.conn, locked.agent, conversation)
@@ -161,6 +176,6 @@ async def _move(locked: LockedRun, to: Window, summary: str | None, step_id: str
         await messages.get(locked.conn, locked.agent.id, conversation.summary_id) if conversation.summary_id else None
     )
     span = Span(first=earlier.span.first if earlier else conversation.window.start, end=to.start)
-    message_id = derived_id("message", locked.run.id, "summary", to.start, to.edition)
+    message_id = _summary_id(locked.run.id, to)
     message = Message(id=message_id, role=Role.SUMMARY, parts=[Text(text=summary), span], step_id=step_id)
     await locked.append([message], window=to, summary_id=message_id)

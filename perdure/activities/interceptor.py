@@ -1,6 +1,7 @@
 """What every activity gets: heartbeats from a timer, and failures that carry no text into Temporal."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from datetime import timedelta
@@ -15,10 +16,11 @@ from perdure import metrics
 from perdure.domain import activities
 from perdure.domain.errors import RunOver
 from perdure.logs import log, log_defect
-from perdure.store.database import is_transient
+from perdure.store.database import is_transient, took_too_long
 
 # The workflow has no way on without these, so even a defect in one is retried until a fix is deployed.
 _INDISPENSABLE = (activities.CLAIM.name, activities.FINISH.name, activities.STORE_SIGNALS.name)
+OWN_FAILURES = 3  # How often work may outlast its deadline before its run is ended.
 
 
 class TryAgain(Exception):
@@ -34,8 +36,10 @@ class ActivityInterceptor(Interceptor):
     A worker that is merely slow misses heartbeats too, and starting its work over would only make it slower.
     """
 
-    def __init__(self, is_live: Callable[[str], Awaitable[bool]]) -> None:
+    def __init__(self, is_live: Callable[[str], Awaitable[bool]], fail: Callable[[str, str], Awaitable[None]]) -> None:
         self._is_live = is_live
+        self._fail = fail
+        self._overruns = Counter[tuple[str | None, str]]()
         self._under_way: dict[tuple[str | None, str], asyncio.Task[Any]] = {}
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
@@ -67,6 +71,26 @@ class ActivityInterceptor(Interceptor):
         if not (task := self._under_way.pop(key)).cancelled():
             task.exception()  # If nobody waits, the next attempt finds what it needs in Postgres.
 
+    async def failure(self, error: Exception, info: activity.Info, run_id: str | None) -> ApplicationError:
+        """What Temporal is told of an error. One that no retry will mend first ends the run, with its cause."""
+        name, key = type(error).__name__, (info.workflow_run_id, info.activity_id)
+        if isinstance(error, TryAgain):
+            delay = timedelta(seconds=error.seconds)
+            return ApplicationError("The run in Postgres says why it waits.", type=name, next_retry_delay=delay)
+        if isinstance(error, RunOver):
+            return ApplicationError("The run is over.", type=name, non_retryable=True)
+        overruns = self._overruns.pop(key, 0) + 1 if took_too_long(error) else 0
+        if is_transient(error) and overruns < OWN_FAILURES:
+            self._overruns += Counter({key: overruns})
+            log.warning("the database is not available", activity=info.activity_type, error=name)
+            return ApplicationError("The database is not available.", type=name)
+        log_defect("an activity failed", error, activity=info.activity_type, workflow=info.workflow_id)
+        if (is_final := info.activity_type not in _INDISPENSABLE) and run_id:
+            how = "kept outlasting the database's deadline" if overruns else f"raised {name}"
+            with suppress(Exception):  # The workflow ends the run in any case, though without the cause.
+                await self._fail(run_id, f"Perdure failed: {info.activity_type} {how}. The worker's log says where.")
+        return ApplicationError("See the worker's log.", type=name, non_retryable=is_final)
+
     async def abandon_all(self) -> None:
         for task in (tasks := [*self._under_way.values()]):
             task.cancel()
@@ -93,7 +117,7 @@ class _Supervised(ActivityInboundInterceptor):
             with metrics.timed(metrics.ACTIVITIES, info.activity_type):
                 return await super().execute_activity(input)
         except Exception as error:  # noqa: BLE001
-            failure = _failure(error, info)
+            failure = await self._supervision.failure(error, info, getattr(input.args[0], "run_id", None))
         raise failure  # Outside the handler, so that Temporal finds no cause to record with it.
 
 
@@ -101,17 +125,3 @@ async def _beat(deadline: timedelta) -> None:
     while True:
         await asyncio.sleep(deadline.total_seconds() / 2.5)
         activity.heartbeat()
-
-
-def _failure(error: Exception, info: activity.Info) -> ApplicationError:
-    name = type(error).__name__
-    if isinstance(error, TryAgain):
-        delay = timedelta(seconds=error.seconds)
-        return ApplicationError("The run in Postgres says why it waits.", type=name, next_retry_delay=delay)
-    if isinstance(error, RunOver):
-        return ApplicationError("The run is over.", type=name, non_retryable=True)
-    if is_transient(error):
-        log.warning("the database is not available", activity=info.activity_type, error=name)
-        return ApplicationError("The database is not available.", type=name)
-    log_defect("an activity failed", error, activity=info.activity_type, workflow=info.workflow_id)
-    return ApplicationError("See the worker's log.", type=name, non_retryable=info.activity_type not in _INDISPENSABLE)

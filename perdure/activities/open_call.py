@@ -8,12 +8,11 @@ from perdure.domain.blocks import Author
 from perdure.domain.calls import Call, Consent, Objection, Outcome
 from perdure.domain.errors import BadArguments, NotFound
 from perdure.domain.ids import derived_id
-from perdure.domain.json_schema import format_violation
 from perdure.domain.messages import Message, ToolCall
 from perdure.domain.protocol import CallRequest
 from perdure.domain.rules import compared_values, matched_labels
 from perdure.domain.tools import RETURN_CHARS, Tool
-from perdure.memory.context import prompt_texts, rendering
+from perdure.memory.context import rendering
 from perdure.memory.erasure import erase
 from perdure.settings import Settings
 from perdure.store import approvals, conversations, messages, refusals, steps, tools
@@ -122,10 +121,6 @@ class OpenCall:
                 return "This call was not run. Make it again, on its own."
             case Objection.TURN_OVER:
                 return "[ToolConstraintError] This call was not run, because an earlier one ended the turn."
-            case Objection.WRONG_FORMAT:
-                wanted = self.locked.agent.response_format
-                violation = wanted and format_violation(self.written.speech() or "", wanted)
-                return prompt_texts.WRONG_FORMAT.format(violation=violation or "another message in it did not")
             case Objection.NO_CONSENT:
                 decision = await approvals.decision_on(self.locked.conn, self.stored.step_id, self.stored.index)
                 if decision is None:

@@ -77,6 +77,10 @@ class RunActivities:
         async with self._database.connection() as conn:
             return await run_lifecycle.is_unfinished(conn, run_id)
 
+    async def fail(self, run_id: str, cause: str) -> None:
+        async with lock_run(self._database, run_id) as locked:
+            await locked.finish(StopReason.ERROR, Failure(type="internal_error", message=cause))
+
     @implements(activities.RESET)
     async def reset(self, run_id: str) -> bool:
         async with lock_run(self._database, run_id) as locked:
@@ -111,7 +115,7 @@ async def _start_or_resume(locked: LockedRun) -> ClaimedRun:
             said = [
                 await erase.without_erased(locked.conn, Message.model_validate(item)) for item in locked.queued_input
             ]
-            await locked.append([*map(measured, said)], state=state)
+            await locked.append([m if m.tokens and not m.cites else measured(m) for m in said], state=state)
         await locked.start(plan)
     machine = locked.plan.machine(agent.type.heartbeats and run.kind is not RunKind.SAVE)
     return ClaimedRun(

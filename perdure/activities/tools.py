@@ -1,20 +1,21 @@
 """Runs tool calls. An edit commits with its result; an outside effect comes after a fence."""
 
-import asyncio
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from uuid import uuid4
 
-from perdure import tracing
+from perdure import schema_checks, tracing
 from perdure.activities.definition import implements
+from perdure.activities.keeping import until_stored
 from perdure.activities.open_call import OpenCall
 from perdure.domain import activities
 from perdure.domain.base import now
-from perdure.domain.calls import Call, Consent
+from perdure.domain.calls import Call, Consent, Objection
 from perdure.domain.errors import Refusal, RunOver
 from perdure.domain.protocol import Asked, CallRequest, Fenced
 from perdure.domain.tools import RETURN_CHARS
 from perdure.logs import log_defect
+from perdure.memory.context import prompt_texts
 from perdure.settings import Settings
 from perdure.store import mail
 from perdure.store.database import Database, is_transient
@@ -41,6 +42,8 @@ class ToolActivities:
     @implements(activities.SETTLE_CALL)
     async def settle_call(self, request: CallRequest) -> Call:
         """Stores a result that takes one transaction: a refusal, an edit, or a client's or worker's answer."""
+        if request.objection is Objection.WRONG_FORMAT:
+            return await self._store(request, await self._wrong_format(request), RETURN_CHARS)
         async with lock_run(self._database, request.run_id) as locked:
             found = await OpenCall.find(locked, request)
             if found.stored.call.outcome:
@@ -88,15 +91,19 @@ class ToolActivities:
 
     @implements(activities.FENCE_CALL)
     async def fence_call(self, request: CallRequest) -> Fenced:
+        try:
+            async with lock_run(self._database, request.run_id) as locked:
+                found = await OpenCall.find(locked, request)
+                if found.stored.call.outcome:
+                    return Fenced(call=found.stored.call)
+                call = await found.invocation()
+            dispatch = await self._toolbox.dispatch(call)  # With no lock held, since it checks the arguments.
+        except Refusal as refusal:
+            return Fenced(call=await self._store(request, refused(refusal), RETURN_CHARS))
         async with lock_run(self._database, request.run_id) as locked:
             found = await OpenCall.find(locked, request)
             if found.stored.call.outcome:
                 return Fenced(call=found.stored.call)
-            try:
-                call = await found.invocation()
-                dispatch = self._toolbox.dispatch(call)
-            except Refusal as refusal:
-                return Fenced(call=await found.settle(refused(refusal)))
             if await found.pass_fence(call.tool, request.owner or ""):
                 return Fenced(call=found.stored.call, dispatch=dispatch)
             return Fenced(call=await found.settle(_UNKNOWN))
@@ -133,22 +140,25 @@ class ToolActivities:
                 return await run()
 
     async def _store(self, request: CallRequest, result: Result, limit: int) -> Call:
-        while True:  # Leaving this to Temporal's retry would turn a known outcome into an unknown one.
-            try:
-                async with lock_run(self._database, request.run_id) as locked:
-                    found = await OpenCall.find(locked, request)
-                    if found.stored.call.outcome:
-                        return found.stored.call
-                    applied = (
-                        await apply_changes(await found.edit_scope(self._settings), result)
-                        if result.block_changes
-                        else result
+        async def store() -> Call:
+            async with lock_run(self._database, request.run_id) as locked:
+                found = await OpenCall.find(locked, request)
+                if found.stored.call.outcome:
+                    return found.stored.call
+                if result.block_changes:
+                    return await found.settle(
+                        await apply_changes(await found.edit_scope(self._settings), result), limit
                     )
-                    return await found.settle(applied, limit)
-            except Exception as error:
-                if not is_transient(error):
-                    raise
-            await asyncio.sleep(0.5)
+                return await found.settle(result, limit)
+
+        return await until_stored(self._database, request.run_id, store)
+
+    async def _wrong_format(self, request: CallRequest) -> Result:
+        async with lock_run(self._database, request.run_id) as locked:
+            speech, wanted = (await OpenCall.find(locked, request)).written.speech(), locked.agent.response_format
+        violation = wanted and await schema_checks.format_violation(speech or "", wanted)
+        said = prompt_texts.WRONG_FORMAT.format(violation=violation or "another message in it did not")
+        return Result(said, ok=False, ran=False)
 
 
 def _traced(call: Invocation) -> AbstractContextManager[object]:

@@ -99,7 +99,7 @@ class Services:
 
 @dataclass(frozen=True)
 class Target:
-    """A conversation, and the agent as it is there."""
+    """A conversation, and the agent as it is there, without its metadata."""
 
     agent: Agent
     conversation_id: str
@@ -129,9 +129,9 @@ class Scope:
         """
         return self.request.headers.get("x-stainless-retry-count", "0") != "0"
 
-    async def agent(self, agent_id: str) -> Agent:
+    async def agent(self, agent_id: str, *, metadata: bool = True) -> Agent:
         async with self.database.connection() as conn:
-            return await agents.get(conn, self.tenant_id, agent_id)
+            return await agents.get(conn, self.tenant_id, agent_id, metadata=metadata)
 
     async def locked_agent(self, conn: Connection, agent_id: str) -> Agent:
         """Reads an agent, and keeps it from being changed or deleted until the transaction ends."""
@@ -144,12 +144,12 @@ class Scope:
         if conversation_id is None or conversation_id == "default":
             if not agent_id:
                 raise Invalid("The conversation `default` needs an `agent_id`.")
-            return Target(await self.agent(agent_id), agent_id)
+            return Target(await self.agent(agent_id, metadata=False), agent_id)
         async with self.database.connection() as conn:
             conversation = await conversations.get(conn, conversation_id)
         if conversation.tenant_id != self.tenant_id or agent_id not in (None, conversation.agent_id):
             raise NotFound(f"Conversation {conversation_id} was not found.")
-        return Target(conversation.applied_to(await self.agent(conversation.agent_id)), conversation.id)
+        return Target(conversation.applied_to(await self.agent(conversation.agent_id, metadata=False)), conversation.id)
 
     async def main(self, agent_id: str) -> Target:
         return await self.conversation(None, agent_id)

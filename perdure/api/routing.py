@@ -1,5 +1,6 @@
 """Who may come in, and the cleaning of what they bring."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any
@@ -14,6 +15,7 @@ from perdure.api.dependencies import TENANT_KEY
 from perdure.domain.text import parse_json
 
 OPEN_PATHS = ("/v1/health/", "/ready")
+_SMALL_BODY = 100_000
 
 
 def router(tag: str, prefix: str = "/v1") -> APIRouter:
@@ -39,7 +41,8 @@ class _CleanRequest(Request):
 
     async def json(self) -> Any:
         try:
-            return parse_json(await self.body())
+            body = await self.body()
+            return parse_json(body) if len(body) < _SMALL_BODY else await asyncio.to_thread(parse_json, body)
         except ValueError as error:
             raise HTTPException(422, f"The request body is not usable JSON: {error}") from None
 

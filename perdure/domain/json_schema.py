@@ -1,6 +1,7 @@
-"""Checks replies against an agent's response format."""
+"""Checks JSON Schemas, and values against them. The server runs these through `schema_checks`, which bounds them."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -20,16 +21,17 @@ from perdure.domain.text import parse_json
 PATTERN_SECONDS = 0.2
 
 
-def check_schema(schema: Json, name: str) -> None:
-    try:
-        validator_for(schema, Draft202012Validator).check_schema(schema)
-    except (SchemaError, TypeError, AttributeError) as error:
-        raise Invalid(f"`{name}` is not a valid JSON Schema: {getattr(error, 'message', error)}") from None
+def check_schemas(schemas: Mapping[str, Json]) -> None:
+    for name, schema in schemas.items():
+        try:
+            validator_for(schema, Draft202012Validator).check_schema(schema)
+        except (SchemaError, TypeError, AttributeError) as error:
+            cause = str(getattr(error, "message", error))[:300]
+            raise Invalid(f"`{name}` is not a valid JSON Schema: {cause}") from None
 
 
 def object_schema(schema: Json, name: str) -> Json:
-    """A tool's parameters, in the form that every provider takes."""
-    check_schema(schema, name)
+    """A tool's parameters, in the form that every provider takes. Whether they are a valid schema is not checked."""
     if schema.get("type", "object") != "object":
         raise Invalid(f"`{name}` must describe an object.")
     return {**schema, "type": "object", "properties": schema.get("properties") or {}}
@@ -44,6 +46,8 @@ def schema_violation(value: Any, schema: Json) -> str | None:
         return "a text took too long to check against its `pattern`"
     except (Unresolvable, RecursionError):
         return "the schema has a $ref that cannot be resolved"
+    except (re.error, regex.error) as unusable:
+        return f"the schema has a pattern that cannot be used: {unusable}"
     return f"{error.json_path}: {error.message[:300]}" if error else None
 
 

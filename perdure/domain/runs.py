@@ -140,7 +140,7 @@ class Failure(Record):
 
 
 class Waiting(Record):
-    """A run's provider is failing, and the run keeps trying."""
+    """A run's provider or database is failing, and the run keeps trying."""
 
     faults: int
     since: datetime

@@ -2,10 +2,13 @@
 
 import json
 import math
+import re
 import unicodedata
 from typing import Any
 
 MAX_NESTING = 64
+MAX_VALUES = 1_000_000
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _TOO_DEEP = f"JSON is nested more than {MAX_NESTING} levels deep"
 
 
@@ -30,12 +33,24 @@ def clean_json(value: Any, depth: int = 0) -> Any:
     return value
 
 
-def parse_json(source: str | bytes) -> Any:
+def parse_json(source: str | bytes, most_values: int = MAX_VALUES) -> Any:
     """Parses and cleans JSON from outside. Raises ValueError with the cause."""
+    text = source.decode(json.detect_encoding(source), "surrogatepass") if isinstance(source, bytes) else source
+    if has_more_values(text, most_values):
+        raise ValueError(f"it holds more than {most_values:,} values")
     try:
-        return clean_json(json.loads(source, strict=False))
+        return clean_json(json.loads(text, strict=False))
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
+
+
+def has_more_values(text: str, limit: int) -> bool:
+    """Counts a JSON text's values without building them: each takes up to thirty times its size in memory."""
+
+    def is_over(marks: str) -> bool:
+        return sum(map(marks.count, ",[{")) > limit
+
+    return is_over(text) and (text.count('"') - text.count('\\"') > limit * 4 or is_over(_STRING.sub("", text)))
 
 
 def to_json_text(value: Any) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sqlalchemy import ColumnElement, bindparam, func, insert, select, update
+from sqlalchemy import ColumnElement, bindparam, func, insert, null, select, update
 
 from perdure.domain.agents import Agent
 from perdure.domain.errors import NotFound
@@ -16,7 +16,11 @@ from perdure.store.schema import agent_archives, agent_blocks, agents, blocks, r
 AgentOrder = Literal["created_at", "updated_at", "last_run_completion"]
 
 _AGENTS = select(*columns(agents, Agent))
-_GET = _AGENTS.where(agents.c.id == bindparam("id"), agents.c.tenant_id == bindparam("tenant"))
+_WANTED = (agents.c.id == bindparam("id"), agents.c.tenant_id == bindparam("tenant"))
+_GET = _AGENTS.where(*_WANTED)
+# A turn has no use for metadata, which can be large. An agent that is read this way must not be saved.
+WITHOUT_METADATA = [null() if column is agents.c.metadata else column for column in columns(agents, Agent)]
+_GET_WITHOUT_METADATA = select(*WITHOUT_METADATA).where(*_WANTED)
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,8 @@ async def create(conn: Connection, agent: Agent) -> None:
     await conn.execute(insert(agents), dict(agent))
 
 
-async def get(conn: Connection, tenant_id: str, agent_id: str, *, lock: bool = False) -> Agent:
-    query = _GET.with_for_update(key_share=True) if lock else _GET
+async def get(conn: Connection, tenant_id: str, agent_id: str, *, lock: bool = False, metadata: bool = True) -> Agent:
+    query = _GET.with_for_update(key_share=True) if lock else _GET if metadata else _GET_WITHOUT_METADATA
     row = (await conn.execute(query, {"id": agent_id, "tenant": tenant_id})).first()
     if row is None:
         raise NotFound(f"Agent {agent_id} was not found.")

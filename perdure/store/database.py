@@ -137,6 +137,11 @@ def is_transient(error: BaseException) -> bool:
     return isinstance(error, psycopg.OperationalError | exc.TimeoutError)
 
 
+def took_too_long(error: BaseException) -> bool:
+    """Whether Postgres ended a statement, or a transaction that sat idle. If that repeats, the cause is ours."""
+    return sqlstate(error) in ("57014", "25P03")
+
+
 def violated_constraint(error: exc.IntegrityError) -> str | None:
     return error.orig.diag.constraint_name if isinstance(error.orig, psycopg.Error) else None
 

@@ -25,6 +25,7 @@ from perdure.domain.steps import StepStatus
 from perdure.domain.stop_reasons import StopReason
 from perdure.logs import log
 from perdure.store import conversations, mail, messages, notifications, run_listeners, schema, sleeptime_cursors, steps
+from perdure.store.agents import WITHOUT_METADATA
 from perdure.store.database import AnyRow, Connection, Database, columns, load
 from perdure.store.schema import UNFINISHED, runs
 
@@ -37,7 +38,7 @@ _NOTHING_SAVED = Failure(
 _FIXED_TEXT_TOKENS = 50
 
 _RUN, _CONVERSATION = columns(runs, Run), columns(schema.conversations, Conversation)
-_WORK = select(*_RUN, *_CONVERSATION, *columns(schema.agents, Agent), runs.c.input).select_from(
+_WORK = select(*_RUN, *_CONVERSATION, *WITHOUT_METADATA, runs.c.input).select_from(
     schema.conversations.join(runs).join(schema.agents, schema.agents.c.id == runs.c.agent_id)
 )
 _LOCK = _WORK.where(runs.c.id == bindparam("run")).with_for_update(of=[schema.conversations, runs], key_share=True)

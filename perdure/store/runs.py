@@ -12,7 +12,7 @@ from perdure.domain.errors import NotFound, OverLimit
 from perdure.domain.messages import Message
 from perdure.domain.paging import Page
 from perdure.domain.protocol import ConversationRef
-from perdure.domain.runs import Run, RunKind
+from perdure.domain.runs import Run, RunKind, Waiting
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page
 from perdure.store.schema import UNFINISHED, agents, conversations, runs, steps
@@ -92,6 +92,10 @@ async def current(conn: Connection, conversation_id: str) -> Run | None:
 
 async def change(conn: Connection, run_id: str, **changes: Any) -> None:
     await conn.execute(update(runs).filter_by(id=run_id).values(changes))
+
+
+async def note_waiting(conn: Connection, run_id: str, waiting: Waiting) -> None:
+    await conn.execute(update(runs).where(runs.c.id == run_id, UNFINISHED).values(waiting=waiting))
 
 
 async def undelivered_duplicate(conn: Connection, run: Run) -> Run | None:

@@ -11,7 +11,7 @@ from perdure.domain.base import now
 from perdure.domain.calls import Call, Reply
 from perdure.domain.errors import NotFound
 from perdure.domain.paging import Page
-from perdure.domain.steps import Step, StepKind, StepStatus
+from perdure.domain.steps import Step, StepKind, StepStatus, Usage
 from perdure.store.database import AnyRow, Connection, columns, load
 from perdure.store.paging import fetch_page, tagged
 from perdure.store.schema import calls, steps
@@ -83,6 +83,14 @@ async def change(conn: Connection, step_id: str, **changes: Any) -> None:
 
 async def end(conn: Connection, step_id: str, status: StepStatus, **changes: Any) -> None:
     await change(conn, step_id, status=status, completed_at=now(), **changes)
+
+
+async def add_usage(conn: Connection, step_id: str, usage: Usage) -> bool:
+    """Returns whether the step still exists."""
+    so_far = await conn.scalar(select(steps.c.usage).filter_by(id=step_id).with_for_update(key_share=True))
+    if so_far is not None:
+        await change(conn, step_id, usage=Usage.model_validate(so_far) + usage)
+    return so_far is not None
 
 
 async def end_pending(conn: Connection, run_id: str, status: StepStatus, error: str | None) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import httpx2
 
+from perdure import schema_checks
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, Refusal
 from perdure.domain.ids import derived_id, digest
@@ -40,7 +41,7 @@ async def list_tools(server: McpServer, settings: Settings) -> list[Tool]:
         raise Invalid(f"The MCP server {server.name!r} could not be listed: {_cause(error, server)}") from None
     if len(listed) > MAX_TOOLS:
         raise Invalid(f"The MCP server {server.name!r} has more than {MAX_TOOLS} tools.")
-    return [_tool(server, remote) for remote in {remote.name: remote for remote in listed}.values()]
+    return [await _tool(server, remote) for remote in {remote.name: remote for remote in listed}.values()]
 
 
 async def call_tool(server: McpServer, tool: Tool, arguments: Json, key: str, settings: Settings) -> Result:
@@ -117,10 +118,11 @@ def _cause(error: BaseException, server: McpServer) -> str:
     ]
 
 
-def _tool(server: McpServer, remote: Any) -> Tool:
+async def _tool(server: McpServer, remote: Any) -> Tool:
     hints = remote.annotations
     try:
         parameters = object_schema(clean_json(remote.input_schema or {}), remote.name)
+        await schema_checks.check({remote.name: parameters})
     except (Invalid, ValueError):
         parameters = object_schema({}, remote.name)  # Its server still checks the arguments.
     return Tool(

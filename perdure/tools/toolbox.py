@@ -6,17 +6,17 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from perdure import schema_checks
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import BadArguments
-from perdure.domain.json_schema import schema_violation
 from perdure.domain.protocol import Dispatch, ToolInput
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import ADDED_ARGUMENTS, CROSSING_BYTES, Tool, ToolKind
 from perdure.memory import blocks
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
-from perdure.store import mcp_servers, secrets
+from perdure.store import agents, mcp_servers, secrets
 from perdure.store.database import Database
 from perdure.store.secrets import Vault
 from perdure.tools import mcp
@@ -43,19 +43,17 @@ class Invocation:
     result_tokens: int = MAX_RESULT_TOKENS
 
 
-def checked_arguments(tool: Tool, arguments: Json) -> Json:
+async def checked_arguments(tool: Tool, arguments: Json) -> Json:
     """What the tool is given. Built-in tools check their own."""
     if tool.kind.built_in:
         return arguments
     declared = entry_of(tool.source, tool.name).parameters if tool.source else tool.parameters["properties"]
     own = {name: value for name, value in arguments.items() if name in declared or name not in ADDED_ARGUMENTS}
-    if schema_violation(own, tool.parameters):  # Models often write null for an argument that they mean to leave out.
-        own = {
-            name: value
-            for name, value in own.items()
-            if value is not None or name in tool.parameters.get("required", ())
-        }
-    if violation := schema_violation(own, tool.parameters):
+    # Models often write null for an argument that they mean to leave out.
+    meant = {name: v for name, v in own.items() if v is not None or name in tool.parameters.get("required", ())}
+    if (violation := await schema_checks.violation(own, tool.parameters)) and meant != own:
+        own, violation = meant, await schema_checks.violation(meant, tool.parameters)
+    if violation:
         raise BadArguments(f"Wrong arguments for {tool.name}, so it was not run. {violation}")
     # JSON Schema takes 3.0 for an integer, and Python's `range` does not.
     integers = [
@@ -82,7 +80,7 @@ class Toolbox:
     @asynccontextmanager
     async def prepared(self, call: Invocation, call_api: CallApi) -> AsyncIterator[Callable[[], Awaitable[Result]]]:
         """Does all that can be done without an outside effect, and yields what is left. Raises a Refusal."""
-        arguments = checked_arguments(call.tool, call.arguments)
+        arguments = await checked_arguments(call.tool, call.arguments)
         if call.tool.kind is ToolKind.PYTHON:
             needed = await packages.installed(call.tool.requirements, self._settings.cache_dir)
             async with self._processes:
@@ -94,9 +92,9 @@ class Toolbox:
         else:
             yield lambda: self._look_up(call)
 
-    def dispatch(self, call: Invocation) -> Dispatch:
+    async def dispatch(self, call: Invocation) -> Dispatch:
         """What a user's own worker is sent."""
-        tool, arguments = call.tool, checked_arguments(call.tool, call.arguments)
+        tool, arguments = call.tool, await checked_arguments(call.tool, call.arguments)
         if (size := len(to_json_text(arguments).encode())) > CROSSING_BYTES:
             raise BadArguments(f"The arguments take {size} bytes, and {tool.name} can be sent {CROSSING_BYTES}.")
         return Dispatch(
@@ -127,6 +125,7 @@ class Toolbox:
         async with self._database.connection() as conn:
             hidden = await secrets.of_agent(conn, self._vault, agent.id)
             attached = await blocks.of_agent(conn, agent.id) if wants_state else []
+            agent = await agents.get(conn, agent.tenant_id, agent.id) if wants_state else agent  # With its metadata.
         return PythonCall(
             call.tool,
             arguments,

@@ -3,20 +3,22 @@
 import random
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from itertools import takewhile
 
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
 from perdure.activities.model import budget, faults
+from perdure.activities.model.paid import Bill
 from perdure.activities.model.previews import previewing
-from perdure.activities.model.reply import store_reply
+from perdure.activities.model.reply import format_violation, store_reply
 from perdure.activities.model.request import Outgoing, record
 from perdure.domain import activities
 from perdure.domain.errors import Refusal, RunOver
 from perdure.domain.ids import new_id
 from perdure.domain.loops import Loop, loop_in
 from perdure.domain.messages import Message, Preview, Reasoning, Role, ToolResult
-from perdure.domain.models import Model
+from perdure.domain.models import Model, ResponseFormat
 from perdure.domain.protocol import StepRequest, StepResult
 from perdure.domain.runs import Failure, Run, RunKind
 from perdure.domain.steps import Recipe, Step, StepKind, StepStatus
@@ -43,6 +45,8 @@ from perdure.store.run_lifecycle import LockedRun, lock_run
 class _Attempt:
     run: Run
     fallback_model: str | None
+    response_format: ResponseFormat | None
+    daily_limit: int | None
     outgoing: Outgoing
     context: Context
     monologue: bool
@@ -74,25 +78,50 @@ class ModelActivities:
             attempt = await self._prepare(locked, request)
         if not isinstance(attempt, _Attempt):
             return _returned(attempt)
+        step = attempt.outgoing.step
         draft = Draft({call.id for message in attempt.context.messages for call in message.calls})
         try:
             message = await self._ask(attempt, draft)
         except ProviderFault as fault:
             if attempt.outgoing.adapt_to(fault, self._providers):
                 raise TryAgain(0.01) from None
-            fallback = await self._fallback(attempt)
-            async with lock_run(self._database, request.run_id) as locked:
-                await budget.charge(locked, self._settings, draft.usage)
-                result = await _overtaken(locked, attempt) or await faults.after_fault(
-                    locked, fault, attempt.outgoing.step, attempt.context, request, self._settings, fallback
-                )
+            bill = Bill(step, draft.usage, attempt.daily_limit)
+            store = partial(self._after_fault, request, attempt, bill, fault, await self._fallback(attempt))
         else:
-            async with lock_run(self._database, request.run_id) as locked:
-                await budget.charge(locked, self._settings, draft.usage, attempt.context.tokens + message.tokens)
-                result = await _overtaken(locked, attempt) or await store_reply(
-                    locked, request, attempt.outgoing.step, attempt.context, draft, message
-                )
-        return _returned(result)
+            bill = Bill(step, draft.usage, attempt.daily_limit, attempt.context.tokens + message.tokens, message.id)
+            violation = await format_violation(message, attempt.response_format)
+            store = partial(self._after_reply, request, attempt, bill, draft, message, violation)
+        return _returned(await bill.settle(self._database, store))
+
+    async def _after_fault(
+        self,
+        request: StepRequest,
+        attempt: _Attempt,
+        bill: Bill,
+        fault: ProviderFault,
+        fallback: Model | None,
+        locked: LockedRun,
+    ) -> faults.Next:
+        await bill.count(locked.conn)
+        return await _overtaken(locked, attempt) or await faults.after_fault(
+            locked, fault, bill.step, attempt.context, request, self._settings, fallback
+        )
+
+    async def _after_reply(
+        self,
+        request: StepRequest,
+        attempt: _Attempt,
+        bill: Bill,
+        draft: Draft,
+        message: Message,
+        violation: str | None,
+        locked: LockedRun,
+    ) -> faults.Next:
+        if overtaken := await _overtaken(locked, attempt):
+            await bill.count(locked.conn)
+            return overtaken
+        await bill.count_for_the_day(locked.conn)
+        return await store_reply(locked, request, bill.step, attempt.context, draft, message, violation)
 
     def _keep_room_for_callers(self, run: Run) -> None:
         """A call holds one of the worker's slots while it waits for its provider. Background work gets half."""
@@ -176,6 +205,8 @@ class ModelActivities:
         return _Attempt(
             locked.run,
             locked.agent.fallback_model,
+            locked.agent.response_format,
+            budget.limit_of(locked, self._settings),
             outgoing,
             compiled,
             (locked.agent.type.heartbeats and request.must_call) or locked.run.kind is RunKind.SAVE,

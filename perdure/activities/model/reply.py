@@ -1,8 +1,8 @@
 """Stores a model's reply, and reduces it to what the workflow may know."""
 
+from perdure import schema_checks
 from perdure.domain.base import now
 from perdure.domain.calls import Call, Consent, Flaw, Reply
-from perdure.domain.json_schema import format_violation
 from perdure.domain.messages import Message, ToolCall
 from perdure.domain.models import ResponseFormat
 from perdure.domain.protocol import StepRequest, StepResult
@@ -17,11 +17,16 @@ from perdure.store.run_lifecycle import LockedRun
 
 
 async def store_reply(
-    locked: LockedRun, request: StepRequest, step: Step, context: Context, draft: Draft, message: Message
+    locked: LockedRun,
+    request: StepRequest,
+    step: Step,
+    context: Context,
+    draft: Draft,
+    message: Message,
+    violation: str | None,
 ) -> StepResult:
     marked = iter([_marked(call, index, request, locked.plan) for index, call in enumerate(message.calls)])
     message = message.but(parts=[next(marked) if isinstance(part, ToolCall) else part for part in message.parts])
-    violation = _violation(message, locked.agent.response_format)
     calls = [_reduced(call, locked.plan) for call in message.calls]
     reply = Reply(calls=calls, flaw=Flaw.WRONG_FORMAT if violation else Flaw.CUT_OFF if draft.cut_off else None)
     new = [message.but(rejected=bool(violation))]
@@ -66,8 +71,10 @@ def _reduced(call: ToolCall, plan: RunPlan) -> Call:
     )
 
 
-def _violation(message: Message, wanted: ResponseFormat | None) -> str | None:
-    if wanted is None:
-        return None
+async def format_violation(message: Message, wanted: ResponseFormat | None) -> str | None:
+    """How a reply fails the response format, if it does."""
     answers = [call.speech() for call in message.calls] if message.calls or message.monologue else [message.text]
-    return next(filter(None, (format_violation(answer, wanted) for answer in answers if answer is not None)), None)
+    for answer in answers:
+        if wanted and answer is not None and (violation := await schema_checks.format_violation(answer, wanted)):
+            return violation
+    return None

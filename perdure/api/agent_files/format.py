@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from perdure.api.wire.common import Moment
+from perdure.api.wire.common import FROM_FILE, Moment
 from perdure.domain.base import Json
 from perdure.domain.blocks import Revision
 from perdure.domain.bundles import ConversationCopy
@@ -16,6 +16,7 @@ from perdure.domain.text import parse_json
 
 FORMAT = 1  # Of the keys named `perdure`.
 MAX_AGENTS = 100
+MAX_VALUES = 20_000_000
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -172,8 +173,9 @@ class AgentFile(Entity):
 
 def parse(data: bytes) -> AgentFile:
     try:
-        content = parse_json(data)
-        content = parse_json(content) if isinstance(content, str) else content  # Letta's client hands exports over so.
+        content = parse_json(data, MAX_VALUES)
+        if isinstance(content, str):  # Letta's client hands exports over so.
+            content = parse_json(content, MAX_VALUES)
     except ValueError as error:
         raise Invalid(f"The agent file is not usable JSON: {error}") from None
     if not isinstance(content, dict) or "agents" not in content:
@@ -200,7 +202,7 @@ def as_far_as_valid(model: type[M], fields: Json, notes: list[str], where: str) 
     fields = {name: value for name, value in fields.items() if value is not None}
     while True:
         try:
-            return model.model_validate(fields)
+            return model.model_validate(fields, context=FROM_FILE)
         except ValidationError as error:
             if not (
                 faults := {

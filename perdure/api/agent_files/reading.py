@@ -247,7 +247,7 @@ class Reader:
             model=model,
             embedding=models.embedding(self.services, stored.embedding_config, self.embedding, self.notes, name),
             compaction=await self._compaction(stored, model),
-            response_format=body.response_format and body.response_format.response_format(),
+            response_format=body.response_format and await body.response_format.response_format(),
             rules=[*self._rules(stored)],
             flow=body.flow and body.flow.flow(),
         )

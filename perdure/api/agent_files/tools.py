@@ -32,7 +32,7 @@ async def install(conn: Connection, tenant_id: str, stored: StoredTool, replace:
         if not old:
             notes.append(f"{where}: left out, since Perdure has no such built-in tool.")
         return old
-    if not (new := _custom(stored, notes)):
+    if not (new := await _custom(stored, notes)):
         return None
     if new.task_queue and not (old and old.task_queue == new.task_queue):
         notes.append(f"{where}: its calls will go to whichever worker serves the task queue {new.task_queue}.")
@@ -51,7 +51,7 @@ async def install(conn: Connection, tenant_id: str, stored: StoredTool, replace:
     return new
 
 
-def _custom(stored: StoredTool, notes: list[str]) -> Tool | None:
+async def _custom(stored: StoredTool, notes: list[str]) -> Tool | None:
     where = f"Tool {stored.name}"
     if stored.rest.get("source_type") in ("typescript", "javascript"):
         notes.append(f"{where}: left out, since Perdure runs only Python.")
@@ -60,7 +60,7 @@ def _custom(stored: StoredTool, notes: list[str]) -> Tool | None:
     schema = fields.get("json_schema")
     fields["json_schema"] = {**(schema if isinstance(schema, dict) else {}), "name": stored.name}
     try:
-        return as_far_as_valid(ToolUpdate, fields, notes, where).new_tool()
+        return await as_far_as_valid(ToolUpdate, fields, notes, where).new_tool()
     except Refusal as refusal:
         notes.append(f"{where}: left out. {refusal}")
         return None

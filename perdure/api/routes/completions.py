@@ -15,6 +15,7 @@ from perdure.api.use_cases import messaging, streaming, turns
 from perdure.api.wire.approvals import AnswerInput, CallAnswer
 from perdure.api.wire.common import EVENT_STREAM, MAX_PAGE
 from perdure.api.wire.completions import ChatMessage, CompletionRequest
+from perdure.api.wire.inputs import client_schemas
 from perdure.api.wire.messages import ApprovalRequestMessage, AssistantMessage, View
 from perdure.api.wire.models import resolve_model
 from perdure.api.wire.runs import ErrorMessage, Ping, StopReasonMessage, UsageStatistics
@@ -68,7 +69,7 @@ async def _accept(scope: Scope, target: Target, body: CompletionRequest) -> Run:
     own, settings = target.agent.model, body.settings()
     options = RunOptions(
         model=await resolve_model(scope.services.catalog, own.handle, settings, own) if settings else None,
-        client_tools=[each.function.tool() for each in body.tools],
+        client_tools=await client_schemas([each.function for each in body.tools]),
         stream_steps=body.stream,
         stream_tokens=body.stream,
     )

@@ -128,7 +128,7 @@ async def run_mcp_tool(
 ) -> ExecutionResult:
     server, tool = await _server(caller, server_id), await _tool(caller, server_id, tool_id)
     refuse_second_try(caller, tool)
-    arguments = checked_arguments(tool, body.args if body else {})
+    arguments = await checked_arguments(tool, body.args if body else {})
     return ExecutionResult.of(
         await mcp.call_tool(server, tool, arguments, new_id("call"), caller.services.runtime.settings), tool
     )

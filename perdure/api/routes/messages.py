@@ -123,4 +123,4 @@ async def reset_messages(caller: Caller, agent_id: AgentId, _: ResetRequest | No
     target = await caller.main(agent_id)
     await messaging.queue_save_run(caller, target, target.agent.compaction)
     await turns.perform(caller, target, RunKind.RESET, RunOptions())
-    return await state_of(caller, target.agent)
+    return await state_of(caller, await caller.agent(agent_id))

@@ -15,6 +15,7 @@ from perdure.domain.paging import Page
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.runs import RunOptions
 from perdure.domain.schedules import Schedule, next_match
+from perdure.memory.context.rendering import all_measured
 from perdure.store import schedules
 
 routes = routing.router("schedules")
@@ -25,14 +26,14 @@ ScheduleId = Annotated[str, Path(pattern=id_pattern("schedule"))]
 @routes.post(_SCHEDULES)
 async def create_schedule(caller: Caller, agent_id: AgentId, body: ScheduleCreate) -> ScheduleCreated:
     await checked_webhook(caller, body.callback_url)
-    cron = body.schedule.cron_expression
+    cron, said = body.schedule.cron_expression, await all_measured([message.message() for message in body.messages])
     async with caller.database.transaction() as conn:
         agent = await caller.locked_agent(conn, agent_id)
         schedule = Schedule(
             tenant_id=agent.tenant_id,
             agent_id=agent.id,
             conversation_id=agent.id,
-            messages=[message.message() for message in body.messages],
+            messages=said,
             options=RunOptions(
                 max_steps=body.max_steps, background=True, view=body.given("include_return_message_types")
             ),

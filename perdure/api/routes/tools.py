@@ -27,7 +27,7 @@ class ApprovalSetting(Input):
 @routes.post("/tools/")
 async def create_tool(caller: Caller, body: ToolUpdate) -> ToolResponse:
     """The source is parsed, but never run, here. Creating the very same tool again returns the first."""
-    tool = body.new_tool()
+    tool = await body.new_tool()
     async with caller.database.transaction() as conn:
         for old in await tools.existing(conn, caller.tenant_id, [tool.name]):
             if tool.but(id=old.id) == old:
@@ -39,7 +39,7 @@ async def create_tool(caller: Caller, body: ToolUpdate) -> ToolResponse:
 @routes.put("/tools/")
 async def upsert_tool(caller: Caller, body: ToolUpdate) -> ToolResponse:
     """Replaces the tool of the same name, which stays attached to its agents, or else creates it."""
-    tool = body.new_tool()
+    tool = await body.new_tool()
     async with caller.database.transaction() as conn:
         await tools.lock_names(conn, caller.tenant_id)
         for old in await tools.existing(conn, caller.tenant_id, [tool.name]):
@@ -58,7 +58,7 @@ async def update_tool(caller: Caller, tool_id: ToolId, body: ToolUpdate) -> Tool
     async with caller.database.transaction() as conn:
         await tools.lock_names(conn, caller.tenant_id)
         (old,) = await tools.resolve(conn, caller.tenant_id, [tool_id])
-        if (tool := body.applied_to(old)).name != old.name and await tools.is_in_use(conn, old):
+        if (tool := await body.applied_to(old)).name != old.name and await tools.is_in_use(conn, old):
             raise Conflict(
                 f"This would rename {old.name} to {tool.name}, and agents' rules go by name. Detach it first."
             )

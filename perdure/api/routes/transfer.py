@@ -12,7 +12,7 @@ from perdure.api.agent_files import importing, writing
 from perdure.api.dependencies import Caller
 from perdure.api.use_cases.agent_states import state_of
 from perdure.api.wire.agents import AgentState, Secrets
-from perdure.api.wire.common import AgentId, Input, Name, StepId
+from perdure.api.wire.common import AgentId, Input, Name, Small, StepId
 from perdure.api.wire.models import Handle, resolve_model
 from perdure.domain.base import given, now
 from perdure.domain.bundles import AgentCopy, ConversationCopy
@@ -64,7 +64,7 @@ class Imported(BaseModel):
 class ForkRequest(Input):
     name: Name | None = None
     model: Handle | None = None
-    system: str | None = None
+    system: Small[str] | None = None
     run: bool = Field(False, description="Have it take the step again at once. Its tools really run.")
 
 

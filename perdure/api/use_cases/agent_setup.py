@@ -2,6 +2,7 @@
 
 import asyncio
 
+from perdure import schema_checks
 from perdure.api.dependencies import Scope
 from perdure.api.use_cases import sleeptime_setup
 from perdure.api.use_cases.folder_setup import set_folders
@@ -12,7 +13,6 @@ from perdure.domain.base import Json, given, now
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
-from perdure.domain.json_schema import schema_violation
 from perdure.domain.models import Compaction, Model
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.rule_checks import check_rules
@@ -51,7 +51,7 @@ async def _new_agent(scope: Scope, body: AgentCreate) -> Agent:
     agent = Agent(id=agent_id, tenant_id=scope.tenant_id, key=body.key, type=body.agent_type, **fields)
     await runtime.embedder.check(agent.embedding)
     helper_model = await _helper_model(scope, body, agent)
-    opening = [rendering.measured(message.message()) for message in body.initial_message_sequence]
+    opening = await rendering.all_measured([message.message() for message in body.initial_message_sequence])
     base_tools = (
         default_tools(agent.type, with_sleeptime=bool(body.enable_sleeptime)) if body.include_base_tools else []
     )
@@ -148,7 +148,7 @@ async def _set_secrets_and_check_rules(conn: Connection, scope: Scope, agent: Ag
         }
         for name, arguments in (prefill for prefill in prefills if prefill[0] in known):
             partial = {"additionalProperties": False, **known[name].parameters, "required": []}
-            if violation := schema_violation(arguments, partial):
+            if violation := await schema_checks.violation(arguments, partial):
                 raise Invalid(f"A rule's arguments do not fit {name}. {violation}")
 
 
@@ -181,7 +181,7 @@ async def _changes(scope: Scope, body: AgentUpdate, current: Agent | None) -> Js
         changes["flow"] = body.flow.flow()
     for holder in (body.llm_config, body.model_settings, body):
         if holder and holder.response_format:
-            changes["response_format"] = holder.response_format.response_format()
+            changes["response_format"] = await holder.response_format.response_format()
     model = await _model(scope, body, current.model if current else None)
     if current is None or model is not current.model:
         changes["model"] = model

@@ -32,7 +32,7 @@ async def run_directly(scope: Scope, agent: Agent, tool: Tool, arguments: Json) 
     runtime, call = scope.services.runtime, Invocation(tool, arguments, agent, new_id("call"))
     try:
         if tool.kind is ToolKind.WORKER:
-            return from_worker(await runtime.workflows.call_worker_tool(runtime.toolbox.dispatch(call)), tool)
+            return from_worker(await runtime.workflows.call_worker_tool(await runtime.toolbox.dispatch(call)), tool)
         if tool.kind is ToolKind.EDIT:
             async with scope.database.transaction() as conn:
                 return await edit(tool, arguments, await _edit_scope(conn, scope, agent))

@@ -9,7 +9,7 @@ from perdure.api.dependencies import Scope, Target
 from perdure.api.use_cases import streaming, turns
 from perdure.api.wire.approvals import AnswerInput
 from perdure.api.wire.conversations import CompactResponse
-from perdure.api.wire.inputs import MessageInput, SendRequest, StreamableRequest
+from perdure.api.wire.inputs import MessageInput, SendRequest, StreamableRequest, client_schemas
 from perdure.api.wire.messages import View, is_output, show
 from perdure.api.wire.models import CompactionInput, resolve_model
 from perdure.api.wire.runs import StopReasonMessage, TurnResponse, UsageStatistics
@@ -48,7 +48,7 @@ async def accept(scope: Scope, target: Target, body: SendRequest, **delivery: bo
         model=model,
         instructions=body.override_system,
         view=body.model_dump(include=set(View.model_fields), exclude_defaults=True),
-        client_tools=[tool.tool() for tool in body.client_tools],
+        client_tools=await client_schemas(body.client_tools),
         **delivery,
     )
     if isinstance(answer := body.messages[0], AnswerInput):

@@ -15,6 +15,7 @@ from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.messages import Message
 from perdure.domain.reports import Report, ReportStatus, Webhook
 from perdure.domain.runs import Run, RunKind, RunOptions, RunStatus, request_hash, stored_key
+from perdure.memory.context.rendering import all_measured
 from perdure.store import approvals, run_listeners, runs
 from perdure.store.database import is_transient
 
@@ -49,6 +50,7 @@ async def accept(
         request_hash=request_hash(kind, messages, options),
         listeners=[webhook] if webhook else [],
     )
+    said = await all_measured([*preamble, *messages])
     async with scope.database.connection() as conn:
         accepted = await runs.undelivered_duplicate(conn, run) if scope.is_resent and not keys else None
         # A caller who does not wait for the reply can wait for the approval too.
@@ -58,7 +60,7 @@ async def accept(
             accepted = await runs.with_key(conn, run.conversation_id, stored_key(keys)) if keys else None
             if not accepted:
                 raise ApprovalPending(waiting)
-        accepted = accepted or await runs.accept(conn, run, [*preamble, *messages])
+        accepted = accepted or await runs.accept(conn, run, said)
     if accepted.request_hash != run.request_hash:
         raise Conflict(f"This otid or Idempotency-Key was already used for a different message, in {accepted.id}.")
     if webhook and webhook not in accepted.listeners:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from perdure.api.wire.archives import ArchiveResponse, ChoosesEmbedding
 from perdure.api.wire.blocks import BlockCreate, BlockResponse
-from perdure.api.wire.common import Input, Name, PageQuery, Tags
+from perdure.api.wire.common import Document, Input, Name, PageQuery, Small, Tags
 from perdure.api.wire.inputs import MAX_MESSAGES, MessageInput
 from perdure.api.wire.messages import LettaMessage
 from perdure.api.wire.models import (
@@ -65,7 +65,7 @@ class AgentUpdate(ChoosesEmbedding):
 
     name: Name | None = None
     description: str | None = Field(None, max_length=10_000)
-    system: str | None = Field(None, description="The agent's instructions. Its memory is shown after them.")
+    system: Small[str] | None = Field(None, description="The agent's instructions. Its memory is shown after them.")
     model: Handle | None = None
     model_settings: ModelSettingsInput | None = None
     fallback_model: Handle | Literal["", "default"] | None = Field(
@@ -89,7 +89,7 @@ class AgentUpdate(ChoosesEmbedding):
     flow: FlowInput | None = Field(None, description="Ours. Named states, each with its instruction and tools.")
     secrets: Secrets | None = Field(None, description="Environment variables for Python tools. Replaces them all.")
     tags: Tags | None = None
-    metadata: Json | None = None
+    metadata: Document | None = None
 
     llm_config: LlmConfigInput | None = None
     tool_exec_environment_variables: Secrets | None = None

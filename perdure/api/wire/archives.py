@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from fastapi import Path
 from pydantic import BaseModel, Field
 
-from perdure.api.wire.common import MAX_INT, MAX_PAGE, Input, Moment, Name, PageQuery, Tags
+from perdure.api.wire.common import MAX_INT, MAX_PAGE, Document, Input, Moment, Name, PageQuery, Tags
 from perdure.api.wire.models import EmbeddingConfig, EmbeddingConfigInput, Handle
 from perdure.domain.base import Json, now
 from perdure.domain.dates import in_zone
@@ -44,7 +44,7 @@ class ArchiveCreate(ArchiveUpdate):
 
 class FolderUpdate(ArchiveUpdate):
     instructions: str | None = Field(None, max_length=10_000)
-    metadata: Json | None = None
+    metadata: Document | None = None
 
     def changes(self) -> Json:
         return self.given("name", "description", "instructions", "metadata")
@@ -99,7 +99,7 @@ async def show_archives(conn: Connection, found: Sequence[Archive]) -> list[Arch
 class PassageCreate(Input):
     text: str
     tags: Tags = []
-    metadata: Json | None = None
+    metadata: Document | None = None
     created_at: Moment | None = None
 
     def passage(self, archive_id: str, timezone: str = "UTC") -> Passage:

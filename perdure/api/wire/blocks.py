@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from perdure.api.wire.common import MAX_INT, Input, Name, PageQuery, Tags
+from perdure.api.wire.common import MAX_INT, Document, Input, Name, PageQuery, Tags
 from perdure.domain.base import Json
 from perdure.domain.blocks import Block
 from perdure.memory.blocks import BlockFilter
@@ -26,7 +26,7 @@ class BlockFields(Input):
     limit: int | None = Field(None, ge=1, le=MAX_BLOCK_LIMIT, description="In characters. 100,000 by default.")
     read_only: bool | None = None
     tags: Tags | None = None
-    metadata: Json | None = None
+    metadata: Document | None = None
 
     def changes(self) -> Json:
         return self.given(*BlockFields.model_fields)

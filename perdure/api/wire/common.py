@@ -1,15 +1,18 @@
 """What requests' shapes share: paging, and the refusal of fields that are not served."""
 
 from datetime import datetime
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from fastapi import Path
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic_core import to_json
 
+from perdure.domain.base import Json
 from perdure.domain.dates import YEARS
 from perdure.domain.ids import id_pattern
 from perdure.domain.paging import Page
 
+T = TypeVar("T")
 MAX_PAGE = 1_000
 MAX_INT = 2**31 - 1
 EVENT_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
@@ -25,6 +28,20 @@ ToolId = Annotated[str, Path(pattern=id_pattern("tool"))]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Tags = Annotated[list[Name], Field(max_length=100), AfterValidator(lambda tags: list(dict.fromkeys(tags)))]
 Order = Literal["asc", "desc"]
+
+MAX_DOCUMENT_BYTES = 2**20
+FROM_FILE = {"from_file": True}  # The context in which an agent file is checked.
+
+
+def _not_too_large(value: T, info: ValidationInfo) -> T:
+    """An agent file is excepted, since it may hold what was stored before there was a limit."""
+    if info.context != FROM_FILE and (size := len(to_json(value))) > MAX_DOCUMENT_BYTES:
+        raise ValueError(f"takes {size:,} bytes as JSON, and the limit is {MAX_DOCUMENT_BYTES:,}")
+    return value
+
+
+Small = Annotated[T, AfterValidator(_not_too_large)]
+Document = Small[Json]
 
 
 def _in_range(moment: datetime) -> datetime:

@@ -2,16 +2,17 @@
 
 import binascii
 from base64 import b64decode
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from perdure import schema_checks
 from perdure.api.wire.approvals import AnswerInput
-from perdure.api.wire.common import Input, Name
+from perdure.api.wire.common import Document, Input, Name, Small
 from perdure.api.wire.messages import View
 from perdure.api.wire.models import Handle
 from perdure.api.wire.rules import ToolName
-from perdure.domain.base import Json
 from perdure.domain.json_schema import object_schema
 from perdure.domain.messages import Image, Message, Part, Role, Text
 from perdure.domain.runs import DEFAULT_MAX_STEPS
@@ -122,13 +123,16 @@ AnyInput = Annotated[
 
 class ClientTool(Input):
     name: ToolName
-    description: str = ""
-    parameters: Json = {}
+    description: Small[str] = ""
+    parameters: Document = {}
 
-    def tool(self) -> ToolSchema:
-        return ToolSchema(
-            name=self.name, description=self.description, parameters=object_schema(self.parameters, self.name)
-        )
+
+async def client_schemas(offered: Sequence[ClientTool]) -> list[ToolSchema]:
+    await schema_checks.check({tool.name: tool.parameters for tool in offered})
+    return [
+        ToolSchema(name=tool.name, description=tool.description, parameters=object_schema(tool.parameters, tool.name))
+        for tool in offered
+    ]
 
 
 class SendRequest(View):
@@ -144,7 +148,7 @@ class SendRequest(View):
     input: Content | None = Field(None, description="Short for one user message.")
     max_steps: int = Field(DEFAULT_MAX_STEPS, ge=1, le=MAX_STEPS)
     override_model: Handle | None = None
-    override_system: str | None = Field(None, description="Replaces the whole system prompt, memory included.")
+    override_system: Small[str] | None = Field(None, description="Replaces the whole system prompt, memory included.")
     enable_thinking: bool = True
     callback_url: CallbackUrl | None = None
 

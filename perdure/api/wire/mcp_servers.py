@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, Field
 
-from perdure.api.wire.common import Input, Name
+from perdure.api.wire.common import Input, Name, Small
 from perdure.domain.base import given
 from perdure.domain.errors import Invalid
 from perdure.domain.mcp import McpConnection, McpServer, Transport
@@ -20,11 +20,11 @@ class ConfigInput(Input):
     mcp_server_type: Transport | None = None
     server_url: str | None = Field(None, pattern="^https?://", max_length=4_000)
     auth_header: Name | None = None
-    auth_token: str | None = None
-    custom_headers: dict[str, str] | None = None
-    command: str | None = None
-    args: list[str] | None = None
-    env: dict[str, str] | None = None
+    auth_token: Small[str] | None = None
+    custom_headers: Small[dict[str, str]] | None = None
+    command: Small[str] | None = None
+    args: Small[list[str]] | None = None
+    env: Small[dict[str, str]] | None = None
 
     def applied_to(self, old: McpConnection | None) -> McpConnection:
         transport = self.mcp_server_type or ("stdio" if self.command else old.transport if old else "streamable_http")
@@ -74,11 +74,11 @@ class ServerResponse(BaseModel):
     mcp_server_type: Transport
     server_url: str | None = None
     auth_header: str | None = None
-    auth_token: str | None = None
-    custom_headers: dict[str, str] | None = None
-    command: str | None = None
-    args: list[str] | None = None
-    env: dict[str, str] | None = None
+    auth_token: Small[str] | None = None
+    custom_headers: Small[dict[str, str]] | None = None
+    command: Small[str] | None = None
+    args: Small[list[str]] | None = None
+    env: Small[dict[str, str]] | None = None
 
     @classmethod
     def of(cls, server: McpServer) -> "ServerResponse":

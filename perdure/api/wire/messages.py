@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
-from perdure.api.wire.common import Input
+from perdure.api.wire.common import Input, Small
 from perdure.domain.approvals import Decision
 from perdure.domain.base import Json
 from perdure.domain.calls import Consent
@@ -35,8 +35,8 @@ class View(Input):
     """How a caller wants messages presented."""
 
     use_assistant_message: bool = True
-    assistant_message_tool_name: str = SEND_MESSAGE
-    assistant_message_tool_kwarg: str = "message"
+    assistant_message_tool_name: Small[str] = SEND_MESSAGE
+    assistant_message_tool_kwarg: Small[str] = "message"
     include_return_message_types: list[MessageType] | None = None
     include_compaction_messages: bool = False
 

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from perdure.api.wire.common import Input, Name
+from perdure import schema_checks
+from perdure.api.wire.common import Document, Input, Name
 from perdure.domain.base import Json, given
-from perdure.domain.json_schema import check_schema
 from perdure.domain.models import Compaction, CompactionMode, Effort, Model, ModelSettings, ResponseFormat, Verbosity
 from perdure.llm.catalog import Catalog
 from perdure.llm.embeddings import LOCAL_WIDTH
@@ -21,7 +21,7 @@ Temperature = Annotated[float, Field(ge=0, le=2)]
 
 class ResponseFormatInput(Input):
     type: Literal["text", "json_object", "json_schema"] | None = None
-    json_schema: Json | None = Field(None, description="A JSON Schema, bare or as `{name, schema, strict}`.")
+    json_schema: Document | None = Field(None, description="A JSON Schema, bare or as `{name, schema, strict}`.")
 
     @model_validator(mode="after")
     def _schema_goes_with_its_type(self) -> Self:
@@ -29,7 +29,7 @@ class ResponseFormatInput(Input):
             raise ValueError("`json_schema` is required for that type, and for no other")
         return self
 
-    def response_format(self) -> ResponseFormat | None:
+    async def response_format(self) -> ResponseFormat | None:
         if self.json_schema is None:
             return ResponseFormat() if self.type == "json_object" else None
         if isinstance(schema := self.json_schema.get("schema"), dict):
@@ -37,7 +37,7 @@ class ResponseFormatInput(Input):
             wanted = ResponseFormat(json_schema=schema, name=name, strict=None if strict is None else bool(strict))
         else:
             wanted = ResponseFormat(json_schema=self.json_schema)
-        check_schema(wanted.json_schema or {}, "response_format.json_schema")
+        await schema_checks.check({"response_format.json_schema": wanted.json_schema or {}})
         return wanted
 
 

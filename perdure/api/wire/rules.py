@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from perdure.api.wire.common import MAX_INT, Input
+from perdure.api.wire.common import MAX_INT, Document, Input, Small
 from perdure.domain.base import Json
 from perdure.domain.rules import Flow, Rule, RuleType
 from perdure.domain.text import to_json_text
@@ -13,7 +13,9 @@ from perdure.domain.tools import TOOL_NAME
 MAX_STATES = 100
 
 ToolName = Annotated[str, Field(pattern=TOOL_NAME)]
-Value = Annotated[str, BeforeValidator(lambda value: to_json_text(value) if isinstance(value, int | float) else value)]
+Value = Annotated[
+    Small[str], BeforeValidator(lambda value: to_json_text(value) if isinstance(value, int | float) else value)
+]
 
 # For each type, the field that it needs, and the others that it may have.
 _FIELDS: dict[RuleType, tuple[str | None, ...]] = {
@@ -27,7 +29,7 @@ _FIELDS: dict[RuleType, tuple[str | None, ...]] = {
 
 class ChildArguments(Input):
     name: ToolName
-    args: Json = {}
+    args: Document = {}
 
 
 class ToolRule(Input):
@@ -35,7 +37,7 @@ class ToolRule(Input):
 
     type: RuleType
     tool_name: ToolName
-    args: Json | None = None
+    args: Document | None = None
     children: list[ToolName] | None = Field(None, min_length=1, max_length=1000)
     child_arg_nodes: list[ChildArguments] | None = None
     child_output_mapping: dict[str, ToolName] | None = Field(None, min_length=1, max_length=100)

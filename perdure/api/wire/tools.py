@@ -1,12 +1,14 @@
 """Letta's shapes for tools."""
 
+import asyncio
 import re
 import textwrap
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from perdure.api.wire.common import Input, Name, PageQuery, Tags
+from perdure import schema_checks
+from perdure.api.wire.common import Document, Input, Name, PageQuery, Tags
 from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
@@ -44,15 +46,15 @@ class ToolUpdate(Input):
     source_code: str | None = Field(None, max_length=signature.MAX_SOURCE_CHARS)
     source_type: Literal["python", "json"] | None = None
     description: str | None = Field(None, max_length=10_000)
-    json_schema: Json | None = Field(
+    json_schema: Document | None = Field(
         None, description="`{name, description, parameters}`. By default, read from the source."
     )
-    args_json_schema: Json | None = Field(None, description="The parameters alone.")
+    args_json_schema: Document | None = Field(None, description="The parameters alone.")
     pip_requirements: list[PipRequirement] | None = Field(None, max_length=100)
     return_char_limit: int | None = Field(None, ge=1, le=MAX_RETURN_CHARS)
     default_requires_approval: bool | None = None
     tags: Tags | None = None
-    metadata_: Json | None = None
+    metadata_: Document | None = None
     idempotent: bool | None = Field(None, description="Ours. The tool may be run again after a crash.")
     task_queue: Name | None = Field(None, description="Ours. The tool is an activity in your own worker, not source.")
 
@@ -63,15 +65,15 @@ class ToolUpdate(Input):
         source = source.removeprefix("\ufeff").replace("\r\n", "\n")
         return textwrap.dedent(source) if source.lstrip("\n")[:1] in " \t" else source
 
-    def new_tool(self) -> Tool:
+    async def new_tool(self) -> Tool:
         if (self.source_code is None) == (self.task_queue is None):
             raise Invalid("A tool needs either `source_code` or a `task_queue`.")
         if self.task_queue and not (self.json_schema or {}).get("name"):
             raise Invalid("A tool in your own worker needs a `json_schema` with its name.")
         kind = ToolKind.WORKER if self.task_queue else ToolKind.PYTHON
-        return self.applied_to(Tool(id=new_id("tool"), kind=kind, name="", description="", parameters={}))
+        return await self.applied_to(Tool(id=new_id("tool"), kind=kind, name="", description="", parameters={}))
 
-    def applied_to(self, tool: Tool) -> Tool:
+    async def applied_to(self, tool: Tool) -> Tool:
         if tool.kind.built_in:
             raise Invalid(f"{tool.name} is built in, and cannot be changed or deleted.")
         for field, kind in _FIELDS_OF_ONE_KIND.items():
@@ -84,7 +86,8 @@ class ToolUpdate(Input):
             requirements=tool.requirements if self.pip_requirements is None else requirements,
             **given(return_chars=self.return_char_limit, requires_approval=self.default_requires_approval),
         )
-        schema = self._schema(tool)
+        schema = await asyncio.to_thread(self._schema, tool)
+        await schema_checks.check({"json_schema.parameters": schema.parameters})
         if not re.fullmatch(TOOL_NAME, schema.name):
             raise Invalid(f"{schema.name!r} cannot name a tool: use up to 64 ASCII letters, digits, _ and -.")
         return tool.but(

@@ -1,5 +1,6 @@
 """How stored messages are shown to a model. Pure: the same snapshot always shows a message the same way."""
 
+import asyncio
 from collections.abc import Sequence
 from datetime import datetime
 from zoneinfo import ZoneInfo
@@ -23,6 +24,7 @@ _POINTER_TOKENS = 65
 _FRAME_TOKENS = {Role.USER: 26, Role.SYSTEM: 32, Role.AGENT: 90, Role.NOTICE: 14, Role.ASSISTANT: 6, Role.TOOL: 12}
 _CALL_TOKENS = 12
 _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")  # Not strftime's, which follow the locale.
+_SHORT_CHARS = 20_000
 
 
 def measured(message: Message) -> Message:
@@ -30,6 +32,13 @@ def measured(message: Message) -> Message:
     images = sum(isinstance(part, Image) for part in message.parts)
     size = tokens.count(markup.escape(message.written)) + images * IMAGE_TOKENS
     return message.but(tokens=_frame(message) + size)
+
+
+async def all_measured(messages: Sequence[Message]) -> list[Message]:
+    """Measures a caller's messages: in a thread, unless they are short. Call it with no transaction open."""
+    if sum(len(message.written) for message in messages) < _SHORT_CHARS:
+        return [*map(measured, messages)]
+    return await asyncio.to_thread(list, map(measured, messages))
 
 
 def notice(text: str) -> Message:

@@ -1,0 +1,40 @@
+"""Holds on to what cannot be had again for free, a model's reply or a tool's result, until Postgres takes it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import TypeVar
+
+from sqlalchemy.exc import SQLAlchemyError
+
+from perdure.activities.interceptor import OWN_FAILURES
+from perdure.domain.base import now
+from perdure.domain.runs import Waiting
+from perdure.logs import log
+from perdure.store import runs
+from perdure.store.database import Database, is_transient, took_too_long
+
+T = TypeVar("T")
+_PAUSE_SECONDS = 0.5
+
+
+async def until_stored(database: Database, run_id: str, store: Callable[[], Awaitable[T]]) -> T:
+    """Repeats `store` through an outage. Temporal's retry would start the whole activity again."""
+    overruns, told = 0, None
+    while True:
+        try:
+            return await store()
+        except Exception as error:
+            overruns += took_too_long(error)
+            if not is_transient(error) or overruns >= OWN_FAILURES:
+                raise
+        if (cause := database.why_unwritable) and cause != told:
+            log.warning("a result is kept until Postgres can be written", cause=cause)
+            message = f"A result is kept until it can be stored. Postgres cannot be written: {cause}."
+            waiting = Waiting(faults=0, since=now(), retry_at=now() + timedelta(seconds=1), message=message)
+            with suppress(SQLAlchemyError):  # A full disk may still have room for this.
+                async with database.connection() as conn:
+                    await runs.note_waiting(conn, run_id, waiting)
+                told = cause
+        await asyncio.sleep(_PAUSE_SECONDS)
