@@ -1,6 +1,7 @@
 """Empties the outbox: wakes, replies to other services' workflows, and webhooks."""
 
 import asyncio
+from collections import Counter
 from datetime import timedelta
 from functools import partial
 
@@ -21,7 +22,9 @@ from perdure.store.outbox import Channel, Delivery, Wake
 from perdure.store.refusals import Refused
 from perdure.tools.network import checked_client
 
-IN_FLIGHT = 100  # For each channel.
+IN_FLIGHT = 400  # For each channel.
+TENANTS_SHARE = 100
+_LEASED_AT_ONCE = 10
 ATTEMPT_SECONDS = {Channel.TEMPORAL: 4, Channel.HTTP: 15}
 LONGEST_WEBHOOK_GAP = 3600
 _HOPELESS = (RPCStatusCode.NOT_FOUND, RPCStatusCode.INVALID_ARGUMENT)
@@ -38,21 +41,26 @@ class OutboxSender:
         return {f"outbox:{channel}": partial(self._run, channel) for channel in Channel}
 
     async def _run(self, channel: Channel) -> None:
-        sending: set[asyncio.Task[None]] = set()
-        lease = timedelta(seconds=ATTEMPT_SECONDS[channel] + 2)
+        sending: dict[asyncio.Task[None], str] = {}  # With each one's tenant.
         with self._runtime.events.subscribe(channel) as subscription:
             async with asyncio.TaskGroup() as group:
                 while True:
-                    sending = {task for task in sending if not task.done()}
-                    for delivery in await self._lease(channel, IN_FLIGHT - len(sending), lease):
-                        sending.add(task := group.create_task(self._attempt(delivery, ATTEMPT_SECONDS[channel])))
+                    sending = {task: tenant_id for task, tenant_id in sending.items() if not task.done()}
+                    for delivery in (leased := await self._lease(channel, Counter(sending.values()))):
+                        task = group.create_task(self._attempt(delivery, ATTEMPT_SECONDS[channel]))
                         task.add_done_callback(lambda _: subscription.hints.put_nowait(None))  # Its lane is free.
-                    await subscription.any()
+                        sending[task] = delivery.tenant_id
+                    if len(leased) < _LEASED_AT_ONCE:
+                        await subscription.any()
 
-    async def _lease(self, channel: Channel, limit: int, duration: timedelta) -> list[Delivery]:
+    async def _lease(self, channel: Channel, in_flight: Counter[str]) -> list[Delivery]:
+        """A tenant's share shrinks with the room that is left, so when several fill theirs, the next finds some."""
+        room = IN_FLIGHT - in_flight.total()
+        full = [tenant_id for tenant_id, count in in_flight.items() if count >= min(room // 2, TENANTS_SHARE)]
+        duration = timedelta(seconds=ATTEMPT_SECONDS[channel] + 2)
         with watchdog.lap():
             async with self._database.connection() as conn:
-                return await outbox.lease(conn, channel, limit, duration)
+                return await outbox.lease(conn, channel, min(room, _LEASED_AT_ONCE), duration, full)
         return []
 
     async def _attempt(self, delivery: Delivery, seconds: float) -> None:

@@ -1,6 +1,6 @@
 """What must be sent once a transaction has committed. It is stored in that transaction, so a crash loses none."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -63,11 +63,14 @@ async def wake(conn: Connection, tenant_id: str, threads: Sequence[ConversationR
     await post(conn, wakes)
 
 
-async def lease(conn: Connection, channel: Channel, limit: int, duration: timedelta) -> list[Delivery]:
-    """Takes deliveries that are due. If their sender dies, they are due again after `duration`."""
+async def lease(
+    conn: Connection, channel: Channel, limit: int, duration: timedelta, but: Collection[str]
+) -> list[Delivery]:
+    """Takes what is due, except for the tenants in `but`. If its sender dies, it is due again after `duration`."""
     earlier = outbox.alias()
     blocked = select(earlier.c.id).where(earlier.c.lane == outbox.c.lane, earlier.c.ordinal < outbox.c.ordinal)
     due = select(outbox.c.id).where(outbox.c.channel == channel, outbox.c.due_at <= func.now(), ~blocked.exists())
+    due = due.where(outbox.c.tenant_id.not_in(but))
     taken = due.order_by(outbox.c.due_at).limit(limit).with_for_update(skip_locked=True).cte()
     leased = update(outbox).where(outbox.c.id == taken.c.id)
     leased = leased.values(due_at=func.now() + duration, attempts=outbox.c.attempts + 1)

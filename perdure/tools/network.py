@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Collection
+from functools import cache
 from ipaddress import IPv6Address, ip_address, ip_network
 from typing import Any
 
@@ -38,12 +39,15 @@ async def checked_address(url: httpx2.URL, private_hosts: Collection[str]) -> st
     return addresses[0]
 
 
+_certificates = cache(httpx2.create_ssl_context)  # They take as long to load as a turn.
+
+
 class _CheckedTransport(httpx2.AsyncHTTPTransport):
     """Checks every request, redirects included, and connects to the very address that it checked."""
 
     def __init__(self, allowed: Collection[str]) -> None:
         # Connections are pooled by address, and one host's certificate must not vouch for another.
-        super().__init__(limits=httpx2.Limits(max_keepalive_connections=0))
+        super().__init__(verify=_certificates(), limits=httpx2.Limits(max_keepalive_connections=0))
         self._allowed = allowed
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
