@@ -11,7 +11,7 @@ from perdure.domain.approvals import Decision
 from perdure.domain.calls import Consent
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid, NotFound, Refusal, describe_violations
-from perdure.domain.ids import DEFAULT_TENANT
+from perdure.domain.ids import DEFAULT_TENANT, DELETED_TENANT
 from perdure.domain.messages import Message, Role, Text
 from perdure.domain.protocol import ConversationRef, SignalBatch
 from perdure.domain.reports import ReplyTo, Report, ReportStatus
@@ -103,7 +103,8 @@ async def _take_approval(conn: Connection, thread: ConversationRef, signal: Sign
 async def _conversation(conn: Connection, thread: ConversationRef, named: str | None) -> Conversation:
     wanted = thread.agent_id if named == "default" else named or thread.conversation_id
     with suppress(NotFound):
-        if (conversation := await conversations.get(conn, wanted)).agent_id == thread.agent_id:
+        conversation = await conversations.get(conn, wanted)
+        if conversation.agent_id == thread.agent_id and conversation.tenant_id != DELETED_TENANT:
             return conversation
     if wanted == thread.agent_id:
         raise NotFound(f"Agent {wanted} has been deleted.")

@@ -22,6 +22,7 @@ from perdure.starter.temporal_client import AgentWorkflows
 from perdure.store import (
     agents,
     approvals,
+    graveyard,
     paging,
     previews,
     rate_limits,
@@ -56,7 +57,7 @@ class Sweeps:
     def loops(self) -> dict[str, watchdog.Loop]:
         often, seldom = self._settings.wake_sweep_seconds, self._settings.restore_sweep_seconds
         paces = [
-            (often, [self.wake_overdue, self.expire_approvals, self.fire_late_schedules]),
+            (often, [self.wake_overdue, self.expire_approvals, self.fire_late_schedules, self.remove_deleted]),
             (often * 6, [self.resume_ingestion, self.build_vector_indexes]),
             (seldom, [self.forget_old_records, self.restore_workflows]),
             (self._settings.index_seconds, [self.index, self.embed, self.start_sleeptime_passes]),
@@ -135,6 +136,16 @@ class Sweeps:
             await paging.forget_old_tombstones(conn)
             for records in (previews, signal_receipts, refusals, rate_limits):
                 await records.forget_old(conn)
+
+    async def remove_deleted(self) -> None:
+        await self._until_done(graveyard.buried, self._remove_batch)
+
+    async def _remove_batch(self, owner_id: str) -> bool:
+        started = time.monotonic()
+        async with self._database.transaction() as conn:
+            more = await graveyard.remove_batch(conn, owner_id)
+        await watchdog.rest((time.monotonic() - started) * 2)  # Turns keep most of the database's time.
+        return more
 
     async def resume_ingestion(self) -> None:
         """Covers an upload whose workflow was never started, or has been lost."""

@@ -6,6 +6,7 @@ from uuid import UUID, uuid4
 from pydantic_core import to_json
 
 DEFAULT_TENANT = "default"
+DELETED_TENANT = "(deleted)"  # It owns what has been deleted and is not yet removed. No key can be made for it.
 
 
 def new_id(kind: str) -> str:

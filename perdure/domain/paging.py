@@ -11,6 +11,7 @@ class Page:
     ascending: bool
     after: str | None = None
     before: str | None = None
+    tenant_id: str | None = None  # Whose those ids must be.
 
 
 EVERYTHING = Page(2**31 - 1, ascending=True)

@@ -13,8 +13,9 @@ from perdure.domain.ids import new_id
 from perdure.domain.paging import Page
 from perdure.domain.passages import Archive, ArchiveKind
 from perdure.memory.index import corpora
+from perdure.store import graveyard
 from perdure.store.database import Connection, columns, load
-from perdure.store.paging import delete_rows, fetch_page
+from perdure.store.paging import fetch_page
 from perdure.store.schema import agent_archives, archives
 
 _ARCHIVES = select(*columns(archives, Archive))
@@ -49,7 +50,7 @@ async def change(conn: Connection, archive_id: str, **changes: Any) -> None:
 
 
 async def remove(conn: Connection, archive: Archive) -> None:
-    await delete_rows(conn, archives, archives.c.id == archive.id)
+    await graveyard.remove_archive(conn, archive.id)
 
 
 async def page_of(

@@ -7,6 +7,7 @@ from sqlalchemy import ColumnElement, bindparam, func, insert, null, select, upd
 
 from perdure.domain.agents import Agent
 from perdure.domain.errors import NotFound
+from perdure.domain.ids import DELETED_TENANT
 from perdure.domain.paging import Page
 from perdure.domain.runs import RunKind
 from perdure.store.database import Connection, columns, load
@@ -38,7 +39,7 @@ class AgentFilter:
 
 
 async def tenant_ids(conn: Connection) -> list[str]:
-    return list(await conn.scalars(select(tenants.c.id)))
+    return list(await conn.scalars(select(tenants.c.id).where(tenants.c.id != DELETED_TENANT)))
 
 
 async def ids_of_tenant(conn: Connection, tenant_id: str) -> list[str]:
@@ -46,7 +47,8 @@ async def ids_of_tenant(conn: Connection, tenant_id: str) -> list[str]:
 
 
 async def ids_after(conn: Connection, after: str, limit: int) -> list[str]:
-    return list(await conn.scalars(select(agents.c.id).where(agents.c.id > after).order_by(agents.c.id).limit(limit)))
+    later = select(agents.c.id).where(agents.c.id > after, agents.c.tenant_id != DELETED_TENANT)
+    return list(await conn.scalars(later.order_by(agents.c.id).limit(limit)))
 
 
 async def create(conn: Connection, agent: Agent) -> None:

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Table, extract, func, select, true
 
+from perdure.store import graveyard
 from perdure.store.database import Connection
 from perdure.store.paging import Condition
-from perdure.store.schema import UNFINISHED, approvals, outbox, runs
+from perdure.store.schema import UNFINISHED, approvals, outbox, runs, tombstones
 
 
 class Backlog(NamedTuple):
@@ -16,6 +17,7 @@ class Backlog(NamedTuple):
     oldest_seconds: float
 
 
+_MOST_COUNTED = 10_000
 _KINDS: dict[str, tuple[Table, Condition]] = {
     "runs": (runs, true() & UNFINISHED),
     "runs_waiting_for_provider": (runs, runs.c.waiting.is_not(None) & UNFINISHED),
@@ -30,4 +32,9 @@ async def measure(conn: Connection) -> dict[str, Backlog]:
         age = extract("epoch", func.now() - func.min(table.c.created_at))
         size, seconds = (await conn.execute(select(func.count(), age).where(waits))).one()
         found[kind] = Backlog(size, float(seconds or 0))
+    buried = select(func.count(), extract("epoch", func.now() - func.min(tombstones.c.deleted_at))).where(
+        tombstones.c.id.in_(await graveyard.buried(conn, _MOST_COUNTED, ()))
+    )
+    size, seconds = (await conn.execute(buried)).one()
+    found["deletions"] = Backlog(size, float(seconds or 0))
     return found

@@ -55,6 +55,13 @@ async def get(conn: Connection, conversation_id: str, *, lock: bool = False) -> 
     return load(Conversation, row)
 
 
+async def hold(conn: Connection, conversation_id: str) -> None:
+    """Keeps a conversation from being deleted until the transaction ends."""
+    await conn.execute(
+        select(conversations.c.id).filter_by(id=conversation_id).with_for_update(read=True, key_share=True)
+    )
+
+
 async def change(conn: Connection, conversation: Conversation, **changes: Any) -> None:
     await conn.execute(_UPDATE, {"conversation": conversation.id, **changes})
     vars(conversation).update(changes)

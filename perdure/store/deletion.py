@@ -5,13 +5,12 @@ from sqlalchemy.dialects.postgresql import array
 
 from perdure.domain.agents import Agent
 from perdure.domain.protocol import ConversationRef
-from perdure.store import approvals, outbox, sleeptime_cursors
+from perdure.store import approvals, graveyard, outbox, sleeptime_cursors
 from perdure.store.database import Connection, load
 from perdure.store.paging import Condition, delete_rows
 from perdure.store.schema import (
     agent_archives,
     agent_blocks,
-    agents,
     archives,
     blocks,
     conversations,
@@ -28,16 +27,17 @@ async def remove_agent(conn: Connection, agent: Agent) -> None:
     mine = select(agent_blocks.c.block_id).where(agent_blocks.c.agent_id == agent.id)
     shared = select(agent_blocks).where(agent_blocks.c.block_id == blocks.c.id, agent_blocks.c.agent_id != agent.id)
     await delete_rows(conn, blocks, blocks.c.id.in_(mine), blocks.c.created_with == agent.id, ~shared.exists())
-    await delete_rows(conn, agents, agents.c.id == agent.id)
+    await graveyard.remove_agent(conn, agent.id)
     in_use = select(agent_archives).where(agent_archives.c.archive_id == archives.c.id).exists()
-    await delete_rows(conn, archives, archives.c.created_with == agent.id, ~in_use)
+    for archive_id in await conn.scalars(select(archives.c.id).where(archives.c.created_with == agent.id, ~in_use)):
+        await graveyard.remove_archive(conn, archive_id)
 
 
 async def remove_helper(conn: Connection, agent: Agent) -> None:
     assert agent.sleeptime
     await _wind_up(conn, agent.tenant_id, conversations.c.agent_id == agent.sleeptime.helper_id)
     await sleeptime_cursors.remove(conn, agent.id)
-    await delete_rows(conn, agents, agents.c.id == agent.sleeptime.helper_id)
+    await graveyard.remove_agent(conn, agent.sleeptime.helper_id)
 
 
 async def remove_conversation(conn: Connection, tenant_id: str, conversation_id: str) -> None:

@@ -1,5 +1,6 @@
 """Brings the database's schema up to date, or checks that it is."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -11,10 +12,13 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, exc, func, select
 
 from perdure.domain.errors import SetupError
+from perdure.logs import log
 from perdure.settings import Settings
-from perdure.store.database import Database
+from perdure.store.database import Database, sqlstate
 
 VERSION_TABLE = "perdure_version"
+_LOCK_SECONDS = 0.5
+_LOCK_REFUSED = ("55P03", "40P01")
 
 
 @asynccontextmanager
@@ -31,11 +35,15 @@ async def open_database(settings: Settings, *, upgrade: bool) -> AsyncIterator[D
 
 async def _prepare_schema(database: Database, *, upgrade: bool) -> None:
     """Brings the schema up to date or, without `upgrade`, checks that it is."""
-    try:
-        async with database.large_transaction() as connection:
-            await connection.run_sync(_prepare, upgrade)
-    except exc.DBAPIError as error:
-        raise SetupError(f"Cannot prepare the database: {error.orig}") from None
+    while True:
+        try:
+            async with database.large_transaction() as connection:
+                return await connection.run_sync(_prepare, upgrade)
+        except exc.DBAPIError as error:
+            if sqlstate(error) not in _LOCK_REFUSED:
+                raise SetupError(f"Cannot prepare the database: {error.orig}") from None
+        log.warning("the migration waits for a table that another transaction holds")
+        await asyncio.sleep(_LOCK_SECONDS * 3)
 
 
 def _prepare(connection: Connection, upgrade: bool) -> None:
@@ -50,4 +58,6 @@ def _prepare(connection: Connection, upgrade: bool) -> None:
         raise SetupError(f"The database has schema {current}, from a newer Perdure than this one. Upgrade Perdure.")
     if not upgrade:
         raise SetupError("The database's schema is not up to date. Run `perdure migrate`.")
+    # While it waits for a table, every query on that table waits behind it. So it soon gives way, and tries again.
+    connection.execute(select(func.set_config("lock_timeout", f"{_LOCK_SECONDS}s", True)))
     command.upgrade(config, "head")

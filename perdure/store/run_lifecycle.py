@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, func, select, update
+from sqlalchemy import any_, bindparam, func, select, update
 from structlog.contextvars import bind_contextvars
 
 from perdure import metrics, tracing
@@ -18,7 +18,7 @@ from perdure.domain.base import Json, now
 from perdure.domain.calls import Outcome
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import NotFound, RunOver
-from perdure.domain.ids import derived_id
+from perdure.domain.ids import DELETED_TENANT, derived_id
 from perdure.domain.messages import Message, Role, Text, ToolResult
 from perdure.domain.runs import Failure, Reflection, Run, RunKind, RunPlan, RunStatus
 from perdure.domain.steps import StepStatus
@@ -27,6 +27,7 @@ from perdure.logs import log
 from perdure.store import conversations, mail, messages, notifications, run_listeners, schema, sleeptime_cursors, steps
 from perdure.store.agents import WITHOUT_METADATA
 from perdure.store.database import AnyRow, Connection, Database, columns, load
+from perdure.store.runs import IS_PASS
 from perdure.store.schema import UNFINISHED, runs
 
 _NOT_RUN = "The run ended before this call was made."
@@ -54,10 +55,19 @@ _ALARM = select(func.min(schema.schedules.c.due_at)).where(
     schema.schedules.c.conversation_id == schema.conversations.c.id
 )
 _PEEK = select(_NEXT.scalar_subquery(), _ALARM.scalar_subquery()).where(
-    schema.conversations.c.id == bindparam("conversation")
+    schema.conversations.c.id == bindparam("conversation"), schema.conversations.c.tenant_id != DELETED_TENANT
 )
 _UPDATE = update(runs).where(runs.c.id == bindparam("run"))
 _UPDATE_AND_ANNOUNCE = _UPDATE.returning(func.pg_notify(notifications.CHANNEL, runs.c.id))
+# A long inbox must not keep its conversation locked. These runs have nobody to tell, and nothing to put right.
+_FEW_RUNS = 20
+_CANCEL_PLAIN = (
+    update(runs)
+    .where(runs.c.id == any_(bindparam("ids")), runs.c.status == RunStatus.CREATED)
+    .where(func.json_array_length(runs.c.listeners) == 0, ~IS_PASS)
+    .values(status=RunStatus.CANCELLED, stop_reason=StopReason.CANCELLED, input=None, completed_at=func.now())
+    .returning(runs.c.id)
+)
 
 
 @dataclass
@@ -112,7 +122,9 @@ class LockedRun:
             await sleeptime_cursors.note_run(self.conn, self.agent, self.conversation)
         if started and self.agent.autoclear and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
             await conversations.clear_window(self.conn, self.conversation)
-        await self.change_run(status=status, stop_reason=reason, failure=failure, waiting=None, completed_at=now())
+        await self.change_run(
+            status=status, stop_reason=reason, failure=failure, waiting=None, input=None, completed_at=now()
+        )
         seconds = (now() - self.run.created_at).total_seconds()
         metrics.RUNS.labels(reason).observe(seconds)
         log.info(
@@ -199,6 +211,10 @@ async def cancel(conn: Connection, conversation_id: str, run_ids: Sequence[str] 
     await conversations.get(conn, conversation_id, lock=True)
     query = select(runs.c.id).where(runs.c.conversation_id == conversation_id, UNFINISHED).order_by(runs.c.ordinal)
     cancelled = list(await conn.scalars(query.where(runs.c.id.in_(run_ids)) if run_ids else query))
-    for run_id in cancelled:
+    one_by_one = cancelled
+    if len(cancelled) > _FEW_RUNS:
+        ended = set(await conn.scalars(_CANCEL_PLAIN, {"ids": cancelled}))
+        one_by_one = [run_id for run_id in cancelled if run_id not in ended]
+    for run_id in one_by_one:
         await (await lock(conn, run_id)).finish(StopReason.CANCELLED)
     return cancelled

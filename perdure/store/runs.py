@@ -9,11 +9,13 @@ from sqlalchemy import bindparam, exc, func, or_, select, true, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.errors import NotFound, OverLimit
+from perdure.domain.ids import DELETED_TENANT
 from perdure.domain.messages import Message
 from perdure.domain.paging import Page
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.runs import Run, RunKind, Waiting
 from perdure.store.database import Connection, columns, load
+from perdure.store.graveyard import is_live
 from perdure.store.paging import fetch_page
 from perdure.store.schema import UNFINISHED, agents, conversations, runs, steps
 from perdure.tracing import current_traceparent
@@ -23,9 +25,13 @@ REJOIN_FOR = timedelta(minutes=10)
 
 IS_PASS = runs.c.options["reflection"].as_string().is_not(None)
 RUNS = select(*columns(runs, Run))
-_GET = RUNS.where(runs.c.id == bindparam("id"), runs.c.tenant_id == bindparam("tenant"))
+_GET = RUNS.where(runs.c.id == bindparam("id"), runs.c.tenant_id == bindparam("tenant"), is_live(runs.c.agent_id))
 # The conversation is locked before the foreign keys lock the agent, which is the order that a delete takes them in.
-_INBOX = select(conversations.c.id).filter_by(id=bindparam("inbox")).with_for_update(read=True, key_share=True)
+_INBOX = (
+    select(conversations.c.id)
+    .where(conversations.c.id == bindparam("inbox"), conversations.c.tenant_id != DELETED_TENANT)
+    .with_for_update(read=True, key_share=True)
+)
 _ACCEPT = insert(runs).values(conversation_id=_INBOX.scalar_subquery()).on_conflict_do_nothing().returning(runs.c.id)
 _QUEUED = select(runs.c.id).where(runs.c.conversation_id == conversations.c.id, UNFINISHED)
 _ROOM = select(conversations.c.paused_run_id.is_not(None), _QUEUED.offset(bindparam("others")).exists()).where(
@@ -125,7 +131,7 @@ async def get(conn: Connection, tenant_id: str, run_id: str) -> Run:
 
 
 async def search(conn: Connection, tenant_id: str, wanted: RunFilter, page: Page) -> list[Run]:
-    query = RUNS.where(runs.c.tenant_id == tenant_id, runs.c.kind == RunKind.TURN)
+    query = RUNS.where(runs.c.tenant_id == tenant_id, runs.c.kind == RunKind.TURN, is_live(runs.c.agent_id))
     if wanted.agent_ids:
         query = query.where(runs.c.agent_id.in_(wanted.agent_ids))
     if wanted.conversation_id:

@@ -720,4 +720,12 @@ previews = Table(
 )
 
 # Where a deleted row stood, so that a client that deletes as it pages can still ask for the next page.
-tombstones = Table("tombstones", metadata, _id(), _required("ordinal", BigInteger), _stamp(), _stamp("deleted_at"))
+tombstones = Table(
+    "tombstones",
+    metadata,
+    _id(),
+    _required("ordinal", BigInteger),
+    Column("tenant_id", Text),
+    _stamp(),
+    _stamp("deleted_at"),
+)

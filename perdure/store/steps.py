@@ -13,10 +13,12 @@ from perdure.domain.errors import NotFound
 from perdure.domain.paging import Page
 from perdure.domain.steps import Step, StepKind, StepStatus, Usage
 from perdure.store.database import AnyRow, Connection, columns, load
+from perdure.store.graveyard import is_live
 from perdure.store.paging import fetch_page, tagged
 from perdure.store.schema import calls, steps
 
 _STEPS = select(*columns(steps, Step))
+_LIVE = _STEPS.where(is_live(steps.c.agent_id))
 _OF_RUN = _STEPS.where(steps.c.run_id == bindparam("run")).order_by(steps.c.ordinal)
 _ATTEMPTS = _OF_RUN.where(steps.c.kind == bindparam("kind"), steps.c.number == bindparam("number"))
 _INSERT = insert(steps)
@@ -152,14 +154,14 @@ async def of_run(conn: Connection, run_id: str) -> list[Step]:
 
 
 async def get(conn: Connection, tenant_id: str, step_id: str) -> Step:
-    row = (await conn.execute(_STEPS.where(steps.c.id == step_id, steps.c.tenant_id == tenant_id))).first()
+    row = (await conn.execute(_LIVE.filter_by(id=step_id, tenant_id=tenant_id))).first()
     if row is None:
         raise NotFound(f"Step {step_id} was not found.")
     return load(Step, row)
 
 
 async def search(conn: Connection, tenant_id: str, wanted: StepFilter, page: Page) -> list[Step]:
-    query = _STEPS.where(steps.c.tenant_id == tenant_id)
+    query = _LIVE.where(steps.c.tenant_id == tenant_id)
     for name in ("agent_id", "run_id", "feedback"):
         if value := getattr(wanted, name):
             query = query.where(steps.c[name] == value)

@@ -23,7 +23,7 @@ async def create_agent(caller: Caller, body: AgentCreate) -> AgentState:
 
 @routes.get("/agents/")
 async def list_agents(caller: Caller, query: Annotated[AgentQuery, Query()]) -> list[AgentState]:
-    page = query.page(order_from(query.ascending))
+    page = query.page(caller.tenant_id, order_from(query.ascending))
     async with caller.database.connection() as conn:
         found = await agents.search(conn, caller.tenant_id, query.filter(), page, query.sort_by or query.order_by)
         return await states_of(conn, found)
@@ -55,4 +55,4 @@ async def list_refusals(caller: Caller, agent_id: AgentId, query: Annotated[Page
     """Signals and writes that were refused, and deliveries that were given up, newest first."""
     agent = await caller.agent(agent_id)
     async with caller.database.connection() as conn:
-        return await refusals.page_of(conn, agent.id, query.page("desc"))
+        return await refusals.page_of(conn, agent.id, query.page(caller.tenant_id, "desc"))

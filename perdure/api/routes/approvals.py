@@ -33,7 +33,12 @@ async def list_approvals(caller: Caller, query: Annotated[ApprovalQuery, Query()
     """The calls that wait, oldest first. With `status=any`, also those that were decided, and by whom."""
     wanted = query.given("agent_id", "run_id", *([] if query.status == "any" else ["status"]))
     async with caller.database.connection() as conn:
-        return [*map(ApprovalResponse.of, await approvals.search(conn, caller.tenant_id, query.page("asc"), **wanted))]
+        return [
+            *map(
+                ApprovalResponse.of,
+                await approvals.search(conn, caller.tenant_id, query.page(caller.tenant_id, "asc"), **wanted),
+            )
+        ]
 
 
 @routes.post("/approvals/{approval_id}")

@@ -37,7 +37,10 @@ async def create_archive(caller: Caller, body: ArchiveCreate) -> ArchiveResponse
 async def list_archives(caller: Caller, query: Annotated[ArchiveQuery, Query()]) -> list[ArchiveResponse]:
     async with caller.database.connection() as conn:
         return await show_archives(
-            conn, await archives.page_of(conn, caller.tenant_id, _KIND, query.page("desc"), query.name, query.agent_id)
+            conn,
+            await archives.page_of(
+                conn, caller.tenant_id, _KIND, query.page(caller.tenant_id, "desc"), query.name, query.agent_id
+            ),
         )
 
 

@@ -31,7 +31,12 @@ async def create_block(caller: Caller, body: BlockCreate) -> BlockResponse:
 @routes.get("/blocks/")
 async def list_blocks(caller: Caller, query: Annotated[BlockQuery, Query()]) -> list[BlockResponse]:
     async with caller.database.connection() as conn:
-        return [*map(BlockResponse.of, await blocks.search(conn, caller.tenant_id, query.filter(), query.page("asc")))]
+        return [
+            *map(
+                BlockResponse.of,
+                await blocks.search(conn, caller.tenant_id, query.filter(), query.page(caller.tenant_id, "asc")),
+            )
+        ]
 
 
 @routes.get("/blocks/{block_id}")
@@ -94,7 +99,9 @@ async def list_block_agents(
 ) -> list[AgentState]:
     async with caller.database.connection() as conn:
         users = AgentFilter(block_id=(await blocks.get(conn, caller.tenant_id, block_id)).id)
-        return await states_of(conn, await agents.search(conn, caller.tenant_id, users, query.page("desc")))
+        return await states_of(
+            conn, await agents.search(conn, caller.tenant_id, users, query.page(caller.tenant_id, "desc"))
+        )
 
 
 @routes.get(_ATTACHED)
@@ -103,7 +110,9 @@ async def list_agent_blocks(
 ) -> list[BlockResponse]:
     agent = await caller.agent(agent_id)
     async with caller.database.connection() as conn:
-        return [*map(BlockResponse.of, await blocks.page_of_agent(conn, agent.id, query.page("desc")))]
+        return [
+            *map(BlockResponse.of, await blocks.page_of_agent(conn, agent.id, query.page(caller.tenant_id, "desc")))
+        ]
 
 
 @routes.patch(_ATTACHED + "/attach/{block_id}")

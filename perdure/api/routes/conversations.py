@@ -80,7 +80,9 @@ async def list_conversations(
     caller: Caller, query: Annotated[ConversationQuery, Query()]
 ) -> list[ConversationResponse]:
     async with caller.database.connection() as conn:
-        found = await conversations.search(conn, caller.tenant_id, query.filter(), query.page("desc"), query.order_by)
+        found = await conversations.search(
+            conn, caller.tenant_id, query.filter(), query.page(caller.tenant_id, "desc"), query.order_by
+        )
         times = await conversations.last_message_times(conn, [each.id for each in found])
     return [ConversationResponse.of(each, times.get(each.id)) for each in found]
 
@@ -151,7 +153,7 @@ async def list_conversation_messages(
     async with caller.database.connection() as conn:
         return await page_of_messages(
             conn,
-            query.page("desc"),
+            query.page(caller.tenant_id, "desc"),
             query,
             instructions=target.agent.instructions,
             errors=query.include_err,

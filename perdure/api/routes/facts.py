@@ -87,7 +87,11 @@ async def list_facts(caller: Caller, agent_id: AgentId, query: Annotated[FactQue
     written = re.sub(r"(?<=\d:\d\d) (?=\d\d:?\d\d$)|(?<=\.\d{3}) |(?<=\.\d{6}) ", "+", query.as_of)
     as_of = None if query.history else parse_moment(written, agent.timezone) or now()
     async with caller.database.connection() as conn:
-        return [*map(FactResponse.of, await facts.page_of(conn, agent.memory_id, as_of, query.page("asc")))]
+        return [
+            *map(
+                FactResponse.of, await facts.page_of(conn, agent.memory_id, as_of, query.page(caller.tenant_id, "asc"))
+            )
+        ]
 
 
 @routes.post(_FACTS + "/{fact_id}/retract")

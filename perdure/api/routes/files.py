@@ -46,7 +46,9 @@ async def upload_file(
 @routes.get(_FOLDER + "/files")
 async def list_files(caller: Caller, folder_id: FolderId, query: Annotated[FileQuery, Query()]) -> list[FileResponse]:
     async with caller.database.connection() as conn:
-        found = await files.page_of(conn, await _folder_ids(conn, caller, folder_id), query.page("desc"))
+        found = await files.page_of(
+            conn, await _folder_ids(conn, caller, folder_id), query.page(caller.tenant_id, "desc")
+        )
         return [await _shown(conn, file, query.include_content) for file in found]
 
 
@@ -71,7 +73,7 @@ async def list_agent_files(
     caller: Caller, agent_id: AgentId, query: Annotated[AgentFileQuery, Query()]
 ) -> AgentFilePage:
     agent, shown = await caller.agent(agent_id), []
-    page = replace(query.page("desc"), after=query.after or query.cursor, limit=query.limit + 1)
+    page = replace(query.page(caller.tenant_id, "desc"), after=query.after or query.cursor, limit=query.limit + 1)
     async with caller.database.connection() as conn:
         folders = {folder.id: folder.name for folder in await archives.of_agent(conn, agent, ArchiveKind.FOLDER)}
         views = {view.file_id: view for view in await open_files.of_agent(conn, agent)}

@@ -30,7 +30,7 @@ async def create_folder(caller: Caller, body: FolderCreate) -> ArchiveResponse:
 async def list_folders(caller: Caller, query: Annotated[FolderQuery, Query()]) -> list[ArchiveResponse]:
     async with caller.database.connection() as conn:
         return await show_archives(
-            conn, await archives.page_of(conn, caller.tenant_id, _KIND, query.page("asc"), query.name)
+            conn, await archives.page_of(conn, caller.tenant_id, _KIND, query.page(caller.tenant_id, "asc"), query.name)
         )
 
 
@@ -61,7 +61,10 @@ async def list_folder_agents(
 ) -> list[str]:
     async with caller.database.connection() as conn:
         users = AgentFilter(archive_id=(await archives.get(conn, caller.tenant_id, _KIND, folder_id)).id)
-        return [agent.id for agent in await agents.search(conn, caller.tenant_id, users, query.page("desc"))]
+        return [
+            agent.id
+            for agent in await agents.search(conn, caller.tenant_id, users, query.page(caller.tenant_id, "desc"))
+        ]
 
 
 @routes.get("/agents/{agent_id}/folders")
@@ -71,7 +74,10 @@ async def list_agent_folders(
     agent = await caller.agent(agent_id)
     async with caller.database.connection() as conn:
         return await show_archives(
-            conn, await archives.page_of(conn, caller.tenant_id, _KIND, query.page("desc"), agent_id=agent.id)
+            conn,
+            await archives.page_of(
+                conn, caller.tenant_id, _KIND, query.page(caller.tenant_id, "desc"), agent_id=agent.id
+            ),
         )
 
 

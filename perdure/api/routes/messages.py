@@ -79,7 +79,12 @@ async def list_messages(
     owner = {"conversation_id": target.conversation_id} if query.conversation_id else {"agent_id": agent_id}
     async with caller.database.connection() as conn:
         return await page_of_messages(
-            conn, query.page("desc"), query, instructions=target.agent.instructions, errors=query.include_err, **owner
+            conn,
+            query.page(caller.tenant_id, "desc"),
+            query,
+            instructions=target.agent.instructions,
+            errors=query.include_err,
+            **owner,
         )
 
 
@@ -90,7 +95,12 @@ async def list_all_messages(caller: Caller, query: Annotated[MessageQuery, Query
         return await list_messages(caller, (await caller.conversation(query.conversation_id)).agent.id, query)
     async with caller.database.connection() as conn:
         return await page_of_messages(
-            conn, query.page("desc"), query, instructions="", errors=query.include_err, tenant_id=caller.tenant_id
+            conn,
+            query.page(caller.tenant_id, "desc"),
+            query,
+            instructions="",
+            errors=query.include_err,
+            tenant_id=caller.tenant_id,
         )
 
 

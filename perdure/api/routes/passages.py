@@ -59,7 +59,7 @@ async def create_passage(caller: Caller, agent_id: AgentId, body: PassageCreate)
 async def list_passages(
     caller: Caller, agent_id: AgentId, query: Annotated[PassageQuery, Query()]
 ) -> list[PassageResponse]:
-    agent, page = await caller.agent(agent_id), query.page(order_from(query.ascending))
+    agent, page = await caller.agent(agent_id), query.page(caller.tenant_id, order_from(query.ascending))
     async with caller.database.connection() as conn:
         return await show_passages(
             conn, await archival.page_of(conn, await archives.ids_of_agent(conn, agent), query.search, page)

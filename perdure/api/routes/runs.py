@@ -43,7 +43,7 @@ class RunUsage(BaseModel):
 
 @routes.get("/runs/")
 async def list_runs(caller: Caller, query: Annotated[RunQuery, Query()]) -> list[RunResponse]:
-    page = query.page(order_from(query.ascending))
+    page = query.page(caller.tenant_id, order_from(query.ascending))
     async with caller.database.connection() as conn:
         return [*map(RunResponse.of, await runs.search(conn, caller.tenant_id, query.filter(), page))]
 
@@ -61,7 +61,9 @@ async def list_run_messages(
     """Its input and its output. A run that is still queued has neither."""
     async with caller.database.connection() as conn:
         run = await runs.get(conn, caller.tenant_id, run_id)
-        return await page_of_messages(conn, query.page("asc"), View(**run.options.view), run_id=run.id)
+        return await page_of_messages(
+            conn, query.page(caller.tenant_id, "asc"), View(**run.options.view), run_id=run.id
+        )
 
 
 @routes.post("/runs/{run_id}/stream", response_class=StreamingResponse, responses=EVENT_STREAM)
@@ -128,7 +130,12 @@ async def _waits_for(conn: Connection, run: Run) -> str | None:
 async def list_run_steps(caller: Caller, run_id: RunId, query: Annotated[LongPageQuery, Query()]) -> list[StepResponse]:
     async with caller.database.connection() as conn:
         of_run = StepFilter(run_id=(await runs.get(conn, caller.tenant_id, run_id)).id)
-        return [*map(StepResponse.of, await steps.search(conn, caller.tenant_id, of_run, query.page("desc")))]
+        return [
+            *map(
+                StepResponse.of,
+                await steps.search(conn, caller.tenant_id, of_run, query.page(caller.tenant_id, "desc")),
+            )
+        ]
 
 
 @routes.get("/runs/{run_id}/usage")

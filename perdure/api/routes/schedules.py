@@ -53,7 +53,9 @@ async def list_schedules(
     """Those that have yet to fire, the agent's own wake-ups included."""
     agent = await caller.agent(agent_id)
     async with caller.database.connection() as conn:
-        found = await schedules.page_of(conn, agent.id, Page(limit + 1, ascending=True, after=after))
+        found = await schedules.page_of(
+            conn, agent.id, Page(limit + 1, ascending=True, after=after, tenant_id=caller.tenant_id)
+        )
     return SchedulePage(scheduled_messages=[*map(ScheduleResponse.of, found[:limit])], has_next_page=len(found) > limit)
 
 

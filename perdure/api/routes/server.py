@@ -80,7 +80,9 @@ async def list_embedding_models(caller: Caller) -> list[EmbeddingModelResponse]:
 async def list_tags(caller: Caller, query: Annotated[TagQuery, Query()]) -> list[str]:
     """The tags on agents and blocks."""
     async with caller.database.connection() as conn:
-        return await agents.tags(conn, caller.tenant_id, query.name or query.query_text, query.page("asc"))
+        return await agents.tags(
+            conn, caller.tenant_id, query.name or query.query_text, query.page(caller.tenant_id, "asc")
+        )
 
 
 @routes.get("/webhooks/secret")

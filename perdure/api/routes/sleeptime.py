@@ -90,7 +90,8 @@ async def list_passes(caller: Caller, agent_id: AgentId, query: Annotated[PageQu
     of_helper = RunFilter([_settings(await caller.agent(agent_id)).helper_id], passes=True)
     async with caller.database.connection() as conn:
         return [
-            await _shown(conn, run) for run in await runs.search(conn, caller.tenant_id, of_helper, query.page("desc"))
+            await _shown(conn, run)
+            for run in await runs.search(conn, caller.tenant_id, of_helper, query.page(caller.tenant_id, "desc"))
         ]
 
 

@@ -49,7 +49,12 @@ class StepTrace(BaseModel):
 @routes.get("/steps/")
 async def list_steps(caller: Caller, query: Annotated[StepQuery, Query()]) -> list[StepResponse]:
     async with caller.database.connection() as conn:
-        return [*map(StepResponse.of, await steps.search(conn, caller.tenant_id, query.filter(), query.page("desc")))]
+        return [
+            *map(
+                StepResponse.of,
+                await steps.search(conn, caller.tenant_id, query.filter(), query.page(caller.tenant_id, "desc")),
+            )
+        ]
 
 
 @routes.get("/steps/{step_id}")
@@ -64,7 +69,9 @@ async def list_step_messages(
 ) -> list[LettaMessage]:
     async with caller.database.connection() as conn:
         step = await steps.get(conn, caller.tenant_id, step_id)
-        return await page_of_messages(conn, query.page("asc"), View(), errors=True, run_id=step.run_id, step_id=step.id)
+        return await page_of_messages(
+            conn, query.page(caller.tenant_id, "asc"), View(), errors=True, run_id=step.run_id, step_id=step.id
+        )
 
 
 @routes.get("/steps/{step_id}/metrics")

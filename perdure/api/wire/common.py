@@ -82,8 +82,8 @@ class PageQuery(Input):
     order: Order | None = None
     order_by: str = Field("created_at", pattern="^created_at$")
 
-    def page(self, default: Order) -> Page:
-        return Page(self.limit, (self.order or default) == "asc", self.after, self.before)
+    def page(self, tenant_id: str, default: Order) -> Page:
+        return Page(self.limit, (self.order or default) == "asc", self.after, self.before, tenant_id)
 
 
 class LongPageQuery(PageQuery):
