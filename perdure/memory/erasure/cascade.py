@@ -10,13 +10,14 @@ from sqlalchemy.dialects.postgresql import insert
 from perdure.domain.approvals import Decision
 from perdure.domain.base import Record
 from perdure.domain.conversations import Conversation
+from perdure.domain.ids import DELETED_TENANT
 from perdure.domain.messages import Message, Role, Span, ToolResult
 from perdure.domain.prompts import Snapshot
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.runs import Run, RunKind, RunOptions
 from perdure.domain.tools import Trait, names_with
 from perdure.memory.context.rendering import measured
-from perdure.memory.erasure import redaction
+from perdure.memory.erasure import redaction, run_records
 from perdure.store import conversations, outbox, run_lifecycle, runs, schema, tools
 from perdure.store.database import Connection, load
 from perdure.store.messages import MESSAGES
@@ -26,6 +27,7 @@ RESUMMARIZED = 2_000  # The most messages that are read again for a new summary.
 _MESSAGES = schema.messages.c
 _OUT_OF_REACH = [
     "Whatever repeats it in other words or places: replies, reasoning, blocks, passages, and messages to other agents.",
+    "Other agents that were copied from this one: by a fork at a step, or by an export.",
     "What was sent to model providers, tools and webhooks.",
     "Temporal's history, if it came in a signal or left in a reply, until the namespace's retention ends.",
     "Backups, and Postgres's own files until it has vacuumed and recycled them.",
@@ -41,6 +43,7 @@ class Erased(Record):
     summaries_to_regenerate: int
     facts_learned_from_it: list[str] = []  # noqa: RUF012
     blocks_edited_in_its_run: list[str] = []  # noqa: RUF012
+    forks_that_may_hold_it: list[str] = []  # noqa: RUF012
     not_reached: list[str] = _OUT_OF_REACH
 
 
@@ -66,9 +69,6 @@ class Erasure:
             waiting = select(schema.runs.c.id).filter_by(conversation_id=helper_id, status="created")
             if run_ids := list(await conn.scalars(waiting.where(runs.IS_PASS))):
                 await run_lifecycle.cancel(conn, helper_id, run_ids)
-            await conn.execute(
-                update(schema.runs).filter_by(conversation_id=helper_id, status="cancelled").values(input=None)
-            )
         return cls(conn, locked)
 
     async def find(self, *conditions: Condition) -> list[tuple[str, Message]]:
@@ -125,6 +125,8 @@ class Erasure:
         # What only lost a line or some arguments may still be quoted.
         wholly = {*ids, *(m.id for of_one in self.rewritten.values() for m in of_one.values() if m.is_erased)}
         await self.conn.execute(insert(schema.erasures).on_conflict_do_nothing(), [{"id": each} for each in wholly])
+        for conversation_id, changed in self.rewritten.items():
+            await run_records.scrub(self.conn, self.locked[conversation_id], changed.values())
         regenerating = [await self._rebuild(self.locked[each]) for each in self.rewritten]
         return Erased(
             id=item_id,
@@ -195,7 +197,7 @@ class Erasure:
         # A new edition makes a model call or a summary that is in flight come to nothing.
         window = conversation.window.but(edition=conversation.window.edition + 1)
         await conversations.change(self.conn, conversation, window=window, snapshot_id=None)
-        if not (current := summaries.get(conversation.summary_id or "")):
+        if conversation.tenant_id == DELETED_TENANT or not (current := summaries.get(conversation.summary_id or "")):
             return False
         base, start = await self._last_sound_summary(conversation, current.span)
         await conversations.change(self.conn, conversation, window=window.but(start=start, kept=()), summary_id=base)

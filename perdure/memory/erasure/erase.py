@@ -7,7 +7,7 @@ from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.messages import Message, Role
 from perdure.domain.passages import Passage
 from perdure.memory import archives, facts
-from perdure.memory.erasure import redaction
+from perdure.memory.erasure import redaction, run_records
 from perdure.memory.erasure.cascade import Erased, Erasure
 from perdure.memory.index import corpora
 from perdure.store import messages, schema, steps
@@ -39,6 +39,7 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
     derived = {
         "facts_learned_from_it": await facts.learned_from(conn, agent.id, ids),
         "blocks_edited_in_its_run": list(await conn.scalars(edited)),
+        "forks_that_may_hold_it": await run_records.forks_since(conn, agent.tenant_id, agent.id, message),
     }
     erased = await erasure.finish(message_id, ids)
     if message.name:

@@ -1,0 +1,80 @@
+"""Scrubs what runs keep about their messages: providers' errors, and reports that are not yet delivered."""
+
+from collections.abc import Collection
+
+from sqlalchemy import select, update
+
+from perdure.domain.base import Json
+from perdure.domain.conversations import Conversation
+from perdure.domain.messages import ERASED, Message, last_said
+from perdure.domain.runs import Run
+from perdure.store import messages
+from perdure.store.database import Connection, load
+from perdure.store.runs import RUNS
+from perdure.store.schema import agents, approvals, outbox, runs, steps
+
+
+async def scrub(conn: Connection, conversation: Conversation, rewritten: Collection[Message]) -> None:
+    if rewritten:
+        failed = await _scrub_errors(conn, conversation, min(message.position for message in rewritten))
+        await _scrub_deliveries(conn, conversation, failed | {m.run_id for m in rewritten if m.run_id})
+
+
+async def _scrub_errors(conn: Connection, conversation: Conversation, position: int) -> set[str]:
+    """Blanks the errors of all later prompts, since a provider may quote any part of one, in any form.
+
+    Returns the runs whose failure it has changed.
+    """
+    here = select(runs.c.id).filter_by(conversation_id=conversation.id)
+    later = (
+        steps.c.agent_id == conversation.agent_id,
+        steps.c.run_id.in_(here),
+        steps.c.recipe["last_position"].as_integer() >= position,
+    )
+    await conn.execute(update(steps).where(*later, steps.c.error != ERASED).values(error=ERASED))
+    troubled = RUNS.where(runs.c.failure.is_not(None) | runs.c.waiting.is_not(None))
+    changed = set()
+    for row in await conn.execute(troubled.where(runs.c.id.in_(select(steps.c.run_id).where(*later)))):
+        run = load(Run, row)
+        if run.waiting:
+            await conn.execute(update(runs).filter_by(id=run.id).values(waiting=run.waiting.but(message=ERASED)))
+        elif run.failure and run.failure.message != ERASED:
+            await conn.execute(update(runs).filter_by(id=run.id).values(failure=run.failure.but(message=ERASED)))
+            changed.add(run.id)
+    return changed
+
+
+async def _scrub_deliveries(conn: Connection, conversation: Conversation, run_ids: set[str]) -> None:
+    waiting = select(*RUNS.selected_columns, outbox.c.id, outbox.c.body).where(
+        outbox.c.agent_id == conversation.agent_id, runs.c.id == outbox.c.body["run_id"].as_string()
+    )
+    for row in await conn.execute(waiting):
+        run, (delivery_id, body) = load(Run, row), row[-2:]
+        if not run_ids.isdisjoint(run.chain):
+            await conn.execute(update(outbox).filter_by(id=delivery_id).values(body=await _scrubbed(conn, run, body)))
+
+
+async def _scrubbed(conn: Connection, run: Run, body: Json) -> Json:
+    """A report, with the marker in place of whatever its run no longer holds."""
+    said = last_said([message for run_id in run.chain for message in await messages.of_run(conn, run_id)])
+    changes: Json = {}
+    if body.get("text") and not said.startswith(body["text"].partition("\n[Clipped")[0]):
+        changes["text"] = ERASED
+    if run.failure and run.failure.message == ERASED and "stop_reason" in body:  # Only a webhook has its words.
+        changes["error"] = ERASED
+    if calls := body.get("approvals"):
+        blank = set(await conn.scalars(select(approvals.c.call_id).filter_by(run_id=run.id, arguments="{}")))
+        changes["approvals"] = [call | {"arguments": "{}"} if call["tool_call_id"] in blank else call for call in calls]
+    return body | changes
+
+
+async def forks_since(conn: Connection, tenant_id: str, agent_id: str, message: Message) -> list[str]:
+    """The agents that were forked at a step of this one after the message was stored, and their own forks."""
+    origin = steps.c.id == agents.c.metadata["forked_from"].as_string()
+    pairs = select(steps.c.agent_id, agents.c.id).where(
+        origin, agents.c.tenant_id == tenant_id, agents.c.created_at >= message.created_at
+    )
+    found = [agent_id]
+    for source, fork in await conn.execute(pairs.order_by(agents.c.ordinal)):
+        found += [fork] * (source in found)
+    return found[1:]
