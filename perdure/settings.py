@@ -26,6 +26,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, Settin
 from perdure.domain.errors import SetupError, describe_violations
 from perdure.domain.profiles import DialectName, ProfileOverrides
 from perdure.domain.providers import PROVIDERS
+from perdure.domain.tools import ClientReach
 
 SECRET_KEY_FILE = "secret.key"
 LOCAL_EMBEDDING = "local/all-MiniLM-L6-v2"
@@ -159,6 +160,7 @@ class Settings(BaseSettings):
 
     secret_key: SecretStr | None = None
     tool_network: bool = False
+    tool_client: ClientReach = ClientReach.TENANT
     tool_seconds: PositiveFloat = 180
     tool_memory_mb: PositiveInt = 1024
     tool_files_dir: Folder | None = None

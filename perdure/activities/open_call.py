@@ -56,9 +56,16 @@ class OpenCall:
         locked, written = self.locked, self.written
         if written.unparsed is not None:
             raise BadArguments(_BROKEN_ARGUMENTS)
+        if self.stored.run_id != locked.run.id and not self.stored.started_by:  # It may have waited for days.
+            await self._check_still_attached()
         arguments = written.parsed() | locked.plan.prefilled(written.name, self.request.prefills)
         key = derived_id("call", self.stored.step_id, self.stored.index)
         return Invocation(await self.tool(), arguments, locked.agent, key, locked.run.id)
+
+    async def _check_still_attached(self) -> None:
+        name = (await self.tool()).name
+        if all(pin.name != name for pin in await tools.pins(self.locked.conn, self.locked.agent.id)):
+            raise BadArguments(f"{name} was taken away from you while this call waited, so it was not run.")
 
     async def edit_scope(self, settings: Settings) -> EditScope:
         locked = self.locked

@@ -16,6 +16,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.protocol import ConversationRef
+from perdure.domain.tools import ToolCaller
 from perdure.llm.catalog import Catalog
 from perdure.logs import log
 from perdure.runtime import Runtime
@@ -25,6 +26,7 @@ from perdure.store.database import Connection, Database
 
 START_SECONDS = 5
 TENANT_KEY = "perdure.tenant"  # In the ASGI scope, once the gate knows it or if the request was made in this process.
+TOOL_KEY = "perdure.tool"  # Beside it, if a Python tool's `client` made the request.
 
 
 class Waker:
@@ -85,11 +87,11 @@ class Services:
     def closing(self) -> bool:
         return time.monotonic() > self.closes_at
 
-    async def call_api(self, tenant_id: str, method: str, target: str, body: str) -> Json:
+    async def call_api(self, tool: ToolCaller, method: str, target: str, body: str) -> Json:
         """A request from a Python tool's `client`. It passes through no socket, and can act for no other tenant."""
 
         async def as_tenant(scope: MutableMapping[str, Any], receive: Receive, send: Send) -> None:
-            await self.app({**scope, TENANT_KEY: tenant_id}, receive, send)
+            await self.app({**scope, TENANT_KEY: tool.tenant_id, TOOL_KEY: tool}, receive, send)
 
         async with httpx2.AsyncClient(transport=httpx2.ASGITransport(as_tenant, raise_app_exceptions=False)) as http:
             url = f"http://localhost/{target.lstrip('/')}"
@@ -120,6 +122,10 @@ class Scope:
     @property
     def database(self) -> Database:
         return self.services.runtime.database
+
+    @property
+    def tool(self) -> ToolCaller | None:
+        return self.request.scope.get(TOOL_KEY)
 
     @property
     def is_resent(self) -> bool:

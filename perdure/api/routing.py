@@ -10,8 +10,8 @@ from fastapi.routing import APIRoute
 from opentelemetry.trace import SpanKind
 
 from perdure import metrics, tracing
-from perdure.api import errors
-from perdure.api.dependencies import TENANT_KEY
+from perdure.api import errors, tool_access
+from perdure.api.dependencies import TENANT_KEY, TOOL_KEY
 from perdure.domain.text import parse_json
 
 OPEN_PATHS = ("/v1/health/", "/ready")
@@ -54,6 +54,8 @@ class _GatedRoute(APIRoute):
         async def admitted(request: Request) -> Response:
             if request.scope["path"] not in OPEN_PATHS and TENANT_KEY not in request.scope:
                 request.scope[TENANT_KEY] = await request.app.state.services.access.tenant_of(request)
+            if tool := request.scope.get(TOOL_KEY):
+                tool_access.check(tool, f"{request.method} {self.path}", request)
             if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
                 raise HTTPException(422, "The URL contains U+0000.")
             return await handle(_CleanRequest(request.scope, request.receive))

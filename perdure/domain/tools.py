@@ -7,6 +7,7 @@ from enum import StrEnum
 from pydantic import Field
 
 from perdure.domain.base import Json, Record
+from perdure.domain.errors import Conflict
 from perdure.domain.ids import digest
 
 SEND_MESSAGE = "send_message"
@@ -43,6 +44,26 @@ class Trait(StrEnum):
     SAVES = "saves"  # It can keep something, so the model is offered it before messages leave the window.
     EDITS_BLOCKS = "edits_blocks"  # A sleep-time agent takes it over, and its `label` lists the blocks that exist.
     QUOTES_MEMORY = "quotes_memory"  # Its arguments hold the item that its result cites first, and are erased with it.
+
+
+class ClientReach(StrEnum):
+    """What a Python tool's `client` can act on, from the most to the least."""
+
+    TENANT = "tenant"
+    AGENT = "agent"
+    NONE = "none"
+
+    def within(self, other: "ClientReach") -> "ClientReach":
+        return max(self, other, key=list(ClientReach).index)
+
+
+class ToolCaller(Record):
+    """The tool behind a request that its `client` makes."""
+
+    tenant_id: str
+    agent_id: str
+    run_id: str | None
+    reach: ClientReach
 
 
 class ToolSchema(Record):
@@ -88,6 +109,8 @@ class Tool(ToolSchema):
     tags: list[str] = Field(default_factory=list)
     metadata: Json | None = None
     # Left out when empty, so that the revisions of users' tools do not change.
+    locked: bool = Field(False, exclude_if=lambda locked: not locked)
+    client: ClientReach = Field(ClientReach.TENANT, exclude_if=lambda reach: reach is ClientReach.TENANT)
     traits: list[Trait] = Field(default_factory=list, exclude_if=lambda traits: not traits)
     # Of a built-in tool, for a small model: when to call it, and what it is not offered, since it fills in all it sees.
     occasion: Occasion | None = Field(None, exclude_if=lambda occasion: not occasion)
@@ -96,6 +119,20 @@ class Tool(ToolSchema):
     @property
     def revision(self) -> str:
         return digest(self)[:24]
+
+    def replacing(self, old: "Tool") -> tuple["Tool", list[str]]:
+        """Takes the place of a tool of the same name. Says what that loosens, or refuses if that one is locked."""
+        loosened = {
+            "it no longer needs approval": old.requires_approval and not self.requires_approval,
+            "its `client` reaches further": self.client.within(old.client) is not self.client,
+            f"its calls go to {self.task_queue or 'the sandbox'}, and went to {old.task_queue or 'the sandbox'}": (
+                self.task_queue != old.task_queue
+            ),
+        }
+        changes = [change for change, happens in loosened.items() if happens]
+        if old.locked and changes:
+            raise Conflict(f"{old.name} is locked, and with this {' and '.join(changes)}. Change it by its id instead.")
+        return self.but(id=old.id, locked=self.locked or old.locked), [f"{old.name}: {each}." for each in changes]
 
 
 class PinnedTool(Record):

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
@@ -38,22 +39,32 @@ class _Options:
     name: str | None
     idempotent: bool
     requires_approval: bool
+    locked: bool
 
 
 @overload
 def tool(function: F, /) -> F: ...
 @overload
-def tool(*, name: str | None = None, idempotent: bool = False, requires_approval: bool = False) -> Callable[[F], F]: ...
 def tool(
-    function: F | None = None, /, *, name: str | None = None, idempotent: bool = False, requires_approval: bool = False
+    *, name: str | None = None, idempotent: bool = False, requires_approval: bool = False, locked: bool = False
+) -> Callable[[F], F]: ...
+def tool(
+    function: F | None = None,
+    /,
+    *,
+    name: str | None = None,
+    idempotent: bool = False,
+    requires_approval: bool = False,
+    locked: bool = False,
 ) -> F | Callable[[F], F]:
     """Marks a function or method, sync or async, as a tool. It stays callable as it was.
 
-    Only an `idempotent` tool is run again after its worker is lost.
+    Only an `idempotent` tool is run again after its worker is lost. A `locked` one cannot be registered again on
+    another task queue, or without its need for approval.
     """
 
     def mark(function: F) -> F:
-        setattr(function, _MARK, _Options(name, idempotent, requires_approval))
+        setattr(function, _MARK, _Options(name, idempotent, requires_approval, locked))
         return function
 
     return mark(function) if function else mark
@@ -79,10 +90,13 @@ class WorkerTools:
             for each in self._tools:
                 try:
                     body = {**each.registration(), "task_queue": self.task_queue}
-                    ids.append((await http.send(Request("PUT", "/tools/", body)))["id"])
+                    stored = await http.send(Request("PUT", "/tools/", body))
                 except PerdureError as error:
                     # Callers retry on the transport's own error while the server starts.
                     raise error.__cause__ or RuntimeError(f"Perdure refused the tool {each.name}: {error}") from None
+                ids.append(stored["id"])
+                for warning in stored.get("warnings", ()):
+                    logging.getLogger("perdure").warning("A tool was replaced. %s", warning)
         return ids
 
 
@@ -110,6 +124,7 @@ class _Tool:
             },
             "idempotent": self._options.idempotent,
             "default_requires_approval": self._options.requires_approval,
+            **({"locked": True} if self._options.locked else {}),
         }
 
     def activity(self) -> Callable[[Json], Awaitable[Json]]:

@@ -16,6 +16,7 @@ from perdure.domain.messages import Message
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.reports import Asker, Report, ReportStatus
 from perdure.domain.runs import Run, RunOptions
+from perdure.settings import Settings
 from perdure.store import outbox, runs, schema
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import Condition, tagged
@@ -51,6 +52,10 @@ class Budget:
     messages: int
     inbox: int
 
+    @classmethod
+    def of(cls, settings: Settings) -> "Budget":
+        return cls(settings.mail_hops, settings.mail_messages, settings.max_inbox)
+
 
 async def with_id(conn: Connection, sender: Agent, agent_id: str) -> list[Recipient]:
     return await _recipients(conn, sender, [agents.c.id == agent_id], 1)
@@ -76,6 +81,23 @@ async def _take_turns(conn: Connection, tenant_id: str) -> None:
     await conn.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"mail of {tenant_id}"))))
 
 
+async def spend(conn: Connection, tenant_id: str, cause: Run | None, messages: int, budget: Budget) -> tuple[str, int]:
+    """Refuses messages that their exchange cannot afford. Returns the origin and the hops that their runs must have."""
+    await _take_turns(conn, tenant_id)
+    origin_id, hops = (cause.origin_id or cause.chain[0], cause.hops + 1) if cause else (new_id("call"), 1)
+    if hops > budget.hops:
+        raise Invalid(
+            f"Not sent: this exchange has used its budget of {budget.hops} hops between agents. Do not try again."
+        )
+    spent = (await conn.execute(select(func.count()).where(schema.runs.c.origin_id == origin_id))).scalar_one()
+    if spent + messages > budget.messages:
+        raise Invalid(
+            f"Not sent: this exchange has a budget of {budget.messages} messages between agents. "
+            f"It has used {spent}, and this would add {messages}. Do not try again."
+        )
+    return origin_id, hops
+
+
 async def send(
     conn: Connection,
     sender: Agent,
@@ -84,18 +106,7 @@ async def send(
     to: Sequence[tuple[Recipient, Question | None]],
     budget: Budget,
 ) -> None:
-    await _take_turns(conn, sender.tenant_id)
-    origin_id, hops = (cause.origin_id or cause.chain[0], cause.hops + 1) if cause else (new_id("call"), 1)
-    if hops > budget.hops:
-        raise Invalid(
-            f"Not sent: this exchange has used its budget of {budget.hops} hops between agents. Do not try again."
-        )
-    spent = (await conn.execute(select(func.count()).where(schema.runs.c.origin_id == origin_id))).scalar_one()
-    if spent + len(to) > budget.messages:
-        raise Invalid(
-            f"Not sent: this exchange has a budget of {budget.messages} messages between agents. "
-            f"It has used {spent}, and this would add {len(to)}. Do not try again."
-        )
+    origin_id, hops = await spend(conn, sender.tenant_id, cause, len(to), budget)
     for recipient, question in to:
         run = Run(
             tenant_id=sender.tenant_id,

@@ -12,7 +12,7 @@ from perdure.domain.base import Json
 from perdure.domain.errors import BadArguments
 from perdure.domain.protocol import Dispatch, ToolInput
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import ADDED_ARGUMENTS, CROSSING_BYTES, Tool, ToolKind
+from perdure.domain.tools import ADDED_ARGUMENTS, CROSSING_BYTES, Tool, ToolCaller, ToolKind
 from perdure.memory import blocks
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
@@ -126,6 +126,7 @@ class Toolbox:
             hidden = await secrets.of_agent(conn, self._vault, agent.id)
             attached = await blocks.of_agent(conn, agent.id) if wants_state else []
             agent = await agents.get(conn, agent.tenant_id, agent.id) if wants_state else agent  # With its metadata.
+        reach = call.tool.client.within(self._settings.tool_client)
         return PythonCall(
             call.tool,
             arguments,
@@ -137,6 +138,7 @@ class Toolbox:
             needed,
             folder,
             call_api,
+            ToolCaller(tenant_id=agent.tenant_id, agent_id=agent.id, run_id=call.run_id, reach=reach),
             self._settings,
         )
 

@@ -39,11 +39,12 @@ async def install(conn: Connection, tenant_id: str, stored: StoredTool, replace:
     if old is None:
         await tools.save(conn, tenant_id, new)
         return new
-    # A file must not quietly lift the need for approval.
-    new = new.but(id=old.id, requires_approval=old.requires_approval or new.requires_approval)
+    # A file must not quietly lift a safeguard.
+    gated, reach = old.requires_approval or new.requires_approval, new.client.within(old.client)
+    new = new.but(id=old.id, requires_approval=gated, client=reach, locked=old.locked)
     if new.but(schema_given=old.schema_given) == old:
         return old
-    if not replace or old.kind not in (ToolKind.PYTHON, ToolKind.WORKER):
+    if not replace or old.locked or old.kind not in (ToolKind.PYTHON, ToolKind.WORKER):
         notes.append(f"{where}: the one that this server already has is used, though it differs.")
         return old
     notes.append(f"{where}: it replaced another of that name, for every agent that has it.")
@@ -56,7 +57,7 @@ async def _custom(stored: StoredTool, notes: list[str]) -> Tool | None:
     if stored.rest.get("source_type") in ("typescript", "javascript"):
         notes.append(f"{where}: left out, since Perdure runs only Python.")
         return None
-    fields = some(stored.rest, *_FIELDS) | some(stored.perdure, "idempotent", "task_queue")
+    fields = some(stored.rest, *_FIELDS) | some(stored.perdure, "idempotent", "task_queue", "locked", "client")
     schema = fields.get("json_schema")
     fields["json_schema"] = {**(schema if isinstance(schema, dict) else {}), "name": stored.name}
     try:

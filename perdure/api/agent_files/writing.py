@@ -99,7 +99,7 @@ def _archive(copy: ArchiveCopy, names: _Names) -> Json:
 
 
 def _tool(tool: Tool, names: _Names) -> Json:
-    shown, own = ToolResponse.of(tool), {"idempotent", "task_queue"}
+    shown, own = ToolResponse.of(tool), {"idempotent", "task_queue", "locked", "client"}
     return {**shown.model_dump(exclude=own), "id": names[tool.id], "perdure": shown.model_dump(include=own)}
 
 

@@ -10,10 +10,11 @@ from perdure.api.use_cases.agent_states import state_of
 from perdure.api.use_cases.direct_tool_calls import run_directly
 from perdure.api.wire.agents import AgentState
 from perdure.api.wire.common import AgentId, Input, PageQuery, ToolId
-from perdure.api.wire.tools import ExecutionResult, RunRequest, ToolQuery, ToolResponse, ToolUpdate
+from perdure.api.wire.tools import ExecutionResult, RunRequest, ToolQuery, ToolResponse, ToolUpdate, Upserted
 from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.rules import RuleType
 from perdure.domain.tools import ToolKind
+from perdure.logs import log
 from perdure.store import agents, tools
 from perdure.store.tools import ToolFilter
 
@@ -37,19 +38,21 @@ async def create_tool(caller: Caller, body: ToolUpdate) -> ToolResponse:
 
 
 @routes.put("/tools/")
-async def upsert_tool(caller: Caller, body: ToolUpdate) -> ToolResponse:
+async def upsert_tool(caller: Caller, body: ToolUpdate) -> Upserted:
     """Replaces the tool of the same name, which stays attached to its agents, or else creates it."""
-    tool = await body.new_tool()
+    tool, warnings = await body.new_tool(), list[str]()
     async with caller.database.transaction() as conn:
         await tools.lock_names(conn, caller.tenant_id)
         for old in await tools.existing(conn, caller.tenant_id, [tool.name]):
             if old.kind not in (ToolKind.PYTHON, ToolKind.WORKER):
                 raise Conflict(f"A built-in or MCP tool is already named {tool.name}.")
-            # Uploading new source must not quietly lift the need for approval.
+            # Uploading new source must not quietly lift a safeguard.
             gated = old.requires_approval if body.default_requires_approval is None else tool.requires_approval
-            tool = tool.but(id=old.id, requires_approval=gated)
+            tool, warnings = tool.but(requires_approval=gated, client=body.client or old.client).replacing(old)
         await tools.save(conn, caller.tenant_id, tool)
-    return ToolResponse.of(tool)
+    if warnings:
+        log.warning("a tool was registered again with fewer safeguards", tool=tool.id, changes=warnings)
+    return Upserted(**dict(ToolResponse.of(tool)), warnings=warnings)
 
 
 @routes.patch("/tools/{tool_id}")
@@ -78,7 +81,12 @@ async def delete_tool(caller: Caller, tool_id: ToolId) -> None:
 @routes.get("/tools/")
 async def list_tools(caller: Caller, query: Annotated[ToolQuery, Query()]) -> list[ToolResponse]:
     async with caller.database.connection() as conn:
-        return [*map(ToolResponse.of, await tools.search(conn, caller.tenant_id, query.filter(), query.page("desc")))]
+        return [
+            *map(
+                ToolResponse.of,
+                await tools.search(conn, caller.tenant_id, query.filter(), query.page(caller.tenant_id, "desc")),
+            )
+        ]
 
 
 @routes.get("/tools/{tool_id}")
@@ -94,7 +102,12 @@ async def list_agent_tools(
 ) -> list[ToolResponse]:
     attached = ToolFilter(agent_id=(await caller.agent(agent_id)).id)
     async with caller.database.connection() as conn:
-        return [*map(ToolResponse.of, await tools.search(conn, caller.tenant_id, attached, query.page("desc")))]
+        return [
+            *map(
+                ToolResponse.of,
+                await tools.search(conn, caller.tenant_id, attached, query.page(caller.tenant_id, "desc")),
+            )
+        ]
 
 
 @routes.patch("/agents/{agent_id}/tools/attach/{tool_id}")

@@ -29,7 +29,9 @@ async def run_directly(scope: Scope, agent: Agent, tool: Tool, arguments: Json) 
     refuse_second_try(scope, tool)
     if tool.kind is ToolKind.ASK:
         raise Invalid(f"Only a run can wait, so {tool.name} cannot be run directly. Message the other agent yourself.")
-    runtime, call = scope.services.runtime, Invocation(tool, arguments, agent, new_id("call"))
+    # Run by another tool, it spends from the mail budget of that one's run.
+    call = Invocation(tool, arguments, agent, new_id("call"), scope.tool.run_id if scope.tool else None)
+    runtime = scope.services.runtime
     try:
         if tool.kind is ToolKind.WORKER:
             return from_worker(await runtime.workflows.call_worker_tool(await runtime.toolbox.dispatch(call)), tool)

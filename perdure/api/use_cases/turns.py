@@ -15,9 +15,10 @@ from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.messages import Message
 from perdure.domain.reports import Report, ReportStatus, Webhook
 from perdure.domain.runs import Run, RunKind, RunOptions, RunStatus, request_hash, stored_key
+from perdure.domain.tools import ToolCaller
 from perdure.memory.context.rendering import all_measured
-from perdure.store import approvals, run_listeners, runs
-from perdure.store.database import is_transient
+from perdure.store import approvals, conversations, mail, run_listeners, runs
+from perdure.store.database import Connection, is_transient
 
 MAX_KEY_CHARS = 256
 _HANG_UP_SECONDS = 15  # How soon a caller who has left is noticed.
@@ -51,7 +52,9 @@ async def accept(
         listeners=[webhook] if webhook else [],
     )
     said = await all_measured([*preamble, *messages])
-    async with scope.database.connection() as conn:
+    async with scope.database.transaction() if scope.tool else scope.database.connection() as conn:
+        if scope.tool:
+            run = await _as_mail(conn, scope, scope.tool, run)
         accepted = await runs.undelivered_duplicate(conn, run) if scope.is_resent and not keys else None
         # A caller who does not wait for the reply can wait for the approval too.
         caller_waits = options.stream_steps or not options.background
@@ -68,6 +71,14 @@ async def accept(
             await run_listeners.listen(conn, accepted, webhook)
     scope.services.waker.wake(target.thread, only_input=True)
     return accepted
+
+
+async def _as_mail(conn: Connection, scope: Scope, tool: ToolCaller, run: Run) -> Run:
+    """What a tool's `client` sends is part of its run's exchange, or two agents could message each other for ever."""
+    await conversations.hold(conn, run.conversation_id)  # Before the mail's lock, as every sender takes them.
+    cause = await runs.get(conn, tool.tenant_id, tool.run_id) if tool.run_id else None
+    origin_id, hops = await mail.spend(conn, tool.tenant_id, cause, 1, mail.Budget.of(scope.services.runtime.settings))
+    return run.but(origin_id=origin_id, hops=hops)
 
 
 async def accept_answer(

@@ -13,7 +13,7 @@ from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
 from perdure.domain.json_schema import object_schema
-from perdure.domain.tools import TOOL_NAME, Requirement, Tool, ToolKind, ToolSchema
+from perdure.domain.tools import TOOL_NAME, ClientReach, Requirement, Tool, ToolKind, ToolSchema
 from perdure.store.tools import ToolFilter
 from perdure.tools.python import signature
 from perdure.tools.results import Result
@@ -56,6 +56,8 @@ class ToolUpdate(Input):
     tags: Tags | None = None
     metadata_: Document | None = None
     idempotent: bool | None = Field(None, description="Ours. The tool may be run again after a crash.")
+    locked: bool | None = Field(None, description="Ours. Registering its name again cannot loosen it.")
+    client: ClientReach | None = Field(None, description="Ours. What the source's `client` can act on.")
     task_queue: Name | None = Field(None, description="Ours. The tool is an activity in your own worker, not source.")
 
     @field_validator("source_code")
@@ -81,7 +83,7 @@ class ToolUpdate(Input):
                 raise Invalid(f"`{field}` does not apply to a tool of the kind {tool.kind}.")
         requirements = [Requirement(**dict(each)) for each in self.pip_requirements or ()]
         tool = tool.but(
-            **self.given("tags", "idempotent", "task_queue"),
+            **self.given("tags", "idempotent", "task_queue", "locked", "client"),
             **given(source=self.source_code, metadata=self.metadata_),
             requirements=tool.requirements if self.pip_requirements is None else requirements,
             **given(return_chars=self.return_char_limit, requires_approval=self.default_requires_approval),
@@ -155,6 +157,8 @@ class ToolResponse(BaseModel):
     default_requires_approval: bool
     idempotent: bool
     task_queue: str | None
+    locked: bool
+    client: ClientReach
     tags: list[str]
     metadata_: Json | None
 
@@ -170,6 +174,10 @@ class ToolResponse(BaseModel):
             default_requires_approval=tool.requires_approval,
             metadata_=tool.metadata,
         )
+
+
+class Upserted(ToolResponse):
+    warnings: list[str] = Field(description="Ours. The safeguards of the tool that it replaced which no longer hold.")
 
 
 class RunRequest(Input):

@@ -17,7 +17,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.blocks import Block
 from perdure.domain.text import clean_text, parse_json
-from perdure.domain.tools import Tool, clipped
+from perdure.domain.tools import Tool, ToolCaller, clipped
 from perdure.settings import Settings
 from perdure.tools.python.sandbox import SERVER_PACKAGES, Launch
 from perdure.tools.python.signature import entry_of
@@ -28,8 +28,8 @@ KEPT_OUTPUT_CHARS = 20_000
 MAX_PROCESSES = 64  # Threads count too.
 MAX_FILE_BYTES = 2**30
 
-# Makes a request to the REST API as a tenant: (tenant, method, target, body) to {status, headers, body}.
-CallApi = Callable[[str, str, str, str], Awaitable[Json]]
+# Makes a request to the REST API for a tool: (tool, method, target, body) to {status, headers, body}.
+CallApi = Callable[[ToolCaller, str, str, str], Awaitable[Json]]
 
 
 class _Stopped(Exception):
@@ -50,6 +50,7 @@ class PythonCall:
     packages: Sequence[Path]
     folder: Path | None
     call_api: CallApi
+    caller: ToolCaller
     settings: Settings
 
     async def run(self) -> Result:
@@ -110,7 +111,7 @@ class PythonCall:
                 return {"error": "The tool's process ended without a result. It may have crashed or run out of memory."}
             except (ValueError, TypeError, KeyError) as error:
                 raise _Stopped(f"The tool's result is not usable JSON: {error}") from None
-            outgoing = await self.call_api(self.agent.tenant_id, method, target, redacted(body, self.secrets))
+            outgoing = await self.call_api(self.caller, method, target, redacted(body, self.secrets))
 
     def _call(self) -> Json:
         source = self.tool.source or ""
