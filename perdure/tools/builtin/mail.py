@@ -36,10 +36,6 @@ class _Mail(Builtin):
         return Message(role=Role.AGENT, parts=[Text(text=self.message)], name=sender.name, sender_id=sender.id)
 
 
-def _budget(scope: EditScope) -> Budget:
-    return Budget(scope.settings.mail_hops, scope.settings.mail_messages, scope.settings.max_inbox)
-
-
 async def _the_one(scope: EditScope, agent_id: str) -> list[Recipient]:
     if (agent_id := agent_id.strip()) == scope.agent.id:
         raise Invalid("Not sent: that is your own id.")
@@ -56,7 +52,7 @@ class SendToAgent(_Mail, Edit):
 
     async def apply(self, scope: EditScope) -> str:
         (recipient,), letter = await _the_one(scope, self.other_agent_id), await self._letter(scope)
-        await mail.send(scope.conn, scope.agent, scope.run, letter, [(recipient, None)], _budget(scope))
+        await mail.send(scope.conn, scope.agent, scope.run, letter, [(recipient, None)], Budget.of(scope.settings))
         return "Sent."
 
 
@@ -76,7 +72,7 @@ class Ask(_Mail):
         assert scope.run, "only a run can wait"
         letter, to = await self._letter(scope), await self.recipients(scope)
         deadline = now() + timedelta(seconds=scope.settings.mail_wait_seconds)
-        await mail.ask(scope.conn, scope.agent, scope.run, letter, to, _budget(scope), deadline)
+        await mail.ask(scope.conn, scope.agent, scope.run, letter, to, Budget.of(scope.settings), deadline)
 
 
 def _answer(question: Question) -> Json:
