@@ -200,6 +200,7 @@ class Settings(BaseSettings):
     vector_index_rows: PositiveInt = 20_000
     max_inbox: PositiveInt = 10_000
     max_upload_bytes: PositiveInt = 200 * 1024 * 1024
+    max_import_bytes: PositiveInt = 16 * 1024**3
     max_body_bytes: PositiveInt = 32 * 1024 * 1024
 
     @property

@@ -26,10 +26,9 @@ class _CleanRequest(Request):
     async def stream(self) -> AsyncGenerator[bytes, None]:
         # Starlette's own limit answers in plain text, and does not say what the limit is.
         settings, size = self.app.state.services.runtime.settings, 0
-        limit = (
-            settings.max_upload_bytes
-            if self.scope["path"].endswith(("/upload", "/agents/import"))
-            else settings.max_body_bytes
+        larger = {"/upload": settings.max_upload_bytes, "/agents/import": settings.max_import_bytes}
+        limit = next(
+            (most for end, most in larger.items() if self.scope["path"].endswith(end)), settings.max_body_bytes
         )
         too_large = HTTPException(413, f"The request body is over the limit of {limit} bytes.")
         if (declared := self.headers.get("content-length", "")).isdecimal() and int(declared) > limit * 2:

@@ -1,6 +1,9 @@
 """Agents with all that they know, apart from any database: what is exported, imported and forked."""
 
-from pydantic import Field
+from collections.abc import Sequence
+from typing import Annotated, TypeVar
+
+from pydantic import Field, WrapValidator
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Record
@@ -13,12 +16,23 @@ from perdure.domain.passages import Archive, Passage
 from perdure.domain.schedules import Schedule
 from perdure.domain.tools import Tool
 
+T = TypeVar("T")
+
+
+class LongList(Sequence[T]):
+    """Records that were checked as they were added, and may be too many to hold in memory."""
+
+
+Many = Annotated[
+    Sequence[T], WrapValidator(lambda items, check: items if isinstance(items, LongList) else check(items))
+]
+
 
 class BlockCopy(Record):
     """A block with its revisions."""
 
     block: Block
-    revisions: list[Revision] = Field(default_factory=list)
+    revisions: Many[Revision] = Field(default_factory=list)
 
 
 class FileCopy(Record):
@@ -33,7 +47,7 @@ class ArchiveCopy(Record):
 
     archive: Archive
     embedding: str
-    passages: list[Passage] = Field(default_factory=list)
+    passages: Many[Passage] = Field(default_factory=list)
     files: list[FileCopy] = Field(default_factory=list)
 
 
@@ -41,7 +55,7 @@ class ConversationCopy(Record):
     """A conversation with its messages."""
 
     conversation: Conversation
-    messages: list[Message]  # With their positions, and without the one that stands for the instructions.
+    messages: Many[Message]  # With their positions, and without the one that stands for the instructions.
     read_until: int | None = None  # By the sleep-time agent.
 
 

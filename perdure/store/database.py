@@ -1,10 +1,13 @@
 """The pools of connections to Postgres, and what its errors mean."""
 
+import asyncio
 import re
 import time
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import cache, partial
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import psycopg
 from psycopg.abc import PQGen
@@ -27,8 +30,9 @@ _UNWRITABLE = {"53100": "its disk is full", "25006": "it is read-only"}
 _UNWRITABLE_SECONDS = 10  # How long one refused write counts. A full disk still takes a write that fits in a page.
 # A frozen process must not hold its locks for ever.
 _SESSION = "SET TimeZone = 'UTC'; SET idle_in_transaction_session_timeout = '20s'; SET jit = off"
-LARGE_CONNECTIONS = 3
+LARGE_CONNECTIONS = 4
 LARGE_SECONDS = 3600
+_LARGE_IDLE_SECONDS = 120
 
 
 class _ConnectionWithDeadline(psycopg.AsyncConnection[Any]):
@@ -60,6 +64,7 @@ class Database:
         self._autocommit = self._engine.execution_options(isolation_level="AUTOCOMMIT")
         self._repeatable = self._engine.execution_options(isolation_level="REPEATABLE READ")
         self._large = self._pool(LARGE_CONNECTIONS, LARGE_SECONDS, pool_recycle=10)
+        self._large_shares = WeakValueDictionary[str, asyncio.Semaphore]()
 
     def transaction(self) -> AbstractAsyncContextManager[Connection]:
         return self._engine.begin()
@@ -72,9 +77,17 @@ class Database:
         """Begins a transaction whose reads all see the same moment."""
         return self._repeatable.begin()
 
-    def large_transaction(self, *, snapshot: bool = False) -> AbstractAsyncContextManager[Connection]:
-        """Begins a transaction for work that grows with what is stored. It has a long deadline, and its own pool."""
-        return (self._large.execution_options(isolation_level="REPEATABLE READ") if snapshot else self._large).begin()
+    @asynccontextmanager
+    async def large_transaction(self, tenant_id: str = "", *, snapshot: bool = False) -> AsyncIterator[Connection]:
+        """Begins a transaction for work that grows with what is stored.
+
+        It has a long deadline, and a pool of its own, of which one tenant can take half.
+        """
+        engine = self._large.execution_options(isolation_level="REPEATABLE READ") if snapshot else self._large
+        share = self._large_shares.setdefault(tenant_id, asyncio.Semaphore(LARGE_CONNECTIONS // 2))
+        async with share, engine.begin() as conn:
+            await conn.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = '{_LARGE_IDLE_SECONDS}s'")
+            yield conn
 
     async def dedicated_connection(self, seconds: float | None = None) -> psycopg.AsyncConnection[Any]:
         """Opens a connection outside the pools, whose statements may each take that long."""

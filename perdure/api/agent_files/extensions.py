@@ -1,7 +1,6 @@
 """Checks what a file has under the keys `perdure`, which anyone may have edited."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 from perdure.api.agent_files.format import AgentExtras
 from perdure.api.wire.common import MAX_INT
@@ -25,24 +24,23 @@ def conversations_of(agent_id: str, extras: AgentExtras) -> list[ConversationCop
 
 
 def _flaw(copy: ConversationCopy) -> str | None:
-    messages, conversation = copy.messages, copy.conversation
-    if (
-        any(a >= b for a, b in pairwise([0, *(message.position for message in messages), MAX_INT]))
-        or not 0 < conversation.window.start < MAX_INT
-    ):
-        return "the positions do not rise"
-    if not all(0 < position < MAX_INT for position in conversation.window.kept):
+    conversation, window = copy.conversation, copy.conversation.window
+    if not all(0 < position < MAX_INT for position in (window.start, *window.kept)):
         return "the window is malformed"
     if not LEAST_WINDOW <= (conversation.context_window_limit or LEAST_WINDOW) <= MAX_INT:
         return "the context_window_limit is out of range"
-    if conversation.summary_id not in (None, *(message.id for message in messages if message.role is Role.SUMMARY)):
-        return "the summary is missing"
-    for message in messages:
+    position, has_summary, asked, answered = 0, conversation.summary_id is None, list[str](), list[str]()
+    for message in copy.messages:
+        if not position < (position := message.position) < MAX_INT:
+            return "the positions do not rise"
         if not _is_well_formed(message):
             return f"{message.id} is malformed"
-    shown = [m for m in messages if conversation.window.holds(m.position)]
-    asked = [call.id for message in shown for call in message.calls]
-    answered = [part.call_id for message in shown for part in message.parts if isinstance(part, ToolResult)]
+        has_summary |= message.role is Role.SUMMARY and message.id == conversation.summary_id
+        if window.holds(position):
+            asked += [call.id for call in message.calls]
+            answered += [part.call_id for part in message.parts if isinstance(part, ToolResult)]
+    if not has_summary:
+        return "the summary is missing"
     return None if asked == answered else "calls and results do not pair up"
 
 

@@ -1,22 +1,27 @@
 """The parts of an agent file that Perdure reads. Files come from many versions of Letta, so all else is let pass."""
 
-from typing import Any, TypeVar
+import json
+from collections.abc import Iterator
+from functools import partial
+from io import StringIO, TextIOWrapper
+from typing import Any, BinaryIO, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
+from perdure.api.agent_files import long_json
 from perdure.api.wire.common import FROM_FILE, Moment
-from perdure.domain.base import Json
+from perdure.domain.base import Json, Record
 from perdure.domain.blocks import Revision
-from perdure.domain.bundles import ConversationCopy
+from perdure.domain.bundles import ConversationCopy, Many
 from perdure.domain.errors import Invalid, describe_violations
 from perdure.domain.facts import FactClaim
+from perdure.domain.messages import Message
 from perdure.domain.passages import Passage
 from perdure.domain.schedules import Schedule
-from perdure.domain.text import parse_json
+from perdure.memory.bundles.spool import Spool
 
 FORMAT = 1  # Of the keys named `perdure`.
 MAX_AGENTS = 100
-MAX_VALUES = 20_000_000
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -103,7 +108,7 @@ class StoredAgent(Entity):
 
 
 class BlockExtras(Entity):
-    revisions: list[Revision] = []
+    revisions: Many[Revision] = []
 
 
 class StoredBlock(Entity):
@@ -126,7 +131,7 @@ class StoredSource(Entity):
 
 
 class StoredArchive(StoredSource):
-    passages: list[Passage] = []
+    passages: Many[Passage] = []
 
 
 class FileExtras(Entity):
@@ -171,11 +176,33 @@ class AgentFile(Entity):
     perdure: Extras = Extras()
 
 
-def parse(data: bytes) -> AgentFile:
+_LONG_LISTS: dict[long_json.Path, type[Record]] = {
+    ("agents", "*", "perdure", "conversations", "*", "messages"): Message,
+    ("blocks", "*", "perdure", "revisions"): Revision,
+    ("perdure", "archives", "*", "passages"): Passage,
+}
+
+
+def _spooled(model: type[Record], where: str, flaws: list[str], items: Iterator[Any]) -> Spool[Record]:
+    """Only notes a flaw, since the file may turn out to be of a newer format."""
+    spool = Spool(model)
+    for number, item in enumerate(items):
+        try:
+            spool.append(model.model_validate(item))
+        except ValidationError as error:
+            flaws[:] = flaws or [f"{where}.{number}.{describe_violations(error.errors())}"]
+    return spool
+
+
+def parse(data: BinaryIO) -> AgentFile:
+    flaws: list[str] = []
+    collectors = {path: partial(_spooled, model, path[-1], flaws) for path, model in _LONG_LISTS.items()}
+    encoding = json.detect_encoding(data.read(4))
+    data.seek(0)
     try:
-        content = parse_json(data, MAX_VALUES)
+        content = long_json.read(TextIOWrapper(data, encoding, "surrogatepass", newline=""), collectors)
         if isinstance(content, str):  # Letta's client hands exports over so.
-            content = parse_json(content, MAX_VALUES)
+            content = long_json.read(StringIO(content), collectors)
     except ValueError as error:
         raise Invalid(f"The agent file is not usable JSON: {error}") from None
     if not isinstance(content, dict) or "agents" not in content:
@@ -187,6 +214,8 @@ def parse(data: bytes) -> AgentFile:
         )
     if isinstance(extras := content.get("perdure"), dict) and extras.get("format", FORMAT) != FORMAT:
         raise Invalid(f"The agent file has the format {extras['format']}, from a newer Perdure. Upgrade Perdure.")
+    if flaws:
+        raise Invalid(f"The agent file is damaged. {flaws[0]}")
     try:
         file = AgentFile.model_validate(content)
     except ValidationError as error:

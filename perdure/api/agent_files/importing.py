@@ -3,6 +3,7 @@
 import asyncio
 import re
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
 from sqlalchemy.exc import DataError, IntegrityError
 
@@ -41,7 +42,7 @@ class Options:
     keep_ids: bool = False
 
 
-async def import_file(scope: Scope, data: bytes, options: Options) -> tuple[list[Agent], list[str]]:
+async def import_file(scope: Scope, data: BinaryIO, options: Options) -> tuple[list[Agent], list[str]]:
     """Returns the agents in the file's order, and what was changed or left out."""
     file = await asyncio.to_thread(parse, data)
     if options.embedding:
@@ -49,11 +50,9 @@ async def import_file(scope: Scope, data: bytes, options: Options) -> tuple[list
     reader = Reader(scope.services, file, options.model, options.embedding)
     bundle, notes = await reader.bundle(), reader.notes
     bundle = bundle.but(agents=[_as_asked(copy, index == 0, options) for index, copy in enumerate(bundle.agents)])
-    bundle = await asyncio.to_thread(
-        renumbered, bundle, lambda old: options.keep_ids and bool(re.match(id_pattern(r"\w+"), old))
-    )
+    bundle = await asyncio.to_thread(renumbered, bundle, _is_ours if options.keep_ids else None)
     try:
-        async with scope.database.transaction() as conn:
+        async with scope.database.large_transaction(scope.tenant_id) as conn:
             bundle = await _with_tools(conn, scope.tenant_id, file, bundle, options, notes)
             made = await unpack(conn, scope.tenant_id, bundle, notes)
             for agent, copy, stored in zip(made, bundle.agents, file.agents, strict=True):
@@ -73,6 +72,10 @@ async def import_file(scope: Scope, data: bytes, options: Options) -> tuple[list
     for agent in made:
         await scope.services.waker.start(agent.tenant_id, ConversationRef.main(agent.id))
     return made, [*dict.fromkeys(notes)]
+
+
+def _is_ours(old_id: str) -> bool:
+    return bool(re.match(id_pattern(r"\w+"), old_id))
 
 
 def _as_asked(copy: AgentCopy, is_first: bool, options: Options) -> AgentCopy:

@@ -149,7 +149,7 @@ class Reader:
     async def _agent(self, stored: StoredAgent, blocks: Mapping[str, BlockCopy]) -> AgentCopy:
         agent, extras, name = await self._configured(stored), stored.perdure, stored.name
         if extras.conversations:
-            conversations = extensions.conversations_of(stored.id, extras)
+            conversations = await asyncio.to_thread(extensions.conversations_of, stored.id, extras)
         else:
             conversations = [
                 await asyncio.to_thread(

@@ -149,7 +149,8 @@ def _agent(copy: AgentCopy, bundle: Bundle, names: _Names) -> Json:
         "messages": messages,
         "in_context_message_ids": [each["id"] for each in messages],
         "perdure": {
-            **{name: getattr(copy, name) for name in ("conversations", "claims", "many_valued", "secret_names")},
+            "conversations": [*map(dict, copy.conversations)],
+            **{name: getattr(copy, name) for name in ("claims", "many_valued", "secret_names")},
             **{name: getattr(agent, name) for name in ("key", "flow", "fallback_model", "tokens_per_day")},
             "follows_model_window": agent.context_window_limit is None,
             "read_only_blocks": [names[each] for each, restricted in copy.blocks.items() if restricted],
@@ -167,12 +168,9 @@ def _text(text: str) -> list[Json]:
 
 def _in_view(copy: ConversationCopy, names: _Names) -> Iterator[Json]:
     conversation = copy.conversation
-    summary = [message for message in copy.messages if message.id == conversation.summary_id]
-    shown = [
-        m
-        for m in copy.messages
-        if conversation.window.holds(m.position) and m.role not in (Role.SUMMARY, Role.APPROVAL)
-    ]
+    held = [m for m in copy.messages if conversation.window.holds(m.position) or m.id == conversation.summary_id]
+    summary = [message for message in held if message.id == conversation.summary_id]
+    shown = [message for message in held if message.role not in (Role.SUMMARY, Role.APPROVAL)]
     for message in (*summary, *shown):
         yield {"id": names[message.id], "created_at": message.created_at, "name": message.name, **_stored(message)}
 

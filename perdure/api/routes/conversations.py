@@ -113,7 +113,7 @@ async def update_conversation(
 async def delete_conversation(caller: Caller, conversation_id: ConversationId) -> dict[str, str]:
     """Its messages leave recall too. To put it away and keep them, archive it."""
     target = await caller.conversation(conversation_id)
-    async with caller.database.transaction() as conn:
+    async with caller.database.large_transaction(caller.tenant_id) as conn:
         await deletion.remove_conversation(conn, caller.tenant_id, target.conversation_id)
     return {"message": f"Conversation {conversation_id} was deleted."}
 

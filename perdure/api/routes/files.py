@@ -64,7 +64,7 @@ async def retrieve_file(
 
 @routes.delete(_FOLDER + "/{file_id}", status_code=204)
 async def delete_file(caller: Caller, folder_id: FolderId, file_id: FileId) -> None:
-    async with caller.database.transaction() as conn:
+    async with caller.database.large_transaction(caller.tenant_id) as conn:
         await files.remove(conn, await files.get(conn, file_id, await _folder_ids(conn, caller, folder_id)))
 
 

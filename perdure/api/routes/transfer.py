@@ -4,11 +4,11 @@ import asyncio
 from typing import Annotated
 
 from fastapi import Form, Header, Query, Response, UploadFile
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field, Json
-from pydantic_core import to_json
 
 from perdure.api import routing
-from perdure.api.agent_files import importing, writing
+from perdure.api.agent_files import importing, long_json, writing
 from perdure.api.dependencies import Caller
 from perdure.api.use_cases.agent_states import state_of
 from perdure.api.wire.agents import AgentState, Secrets
@@ -72,14 +72,14 @@ class ForkRequest(Input):
 async def export_agent(caller: Caller, agent_id: AgentId, query: Annotated[ExportQuery, Query()]) -> Response:
     """An agent file, with all of recall, archival memory and facts. It holds no secrets."""
     target = await caller.conversation(query.conversation_id, agent_id)
-    async with caller.database.snapshot() as conn:
+    async with caller.database.large_transaction(caller.tenant_id, snapshot=True) as conn:
         bundle = await exporting.pack(conn, target.agent)
     copies = [
         _narrowed(copy, target.conversation_id if query.conversation_id else None, query.scrub_messages)
         for copy in bundle.agents
     ]
-    content = await asyncio.to_thread(lambda: to_json(writing.write(bundle.but(agents=copies)), indent=1))
-    return Response(content, media_type="application/json")
+    document = await asyncio.to_thread(writing.write, bundle.but(agents=copies))
+    return StreamingResponse(long_json.write(document), media_type="application/json")
 
 
 def _narrowed(copy: AgentCopy, conversation_id: str | None, without_messages: bool) -> AgentCopy:
@@ -107,7 +107,7 @@ async def import_agents(
         replace_tools=form.override_existing_tools,
         keep_ids=form.keep_ids,
     )
-    made, notes = await importing.import_file(caller, await form.file.read(), options)
+    made, notes = await importing.import_file(caller, form.file.file, options)
     return Imported(agent_ids=[agent.id for agent in made], notes=notes)
 
 
@@ -115,7 +115,7 @@ async def import_agents(
 async def fork_at_step(caller: Caller, step_id: StepId, body: ForkRequest | None = None) -> AgentState:
     """A new agent with the blocks, facts, passages and window that the step's prompt was made from."""
     body, vault = body or ForkRequest(), caller.services.runtime.vault
-    async with caller.database.snapshot() as conn:
+    async with caller.database.large_transaction(caller.tenant_id, snapshot=True) as conn:
         step = await steps.get(conn, caller.tenant_id, step_id)
         run = await runs.get(conn, caller.tenant_id, step.run_id)
         if step.kind is not StepKind.REPLY or run.kind is not RunKind.TURN:
@@ -131,11 +131,12 @@ async def fork_at_step(caller: Caller, step_id: StepId, body: ForkRequest | None
         model = await resolve_model(caller.services.catalog, body.model, {}, copy.agent.model)
         changes |= {"model": model, "context_window_limit": (await caller.agent(step.agent_id)).context_window_limit}
     shared_files = {view.file_id for view in copy.open_files}
-    bundle = renumbered(
+    bundle = await asyncio.to_thread(
+        renumbered,
         bundle.but(agents=[copy.but(agent=copy.agent.but(**changes, created_at=now(), updated_at=now()))]),
         shared_files.__contains__,
     )
-    async with caller.database.transaction() as conn:
+    async with caller.database.large_transaction(caller.tenant_id) as conn:
         (agent,) = await unpack(conn, caller.tenant_id, bundle, [])
         await secrets.replace(conn, vault, agent.id, await secrets.of_agent(conn, vault, step.agent_id))
         if body.run:

@@ -1,16 +1,21 @@
 """An agent as it was when a step's prompt was sent."""
 
+import asyncio
+from datetime import datetime
+
 from sqlalchemy import func, select
 
-from perdure.domain.bundles import BlockCopy, Bundle, ConversationCopy
+from perdure.domain.bundles import ArchiveCopy, BlockCopy, Bundle, ConversationCopy
 from perdure.domain.conversations import Window
 from perdure.domain.ids import new_id
-from perdure.domain.messages import Role
+from perdure.domain.messages import Message, Role
+from perdure.domain.passages import Passage
 from perdure.domain.prompts import Snapshot
 from perdure.domain.runs import Run
 from perdure.domain.steps import Step
 from perdure.memory import blocks
 from perdure.memory.bundles import exporting
+from perdure.memory.bundles.spool import Spool
 from perdure.memory.context import snapshots
 from perdure.store import agents, conversations, schema, tools
 from perdure.store.database import Connection
@@ -42,11 +47,13 @@ async def pack_at(conn: Connection, step: Step, run: Run) -> Bundle:
         sleeptime=None,
         serves_id=None,
     )
+    ends = await _ends(conn, step, run)
+    threads = await asyncio.to_thread(_conversations_at, copy.conversations, step, run, snapshot, ends)
     return Bundle(
         agents=[
             copy.but(
                 agent=was,
-                conversations=_conversations_at(copy.conversations, step, run, snapshot, await _ends(conn, step, run)),
+                conversations=threads,
                 blocks={each.block.id: copy.blocks.get(each.block.id, False) for each in then},
                 tools={tool.name: gated[tool.name] for tool in had},
                 claims=[claim for claim in bundle.agents[0].claims if claim.created_at <= moment],
@@ -56,18 +63,20 @@ async def pack_at(conn: Connection, step: Step, run: Run) -> Bundle:
             )
         ],
         blocks=then,
-        archives=[each.but(passages=[p for p in each.passages if p.created_at <= moment]) for each in bundle.archives],
+        archives=[await asyncio.to_thread(_archive_at, each, moment) for each in bundle.archives],
         tools=had,
     )
+
+
+def _archive_at(copy: ArchiveCopy, moment: datetime) -> ArchiveCopy:
+    return copy.but(passages=Spool(Passage, (passage for passage in copy.passages if passage.created_at <= moment)))
 
 
 async def _blocks_at(conn: Connection, step: Step, snapshot: Snapshot) -> list[BlockCopy]:
     """Less any that has since been deleted."""
     found = []
     for block_id in snapshot.block_versions:
-        if history := [
-            r for r in reversed(await blocks.revisions(conn, block_id, None)) if r.created_at <= step.created_at
-        ]:
+        if history := await exporting.revisions(conn, block_id, step.created_at):
             fields = history[-1].model_dump(include={"label", "value", "description", "limit", "read_only"})
             found.append(
                 BlockCopy(block=(await blocks.get(conn, step.tenant_id, block_id)).but(**fields), revisions=history)
@@ -92,12 +101,15 @@ def _conversations_at(
     changes = {"id": step.agent_id, "window": snapshot.window, "summary_id": snapshot.summary_id, "state": state}
     main = ConversationCopy(
         conversation=own.conversation.model_copy(update=changes | {"model": None, "context_window_limit": None}),
-        messages=[message for message in own.messages if message.position <= step.recipe.last_position],
+        messages=Spool(Message, (m for m in own.messages if m.position <= step.recipe.last_position)),
     )
     others = []
     for each in (each for each in copies if each is not own and each.conversation.id in ends):
         # Only for recall: they keep their messages, and nothing in view.
-        said = [m for m in each.messages if m.position <= ends[each.conversation.id] and m.role is not Role.SUMMARY]
+        said = Spool(
+            Message,
+            (m for m in each.messages if m.position <= ends[each.conversation.id] and m.role is not Role.SUMMARY),
+        )
         shelf: dict[str, object] = {
             "window": Window(start=ends[each.conversation.id] + 1),
             "summary_id": None,

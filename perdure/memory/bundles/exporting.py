@@ -1,17 +1,20 @@
 """Reads agents into a bundle. Give it a connection that sees one moment."""
 
-from collections.abc import Sequence
+import asyncio
+from datetime import datetime
 
 from sqlalchemy import select
 
 from perdure.domain.agents import Agent
+from perdure.domain.blocks import Revision
 from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy, FileCopy
 from perdure.domain.conversations import Conversation
 from perdure.domain.facts import FactClaim
 from perdure.domain.messages import Message, Role
 from perdure.domain.paging import EVERYTHING
-from perdure.domain.passages import Archive, ArchiveKind
+from perdure.domain.passages import Archive, ArchiveKind, Passage
 from perdure.memory import archival, archives, blocks, facts, files
+from perdure.memory.bundles.spool import Spool
 from perdure.memory.context import memory_versions, open_files
 from perdure.memory.index import corpora
 from perdure.store import agents, schedules, schema, secrets, tools
@@ -34,13 +37,16 @@ async def pack(conn: Connection, agent: Agent, *, with_files: bool = True) -> Bu
     ]
     return Bundle(
         agents=[copies[0].but(archive_ids=[archive.id for archive in attached]), *copies[1:]],
-        blocks=[
-            BlockCopy(block=block, revisions=(await blocks.revisions(conn, block.id, block.version))[::-1])
-            for block in held
-        ],
+        blocks=[BlockCopy(block=block, revisions=await revisions(conn, block.id)) for block in held],
         archives=[await _archive(conn, each) for each in attached if with_files or each.kind is ArchiveKind.ARCHIVE],
         tools=await tools.resolve(conn, main.tenant_id, [name for copy in copies for name in copy.tools]),
     )
+
+
+async def revisions(conn: Connection, block_id: str, until: datetime | None = None) -> Spool[Revision]:
+    table = schema.block_revisions
+    query = select(*columns(table, Revision)).filter_by(block_id=block_id).order_by(table.c.version)
+    return await Spool.of_rows(conn, Revision, query.where(table.c.created_at <= until) if until else query)
 
 
 async def _agent(conn: Connection, agent: Agent) -> AgentCopy:
@@ -76,28 +82,29 @@ async def _conversation(conn: Connection, conversation: Conversation) -> Convers
     every = MESSAGES.where(
         schema.messages.c.conversation_id == conversation.id, schema.messages.c.role != Role.INSTRUCTIONS
     )
-    stored = [load(Message, row) for row in await conn.execute(every.order_by(schema.messages.c.position))]
+    stored = await Spool.of_rows(conn, Message, every.order_by(schema.messages.c.position))
+    await asyncio.to_thread(_close_open_calls, stored)
     read_until = await conn.scalar(select(schema.reflections.c.read_until).filter_by(conversation_id=conversation.id))
-    return ConversationCopy(conversation=conversation, messages=_with_all_results(stored), read_until=read_until)
+    return ConversationCopy(conversation=conversation, messages=stored, read_until=read_until)
 
 
-def _with_all_results(stored: Sequence[Message]) -> list[Message]:
+def _close_open_calls(stored: Spool[Message]) -> None:
     """A run in progress stays behind, and providers refuse a call with no result."""
-    last = max((index for index, message in enumerate(stored) if message.calls), default=None)
-    if last is None:
-        return list(stored)
-    answered = sum(message.role is Role.TOOL for message in stored[last:])
-    closing = [
-        result_message(stored[last], index, text=_UNANSWERED, ok=False)
-        for index in range(answered, len(stored[last].calls))
-    ]
-    return [*stored, *(each.but(position=place) for place, each in enumerate(closing, stored[-1].position + 1))]
+    answered = 0
+    for message in reversed(stored):
+        answered += message.role is Role.TOOL
+        if message.calls:
+            for index in range(answered, len(message.calls)):
+                closing = result_message(message, index, text=_UNANSWERED, ok=False)
+                stored.append(closing.but(position=stored[-1].position + 1))
+            return
 
 
 async def _archive(conn: Connection, archive: Archive) -> ArchiveCopy:
     copy = ArchiveCopy(archive=archive, embedding=(await corpora.spaces_of(conn, [archive.id]))[archive.id][-1].model)
     if archive.kind is ArchiveKind.ARCHIVE:
-        return copy.but(passages=await archival.page_of(conn, [archive.id], None, EVERYTHING))
+        in_order = archival.PASSAGES.order_by(schema.passages.c.created_at, schema.passages.c.ordinal)
+        return copy.but(passages=await Spool.of_rows(conn, Passage, in_order.filter_by(archive_id=archive.id)))
     pages = select(schema.file_pages.c.text).order_by(schema.file_pages.c.number)
     readable = reversed(await files.readable(conn, [archive.id]))
     return copy.but(

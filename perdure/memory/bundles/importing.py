@@ -1,12 +1,10 @@
 """Stores a bundle. A block or an archive whose id the tenant already has is shared, not stored again."""
 
-import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from heapq import merge
-from itertools import count, groupby
+from itertools import count, groupby, repeat
 from operator import itemgetter
-from typing import TypeVar
 
 from sqlalchemy import delete, insert, select
 
@@ -18,12 +16,10 @@ from perdure.domain.files import File
 from perdure.domain.paging import Page
 from perdure.domain.protocol import ConversationRef
 from perdure.memory import archival, archives, blocks, facts, files, recall
-from perdure.memory.context.rendering import measured
+from perdure.memory.bundles.spool import batches
+from perdure.memory.context.rendering import all_measured
 from perdure.store import agents, conversations, outbox, schedules, schema, tools
 from perdure.store.database import Connection
-
-T = TypeVar("T")
-_BATCH = 1_000
 
 
 async def unpack(conn: Connection, tenant_id: str, bundle: Bundle, notes: list[str]) -> list[Agent]:
@@ -43,10 +39,6 @@ async def unpack(conn: Connection, tenant_id: str, bundle: Bundle, notes: list[s
     return paired
 
 
-def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
-
-
 async def _block(conn: Connection, tenant_id: str, copy: BlockCopy, owner: str | None) -> None:
     with suppress(NotFound):
         await blocks.get(conn, tenant_id, copy.block.id)
@@ -56,9 +48,9 @@ async def _block(conn: Connection, tenant_id: str, copy: BlockCopy, owner: str |
     await blocks.create(conn, tenant_id, copy.block.but(version=version), owner)
     if is_current:  # With its own author and time.
         await conn.execute(delete(schema.block_revisions).filter_by(block_id=copy.block.id))
-    if copy.revisions:
-        rows = [dict(r.but(block_id=copy.block.id, version=n, step_id=None)) for n, r in enumerate(copy.revisions, 1)]
-        await conn.execute(insert(schema.block_revisions), rows)
+    numbered = (r.but(block_id=copy.block.id, version=n, step_id=None) for n, r in enumerate(copy.revisions, 1))
+    for batch in batches(numbered):
+        await conn.execute(insert(schema.block_revisions), [*map(dict, batch)])
 
 
 async def _archive(conn: Connection, tenant_id: str, copy: ArchiveCopy, owner: str | None, notes: list[str]) -> None:
@@ -74,9 +66,9 @@ async def _archive(conn: Connection, tenant_id: str, copy: ArchiveCopy, owner: s
     if archive.name != copy.archive.name:
         notes.append(f"The folder {copy.archive.name!r} is named {archive.name!r}, since its name is taken.")
     await archives.create(conn, archive, copy.embedding)
-    first_with_key = {archival.text_key(passage): passage.id for passage in reversed(copy.passages)}
-    for batch in _batches(copy.passages):
-        keys = [key if first_with_key[key := archival.text_key(passage)] == passage.id else None for passage in batch]
+    first_with_key: dict[str | None, str] = {}
+    for batch in batches(copy.passages):
+        keys = [key if first_with_key.setdefault(key := archival.text_key(p), p.id) == p.id else None for p in batch]
         await archival.store(
             conn,
             archive.id,
@@ -152,7 +144,7 @@ async def _conversation(conn: Connection, agent: Agent, copy: ConversationCopy) 
     )
     conversation = Conversation(**kept, tenant_id=agent.tenant_id, agent_id=agent.id)
     await conversations.create(conn, conversation)
-    last = max((message.position for message in copy.messages), default=0)
+    last = copy.messages[-1].position if copy.messages else 0
     await conversations.change(conn, conversation, next_position=max(last + 1, conversation.window.start))
     if agent.sleeptime:
         cursor = {"conversation_id": conversation.id, "agent_id": agent.id, "read_until": copy.read_until or last + 1}
@@ -164,11 +156,11 @@ async def _messages(conn: Connection, agent: Agent, copies: Sequence[Conversatio
 
     Interleaved by time, since the order of storing is the order in which all of an agent's are listed.
     """
-    threads = [[(number, message) for message in each.messages] for number, each in enumerate(copies)]
+    threads = [zip(repeat(number), each.messages) for number, each in enumerate(copies)]
     stored = set[str]()
     for number, stretch in groupby(merge(*threads, key=lambda each: each[1].created_at), key=itemgetter(0)):
         into = copies[number].conversation.model_copy(update={"agent_id": agent.id})
-        for batch in _batches([message for _, message in stretch]):
+        for batch in batches(message for _, message in stretch):
             linked = [m.but(run_id=None, copy_of=m.copy_of if m.copy_of in stored else None) for m in batch]
-            await conversations.put(conn, into, await asyncio.to_thread(list, map(measured, linked)))
+            await conversations.put(conn, into, await all_measured(linked))
             stored.update(message.id for message in batch)

@@ -5,6 +5,9 @@ from typing import TypeVar
 
 from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy
 from perdure.domain.ids import derived_id, new_id
+from perdure.domain.messages import Message
+from perdure.domain.passages import Passage
+from perdure.memory.bundles.spool import Spool
 from perdure.memory.recall import imports_id
 
 Id = TypeVar("Id", str, str | None)
@@ -12,9 +15,9 @@ _KINDS = ("agent", "conv", "message", "step", "block", "archive", "source", "pas
 
 
 class _Ids:
-    def __init__(self, keeps: Callable[[str], bool], bundle: Bundle) -> None:
-        self._keeps, self._salt = keeps, new_id("copy")
-        self._held = set(_held(bundle))
+    def __init__(self, keeps: Callable[[str], bool] | None, bundle: Bundle) -> None:
+        self._salt = new_id("copy")
+        self._kept = {old for kind, old in _held(bundle) if old.startswith(f"{kind}-") and keeps(old)} if keeps else ()
         self._known: dict[str, str] = {}
         for agent_id in (copy.agent.id for copy in bundle.agents):
             self._known[agent_id] = self(agent_id, "agent")
@@ -28,8 +31,7 @@ class _Ids:
         kind = kind or (prefix if prefix in _KINDS else "message")
         if kind == "conv" and old in self._known:
             return self._known[old]
-        is_kept = prefix == kind and (kind, old) in self._held and self._keeps(old)
-        return old if is_kept else derived_id(kind, self._salt, old)
+        return old if prefix == kind and old in self._kept else derived_id(kind, self._salt, old)
 
 
 def _held(bundle: Bundle) -> Iterator[tuple[str, str]]:
@@ -47,7 +49,8 @@ def _held(bundle: Bundle) -> Iterator[tuple[str, str]]:
         yield from (("file", stored.file.id) for stored in each.files)
 
 
-def renumbered(bundle: Bundle, keeps: Callable[[str], bool] = lambda _: False) -> Bundle:
+def renumbered(bundle: Bundle, keeps: Callable[[str], bool] | None = None) -> Bundle:
+    """It passes over every record, so call it in a thread."""
     new = _Ids(keeps, bundle)
     archive_ids = {each.archive.id: new(each.archive.id, each.archive.kind.id_prefix) for each in bundle.archives}
     return bundle.but(
@@ -79,7 +82,7 @@ def _agent(copy: AgentCopy, new: _Ids) -> AgentCopy:
 
 def _conversation(copy: ConversationCopy, new: _Ids) -> ConversationCopy:
     old = copy.conversation
-    messages = [
+    messages = (
         m.but(
             id=new(m.id, "message"),
             step_id=new(m.step_id, "step"),
@@ -87,9 +90,9 @@ def _conversation(copy: ConversationCopy, new: _Ids) -> ConversationCopy:
             cites=[*map(new, m.cites)],
         )
         for m in copy.messages
-    ]
+    )
     changes = {"id": new(old.id, "conv"), "summary_id": new(old.summary_id, "message")}
-    return copy.but(conversation=old.model_copy(update=changes), messages=messages)
+    return copy.but(conversation=old.model_copy(update=changes), messages=Spool(Message, messages))
 
 
 def _block(copy: BlockCopy, new: _Ids) -> BlockCopy:
@@ -99,6 +102,6 @@ def _block(copy: BlockCopy, new: _Ids) -> BlockCopy:
 def _archive(copy: ArchiveCopy, archive_id: str, new: _Ids) -> ArchiveCopy:
     return copy.but(
         archive=copy.archive.but(id=archive_id),
-        passages=[passage.but(id=new(passage.id, "passage")) for passage in copy.passages],
+        passages=Spool(Passage, (passage.but(id=new(passage.id, "passage")) for passage in copy.passages)),
         files=[each.but(file=each.file.but(id=new(each.file.id, "file"))) for each in copy.files],
     )

@@ -35,7 +35,7 @@ def measured(message: Message) -> Message:
 
 
 async def all_measured(messages: Sequence[Message]) -> list[Message]:
-    """Measures a caller's messages: in a thread, unless they are short. Call it with no transaction open."""
+    """Measures messages: in a thread, unless they are short."""
     if sum(len(message.written) for message in messages) < _SHORT_CHARS:
         return [*map(measured, messages)]
     return await asyncio.to_thread(list, map(measured, messages))
