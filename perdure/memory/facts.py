@@ -1,8 +1,9 @@
-"""Facts with a lifespan. Claims are kept, and each write derives its subject and predicate's facts from them again."""
+"""Facts with a lifespan. Claims are kept, and each write derives the facts that it can change from them again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from operator import itemgetter
 from zoneinfo import ZoneInfo
 
 from sqlalchemy import ARRAY, Text, delete, func, literal, or_, select, update
@@ -15,7 +16,7 @@ from perdure.domain.ids import digest
 from perdure.domain.paging import Page
 from perdure.domain.text import canonical, to_json_text
 from perdure.memory.index.terms import terms_of
-from perdure.store.database import Connection, columns, load
+from perdure.store.database import AnyRow, Connection, columns, load
 from perdure.store.paging import Condition, fetch_page
 from perdure.store.schema import claims, fact_ledgers, facts, many_valued
 
@@ -32,6 +33,18 @@ class Change:
     closed: list[Fact]  # Others that held until this write.
     is_new: bool
     version: int
+
+
+@dataclass(frozen=True)
+class _Reach:
+    """What one claim can change of its topic: nothing that ended before `since`, and nothing in another slot."""
+
+    since: datetime
+    slot: str
+
+
+def _slot(statement: Statement, many: bool) -> str:
+    return digest(canonical(statement.object))[:32] if many else ""
 
 
 def _topic(subject: str, predicate: str) -> str:
@@ -52,11 +65,12 @@ async def _next_version(conn: Connection, agent_id: str) -> int:
 async def record(conn: Connection, agent_id: str, claim: FactClaim, *, many: bool = False) -> Change:
     """Stores a claim, and derives the facts again. `many` declares the predicate many-valued."""
     version, topic = await _next_version(conn, agent_id), _topic(claim.subject, claim.predicate)
-    before = {fact.id: fact for fact in await _of_topic(conn, agent_id, topic)}
     if many:
         await _declare(conn, agent_id, claim.predicate, True, version)
+    reach = await _reach(conn, agent_id, claim, claim.valid_from)
+    before = {fact.id: fact for fact in await _stored(conn, agent_id, topic, reach)}
     await _add(conn, agent_id, claim)
-    derived = await _derive(conn, agent_id, topic, version)
+    derived = await _derive(conn, agent_id, topic, version, reach)
     own = derived[claim.id]
     shortened = [
         f
@@ -79,11 +93,12 @@ async def retract(
     It overrides what restated the fact between `at` and `said_at`, which would otherwise begin it anew.
     """
     version, topic = await _next_version(conn, agent_id), _topic(fact.subject, fact.predicate)
-    own = [claim_id for claim_id, each in (await _derive(conn, agent_id, topic, version)).items() if each.id == fact.id]
+    reach = await _reach(conn, agent_id, fact, fact.valid_from)
+    own = [key for key, each in (await _derive(conn, agent_id, topic, version, reach)).items() if each.id == fact.id]
     restated = update(claims).where(claims.c.id.in_(own), claims.c.valid_from.between(at, said_at or now()))
     await conn.execute(restated.values(valid_from=fact.valid_from))
     await _add(conn, agent_id, _retraction(fact, max(at, fact.valid_from)).but(message_id=message_id))
-    if not (closed := (await _derive(conn, agent_id, topic, version)).get(fact.id)):
+    if not (closed := (await _derive(conn, agent_id, topic, version, reach)).get(fact.id)):
         raise NotFound(f"Fact {fact.id} was not found.")
     return Change(closed, [], False, version)
 
@@ -104,7 +119,7 @@ async def remove(conn: Connection, agent_id: str, fact_id: str) -> list[str]:
     alike = [each for each in others if canonical(each.object) == key]
     retractions = [
         c.id
-        for c in await _claims(conn, agent_id, topic)
+        for c in await _claims(conn, agent_id, topic, None)
         if c.retracts and canonical(c.object) == key and all(each.valid_to != c.valid_from for each in alike)
     ]
     await conn.execute(delete(claims).where(claims.c.id.in_([*ids, *retractions])))
@@ -159,23 +174,43 @@ async def _add(conn: Connection, agent_id: str, claim: FactClaim) -> None:
     await conn.execute(insert(claims), {**dict(claim), "agent_id": agent_id, **keys})
 
 
-async def _claims(conn: Connection, agent_id: str, topic: str) -> list[FactClaim]:
-    query = select(*columns(claims, FactClaim)).filter_by(agent_id=agent_id, topic=topic).order_by(claims.c.ordinal)
-    return [load(FactClaim, row) for row in await conn.execute(query)]
+async def _is_many(conn: Connection, agent_id: str, predicate: str) -> bool:
+    declared = select(many_valued.c.agent_id).filter_by(agent_id=agent_id, predicate_key=predicate_key(predicate))
+    return await conn.scalar(declared) is not None
 
 
-async def _of_topic(conn: Connection, agent_id: str, topic: str) -> list[Fact]:
-    return [load(Fact, row) for row in await conn.execute(_FACTS.filter_by(agent_id=agent_id, topic=topic))]
+async def _reach(conn: Connection, agent_id: str, statement: Statement, since: datetime) -> _Reach:
+    return _Reach(since, _slot(statement, await _is_many(conn, agent_id, statement.predicate)))
 
 
-async def _derive(conn: Connection, agent_id: str, topic: str, version: int) -> dict[str, Fact]:
-    """Returns each asserting claim's fact."""
-    arrivals = await _claims(conn, agent_id, topic)
-    many = bool(arrivals) and predicate_key(arrivals[0].predicate) in await many_valued_predicates(conn, agent_id)
+async def _claims(conn: Connection, agent_id: str, topic: str, reach: _Reach | None) -> dict[FactClaim, int]:
+    """Each claim, with its place in the order of arrival."""
+    query = select(*columns(claims, FactClaim), claims.c.ordinal).filter_by(agent_id=agent_id, topic=topic)
+    rows = await conn.execute(query.where(claims.c.valid_from >= reach.since) if reach else query)
+    found = {load(FactClaim, row): row.ordinal for row in rows}
+    return {claim: at for claim, at in found.items() if not reach or _slot(claim, bool(reach.slot)) == reach.slot}
+
+
+async def _stored(conn: Connection, agent_id: str, topic: str, reach: _Reach | None) -> dict[Fact, AnyRow]:
+    query = _FACTS.add_columns(facts.c.slot, facts.c.ordinal).filter_by(agent_id=agent_id, topic=topic)
+    if reach:
+        query = query.where(facts.c.slot == reach.slot, facts.c.valid_to.is_(None) | (facts.c.valid_to >= reach.since))
+    return {load(Fact, row): row for row in await conn.execute(query)}
+
+
+async def _derive(
+    conn: Connection, agent_id: str, topic: str, version: int, reach: _Reach | None = None
+) -> dict[str, Fact]:
+    """Returns each asserting claim's fact. With a `reach`, the fact that held until then stands for its past."""
+    later, rows = await _claims(conn, agent_id, topic, reach), await _stored(conn, agent_id, topic, reach)
+    held = {FactClaim(**dict(f)): row.ordinal for f, row in rows.items() if reach and f.valid_from < reach.since}
+    if {claim.id for claim in held} & {claim.id for claim in later}:  # It is named after a claim that may leave it.
+        return await _derive(conn, agent_id, topic, version)
+    arrivals = [claim for claim, _ in sorted((held | later).items(), key=itemgetter(1))]
+    many = bool(reach.slot if reach else arrivals and await _is_many(conn, agent_id, arrivals[0].predicate))
     spells = [(spell, spell.fact(arrivals)) for spell in timeline(arrivals, many=many)]
-    slotted = {fact: digest(canonical(fact.object))[:32] if many else "" for _, fact in spells}
-    rows = await conn.execute(_FACTS.add_columns(facts.c.slot).filter_by(agent_id=agent_id, topic=topic))
-    stored = {load(Fact, row): row.slot for row in rows}
+    slotted = {fact: _slot(fact, many) for _, fact in spells}
+    stored = {fact: row.slot for fact, row in rows.items()}
     await conn.execute(
         delete(facts).where(facts.c.id.in_([f.id for f, slot in stored.items() if slotted.get(f) != slot]))
     )
@@ -204,11 +239,9 @@ async def get(conn: Connection, agent_id: str, fact_id: str) -> Fact:
 
 
 async def unended(conn: Connection, agent_id: str, subject: str, predicate: str) -> list[Fact]:
-    return [
-        f
-        for f in await _of_topic(conn, agent_id, _topic(subject, predicate))
-        if not f.valid_to or f.valid_to > max(now(), f.valid_from)
-    ]
+    query = _FACTS.filter_by(agent_id=agent_id, topic=_topic(subject, predicate))
+    lasting = facts.c.valid_to.is_(None) | ((facts.c.valid_to > now()) & (facts.c.valid_to > facts.c.valid_from))
+    return [load(Fact, row) for row in await conn.execute(query.where(lasting).order_by(facts.c.ordinal))]
 
 
 async def page_of(conn: Connection, agent_id: str, as_of: datetime | None, page: Page) -> list[Fact]:

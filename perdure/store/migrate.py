@@ -10,14 +10,18 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, exc, func, select
+from sqlalchemy.dialects.postgresql.base import PGDialect
+from sqlalchemy.schema import CreateIndex
 
 from perdure.domain.errors import SetupError
 from perdure.logs import log
 from perdure.settings import Settings
 from perdure.store.database import Database, sqlstate
+from perdure.store.schema import metadata
 
 VERSION_TABLE = "perdure_version"
 _LOCK_SECONDS = 0.5
+_INDEX_SECONDS = 24 * 3600
 _LOCK_REFUSED = ("55P03", "40P01")
 
 
@@ -28,6 +32,8 @@ async def open_database(settings: Settings, *, upgrade: bool) -> AsyncIterator[D
     database = Database(url, settings.database_connections, settings.query_seconds)
     try:
         await _prepare_schema(database, upgrade=upgrade)
+        if upgrade:
+            await _build_indexes(database)
         yield database
     finally:
         await database.close()
@@ -44,6 +50,23 @@ async def _prepare_schema(database: Database, *, upgrade: bool) -> None:
                 raise SetupError(f"Cannot prepare the database: {error.orig}") from None
         log.warning("the migration waits for a table that another transaction holds")
         await asyncio.sleep(_LOCK_SECONDS * 3)
+
+
+async def _build_indexes(database: Database) -> None:
+    """Builds the indexes that the schema has and the database lacks, without keeping writers out of their tables."""
+    whole = (
+        "SELECT relname FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indisvalid AND pg_table_is_visible(oid)"
+    )
+    async with await database.dedicated_connection(_INDEX_SECONDS) as session:
+        # A process that waited for the lock would be one of the transactions that the build waits for.
+        if await (await session.execute("SELECT pg_try_advisory_lock(hashtext('indexes'))")).fetchone() != (True,):
+            return
+        built = {name for (name,) in await (await session.execute(whole)).fetchall()}
+        for index in (each for table in metadata.tables.values() for each in table.indexes if each.name not in built):
+            log.info("building an index", index=index.name)
+            await session.execute(f"DROP INDEX CONCURRENTLY IF EXISTS {index.name}")  # Half built, by a crash.
+            statement = str(CreateIndex(index).compile(dialect=PGDialect()))  # type: ignore[no-untyped-call]
+            await session.execute(statement.replace("INDEX", "INDEX CONCURRENTLY", 1))
 
 
 def _prepare(connection: Connection, upgrade: bool) -> None:

@@ -534,6 +534,7 @@ claims = Table(
     _required("predicate_key"),
     _required("retracts", Boolean),
     Index("claims_of_topic", "agent_id", "topic"),
+    Index("claims_in_time", "agent_id", "topic", "valid_from"),
 )
 
 facts = Table(
@@ -553,6 +554,7 @@ facts = Table(
         name="one_value_at_a_time",
     ),
     Index("facts_in_order", "agent_id", "ordinal"),
+    Index("facts_by_end", "agent_id", "topic", "slot", "valid_to"),
 )
 
 fact_ledgers = Table("fact_ledgers", metadata, _owner("agent_id", "agents", primary_key=True), _counter("version"))
