@@ -195,6 +195,7 @@ class Settings(BaseSettings):
     ping_seconds: PositiveFloat = 15
     drain_seconds: PositiveFloat = 5
     concurrent_activities: PositiveInt = 1000
+    tenant_runs_per_second: PositiveFloat = 5
     cached_workflows: int = Field(600, ge=16)
     vector_index: bool | None = None
     vector_index_rows: PositiveInt = 20_000

@@ -4,12 +4,13 @@ from contextlib import suppress
 from datetime import timedelta
 
 from perdure.activities.definition import implements
+from perdure.activities.shares import StartTimes
 from perdure.domain import activities
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.messages import OUTCOME_NOTICE, Message
 from perdure.domain.protocol import Claim, ClaimedRun, ConversationRef, Ending, WorkflowSettings
-from perdure.domain.runs import Failure, RunKind, RunPlan, RunStatus
+from perdure.domain.runs import Failure, RunKind, RunPlan, RunStatus, Waiting
 from perdure.domain.stop_reasons import StopReason
 from perdure.logs import log_defect
 from perdure.memory.context import prompt_texts
@@ -21,6 +22,7 @@ from perdure.store.database import Database, is_transient
 from perdure.store.run_lifecycle import LockedRun, Upcoming, lock_run
 
 _LONGEST_SLEEP_SECONDS = 365 * 24 * 3600  # A schedule can be further off than a timer can.
+_OVER_SHARE = "Its tenant has more queued runs than its share of the worker, so it starts at `retry_at`."
 _FAILURES = {
     StopReason.ERROR: Failure(type="internal_error", message="Perdure failed. The worker's log says where."),
     StopReason.INVALID_LLM_RESPONSE: Failure(
@@ -35,6 +37,7 @@ class RunActivities:
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
         self._approval_lifetime = timedelta(seconds=settings.approval_seconds)
+        self._start_times = StartTimes(settings.tenant_runs_per_second)
         self._pace = WorkflowSettings(
             heartbeat_seconds=settings.heartbeat_seconds,
             idle_seconds=settings.idle_seconds,
@@ -53,6 +56,8 @@ class RunActivities:
                 return Claim(pace=self._pace, alarm_seconds=seconds)
             try:
                 async with lock_run(self._database, run_id) as locked:
+                    if seconds := await self._seconds_to_wait(locked):
+                        return Claim(pace=self._pace, alarm_seconds=seconds)
                     return Claim(pace=self._pace, run=await _start_or_resume(locked))
             except RunOver:
                 continue
@@ -62,6 +67,18 @@ class RunActivities:
                 # A run that cannot start must not block the ones behind it.
                 log_defect("a run could not start", error, run=run_id)
                 await self.finish(Ending(run_id=run_id, reason=StopReason.ERROR))
+
+    async def _seconds_to_wait(self, locked: LockedRun) -> float:
+        """Puts a run off if its tenant is over its share. The time is stored, so it is put off only once."""
+        if (run := locked.run).status is not RunStatus.CREATED:
+            return 0
+        if run.waiting:
+            return max((run.waiting.retry_at - now()).total_seconds(), 0)
+        if seconds := self._start_times.book(run):
+            start = now() + timedelta(seconds=seconds)
+            waiting = Waiting(faults=0, since=now(), retry_at=start, message=_OVER_SHARE)
+            await locked.change_run(waiting=waiting, woken_at=start)  # So that no sweep wakes it before.
+        return seconds
 
     async def _upcoming(self, thread: ConversationRef) -> Upcoming:
         async with self._database.connection() as conn:

@@ -140,7 +140,7 @@ class Failure(Record):
 
 
 class Waiting(Record):
-    """A run's provider or database is failing, and the run keeps trying."""
+    """Why a run does not go on just now: its provider or database is failing, or its tenant is over its share."""
 
     faults: int
     since: datetime

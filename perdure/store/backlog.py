@@ -20,7 +20,7 @@ class Backlog(NamedTuple):
 _MOST_COUNTED = 10_000
 _KINDS: dict[str, tuple[Table, Condition]] = {
     "runs": (runs, true() & UNFINISHED),
-    "runs_waiting_for_provider": (runs, runs.c.waiting.is_not(None) & UNFINISHED),
+    "runs_waiting_for_provider": (runs, runs.c.waiting.is_not(None) & UNFINISHED & (runs.c.status == "running")),
     "approvals": (approvals, approvals.c.status == "pending"),
     "deliveries": (outbox, true()),
 }

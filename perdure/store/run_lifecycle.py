@@ -97,7 +97,7 @@ class LockedRun:
         self.run = self.run.but(**{name: value for name, value in changes.items() if name in Run.model_fields})
 
     async def start(self, plan: RunPlan) -> None:
-        await self.change_run(status=RunStatus.RUNNING, plan=plan, started_at=now(), input=None)
+        await self.change_run(status=RunStatus.RUNNING, plan=plan, started_at=now(), input=None, waiting=None)
         metrics.QUEUED.observe((now() - self.run.created_at).total_seconds())
 
     async def append(self, new: Sequence[Message], **changes: Any) -> list[Message]:

@@ -1,6 +1,7 @@
 """One step's model call: compile the context, ask the provider, store the reply."""
 
 import random
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -13,6 +14,7 @@ from perdure.activities.model.paid import Bill
 from perdure.activities.model.previews import previewing
 from perdure.activities.model.reply import format_violation, store_reply
 from perdure.activities.model.request import Outgoing, record
+from perdure.activities.shares import BackgroundSlots
 from perdure.domain import activities
 from perdure.domain.errors import Refusal, RunOver
 from perdure.domain.ids import new_id
@@ -63,21 +65,19 @@ class ModelActivities:
         self._settings = settings
         self._windows = RecentWindows()
         self._catalog = Catalog(providers, None)
-        self._in_background: set[str] = set()
+        self._slots = BackgroundSlots(settings)
 
     @implements(activities.CALL_MODEL)
     async def call_model(self, request: StepRequest) -> StepResult:
-        try:
-            return await self._call(request)
-        finally:
-            self._in_background.discard(request.run_id)
+        with ExitStack() as slot:
+            async with lock_run(self._database, request.run_id) as locked:
+                if not self._slots.has_room_for(locked.run):
+                    raise TryAgain(self._settings.retry_longest_seconds * random.uniform(0.5, 1.5))
+                slot.enter_context(self._slots.held_by(locked.run))
+                attempt = await self._prepare(locked, request)
+            return await self._call(request, attempt) if isinstance(attempt, _Attempt) else _returned(attempt)
 
-    async def _call(self, request: StepRequest) -> StepResult:
-        async with lock_run(self._database, request.run_id) as locked:
-            self._keep_room_for_callers(locked.run)
-            attempt = await self._prepare(locked, request)
-        if not isinstance(attempt, _Attempt):
-            return _returned(attempt)
+    async def _call(self, request: StepRequest, attempt: _Attempt) -> StepResult:
         step = attempt.outgoing.step
         draft = Draft({call.id for message in attempt.context.messages for call in message.calls})
         try:
@@ -122,13 +122,6 @@ class ModelActivities:
             return overtaken
         await bill.count_for_the_day(locked.conn)
         return await store_reply(locked, request, bill.step, attempt.context, draft, message, violation)
-
-    def _keep_room_for_callers(self, run: Run) -> None:
-        """A call holds one of the worker's slots while it waits for its provider. Background work gets half."""
-        if self._settings.limits and not run.is_awaited:
-            if len(self._in_background) * 2 >= self._settings.concurrent_activities:
-                raise TryAgain(self._settings.retry_longest_seconds * random.uniform(0.5, 1.5))
-            self._in_background.add(run.id)
 
     async def _fallback(self, attempt: _Attempt) -> Model | None:
         if not (handle := self._settings.fallback_model if attempt.fallback_model is None else attempt.fallback_model):

@@ -113,8 +113,10 @@ async def _waits_for(conn: Connection, run: Run) -> str | None:
         return f"an answer about {', '.join(each.tool for each in asked)}"
     if run.status.finished:
         return None
-    if run.waiting:
+    if run.waiting and run.waiting.faults:
         return f"its provider, which has failed {run.waiting.faults} times: {run.waiting.message}"
+    if run.waiting:
+        return run.waiting.message
     if run.status is RunStatus.CREATED:
         return (
             "a worker"
