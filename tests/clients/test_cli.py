@@ -89,7 +89,7 @@ def test_chat_talks_to_a_named_agent_on_a_named_server(make_agent, server):
 
 
 def test_chat_compacts_on_request(make_agent, server):
-    agent = make_agent(otherwise="They like tea.")
+    agent = make_agent(summary="They like tea.")
     shown = perdure("chat", "--url", server.url, "--agent", agent.id, typed="/compact\nA secret\n/compact\nHi\n")
     assert re.findall("Summary: (.*)", shown) == ["none, as nothing has been said.", "They like tea."]
     assert "A secret" not in agent.script.requests[-1].text
