@@ -29,6 +29,7 @@ class TurnView:
 
     def __init__(self, client: Client, agent_id: str) -> None:
         self._run_id: str | None = None
+        self._wait: str | None = None  # What was last said about why nothing happens.
         self._client, self._agent_id = client, agent_id
         self._blocks: dict[str, str] = {}
         self._tools: dict[str, str] = {}
@@ -60,14 +61,23 @@ class TurnView:
             self._end_line()
         return succeeded
 
+    def _show_wait(self, ping: Json) -> None:
+        note = None
+        if waiting := ping.get("waiting"):
+            note = (
+                f"Waiting for the model (attempt {waiting['faults']}). " * bool(waiting["faults"]) + waiting["message"]
+            )
+        elif self._run_id and ping["status"] == "created":
+            note = "Waiting behind an earlier run. `perdure agents cancel` ends them all."
+        if note and note != self._wait:
+            self._note(note, "yellow")
+        self._wait = note
+
     def _show(self, event: Json) -> None:
         match event["message_type"]:
             case "ping":
-                if self._run_id and event["status"] == "created":
-                    self._note("Waiting behind an earlier run. `perdure agents cancel` ends them all.", "yellow")
+                self._show_wait(event)
                 self._run_id = event["run_id"]
-                if waiting := event.get("waiting"):
-                    self._note(f"Waiting for the model (attempt {waiting['faults']}). {waiting['message']}", "yellow")
             case "reasoning_message":
                 self._continue_line(event, "  ", event["reasoning"], "dim italic")
             case "assistant_message":

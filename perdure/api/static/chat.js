@@ -90,7 +90,7 @@ export function chat(agent, onChange, leaving) {
     try {
       for await (const event of stream(path, body, leaving)) {
         if (event.message_type === "error_message") throw new Error(event.message);
-        if (event.message_type === "ping") fill(status, event.waiting ? `Retrying: ${event.waiting.message}` : "Working");
+        if (event.message_type === "ping") fill(status, event.waiting ? `${event.waiting.faults ? "Retrying" : "Waiting"}: ${event.waiting.message}` : "Working");
         else if (event.id) {
           const key = `${event.id} ${event.otid} ${event.message_type}`;
           pieces.set(key, grown(pieces.get(key), event));
