@@ -23,6 +23,10 @@ _INDISPENSABLE = (activities.CLAIM.name, activities.FINISH.name, activities.STOR
 OWN_FAILURES = 3  # How often work may outlast its deadline before its run is ended.
 
 
+class KeptOverrunning(Exception):
+    """Storing a result has outlasted its deadline too often. Retrying the activity would only pay for it again."""
+
+
 class TryAgain(Exception):
     """Has Temporal retry the activity after that many seconds."""
 
@@ -86,7 +90,8 @@ class ActivityInterceptor(Interceptor):
             return ApplicationError("The database is not available.", type=name)
         log_defect("an activity failed", error, activity=info.activity_type, workflow=info.workflow_id)
         if (is_final := info.activity_type not in _INDISPENSABLE) and run_id:
-            how = "kept outlasting the database's deadline" if overruns else f"raised {name}"
+            overran = overruns or isinstance(error, KeptOverrunning)
+            how = "kept outlasting the database's deadline" if overran else f"raised {name}"
             with suppress(Exception):  # The workflow ends the run in any case, though without the cause.
                 await self._fail(run_id, f"Perdure failed: {info.activity_type} {how}. The worker's log says where.")
         return ApplicationError("See the worker's log.", type=name, non_retryable=is_final)

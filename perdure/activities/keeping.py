@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from perdure.activities.interceptor import OWN_FAILURES
+from perdure.activities.interceptor import OWN_FAILURES, KeptOverrunning
 from perdure.domain.base import now
 from perdure.domain.runs import Waiting
 from perdure.logs import log
@@ -26,9 +26,10 @@ async def until_stored(database: Database, run_id: str, store: Callable[[], Awai
         try:
             return await store()
         except Exception as error:
-            overruns += took_too_long(error)
-            if not is_transient(error) or overruns >= OWN_FAILURES:
+            if not is_transient(error):
                 raise
+            if (overruns := overruns + took_too_long(error)) >= OWN_FAILURES:
+                raise KeptOverrunning from error
         if (cause := database.why_unwritable) and cause != told:
             log.warning("a result is kept until Postgres can be written", cause=cause)
             message = f"A result is kept until it can be stored. Postgres cannot be written: {cause}."
