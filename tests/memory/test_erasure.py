@@ -1,18 +1,9 @@
 import threading
 
-from perdure.store.schema import metadata
 from perdure.testing import Answer, Call
-from tests.support.helpers import asked, eventually, finished, of_kind, prose, said, sql
+from tests.support.helpers import asked, eventually, finished, of_kind, prose, said, sql, tables_with
 
 TOOLS = ["archival_memory_insert", "archival_memory_search", "fact_assert", "fact_search"]
-
-
-def tables_with(server, word):
-    return [
-        name
-        for name in metadata.tables
-        if sql(server, f"SELECT 1 FROM {name} t WHERE t::text ILIKE %s LIMIT 1", f"%{word}%")
-    ]
 
 
 def quoting(request):

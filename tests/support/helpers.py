@@ -88,6 +88,13 @@ def sql(server, query, *parameters):
         return cursor.fetchall() if cursor.description else None
 
 
+def tables_with(server, word):
+    """Searches every column of every table that the database has, as text and as bytes."""
+    tables = sql(server, "SELECT tablename FROM pg_tables WHERE schemaname = current_schema() ORDER BY 1")
+    holds = "SELECT 1 FROM {} t WHERE t::text ILIKE %s OR t::text LIKE %s LIMIT 1"
+    return [name for (name,) in tables if sql(server, holds.format(name), f"%{word}%", f"%{word.encode().hex()}%")]
+
+
 def wait_until_blocked(server, statement):
     query = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query ILIKE %s"
     eventually(lambda: sql(server, query, statement))
