@@ -105,6 +105,17 @@ def test_no_route_shows_attaches_or_changes_what_is_another_tenant_s(server, ten
     assert tried > 200
 
 
+def test_another_tenant_s_id_is_no_cursor(tenants):
+    ours, _ = tenants
+    for name in ("agent", "block", "run", "step", "tool", "message"):
+        own, foreign = (each.ids[f"{name}_id"] for each in tenants)
+        unknown = f"{name}-{uuid4()}"
+        answers = [ours.http.get(f"/{name}s/", params={"after": cursor}) for cursor in (own, foreign, unknown)]
+        assert answers[0].is_success
+        assert not answers[1].is_success
+        assert answers[1].text.replace(foreign, unknown) == answers[2].text
+
+
 def test_no_tool_reaches_another_tenant(server, tenants):
     ours, theirs = tenants
     before, other = theirs.rows(server), theirs.ids["agent_id"]

@@ -1,11 +1,17 @@
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from itertools import permutations
+from random import Random
 
 import psycopg
 import pytest
 
+from perdure.domain.facts import FactClaim
+from perdure.domain.paging import Page
+from perdure.memory import facts
+from perdure.store.migrate import open_database
 from perdure.testing import Answer, Call
 from tests.support.helpers import eventually, finished, refusals, sql
 
@@ -126,3 +132,33 @@ def test_corrections_win_over_what_they_correct(make_agent):
     agent.use("fact_assert", subject="Cy", predicate="is in", object="Rome")
     agent.use("fact_assert", subject="Cy", predicate="is in", object="Milan", valid_from=f"{datetime.now(UTC):%F}")
     assert [fact["object"] for fact in agent.facts()] == ["Porto", "Milan"]
+
+
+@pytest.mark.parametrize("many", [False, True])
+def test_deriving_only_what_a_write_can_change_gives_what_deriving_all_would(make_agent, own_settings, many):
+    agent, random = make_agent(), Random(7)
+
+    async def check(conn, subject):
+        for _ in range(12):
+            at = START + timedelta(random.randrange(8))
+            stored = [each for each in await every_fact(conn) if each.subject == subject]
+            if stored and random.random() < 0.3:
+                await facts.retract(conn, agent.id, random.choice(stored), at)
+            else:
+                claim = FactClaim(subject=subject, predicate="p", object=random.choice("aAbc"), valid_from=at)
+                await facts.record(conn, agent.id, claim, many=many)
+            partly = await every_fact(conn)
+            await facts._derive(conn, agent.id, facts._topic(subject, "p"), 0)
+            assert partly == await every_fact(conn)
+
+    async def every_fact(conn):
+        return sorted(await facts.page_of(conn, agent.id, None, Page(1000, ascending=True)), key=lambda fact: fact.id)
+
+    async def run():
+        async with open_database(own_settings(), upgrade=False) as database:
+            for number in range(25):
+                async with database.transaction() as conn:
+                    await check(conn, f"s{number}")
+                    await conn.rollback()
+
+    asyncio.run(run())

@@ -64,7 +64,7 @@ def test_cron_follows_the_agent_s_time_zone(make_agent, letta):
 
 def test_a_daily_schedule_fires_once_on_the_days_that_clocks_change():
     for start in (datetime(2027, 3, 13, tzinfo=UTC), datetime(2027, 11, 6, tzinfo=UTC)):
-        for expression in ("30 1 * * *", "30 2 * * *"):
+        for expression in ("30 1 * * *", "30 2 * * *", "0 30 2 * * *", "15 30 1 * * *"):
             moments = [start]
             for _ in range(3):
                 moments.append(next_match(expression, "America/New_York", moments[-1]))
