@@ -4,7 +4,7 @@ import unicodedata
 from collections import Counter
 
 import regex
-from Stemmer import Stemmer
+from snowballstemmer import stemmer
 
 EXACT = "="  # Marks an identifier, which is matched whole.
 LONGEST_TERM = 100
@@ -32,7 +32,7 @@ def terms_of(text: str) -> Counter[str]:
             pieces += [*run, *(run[at : at + 2] for at in range(len(run) - 1))]
         elif match[0] not in _STOP_WORDS:
             words.append(match[0])
-    stems: list[str] = Stemmer("english", 0).stemWords(words)
+    stems: list[str] = stemmer("english").stemWords(words)
     return Counter(term[:LONGEST_TERM] for term in (*stems, *pieces, *(EXACT + code for code in _identifiers(text))))
 
 
