@@ -1,15 +1,17 @@
 import inspect
 import textwrap
 from functools import partial
+from urllib.parse import urlsplit, urlunsplit
 
 import httpx2
 import pytest
 from hypothesis import settings
 from letta_client import DefaultHttpxClient, Letta
 
+from perdure.embedded.service import free_port
 from perdure.settings import Settings
 from perdure.testing import Call, ScriptedModel, Server
-from tests.support.helpers import HUMAN, QUICK, database_url, results
+from tests.support.helpers import HUMAN, QUICK, connect, database_url, results
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -62,6 +64,21 @@ def own_settings(server, model, monkeypatch):
     for name, value in model.environment.items():
         monkeypatch.setenv(name, value)
     return partial(Settings, database_url=database_url(server), temporal_address=server.temporal_address)
+
+
+@pytest.fixture
+def own_services(server, tmp_path):
+    """An empty database and a task queue of their own, on servers that Perdure did not start for them."""
+    name = f"own_{free_port()}"
+    with connect(server, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    url = urlunsplit(urlsplit(database_url(server))._replace(scheme="postgresql+psycopg", path=name))
+    return {
+        "PERDURE_DATABASE_URL": url,
+        "PERDURE_TEMPORAL_ADDRESS": server.temporal_address,
+        "PERDURE_TASK_QUEUE": name,
+        "PERDURE_DATA_DIR": str(tmp_path),
+    }
 
 
 @pytest.fixture

@@ -1,8 +1,6 @@
 """Servers that are set up differently from the shared one."""
 
-import subprocess
-import sys
-from urllib.parse import urlsplit, urlunsplit
+from urllib.parse import urlsplit
 
 import httpx2
 import letta_client
@@ -18,7 +16,7 @@ from perdure.store.migrate import VERSION_TABLE
 from perdure.store.schema import metadata
 from perdure.testing import Call, ScriptedModel
 from perdure.testing.server import isolated_environment
-from tests.support.helpers import NO_ANTHROPIC, ROOT, connect, database_url, eventually, histories_of, said
+from tests.support.helpers import NO_ANTHROPIC, ROOT, eventually, histories_of, perdure, said
 from tests.support.tls import mutual_tls
 
 PROBE = """
@@ -28,28 +26,6 @@ def probe(port: int):
     socket.create_connection(("127.0.0.1", port)).close()
     return ["connected", os.environ.get("PERDURE_DATABASE_URL")]
 """
-
-
-def perdure(*arguments, **environment):
-    command = [sys.executable, "-m", "perdure", *arguments]
-    return subprocess.run(
-        command, env={**isolated_environment(), **environment}, capture_output=True, text=True, timeout=120
-    )
-
-
-@pytest.fixture
-def own_services(server, tmp_path):
-    """An empty database and a task queue of their own, on servers that Perdure did not start for them."""
-    name = f"own_{free_port()}"
-    with connect(server, autocommit=True) as connection:
-        connection.execute(f"CREATE DATABASE {name}")
-    url = urlunsplit(urlsplit(database_url(server))._replace(scheme="postgresql+psycopg", path=name))
-    return {
-        "PERDURE_DATABASE_URL": url,
-        "PERDURE_TEMPORAL_ADDRESS": server.temporal_address,
-        "PERDURE_TASK_QUEUE": name,
-        "PERDURE_DATA_DIR": str(tmp_path),
-    }
 
 
 def test_the_api_and_a_worker_run_apart_on_the_user_s_own_services(own_services, server, tmp_path):

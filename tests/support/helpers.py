@@ -12,6 +12,7 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from perdure.embedded.postgres import Postgres
+from perdure.testing.server import isolated_environment
 
 ROOT = Path(__file__).parents[2]
 SHARED_DATA = ROOT.parent / "shared/data"  # Public test data, which is not ours to copy in.
@@ -30,6 +31,13 @@ QUICK = {
     "PERDURE_HISTORY_EVENTS": "300",
     "PERDURE_DRAIN_SECONDS": "0.5",
 }
+
+
+def perdure(*arguments, **environment):
+    command = [sys.executable, "-m", "perdure", *arguments]
+    return subprocess.run(
+        command, env={**isolated_environment(), **environment}, capture_output=True, text=True, timeout=120
+    )
 
 
 def prepared(name):
