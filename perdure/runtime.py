@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
+from sqlalchemy.exc import SQLAlchemyError
 from temporalio.client import Client, TLSConfig
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, TelemetryConfig
@@ -60,6 +61,8 @@ class Runtime:
             log.warning(
                 "stored secrets cannot be opened, so tools and webhooks that need them fail", cause=str(refusal)
             )
+        except SQLAlchemyError as error:  # It is serving already, and must outlast an outage.
+            log.warning("stored secrets could not be checked", error=type(error).__name__)
         try:
             await self.embedder.check(self.settings.embedding)
         except Refusal as refusal:  # The agents that exist must go on, so this does not stop the server.
