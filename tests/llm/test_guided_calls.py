@@ -69,7 +69,7 @@ def test_a_typed_answer_is_part_of_the_grammar(letta, ollama):
 def test_it_is_shown_examples_and_after_a_result_is_reminded_of_the_question(letta, ollama):
     ollama.calls = [("conversation_search", {"query": "tea"}), ("reply", {"text": "No."})]
     letta.agents.messages.create(letta.agents.create(model="ollama/small").id, input="Do I like tea?")
-    system, _, _, result = ollama.requests[-1]["messages"]
+    system, _, _, result = ollama.requests[-1].json["messages"]
     assert '{"name": "memory_replace", "arguments": {"label": "human"' in system["content"]
     assert result["content"].endswith("They said: Do I like tea?")
 
