@@ -5,6 +5,7 @@ A schema's author and a model together can make one take hours, and much of that
 
 import signal
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import anyio
@@ -51,7 +52,11 @@ async def check(schemas: Mapping[str, Json]) -> None:
 
 
 async def _in_helper(seconds: float, check: Callable[..., T], *arguments: Any) -> T:
-    return await anyio.to_process.run_sync(_timed, seconds, check, *arguments, cancellable=True, limiter=_HELPERS)
+    run = partial(anyio.to_process.run_sync, _timed, seconds, check, *arguments, cancellable=True, limiter=_HELPERS)
+    try:
+        return await run()
+    except anyio.BrokenWorkerProcess:  # It was killed, or we were frozen while it started. The next is a new one.
+        return await run()
 
 
 def _timed(seconds: float, check: Callable[..., T], *arguments: Any) -> T:
