@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -166,7 +166,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def _stream(self, events: Iterable[Json], answer: Answer, api: Any) -> None:
-        frames = [_frame(event, api) for event in events] + ["data: [DONE]\n\n"] * (api is chat)
+        endless = events if isinstance(answer.events, Iterator) else ()
+        frames = [_frame(event, api) for event in (() if endless else events)] + ["data: [DONE]\n\n"] * (api is chat)
         half = len(frames) // 2 if answer.stall or answer.drop else 0
         _wait(answer.wait)
         self._head(
@@ -177,6 +178,8 @@ class _Handler(BaseHTTPRequestHandler):
             },
         )
         self.wfile.write(_chunk(frames[:half]))
+        for event in endless:
+            self.wfile.write(_chunk([_frame(event, api)]))
         _wait(answer.stall)
         self.close_connection = answer.drop
         if not answer.drop:

@@ -3,7 +3,7 @@
 import json
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -35,7 +35,7 @@ class Answer:
     drop: bool = False  # Break the connection half way through.
     cut_off: bool = False  # Report that the output limit was reached.
     prompt_tokens: int | None = None  # Report this instead of the real count.
-    events: Sequence[Json] | None = None  # Stream exactly these instead.
+    events: Iterable[Json] | None = None  # Stream exactly these instead. An iterator may go on for ever.
 
 
 @dataclass(frozen=True)
