@@ -1,9 +1,12 @@
 """Reads what was stored, with SQL and none of Perdure's code, and lists each broken promise."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from itertools import groupby
 from typing import NamedTuple
+
+LONGEST_LAG_SECONDS = 3
 
 
 class Message(NamedTuple):
@@ -30,13 +33,25 @@ class Called(NamedTuple):
 
 
 class Stored:
-    def __init__(self, cluster):
-        rows = cluster.sql("SELECT agent_id, run_id, role, otid, parts FROM messages ORDER BY agent_id, position")
+    def __init__(self, cluster, agents):
+        theirs = "WHERE agent_id = ANY(%s)"
+        rows = cluster.sql(
+            f"SELECT agent_id, run_id, role, otid, parts FROM messages {theirs} ORDER BY 1, position", agents
+        )
         self.messages = [Message(*row) for row in rows]
-        self.runs = {run: outcome for run, *outcome in cluster.sql("SELECT id, status, stop_reason, failure FROM runs")}
-        self.lines = Counter(line for (value,) in cluster.sql("SELECT value FROM blocks") for line in value.split())
+        self.runs = {
+            run: outcome
+            for run, *outcome in cluster.sql(f"SELECT id, status, stop_reason, failure FROM runs {theirs}", agents)
+        }
+        self.approvals = cluster.sql("SELECT run_id, status FROM approvals")
+        self.lines = Counter(
+            line
+            for (value,) in cluster.sql("SELECT value FROM blocks WHERE label IN ('own', 'team')")
+            for line in value.split()
+        )
         self.effects = Counter(cluster.effects())
         self.defects = [line for line in cluster.log_lines() if '"level": "error"' in line and '"logger"' not in line]
+        self.lags = [json.loads(line) for line in cluster.log_lines() if "the event loop was held up" in line]
         results, written = defaultdict(list), []
         for message in self.messages:
             for part in message.parts:
@@ -55,22 +70,33 @@ class Stored:
             "effects": self.effects.total(),
             "effects of unknown outcome": sum(call.tool == "effect" and not call.succeeded for call in self.calls),
             "messages between agents": sum(message.role == "agent" for message in self.messages),
+            "approvals": len(self.approvals),
             "summaries": sum(message.role == "summary" for message in self.messages),
         }
 
 
 def violations(stored, acknowledged):
-    checks = (_outcomes(stored), _order(stored, acknowledged), _edits(stored), _effects(stored), _mail(stored))
+    checks = (
+        _outcomes(stored),
+        _order(stored, acknowledged),
+        _edits(stored),
+        _effects(stored),
+        _mail(stored),
+        _lags(stored),
+    )
     return [*(each for check in checks for each in check), *(f"defect: {line}" for line in stored.defects)]
 
 
 def _outcomes(stored):
     """No fault here is permanent, so every run must end well, with one reply."""
     replies = Counter(m.run for m in stored.messages if m.role == "assistant" and m.parts[0]["kind"] == "text")
+    paused = dict(stored.approvals)
     for run, (status, reason, failure) in stored.runs.items():
         if reason is None:
             yield f"stuck: {run} is {status}"
-        elif (reason, replies[run]) != ("end_turn", 1):
+        elif paused.get(run, "approved") != "approved":
+            yield f"approval: that of {run} is {paused[run]}"
+        elif (reason, replies[run]) != (("requires_approval", 0) if run in paused else ("end_turn", 1)):
             yield f"outcome: {run} ended with {reason} and {replies[run]} replies: {failure}"
     yield from (f"result: {call}" for call in stored.calls if len(call.results) != 1)
 
@@ -109,3 +135,33 @@ def _mail(stored):
         answer = f"Done {call.arguments['message'].split()[2]}" if call.tool.endswith("reply") else "Sent."
         if call.succeeded and call.results[0]["text"] != answer:
             yield f"mail: the wrong answer in {call}"
+
+
+def _lags(stored):
+    """A process that is frozen, or starved by the others, is late too, but uses no processor time meanwhile."""
+    yield from (
+        f"lag: {lag}" for lag in stored.lags if min(lag["seconds"], lag["processor_seconds"]) > LONGEST_LAG_SECONDS
+    )
+
+
+def chore_violations(cluster, chores, agents):
+    def words(query, *parameters):
+        return Counter(word for (text,) in cluster.sql(query, *parameters) for word in re.findall(r"[a-z]+\d+\.", text))
+
+    failed = "SELECT id, stop_reason, failure FROM runs WHERE agent_id <> ALL(%s) AND status <> 'completed'"
+    yield from (f"outcome: {run}" for run in cluster.sql(failed, [*agents, *chores.deleted]))
+    fired = words("SELECT parts::text FROM messages WHERE agent_id = %s AND role = 'user'", chores.scheduler)
+    for mark, is_promised in chores.scheduled.items():
+        if not is_promised <= fired[mark] <= 1:
+            yield f"schedule: {mark} fired {fired[mark]} times"
+    of_helper = "FROM messages m JOIN agents a ON a.id = m.agent_id WHERE a.serves_id = %s AND m.role <> 'summary'"
+    read = words(f"SELECT m.parts::text {of_helper}", chores.sleeper)
+    yield from (f"sleep-time: {mark} was read {read[mark]} times" for mark in chores.noted if read[mark] != 1)
+    gone = "|".join([*chores.erased, *chores.deleted])
+    for (table,) in cluster.sql(
+        "SELECT tablename FROM pg_tables WHERE schemaname = 'public' AND tablename <> 'tombstones'"
+    ):
+        for (mark,) in cluster.sql(
+            f"SELECT DISTINCT substring(t::text, %s) FROM {table} t WHERE t::text ~ %s", gone, gone
+        ):
+            yield f"remains: {mark} is still in {table}"

@@ -21,6 +21,7 @@ from perdure.testing.server import isolated_environment
 # A provider's outage is over in seconds here, so the waits for one are short. Takeover keeps its defaults.
 SETTINGS = {
     "PERDURE_MODEL_TIMEOUT_SECONDS": "6",
+    "PERDURE_QUERY_SECONDS": "10",
     "PERDURE_RETRY_FIRST_SECONDS": "0.3",
     "PERDURE_RETRY_LONGEST_SECONDS": "2",
     "PERDURE_HISTORY_EVENTS": "200",
@@ -43,7 +44,8 @@ class Cluster:
 
     def sql(self, query, *parameters):
         with self.connect() as connection:
-            return connection.execute(query, parameters).fetchall()
+            cursor = connection.execute(query, parameters)
+            return cursor.fetchall() if cursor.description else None
 
     def effects(self):
         return [line for file in self.folder.glob("effects/*/effects") for line in file.read_text().split()]

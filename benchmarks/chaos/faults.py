@@ -6,12 +6,14 @@ import signal
 import time
 from collections import defaultdict
 from contextlib import suppress
+from itertools import repeat
 
 import psycopg
 
 from benchmarks.chaos.cluster import kill_service, start_service
 from perdure.domain.errors import SetupError
 from perdure.testing import Answer, Fault
+from tests.support.database_faults import full_disk, silent_connections
 
 WEIGHTS = {
     "kill_worker": 4,
@@ -23,6 +25,10 @@ WEIGHTS = {
     "kill_postgres": 2,
     "provider_fails": 4,
     "provider_hangs": 2,
+    "provider_never_stops": 2,
+    "postgres_disk_is_full": 1,
+    "postgres_falls_silent": 1,
+    "costly_input": 2,
 }
 _FAILURES = [Fault(500), Fault(503), Fault(429, headers={"retry-after": "1"}), Answer("Half a reply", drop=True)]
 LONGEST_FREEZE_SECONDS = 150
@@ -31,8 +37,8 @@ PACED_SHARE, RUNS_BETWEEN, LONGEST_STALL_SECONDS = 0.7, 4, 180
 
 
 class Faults:
-    def __init__(self, cluster, provider, random):
-        self._cluster, self._provider, self._random = cluster, provider, random
+    def __init__(self, cluster, provider, costly, random):
+        self._cluster, self._provider, self._costly, self._random = cluster, provider, costly, random
         self._busy, self._is_one_frozen = defaultdict(asyncio.Lock), False
         self.under_way = self.overtaken = 0  # Runs, when a worker was frozen; and those that ended before it thawed.
         self.stalls = []  # For each paced fault, the seconds that it waited for runs to end, and the faults before it.
@@ -66,6 +72,7 @@ class Faults:
             "temporal": [cluster.temporal],
             "postgres": [cluster.postgres],
             "provider": [self._provider],
+            "input": [self._costly],
         }
         return next([*targets] for name, targets in every.items() if name in kind)
 
@@ -117,6 +124,23 @@ class Faults:
         start_service(service)
 
     kill_postgres = kill_temporal
+
+    def postgres_disk_is_full(self, _, chance):
+        with full_disk(self._cluster.sql):
+            time.sleep(1 + chance * 3)
+
+    def postgres_falls_silent(self, _, chance):
+        """For shorter than a query's deadline, or longer."""
+        with silent_connections(self._cluster.sql):
+            time.sleep(2 + chance * 16)
+
+    def costly_input(self, costly, chance):
+        costly.strike(chance)
+
+    def provider_never_stops(self, provider, _):
+        _trouble(
+            provider, Answer(events=repeat({"choices": [{"index": 0, "delta": {"content": "on and " * 2000}}]})), 1
+        )
 
     def provider_fails(self, provider, chance):
         _trouble(provider, _FAILURES[int(chance * len(_FAILURES))], 2)

@@ -1,9 +1,12 @@
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from random import Random
 from typing import NamedTuple
 
 from benchmarks.chaos import checker, cluster
+from benchmarks.chaos.chores import Chores, CostlyInputs
 from benchmarks.chaos.faults import LONGEST_STALL_SECONDS, Faults
 from benchmarks.chaos.workload import TASKS, Provider, Senders, create_agents
 from perdure.testing import ScriptedModel
@@ -21,17 +24,32 @@ def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=0.5, pause=5.0, s
     with ScriptedModel() as model, cluster.running(folder, model, sabotage, **processes) as running:
         provider = Provider(model)
         senders = Senders(running, create_agents(running, provider.script.handle, agents), seed, tasks, pause)
-        faults = Faults(running, provider, Random(seed))
-        asyncio.run(_torment(senders, faults, kinds, gap))
-        sent = sum(map(len, senders.acknowledged.values()))
-        _settle(running, sent)
-        stored = checker.Stored(running)
-    found = checker.violations(stored, senders.acknowledged)
-    found += [f"prompt: {refusal}" for refusal in provider.script.refusals]
+        faults = Faults(running, provider, CostlyInputs(running, model), Random(seed))
+        chores, agent_ids = Chores(running, model, provider, seed), [*senders.acknowledged]
+        with ThreadPoolExecutor(8) as pool, ExitStack() as ending:
+            ending.callback(chores.settled.set)
+            ending.callback(chores.stopping.set)
+            loops = [pool.submit(loop) for loop in chores.loops()]
+            asyncio.run(_torment(senders, faults, kinds, gap))
+            chores.stopping.set()
+            wait(loops[1:])  # Approvals go on.
+            sent = sum(map(len, senders.acknowledged.values()))
+            _settle(running, agent_ids, sent)
+        stored = checker.Stored(running, agent_ids)
+        found = [
+            *checker.violations(stored, senders.acknowledged),
+            *checker.chore_violations(running, chores, agent_ids),
+        ]
+    found += [f"chore: {loop.exception()!r}" for loop in loops if loop.exception()]
+    found += [f"prompt: {refusal}" for script in (provider.script, chores.script) for refusal in script.refusals]
     found += [f"stall: after {before}" for seconds, before in faults.stalls if seconds >= LONGEST_STALL_SECONDS]
     counts = {
         "acknowledged": sent,
         **stored.counts(),
+        "schedules": sum(chores.scheduled.values()),
+        "messages read in sleep-time": len(chores.noted),
+        "erasures": len(chores.erased),
+        "deleted agents": len(chores.deleted),
         "runs under way at a freeze": faults.under_way,
         "runs finished during a freeze": faults.overtaken,
         "seconds of the longest stall": round(max(faults.stalls, default=[0])[0]),
@@ -47,8 +65,16 @@ async def _torment(senders, faults, kinds, gap):
         senders.stopping.set()
 
 
-def _settle(running, sent):
-    progress = "SELECT count(idempotency_key), count(*) FILTER (WHERE stop_reason IS NULL) FROM runs"
+def _settle(running, agent_ids, sent):
+    taken = "SELECT count(idempotency_key) FROM runs WHERE agent_id = ANY(%s)"
+    left = [
+        "runs WHERE stop_reason IS NULL",
+        "approvals WHERE status = 'pending'",
+        "schedules WHERE due_at IS NOT NULL",
+        "reflections WHERE due_at IS NOT NULL",
+        "agents WHERE tenant_id <> 'default'",
+    ]
+    progress = f"SELECT ({taken}), EXISTS ({' UNION '.join(f'SELECT 1 FROM {rows}' for rows in left)})"
     deadline = time.monotonic() + SETTLING_SECONDS
-    while running.sql(progress) != [(sent, 0)] and time.monotonic() < deadline:
+    while running.sql(progress, agent_ids) != [(sent, False)] and time.monotonic() < deadline:
         time.sleep(0.5)

@@ -66,7 +66,13 @@ def create_agents(cluster, handle, number):
         teams = [create("/blocks/", label="team", value="") for _ in range(0, number, TEAM)]
         shared = {"model": handle, "context_window_limit": 5000, "tools": ["effect", TELL, ASK]}
         own = [{"label": "own", "value": ""}]
-        return [create("/agents/", **shared, memory_blocks=own, block_ids=[teams[n // TEAM]]) for n in range(number)]
+        gate = [{"type": "requires_approval", "tool_name": "effect"}]
+        return [
+            create(
+                "/agents/", **shared, memory_blocks=own, block_ids=[teams[n // TEAM]], tool_rules=gate * (n % 3 == 1)
+            )
+            for n in range(number)
+        ]
 
 
 class Senders:

@@ -9,6 +9,7 @@ def test_each_kind_of_fault_breaks_no_promise(tmp_path):
     verdict = run_trial(tmp_path, [*WEIGHTS], agents=10, seed=1, pause=2)
     assert verdict.violations == []
     exercised = ("edits", "effects", "messages between agents", "runs finished during a freeze")
+    exercised += ("approvals", "schedules", "messages read in sleep-time", "erasures", "deleted agents")
     assert all(verdict.counts[each] for each in exercised), verdict.counts
 
 

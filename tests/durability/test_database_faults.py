@@ -1,6 +1,7 @@
 """A database that is up, but full, silent or slow."""
 
 import threading
+from functools import partial
 
 import httpx2
 import pytest
@@ -30,7 +31,7 @@ def test_on_a_full_disk_the_reply_is_kept_and_paid_for_once(make_agent, letta, h
     agent = make_agent(Answer("Kept.", wait=(written := threading.Event()), prompt_tokens=777))
     run = agent.enqueue()
     agent.script.wait_for_requests(1)
-    with full_disk(server):
+    with full_disk(partial(sql, server)):
         written.set()
         eventually(lambda: "disk is full" in http.get(f"/runs/{run.id}").text)
         assert (ready(server).status_code, ready(server).json()["problems"]) == (
@@ -51,7 +52,7 @@ def test_a_failure_of_ours_ends_the_run_with_its_cause_and_the_call_is_counted(
     script = model.script(Answer("Lost.", wait=(written := threading.Event()), prompt_tokens=555))
     run = letta.agents.messages.create_async(letta.agents.create(model=script.handle).id, input="Hi")
     script.wait_for_requests(1)
-    with failing_writes(server, "messages", f"IF NEW.role = 'assistant' THEN {action}; END IF"):
+    with failing_writes(partial(sql, server), "messages", f"IF NEW.role = 'assistant' THEN {action}; END IF"):
         written.set()
         assert finished(letta, run, 120).status == "failed"
     assert cause in http.get(f"/runs/{run.id}").text
@@ -63,7 +64,7 @@ def test_work_goes_on_when_every_open_connection_falls_silent(make_agent, letta,
     with Receiver() as receiver:
         agent.enqueue(callback_url=receiver.url)
         agent.script.wait_for_requests(1)
-        with silent_connections(server):
+        with silent_connections(partial(sql, server)):
             written.set()
             assert receiver.await_bodies(1)[0]["text"] == "The capybara is well."
             unread = "SELECT 1 FROM conversations WHERE id = %s AND indexed_until < next_position"
