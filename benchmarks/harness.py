@@ -20,6 +20,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from perdure.embedded.postgres import Postgres
 from perdure.embedded.server import ServerProcess
+from perdure.store.schema import metadata
 from perdure.testing import Server
 
 BLOCKS = [{"label": "persona", "value": "I am helpful."}, {"label": "human", "value": "Name: Ada"}]
@@ -87,7 +88,7 @@ class Api:
 
     async def turn(self, agent_id):
         answer = await self.post(f"/agents/{agent_id}/messages", input=self._question())
-        assert answer["messages"][0]["message_type"] == "assistant_message", answer
+        assert answer["messages"][-1]["message_type"] == "assistant_message", answer
 
     async def start_agent(self, **fields):
         """Returns its turn."""
@@ -141,6 +142,26 @@ def sql(server, query, *parameters):
     with psycopg.connect(database_url(server), autocommit=True) as connection:
         cursor = connection.execute(query, parameters)
         return cursor.fetchall() if cursor.description else None
+
+
+def _multiply(server, table, messages, where, **changed):
+    names = [f'"{column.name}"' for column in metadata.tables[table].c if column.name != "ordinal"]
+    values = [changed.get(name.strip('"'), name) for name in names]
+    copies = f"SELECT {', '.join(values)} FROM generate_series(1, {messages // 2}) n, {table} WHERE {where}"
+    sql(server, f"INSERT INTO {table} ({', '.join(names)}) {copies}")
+
+
+def give_a_past(server, agent_id, messages):
+    """Copies the agent's one turn with SQL, and leaves the copies out of its window."""
+    own = f"agent_id = '{agent_id}'"
+    ids = {name: f"left({name}, -36) || md5({name} || n)::uuid" for name in ("id", "run_id", "step_id")}
+    sql(server, f"UPDATE conversations SET next_position = {messages + 3}, indexed_until = {messages + 3} WHERE {own}")
+    _multiply(server, "runs", messages, own, **ids)
+    _multiply(server, "steps", messages, own, **ids)
+    _multiply(server, "messages", messages, f"{own} AND position > 0", **ids, position="position + 2 * n")
+    sql(server, f"""UPDATE conversations SET "window" = '{{"start": {messages + 3}}}' WHERE {own}""")
+    sql(server, "VACUUM ANALYZE")
+    sql(server, "CHECKPOINT")
 
 
 def report(*results, at_least=False):

@@ -9,32 +9,12 @@ import sys
 from functools import partial
 from statistics import median
 
-from harness import Api, caught_up, instant, report, sql, timed
+from harness import Api, caught_up, give_a_past, instant, report, sql, timed
 
-from perdure.store.schema import metadata
 from perdure.testing import ScriptedModel, Server
 
 MESSAGES = int(sys.argv[1]) if sys.argv[1:] else 1_000_000
 ROUNDS, TURNS = 10, 20
-
-
-def multiply(server, table, where, **changed):
-    names = [f'"{column.name}"' for column in metadata.tables[table].c if column.name != "ordinal"]
-    values = [changed.get(name.strip('"'), name) for name in names]
-    copies = f"SELECT {', '.join(values)} FROM generate_series(1, {MESSAGES // 2}) n, {table} WHERE {where}"
-    sql(server, f"INSERT INTO {table} ({', '.join(names)}) {copies}")
-
-
-def give_a_past(server, agent_id):
-    own = f"agent_id = '{agent_id}'"
-    ids = {name: f"left({name}, -36) || md5({name} || n)::uuid" for name in ("id", "run_id", "step_id")}
-    sql(server, f"UPDATE conversations SET next_position = {MESSAGES + 3}, indexed_until = {MESSAGES + 3} WHERE {own}")
-    multiply(server, "runs", own, **ids)
-    multiply(server, "steps", own, **ids)
-    multiply(server, "messages", f"{own} AND position > 0", **ids, position="position + 2 * n")
-    sql(server, f"""UPDATE conversations SET "window" = '{{"start": {MESSAGES + 3}}}' WHERE {own}""")
-    sql(server, "VACUUM ANALYZE")
-    sql(server, "CHECKPOINT")
 
 
 async def measure(servers, handle):
@@ -45,7 +25,7 @@ async def measure(servers, handle):
         await api.turn(agent_id)
         await caught_up(server)
         turns.append(partial(api.turn, agent_id))
-    give_a_past(servers[1], agent_id)
+    give_a_past(servers[1], agent_id, MESSAGES)
     samples = [[], []]
     for _ in range(ROUNDS):
         for server, turn, found in zip(servers, turns, samples, strict=True):
