@@ -31,6 +31,8 @@ WEIGHTS = {
     "costly_input": 2,
 }
 _FAILURES = [Fault(500), Fault(503), Fault(429, headers={"retry-after": "1"}), Answer("Half a reply", drop=True)]
+_BLOCKED_BY = "SELECT 1 FROM pg_stat_activity WHERE %s = ANY(pg_blocking_pids(pid))"
+LONGEST_AMBUSH_SECONDS = 45  # A worker's first turn is slow on a busy machine.
 LONGEST_FREEZE_SECONDS = 150
 # Left to themselves, faults come faster than processes start, and then strike a system that is doing nothing.
 PACED_SHARE, RUNS_BETWEEN, LONGEST_STALL_SECONDS = 0.7, 4, 180
@@ -92,13 +94,13 @@ class Faults:
         """Holds the shared blocks until an agent, having edited its own, waits for one."""
         with suppress(psycopg.OperationalError), self._cluster.connect() as connection:
             connection.execute("SELECT FROM blocks WHERE label = 'team' FOR NO KEY UPDATE")
-            _wait_until(lambda: self._cluster.sql("SELECT FROM pg_locks WHERE NOT granted"), 5)
+            _wait_until(lambda: self._cluster.sql(_BLOCKED_BY, connection.info.backend_pid), LONGEST_AMBUSH_SECONDS)
             worker.kill()
         self.kill_worker(worker, _)
 
     def kill_worker_in_a_tool(self, worker, _):
         before = len(self._cluster.effects())
-        _wait_until(lambda: len(self._cluster.effects()) > before, 5)
+        _wait_until(lambda: len(self._cluster.effects()) > before, LONGEST_AMBUSH_SECONDS)
         self.kill_worker(worker, _)
 
     def freeze_worker(self, worker, _):

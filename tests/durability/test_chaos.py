@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from benchmarks.chaos.faults import WEIGHTS
@@ -14,12 +16,14 @@ def test_each_kind_of_fault_breaks_no_promise(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(420)
 @pytest.mark.parametrize(
     ("safeguard", "task", "fault"),
     [("fence", "effect", "kill_worker_in_a_tool"), ("receipt", "edit", "kill_worker_between_edits")],
 )
 def test_the_checker_notices_a_safeguard_that_is_taken_out(tmp_path, safeguard, task, fault):
+    faults = [fault] * 2  # A kill can come a moment too late.
     verdict = run_trial(
-        tmp_path, [fault], agents=3, seed=1, tasks=[task], gap=0, pause=0.1, sabotage=safeguard, apis=1, workers=1
+        tmp_path, faults, agents=3, seed=1, tasks=[task], gap=0, pause=0.1, sabotage=safeguard, apis=1, workers=1
     )
-    assert any(found.startswith(f"{task}: ") and found.endswith("2 times") for found in verdict.violations)
+    assert any(re.fullmatch(rf"{task}: .* [23] times", found) for found in verdict.violations), verdict
