@@ -48,7 +48,7 @@ class RunActivities:
     async def claim(self, thread: ConversationRef) -> Claim:
         while True:
             try:
-                run_id, alarm = await self._upcoming(thread)
+                run_id, alarm, has_more = await self._upcoming(thread)
             except NotFound:
                 return Claim(pace=self._pace, agent_deleted=True)
             if run_id is None:
@@ -58,7 +58,7 @@ class RunActivities:
                 async with lock_run(self._database, run_id) as locked:
                     if seconds := await self._seconds_to_wait(locked):
                         return Claim(pace=self._pace, alarm_seconds=seconds)
-                    return Claim(pace=self._pace, run=await _start_or_resume(locked))
+                    return Claim(pace=self._pace, run=await _start_or_resume(locked), is_last=not (has_more or alarm))
             except RunOver:
                 continue
             except Exception as error:

@@ -84,6 +84,7 @@ class Claim(Record):
     run: ClaimedRun | None = None
     agent_deleted: bool = False  # Or the conversation.
     alarm_seconds: float | None = None  # Until its next schedule is due.
+    is_last: bool = False  # No run waits behind this one, and no schedule.
 
 
 class StepRequest(Record):

@@ -54,7 +54,7 @@ _NEXT = (
 _ALARM = select(func.min(schema.schedules.c.due_at)).where(
     schema.schedules.c.conversation_id == schema.conversations.c.id
 )
-_PEEK = select(_NEXT.scalar_subquery(), _ALARM.scalar_subquery()).where(
+_PEEK = select(_NEXT.scalar_subquery(), _ALARM.scalar_subquery(), _NEXT.offset(1).exists()).where(
     schema.conversations.c.id == bindparam("conversation"), schema.conversations.c.tenant_id != DELETED_TENANT
 )
 _UPDATE = update(runs).where(runs.c.id == bindparam("run"))
@@ -192,6 +192,7 @@ class Upcoming(NamedTuple):
 
     run_id: str | None  # The running run, or else the oldest queued one; none during a pause.
     alarm: datetime | None  # When a schedule is next due.
+    has_more: bool  # Whether another run waits behind it.
 
 
 async def upcoming(conn: Connection, conversation_id: str) -> Upcoming:

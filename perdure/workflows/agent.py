@@ -46,6 +46,8 @@ class AgentWorkflow:
         self._thread = thread
         self._woken = False
         self._may_be_cancelled = False
+        self._inbox_in_doubt = False  # Whether work may have been stored since the last claim.
+        self._idle_timer: asyncio.Task[None] | None = None
         self._signals = Signals(thread)
         self._pace: WorkflowSettings
         self._ended_run: str | None = None
@@ -53,7 +55,7 @@ class AgentWorkflow:
     @workflow.signal(name=WAKE_SIGNAL)
     def wake(self, only_input: bool = False) -> None:
         """Says only "look in Postgres", so wakes may be repeated, merged or lost."""
-        self._woken = True
+        self._woken = self._inbox_in_doubt = True
         self._may_be_cancelled |= not only_input
 
     @workflow.signal(dynamic=True)
@@ -66,7 +68,7 @@ class AgentWorkflow:
         self._storing = asyncio.create_task(self._signals.keep_storing(lambda: self.wake(only_input=True)))
         has_worked = False
         while True:
-            self._woken = self._may_be_cancelled = False
+            self._woken = self._may_be_cancelled = self._inbox_in_doubt = False
             claim = await locally(activities.CLAIM, thread)
             self._pace = claim.pace
             if claim.agent_deleted:
@@ -74,6 +76,9 @@ class AgentWorkflow:
             if claim.run:
                 await self._serve(claim.run)
                 has_worked = True
+                if claim.is_last and not self._inbox_in_doubt:  # Another claim would find nothing.
+                    await self._renew_if_long()
+                    await self._rest(has_worked, None)
             else:
                 await self._rest(has_worked, claim.alarm_seconds)
             await self._renew_if_long()
@@ -92,6 +97,7 @@ class AgentWorkflow:
             # Usually the run is over already, with its cause in Postgres, and this changes nothing.
             ending = Ending(run_id=run.id, reason=StopReason.ERROR)
         if self._ended_run != run.id:
+            self._inbox_in_doubt = True
             await locally(activities.FINISH, ending)
 
     async def _drive(self, run: ClaimedRun) -> Ending:
@@ -124,6 +130,7 @@ class AgentWorkflow:
             request = request.but(compactions=request.compactions + 1)
 
     async def _call(self, run: ClaimedRun, request: CallRequest, call: Call, machine: RuleMachine) -> Call:
+        self._inbox_in_doubt = True  # A tool can schedule a message for its own agent.
         if objection := machine.objection(call):
             return await locally(activities.SETTLE_CALL, request.but(objection=objection, allowed=machine.allowed()))
         assert call.tool, "the machine objects to a tool that the agent lacks"
@@ -176,9 +183,24 @@ class AgentWorkflow:
 
     async def _rest(self, has_worked: bool, alarm_seconds: float | None) -> None:
         idles_first = has_worked and (alarm_seconds is None or alarm_seconds > self._pace.idle_seconds)
-        await self._sleep(self._pace.idle_seconds if idles_first else alarm_seconds)
+        if idles_first and workflow.patched("one-idle-timer"):
+            await self._idle()
+        else:
+            await self._sleep(self._pace.idle_seconds if idles_first else alarm_seconds)
         if idles_first and not self._woken:
             await self._renew()  # A dormant agent then has next to nothing to replay.
+
+    async def _idle(self) -> None:
+        """Waits for a wake, or for the idle time. A wake leaves the timer running, since each timer is billed."""
+        until = workflow.time() + self._pace.idle_seconds
+        while not self._woken and (seconds_left := until - workflow.time()) > 0:
+            if not self._is_idle_timer_set:
+                self._idle_timer = asyncio.create_task(workflow.sleep(seconds_left))
+            await workflow.wait_condition(lambda: self._woken or not self._is_idle_timer_set)
+
+    @property
+    def _is_idle_timer_set(self) -> bool:
+        return self._idle_timer is not None and not self._idle_timer.done()
 
     async def _sleep(self, seconds: float | None) -> None:
         with suppress(TimeoutError):

@@ -132,6 +132,19 @@ def test_the_workflow_starts_with_the_agent_and_has_no_timeout(make_agent, serve
     assert (started.workflow_type.name, started.workflow_execution_timeout.seconds) == ("Agent", 0)
 
 
+def test_a_plain_turn_takes_one_claim_and_no_timer_of_its_own(make_agent, server):
+    def events(kind):
+        return [event for event in histories_of(server, agent)[0].events if event.HasField(f"{kind}_event_attributes")]
+
+    agent = make_agent()
+    for _ in range(5):
+        agent.send()
+        eventually(lambda: len(events("activity_task_completed")) == len(agent.requests))
+    claims = [event for event in events("marker_recorded") if b"Take the next run" in event.user_metadata.summary.data]
+    assert 5 <= len(claims) <= 1 + len(events("workflow_execution_signaled"))
+    assert (len(events("timer_started")), events("timer_canceled")) == (1, [])
+
+
 def test_a_hundred_large_calls_in_one_run_keep_history_small(make_agent, server):
     rewrites = [Call("memory_rethink", {"label": "human", "new_memory": prose(1000, f"{n}")}) for n in range(100)]
     agent = make_agent(*rewrites, "Done.", tools=["memory_rethink"], context_window_limit=16_000, window=16_000)
