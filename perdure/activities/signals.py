@@ -74,8 +74,7 @@ async def _take_message(conn: Connection, thread: ConversationRef, signal: Signa
         request_hash=request_hash(RunKind.TURN, said, options),
         listeners=[ReplyTo(**dict(body.reply_to), key=key)] if body.reply_to else [],
     )
-    await runs.check_room(conn, run, max_inbox)
-    first = await runs.accept(conn, run, said)
+    first = await runs.accept(conn, run, said, limit=max_inbox)
     if first.id != run.id:
         for listener in run.listeners:
             await run_listeners.listen(conn, first, listener)

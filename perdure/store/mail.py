@@ -117,8 +117,8 @@ async def send(
             origin_id=origin_id,
             hops=hops,
         )
-        await runs.check_room(conn, run, budget.inbox)
-        await runs.accept(conn, run, [message.but(id=new_id("message"), awaited=question is not None)])
+        letter = message.but(id=new_id("message"), awaited=question is not None)
+        await runs.accept(conn, run, [letter], limit=budget.inbox)
     await outbox.wake(conn, sender.tenant_id, [ConversationRef.main(recipient.id) for recipient, _ in to])
 
 

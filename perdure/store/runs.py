@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import bindparam, exc, func, or_, select, true, update
+from sqlalchemy import Boolean, Integer, bindparam, exc, func, or_, select, true, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.errors import NotFound, OverLimit
@@ -26,17 +26,28 @@ REJOIN_FOR = timedelta(minutes=10)
 IS_PASS = runs.c.options["reflection"].as_string().is_not(None)
 RUNS = select(*columns(runs, Run))
 _GET = RUNS.where(runs.c.id == bindparam("id"), runs.c.tenant_id == bindparam("tenant"), is_live(runs.c.agent_id))
+_OTHERS = bindparam("others", type_=Integer)
+_QUEUED = select(runs.c.id).where(runs.c.conversation_id == conversations.c.id, UNFINISHED)
 # The conversation is locked before the foreign keys lock the agent, which is the order that a delete takes them in.
 _INBOX = (
-    select(conversations.c.id)
+    select(
+        conversations.c.id,
+        (_OTHERS.is_not(None) & _QUEUED.offset(_OTHERS).exists()).label("is_full"),
+        (bindparam("unless_paused", type_=Boolean) & conversations.c.paused_run_id.is_not(None)).label("is_paused"),
+    )
     .where(conversations.c.id == bindparam("inbox"), conversations.c.tenant_id != DELETED_TENANT)
     .with_for_update(read=True, key_share=True)
+    .cte()
 )
-_ACCEPT = insert(runs).values(conversation_id=_INBOX.scalar_subquery()).on_conflict_do_nothing().returning(runs.c.id)
-_QUEUED = select(runs.c.id).where(runs.c.conversation_id == conversations.c.id, UNFINISHED)
-_ROOM = select(conversations.c.paused_run_id.is_not(None), _QUEUED.offset(bindparam("others")).exists()).where(
-    conversations.c.id == bindparam("id")
+_NEW = {name: bindparam(name, type_=runs.c[name].type) for name in (*Run.model_fields, "input")}
+_INSERT = (
+    insert(runs)
+    .from_select([*_NEW], select(*_NEW.values()).where(~_INBOX.c.is_full, ~_INBOX.c.is_paused))
+    .on_conflict_do_nothing()
+    .returning(runs.c.id)
+    .cte()
 )
+_ACCEPT = select(select(_INSERT).exists(), _INBOX.c.is_full, _INBOX.c.is_paused)
 _DELIVERED = update(runs).where(runs.c.id == bindparam("run")).values(delivered=True)
 
 
@@ -53,30 +64,30 @@ class RunFilter:
     passes: bool = False  # Only a sleep-time agent's.
 
 
-async def accept(conn: Connection, run: Run, messages: Sequence[Message]) -> Run:
-    """Puts a run in its conversation's inbox, or returns the one that already has its key."""
+class Paused(Exception):
+    """The conversation waits for an approval, so the run was not stored."""
+
+
+async def accept(
+    conn: Connection, run: Run, messages: Sequence[Message], *, limit: int | None = None, unless_paused: bool = False
+) -> Run:
+    """Puts a run in its conversation's inbox, or returns the one that already has its key.
+
+    Refuses it if the inbox holds `limit` unfinished runs.
+    """
     row = {**dict(run), "input": messages, "traceparent": run.traceparent or current_traceparent()}
-    row["inbox"] = row.pop("conversation_id")
+    row |= {"inbox": run.conversation_id, "others": limit and limit - 1, "unless_paused": unless_paused}
     try:
-        if await conn.scalar(_ACCEPT, row):
-            return run
-    except exc.IntegrityError:
+        is_stored, is_full, is_paused = (await conn.execute(_ACCEPT, row)).one()
+    except (exc.NoResultFound, exc.IntegrityError):
         raise NotFound(f"{run.conversation_id} has been deleted.") from None
-    first = await with_key(conn, run.conversation_id, run.idempotency_key or "")
-    if first is None:
-        raise NotFound(f"{run.conversation_id} has been deleted.")
-    return first
-
-
-async def check_room(conn: Connection, run: Run, limit: int) -> bool:
-    """Refuses a new run for a full inbox. Returns whether the conversation is paused, which costs no further trip."""
-    is_paused, is_full = (await conn.execute(_ROOM, {"id": run.conversation_id, "others": limit - 1})).first() or (
-        False,
-        False,
-    )
-    if is_full and not (run.idempotency_key and await with_key(conn, run.conversation_id, run.idempotency_key)):
+    if is_stored:
+        return run
+    if run.idempotency_key and (first := await with_key(conn, run.conversation_id, run.idempotency_key)):
+        return first
+    if is_full:
         raise OverLimit(f"The inbox of {run.conversation_id} is full, with {limit} unfinished runs. Try again later.")
-    return bool(is_paused)
+    raise Paused if is_paused else NotFound(f"{run.conversation_id} has been deleted.")
 
 
 async def with_key(conn: Connection, conversation_id: str, key: str) -> Run | None:

@@ -122,8 +122,7 @@ async def queue_save_run(scope: Scope, target: Target, settings: Compaction) -> 
             kind=RunKind.SAVE,
             options=RunOptions(max_steps=SAVING_STEPS),
         )
-        await runs.check_room(conn, run, scope.services.runtime.settings.max_inbox)
-        return await runs.accept(conn, run, [warning])
+        return await runs.accept(conn, run, [warning], limit=scope.services.runtime.settings.max_inbox)
 
 
 async def compact(scope: Scope, target: Target, wanted: CompactionInput | None) -> CompactResponse:

@@ -56,14 +56,7 @@ async def accept(
         if scope.tool:
             run = await _as_mail(conn, scope, scope.tool, run)
         accepted = await runs.undelivered_duplicate(conn, run) if scope.is_resent and not keys else None
-        # A caller who does not wait for the reply can wait for the approval too.
-        caller_waits = options.stream_steps or not options.background
-        is_paused = not accepted and await runs.check_room(conn, run, scope.services.runtime.settings.max_inbox)
-        if is_paused and caller_waits and (waiting := await approvals.pending(conn, [run.conversation_id])):
-            accepted = await runs.with_key(conn, run.conversation_id, stored_key(keys)) if keys else None
-            if not accepted:
-                raise ApprovalPending(waiting)
-        accepted = accepted or await runs.accept(conn, run, said)
+        accepted = accepted or await _store(conn, run, said, scope.services.runtime.settings.max_inbox)
     if accepted.request_hash != run.request_hash:
         raise Conflict(f"This otid or Idempotency-Key was already used for a different message, in {accepted.id}.")
     if webhook and webhook not in accepted.listeners:
@@ -71,6 +64,16 @@ async def accept(
             await run_listeners.listen(conn, accepted, webhook)
     scope.services.waker.wake(target.thread, only_input=True)
     return accepted
+
+
+async def _store(conn: Connection, run: Run, said: Sequence[Message], limit: int) -> Run:
+    # A caller who does not wait for the reply can wait for an approval too.
+    caller_waits = run.options.stream_steps or not run.options.background
+    with suppress(runs.Paused):
+        return await runs.accept(conn, run, said, limit=limit, unless_paused=caller_waits)
+    if waiting := await approvals.pending(conn, [run.conversation_id]):
+        raise ApprovalPending(waiting)
+    return await runs.accept(conn, run, said, limit=limit)
 
 
 async def _as_mail(conn: Connection, scope: Scope, tool: ToolCaller, run: Run) -> Run:
