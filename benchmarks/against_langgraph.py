@@ -108,7 +108,7 @@ for name, (new, long) in times.items():
     print(f"{name:26}{new:6.1f} ms when new,{long:6.1f} ms with 400 messages")
 print(f"Stored: Perdure {ours[0]:.2f} MB in Postgres and {ours[1]:.2f} MB in Temporal; LangGraph {theirs[0]:.2f} MB")
 report(
-    ("400 messages, over LangGraph", times["Perdure"][1] / times["LangGraph"][1], 1.25, "x"),
+    ("400 messages, over LangGraph", times["Perdure"][1] / times["LangGraph"][1], 1, "x"),
     ("the same, over it with no model call", times["Perdure"][1] / times["LangGraph, no model call"][1], 1.25, "x"),
     ("stored for 206 turns, over LangGraph", sum(ours) / sum(theirs), 0.1, "x"),
 )

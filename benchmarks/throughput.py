@@ -9,7 +9,7 @@ from harness import Api, ApiServer, bare_temporal, caught_up, instant, report
 from perdure.settings import LOCAL_EMBEDDING
 from perdure.testing import ScriptedModel
 
-AGENTS, ROUNDS, TURNS = 32, 2, 15
+AGENTS, ROUNDS, TURNS = 32, 5, 15
 
 
 async def rate(start):
@@ -40,4 +40,4 @@ async def measure(server, api):
 with ScriptedModel() as model, ApiServer(model, {"PERDURE_EMBEDDING": LOCAL_EMBEDDING}) as server, server.worker():
     bare, ours = asyncio.run(measure(server, Api(server, instant(model))))
 print(f"Turns a second: bare Temporal {bare:.1f}, Perdure {ours:.1f}")
-report(("turns a second, over bare Temporal", ours / bare, 0.4, "x"), at_least=True)
+report(("turns a second, over bare Temporal", ours / bare, 0.45, "x"), at_least=True)
