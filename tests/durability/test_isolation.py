@@ -1,13 +1,15 @@
 """Costly and unlucky inputs get an outcome, and hold up nobody else."""
 
 import json
+import threading
 
 import letta_client
 import pytest
 
 from perdure.testing import Answer, Call
 from tests.support.costly import COSTLY_FORMATS, EVERY_OTHER_LINE, SHORT_LINES
-from tests.support.helpers import eventually, said, sql
+from tests.support.helpers import TELL, eventually, results, said, sql
+from tests.support.services import Caller, signal
 
 
 @pytest.mark.parametrize("name", COSTLY_FORMATS)
@@ -61,6 +63,25 @@ def test_absurd_usage_is_cut_down(make_agent):
 def test_a_flood_of_calls_is_refused_and_the_model_is_asked_again(make_agent):
     agent = make_agent(Answer(calls=[Call("conversation_search", {"query": "x"})] * 500), "Calm.")
     assert said(agent.send().messages) == ["Calm."]
+
+
+def test_a_full_inbox_refuses_every_kind_of_sender(make_agent, letta, http, server):
+    def send(key):
+        message = {"role": "user", "content": "Hi", "otid": key}
+        return http.post(f"/agents/{agent.id}/messages/async", json={"messages": [message]})
+
+    agent, caller = make_agent(Answer(wait=threading.Event())), Caller(server)
+    first = send("first").json()["id"]
+    columns = "id, tenant_id, agent_id, conversation_id, kind, status, options"
+    queued = "'run-' || gen_random_uuid(), 'default', %s, %s, 'turn', 'created', '{}' FROM generate_series(1, 9998)"
+    sql(server, f"INSERT INTO runs ({columns}) SELECT {queued}", agent.id, agent.id)
+    assert [send(key).status_code for key in ("last", "one more")] == [200, 429]
+    assert send("first").json()["id"] == first
+    signal(server, agent, "message", {"text": "Hi", "reply_to": caller.address})
+    assert "is full, with 10000" in caller.await_replies(1)[0]["error"]
+    sender = make_agent(Call(TELL, {"other_agent_id": agent.id, "message": "Hi"}), tools=[TELL])
+    assert "is full" in results(sender.send())[0].tool_return
+    assert len(letta.agents.messages.cancel(agent.id)) == 10_000
 
 
 def test_a_large_agent_is_gone_at_once_and_removed_in_batches(make_agent, letta, http, server):
