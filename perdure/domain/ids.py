@@ -5,6 +5,7 @@ from uuid import UUID, uuid4
 
 from pydantic_core import to_json
 
+KEY_PREFIX = "key:"  # Before an agent's key, where its id would go.
 DEFAULT_TENANT = "default"
 DELETED_TENANT = "(deleted)"  # It owns what has been deleted and is not yet removed. No key can be made for it.
 

@@ -53,6 +53,12 @@ class ResponseFormat(Record):
     strict: bool | None = None
 
 
+class TurnFormat(Record):
+    """One request's format, in place of its agent's."""
+
+    wanted: ResponseFormat | None  # None: prose.
+
+
 class CompactionMode(StrEnum):
     """How much of the window a compaction evicts, and who summarizes it."""
 
