@@ -85,6 +85,10 @@ api_keys = Table(
     _required("hint"),
     _stamp(),
     _moment("revoked_at"),
+    _required("access", server_default="full"),
+    Column("agent_id", Text),  # No foreign key: deleting an agent must not take the server's last key with it.
+    _moment("expires_at"),
+    Column("requester", Document),
 )
 
 agents = Table(
@@ -184,6 +188,7 @@ runs = Table(
     Column("traceparent", Text),
     Column("origin_id", Text),
     _required("hops", Integer, server_default="0"),
+    Column("requester", Document),  # Until its turn ends.
     Column("stop_reason", Text),
     Column("failure", Document),
     Column("waiting", Document),
