@@ -15,9 +15,9 @@ from perdure.domain.ids import DEFAULT_TENANT, DELETED_TENANT
 from perdure.domain.messages import Message, Role, Text
 from perdure.domain.protocol import ConversationRef, SignalBatch
 from perdure.domain.reports import ReplyTo, Report, ReportStatus
+from perdure.domain.requesters import Requester
 from perdure.domain.runs import Run, RunKind, RunOptions, request_hash, stored_key
 from perdure.domain.signals import APPROVAL_SIGNAL, MESSAGE_SIGNAL, ApprovalSignal, Envelope, MessageSignal, Signal
-from perdure.domain.text import clean_text
 from perdure.logs import log, log_defect
 from perdure.settings import Settings
 from perdure.store import approvals, conversations, outbox, refusals, run_listeners, runs, signal_receipts
@@ -64,14 +64,15 @@ async def _take_message(conn: Connection, thread: ConversationRef, signal: Signa
     conversation = await _conversation(conn, thread, body.conversation_id)
     key = body.key or signal.id
     said = [Message(role=Role.USER, parts=[Text(text=body.text)], name=body.sender or None, otid=body.key or None)]
-    options = RunOptions(background=True)
+    options, requester = RunOptions(background=True), Requester(sender=body.sender or None, context=body.context)
     run = Run(
         tenant_id=conversation.tenant_id,
         agent_id=conversation.agent_id,
         conversation_id=conversation.id,
         options=options,
         idempotency_key=stored_key([key]),
-        request_hash=request_hash(RunKind.TURN, said, options),
+        request_hash=request_hash(RunKind.TURN, said, options, requester),
+        requester=requester,
         listeners=[ReplyTo(**dict(body.reply_to), key=key)] if body.reply_to else [],
     )
     first = await runs.accept(conn, run, said, limit=max_inbox)
@@ -130,7 +131,5 @@ async def _refuse(conn: Connection, thread: ConversationRef, signal: Signal, cau
 
 async def _record(conn: Connection, thread: ConversationRef, signal: Signal, cause: str) -> None:
     log.warning("a signal was refused", agent=thread.agent_id, see=f"perdure agents refusals {thread.agent_id}")
-    refused = Refused(
-        agent_id=thread.agent_id, what=f"signal {signal.name}", reason=cause, content=clean_text(signal.body)
-    )
+    refused = Refused(agent_id=thread.agent_id, what=f"signal {signal.name}", reason=cause, content=signal.quotable())
     await refusals.record(conn, refused)

@@ -1,5 +1,6 @@
 """A run: the work that one request causes."""
 
+import json
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from enum import StrEnum
@@ -11,8 +12,9 @@ from perdure.domain.base import Json, Record, now
 from perdure.domain.conversations import Window
 from perdure.domain.ids import digest, new_id
 from perdure.domain.messages import Message
-from perdure.domain.models import Compaction, Model
+from perdure.domain.models import Compaction, Model, TurnFormat
 from perdure.domain.reports import Listener, WebhookAttempt
+from perdure.domain.requesters import Requester
 from perdure.domain.rule_machine import RuleMachine
 from perdure.domain.rules import Flow, Rule, RuleType
 from perdure.domain.stop_reasons import StopReason
@@ -69,6 +71,7 @@ class RunOptions(Record):
     compact_to: Window | None = None
     reflection: Reflection | None = None
     client_tools: list[ToolSchema] = Field(default_factory=list)
+    format: TurnFormat | None = None
     background: bool = False
     stream_steps: bool = False
     stream_tokens: bool = False
@@ -79,9 +82,9 @@ class RunOptions(Record):
         return self.background and self.stream_tokens
 
     def continued_by(self, answer: "RunOptions | None") -> "RunOptions":
-        """The options of the run that goes on after a pause. It keeps the model and instructions by default."""
+        """The options of the run that goes on after a pause. It keeps the model, instructions and format by default."""
         answer = answer or RunOptions(max_steps=self.max_steps, background=True, view=self.view)
-        inherited = {"model": answer.model or self.model, "instructions": answer.instructions or self.instructions}
+        inherited = {name: getattr(answer, name) or getattr(self, name) for name in ("model", "instructions", "format")}
         return answer.but(**inherited, client_tools=self.client_tools, reflection=self.reflection)
 
 
@@ -166,6 +169,7 @@ class Run(Record):
     traceparent: str | None = None
     origin_id: str | None = None  # If another agent sent it: the run that began their exchange.
     hops: int = 0  # How far from that one it is.
+    requester: Requester | None = None
     stop_reason: StopReason | None = None
     failure: Failure | None = None
     waiting: Waiting | None = None
@@ -193,6 +197,9 @@ def stored_key(keys: Sequence[str]) -> str:
     return digest(keys)[:32]
 
 
-def request_hash(kind: RunKind, messages: Sequence[Message], options: RunOptions) -> str:
+def request_hash(kind: RunKind, messages: Sequence[Message], options: RunOptions, requester: Requester | None) -> str:
+    """Tells a request that is sent again from another. Secrets are left out, since a retry may bring fresh ones."""
     said = [(message.role, message.parts, message.name, message.sender_id) for message in messages]
-    return digest(kind, said, options.instructions, options.model and options.model.handle)[:32]
+    context = requester and requester.context and json.dumps(requester.context, sort_keys=True)
+    more = filter(None, [context, options.format])  # Only if given, so that the hashes which are stored still match.
+    return digest(kind, said, options.instructions, options.model and options.model.handle, *more)[:32]

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
 from perdure.domain.base import Json, Record
 from perdure.domain.errors import Invalid
+from perdure.domain.formats import AskedFormat
+from perdure.domain.requesters import RequestContext
 from perdure.domain.text import clean_text, parse_json
 from perdure.domain.tools import CROSSING_BYTES
 
@@ -44,6 +46,10 @@ class Signal(Record):
             return quoted.but(body=data.decode())
         except UnicodeDecodeError:
             return quoted.but(flaw="It is not UTF-8.")
+
+    def quotable(self) -> str:
+        """Its body up to any secrets, which a sender may have put in by mistake."""
+        return clean_text(self.body).partition('"secrets"')[0]
 
     def parsed(self) -> Json:
         try:
@@ -92,6 +98,15 @@ class MessageSignal(_Body):
     sender: str | None = Field(None, max_length=256)
     conversation_id: str | None = None
     reply_to: _ExactReplyAddress | None = None
+    context: RequestContext | None = None
+    response_format: AskedFormat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_secrets(cls, body: Json) -> Json:
+        if body.get("secrets"):
+            raise ValueError("`secrets` would stay in Temporal's history. Send them over REST, from an activity")
+        return {name: value for name, value in body.items() if name != "secrets"}
 
 
 class ApprovalSignal(_Body):

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from perdure.domain.base import Record, now
 from perdure.domain.calls import Flaw
+from perdure.domain.models import TurnFormat
 
 
 class StepKind(StrEnum):
@@ -52,6 +53,7 @@ class Recipe(Record):
     allowed_tools: list[str] = Field(default_factory=list)
     must_call: bool = False
     max_output_tokens: int
+    format: TurnFormat | None = None  # Not in the snapshot, which can then serve the turns before and after.
 
 
 class Step(Record):

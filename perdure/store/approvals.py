@@ -12,6 +12,7 @@ from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role
 from perdure.domain.paging import Page
+from perdure.domain.requesters import Requester
 from perdure.domain.runs import Run, RunOptions, RunStatus
 from perdure.domain.stop_reasons import StopReason
 from perdure.domain.tools import ToolKind
@@ -79,6 +80,7 @@ async def decide(
     decisions: Sequence[Decision],
     request_id: str | None = None,
     options: RunOptions | None = None,
+    requester: Requester | None = None,
 ) -> Run | None:
     """Returns the run that goes on, once no call is left waiting. The same answer again returns the same run."""
     await conversations.get(conn, conversation_id, lock=True)
@@ -88,7 +90,7 @@ async def decide(
     first = answered[0]
     if first.next_run_id:
         return await runs.get(conn, first.tenant_id, first.next_run_id)
-    return None if await pending(conn, [conversation_id]) else await _go_on(conn, first, options)
+    return None if await pending(conn, [conversation_id]) else await _go_on(conn, first, options, requester)
 
 
 async def _decide(conn: Connection, conversation_id: str, decision: Decision, request_id: str | None) -> Approval:
@@ -112,7 +114,7 @@ async def _decide(conn: Connection, conversation_id: str, decision: Decision, re
     return approval
 
 
-async def _go_on(conn: Connection, approval: Approval, options: RunOptions | None) -> Run:
+async def _go_on(conn: Connection, approval: Approval, options: RunOptions | None, requester: Requester | None) -> Run:
     """The new run is born running, with the paused run's rules, tools and steps, so claim takes it first."""
     paused = await runs.get(conn, approval.tenant_id, approval.run_id)
     assert paused.plan, "it ran, so it was pinned"
@@ -125,7 +127,9 @@ async def _go_on(conn: Connection, approval: Approval, options: RunOptions | Non
         started_at=now(),
         plan=plan,
         options=paused.options.continued_by(options),
+        requester=paused.requester.renewed_by(requester) if paused.requester else requester,
     )
+    await runs.change(conn, paused.id, requester=None)
     await runs.accept(conn, run, [])
     of_pause = (
         update(approvals).filter_by(conversation_id=run.conversation_id, run_id=paused.id).values(next_run_id=run.id)

@@ -15,6 +15,7 @@ from perdure.domain.ids import new_id
 from perdure.domain.messages import Message
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.reports import Asker, Report, ReportStatus
+from perdure.domain.requesters import Requester
 from perdure.domain.runs import Run, RunOptions
 from perdure.settings import Settings
 from perdure.store import outbox, runs, schema
@@ -116,6 +117,7 @@ async def send(
             listeners=[Asker(question_id=question.id)] if question else [],
             origin_id=origin_id,
             hops=hops,
+            requester=Requester(sender=sender.id),
         )
         letter = message.but(id=new_id("message"), awaited=question is not None)
         await runs.accept(conn, run, [letter], limit=budget.inbox)

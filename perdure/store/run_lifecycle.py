@@ -20,6 +20,7 @@ from perdure.domain.conversations import Conversation
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.ids import DELETED_TENANT, derived_id
 from perdure.domain.messages import Message, Role, Text, ToolResult
+from perdure.domain.models import ResponseFormat
 from perdure.domain.runs import Failure, Reflection, Run, RunKind, RunPlan, RunStatus
 from perdure.domain.steps import StepStatus
 from perdure.domain.stop_reasons import StopReason
@@ -65,7 +66,8 @@ _CANCEL_PLAIN = (
     update(runs)
     .where(runs.c.id == any_(bindparam("ids")), runs.c.status == RunStatus.CREATED)
     .where(func.json_array_length(runs.c.listeners) == 0, ~IS_PASS)
-    .values(status=RunStatus.CANCELLED, stop_reason=StopReason.CANCELLED, input=None, completed_at=func.now())
+    .values(status=RunStatus.CANCELLED, stop_reason=StopReason.CANCELLED, input=None, requester=None)
+    .values(completed_at=func.now())
     .returning(runs.c.id)
 )
 
@@ -89,6 +91,10 @@ class LockedRun:
     def run_ids(self) -> list[str]:
         """This run, and the paused ones that it continues."""
         return self.run.chain
+
+    @property
+    def response_format(self) -> ResponseFormat | None:
+        return own.wanted if (own := self.run.options.format) else self.agent.response_format
 
     async def change_run(self, **changes: Any) -> None:
         await self.conn.execute(
@@ -122,9 +128,10 @@ class LockedRun:
             await sleeptime_cursors.note_run(self.conn, self.agent, self.conversation)
         if started and self.agent.autoclear and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
             await conversations.clear_window(self.conn, self.conversation)
-        await self.change_run(
-            status=status, stop_reason=reason, failure=failure, waiting=None, input=None, completed_at=now()
-        )
+        dropped = {"waiting": None, "input": None}
+        if reason is not StopReason.REQUIRES_APPROVAL:
+            dropped["requester"] = None
+        await self.change_run(status=status, stop_reason=reason, failure=failure, completed_at=now(), **dropped)
         seconds = (now() - self.run.created_at).total_seconds()
         metrics.RUNS.labels(reason).observe(seconds)
         log.info(

@@ -1,5 +1,6 @@
 """Secrets, encrypted before they reach Postgres."""
 
+import json
 import os
 import tempfile
 from base64 import b64encode, urlsafe_b64encode
@@ -13,6 +14,7 @@ from cryptography.fernet import Fernet, InvalidToken
 from sqlalchemy import delete, func, insert, select, update
 
 from perdure.domain.errors import Invalid
+from perdure.domain.requesters import Requester
 from perdure.settings import SECRET_KEY_FILE, Settings
 from perdure.store.database import Connection
 from perdure.store.schema import agent_secrets, mcp_servers, tenants
@@ -36,6 +38,13 @@ class Vault:
             raise Invalid(
                 "A secret was stored under another key. Give every process the same PERDURE_SECRET_KEY."
             ) from None
+
+    def seal_all(self, secrets: Mapping[str, str] | None) -> str | None:
+        return self.seal(json.dumps(secrets)).decode() if secrets else None
+
+    def secrets_of(self, requester: Requester | None) -> dict[str, str]:
+        sealed = requester and requester.sealed_secrets
+        return json.loads(self.open(sealed.encode())) if sealed else {}
 
     @cached_property
     def _fernet(self) -> Fernet:

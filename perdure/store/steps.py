@@ -10,6 +10,7 @@ from sqlalchemy import any_, bindparam, func, insert, select, update
 from perdure.domain.base import now
 from perdure.domain.calls import Call, Reply
 from perdure.domain.errors import NotFound
+from perdure.domain.ids import derived_id
 from perdure.domain.paging import Page
 from perdure.domain.steps import Step, StepKind, StepStatus, Usage
 from perdure.store.database import AnyRow, Connection, columns, load
@@ -46,6 +47,10 @@ class StoredCall:
     index: int
     snapshot_id: str
     started_by: str | None
+
+    @property
+    def idempotency_key(self) -> str:
+        return derived_id("call", self.step_id, self.index)
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ async def accept(
         kind=kind,
         options=options,
         idempotency_key=stored_key(keys) if keys else None,
-        request_hash=request_hash(kind, messages, options),
+        request_hash=request_hash(kind, messages, options, None),
         listeners=[webhook] if webhook else [],
     )
     said = await all_measured([*preamble, *messages])
