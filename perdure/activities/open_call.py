@@ -7,7 +7,6 @@ from structlog.contextvars import bind_contextvars
 from perdure.domain.blocks import Author
 from perdure.domain.calls import Call, Consent, Objection, Outcome
 from perdure.domain.errors import BadArguments, NotFound
-from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, ToolCall
 from perdure.domain.protocol import CallRequest
 from perdure.domain.rules import compared_values, matched_labels
@@ -59,8 +58,7 @@ class OpenCall:
         if self.stored.run_id != locked.run.id and not self.stored.started_by:  # It may have waited for days.
             await self._check_still_attached()
         arguments = written.parsed() | locked.plan.prefilled(written.name, self.request.prefills)
-        key = derived_id("call", self.stored.step_id, self.stored.index)
-        return Invocation(await self.tool(), arguments, locked.agent, key, locked.run.id)
+        return Invocation.in_run(locked.run, await self.tool(), arguments, locked.agent, self.stored.idempotency_key)
 
     async def _check_still_attached(self) -> None:
         name = (await self.tool()).name

@@ -143,6 +143,11 @@ class ToolInput(Record):
     agent_id: str
     run_id: str | None
     idempotency_key: str
+    agent_key: str | None = None
+    conversation_id: str | None = None
+    sender: str | None = None
+    context: Json = Field(default_factory=dict)
+    has_secrets: bool = False  # The worker fetches them over REST, so that no history holds them.
 
 
 class Returned(Record):

@@ -15,6 +15,7 @@ from pydantic_core import to_jsonable_python
 from temporalio import activity
 
 from perdure.domain.base import Json
+from perdure.domain.masking import redacted
 from perdure.domain.protocol import ToolInput
 from perdure.domain.text import clean_json, clean_text, to_json_text
 from perdure.domain.tools import CROSSING_BYTES, worker_activity
@@ -32,6 +33,11 @@ class ToolContext:
     run_id: str | None
     idempotency_key: str  # The same for every attempt at one call.
     cancelled: threading.Event = field(default_factory=threading.Event)  # For sync tools. Async ones are cancelled.
+    agent_key: str | None = None
+    conversation_id: str | None = None  # An agent's main conversation has the agent's id.
+    sender: str | None = None
+    context: dict[str, Any] = field(default_factory=dict)  # This and `secrets` came with the turn's request.
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,8 @@ class WorkerTools:
     def __init__(self, task_queue: str, functions: Iterable[Callable[..., Any]]) -> None:
         self.task_queue = task_queue
         self._tools = [_Tool(function) for function in functions]
-        self.activities: list[Callable[..., Any]] = [each.activity() for each in self._tools]
+        self.activities: list[Callable[..., Any]] = [each.activity(self._secrets) for each in self._tools]
+        self._server: tuple[str | None, str | None] = None, None
 
     async def register(self, url: str | None = None, api_key: str | None = None) -> list[str]:
         """Creates or updates the tools, and returns their ids. Call it on every start.
@@ -85,7 +92,7 @@ class WorkerTools:
         """
         from perdure.starter.http import Address, AsyncHttp, Request  # A workflow's sandbox need not load it.
 
-        ids = []
+        ids, self._server = [], (url, api_key)
         async with aclosing(AsyncHttp(Address.or_default(url, api_key), read_seconds=30)) as http:
             for each in self._tools:
                 try:
@@ -98,6 +105,19 @@ class WorkerTools:
                 for warning in stored.get("warnings", ()):
                     logging.getLogger("perdure").warning("A tool was replaced. %s", warning)
         return ids
+
+    async def _secrets(self, call: ToolInput) -> dict[str, str]:
+        """Fetches a call's secrets from the server that the tools were registered with."""
+        from perdure.starter.http import Address, AsyncHttp, Request
+
+        if not call.has_secrets:
+            return {}
+        request = Request("POST", f"/runs/{call.run_id}/secrets", {"idempotency_key": call.idempotency_key})
+        async with aclosing(AsyncHttp(Address.or_default(*self._server), patience=60, read_seconds=30)) as http:
+            try:
+                return dict(await http.send(request))
+            except PerdureError as error:
+                raise PerdureError(f"The tool was not run, because its secrets could not be fetched. {error}") from None
 
 
 class _Tool:
@@ -127,20 +147,23 @@ class _Tool:
             **({"locked": True} if self._options.locked else {}),
         }
 
-    def activity(self) -> Callable[[Json], Awaitable[Json]]:
+    def activity(
+        self, fetch_secrets: Callable[[ToolInput], Awaitable[dict[str, str]]]
+    ) -> Callable[[Json], Awaitable[Json]]:
         @activity.defn(name=worker_activity(self.name))
         async def run(sent: Json) -> Json:
             call = ToolInput.model_validate(sent)
-            context = ToolContext(call.agent_id, call.run_id, call.idempotency_key)
-            heartbeats = asyncio.create_task(_beat())
+            context = ToolContext(**call.model_dump(exclude={"arguments", "has_secrets"}))
+            heartbeats, secrets = asyncio.create_task(_beat()), {}
             try:
-                return {"ok": True, **_portable(await self._call(call.arguments, context))}
+                context.secrets.update(secrets := await fetch_secrets(call))
+                return {"ok": True, **_portable(await self._call(call.arguments, context), secrets)}
             except asyncio.CancelledError:
                 context.cancelled.set()
                 raise
             except Exception as error:  # noqa: BLE001
                 activity.logger.warning("The tool %s failed", self.name, exc_info=True)
-                return {"ok": False, **_portable(clean_text(f"{type(error).__name__}: {error}"))}
+                return {"ok": False, **_portable(clean_text(f"{type(error).__name__}: {error}"), secrets)}
             finally:
                 heartbeats.cancel()
 
@@ -174,9 +197,9 @@ async def _beat() -> None:
         await asyncio.sleep(timeout.total_seconds() / 5)
 
 
-def _portable(value: Any) -> Json:
-    """JSON that is small enough to go through Temporal."""
-    value = clean_json(to_jsonable_python(value, fallback=str, inf_nan_mode="strings"))
+def _portable(value: Any, secrets: dict[str, str]) -> Json:
+    """JSON that is small enough to go through Temporal, and holds no secret."""
+    value = redacted(clean_json(to_jsonable_python(value, fallback=str, inf_nan_mode="strings")), secrets)
     text = value if isinstance(value, str) else to_json_text(value)
     if len(encoded := text.encode()) <= CROSSING_BYTES:
         return {"value": value}

@@ -16,12 +16,13 @@ from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, Refusal
 from perdure.domain.ids import derived_id, digest
 from perdure.domain.json_schema import object_schema
+from perdure.domain.masking import redacted
 from perdure.domain.mcp import McpConnection, McpServer
 from perdure.domain.text import clean_json, clean_text
 from perdure.domain.tools import Tool, ToolKind
 from perdure.settings import Settings
 from perdure.tools.network import checked_client
-from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure, redacted
+from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -33,7 +34,7 @@ async def list_tools(server: McpServer, settings: Settings) -> list[Tool]:
     """Lists a server's tools, under their remote names. Raises Invalid with the cause."""
     listed: list[Any] = []
     try:
-        async with _connected(server.connection, settings, settings.mcp_connect_seconds) as client:
+        async with _connected(server.connection.for_listing(), settings, settings.mcp_connect_seconds) as client:
             page = await client.list_tools()
             while len(listed := listed + page.tools) <= MAX_TOOLS and page.next_cursor:
                 page = await client.list_tools(cursor=page.next_cursor)

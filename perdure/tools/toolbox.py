@@ -11,13 +11,15 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import BadArguments
 from perdure.domain.protocol import Dispatch, ToolInput
+from perdure.domain.requesters import Requester
+from perdure.domain.runs import Run
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import ADDED_ARGUMENTS, CROSSING_BYTES, Tool, ToolCaller, ToolKind
 from perdure.memory import blocks
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
 from perdure.store import agents, mcp_servers, secrets
-from perdure.store.database import Database
+from perdure.store.database import Connection, Database
 from perdure.store.secrets import Vault
 from perdure.tools import mcp
 from perdure.tools.builtin.base import Lookup, LookupScope
@@ -40,7 +42,13 @@ class Invocation:
     agent: Agent
     idempotency_key: str
     run_id: str | None = None
+    conversation_id: str | None = None
+    requester: Requester = Requester()  # noqa: RUF009
     result_tokens: int = MAX_RESULT_TOKENS
+
+    @classmethod
+    def in_run(cls, run: Run, tool: Tool, arguments: Json, agent: Agent, idempotency_key: str) -> "Invocation":
+        return cls(tool, arguments, agent, idempotency_key, run.id, run.conversation_id, run.requester or Requester())
 
 
 async def checked_arguments(tool: Tool, arguments: Json) -> Json:
@@ -88,6 +96,8 @@ class Toolbox:
         elif call.tool.kind is ToolKind.MCP:
             async with self._database.connection() as conn:
                 server = await mcp_servers.get(conn, self._vault, call.agent.tenant_id, call.tool.mcp_server_id or "")
+                hidden = await self._secrets(conn, call) if server.connection.has_placeholders else {}
+            server = server.but(connection=server.connection.filled(hidden, call.requester.context))
             yield lambda: mcp.call_tool(server, call.tool, arguments, call.idempotency_key, self._settings)
         else:
             yield lambda: self._look_up(call)
@@ -104,9 +114,23 @@ class Toolbox:
             queue_seconds=self._settings.tool_queue_seconds,
             heartbeat_seconds=self._settings.tool_heartbeat_seconds,
             input=ToolInput(
-                arguments=arguments, agent_id=call.agent.id, run_id=call.run_id, idempotency_key=call.idempotency_key
+                arguments=arguments,
+                agent_id=call.agent.id,
+                run_id=call.run_id,
+                idempotency_key=call.idempotency_key,
+                agent_key=call.agent.key,
+                conversation_id=call.conversation_id,
+                sender=call.requester.sender,
+                context=call.requester.context or {},
+                has_secrets=bool(call.requester.sealed_secrets),
             ),
         )
+
+    def request_secrets(self, call: Invocation) -> dict[str, str]:
+        return self._vault.secrets_of(call.requester)
+
+    async def _secrets(self, conn: Connection, call: Invocation) -> dict[str, str]:
+        return await secrets.of_agent(conn, self._vault, call.agent.id) | self.request_secrets(call)
 
     async def _look_up(self, call: Invocation) -> Result:
         lookup = BUILTINS[call.tool.name].parse(call.arguments)
@@ -123,7 +147,7 @@ class Toolbox:
         launch = await self._sandbox.launch(needed, folder)
         wants_state = "agent_state" in entry_of(call.tool.source or "", call.tool.name).parameters
         async with self._database.connection() as conn:
-            hidden = await secrets.of_agent(conn, self._vault, agent.id)
+            hidden = await self._secrets(conn, call)
             attached = await blocks.of_agent(conn, agent.id) if wants_state else []
             agent = await agents.get(conn, agent.tenant_id, agent.id) if wants_state else agent  # With its metadata.
         reach = call.tool.client.within(self._settings.tool_client)
@@ -133,6 +157,7 @@ class Toolbox:
             agent,
             attached,
             hidden,
+            call.requester.context or {},
             call.idempotency_key,
             launch,
             needed,

@@ -129,6 +129,7 @@ async def run_mcp_tool(
     server, tool = await _server(caller, server_id), await _tool(caller, server_id, tool_id)
     refuse_second_try(caller, tool)
     arguments = await checked_arguments(tool, body.args if body else {})
+    server = server.but(connection=server.connection.filled({}, None))
     return ExecutionResult.of(
         await mcp.call_tool(server, tool, arguments, new_id("call"), caller.services.runtime.settings), tool
     )

@@ -16,12 +16,13 @@ from typing import IO
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.blocks import Block
-from perdure.domain.text import clean_text, parse_json
+from perdure.domain.masking import redacted
+from perdure.domain.text import clean_text, parse_json, to_json_text
 from perdure.domain.tools import Tool, ToolCaller, clipped
 from perdure.settings import Settings
 from perdure.tools.python.sandbox import SERVER_PACKAGES, Launch
 from perdure.tools.python.signature import entry_of
-from perdure.tools.results import Result, failure, redacted
+from perdure.tools.results import Result, failure
 
 MAX_OUTPUT_BYTES = 16 * 2**20  # Of the result, and of each of stdout and stderr.
 KEPT_OUTPUT_CHARS = 20_000
@@ -45,6 +46,7 @@ class PythonCall:
     agent: Agent
     blocks: Sequence[Block]
     secrets: Mapping[str, str]
+    context: Json
     idempotency_key: str
     launch: Launch
     packages: Sequence[Path]
@@ -126,6 +128,7 @@ class PythonCall:
             "LETTA_AGENT_ID": self.agent.id,
             "LETTA_TOOL_ID": self.tool.id,
             "PERDURE_IDEMPOTENCY_KEY": self.idempotency_key,
+            "PERDURE_CONTEXT": to_json_text(self.context),
         }
         return {
             "source": source,
