@@ -14,6 +14,7 @@ import anyio.to_process
 from perdure.domain import json_schema
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid
+from perdure.domain.formats import AskedFormat
 from perdure.domain.models import ResponseFormat
 
 VALUE_SECONDS = 2
@@ -35,11 +36,12 @@ async def violation(value: Any, schema: Json) -> str | None:
         return _TOO_COSTLY
 
 
-async def format_violation(text: str, wanted: ResponseFormat) -> str | None:
+async def unwrapped(text: str, wanted: ResponseFormat) -> tuple[str, str | None]:
+    """The JSON in a reply, and how it fails the format, if it does."""
     try:
-        return await _in_helper(VALUE_SECONDS, json_schema.format_violation, text, wanted)
+        return await _in_helper(VALUE_SECONDS, json_schema.unwrapped, text, wanted)
     except _OutOfTime:
-        return _TOO_COSTLY
+        return text, _TOO_COSTLY
 
 
 async def check(schemas: Mapping[str, Json]) -> None:
@@ -49,6 +51,12 @@ async def check(schemas: Mapping[str, Json]) -> None:
             await _in_helper(SCHEMA_SECONDS, json_schema.check_schemas, schemas)
     except _OutOfTime:
         raise Invalid(f"`{next(iter(schemas))}` is too large: checking took over {SCHEMA_SECONDS} seconds.") from None
+
+
+async def checked_format(asked: AskedFormat) -> ResponseFormat | None:
+    if (wanted := asked.unchecked()) and wanted.json_schema:
+        await check({"response_format.json_schema": wanted.json_schema})
+    return wanted
 
 
 async def _in_helper(seconds: float, check: Callable[..., T], *arguments: Any) -> T:

@@ -26,7 +26,7 @@ _OVER_SHARE = "Its tenant has more queued runs than its share of the worker, so 
 _FAILURES = {
     StopReason.ERROR: Failure(type="internal_error", message="Perdure failed. The worker's log says where."),
     StopReason.INVALID_LLM_RESPONSE: Failure(
-        type="llm_error", message="The model's replies did not fit the agent's response_format."
+        type="llm_error", message="The model's replies did not fit the response_format."
     ),
 }
 

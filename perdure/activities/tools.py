@@ -56,7 +56,7 @@ class ToolActivities:
                 async with locked.conn.begin_nested():
                     call = await found.invocation()
                     if request.returned:
-                        result = from_worker(request.returned, call.tool)
+                        result = from_worker(request.returned, call.tool).without(self._toolbox.request_secrets(call))
                     else:
                         with _traced(call):
                             result = await edit(call.tool, call.arguments, await found.edit_scope(self._settings))
@@ -155,8 +155,8 @@ class ToolActivities:
 
     async def _wrong_format(self, request: CallRequest) -> Result:
         async with lock_run(self._database, request.run_id) as locked:
-            speech, wanted = (await OpenCall.find(locked, request)).written.speech(), locked.agent.response_format
-        violation = wanted and await schema_checks.format_violation(speech or "", wanted)
+            speech, wanted = (await OpenCall.find(locked, request)).written.speech(), locked.response_format
+        violation = wanted and (await schema_checks.unwrapped(speech or "", wanted))[1]
         said = prompt_texts.WRONG_FORMAT.format(violation=violation or "another message in it did not")
         return Result(said, ok=False, ran=False)
 

@@ -1,7 +1,9 @@
 """Checks JSON Schemas, and values against them. The server runs these through `schema_checks`, which bounds them."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -19,6 +21,9 @@ from perdure.domain.models import ResponseFormat
 from perdure.domain.text import parse_json
 
 PATTERN_SECONDS = 0.2
+_OPENING = re.compile(r"[{\[]")
+_MEANT_AS_JSON = re.compile(r"""\{|\[\s*["'{\[]""")
+_FENCED = re.compile(r"\A```\w*\n(.*)\n```\Z", re.DOTALL)
 
 
 def check_schemas(schemas: Mapping[str, Json]) -> None:
@@ -62,9 +67,33 @@ def _with_timed_patterns(validator: type[Validator]) -> Any:
     return extend(validator, {"pattern": pattern})  # type: ignore[no-untyped-call]
 
 
-def format_violation(text: str, wanted: ResponseFormat) -> str | None:
+def unwrapped(text: str, wanted: ResponseFormat) -> tuple[str, str | None]:
+    """The JSON in a reply, without a code fence or words around it, and how it fails the format, if it does."""
+    schema = wanted.json_schema or {"type": "object"}
     try:
-        value = parse_json(text)
+        return text, schema_violation(parse_json(text), schema)
     except ValueError as error:
-        return f"it is not JSON ({error})"
-    return schema_violation(value, wanted.json_schema or {"type": "object"})
+        not_json = f"it is not JSON ({error})"
+    found = list(dict.fromkeys(_values_in(text, arrays=schema.get("type") != "object")))
+    if len(found) > 1:
+        return text, "it holds more than one JSON value"
+    for answer in found or _FENCED.findall(text.strip()):
+        with suppress(ValueError):
+            return answer, schema_violation(parse_json(answer), schema)
+    return text, not_json
+
+
+def _values_in(text: str, *, arrays: bool) -> list[str]:
+    """The outermost objects and arrays. None at all if one is broken, since a part of it must not pass for the whole."""
+    found, decoder, end = [], json.JSONDecoder(), 0
+    while opening := _OPENING.search(text, end):
+        try:
+            _, end = decoder.raw_decode(text, opening.start())
+        except (ValueError, RecursionError):
+            if _MEANT_AS_JSON.match(text, opening.start()):
+                return []
+            end = opening.end()
+        else:
+            if arrays or _MEANT_AS_JSON.match(text, opening.start()):  # Not a footnote's [1].
+                found.append(text[opening.start() : end])
+    return found

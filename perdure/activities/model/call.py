@@ -12,7 +12,7 @@ from perdure.activities.interceptor import TryAgain
 from perdure.activities.model import budget, faults
 from perdure.activities.model.paid import Bill
 from perdure.activities.model.previews import previewing
-from perdure.activities.model.reply import format_violation, store_reply
+from perdure.activities.model.reply import in_format, store_reply
 from perdure.activities.model.request import Outgoing, record
 from perdure.activities.shares import BackgroundSlots
 from perdure.domain import activities
@@ -89,7 +89,7 @@ class ModelActivities:
             store = partial(self._after_fault, request, attempt, bill, fault, await self._fallback(attempt))
         else:
             bill = Bill(step, draft.usage, attempt.daily_limit, attempt.context.tokens + message.tokens, message.id)
-            violation = await format_violation(message, attempt.response_format)
+            message, violation = await in_format(message, attempt.response_format)
             store = partial(self._after_reply, request, attempt, bill, draft, message, violation)
         return _returned(await bill.settle(self._database, store))
 
@@ -180,6 +180,7 @@ class ModelActivities:
             allowed_tools=request.allowed,
             must_call=request.must_call,
             max_output_tokens=compiled.output_tokens,
+            format=None if locked.agent.type.heartbeats else locked.run.options.format,
         )
         outgoing = await record(
             locked,
@@ -192,13 +193,13 @@ class ModelActivities:
             compiled.rendered,
         )
         # A reply that may yet be rejected for its format must not reach the caller early.
-        previewed = locked.run.options.stream_tokens and locked.agent.response_format is None
+        previewed = locked.run.options.stream_tokens and locked.response_format is None
         speech_in_doubt = request.order_matters or SEND_MESSAGE not in request.allowed
         unpreviewed = {*request.gated, *request.prefills, *([SEND_MESSAGE] if speech_in_doubt else [])}
         return _Attempt(
             locked.run,
             locked.agent.fallback_model,
-            locked.agent.response_format,
+            locked.response_format,
             budget.limit_of(locked, self._settings),
             outgoing,
             compiled,

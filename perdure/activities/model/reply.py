@@ -3,11 +3,12 @@
 from perdure import schema_checks
 from perdure.domain.base import now
 from perdure.domain.calls import Call, Consent, Flaw, Reply
-from perdure.domain.messages import Message, ToolCall
+from perdure.domain.messages import Message, Text, ToolCall
 from perdure.domain.models import ResponseFormat
 from perdure.domain.protocol import StepRequest, StepResult
 from perdure.domain.runs import RunPlan
 from perdure.domain.steps import Step, StepStatus
+from perdure.domain.text import to_json_text
 from perdure.domain.tools import REQUEST_HEARTBEAT, ToolKind
 from perdure.llm.draft import Draft
 from perdure.memory.context import prompt_texts, rendering
@@ -71,10 +72,21 @@ def _reduced(call: ToolCall, plan: RunPlan) -> Call:
     )
 
 
-async def format_violation(message: Message, wanted: ResponseFormat | None) -> str | None:
-    """How a reply fails the response format, if it does."""
-    answers = [call.speech() for call in message.calls] if message.calls or message.monologue else [message.text]
-    for answer in answers:
-        if wanted and answer is not None and (violation := await schema_checks.format_violation(answer, wanted)):
-            return violation
-    return None
+async def in_format(message: Message, wanted: ResponseFormat | None) -> tuple[Message, str | None]:
+    """The reply with its JSON unwrapped, or else the reply as it was and how it fails the response format."""
+    if wanted is None:
+        return message, None
+    parts = list(message.parts)
+    if not (message.calls or message.monologue):
+        answer, violation = await schema_checks.unwrapped(message.text, wanted)
+        if violation or answer == message.text:
+            return message, violation
+        parts = [*(part for part in parts if not isinstance(part, Text)), Text(text=answer)]
+    for place, part in enumerate(parts):
+        if isinstance(part, ToolCall) and (speech := part.speech()) is not None:
+            answer, violation = await schema_checks.unwrapped(speech, wanted)
+            if violation:
+                return message, violation
+            if answer != speech:
+                parts[place] = part.but(arguments=to_json_text(part.parsed() | {"message": answer}))
+    return message if parts == message.parts else rendering.measured(message.but(parts=parts)), None

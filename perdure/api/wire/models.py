@@ -7,7 +7,17 @@ from pydantic import BaseModel, Field, model_validator
 from perdure import schema_checks
 from perdure.api.wire.common import Document, Input, Name
 from perdure.domain.base import Json, given
-from perdure.domain.models import Compaction, CompactionMode, Effort, Model, ModelSettings, ResponseFormat, Verbosity
+from perdure.domain.formats import AskedFormat, TurnSchema
+from perdure.domain.models import (
+    Compaction,
+    CompactionMode,
+    Effort,
+    Model,
+    ModelSettings,
+    ResponseFormat,
+    TurnFormat,
+    Verbosity,
+)
 from perdure.llm.catalog import Catalog
 from perdure.llm.embeddings import LOCAL_WIDTH
 from perdure.settings import LOCAL_EMBEDDING
@@ -19,26 +29,18 @@ ReasoningTokens = Annotated[int, Field(ge=0, le=10_000_000)]
 Temperature = Annotated[float, Field(ge=0, le=2)]
 
 
-class ResponseFormatInput(Input):
-    type: Literal["text", "json_object", "json_schema"] | None = None
+class ResponseFormatInput(Input, AskedFormat):
     json_schema: Document | None = Field(None, description="A JSON Schema, bare or as `{name, schema, strict}`.")
 
-    @model_validator(mode="after")
-    def _schema_goes_with_its_type(self) -> Self:
-        if self.type and (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError("`json_schema` is required for that type, and for no other")
-        return self
-
     async def response_format(self) -> ResponseFormat | None:
-        if self.json_schema is None:
-            return ResponseFormat() if self.type == "json_object" else None
-        if isinstance(schema := self.json_schema.get("schema"), dict):
-            name, strict = str(self.json_schema.get("name") or "response"), self.json_schema.get("strict")
-            wanted = ResponseFormat(json_schema=schema, name=name, strict=None if strict is None else bool(strict))
-        else:
-            wanted = ResponseFormat(json_schema=self.json_schema)
-        await schema_checks.check({"response_format.json_schema": wanted.json_schema or {}})
-        return wanted
+        return await schema_checks.checked_format(self)
+
+
+class TurnFormatInput(ResponseFormatInput):
+    json_schema: TurnSchema | None = Field(None, description="A JSON Schema, bare or as `{name, schema, strict}`.")
+
+    async def turn_format(self) -> TurnFormat:
+        return TurnFormat(wanted=await self.response_format())
 
 
 class ReasoningInput(Input):

@@ -14,7 +14,7 @@ from perdure.cli.screen import say
 from perdure.domain.base import now
 from perdure.domain.errors import Refusal, SetupError
 from perdure.domain.hosts import is_loopback
-from perdure.domain.json_schema import format_violation
+from perdure.domain.json_schema import unwrapped
 from perdure.domain.messages import Delta, Message, Reasoning, Role, Text, ToolResult
 from perdure.domain.models import Model, ModelSettings, ResponseFormat
 from perdure.domain.prompts import Prompt
@@ -150,7 +150,7 @@ class _Trial:
         wanted = ResponseFormat(json_schema=_CITY)
         system = f"{_SYSTEM}\n\n{prompt_texts.format_instructions(wanted)}"
         answer = await self._ask([_said("Which city is the capital of Peru?")], system=system, wanted=wanted)
-        if violation := format_violation(answer.message.text, wanted):
+        if violation := unwrapped(answer.message.text, wanted)[1]:
             raise SetupError(
                 f"The answer did not fit: {violation}.{self._advice('response_format', 'json_schema', 'json_object')}"
             )

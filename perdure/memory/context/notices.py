@@ -15,12 +15,13 @@ from perdure.store.run_lifecycle import LockedRun
 
 _MOST_FACTS = 30
 _RULES = "rules"  # The name on notices that say what the rules allow. The latest one holds.
+_FORMAT = "format"  # Likewise, for a request's own response format and its end.
 
 
 async def with_notices(
     locked: LockedRun, setup: Setup, context: Context, request: StepRequest, loop: Loop | None
 ) -> Context:
-    """Appends what has changed in memory, what the rules allow, and a warning of a loop. A repeat adds nothing."""
+    """Appends what has changed in memory, what rules and format hold, and a warning of a loop. A repeat adds nothing."""
     news, versions = await _news_of_blocks(locked, context)
     if facts.STAMP in context.changed_blocks:
         versions |= {
@@ -31,7 +32,7 @@ async def with_notices(
         # Clipped, a notice would leave the model believing that it knows the block.
         news, context = [], await assemble(locked.conn, setup, locked.conversation, cache_lifetime=None, rebuild=True)
     seen = {"seen_blocks": locked.conversation.seen_blocks | versions, "outdated": True} if news else {}
-    new = [*news, *_news_of_rules(locked, context, request)]
+    new = [*news, *_news_of_rules(locked, context, request), *_news_of_format(locked, context)]
     if loop and loop.steps_left == STEPS_OF_WARNING:
         new.insert(0, notice(prompt_texts.REPEATED_FAILURE.format(tool=loop.result.tool)))
     if context.messages and context.messages[-1].role is Role.ASSISTANT:
@@ -74,6 +75,18 @@ async def _news_of_facts(locked: LockedRun) -> list[Message]:
 
 
 def _news_of_rules(locked: LockedRun, context: Context, request: StepRequest) -> list[Message]:
-    told = [message.text for message in context.messages if (message.role, message.name) == (Role.NOTICE, _RULES)]
-    guidance = prompt_texts.guidance(request, locked.plan, locked.agent.type.heartbeats) or prompt_texts.NO_RULES
-    return [] if guidance == (told[-1] if told else prompt_texts.NO_RULES) else [notice(guidance).but(name=_RULES)]
+    guidance = prompt_texts.guidance(request, locked.plan, locked.agent.type.heartbeats)
+    return _if_changed(context, _RULES, guidance or prompt_texts.NO_RULES, at_first=prompt_texts.NO_RULES)
+
+
+def _news_of_format(locked: LockedRun, context: Context) -> list[Message]:
+    current, usual = (
+        prompt_texts.format_instructions(wanted) if wanted else prompt_texts.IN_PROSE
+        for wanted in (locked.response_format, locked.agent.response_format)
+    )
+    return _if_changed(context, _FORMAT, current, at_first=usual)
+
+
+def _if_changed(context: Context, name: str, text: str, *, at_first: str) -> list[Message]:
+    told = (m.text for m in reversed(context.messages) if m.name == name and m.role is Role.NOTICE)
+    return [] if text == next(told, at_first) else [notice(text).but(name=name)]

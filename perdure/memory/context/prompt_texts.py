@@ -35,6 +35,7 @@ REPEATED_FAILURE = """\
 {tool} keeps failing, and the same call will fail again. Do what its error says, try another way, or tell the user \
 what went wrong."""
 NO_RULES = "You may call any of your tools again, or none."
+IN_PROSE = "Answer in ordinary words now, not in JSON."
 WRONG_FORMAT = "That reply was not delivered, because it does not fit the required format: {violation}. Try again."
 MEMORY_CHANGED = "Your memory has changed. "
 REPLY_AWAITED = "it waits, and gets what you say in this turn"

@@ -86,7 +86,7 @@ def render(
         allowed_tools=recipe.allowed_tools,
         must_call=recipe.must_call,
         max_output_tokens=recipe.max_output_tokens,
-        response_format=snapshot.response_format,
+        response_format=recipe.format.wanted if recipe.format else snapshot.response_format,
         cache_key=cache_key,
     )
 
