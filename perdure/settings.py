@@ -99,6 +99,16 @@ def _read_provider_variables() -> dict[str, SecretStr]:
 HeaderValue = Annotated[SecretStr, AfterValidator(_fit_for_a_header)]
 
 
+def _origin(given: str) -> str:
+    """As a browser sends it."""
+    if given != "*" and not re.fullmatch(r"[A-Za-z][\w+.-]*://[^/*\s]+/?", given):
+        raise ValueError(f"{given!r} is no origin. Write one like https://app.example.com, or *")
+    return re.sub(r"^(https://.*):443$|^(http://.*):80$", r"\1\2", given.lower().removesuffix("/"))
+
+
+Origin = Annotated[str, AfterValidator(_origin)]
+
+
 class NamedEndpoint(BaseModel, extra="forbid"):
     """The settings of one endpoint, under `PERDURE_ENDPOINTS__<NAME>__`."""
 
@@ -129,6 +139,7 @@ class Settings(BaseSettings):
     data_dir: Folder = Field(default_factory=_data_dir)
     cache_dir: Folder = Field(default_factory=_cache_dir)
     api_key: SecretStr | None = None
+    allowed_origins: Annotated[list[Origin], NoDecode, BeforeValidator(_comma_separated)] = []
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["json", "text"] = Field(default_factory=lambda: "text" if os.isatty(2) else "json")
 

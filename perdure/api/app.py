@@ -9,9 +9,10 @@ from importlib.metadata import version
 
 import uvicorn
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 
-from perdure.api import errors, inspector
+from perdure.api import agent_keys, errors, inspector
 from perdure.api.dependencies import Services
 from perdure.api.routes import (
     agents,
@@ -24,6 +25,7 @@ from perdure.api.routes import (
     facts,
     files,
     folders,
+    keys,
     mcp_servers,
     messages,
     passages,
@@ -42,7 +44,7 @@ from perdure.runtime import Runtime
 
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
-    *(transfer, completions, context, runs, steps, tools, rules, approvals, mcp_servers, server, probes),
+    *(transfer, completions, context, runs, steps, tools, rules, approvals, mcp_servers, keys, server, probes),
 )
 
 
@@ -57,6 +59,11 @@ def create_app(services: Services, *, only_probes: bool = False) -> FastAPI:
     )
     app.state.services = services
     errors.install(app)
+    app.add_middleware(agent_keys.keep_keys_whole)
+    if origins := services.runtime.settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+        )
     for resource in (probes,) if only_probes else _RESOURCES:
         app.include_router(resource.routes)
     if not only_probes:

@@ -3,13 +3,16 @@
 import time
 from hmac import compare_digest
 
+from cachetools import TTLCache
 from fastapi import HTTPException, Request
 
+from perdure.domain.base import now
 from perdure.domain.hosts import is_loopback
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.settings import Settings
 from perdure.store import keys
 from perdure.store.database import Database
+from perdure.store.keys import ApiKey, KeyAccess
 
 TRUSTED_SECONDS = 1  # How long an answer from Postgres is used. Making or revoking a key takes effect within this.
 
@@ -24,25 +27,29 @@ class Access:
         self._static_hash = keys.hashed(static) if static and not keys.MADE_HERE.fullmatch(static) else ""
         self._keyless_until = 0.0
         self._is_keyed = bool(settings.api_key)
-        self._known: dict[str, tuple[str, float]] = {}
+        self._origins = settings.allowed_origins
+        self._known: TTLCache[str, ApiKey] = TTLCache(10_000, TRUSTED_SECONDS)
 
-    async def tenant_of(self, request: Request) -> str:
-        if not await self._needs_key():
-            _refuse_strangers(request)
-            return DEFAULT_TENANT
+    async def identify(self, request: Request) -> tuple[str, ApiKey | None]:
+        """The request's tenant, and its key if that is a narrow one."""
+        if not await self.needs_key():
+            if request.headers.get("origin", "*") not in set(self._origins) - {"*"}:
+                _refuse_strangers(request)
+            return DEFAULT_TENANT, None
         offered = keys.hashed(request.headers.get("authorization", "").partition(" ")[2].strip())
         if compare_digest(offered, self._static_hash):
-            return DEFAULT_TENANT
-        if (known := self._known.get(offered)) and known[1] > time.monotonic():
-            return known[0]
-        async with self._database.connection() as conn:
-            tenant_id = await keys.tenant_of(conn, offered)
-        if tenant_id is None:
-            raise HTTPException(401, "This server needs one of its API keys as a bearer token.")
-        self._known[offered] = tenant_id, time.monotonic() + TRUSTED_SECONDS
-        return tenant_id
+            return DEFAULT_TENANT, None
+        if (key := self._known.get(offered)) is None:
+            async with self._database.connection() as conn:
+                key = await keys.find(conn, offered)
+            if key is None:
+                raise HTTPException(401, "This server needs one of its API keys as a bearer token.")
+            self._known[offered] = key
+        if key.expires_at and key.expires_at <= now():
+            raise HTTPException(401, "This API key has expired.")
+        return key.tenant_id, None if key.access is KeyAccess.FULL else key
 
-    async def _needs_key(self) -> bool:
+    async def needs_key(self) -> bool:
         if not self._is_keyed and time.monotonic() > self._keyless_until:
             async with self._database.connection() as conn:
                 self._is_keyed = await keys.ever_made(conn) or self._is_keyed

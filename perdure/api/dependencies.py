@@ -15,17 +15,21 @@ from perdure.api.auth import Access
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, NotFound
+from perdure.domain.ids import KEY_PREFIX
 from perdure.domain.protocol import ConversationRef
+from perdure.domain.runs import Run
 from perdure.domain.tools import ToolCaller
 from perdure.llm.catalog import Catalog
 from perdure.logs import log
 from perdure.runtime import Runtime
 from perdure.starter.temporal_client import AgentWorkflows
-from perdure.store import agents, conversations, outbox
+from perdure.store import agents, conversations, outbox, runs
 from perdure.store.database import Connection, Database
+from perdure.store.keys import ApiKey, KeyAccess
 
 START_SECONDS = 5
 TENANT_KEY = "perdure.tenant"  # In the ASGI scope, once the gate knows it or if the request was made in this process.
+NARROW_KEY = "perdure.key"  # Beside it, if the request's API key is not a full one.
 TOOL_KEY = "perdure.tool"  # Beside it, if a Python tool's `client` made the request.
 
 
@@ -128,6 +132,15 @@ class Scope:
         return self.request.scope.get(TOOL_KEY)
 
     @property
+    def talk_key(self) -> ApiKey | None:
+        """The request's key, if it can only talk to one agent."""
+        key: ApiKey | None = self.request.scope.get(NARROW_KEY)
+        return key if key and key.access is KeyAccess.TALK else None
+
+    def reaches(self, agent_id: str) -> bool:
+        return not self.talk_key or self.talk_key.agent_id == agent_id
+
+    @property
     def is_resent(self) -> bool:
         """Whether this request is a client's retry.
 
@@ -135,9 +148,27 @@ class Scope:
         """
         return self.request.headers.get("x-stainless-retry-count", "0") != "0"
 
+    async def agent_id(self, id_or_key: str) -> str:
+        if not id_or_key.startswith(KEY_PREFIX):
+            return id_or_key
+        async with self.database.connection() as conn:
+            agent_id = await agents.id_of(conn, self.tenant_id, id_or_key)
+        if not self.reaches(agent_id):
+            raise agents.no_such_key(id_or_key)
+        return agent_id
+
     async def agent(self, agent_id: str, *, metadata: bool = True) -> Agent:
+        if not self.reaches(agent_id):
+            raise NotFound(f"Agent {agent_id} was not found.")
         async with self.database.connection() as conn:
             return await agents.get(conn, self.tenant_id, agent_id, metadata=metadata)
+
+    async def run(self, run_id: str) -> Run:
+        async with self.database.connection() as conn:
+            run = await runs.get(conn, self.tenant_id, run_id)
+        if not self.reaches(run.agent_id):
+            raise NotFound(f"Run {run_id} was not found.")
+        return run
 
     async def locked_agent(self, conn: Connection, agent_id: str) -> Agent:
         """Reads an agent, and keeps it from being changed or deleted until the transaction ends."""
@@ -153,7 +184,8 @@ class Scope:
             return Target(await self.agent(agent_id, metadata=False), agent_id)
         async with self.database.connection() as conn:
             conversation = await conversations.get(conn, conversation_id)
-        if conversation.tenant_id != self.tenant_id or agent_id not in (None, conversation.agent_id):
+        is_ours = conversation.tenant_id == self.tenant_id and self.reaches(conversation.agent_id)
+        if not is_ours or agent_id not in (None, conversation.agent_id):
             raise NotFound(f"Conversation {conversation_id} was not found.")
         return Target(conversation.applied_to(await self.agent(conversation.agent_id, metadata=False)), conversation.id)
 
@@ -161,8 +193,12 @@ class Scope:
         return await self.conversation(None, agent_id)
 
 
-async def _scope(request: Request) -> Scope:
+def scope_of(request: Request) -> Scope:
     return Scope(request, request.app.state.services, request.scope[TENANT_KEY])
+
+
+async def _scope(request: Request) -> Scope:
+    return scope_of(request)  # FastAPI would run a plain function in a thread.
 
 
 Caller = Annotated[Scope, Depends(_scope)]

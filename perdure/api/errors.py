@@ -68,6 +68,10 @@ def _described(request: Request, error: Exception) -> tuple[int, Json]:
             return (_FAILURE_STATUS.get(failure.type, 500), {"error": described})
         case RequestValidationError():
             return _invalid(describe_violations(error.errors()))
+        case HTTPException(status_code=400, __cause__=Exception() as cause):  # FastAPI's, for a body's `key:`.
+            if isinstance(cause, Refusal) or is_transient(cause):
+                return _described(request, cause)
+            return 400, {"detail": error.detail}
         case HTTPException(status_code=422):
             return _invalid(error.detail)
         case HTTPException(status_code=404 | 405):

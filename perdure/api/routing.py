@@ -10,8 +10,8 @@ from fastapi.routing import APIRoute
 from opentelemetry.trace import SpanKind
 
 from perdure import metrics, tracing
-from perdure.api import errors, tool_access
-from perdure.api.dependencies import TENANT_KEY, TOOL_KEY
+from perdure.api import agent_keys, errors, narrow_keys, tool_access
+from perdure.api.dependencies import NARROW_KEY, TENANT_KEY, TOOL_KEY
 from perdure.domain.text import parse_json
 
 OPEN_PATHS = ("/v1/health/", "/ready")
@@ -41,9 +41,25 @@ class _CleanRequest(Request):
     async def json(self) -> Any:
         try:
             body = await self.body()
-            return parse_json(body) if len(body) < _SMALL_BODY else await asyncio.to_thread(parse_json, body)
+            parsed = parse_json(body) if len(body) < _SMALL_BODY else await asyncio.to_thread(parse_json, body)
         except ValueError as error:
             raise HTTPException(422, f"The request body is not usable JSON: {error}") from None
+        if key := self.scope.get(NARROW_KEY):
+            narrow_keys.check_body(key, parsed)
+        return await agent_keys.resolve_in_body(self, parsed)
+
+
+async def _admit(request: Request, route: str) -> None:
+    if TENANT_KEY not in request.scope:
+        access = request.app.state.services.access
+        request.scope[TENANT_KEY], request.scope[NARROW_KEY] = await access.identify(request)
+    if key := request.scope.get(NARROW_KEY):
+        narrow_keys.check_route(key, route, request.query_params)
+    if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
+        raise HTTPException(422, "The URL contains U+0000.")
+    await agent_keys.resolve_in_url(request)
+    if tool := request.scope.get(TOOL_KEY):
+        tool_access.check(tool, route, request)
 
 
 class _GatedRoute(APIRoute):
@@ -51,12 +67,8 @@ class _GatedRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def admitted(request: Request) -> Response:
-            if request.scope["path"] not in OPEN_PATHS and TENANT_KEY not in request.scope:
-                request.scope[TENANT_KEY] = await request.app.state.services.access.tenant_of(request)
-            if tool := request.scope.get(TOOL_KEY):
-                tool_access.check(tool, f"{request.method} {self.path}", request)
-            if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
-                raise HTTPException(422, "The URL contains U+0000.")
+            if request.scope["path"] not in OPEN_PATHS:
+                await _admit(request, f"{request.method} {self.path}")
             return await handle(_CleanRequest(request.scope, request.receive))
 
         async def observed(request: Request) -> Response:

@@ -23,6 +23,7 @@ from perdure.store import (
     agents,
     approvals,
     graveyard,
+    keys,
     paging,
     previews,
     rate_limits,
@@ -134,7 +135,7 @@ class Sweeps:
         watchdog.allow(LARGE_SECONDS)
         async with self._database.large_transaction() as conn:
             await paging.forget_old_tombstones(conn)
-            for records in (previews, signal_receipts, refusals, rate_limits):
+            for records in (previews, signal_receipts, refusals, rate_limits, keys):
                 await records.forget_old(conn)
 
     async def remove_deleted(self) -> None:

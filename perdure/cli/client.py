@@ -12,9 +12,10 @@ from perdure.cli.default_model import NO_MODEL, environment_for
 from perdure.cli.screen import aside
 from perdure.domain.base import Json
 from perdure.domain.errors import SetupError
-from perdure.domain.ids import id_pattern
+from perdure.domain.ids import KEY_PREFIX, id_pattern
 from perdure.embedded.server import ServerProcess, announced_url, answers
 from perdure.settings import Settings, load_settings
+from perdure.starter import operations
 from perdure.starter.http import DEFAULT_URL, Address, Http, Request
 from perdure.starter.types import PerdureError
 
@@ -55,9 +56,9 @@ class Client:
         return (json.loads(data) for data in self._http.events(Request("POST", path, body)) if data != "[DONE]")
 
     def agent(self, name_or_id: str) -> Json:
-        if re.match(id_pattern("agent"), name_or_id):
-            return dict(self.get(f"/agents/{name_or_id}"))
-        found = self.get("/agents/", name=name_or_id)
+        found = [] if re.match(id_pattern("agent"), name_or_id) else self.get("/agents/", name=name_or_id)
+        if not found and re.match(f"{KEY_PREFIX}|{id_pattern('agent')}", name_or_id):
+            return dict(self.get(operations.path("agents", name_or_id)))
         if len(found) > 1:
             raise PerdureError(
                 f"Several agents are named {name_or_id!r}. Use an id: {', '.join(a['id'] for a in found)}"

@@ -61,7 +61,7 @@ def demo() -> None:
 @app.command()
 def chat(
     agent: Annotated[
-        str | None, typer.Option(help="An agent's id or name. By default, the one you met last time.")
+        str | None, typer.Option(help="An agent's id, name or key:KEY. By default, the one you met last time.")
     ] = None,
     model: Annotated[str | None, typer.Option(help="A handle. The agent moves to this model, and stays on it.")] = None,
     local_tools: Annotated[

@@ -50,7 +50,8 @@ class Approval(Record):
 class ApprovalPending(Conflict):
     """The conversation is paused, so a caller who waits for a reply would get none."""
 
-    def __init__(self, waiting: list[Approval]) -> None:
+    def __init__(self, waiting: list[Approval], *, discreet: bool = False) -> None:
         calls = ", ".join(f"{approval.tool} ({approval.call_id})" for approval in waiting)
-        super().__init__(f"The agent is waiting for an answer about {calls}. Answer or cancel that first.")
+        in_full = f"The agent is waiting for an answer about {calls}. Answer or cancel that first."
+        super().__init__("The agent is waiting for an approval. Try again later." if discreet else in_full)
         self.message_id = waiting[0].message_id

@@ -7,9 +7,10 @@ from sqlalchemy import ColumnElement, bindparam, func, insert, null, select, upd
 
 from perdure.domain.agents import Agent
 from perdure.domain.errors import NotFound
-from perdure.domain.ids import DELETED_TENANT
+from perdure.domain.ids import DELETED_TENANT, KEY_PREFIX
 from perdure.domain.paging import Page
 from perdure.domain.runs import RunKind
+from perdure.domain.text import clean_text
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page, tagged
 from perdure.store.schema import agent_archives, agent_blocks, agents, blocks, runs, tenants
@@ -19,6 +20,7 @@ AgentOrder = Literal["created_at", "updated_at", "last_run_completion"]
 _AGENTS = select(*columns(agents, Agent))
 _WANTED = (agents.c.id == bindparam("id"), agents.c.tenant_id == bindparam("tenant"))
 _GET = _AGENTS.where(*_WANTED)
+_ID_OF_KEY = select(agents.c.id).filter_by(tenant_id=bindparam("tenant"), key=bindparam("key"))
 # A turn has no use for metadata, which can be large. An agent that is read this way must not be saved.
 WITHOUT_METADATA = [null() if column is agents.c.metadata else column for column in columns(agents, Agent)]
 _GET_WITHOUT_METADATA = select(*WITHOUT_METADATA).where(*_WANTED)
@@ -61,6 +63,20 @@ async def get(conn: Connection, tenant_id: str, agent_id: str, *, lock: bool = F
     if row is None:
         raise NotFound(f"Agent {agent_id} was not found.")
     return load(Agent, row)
+
+
+async def id_of(conn: Connection, tenant_id: str, id_or_key: str) -> str:
+    """Turns `key:<key>` into that agent's id, and leaves anything else as it is."""
+    if (key := id_or_key.removeprefix(KEY_PREFIX)) == id_or_key:
+        return id_or_key
+    agent_id: str | None = await conn.scalar(_ID_OF_KEY, {"tenant": tenant_id, "key": clean_text(key)})
+    if agent_id is None:
+        raise no_such_key(id_or_key)
+    return agent_id
+
+
+def no_such_key(named: str) -> NotFound:
+    return NotFound(f"No agent has the key {named.removeprefix(KEY_PREFIX)[:256]!r}.")
 
 
 async def with_key(conn: Connection, tenant_id: str, key: str) -> Agent | None:

@@ -2,20 +2,33 @@
 
 import re
 import secrets
-from datetime import datetime
+from datetime import datetime, timedelta
+from enum import StrEnum
 from hashlib import sha256
+from typing import Any
 
-from sqlalchemy import func, select, update
+from sqlalchemy import delete, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import Record, now
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import new_id
+from perdure.domain.requesters import Requester
 from perdure.store.database import Connection, columns, load
 from perdure.store.schema import api_keys, tenants
 
-MADE_HERE = re.compile(r"perdure-[0-9a-f]{64}")
+MADE_HERE = re.compile(r"perdure-(read-|talk-)?[0-9a-f]{64}")
+DEFAULT_SECONDS, LONGEST_SECONDS = 3600, 365 * 24 * 3600
+EXPIRED_KEPT = timedelta(days=1)  # So that its holder is told why it is refused.
 _TENANT = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
+
+
+class KeyAccess(StrEnum):
+    """What a key may do within its tenant."""
+
+    FULL = "full"
+    READ = "read"
+    TALK = "talk"  # To one agent, and nothing else.
 
 
 class ApiKey(Record):
@@ -27,18 +40,28 @@ class ApiKey(Record):
     hint: str  # Its last characters, by which its holder can tell it from others.
     created_at: datetime
     revoked_at: datetime | None = None
+    access: KeyAccess = KeyAccess.FULL
+    agent_id: str | None = None
+    expires_at: datetime | None = None
+    requester: Requester | None = None  # Of every turn that a talk key asks for.
 
 
 def hashed(secret: str) -> str:
-    return sha256(secret.encode()).hexdigest()
+    # Marked, so that an older release in the same deployment does not find a narrow key and take it for a full one.
+    mark = "narrow-" if (made := MADE_HERE.fullmatch(secret)) and made[1] else ""
+    return mark + sha256(secret.encode()).hexdigest()
 
 
-async def create(conn: Connection, tenant_id: str, name: str | None) -> tuple[ApiKey, str]:
+async def create(
+    conn: Connection, tenant_id: str, name: str | None, access: KeyAccess, **limits: Any
+) -> tuple[ApiKey, str]:
     """Makes the tenant too, if it is new. The secret cannot be had again."""
     if not _TENANT.fullmatch(tenant_id):
         raise Invalid("A tenant's name has up to 63 lower-case letters, digits, `-` and `_`.")
-    secret = f"perdure-{secrets.token_hex(32)}"
-    key = ApiKey(id=new_id("key"), tenant_id=tenant_id, name=name, hint=secret[-4:], created_at=now())
+    secret = f"perdure-{'' if access is KeyAccess.FULL else f'{access}-'}{secrets.token_hex(32)}"
+    key = ApiKey(
+        id=new_id("key"), tenant_id=tenant_id, name=name, hint=secret[-4:], created_at=now(), access=access, **limits
+    )
     await conn.execute(insert(tenants).values(id=tenant_id).on_conflict_do_nothing())
     await conn.execute(insert(api_keys).values(**dict(key), hash=hashed(secret)))
     return key, secret
@@ -49,10 +72,20 @@ async def every(conn: Connection) -> list[ApiKey]:
     return [load(ApiKey, row) for row in rows]
 
 
-async def revoke(conn: Connection, key_id: str) -> None:
-    revoked = update(api_keys).filter_by(id=key_id).values(revoked_at=func.coalesce(api_keys.c.revoked_at, now()))
+async def revoke(conn: Connection, key_id: str, narrow_of_tenant: str | None = None) -> None:
+    revoked = update(api_keys).filter_by(id=key_id)
+    if narrow_of_tenant:
+        revoked = revoked.where(api_keys.c.tenant_id == narrow_of_tenant, api_keys.c.access != KeyAccess.FULL)
+    revoked = revoked.values(revoked_at=func.coalesce(api_keys.c.revoked_at, now()), requester=None)
     if not (await conn.execute(revoked)).rowcount:
         raise NotFound(f"There is no key with the id {key_id}. `perdure keys list` shows them all.")
+
+
+async def forget_old(conn: Connection) -> None:
+    """Drops what expired keys carry, and later the keys. One always stays, or the server would need none."""
+    await conn.execute(update(api_keys).where(api_keys.c.expires_at < now()).values(requester=None))
+    spared = select(func.min(api_keys.c.id)).scalar_subquery()
+    await conn.execute(delete(api_keys).where(api_keys.c.expires_at < now() - EXPIRED_KEPT, api_keys.c.id != spared))
 
 
 async def ever_made(conn: Connection) -> bool:
@@ -60,6 +93,6 @@ async def ever_made(conn: Connection) -> bool:
     return await conn.scalar(select(api_keys.c.id).limit(1)) is not None
 
 
-async def tenant_of(conn: Connection, key_hash: str) -> str | None:
-    tenant_id: str | None = await conn.scalar(select(api_keys.c.tenant_id).filter_by(hash=key_hash, revoked_at=None))
-    return tenant_id
+async def find(conn: Connection, key_hash: str) -> ApiKey | None:
+    row = (await conn.execute(select(*columns(api_keys, ApiKey)).filter_by(hash=key_hash, revoked_at=None))).first()
+    return load(ApiKey, row) if row else None

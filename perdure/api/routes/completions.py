@@ -50,7 +50,8 @@ async def list_agents_as_models(caller: Caller) -> Json:
 @routes.post("/chat/completions", responses=EVENT_STREAM)
 async def complete_chat(caller: Caller, body: CompletionRequest) -> Response:
     """The agent has its own history, so it is sent only what follows the last assistant message."""
-    target = await (caller.conversation(body.model) if body.model.startswith("conv-") else caller.main(body.model))
+    named = await caller.agent_id(body.model)
+    target = await (caller.conversation(named) if named.startswith("conv-") else caller.main(named))
     run = await _accept(caller, target, body)
     completion = _Completion(run, body.model)
     if body.stream:
@@ -66,23 +67,27 @@ async def complete_chat(caller: Caller, body: CompletionRequest) -> Response:
 
 
 async def _accept(scope: Scope, target: Target, body: CompletionRequest) -> Run:
-    own, settings = target.agent.model, body.settings()
+    own, settings, asked = target.agent.model, body.settings(), body.response_format
     options = RunOptions(
         model=await resolve_model(scope.services.catalog, own.handle, settings, own) if settings else None,
         client_tools=await client_schemas([each.function for each in body.tools]),
+        # Clients send `text` by default, so here it leaves the agent's own format in force.
+        format=await asked.turn_format() if asked and asked.unchecked() else None,
         stream_steps=body.stream,
         stream_tokens=body.stream,
     )
     results = [CallAnswer(tool_call_id=m.tool_call_id, tool_return=m.text) for m in body.news if m.role == "tool"]
     if len(results) == len(body.news):
-        return await turns.accept_answer(scope, target, AnswerInput(tool_returns=results), options, None)
+        requester = turns.requester_of(scope, [], body.context, body.secrets)
+        return await turns.accept_answer(scope, target, AnswerInput(tool_returns=results), options, None, requester)
     try:
         said = [_late_result(each) if each.role == "tool" else each.as_input().message() for each in body.news]
     except ValidationError as error:
         raise Invalid(f"messages: {describe_violations(error.errors())}") from None
     await _abandon_client_calls(scope, target)
-    said = await _less_those_stored(scope, target, said)
-    return await turns.accept(scope, target, RunKind.TURN, options, said, preamble=await _preamble(scope, target, body))
+    requester = turns.requester_of(scope, said, body.context, body.secrets)
+    said, preamble = await _less_those_stored(scope, target, said), await _preamble(scope, target, body)
+    return await turns.accept(scope, target, RunKind.TURN, options, said, preamble=preamble, requester=requester)
 
 
 def _late_result(result: ChatMessage) -> Message:
@@ -190,11 +195,8 @@ class _Completion:
 
     def _ask(self, request: ApprovalRequestMessage) -> Json:
         clients = {tool.name for tool in self.run.options.client_tools}
-        if gated := [call.name for call in request.tool_calls if call.name not in clients]:
-            return self._say(
-                "approval",
-                f"[Waiting for approval to call {', '.join(map(str, gated))}. See `perdure approvals list`.]",
-            )
+        if any(call.name not in clients for call in request.tool_calls):
+            return self._say("approval", "[This is waiting for approval.]")
         self.finish_reason = "tool_calls"
         calls = [
             {

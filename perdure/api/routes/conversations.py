@@ -25,7 +25,7 @@ from perdure.api.wire.conversations import (
     RecompileRequest,
     ResumeRequest,
 )
-from perdure.api.wire.messages import LettaMessage
+from perdure.api.wire.messages import ONLY_SPEECH, LettaMessage
 from perdure.api.wire.models import resolve_model
 from perdure.api.wire.runs import TurnResponse
 from perdure.domain.agents import Agent
@@ -154,7 +154,7 @@ async def list_conversation_messages(
         return await page_of_messages(
             conn,
             query.page(caller.tenant_id, "desc"),
-            query,
+            ONLY_SPEECH if caller.talk_key else query,
             instructions=target.agent.instructions,
             errors=query.include_err,
             conversation_id=target.conversation_id,

@@ -14,7 +14,7 @@ from perdure.api.wire.agents import AgentState
 from perdure.api.wire.common import EVENT_STREAM, AgentId, Input, MessageId
 from perdure.api.wire.conversations import CompactRequest, CompactResponse, MessageQuery
 from perdure.api.wire.inputs import SendRequest, StreamableRequest
-from perdure.api.wire.messages import LettaMessage, View, show
+from perdure.api.wire.messages import ONLY_SPEECH, LettaMessage, View, show
 from perdure.api.wire.runs import RunResponse, TurnResponse
 from perdure.domain.runs import RunKind, RunOptions, RunStatus
 from perdure.memory.erasure import erase
@@ -56,7 +56,7 @@ async def send_message_async(
     """Answers once the message is stored. Wait for the run's outcome, or give a `callback_url`."""
     run = await messaging.accept(caller, await caller.conversation(conversation_id, agent_id), body, background=True)
     afterwards.add_task(turns.note_delivery, caller, run, await caller.request.is_disconnected())
-    return RunResponse.of(run)
+    return RunResponse.of(run.but(failure=None, waiting=None, listeners=[]) if caller.talk_key else run)
 
 
 @routes.post("/agents/{agent_id}/messages/cancel")
@@ -81,7 +81,7 @@ async def list_messages(
         return await page_of_messages(
             conn,
             query.page(caller.tenant_id, "desc"),
-            query,
+            ONLY_SPEECH if caller.talk_key else query,
             instructions=target.agent.instructions,
             errors=query.include_err,
             **owner,

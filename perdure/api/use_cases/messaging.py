@@ -10,7 +10,7 @@ from perdure.api.use_cases import streaming, turns
 from perdure.api.wire.approvals import AnswerInput
 from perdure.api.wire.conversations import CompactResponse
 from perdure.api.wire.inputs import MessageInput, SendRequest, StreamableRequest, client_schemas
-from perdure.api.wire.messages import View, is_output, show
+from perdure.api.wire.messages import ONLY_SPEECH, View, is_output, show
 from perdure.api.wire.models import CompactionInput, resolve_model
 from perdure.api.wire.runs import StopReasonMessage, TurnResponse, UsageStatistics
 from perdure.domain.errors import Conflict, Invalid
@@ -49,12 +49,14 @@ async def accept(scope: Scope, target: Target, body: SendRequest, **delivery: bo
         instructions=body.override_system,
         view=body.model_dump(include=set(View.model_fields), exclude_defaults=True),
         client_tools=await client_schemas(body.client_tools),
+        format=body.response_format and await body.response_format.turn_format(),
         **delivery,
     )
-    if isinstance(answer := body.messages[0], AnswerInput):
-        return await turns.accept_answer(scope, target, answer, options, webhook)
     said = [message.message() for message in body.messages if isinstance(message, MessageInput)]
-    return await turns.accept(scope, target, RunKind.TURN, options, said, webhook)
+    requester = turns.requester_of(scope, said, body.context, body.secrets)
+    if isinstance(answer := body.messages[0], AnswerInput):
+        return await turns.accept_answer(scope, target, answer, options, webhook, requester)
+    return await turns.accept(scope, target, RunKind.TURN, options, said, webhook, requester=requester)
 
 
 async def send(
@@ -69,7 +71,7 @@ async def send(
         made = [message for message in await messages.of_run(conn, run.id) if is_output(message)]
         usage = UsageStatistics.of(await steps.of_run(conn, run.id))
     afterwards.add_task(turns.note_delivery, scope, run, await scope.request.is_disconnected())
-    shown = [item for group in messages.grouped(made) for item in show(group, body)]
+    shown = [item for group in messages.grouped(made) for item in show(group, ONLY_SPEECH if scope.talk_key else body)]
     return TurnResponse(messages=shown, stop_reason=StopReasonMessage.of(run), usage=usage)
 
 

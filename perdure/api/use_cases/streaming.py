@@ -10,7 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from perdure.api.dependencies import Scope
 from perdure.api.use_cases import turns
 from perdure.api.wire.deltas import TokenStream
-from perdure.api.wire.messages import LettaMessage, View, is_output
+from perdure.api.wire.messages import ONLY_SPEECH, LettaMessage, View, is_output
 from perdure.api.wire.runs import ErrorMessage, Ping, StopReasonMessage, UsageStatistics
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict, NotFound
@@ -57,6 +57,10 @@ async def _framed(items: AsyncIterator[BaseModel], pings: bool) -> AsyncIterator
     yield DONE
 
 
+def _ping(scope: Scope, run: Run) -> Ping:
+    return Ping.of(run.but(waiting=None) if scope.talk_key else run)
+
+
 def _error(run: Run, failure: Failure) -> ErrorMessage:
     return ErrorMessage(run_id=run.id, error_type=failure.type, message=failure.message, detail=failure.message)
 
@@ -65,7 +69,7 @@ class _Reader:
     """Reads a run's output once each. With `after`, it numbers the events, and skips that many."""
 
     def __init__(self, scope: Scope, run: Run, view: View, after: int | None) -> None:
-        self.stream = TokenStream(run.id, view)
+        self.stream = TokenStream(run.id, ONLY_SPEECH if scope.talk_key else view)
         self._database, self._run, self._after = scope.database, run, after
         self._position, self._previews_read, self._seq_id = -1, 0, 0
         self._results: list[Message] = []
@@ -108,7 +112,7 @@ async def _events(scope: Scope, run: Run, reader: _Reader, *, tokens: bool) -> A
     ping_seconds = scope.services.runtime.settings.ping_seconds
     next_ping, waiting = time.monotonic() + ping_seconds, None
     with scope.services.runtime.events.subscribe(run.id, progress=True) as subscription:
-        yield Ping.of(run)
+        yield _ping(scope, run)
         await turns.note_delivery(scope, run)
         is_behind = True
         while not scope.services.closing:
@@ -131,7 +135,7 @@ async def _events(scope: Scope, run: Run, reader: _Reader, *, tokens: bool) -> A
                     raise
             if run.waiting not in (None, waiting) or time.monotonic() > next_ping:
                 next_ping, waiting = time.monotonic() + ping_seconds, run.waiting
-                yield Ping.of(run)
+                yield _ping(scope, run)
             while preview := await subscription.next():
                 for piece in reader.stream.previewed(preview) if tokens else ():
                     yield piece
@@ -140,6 +144,6 @@ async def _events(scope: Scope, run: Run, reader: _Reader, *, tokens: bool) -> A
 
 async def _ending(scope: Scope, run: Run) -> list[BaseModel]:
     if run.failure:
-        return [StopReasonMessage.of(run), _error(run, run.failure)]
+        return [StopReasonMessage.of(run), _error(run, turns.shown_failure(scope, run.failure))]
     async with scope.database.connection() as conn:
         return [StopReasonMessage.of(run), UsageStatistics.of(await steps.of_run(conn, run.id))]

@@ -1,7 +1,7 @@
 """Accepting a run, and waiting for its end. The run goes on whether or not anyone waits."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from fastapi import HTTPException
@@ -11,17 +11,30 @@ from perdure.api.dependencies import Scope, Target
 from perdure.api.errors import RunFailed
 from perdure.api.wire.approvals import AnswerInput
 from perdure.domain.approvals import ApprovalPending
+from perdure.domain.base import Json
 from perdure.domain.errors import Conflict, Invalid, NotFound
-from perdure.domain.messages import Message
+from perdure.domain.messages import Message, Role
 from perdure.domain.reports import Report, ReportStatus, Webhook
-from perdure.domain.runs import Run, RunKind, RunOptions, RunStatus, request_hash, stored_key
+from perdure.domain.requesters import Requester
+from perdure.domain.runs import Failure, Run, RunKind, RunOptions, RunStatus, request_hash, stored_key
 from perdure.domain.tools import ToolCaller
 from perdure.memory.context.rendering import all_measured
 from perdure.store import approvals, conversations, mail, run_listeners, runs
 from perdure.store.database import Connection, is_transient
 
 MAX_KEY_CHARS = 256
+TALK_INBOX = 20  # A browser must not queue thousands of paid turns.
 _HANG_UP_SECONDS = 15  # How soon a caller who has left is noticed.
+
+
+def requester_of(
+    scope: Scope, said: Sequence[Message], context: Json | None, secrets: Mapping[str, str] | None
+) -> Requester | None:
+    if scope.talk_key:
+        return scope.talk_key.requester
+    sender = next((m.sender_id or m.name for m in reversed(said) if m.role is Role.USER), None)
+    sealed = scope.services.runtime.vault.seal_all(secrets)
+    return Requester(sender=sender, context=context, sealed_secrets=sealed) if sender or context or sealed else None
 
 
 async def accept(
@@ -33,6 +46,7 @@ async def accept(
     webhook: Webhook | None = None,
     *,
     preamble: Sequence[Message] = (),
+    requester: Requester | None = None,
 ) -> Run:
     """Stores a run and wakes its workflow.
 
@@ -48,7 +62,8 @@ async def accept(
         kind=kind,
         options=options,
         idempotency_key=stored_key(keys) if keys else None,
-        request_hash=request_hash(kind, messages, options, None),
+        request_hash=request_hash(kind, messages, options, requester),
+        requester=requester,
         listeners=[webhook] if webhook else [],
     )
     said = await all_measured([*preamble, *messages])
@@ -56,7 +71,7 @@ async def accept(
         if scope.tool:
             run = await _as_mail(conn, scope, scope.tool, run)
         accepted = await runs.undelivered_duplicate(conn, run) if scope.is_resent and not keys else None
-        accepted = accepted or await _store(conn, run, said, scope.services.runtime.settings.max_inbox)
+        accepted = accepted or await _store(conn, scope, run, said)
     if accepted.request_hash != run.request_hash:
         raise Conflict(f"This otid or Idempotency-Key was already used for a different message, in {accepted.id}.")
     if webhook and webhook not in accepted.listeners:
@@ -66,13 +81,14 @@ async def accept(
     return accepted
 
 
-async def _store(conn: Connection, run: Run, said: Sequence[Message], limit: int) -> Run:
+async def _store(conn: Connection, scope: Scope, run: Run, said: Sequence[Message]) -> Run:
+    limit = TALK_INBOX if scope.talk_key else scope.services.runtime.settings.max_inbox
     # A caller who does not wait for the reply can wait for an approval too.
     caller_waits = run.options.stream_steps or not run.options.background
     with suppress(runs.Paused):
         return await runs.accept(conn, run, said, limit=limit, unless_paused=caller_waits)
     if waiting := await approvals.pending(conn, [run.conversation_id]):
-        raise ApprovalPending(waiting)
+        raise ApprovalPending(waiting, discreet=bool(scope.talk_key))
     return await runs.accept(conn, run, said, limit=limit)
 
 
@@ -85,7 +101,12 @@ async def _as_mail(conn: Connection, scope: Scope, tool: ToolCaller, run: Run) -
 
 
 async def accept_answer(
-    scope: Scope, target: Target, answer: AnswerInput, options: RunOptions, webhook: Webhook | None
+    scope: Scope,
+    target: Target,
+    answer: AnswerInput,
+    options: RunOptions,
+    webhook: Webhook | None,
+    requester: Requester | None,
 ) -> Run:
     """Stores the answers to a pause, and returns the run that goes on.
 
@@ -97,7 +118,7 @@ async def accept_answer(
             requested = await approvals.of_request(conn, here, answer.approval_request_id or "")
             if not (decisions := [answer.decision(approval.call_id) for approval in requested]):
                 raise Invalid(f"{answer.approval_request_id} is not a request for approval.")
-        if not (run := await approvals.decide(conn, here, decisions, answer.approval_request_id, options)):
+        if not (run := await approvals.decide(conn, here, decisions, answer.approval_request_id, options, requester)):
             missing = ", ".join(approval.call_id for approval in await approvals.pending(conn, [here]))
             raise Invalid(f"Answer all of the request's calls at once. These are missing: {missing}.")
         if options.client_tools not in ([], run.options.client_tools):
@@ -132,8 +153,13 @@ async def finished(scope: Scope, run: Run) -> Run:
                 raise HTTPException(503, f"The server is stopping. {run.id} is stored, and will finish.")
     if run.failure:
         await note_delivery(scope, run, await scope.request.is_disconnected())
-        raise RunFailed(run.id, run.failure)
+        raise RunFailed(run.id, shown_failure(scope, run.failure))
     return run
+
+
+def shown_failure(scope: Scope, failure: Failure) -> Failure:
+    """A customer is not shown the cause, which may quote a provider or name a setting."""
+    return failure.but(message="The agent could not answer.") if scope.talk_key else failure
 
 
 async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: bool) -> Report:
@@ -146,7 +172,9 @@ async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: boo
                 run = await run_listeners.latest(conn, run)
                 report = await run_listeners.report_on(conn, run)
             if report.status not in unsettled or time.monotonic() >= deadline or scope.services.closing:
-                return report.but(error=run.failure.message) if run.failure else report
+                if scope.talk_key:
+                    report = report.but(approvals=None)
+                return report.but(error=shown_failure(scope, run.failure).message) if run.failure else report
             while run.id == watched and not (
                 subscription.take_news() or time.monotonic() >= deadline or scope.services.closing
             ):

@@ -28,16 +28,14 @@ from perdure.api.wire.rules import FlowInput, ToolRule
 from perdure.api.wire.tools import ToolResponse
 from perdure.domain.agents import Agent, AgentType, Sleeptime
 from perdure.domain.base import Json
+from perdure.domain.requesters import SecretName
 from perdure.domain.rules import Flow
 from perdure.domain.stop_reasons import StopReason
 from perdure.store.agents import AgentFilter, AgentOrder
 
 MAX_BLOCKS = MAX_TOOLS = MAX_RULES = 1_000
 
-Secrets = Annotated[
-    dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,255}$")], Annotated[str, Field(max_length=100_000)]],
-    Field(max_length=200),
-]
+Secrets = Annotated[dict[SecretName, Annotated[str, Field(max_length=100_000)]], Field(max_length=200)]
 
 _timezones = cache(available_timezones)
 

@@ -6,9 +6,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from perdure.api.wire.common import Input, Name
 from perdure.api.wire.inputs import ClientTool, MessageInput
-from perdure.api.wire.models import OutputTokens, Temperature
+from perdure.api.wire.models import OutputTokens, Temperature, TurnFormatInput
 from perdure.domain.base import Json, given
 from perdure.domain.models import Effort
+from perdure.domain.requesters import RequestContext, RequestSecrets
 
 # What each is when it asks for nothing. Clients often send them so.
 _NEUTRAL = {
@@ -17,7 +18,6 @@ _NEUTRAL = {
     "presence_penalty": 0,
     "tool_choice": "auto",
     "parallel_tool_calls": True,
-    "response_format": {"type": "text"},
     "service_tier": "auto",
     "modalities": ["text"],
 }
@@ -85,7 +85,7 @@ class CompletionRequest(Input):
     # Labels for a provider's own records and caches.
     without_effect = ("user", "safety_identifier", "prompt_cache_key", "metadata", "store")
 
-    model: str = Field(description="An agent's id, or a conversation's.")
+    model: str = Field(description="An agent's id, `key:` and its key, or a conversation's id.")
     messages: list[ChatMessage] = Field(min_length=1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -95,6 +95,9 @@ class CompletionRequest(Input):
     max_tokens: OutputTokens | None = None
     max_completion_tokens: OutputTokens | None = None
     reasoning_effort: Effort | None = None
+    context: RequestContext | None = Field(None, description="Ours. For this turn's tools, and never for the model.")
+    secrets: RequestSecrets | None = Field(None, description="Ours. As `context`, but encrypted.")
+    response_format: TurnFormatInput | None = None
 
     @model_validator(mode="before")
     @classmethod

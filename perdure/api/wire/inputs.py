@@ -11,10 +11,11 @@ from perdure import schema_checks
 from perdure.api.wire.approvals import AnswerInput
 from perdure.api.wire.common import Document, Input, Name, Small
 from perdure.api.wire.messages import View
-from perdure.api.wire.models import Handle
+from perdure.api.wire.models import Handle, TurnFormatInput
 from perdure.api.wire.rules import ToolName
 from perdure.domain.json_schema import object_schema
 from perdure.domain.messages import Image, Message, Part, Role, Text
+from perdure.domain.requesters import RequestContext, RequestSecrets
 from perdure.domain.runs import DEFAULT_MAX_STEPS
 from perdure.domain.tools import ToolSchema
 
@@ -151,6 +152,9 @@ class SendRequest(View):
     override_system: Small[str] | None = Field(None, description="Replaces the whole system prompt, memory included.")
     enable_thinking: bool = True
     callback_url: CallbackUrl | None = None
+    context: RequestContext | None = Field(None, description="Ours. For this turn's tools, and never for the model.")
+    secrets: RequestSecrets | None = Field(None, description="Ours. As `context`, but encrypted.")
+    response_format: TurnFormatInput | None = Field(None, description="Ours. For this turn, in place of the agent's.")
 
     @model_validator(mode="before")
     @classmethod

@@ -47,6 +47,10 @@ class View(Input):
         return not self.include_return_message_types or message_type in self.include_return_message_types
 
 
+# All that a customer is shown: no instructions, thoughts, calls or results.
+ONLY_SPEECH = View(include_return_message_types=["user_message", "assistant_message"])
+
+
 class Envelope(BaseModel):
     id: str
     date: datetime

@@ -1,11 +1,13 @@
 """`perdure keys ...` These go straight to the database, so no key is needed to make the first."""
 
+from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from perdure.cli.options import AsJson, DataDir
 from perdure.cli.screen import aside, print_json, print_table, say, when
+from perdure.domain.base import now
 from perdure.domain.ids import DEFAULT_TENANT
 
 if TYPE_CHECKING:
@@ -19,22 +21,37 @@ app = typer.Typer(help="Make, list and revoke API keys.", no_args_is_help=True)
 def create(
     tenant: Annotated[str, typer.Option(help="Whose agents it reaches. A new name makes a tenant.")] = DEFAULT_TENANT,
     name: Annotated[str | None, typer.Option(help="What it is for.")] = None,
+    read_only: Annotated[bool, typer.Option("--read-only", help="It can read everything, and change nothing.")] = False,
+    agent: Annotated[str | None, typer.Option(help="It can only talk to this agent: an id, or key:KEY.")] = None,
+    expires_in: Annotated[
+        int | None, typer.Option(min=1, max=10**9, metavar="SECONDS", help="By default never, or with --agent an hour.")
+    ] = None,
     as_json: AsJson = False,
     data_dir: DataDir = None,
 ) -> None:
     """Print a new key. From the first one on, every request needs a key."""
     from perdure.cli.database import in_transaction
-    from perdure.store import keys
+    from perdure.store import agents, keys
+    from perdure.store.keys import KeyAccess
     from perdure.tools.builtin import registry
 
+    if read_only and agent:
+        raise typer.BadParameter("give either --read-only or --agent.")
+    access = KeyAccess.TALK if agent else KeyAccess.READ if read_only else KeyAccess.FULL
+    seconds = expires_in or (keys.DEFAULT_SECONDS if agent else None)
+    if seconds and access is KeyAccess.FULL:
+        raise typer.BadParameter("--expires-in needs --read-only or --agent.")
+
     async def make(conn: "Connection") -> tuple["ApiKey", str]:
-        made = await keys.create(conn, tenant, name)
+        agent_id = agent and (await agents.get(conn, tenant, await agents.id_of(conn, tenant, agent))).id
+        expires_at = now() + timedelta(seconds=seconds) if seconds else None
+        made = await keys.create(conn, tenant, name, access, agent_id=agent_id, expires_at=expires_at)
         await registry.install_for(conn, tenant)
         return made
 
     key, secret = in_transaction(data_dir, make)
     if as_json:
-        print_json({**key.model_dump(mode="json"), "key": secret})
+        print_json({**key.model_dump(mode="json", exclude={"requester"}), "key": secret})
     else:
         aside(f"Made {key.id} for the tenant {tenant}. Keep this key, since it cannot be shown again:")
         say(secret)
@@ -46,15 +63,16 @@ def list_keys(as_json: AsJson = False, data_dir: DataDir = None) -> None:
     from perdure.cli.database import in_transaction
     from perdure.store import keys
 
-    found = [key.model_dump(mode="json") for key in in_transaction(data_dir, keys.every)]
+    found = [key.model_dump(mode="json", exclude={"requester"}) for key in in_transaction(data_dir, keys.every)]
     if as_json:
         print_json(found)
     else:
         rows = [
-            [k["id"], k["tenant_id"], k["name"], k["hint"], when(k["created_at"]), when(k["revoked_at"], "")]
+            [k["id"], k["tenant_id"], k["name"], k["access"], k["hint"]]
+            + [when(k[moment], "") for moment in ("created_at", "expires_at", "revoked_at")]
             for k in found
         ]
-        print_table(["id", "tenant", "name", "ends in", "made", "revoked"], rows)
+        print_table(["id", "tenant", "name", "access", "ends in", "made", "expires", "revoked"], rows)
 
 
 @app.command()

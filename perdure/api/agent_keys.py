@@ -1,0 +1,46 @@
+"""Lets `key:<key>` stand for an agent's id, in any path, query or body. Routes only ever see the id."""
+
+import re
+from typing import Any
+from urllib.parse import quote, unquote, urlencode
+
+from fastapi import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from perdure.api.dependencies import scope_of
+from perdure.domain.ids import KEY_PREFIX
+
+_FIELDS = ("agent_id", "agent_ids")
+_IN_PATH = re.compile(r"(/v1/(?:agents|conversations)/)key(?::|%3[Aa])([^/]*)(.*)")
+
+
+def keep_keys_whole(app: ASGIApp) -> ASGIApp:
+    """Leaves a key in a path quoted, so that a slash in it does not end its segment."""
+
+    async def routed(scope: Scope, receive: Receive, send: Send) -> None:
+        if found := _IN_PATH.fullmatch(scope.get("raw_path", b"").decode(errors="replace")):
+            start, key, rest = map(unquote, found.groups())
+            scope["path"] = f"{start}{KEY_PREFIX}{quote(key, safe='')}{rest}"
+        await app(scope, receive, send)
+
+    return routed
+
+
+async def resolve_in_url(request: Request) -> None:
+    for name, value in (in_path := request.scope.get("path_params", {})).items():
+        if name in ("agent_id", "conversation_id") and value.startswith(KEY_PREFIX):
+            in_path[name] = await _resolved(request, unquote(value))
+    if b"=key" in request.scope["query_string"]:
+        pairs = request.query_params.multi_items()
+        query = [(name, await _resolved(request, value) if name in _FIELDS else value) for name, value in pairs]
+        request.scope["query_string"] = urlencode(query).encode()
+
+
+async def resolve_in_body(request: Request, body: Any) -> Any:
+    if isinstance(body, dict) and isinstance(named := body.get("agent_id"), str):
+        body["agent_id"] = await _resolved(request, named)
+    return body
+
+
+async def _resolved(request: Request, id_or_key: str) -> str:
+    return await scope_of(request).agent_id(id_or_key)
