@@ -177,7 +177,7 @@ runs = Table(
     _owner("conversation_id", "conversations"),
     _required("kind"),
     _required("status"),
-    Column("input", Document),  # Waits here until the run is claimed.
+    Column("input", Document),  # Waits here until the run is claimed. Later, so do a worker tool's files.
     _required("options", Document),
     Column("plan", Document),
     Column("idempotency_key", Text),
@@ -283,6 +283,7 @@ approvals = Table(
     _stamp(),
     _stamp("expires_at"),
     _moment("decided_at"),
+    Column("deferral", Document),
     CheckConstraint("(status = 'pending') = (decision IS NULL)", name="settled_approvals_say_how"),
     Index("approvals_by_call", "conversation_id", "call_id"),
     Index("approvals_of_agent", "agent_id", "call_id"),
@@ -312,6 +313,7 @@ messages = Table(
     _required("rejected", Boolean),
     _required("awaited", Boolean),
     _required("cites", ARRAY(Text)),
+    Column("file_data", Document),
     Column("copy_of", Text, ForeignKey("messages.id", ondelete="SET NULL")),
     _stamp(),
     UniqueConstraint("conversation_id", "position", name="one_message_in_each_place"),

@@ -13,3 +13,5 @@ def upgrade() -> None:
     op.add_column("api_keys", sa.Column("expires_at", sa.DateTime(timezone=True), nullable=True))
     op.add_column("api_keys", sa.Column("requester", sa.JSON(), nullable=True))
     op.add_column("runs", sa.Column("requester", sa.JSON(), nullable=True))
+    op.add_column("messages", sa.Column("file_data", sa.JSON(), nullable=True))
+    op.add_column("approvals", sa.Column("deferral", sa.JSON(), nullable=True))
