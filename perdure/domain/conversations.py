@@ -17,6 +17,7 @@ class Window(Record):
     tight_tokens: int = 0  # Messages up to `tight_through` are clipped to this size.
     tight_through: int = 0
     images_from: int = 0  # Earlier images are left out: a provider refused a prompt that held them.
+    pdfs_from: int = 0  # Earlier PDFs are sent as their text, for the same reason.
     withheld: tuple[int, ...] = ()  # Shown as pointers into recall: a provider refused them.
     edition: int = 0  # Counts the erasures that reached it.
 
@@ -25,7 +26,7 @@ class Window(Record):
 
     def with_nothing_withheld(self) -> "Window":
         """What one model refused gets another chance with the next."""
-        return self.but(withheld=(), images_from=0)
+        return self.but(withheld=(), images_from=0, pdfs_from=0)
 
 
 class Conversation(BaseModel):

@@ -9,12 +9,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from perdure.domain.approvals import Decision
+from perdure.domain.attachments import PDF, FileLink, MediaType
 from perdure.domain.base import Json, Record, now
 from perdure.domain.ids import new_id
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import SEND_MESSAGE
 
 ERASED = "[Erased.]"
+SEARCHED_FILE_CHARS = 20_000  # Of a message's files. A folder is the place for what must be found whole.
 OUTCOME_NOTICE = "outcome"  # The name on a notice that is for the run's caller too.
 
 
@@ -56,6 +58,29 @@ class Image(Record):
             return None
         media_type, _, data = self.url.removeprefix("data:").partition(";base64,")
         return media_type, data
+
+
+class File(Record):
+    """A file that a user sent, or that a tool returned. Its content is in its message's `file_data`."""
+
+    kind: Literal["file"] = "file"
+    name: str
+    media_type: MediaType
+    size: int
+    text: str = ""  # What could be read of a user's.
+    pages: int | None = None  # Of a user's PDF.
+
+
+class Pdf(Record):
+    """A PDF in a prompt, for a provider that reads it itself. It is never stored."""
+
+    kind: Literal["pdf"] = "pdf"
+    name: str
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{PDF};base64,{self.data}"
 
 
 class Reasoning(Record):
@@ -118,7 +143,9 @@ class Span(Record):
         return self.first <= position < self.end
 
 
-Part = Annotated[Text | Image | Reasoning | ToolCall | ToolResult | Decision | Span, Field(discriminator="kind")]
+Part = Annotated[
+    Text | Image | File | Pdf | Reasoning | ToolCall | ToolResult | Decision | Span, Field(discriminator="kind")
+]
 
 
 class Message(Record):
@@ -142,6 +169,15 @@ class Message(Record):
     awaited: bool = False  # The agent that sent it waits for the reply.
     cites: list[str] = Field(default_factory=list)  # The ids of what it quotes: one for each line, or one for all.
     copy_of: str | None = None  # In a fork: the original, which is the one that recall shows.
+    file_data: list[str] | None = None  # Its files in base64. Most queries leave this out.
+
+    @property
+    def files(self) -> list[File]:
+        return [part for part in self.parts if isinstance(part, File)]
+
+    @property
+    def file_links(self) -> list[FileLink]:
+        return [FileLink(**dict(file), url=f"/v1/messages/{self.id}/files/{n}") for n, file in enumerate(self.files)]
 
     @property
     def calls(self) -> list[ToolCall]:
@@ -158,6 +194,8 @@ class Message(Record):
             return ""
         if speech := self._late_speech:
             return speech
+        if self.role is Role.USER and self.files:
+            return self.written[: len(self.text) + SEARCHED_FILE_CHARS]
         said = [None if self.monologue else self.text, *(call.speech() for call in self.calls if not call.in_doubt)]
         return "\n".join(filter(None, said))
 
@@ -180,8 +218,9 @@ class Message(Record):
 
     @property
     def written(self) -> str:
-        """Its text followed by its calls. Pointers into recall count characters of this."""
-        return "\n".join(filter(None, [self.text, *(f"{call.name}({call.arguments})" for call in self.calls)]))
+        """Its text followed by its calls, or by a user's files. Pointers into recall count characters of this."""
+        files = [f"{file.name}:\n{file.text}" for file in self.files] if self.role is Role.USER else []
+        return "\n".join(filter(None, [self.text, *(f"{call.name}({call.arguments})" for call in self.calls), *files]))
 
 
 def last_said(of_turn: Sequence[Message]) -> str:

@@ -69,6 +69,8 @@ FAMILIES = (
     Family(r"o\d|gpt-oss|gpt-5\.1-codex", {"efforts": _LOW_TO_HIGH, "thinks_by_default": True}),
     # These read `instructions` after the conversation, where no cache can serve them.
     Family(r"gpt-(6\.[2-9]|[7-9])", {"instructions_as_input": True}),
+    Family(r"gpt-(4o|4\.1|[5-9])|o1($|-2|-pro)|o3($|-2|-pro)|o4", {"pdfs": True}, "responses"),
+    Family(r"claude", {"pdfs": True}, "messages"),
     Family(r"claude", _CLAUDE),
     Family(r"claude", {"thinking_types": ("adaptive",), "thinks_by_default": True}, "messages"),
     Family(r"claude-((opus|sonnet)-5(?![-.]\d\b)|haiku-5)", {"thinking_types": ("adaptive", "disabled")}, "messages"),
@@ -136,7 +138,10 @@ PROVIDERS = {
     "openrouter": Provider(
         # It translates efforts, limits and reasoning for whichever provider it routes to.
         {"efforts": None, "output_limit_field": "max_tokens", "reasoning_back": "with_calls", "call_signatures": False},
-        (Family(r"claude", {"extra_body": {"cache_control": {"type": "ephemeral"}}}),),
+        (
+            Family(r"claude", {"extra_body": {"cache_control": {"type": "ephemeral"}}}),
+            Family(r"claude|gemini|gpt-(4o|4\.1|[5-9])", {"pdfs": True}),
+        ),
         hosts=r"openrouter\.ai",
         url="https://openrouter.ai/api/v1",
         key_variable="OPENROUTER_API_KEY",

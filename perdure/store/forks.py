@@ -38,6 +38,7 @@ async def copy_window(
         window=window.but(
             tight_through=min(window.tight_through, last),
             images_from=min(window.images_from, end),
+            pdfs_from=min(window.pdfs_from, end),
             withheld=tuple(p for p in window.withheld if p <= last),
         ),
         summary_id=copies[-1].id if summary else None,

@@ -1,8 +1,9 @@
 """Reading messages. They are written by `conversations.append`, and changed only by an erasure."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from sqlalchemy import ARRAY, Integer, any_, bindparam, func, select, text
+from sqlalchemy import ARRAY, ColumnElement, Integer, Select, any_, bindparam, case, func, null, select, text
 
 from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import NotFound
@@ -12,9 +13,15 @@ from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page
 from perdure.store.schema import agents, messages
 
-MESSAGES = select(*columns(messages, Message))
 
-_SHOWN = MESSAGES.where(
+def _with_file_data(which: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
+    return select(*(which if column is messages.c.file_data else column for column in columns(messages, Message)))
+
+
+MESSAGES, WITH_FILES = _with_file_data(null()), _with_file_data(messages.c.file_data)
+
+# A prompt can hold a user's files, and never a tool's.
+_SHOWN = _with_file_data(case((messages.c.role == Role.USER, messages.c.file_data))).where(
     messages.c.conversation_id == bindparam("conversation"),
     messages.c.role != Role.SUMMARY,
     messages.c.role != Role.APPROVAL,
@@ -72,6 +79,13 @@ async def get(conn: Connection, agent_id: str, message_id: str) -> Message:
     if row is None:
         raise NotFound(f"Message {message_id} was not found.")
     return load(Message, row)
+
+
+async def file_data(conn: Connection, message: Message, number: int) -> str | None:
+    """One file, in base64. A fork's copy of a tool's result shares its original's."""
+    data = messages.c.file_data[number].as_string()
+    found = select(data).where(messages.c.id.in_([message.id, message.copy_of]), data.is_not(None))
+    return await conn.scalar(found.limit(1))
 
 
 async def with_ids(conn: Connection, ids: Sequence[str]) -> list[Message]:

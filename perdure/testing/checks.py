@@ -33,6 +33,7 @@ def check_conversation(request: ModelRequest) -> None:
             unanswered.discard(turn.call_id or "")
             continue
         require(not unanswered, f"calls {sorted(unanswered)} have no results")
+        require(all(url.startswith("data:application/pdf;base64,JVBER") for url in turn.pdfs), "file_data is no PDF")
         require(turn.text.strip() or turn.calls or turn.images, f"a message with the role {turn.role} is empty")
         for call in turn.calls:
             require(

@@ -58,6 +58,7 @@ class Turn:
     call_id: str | None = None  # The call that a tool's result answers.
     images: tuple[str, ...] = ()
     reasoning: tuple[str, ...] = ()
+    pdfs: tuple[str, ...] = ()  # As data URLs.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from perdure.api.wire.common import MAX_INT
 from perdure.domain.base import now
 from perdure.domain.bundles import ConversationCopy
 from perdure.domain.errors import Invalid
-from perdure.domain.messages import Image, Message, Role, Span, Text, ToolResult
+from perdure.domain.messages import Image, Message, Pdf, Role, Span, Text, ToolResult
 from perdure.domain.runs import RunOptions
 from perdure.domain.schedules import Schedule, next_match
 from perdure.domain.text import parse_json
@@ -53,9 +53,15 @@ def _is_well_formed(message: Message) -> bool:
         return False
     if any(isinstance(part, Image) and not part.url.startswith(("https://", "http://", "data:")) for part in parts):
         return False
-    if message.cites and not (len(parts) == 1 and isinstance(parts[0], Text | ToolResult)):
+    if message.cites and not (len(parts) - len(message.files) == 1 and isinstance(parts[0], Text | ToolResult)):
         return False
-    is_result = len(parts) == 1 and isinstance(parts[0], ToolResult) and message.call_index is not None
+    if any(isinstance(part, Pdf) for part in parts) or len(message.file_data or message.files) != len(message.files):
+        return False
+    if message.files and message.role not in (Role.USER, Role.TOOL, Role.NOTICE):
+        return False
+    is_result = (
+        len(parts) - len(message.files) == 1 and isinstance(parts[0], ToolResult) and message.call_index is not None
+    )
     has_span = any(isinstance(part, Span) for part in parts)
     shaped = is_result == (message.role is Role.TOOL) and has_span == (message.role is Role.SUMMARY)
     return bool(parts) and shaped and message.role is not Role.INSTRUCTIONS and message.created_at.tzinfo is not None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from perdure.domain.base import Json, given
-from perdure.domain.messages import Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
+from perdure.domain.messages import Image, Message, Pdf, Reasoning, Role, Text, ToolCall, ToolResult
 from perdure.domain.models import ModelSettings, ResponseFormat
 from perdure.domain.profiles import Profile
 from perdure.domain.prompts import Prompt
@@ -106,6 +106,9 @@ def _blocks(message: Message) -> Iterator[Json]:
                 inline = part.inline()
                 source = {"type": "base64", "media_type": inline[0], "data": inline[1]} if inline else None
                 yield {"type": "image", "source": source or {"type": "url", "url": part.url}}
+            case Pdf():
+                document = {"type": "base64", "media_type": "application/pdf", "data": part.data}
+                yield {"type": "document", "source": document, "title": part.name[:500]}
             case Reasoning(opaque={"data": data}):
                 yield {"type": "redacted_thinking", "data": data}
             case Reasoning(opaque={"signature": signature}):

@@ -1,7 +1,7 @@
 """Chat Completions, as OpenAI-compatible servers speak it."""
 
 from perdure.domain.base import Json, given
-from perdure.domain.messages import Image, Message, Reasoning, Role, Text, ToolResult
+from perdure.domain.messages import Image, Message, Pdf, Reasoning, Role, Text, ToolResult
 from perdure.domain.models import ResponseFormat
 from perdure.domain.profiles import Profile
 from perdure.domain.prompts import Prompt
@@ -63,9 +63,12 @@ def _message(message: Message, profile: Profile) -> Json:
     if isinstance(result := message.parts[0], ToolResult):
         return {"role": "tool", "tool_call_id": result.call_id, "content": result_text(result)}
     if message.role is Role.USER:
-        if not any(isinstance(part, Image) for part in message.parts):
+        if not any(isinstance(part, Image | Pdf) for part in message.parts):
             return {"role": "user", "content": message.text}
-        return {"role": "user", "content": [_content(part) for part in message.parts if isinstance(part, Text | Image)]}
+        return {
+            "role": "user",
+            "content": [_content(part) for part in message.parts if isinstance(part, Text | Image | Pdf)],
+        }
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         | (call.opaque or {})
@@ -91,9 +94,11 @@ def _thoughts(message: Message, profile: Profile) -> Json:
     )
 
 
-def _content(part: Text | Image) -> Json:
+def _content(part: Text | Image | Pdf) -> Json:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
+    if isinstance(part, Pdf):
+        return {"type": "file", "file": {"filename": part.name, "file_data": part.url}}
     return {"type": "image_url", "image_url": given(url=part.url, detail=part.detail)}
 
 

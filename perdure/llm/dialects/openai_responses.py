@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from perdure.domain.base import Json, given
-from perdure.domain.messages import Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
+from perdure.domain.messages import Image, Message, Pdf, Reasoning, Role, Text, ToolCall, ToolResult
 from perdure.domain.models import ResponseFormat
 from perdure.domain.prompts import Prompt
 from perdure.domain.steps import Usage
@@ -63,7 +63,10 @@ def _format(wanted: ResponseFormat | None) -> Json | None:
 
 def _items(message: Message) -> Iterator[Json]:
     if message.role is Role.USER:
-        yield {"role": "user", "content": [_content(part) for part in message.parts if isinstance(part, Text | Image)]}
+        yield {
+            "role": "user",
+            "content": [_content(part) for part in message.parts if isinstance(part, Text | Image | Pdf)],
+        }
         return
     for part in message.parts:
         match part:
@@ -77,9 +80,11 @@ def _items(message: Message) -> Iterator[Json]:
                 yield {"type": "function_call_output", "call_id": part.call_id, "output": result_text(part)}
 
 
-def _content(part: Text | Image) -> Json:
+def _content(part: Text | Image | Pdf) -> Json:
     if isinstance(part, Text):
         return {"type": "input_text", "text": part.text}
+    if isinstance(part, Pdf):  # OpenAI goes by the name's suffix.
+        return {"type": "input_file", "filename": f"{part.name.removesuffix('.pdf')}.pdf", "file_data": part.url}
     return {"type": "input_image", "image_url": part.url, "detail": part.detail or "auto"}
 
 

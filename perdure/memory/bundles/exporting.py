@@ -19,7 +19,7 @@ from perdure.memory.context import memory_versions, open_files
 from perdure.memory.index import corpora
 from perdure.store import agents, schedules, schema, secrets, tools
 from perdure.store.database import Connection, columns, load
-from perdure.store.messages import MESSAGES
+from perdure.store.messages import WITH_FILES
 from perdure.store.run_lifecycle import result_message
 
 _UNANSWERED = "This call had no result yet when the agent was copied."
@@ -79,7 +79,7 @@ async def _agent(conn: Connection, agent: Agent) -> AgentCopy:
 
 
 async def _conversation(conn: Connection, conversation: Conversation) -> ConversationCopy:
-    every = MESSAGES.where(
+    every = WITH_FILES.where(
         schema.messages.c.conversation_id == conversation.id, schema.messages.c.role != Role.INSTRUCTIONS
     )
     stored = await Spool.of_rows(conn, Message, every.order_by(schema.messages.c.position))

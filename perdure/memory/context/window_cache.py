@@ -53,7 +53,8 @@ async def read(conn: Connection, conversation: Conversation, known: Stored | Non
 
 def _size(message: Message) -> int:
     images = sum(len(part.url) for part in message.parts if isinstance(part, Image))
-    return _MESSAGE_BYTES + (message.tokens + message.reasoning_tokens) * _TOKEN_BYTES + images
+    files = sum(map(len, message.file_data or ()))
+    return _MESSAGE_BYTES + (message.tokens + message.reasoning_tokens) * _TOKEN_BYTES + images + files
 
 
 class RecentWindows:

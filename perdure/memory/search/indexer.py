@@ -19,7 +19,8 @@ from perdure.memory import recall
 from perdure.memory.index import corpora
 from perdure.memory.index.corpora import SPACES, Space
 from perdure.settings import LOCAL_EMBEDDING
-from perdure.store.database import Connection, Database, columns, load
+from perdure.store.database import Connection, Database, load
+from perdure.store.messages import MESSAGES
 from perdure.store.schema import entries, messages, passages, spaces, vectors
 
 BATCH = 128
@@ -30,7 +31,7 @@ _SHORT_BACKLOG = 64  # A search embeds this many first. More than that is left t
 _SOME = 64
 
 _TEXTS = (
-    select(*columns(messages, Message), entries.c.number, passages.c.text)
+    MESSAGES.add_columns(entries.c.number, passages.c.text)
     .select_from(entries.outerjoin(messages).outerjoin(passages))
     .where(entries.c.corpus_id == bindparam("corpus"), entries.c.number.between(bindparam("first"), bindparam("last")))
 )

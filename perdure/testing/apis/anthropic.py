@@ -60,6 +60,7 @@ def _turns(body: Json, index: int) -> Iterator[Turn]:
             tuple(Call(block["name"], block["input"], block["id"]) for block in of_type["tool_use"]),
             images=tuple(_url(block["source"]) for block in of_type["image"]),
             reasoning=tuple(block["thinking"] for block in of_type["thinking"]),
+            pdfs=tuple(_url(block["source"]) for block in of_type.get("document", ())),
         )
 
 

@@ -35,6 +35,7 @@ def _turn(message: Json) -> Turn:
             *filter(None, [message.get("reasoning_content")]),
             *(each["text"] for each in message.get("reasoning_details", [])),
         ),
+        tuple(part["file"]["file_data"] for part in parts if "file" in part),
     )
 
 

@@ -23,7 +23,8 @@ def parse(body: Json) -> ModelRequest:
         if item.get("role") == "user":
             texts = [part["text"] for part in item["content"] if part["type"] == "input_text"]
             images = tuple(part["image_url"] for part in item["content"] if part["type"] == "input_image")
-            turns.append(Turn("user", "\n".join(texts), images=images))
+            pdfs = tuple(part["file_data"] for part in item["content"] if part["type"] == "input_file")
+            turns.append(Turn("user", "\n".join(texts), images=images, pdfs=pdfs))
         elif item.get("type") == "function_call_output":
             turns.append(Turn("tool", item["output"], call_id=item["call_id"]))
         else:
