@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -16,7 +15,7 @@ from perdure.domain import activities
 from perdure.domain.errors import NotFound
 from perdure.domain.files import File, FileStatus
 from perdure.llm.faults import ProviderFault
-from perdure.memory import file_reader, files
+from perdure.memory import files, reader_process
 from perdure.memory.index import corpora
 from perdure.memory.search.indexer import REST_SECONDS, Indexer
 from perdure.store.database import Database
@@ -72,20 +71,8 @@ class Ingestion:
         with TemporaryFile() as copy:
             async for piece in files.upload_of(self._database, file):
                 await asyncio.to_thread(copy.write, piece)
-            copy.seek(0)
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", file_reader.__name__, file.media_type, str(file.pages_read)),
-                stdin=copy,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.DEVNULL,
-                limit=file_reader.MAX_PAGE_CHARS * 13,
-            )
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                process.kill()
-            await process.communicate()
+            async with reader_process.reading(copy, file.media_type, file.pages_read) as process:
+                yield process
 
     @implements(activities.EMBED_FILE)
     async def embed_file(self, file_id: str) -> bool:

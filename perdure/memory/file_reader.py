@@ -9,7 +9,8 @@ import os
 import re
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
 from typing import BinaryIO
 
 from perdure.domain.errors import Invalid
@@ -22,6 +23,27 @@ MAX_PAGE_CHARS = 1_000_000
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")  # Not whitespace, nor the escape that colours logs.
 _SAMPLE_CHARS = 100_000
 LINE_CHARS = 2_000  # A longer line is broken, since files are opened and quoted by the line.
+_READ_AS = {
+    ".pdf": PDF,
+    ".html": HTML,
+    ".htm": HTML,
+    ".json": JSON,
+    ".csv": CSV,
+    ".tsv": CSV,
+    ".md": "text/markdown",
+    ".txt": "text/plain",
+}
+
+
+def media_type_of(start: bytes, names: Sequence[str], declared: str | None) -> str:
+    """What a file is read as: by its first bytes, or else by a name, or else as its sender says."""
+    if start.lstrip().startswith(b"%PDF-"):
+        return PDF
+    suffixes, declared = [PurePosixPath(name).suffix.lower() for name in names], (declared or "").partition(";")[0]
+    return next(
+        (_READ_AS[suffix] for suffix in suffixes if suffix in _READ_AS),
+        declared if declared in _READ_AS.values() else "text/plain",
+    )
 
 
 def markdown_of(html: bytes, encoding: str | None = None) -> str:

@@ -17,6 +17,7 @@ from perdure.domain.steps import Step, StepStatus
 from perdure.domain.stop_reasons import StopReason
 from perdure.llm.faults import BadKey, BrokenOff, FaultKind, ProviderFault, Silence
 from perdure.logs import log
+from perdure.memory.context import rendering
 from perdure.memory.context.assembly import Context
 from perdure.settings import Settings
 from perdure.store import conversations, steps
@@ -135,6 +136,12 @@ async def _withhold(locked: LockedRun, fault: ProviderFault, step: Step, context
     once only if the provider has blamed what was said. Otherwise the next run finds out, by trying with and without.
     """
     window, shown = locked.conversation.window, context.messages
+    if any(rendering.sends_pdfs(message, context.snapshot) for message in shown):  # Their text will do.
+        await conversations.change(
+            locked.conn, locked.conversation, window=window.but(pdfs_from=shown[-1].position + 1)
+        )
+        await steps.end(locked.conn, step.id, StepStatus.FAILED, error=str(fault))
+        return TryAgain(0.01)
     last_reply = max((m.position for m in shown if m.step_id and m.call_index is None), default=0)
     unaccepted = {m.position for m in shown if m.run_id and m.position >= last_reply + (not m.calls)}
     if without := _without_the_past(window, [m for m in shown if m.run_id not in locked.run_ids], unaccepted):

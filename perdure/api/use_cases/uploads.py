@@ -21,16 +21,6 @@ from perdure.store.database import Connection
 
 Duplicates = Literal["skip", "error", "suffix", "replace"]
 MAX_NAME_CHARS = 512
-_READ_AS = {
-    ".pdf": file_reader.PDF,
-    ".html": file_reader.HTML,
-    ".htm": file_reader.HTML,
-    ".json": file_reader.JSON,
-    ".csv": file_reader.CSV,
-    ".tsv": file_reader.CSV,
-    ".md": "text/markdown",
-    ".txt": "text/plain",
-}
 
 
 async def receive(scope: Scope, folder_id: str, upload: UploadFile, name: str | None, duplicates: Duplicates) -> File:
@@ -71,14 +61,7 @@ async def receive(scope: Scope, folder_id: str, upload: UploadFile, name: str | 
 async def _media_type(upload: UploadFile, name: str) -> str:
     start = await upload.read(1024)
     await upload.seek(0)
-    if start.lstrip().startswith(b"%PDF-"):
-        return file_reader.PDF
-    suffixes = [PurePosixPath(each).suffix.lower() for each in (name, upload.filename or "")]
-    declared = (upload.content_type or "").partition(";")[0]
-    return next(
-        (_READ_AS[suffix] for suffix in suffixes if suffix in _READ_AS),
-        declared if declared in _READ_AS.values() else "text/plain",
-    )
+    return file_reader.media_type_of(start, [name, upload.filename or ""], upload.content_type)
 
 
 async def _free_name(conn: Connection, file: File) -> str:

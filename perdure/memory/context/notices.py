@@ -21,7 +21,7 @@ _FORMAT = "format"  # Likewise, for a request's own response format and its end.
 async def with_notices(
     locked: LockedRun, setup: Setup, context: Context, request: StepRequest, loop: Loop | None
 ) -> Context:
-    """Appends what has changed in memory, what rules and format hold, and a warning of a loop. A repeat adds nothing."""
+    """Appends what has changed in memory, which rules and format hold, and any loop. A repeat adds nothing."""
     news, versions = await _news_of_blocks(locked, context)
     if facts.STAMP in context.changed_blocks:
         versions |= {

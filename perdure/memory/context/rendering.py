@@ -1,12 +1,24 @@
 """How stored messages are shown to a model. Pure: the same snapshot always shows a message the same way."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from perdure.domain.conversations import Window
-from perdure.domain.messages import NO_IMAGE, Image, Message, Part, Reasoning, Role, Text, ToolCall, ToolResult
+from perdure.domain.messages import (
+    NO_IMAGE,
+    File,
+    Image,
+    Message,
+    Part,
+    Pdf,
+    Reasoning,
+    Role,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from perdure.domain.prompts import Prompt, Snapshot
 from perdure.domain.steps import Recipe
 from perdure.domain.text import to_json_text
@@ -20,6 +32,9 @@ RENDERER = 2
 
 STUB_TOKENS = 95  # The least that a text or a call can be clipped to: a few words and a pointer into recall.
 IMAGE_TOKENS = 800
+PAGE_TOKENS = 1_000  # Providers look at each page of a PDF as an image, besides reading its text.
+MOST_PAGES = 100  # That they take in a PDF.
+_FILE_TOKENS = 40
 _POINTER_TOKENS = 65
 _FRAME_TOKENS = {Role.USER: 26, Role.SYSTEM: 32, Role.AGENT: 90, Role.NOTICE: 14, Role.ASSISTANT: 6, Role.TOOL: 12}
 _CALL_TOKENS = 12
@@ -31,6 +46,7 @@ def measured(message: Message) -> Message:
     """Counts a new message's tokens, once, so that no later turn has to."""
     images = sum(isinstance(part, Image) for part in message.parts)
     size = tokens.count(markup.escape(message.written)) + images * IMAGE_TOKENS
+    size += sum(file.pages or 0 for file in message.files if _may_go_whole(file)) * PAGE_TOKENS
     return message.but(tokens=_frame(message) + size)
 
 
@@ -95,7 +111,27 @@ def as_shown(message: Message, snapshot: Snapshot) -> Message:
     shown = abridged(message, snapshot)
     if message.monologue:
         shown = shown.but(parts=[_with_thought_in(snapshot.profile.thought_argument, part) for part in shown.parts])
+    if message.role is Role.USER and shown.files:
+        whole = message.file_data or [] if sends_pdfs(message, snapshot) else []
+        shown = shown.but(parts=[*_with_pdfs(shown.parts, iter(whole))], file_data=None)
     return _framed(shown, snapshot.timezone)
+
+
+def sends_pdfs(message: Message, snapshot: Snapshot) -> bool:
+    """Whether the provider gets a PDF of this message whole, and not just its text."""
+    is_wanted = snapshot.profile.pdfs and snapshot.profile.images and message.position >= snapshot.window.pdfs_from
+    fits = message.tokens <= _shown_size(message, snapshot.window, snapshot.clip_tokens)
+    return is_wanted and fits and any(map(_may_go_whole, message.files))
+
+
+def _may_go_whole(file: File) -> bool:
+    return 0 < (file.pages or 0) <= MOST_PAGES
+
+
+def _with_pdfs(parts: Sequence[Part], file_data: Iterator[str]) -> Iterator[Part]:
+    for part in parts:
+        data = next(file_data, None) if isinstance(part, File) else None
+        yield Pdf(name=part.name, data=data) if isinstance(part, File) and data and _may_go_whole(part) else part
 
 
 def _with_thought_in(name: str, part: Part) -> Part:
@@ -125,11 +161,12 @@ def abridged(message: Message, snapshot: Snapshot) -> Message:
 
 
 def _frame(message: Message) -> int:
-    return _FRAME_TOKENS.get(message.role, 0) + _CALL_TOKENS * len(message.calls) + len(message.name or "")
+    pieces = _CALL_TOKENS * len(message.calls) + _FILE_TOKENS * len(message.files)
+    return _FRAME_TOKENS.get(message.role, 0) + pieces + len(message.name or "")
 
 
 def _pieces(message: Message) -> int:
-    return max(len(message.calls) + bool(message.text), 1)
+    return max(len(message.calls) + len(message.files) * (message.role is Role.USER) + bool(message.text), 1)
 
 
 def _unsigned(part: Part) -> Part:
@@ -150,11 +187,18 @@ def _framed(message: Message, timezone: str) -> Message:
         return message.but(role=Role.USER, parts=[Text(text=text)])
     if message.role is Role.SYSTEM:
         return message.but(role=Role.USER, parts=[Text(text=markup.element("system_notice", message.text, **origin))])
-    parts = [Text(text=markup.escape(part.text)) if isinstance(part, Text) else part for part in message.parts]
+    parts = [*map(_escaped, message.parts)]
     header = markup.empty_element("sent", **origin)
     if isinstance(first := parts[0], Text):
         return message.but(parts=[Text(text=f"{header}\n{first.text}"), *parts[1:]])
     return message.but(parts=[Text(text=header), *parts])
+
+
+def _escaped(part: Part) -> Part:
+    if isinstance(part, File):
+        header = markup.empty_element("sent", file=part.name, type=part.media_type)
+        return Text(text=f"{header}\n{markup.escape(part.text) or prompt_texts.NO_TEXT_IN_FILE}")
+    return Text(text=markup.escape(part.text)) if isinstance(part, Text) else part
 
 
 def pointer(message: Message, offset: int) -> str:
@@ -177,6 +221,11 @@ def _clipped(message: Message, room: int) -> list[Part]:
     parts: list[Part] = [part for part in message.parts if isinstance(part, Reasoning)]
     if message.text:
         parts.append(Text(text=_clip(message, message.text, 0, share - (10 if fitting != images else 0))))
+    if files := message.files * (message.role is Role.USER):
+        unused = share - sum(tokens.count(part.text) for part in parts if isinstance(part, Text)) if message.text else 0
+        for file in files:
+            offset = message.written.find(file.text, len(message.text))
+            parts.append(file.but(text=_clip(message, file.text, offset, share + max(unused, 0) // len(files))))
     for call in message.calls:
         offset = message.written.find(call.arguments)
         # Quoting the arguments as one string can double their size.
