@@ -16,7 +16,8 @@ def are_in(text: str) -> bool:
 
 
 def with_defaults(text: str) -> str:
-    return _PLACEHOLDER.sub(lambda found: (found[2] or "").strip(), text)
+    """The text with the defaults of its secrets, which are secrets too, and with nothing of the context."""
+    return _PLACEHOLDER.sub(lambda found: "" if found[1].startswith("context") else (found[2] or "").strip(), text)
 
 
 def fill(text: str, secrets: Mapping[str, str], context: Json) -> str:

@@ -1,10 +1,12 @@
 """Tools on MCP servers. Each listing and call has its own connection, so one server cannot hold up another."""
 
 import asyncio
+import mimetypes
 import os
 import re
 from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -140,11 +142,17 @@ async def _tool(server: McpServer, remote: Any) -> Tool:
 
 
 def _result(answer: Any) -> Result:
-    texts = [
-        getattr(part, "text", None)
-        or getattr(getattr(part, "resource", None), "text", None)
-        or f"[{part.type} left out]"
-        for part in answer.content
-        if getattr(part, "text", None) != ""
-    ]
-    return Result(clean_json("\n".join(texts) if texts else answer.structured_content or ""), ok=not answer.is_error)
+    texts, files = [], list[Json]()
+    for part in answer.content:
+        content = getattr(part, "resource", part)
+        if data := getattr(content, "data", None) or getattr(content, "blob", None):
+            media_type = (content.mime_type or "").partition(";")[0].strip() or None
+            made_up = f"{part.type}-{len(files) + 1}{mimetypes.guess_extension(media_type or '') or ''}"
+            name = clean_text(str(getattr(content, "uri", "")).rpartition("/")[2][:200] or made_up)
+            files.append({"type": "file", "name": name, "media_type": media_type, "data": data})
+        elif (text := getattr(content, "text", None)) != "":
+            texts.append(text or f"[{part.type} left out]")
+    kept = Result(files, ok=not answer.is_error).with_files_out()
+    if isinstance(kept.value, str):  # Why they could not be kept.
+        texts.append(kept.value)
+    return replace(kept, value=clean_json("\n".join(texts) if texts else answer.structured_content or ""))

@@ -4,12 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pydantic import ValidationError
+
+from perdure.domain import attachments
+from perdure.domain.attachments import SentFile
 from perdure.domain.blocks import Block
-from perdure.domain.errors import BadArguments, Refusal
+from perdure.domain.errors import BadArguments, Invalid, Refusal, describe_violations
 from perdure.domain.masking import redacted
+from perdure.domain.messages import File
 from perdure.domain.protocol import Returned
 from perdure.domain.text import clean_json, to_json_text
 from perdure.domain.tools import Tool, clipped
+from perdure.memory.attachments import returned_by_a_tool
 
 OUTCOME_UNKNOWN = (
     "The outcome is unknown: the tool was started, but {cause} before its result came back. "
@@ -32,6 +38,7 @@ class Result:
     ran: bool = True
     cites: list[str] = field(default_factory=list)
     unmasked: Any = field(default=None, repr=False)  # The value with its secrets, for rules to compare. Never stored.
+    files: list[tuple[File, str]] = field(default_factory=list, repr=False)  # Each with its data.
 
     @property
     def text(self) -> str:
@@ -39,6 +46,15 @@ class Result:
 
     def shown(self, limit: int) -> str:
         return clipped(self.text, limit, self.length)
+
+    def with_files_out(self) -> "Result":
+        """Moves the files in its value to `files`. Do it before secrets are masked, which could damage them."""
+        value, found = attachments.taken_out(self.value)
+        try:
+            return replace(self, value=value, files=returned_by_a_tool([*map(SentFile.model_validate, found)]))
+        except (ValidationError, Invalid) as error:
+            cause = describe_violations(error.errors()) if isinstance(error, ValidationError) else error
+            return replace(self, value=f"The tool ran, but its files could not be kept. {cause}", ok=False)
 
     def without(self, secrets: Mapping[str, str]) -> "Result":
         # What a block held before is not the tool's to hide, even if it happens to equal a secret.
@@ -66,4 +82,4 @@ def from_worker(returned: Returned, tool: Tool) -> Result:
         return failure(f"The tool was not run: no worker on the task queue {tool.task_queue} took it.")
     if returned.failure:
         return failure(OUTCOME_UNKNOWN.format(cause="its worker was lost"))
-    return Result(clean_json(returned.value), returned.ok, length=returned.length)
+    return Result(clean_json(returned.value), returned.ok, length=returned.length).with_files_out()

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, field_validator
 
 from perdure import schema_checks
 from perdure.api.wire.common import Document, Input, Name, PageQuery, Tags
+from perdure.domain.attachments import SentFile
 from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
@@ -189,6 +190,7 @@ class ExecutionResult(BaseModel):
     func_return: Any
     stdout: list[str]
     stderr: list[str]
+    files: list[SentFile]
 
     @classmethod
     def of(cls, result: Result, tool: Tool) -> "ExecutionResult":
@@ -198,4 +200,5 @@ class ExecutionResult(BaseModel):
             func_return=result.value if shown == result.text else shown,
             stdout=result.stdout.splitlines(),
             stderr=result.stderr.splitlines(),
+            files=[SentFile(name=file.name, media_type=file.media_type, data=data) for file, data in result.files],
         )

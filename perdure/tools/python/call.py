@@ -75,7 +75,7 @@ class PythonCall:
             answer = answer or {"error": f"The tool was stopped after {self.settings.tool_seconds:g} seconds."}
         except* _Stopped as stopped:
             answer = {"error": str(stopped.exceptions[0])}
-        result = await asyncio.to_thread(self._result(answer).without, self.secrets)
+        result = await asyncio.to_thread(lambda: self._result(answer).with_files_out().without(self.secrets))
         return replace(result, stdout=self._kept(stdout), stderr=self._kept(stderr))
 
     def _start(self, stack: AsyncExitStack) -> tuple[subprocess.Popen[bytes], socket.socket]:

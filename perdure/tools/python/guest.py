@@ -133,6 +133,21 @@ def invoke(call: dict[str, Any], host: Host, memory: Memory) -> Any:
     return value
 
 
+def with_files_encoded(value: Any) -> Any:
+    """A file's `data` may be bytes, whether the result is a file or holds some as its items."""
+
+    def encoded(item: Any) -> Any:
+        if not (isinstance(item, dict) and item.get("type") == "file" and isinstance(item.get("data"), bytes)):
+            return item
+        from binascii import b2a_base64
+
+        return {**item, "data": b2a_base64(item["data"], newline=False).decode()}
+
+    if isinstance(value, dict):
+        return {name: encoded(item) for name, item in encoded(value).items()}
+    return [*map(encoded, value)] if type(value) in (list, tuple) else value
+
+
 def main() -> None:
     host, process = Host(int(sys.argv[1])), os.getpid()
     call = host.receive()
@@ -140,7 +155,9 @@ def main() -> None:
     memory = Memory(call["agent"]["blocks"] if call["agent"] else [])
     try:
         value = invoke(call, host, memory)
-        result = json_line(value=value, blocks={block.label: block.value for block in memory.blocks})
+        result = json_line(
+            value=with_files_encoded(value), blocks={block.label: block.value for block in memory.blocks}
+        )
     except BaseException as error:  # noqa: BLE001
         import traceback
 
