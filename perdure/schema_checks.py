@@ -4,7 +4,7 @@ A schema's author and a model together can make one take hours, and much of that
 """
 
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -34,6 +34,14 @@ async def violation(value: Any, schema: Json) -> str | None:
         return await _in_helper(VALUE_SECONDS, json_schema.schema_violation, value, schema)
     except _OutOfTime:
         return _TOO_COSTLY
+
+
+async def may_fit(values: Sequence[Any], schema: Json) -> bool:
+    """Whether any of the values fits a schema. What cannot be checked counts as fitting."""
+    try:
+        return await _in_helper(VALUE_SECONDS, json_schema.may_fit, values, schema)
+    except _OutOfTime:
+        return True
 
 
 async def unwrapped(text: str, wanted: ResponseFormat) -> tuple[str, str | None]:

@@ -5,9 +5,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from perdure.domain.base import Record, now
-from perdure.domain.calls import Consent
+from perdure.domain.base import Json, Record, now
+from perdure.domain.calls import Call, Consent
 from perdure.domain.errors import Conflict
+from perdure.domain.requesters import Requester
 
 
 class Decision(Record):
@@ -18,10 +19,20 @@ class Decision(Record):
     consent: Consent
     decided_by: str
     reason: str | None = None
+    arguments: Json | None = None  # In place of the model's.
     result: str = ""  # This and the rest come from a client that has run its own tool.
     ok: bool = True
     stdout: list[str] | None = None
     stderr: list[str] | None = None
+
+
+class Deferral(Record):
+    """What a call keeps while its conversation goes on without it."""
+
+    call: Call  # Its outcome is that of the verdict's run.
+    started_by: str | None = None
+    state: str | None = None  # Of the flow, when it was asked for.
+    requester: Requester | None = None  # Until the verdict.
 
 
 class Approval(Record):
@@ -31,7 +42,7 @@ class Approval(Record):
     tenant_id: str
     agent_id: str
     conversation_id: str
-    run_id: str  # The run that paused.
+    run_id: str  # The run that asked.
     step_id: str
     call_index: int
     message_id: str
@@ -45,6 +56,12 @@ class Approval(Record):
     created_at: datetime = Field(default_factory=now)
     expires_at: datetime
     decided_at: datetime | None = None
+    deferral: Deferral | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is deferred, and has no result yet."""
+        return self.deferral is not None and self.deferral.call.outcome is None
 
 
 class ApprovalPending(Conflict):

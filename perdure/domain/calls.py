@@ -13,6 +13,7 @@ class Outcome(StrEnum):
     SUCCESS = "success"
     ERROR = "error"
     REFUSED = "refused"  # Not run, so no rule counts it as called.
+    DEFERRED = "deferred"  # Not run yet. It counts as called, but nothing follows from it.
 
 
 class Consent(StrEnum):
@@ -24,6 +25,8 @@ class Consent(StrEnum):
     DENIED = "denied"
     EXPIRED = "expired"
     CANCELLED = "cancelled"
+    DEFERRED = "deferred"  # This and the next are only ever a call's, and never an approval's.
+    NOT_NEEDED = "not_needed"
 
 
 class Call(Record):
@@ -62,3 +65,4 @@ class Objection(StrEnum):
     WRONG_FORMAT = "wrong_format"
     TURN_OVER = "turn_over"
     NO_CONSENT = "no_consent"
+    DEFERRED = "deferred"

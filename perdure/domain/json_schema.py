@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -42,11 +42,21 @@ def object_schema(schema: Json, name: str) -> Json:
     return {**schema, "type": "object", "properties": schema.get("properties") or {}}
 
 
-def schema_violation(value: Any, schema: Json) -> str | None:
-    # An empty registry: a `$ref` to a URL must not make the server fetch it.
-    validator = _with_timed_patterns(validator_for(schema, Draft202012Validator))(schema, registry=Registry())
+def may_fit(values: Sequence[Any], schema: Json) -> bool:
     try:
-        error = best_match(validator.iter_errors(value))
+        return any(map(_validator(schema).is_valid, values))
+    except (TimeoutError, Unresolvable, RecursionError, re.error, regex.error):
+        return True
+
+
+def _validator(schema: Json) -> Any:
+    # An empty registry: a `$ref` to a URL must not make the server fetch it.
+    return _with_timed_patterns(validator_for(schema, Draft202012Validator))(schema, registry=Registry())
+
+
+def schema_violation(value: Any, schema: Json) -> str | None:
+    try:
+        error = best_match(_validator(schema).iter_errors(value))
     except TimeoutError:
         return "a text took too long to check against its `pattern`"
     except (Unresolvable, RecursionError):
@@ -84,7 +94,7 @@ def unwrapped(text: str, wanted: ResponseFormat) -> tuple[str, str | None]:
 
 
 def _values_in(text: str, *, arrays: bool) -> list[str]:
-    """The outermost objects and arrays. None at all if one is broken, since a part of it must not pass for the whole."""
+    """The outermost objects and arrays. None if one is broken, since a part of it must not pass for the whole."""
     found, decoder, end = [], json.JSONDecoder(), 0
     while opening := _OPENING.search(text, end):
         try:

@@ -26,6 +26,7 @@ class RuleMachine:
     last: Call | None = None  # The latest call that ran.
     step: tuple[Call, ...] = ()  # The settled calls of the latest reply.
     withdrawn: frozenset[str] = frozenset()  # Asking about these again could go on for ever.
+    only_speech: bool = False  # What the rules insist on waits for a verdict, or has been refused by one.
     flaw: Flaw | None = None
     wrong_formats: int = 0
     replies: int = 0
@@ -35,6 +36,8 @@ class RuleMachine:
         return self.flow.state(self.state_name) if self.flow else None
 
     def allowed(self) -> list[str]:
+        if self.only_speech:
+            return [SEND_MESSAGE] if self.heartbeats and SEND_MESSAGE in self.tools else []
         demanded = self._demanded()
         offered = self.tools if demanded is None else demanded
         if self.last or demanded is None:  # At the start, `run_first` outranks a parent.
@@ -48,7 +51,8 @@ class RuleMachine:
 
     def outstanding(self) -> list[str]:
         """The tools that must still be called before the turn can end."""
-        return sorted({rule.tool_name for rule in self._rules(RuleType.REQUIRED)} - set(self.counts))
+        required = () if self.only_speech else self._rules(RuleType.REQUIRED)
+        return sorted({rule.tool_name for rule in required} - set(self.counts))
 
     def must_call(self) -> bool:
         tried_to_end = self.replies > 0 and (not self.step or self._ending() is not None)
@@ -91,17 +95,34 @@ class RuleMachine:
         if call.tool == SEND_MESSAGE and self.flaw is Flaw.WRONG_FORMAT:
             return Objection.WRONG_FORMAT
         if call.tool in self.gated():
-            if call.consent not in (Consent.APPROVED, Consent.RETURNED):
+            if call.consent not in (Consent.APPROVED, Consent.RETURNED, Consent.NOT_NEEDED, Consent.DEFERRED):
                 return Objection.NO_CONSENT
             if self.step and call.tool in self.prefills():  # The approver saw other arguments.
                 return Objection.ONE_CALL_ONLY
-        return None
+        return Objection.DEFERRED if call.consent is Consent.DEFERRED else None
+
+    def objection_to_verdict(self, call: Call) -> Objection | None:
+        """The call passed the rules of order when it was made. The agent must still have it, in this state."""
+        if call.consent is not Consent.APPROVED:
+            return Objection.NO_CONSENT
+        is_offered = call.tool in self.tools and (self.state is None or call.tool in self.state.tools)
+        return None if is_offered else Objection.NOT_ALLOWED
+
+    def after_verdict(self, call: Call) -> "RuleMachine":
+        """The model is always told, so the call ends no turn."""
+        if call.outcome is Outcome.REFUSED:
+            return replace(self, only_speech=self._insists_on(call))
+        return replace(self.after_call(call), step=())
 
     def after_reply(self, reply: Reply) -> "RuleMachine":
         wrong_formats = self.wrong_formats + (reply.flaw is Flaw.WRONG_FORMAT)
         return replace(self, step=(), flaw=reply.flaw, wrong_formats=wrong_formats, replies=self.replies + 1)
 
     def after_call(self, call: Call) -> "RuleMachine":
+        if call.tool and call.outcome is Outcome.DEFERRED:
+            counts = {**self.counts, call.tool: self.counts.get(call.tool, 0) + 1}
+            is_held = self._demanded() is not None or bool(self.state and self.state.must_call)
+            return replace(self, step=(*self.step, call), counts=counts, only_speech=is_held)
         if call.tool is None or call.outcome is Outcome.REFUSED:
             withdrawn = self.withdrawn | {call.tool} if call.tool and self._must_give_up(call) else self.withdrawn
             return replace(self, step=(*self.step, call), withdrawn=withdrawn)
@@ -131,7 +152,7 @@ class RuleMachine:
         if not self.step:
             return None if self._prose_is_barred() else StopReason.END_TURN
         demanded_since = self._demanded() is not None and self.last is not None and self.last.tool != SEND_MESSAGE
-        held = demanded_since or (state is not None and state.must_call)
+        held = demanded_since or (state is not None and state.must_call and not self.only_speech)
         if not held and any(call.tool == SEND_MESSAGE and call.outcome is Outcome.SUCCESS for call in self.step):
             return StopReason.END_TURN
         if self._exit_was_called():
@@ -144,14 +165,15 @@ class RuleMachine:
         return StopReason.END_TURN
 
     def _must_give_up(self, call: Call) -> bool:
-        insisted_on = (
-            call.tool in self.outstanding() or self._demanded() is not None or bool(self.state and self.state.must_call)
-        )
-        return call.consent is Consent.EXPIRED or (call.consent is Consent.DENIED and insisted_on)
+        return call.consent is Consent.EXPIRED or (call.consent is Consent.DENIED and self._insists_on(call))
+
+    def _insists_on(self, call: Call) -> bool:
+        is_held = self._demanded() is not None or bool(self.state and self.state.must_call)
+        return is_held or call.tool in self.outstanding()
 
     def _exit_was_called(self) -> bool:
         # Not `send_message`: one that failed has said nothing yet, and edits that follow one should be made.
-        ran = {call.tool for call in self.step if call.outcome is not Outcome.REFUSED} - {SEND_MESSAGE}
+        ran = {call.tool for call in self.step if call.outcome in (Outcome.SUCCESS, Outcome.ERROR)} - {SEND_MESSAGE}
         return any(rule.tool_name in ran for rule in self._rules(RuleType.EXIT))
 
     def _continues(self, call: Call) -> bool:
@@ -162,12 +184,14 @@ class RuleMachine:
 
     def _prose_is_barred(self) -> bool:
         state = self.state
-        if state and state.final:
+        if self.only_speech or (state and state.final):
             return self.heartbeats and SEND_MESSAGE in self.tools
         return (self.heartbeats and bool(self.tools)) or self._demanded() is not None or bool(state and state.must_call)
 
     def _demanded(self) -> frozenset[str] | None:
         """The tools of which one must be called next, or None if no rule demands a call."""
+        if self.only_speech:
+            return None
         if self.last is None:
             return frozenset(rule.tool_name for rule in self._rules(RuleType.RUN_FIRST)) or None
         if (state := self.state) and state.final:

@@ -43,10 +43,12 @@ class Rule(Record):
     default_child: str | None = None
     strict: bool = False  # With no matching branch, nothing is allowed.
     limit: int = 0
+    deferred: bool = False
+    when: Json | None = None  # A JSON Schema. Only arguments that fit it need approval.
 
     def without_text(self) -> "Rule":
         branches = {label(value): child for value, child in self.branches.items()}
-        return self.but(prefills={tool: {} for tool in self.prefills}, branches=branches)
+        return self.but(prefills={tool: {} for tool in self.prefills}, branches=branches, when=None)
 
     def branch_for(self, call: Call) -> str | None:
         """The rule must be `without_text`."""

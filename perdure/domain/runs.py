@@ -61,6 +61,14 @@ class Reflection(Record):
     more: bool
 
 
+class Verdict(Record):
+    """The deferred approval that a run was started for."""
+
+    approval_id: str
+    first_run_id: str  # Of the turn that began it all.
+    state: str | None = None
+
+
 class RunOptions(Record):
     """What a request asked for, beyond its messages."""
 
@@ -70,6 +78,7 @@ class RunOptions(Record):
     compaction: Compaction | None = None
     compact_to: Window | None = None
     reflection: Reflection | None = None
+    verdict: Verdict | None = None
     client_tools: list[ToolSchema] = Field(default_factory=list)
     format: TurnFormat | None = None
     background: bool = False
@@ -85,7 +94,7 @@ class RunOptions(Record):
         """The options of the run that goes on after a pause. It keeps the model, instructions and format by default."""
         answer = answer or RunOptions(max_steps=self.max_steps, background=True, view=self.view)
         inherited = {name: getattr(answer, name) or getattr(self, name) for name in ("model", "instructions", "format")}
-        return answer.but(**inherited, client_tools=self.client_tools, reflection=self.reflection)
+        return answer.but(**inherited, client_tools=self.client_tools, reflection=self.reflection, verdict=self.verdict)
 
 
 class RunPlan(Record):
@@ -107,13 +116,23 @@ class RunPlan(Record):
         clients = [PinnedTool(name=t.name, kind=ToolKind.CLIENT, requires_approval=True) for t in options.client_tools]
         tools = list({tool.name: tool for tool in [*tools, *clients]}.values())
         gates = [Rule(type=RuleType.APPROVAL, tool_name=tool.name) for tool in tools if tool.requires_approval]
+        start_state = agent.flow.start(last_state) if agent.flow else None
+        if agent.flow and options.verdict:  # It takes up where it was asked for, unless the state has lasted since.
+            start_state = agent.flow.state(last_state if agent.flow.persist else options.verdict.state).name
         return cls(
             rules=[*agent.rules, *gates],
             tools=tools,
             parallel_calls=(options.model or agent.model).settings.parallel_tool_calls is not False,
             flow=agent.flow,
-            start_state=agent.flow.start(last_state) if agent.flow else None,
+            start_state=start_state,
         )
+
+    def approval_rules(self, tool: str) -> list[Rule]:
+        """A rule that says when or how to ask replaces the plain ones. A client's tool always waits."""
+        rules = [rule for rule in self.rules if (rule.type, rule.tool_name) == (RuleType.APPROVAL, tool)]
+        if any((each.name, each.kind) == (tool, ToolKind.CLIENT) for each in self.tools):
+            return [Rule(type=RuleType.APPROVAL, tool_name=tool)]
+        return [rule for rule in rules if rule.deferred or rule.when is not None] or rules
 
     def prefilled(self, tool: str, places: Iterable[int]) -> Json:
         """The arguments that the rules at those places fill in for a tool."""
@@ -181,6 +200,11 @@ class Run(Record):
     def chain(self) -> list[str]:
         """The paused runs that this one continues, and then itself."""
         return [*(self.plan.earlier_runs if self.plan else ()), self.id]
+
+    @property
+    def first_run_id(self) -> str:
+        """The run of the request that this one goes back to, through pauses and verdicts."""
+        return self.options.verdict.first_run_id if self.options.verdict else self.chain[0]
 
     @property
     def is_awaited(self) -> bool:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perdure.domain.calls import Call, Consent, Outcome, Reply
+from perdure.domain.calls import Call, Consent, Objection, Outcome, Reply
 from perdure.domain.errors import Invalid
 from perdure.domain.rule_checks import check_rules
 from perdure.domain.rule_machine import RuleMachine
@@ -31,11 +31,17 @@ calls = st.builds(
     Call,
     tool=names,
     heartbeat=st.booleans(),
-    consent=st.sampled_from([Consent.APPROVED, Consent.APPROVED, Consent.DENIED, None]),
+    consent=st.sampled_from(
+        [Consent.APPROVED, Consent.APPROVED, Consent.NOT_NEEDED, Consent.DEFERRED, Consent.DENIED, None]
+    ),
     outcome=st.sampled_from([Outcome.SUCCESS, Outcome.SUCCESS, Outcome.ERROR]),
     matched=st.sampled_from([[], [label("x")]]),
 )
 models = st.lists(st.lists(calls, max_size=3), min_size=4, max_size=10)
+
+
+def with_outcome(replies, *outcomes):
+    return [call for reply in replies for call in reply.calls if call.outcome in outcomes]
 
 
 def play(rule_set, tools, heartbeats, model):
@@ -47,9 +53,10 @@ def play(rule_set, tools, heartbeats, model):
             break
         machine = machine.after_reply(Reply(calls=made))
         for call in made:
-            machine = machine.after_call(call.but(outcome=Outcome.REFUSED) if machine.objection(call) else call)
+            outcomes = {None: call.outcome, Objection.DEFERRED: Outcome.DEFERRED}
+            machine = machine.after_call(call.but(outcome=outcomes.get(machine.objection(call), Outcome.REFUSED)))
         replies.append(Reply(calls=list(machine.step)))
-    return [call for reply in replies for call in reply.calls if call.outcome is not Outcome.REFUSED], replies, machine
+    return with_outcome(replies, Outcome.SUCCESS, Outcome.ERROR), replies, machine
 
 
 @settings(max_examples=600)
@@ -58,6 +65,7 @@ def test_what_runs_obeys_every_rule(rule_set, tools, heartbeats, model):
     ran, replies, machine = play(rule_set, tools, heartbeats, model)
     order, live = [call.tool for call in ran], [rule for rule in rule_set if rule.tool_name in tools]
     firsts = {rule.tool_name for rule in live if rule.type is RuleType.RUN_FIRST}
+    deferred = [call.tool for call in with_outcome(replies, Outcome.DEFERRED)]
     assert set(order) <= tools
     assert not (firsts and order) or order[0] in firsts
     for rule in live:
@@ -71,11 +79,14 @@ def test_what_runs_obeys_every_rule(rule_set, tools, heartbeats, model):
                 parents = {r.tool_name for r in live if r.type is RuleType.PARENT and tool in r.children}
                 assert not parents or before in parents or (before is None and tool in firsts)
         if rule.type is RuleType.MAX_COUNT:
-            assert order.count(rule.tool_name) <= rule.limit
+            assert [*order, *deferred].count(rule.tool_name) <= rule.limit
         if rule.type is RuleType.APPROVAL:
-            assert all(call.consent is Consent.APPROVED for call in ran if call.tool == rule.tool_name)
+            assert all(
+                call.consent in (Consent.APPROVED, Consent.NOT_NEEDED) for call in ran if call.tool == rule.tool_name
+            )
         if rule.type is RuleType.REQUIRED and replies and machine.stop_reason():
-            assert rule.tool_name in order
+            assert rule.tool_name in (*order, *deferred) or machine.only_speech
+    assert not (machine.only_speech and machine.is_stuck())
 
 
 @given(rule_sets, st.sets(names), st.booleans(), models)
