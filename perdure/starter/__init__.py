@@ -7,7 +7,18 @@ if TYPE_CHECKING:
     from perdure.starter.client import AsyncPerdure, Perdure
     from perdure.starter.in_workflow import answer_approval, ask_agent
     from perdure.starter.tools import ToolContext, WorkerTools, tool
-    from perdure.starter.types import Agent, Block, Event, Fact, Found, PerdureError, Reply, WaitingCall
+    from perdure.starter.types import (
+        Agent,
+        Block,
+        Event,
+        Fact,
+        File,
+        Found,
+        PerdureError,
+        Reply,
+        ReturnedFile,
+        WaitingCall,
+    )
 
 __all__ = [
     "Agent",
@@ -15,10 +26,12 @@ __all__ = [
     "Block",
     "Event",
     "Fact",
+    "File",
     "Found",
     "Perdure",
     "PerdureError",
     "Reply",
+    "ReturnedFile",
     "ToolContext",
     "WaitingCall",
     "WorkerTools",

@@ -6,15 +6,16 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing
 from functools import wraps
-from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from pydantic import ConfigDict, validate_call
 
 from perdure.domain.base import Json
 from perdure.starter import operations
 from perdure.starter.http import Address, AsyncHttp, Backoff, Http, Request
-from perdure.starter.operations import LONG_POLL_SECONDS, Steps, message_body, path
-from perdure.starter.types import Event, PerdureError
+from perdure.starter.operations import LONG_POLL_SECONDS, AskOptions, MessageOptions, Steps, message_body, path
+from perdure.starter.typed_answers import M
+from perdure.starter.types import Event, PerdureError, Reply
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,7 +28,7 @@ class _Operation(Generic[P, T]):
     """A method that blocks on `Perdure`, and is awaited on `AsyncPerdure`."""
 
     def __init__(self, steps: Callable[P, Steps[T]]) -> None:
-        self._steps = validate_call(config=ConfigDict(defer_build=True))(steps)
+        self._steps = validate_call(config=ConfigDict(defer_build=True, hide_input_in_errors=True))(steps)
 
     @overload
     def __get__(self, client: "Perdure", owner: type) -> Callable[P, T]: ...
@@ -45,7 +46,10 @@ class _Base:
     create_conversation = _Operation(operations.create_conversation)
     send = _Operation(operations.send)
     wait = _Operation(operations.wait)
-    ask = _Operation(operations.ask)
+    if not TYPE_CHECKING:  # Its result depends on `output`, so each client spells its types out.
+        ask = _Operation(operations.ask)
+    download = _Operation(operations.download)
+    create_talk_key = _Operation(operations.create_talk_key)
     answer_approval = _Operation(operations.answer_approval)
     cancel = _Operation(operations.cancel)
     schedule = _Operation(operations.schedule)
@@ -107,6 +111,14 @@ class Perdure(_Base):
     def __init__(self, url: str | None = None, api_key: str | None = None, *, patience: float = 60) -> None:
         self._http = Http(Address.or_default(url, api_key), patience=patience, read_seconds=_READ_SECONDS)
 
+    if TYPE_CHECKING:
+
+        @overload
+        def ask(self, agent_id: str, text: str, *, output: type[M], **options: Unpack[AskOptions]) -> M: ...
+        @overload
+        def ask(self, agent_id: str, text: str, *, output: None = None, **options: Unpack[AskOptions]) -> Reply: ...
+        def ask(self, *args: Any, **options: Any) -> Any: ...
+
     def __enter__(self) -> Self:
         return self
 
@@ -116,17 +128,9 @@ class Perdure(_Base):
     def close(self) -> None:
         self._http.close()
 
-    def stream(
-        self,
-        agent_id: str,
-        text: str,
-        *,
-        key: str | None = None,
-        sender: str | None = None,
-        conversation_id: str | None = None,
-    ) -> Iterator[Event]:
+    def stream(self, agent_id: str, text: str, **options: Unpack[MessageOptions]) -> Iterator[Event]:
         """Sends a message, and yields the turn token by token. A broken connection loses and repeats nothing."""
-        stream = _Stream(agent_id, conversation_id, message_body(text, key, sender), self._http.patience)
+        stream = _Stream(agent_id, options.get("conversation_id"), message_body(text, options), self._http.patience)
         while not stream.done:
             try:
                 for data in self._http.events(stream.request):
@@ -152,6 +156,16 @@ class AsyncPerdure(_Base):
     def __init__(self, url: str | None = None, api_key: str | None = None, *, patience: float = 60) -> None:
         self._http = AsyncHttp(Address.or_default(url, api_key), patience=patience, read_seconds=_READ_SECONDS)
 
+    if TYPE_CHECKING:
+
+        @overload
+        async def ask(self, agent_id: str, text: str, *, output: type[M], **options: Unpack[AskOptions]) -> M: ...
+        @overload
+        async def ask(
+            self, agent_id: str, text: str, *, output: None = None, **options: Unpack[AskOptions]
+        ) -> Reply: ...
+        async def ask(self, *args: Any, **options: Any) -> Any: ...
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -161,16 +175,8 @@ class AsyncPerdure(_Base):
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def stream(
-        self,
-        agent_id: str,
-        text: str,
-        *,
-        key: str | None = None,
-        sender: str | None = None,
-        conversation_id: str | None = None,
-    ) -> AsyncIterator[Event]:
-        stream = _Stream(agent_id, conversation_id, message_body(text, key, sender), self._http.patience)
+    async def stream(self, agent_id: str, text: str, **options: Unpack[MessageOptions]) -> AsyncIterator[Event]:
+        stream = _Stream(agent_id, options.get("conversation_id"), message_body(text, options), self._http.patience)
         while not stream.done:
             try:
                 async with aclosing(self._http.events(stream.request)) as events:

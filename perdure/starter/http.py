@@ -29,6 +29,7 @@ class Request:
     repeatable: bool = True  # Sending it twice does no more than sending it once.
     form: Json | None = None
     files: Json | None = None
+    wants_bytes: bool = False
 
     def arguments(self) -> Json:
         sent = given(json=self.body, params=given(**self.query) or None, data=self.form, files=self.files)
@@ -99,8 +100,8 @@ class Http:
         while True:
             try:
                 with self.open(request) as response:
-                    response.read()
-                    return _json(response)
+                    content = response.read()
+                    return content if request.wants_bytes else _json(response)
             except PerdureError as error:
                 time.sleep(backoff.after(error, request))
 
@@ -135,8 +136,8 @@ class AsyncHttp:
         while True:
             try:
                 async with self.open(request) as response:
-                    await response.aread()
-                    return _json(response)
+                    content = await response.aread()
+                    return content if request.wants_bytes else _json(response)
             except PerdureError as error:
                 await asyncio.sleep(backoff.after(error, request))
 

@@ -3,16 +3,19 @@
 import time
 from collections.abc import Generator, Mapping, Sequence
 from datetime import timedelta
-from typing import Annotated, Any, TypeVar
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, Unpack
 from urllib.parse import quote
 from uuid import uuid4
 
-from pydantic import AwareDatetime, Field, TypeAdapter
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, TypeAdapter, with_config
 from pydantic_core import to_jsonable_python
+from typing_extensions import TypedDict
 
-from perdure.domain.base import Json
+from perdure.domain.base import Json, given
+from perdure.starter import typed_answers
 from perdure.starter.http import Request
-from perdure.starter.types import Agent, Block, Fact, Found, PerdureError, Reply
+from perdure.starter.types import Agent, Block, Fact, File, Found, PerdureError, Reply, ReturnedFile
 
 T = TypeVar("T")
 Name = Annotated[str, Field(min_length=1)]
@@ -22,16 +25,52 @@ LONG_POLL_SECONDS = 30
 Steps = Generator[Request, Any, T]
 
 _FACTS, _FOUND = TypeAdapter(list[Fact]), TypeAdapter(list[Found])
-_AGENT, _BLOCK, _REPLY = TypeAdapter(Agent), TypeAdapter(Block), TypeAdapter(Reply)
+_AGENT, _BLOCK = TypeAdapter(Agent), TypeAdapter(Block)
 
 
 def path(*segments: str) -> str:
     return "".join("/" + quote(segment, safe="").replace(".", "%2E") for segment in segments)
 
 
-def message_body(text: str, key: str | None, sender: str | None) -> Json:
+@with_config(ConfigDict(extra="forbid", hide_input_in_errors=True))
+class MessageOptions(TypedDict, total=False):
+    """What can go with a message. All but `files` hold for its turn alone."""
+
+    key: str | None  # The same key again is the same message.
+    sender: str | None
+    conversation_id: str | None
+    context: Mapping[str, Any] | None  # This and `secrets` are for tools, and never reach the model.
+    secrets: Mapping[str, str] | None
+    response_format: Json | None
+    files: Sequence[File | Path]
+
+
+class AskOptions(MessageOptions, total=False):
+    """What can go with a message whose reply is waited for."""
+
+    timeout: float | timedelta | None
+    through_approvals: bool
+
+
+def message_body(text: str, options: MessageOptions) -> Json:
     """With no key it makes one up, so that the request can be sent again."""
-    return {"messages": [{"role": "user", "content": text, "name": sender, "otid": key or str(uuid4())}]}
+    if unknown := set(options) - set(MessageOptions.__annotations__):
+        raise TypeError(f"There is no argument `{min(unknown)}`.")
+    files = [each if isinstance(each, File) else _read(Path(each)) for each in options.get("files", ())]
+    message = {
+        "role": "user",
+        "content": text,
+        "name": options.get("sender"),
+        "otid": options.get("key") or str(uuid4()),
+    }
+    return given(
+        messages=[message | given(files=[file.as_json() for file in files] or None)],
+        **{name: to_jsonable_python(options.get(name)) for name in ("context", "secrets", "response_format")},
+    )
+
+
+def _read(file: Path) -> File:
+    return File(file.name, file.read_bytes())
 
 
 def create_agent(
@@ -69,22 +108,19 @@ def create_conversation(agent_id: Name, *, title: str | None = None) -> Steps[st
 
 
 def send(
-    agent_id: Name,
-    text: str,
-    *,
-    key: str | None = None,
-    sender: str | None = None,
-    conversation_id: str | None = None,
-    callback_url: str | None = None,
+    agent_id: Name, text: str, *, callback_url: str | None = None, **options: Unpack[MessageOptions]
 ) -> Steps[str]:
     """Returns the run's id once the message is stored. The same `key` again returns the same run."""
-    body = message_body(text, key, sender) | {"callback_url": callback_url}
+    body = message_body(text, options) | {"callback_url": callback_url}
     route = path("agents", agent_id, "messages", "async")
-    return str((yield Request("POST", route, body, {"conversation_id": conversation_id}))["id"])
+    return str((yield Request("POST", route, body, {"conversation_id": options.get("conversation_id")}))["id"])
 
 
 def wait(run_id: Name, *, timeout: float | timedelta | None = None, through_approvals: bool = False) -> Steps[Reply]:
-    """Waits until the run ends or, unless `through_approvals`, pauses. It follows a run that goes on after a pause."""
+    """Waits until the run ends or, unless `through_approvals`, pauses. It follows a run that goes on after a pause.
+
+    With `through_approvals` it also waits for the verdicts on deferred calls, and returns the reply to the last.
+    """
     timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     while True:
@@ -92,7 +128,7 @@ def wait(run_id: Name, *, timeout: float | timedelta | None = None, through_appr
         query = {"wait_seconds": seconds, "through_approvals": through_approvals}
         report = yield Request("GET", path("runs", run_id, "outcome"), query=query)
         if report["status"] != "running" and not (through_approvals and report["status"] == "awaiting_approval"):
-            return _REPLY.validate_python({**report, "approvals": report["approvals"] or []})
+            return Reply.from_json(report)
         if time.monotonic() >= deadline:
             raise TimeoutError(f"{run_id} has not ended after {timeout} s. It goes on, and you can wait again.")
 
@@ -101,28 +137,65 @@ def ask(
     agent_id: Name,
     text: str,
     *,
-    key: str | None = None,
-    sender: str | None = None,
-    conversation_id: str | None = None,
+    output: type[BaseModel] | None = None,
     timeout: float | timedelta | None = None,
     through_approvals: bool = False,
-) -> Steps[Reply]:
-    """`send`, then `wait`."""
-    run_id = yield from send(agent_id, text, key=key, sender=sender, conversation_id=conversation_id)
-    return (yield from wait(run_id, timeout=timeout, through_approvals=through_approvals))
+    **options: Unpack[MessageOptions],
+) -> Steps[Any]:
+    """`send`, then `wait`. With `output` it waits through any pause, and returns that model or raises PerdureError."""
+    options["response_format"] = typed_answers.format_for(output, options.get("response_format"))
+    run_id, started = (yield from send(agent_id, text, **options)), time.monotonic()
+    reply = yield from wait(run_id, timeout=timeout, through_approvals=through_approvals)
+    if output and reply.status == "awaiting_approval":
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        reply = yield from wait(
+            run_id, timeout=seconds and seconds - (time.monotonic() - started), through_approvals=True
+        )
+    return typed_answers.parsed(reply, output) if output else reply
 
 
 def answer_approval(
-    run_id: Name, tool_call_id: Name, *, approve: bool, reason: str | None = None, approver: str | None = None
+    run_id: Name,
+    tool_call_id: Name,
+    *,
+    approve: bool,
+    reason: str | None = None,
+    approver: str | None = None,
+    arguments: Mapping[str, Any] | None = None,
 ) -> Steps[None]:
-    """Takes the `run_id` of the reply that asked. Then `wait` on that run."""
-    asked = yield Request("GET", "/approvals/", query={"run_id": run_id, "status": "any", "limit": 1000})
-    for approval in (each for each in asked if each["tool_call_id"] == tool_call_id):
-        yield Request(
-            "POST", path("approvals", approval["id"]), {"approve": approve, "reason": reason, "approver": approver}
-        )
-        return
+    """Takes the `run_id` of the reply that asked. Then `wait` on that run. `arguments` replace all the model's."""
+    verdict = {"approve": approve, "reason": reason, "approver": approver} | given(
+        arguments=to_jsonable_python(arguments)
+    )
+    run = yield Request("GET", path("runs", run_id))
+    wanted = tool_call_id, run["conversation_id"] or run["agent_id"]
+    # A deferred call may have been made in an earlier run of the turn than the one that tells of it.
+    for query in ({"run_id": run_id, "status": "any"}, {"agent_id": run["agent_id"], "order": "desc"}):
+        asked = yield Request("GET", "/approvals/", query=query | {"limit": 1000})
+        for approval in (each for each in asked if (each["tool_call_id"], each["conversation_id"]) == wanted):
+            yield Request("POST", path("approvals", approval["id"]), verdict)
+            return
     raise PerdureError(f"{run_id} did not ask about a call {tool_call_id}.", 404)
+
+
+def download(file: ReturnedFile) -> Steps[bytes]:
+    """The content of one of a reply's `files`."""
+    return bytes((yield Request("GET", path(*file.url.split("/")[2:]), wants_bytes=True)))
+
+
+def create_talk_key(
+    agent_id: Name,
+    *,
+    expires_in: float | timedelta = 3600,
+    sender: str | None = None,
+    context: Mapping[str, Any] | None = None,
+    secrets: Mapping[str, str] | None = None,
+) -> Steps[str]:
+    """An API key for a browser, which can only talk to this agent. The rest goes with each of its turns."""
+    seconds = expires_in.total_seconds() if isinstance(expires_in, timedelta) else expires_in
+    carried = to_jsonable_python({"sender": sender, "context": context, "secrets": secrets})
+    body = {"access": "talk", "agent_id": agent_id, "expires_in_seconds": seconds, **carried}
+    return str((yield Request("POST", "/keys/", body))["key"])
 
 
 def cancel(agent_id: Name, run_id: Name) -> Steps[None]:

@@ -14,15 +14,20 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from pydantic_core import to_jsonable_python
 from temporalio import activity
 
+from perdure.domain import attachments
 from perdure.domain.base import Json
 from perdure.domain.masking import redacted
 from perdure.domain.protocol import ToolInput
 from perdure.domain.text import clean_json, clean_text, to_json_text
 from perdure.domain.tools import CROSSING_BYTES, worker_activity
-from perdure.starter.types import PerdureError
+from perdure.starter.types import File, PerdureError
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MARK = "__perdure_tool__"
+_UNREACHED = {
+    "secrets": "The tool was not run, because its secrets could not be fetched.",
+    "files": "The tool ran, but its files could not be kept.",
+}
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,7 @@ class WorkerTools:
     def __init__(self, task_queue: str, functions: Iterable[Callable[..., Any]]) -> None:
         self.task_queue = task_queue
         self._tools = [_Tool(function) for function in functions]
-        self.activities: list[Callable[..., Any]] = [each.activity(self._secrets) for each in self._tools]
+        self.activities: list[Callable[..., Any]] = [each.activity(self._about_call) for each in self._tools]
         self._server: tuple[str | None, str | None] = None, None
 
     async def register(self, url: str | None = None, api_key: str | None = None) -> list[str]:
@@ -106,18 +111,16 @@ class WorkerTools:
                     logging.getLogger("perdure").warning("A tool was replaced. %s", warning)
         return ids
 
-    async def _secrets(self, call: ToolInput) -> dict[str, str]:
-        """Fetches a call's secrets from the server that the tools were registered with."""
+    async def _about_call(self, method: str, what: str, call: ToolInput, **body: Any) -> Any:
+        """Exchanges what must not cross Temporal with the server that the tools were registered with."""
         from perdure.starter.http import Address, AsyncHttp, Request
 
-        if not call.has_secrets:
-            return {}
-        request = Request("POST", f"/runs/{call.run_id}/secrets", {"idempotency_key": call.idempotency_key})
+        request = Request(method, f"/runs/{call.run_id}/{what}", {"idempotency_key": call.idempotency_key, **body})
         async with aclosing(AsyncHttp(Address.or_default(*self._server), patience=60, read_seconds=30)) as http:
             try:
-                return dict(await http.send(request))
+                return await http.send(request)
             except PerdureError as error:
-                raise PerdureError(f"The tool was not run, because its secrets could not be fetched. {error}") from None
+                raise PerdureError(f"{_UNREACHED[what]} {error}") from None
 
 
 class _Tool:
@@ -147,17 +150,20 @@ class _Tool:
             **({"locked": True} if self._options.locked else {}),
         }
 
-    def activity(
-        self, fetch_secrets: Callable[[ToolInput], Awaitable[dict[str, str]]]
-    ) -> Callable[[Json], Awaitable[Json]]:
+    def activity(self, about_call: Callable[..., Awaitable[Any]]) -> Callable[[Json], Awaitable[Json]]:
         @activity.defn(name=worker_activity(self.name))
         async def run(sent: Json) -> Json:
             call = ToolInput.model_validate(sent)
             context = ToolContext(**call.model_dump(exclude={"arguments", "has_secrets"}))
-            heartbeats, secrets = asyncio.create_task(_beat()), {}
+            heartbeats, secrets = asyncio.create_task(_beat()), dict[str, str]()
             try:
-                context.secrets.update(secrets := await fetch_secrets(call))
-                return {"ok": True, **_portable(await self._call(call.arguments, context), secrets)}
+                context.secrets.update(secrets := await about_call("POST", "secrets", call) if call.has_secrets else {})
+                value = _with_files_as_json(await self._call(call.arguments, context))
+                named, files = attachments.taken_out(value)
+                if files and call.conversation_id:  # A call outside any run has nowhere to keep them.
+                    await about_call("PUT", "files", call, files=files)
+                    value = named
+                return {"ok": True, **_portable(value, secrets)}
             except asyncio.CancelledError:
                 context.cancelled.set()
                 raise
@@ -189,6 +195,15 @@ class _Tool:
                 # Under an alias, since pydantic keeps names such as `json` and `schema` for itself.
                 fields[f"argument_{number}"] = (hints[name], Field(default, alias=name, **more))
         return create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+
+
+def _with_files_as_json(returned: Any) -> Any:
+    def as_json(item: Any) -> Any:
+        return {"type": "file", **item.as_json()} if isinstance(item, File) else item
+
+    if isinstance(returned, dict):
+        return {name: as_json(item) for name, item in returned.items()}
+    return [*map(as_json, returned)] if type(returned) in (list, tuple) else as_json(returned)
 
 
 async def _beat() -> None:

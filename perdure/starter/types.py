@@ -1,5 +1,6 @@
 """What the client and the workflow helper return. Plain dataclasses, so that any Temporal converter can carry them."""
 
+from base64 import b64encode
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
@@ -23,6 +24,28 @@ class WaitingCall:
 
 
 @dataclass(frozen=True)
+class File:
+    """A file to send with a message, or for a tool to return."""
+
+    name: str
+    data: bytes = field(repr=False)
+    media_type: str | None = None  # By default, as its content and name say.
+
+    def as_json(self) -> dict[str, Any]:
+        return {"name": self.name, "media_type": self.media_type, "data": b64encode(self.data).decode()}
+
+
+@dataclass(frozen=True)
+class ReturnedFile:
+    """A file that a tool returned. The client's `download` gets its content."""
+
+    name: str
+    media_type: str
+    size: int
+    url: str  # A path on the server.
+
+
+@dataclass(frozen=True)
 class Reply:
     """How a run ended or paused, and what the agent said last."""
 
@@ -30,7 +53,14 @@ class Reply:
     text: str = ""
     run_id: str | None = None  # None if the message was refused.
     error: str | None = None
-    approvals: list[WaitingCall] = field(default_factory=list)
+    approvals: list[WaitingCall] = field(default_factory=list)  # If it has completed, these were deferred.
+    files: list[ReturnedFile] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, sent: dict[str, Any]) -> "Reply":
+        calls = [WaitingCall(c["tool_call_id"], c["name"], c["arguments"]) for c in sent.get("approvals") or ()]
+        files = [ReturnedFile(f["name"], f["media_type"], f["size"], f["url"]) for f in sent.get("files") or ()]
+        return cls(sent["status"], sent["text"], sent["run_id"], sent.get("error"), calls, files)
 
 
 @dataclass(frozen=True)
