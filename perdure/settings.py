@@ -24,6 +24,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from perdure.domain.errors import SetupError, describe_violations
+from perdure.domain.ids import DEFAULT_TENANT
 from perdure.domain.profiles import DialectName, ProfileOverrides
 from perdure.domain.providers import PROVIDERS
 from perdure.domain.tools import ClientReach
@@ -109,6 +110,16 @@ def _origin(given: str) -> str:
 Origin = Annotated[str, AfterValidator(_origin)]
 
 
+def _tenants_by_endpoint(given: Any) -> Any:
+    """`support=acme,orders`: an endpoint with no tenant has the default one."""
+    if not isinstance(given, str):
+        return given
+    pairs = [re.fullmatch(r"([\w-]+)(?:\s*=\s*([\w-]+))?", each) for each in _comma_separated(given)]
+    if not all(pairs):
+        raise ValueError("write it as ENDPOINT=TENANT, with commas between several")
+    return {pair[1]: pair[2] or DEFAULT_TENANT for pair in pairs if pair}
+
+
 class NamedEndpoint(BaseModel, extra="forbid"):
     """The settings of one endpoint, under `PERDURE_ENDPOINTS__<NAME>__`."""
 
@@ -158,6 +169,7 @@ class Settings(BaseSettings):
     temporal_port: int | None = Field(None, ge=1, le=65535)
     temporal_ui_url: HttpUrl | None = None
     task_queue: str = "perdure"
+    nexus_endpoints: Annotated[dict[str, str], NoDecode, BeforeValidator(_tenants_by_endpoint)] = {}
 
     model: str | None = None
     endpoints: dict[str, NamedEndpoint] = Field(default_factory=dict)
@@ -184,6 +196,7 @@ class Settings(BaseSettings):
     tool_queue_seconds: PositiveFloat = 3600
     tool_heartbeat_seconds: PositiveFloat = 30
     approval_seconds: PositiveFloat = 7 * 24 * 3600
+    approval_webhook_url: HttpUrl | None = None
 
     mail_hops: PositiveInt = 10
     mail_messages: PositiveInt = 500

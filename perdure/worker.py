@@ -10,6 +10,7 @@ from perdure.activities.compaction import CompactionActivities
 from perdure.activities.ingestion import Ingestion
 from perdure.activities.interceptor import ActivityInterceptor
 from perdure.activities.model.call import ModelActivities
+from perdure.activities.nexus import NexusService
 from perdure.activities.runs import RunActivities
 from perdure.activities.signals import SignalActivities
 from perdure.activities.slots import ActivitySlots
@@ -20,14 +21,16 @@ from perdure.runtime import Runtime
 from perdure.tools.python.call import CallApi
 from perdure.workflows.agent import AgentWorkflow
 from perdure.workflows.ingestion import IngestionWorkflow
+from perdure.workflows.nexus_ask import NexusAskWorkflow
 from perdure.workflows.worker_tools import ToolWorkflow
 
-WORKFLOWS = [AgentWorkflow, ToolWorkflow, IngestionWorkflow]
+WORKFLOWS = [AgentWorkflow, ToolWorkflow, IngestionWorkflow, NexusAskWorkflow]
 # How long a dead worker's workflows wait before any other worker may take them.
 STICKY_TIMEOUT = timedelta(seconds=2)
 # With more at once, a burst makes each outlast its timeout, and then none ever finishes. The rest wait in Temporal.
 WORKFLOW_TASKS = 16
 LOCAL_ACTIVITIES = 100
+NEXUS_TASKS = 16
 
 
 @asynccontextmanager
@@ -35,6 +38,7 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
     settings, database = runtime.settings, runtime.database
     inbox, tools = RunActivities(database, settings), ToolActivities(database, runtime.toolbox, call_api, settings)
     ingestion, supervision = Ingestion(database, runtime.indexer), ActivityInterceptor(inbox.is_live, inbox.fail)
+    nexus = NexusService(database, settings)
     worker = Worker(
         runtime.workflows.client,
         task_queue=settings.task_queue,
@@ -55,13 +59,17 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
             SignalActivities(database, settings).store_signals,
             ingestion.read_file,
             ingestion.embed_file,
+            nexus.take_ask,
+            nexus.cancel_ask,
+            nexus.find_agent,
         ],
+        nexus_service_handlers=[nexus] if settings.nexus_endpoints else [],
         interceptors=[supervision],
         tuner=WorkerTuner.create_composite(
             workflow_supplier=FixedSizeSlotSupplier(WORKFLOW_TASKS),
             activity_supplier=ActivitySlots(settings.concurrent_activities),
             local_activity_supplier=FixedSizeSlotSupplier(LOCAL_ACTIVITIES),
-            nexus_supplier=FixedSizeSlotSupplier(1),
+            nexus_supplier=FixedSizeSlotSupplier(NEXUS_TASKS),
         ),
         max_cached_workflows=settings.cached_workflows,
         sticky_queue_schedule_to_start_timeout=STICKY_TIMEOUT,

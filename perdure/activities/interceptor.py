@@ -19,7 +19,12 @@ from perdure.logs import log, log_defect
 from perdure.store.database import is_transient, took_too_long
 
 # The workflow has no way on without these, so even a defect in one is retried until a fix is deployed.
-_INDISPENSABLE = (activities.CLAIM.name, activities.FINISH.name, activities.STORE_SIGNALS.name)
+_INDISPENSABLE = (
+    activities.CLAIM.name,
+    activities.FINISH.name,
+    activities.STORE_SIGNALS.name,
+    activities.CANCEL_ASK.name,
+)
 OWN_FAILURES = 3  # How often work may outlast its deadline before its run is ended.
 
 

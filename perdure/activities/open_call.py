@@ -1,17 +1,20 @@
 """One call, as its activity finds it in Postgres, and the one way in which it gets its result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from structlog.contextvars import bind_contextvars
 
+from perdure.domain.base import Json
 from perdure.domain.blocks import Author
 from perdure.domain.calls import Call, Consent, Objection, Outcome
 from perdure.domain.errors import BadArguments, NotFound
 from perdure.domain.messages import Message, ToolCall
 from perdure.domain.protocol import CallRequest
 from perdure.domain.rules import compared_values, matched_labels
+from perdure.domain.text import to_json_text
 from perdure.domain.tools import RETURN_CHARS, Tool
-from perdure.memory.context import rendering
+from perdure.memory.context import prompt_texts, rendering
 from perdure.memory.erasure import erase
 from perdure.settings import Settings
 from perdure.store import approvals, conversations, messages, refusals, steps, tools
@@ -57,8 +60,18 @@ class OpenCall:
             raise BadArguments(_BROKEN_ARGUMENTS)
         if self.stored.run_id != locked.run.id and not self.stored.started_by:  # It may have waited for days.
             await self._check_still_attached()
-        arguments = written.parsed() | locked.plan.prefilled(written.name, self.request.prefills)
+        edited = await self._edited_arguments()
+        arguments = self._model_arguments() if edited is None else edited | (written.prefilled or {})
         return Invocation.in_run(locked.run, await self.tool(), arguments, locked.agent, self.stored.idempotency_key)
+
+    def _model_arguments(self) -> Json:
+        return self.written.parsed() | self.locked.plan.prefilled(self.written.name, self.request.prefills)
+
+    async def _edited_arguments(self) -> Json | None:
+        if self.stored.call.consent is not Consent.APPROVED:
+            return None
+        decision = await approvals.decision_on(self.locked.conn, self.stored.step_id, self.stored.index)
+        return decision.arguments if decision else None
 
     async def _check_still_attached(self) -> None:
         name = (await self.tool()).name
@@ -86,31 +99,62 @@ class OpenCall:
         """Whether the caller may run the tool. The run's lock makes this and a cancel take turns."""
         if self.stored.started_by not in (None, owner) and not tool.idempotent:
             return False
-        await steps.change_call(self.locked.conn, self.stored.step_id, self.stored.index, started_by=owner)
+        await self._change(started_by=owner)
         return True
 
-    async def settle(self, result: Result, limit: int = RETURN_CHARS) -> Call:
+    async def _change(self, **changes: Any) -> None:
+        await steps.change_call(self.locked.conn, self.stored.step_id, self.stored.index, **changes)
+
+    async def settle(self, result: Result, limit: int = RETURN_CHARS, outcome: Outcome | None = None) -> Call:
         """The result, the receipt and the move to another state commit together."""
-        locked, stored, plan = self.locked, self.stored, self.locked.plan
-        outcome = Outcome.REFUSED if not result.ran else Outcome.SUCCESS if result.ok else Outcome.ERROR
+        locked, plan = self.locked, self.locked.plan
+        outcome = outcome or (Outcome.REFUSED if not result.ran else Outcome.SUCCESS if result.ok else Outcome.ERROR)
         matched = matched_labels(
             result.value if result.unmasked is None else result.unmasked,
             outcome,
             compared_values(self.written.name, plan.rules, plan.flow),
         )
-        call = stored.call.but(outcome=outcome, matched=matched)
-        speech = self.written.speech() if result.ok and self.written.in_doubt else None
-        printed = {"stdout": result.stdout.splitlines() or None, "stderr": result.stderr.splitlines() or None}
-        message = result_message(
-            self.reply, stored.index, text=result.shown(limit), ok=result.ok, speech=speech, **printed
-        )
+        call = self.stored.call.but(outcome=outcome, matched=matched)
+        message = self._result_message(result, await self._told(result, limit))
+        parts, file_data = [*message.parts, *(file for file, _ in result.files)], [data for _, data in result.files]
+        message = await erase.without_erased(locked.conn, message.but(parts=parts, file_data=file_data or None))
         state = (
             plan.flow.without_text().after(locked.conversation.state, call) if plan.flow else locked.conversation.state
         )
-        message = await erase.without_erased(locked.conn, message.but(cites=result.cites))
         await locked.append([rendering.measured(message)], state=state)
-        await steps.change_call(locked.conn, stored.step_id, stored.index, outcome=outcome, matched=matched)
+        await self._change(outcome=outcome, matched=matched)
         return call
+
+    async def _told(self, result: Result, limit: int) -> str:
+        lines = [result.shown(limit)]
+        if result.files:
+            lines.append(prompt_texts.FILES_ATTACHED.format(names=", ".join(file.name for file, _ in result.files)))
+        if (edited := await self._edited_arguments()) is not None:
+            lines.append(prompt_texts.ARGUMENTS_EDITED.format(arguments=to_json_text(edited)))
+        return "\n".join(filter(None, lines))
+
+    def _result_message(self, result: Result, text: str) -> Message:
+        speech = self.written.speech() if result.ok and self.written.in_doubt else None
+        printed = {"stdout": result.stdout.splitlines() or None, "stderr": result.stderr.splitlines() or None}
+        message = result_message(self.reply, self.stored.index, text=text, ok=result.ok, speech=speech, **printed)
+        return message.but(cites=result.cites)
+
+    async def defer(self, policy: approvals.Policy) -> Call:
+        """Asks for approval, and answers the call at once."""
+        try:
+            await approvals.defer(self.locked, self.reply, self.stored, policy)
+        except BadArguments as refusal:
+            return await self.settle(Result(str(refusal), ok=False), outcome=Outcome.DEFERRED)
+        return await self.settle(Result(prompt_texts.WAITING_FOR_APPROVAL), outcome=Outcome.DEFERRED)
+
+    async def with_uploads(self, result: Result) -> Result:
+        """Adds the files that a user's worker has sent over REST, since they may be too large for Temporal."""
+        if not self.locked.queued_input:
+            return result
+        (held,) = map(Message.model_validate, self.locked.queued_input)
+        await self.locked.change_run(input=None)
+        uploads = zip(held.files, held.file_data or (), strict=True) if held.otid == self.stored.idempotency_key else ()
+        return replace(result, files=[*result.files, *uploads])
 
     async def refuse(self) -> Call:
         return await self.settle(Result(await self._objection(), ok=False, ran=False))

@@ -17,7 +17,16 @@ from perdure.memory.context import prompt_texts
 from perdure.memory.context.rendering import measured, notice
 from perdure.memory.erasure import erase
 from perdure.settings import Settings
-from perdure.store import approvals, conversations, run_lifecycle, schedules, sleeptime_cursors, steps, tools
+from perdure.store import (
+    approvals,
+    conversations,
+    deferred_calls,
+    run_lifecycle,
+    schedules,
+    sleeptime_cursors,
+    steps,
+    tools,
+)
 from perdure.store.database import Database, is_transient
 from perdure.store.run_lifecycle import LockedRun, Upcoming, lock_run
 
@@ -36,7 +45,7 @@ class RunActivities:
 
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
-        self._approval_lifetime = timedelta(seconds=settings.approval_seconds)
+        self._approval_policy = approvals.Policy.of(settings)
         self._start_times = StartTimes(settings.tenant_runs_per_second)
         self._pace = WorkflowSettings(
             heartbeat_seconds=settings.heartbeat_seconds,
@@ -114,7 +123,7 @@ class RunActivities:
                 if ending.stuck:
                     await locked.append([notice(prompt_texts.stuck(locked.plan)).but(name=OUTCOME_NOTICE)])
                 if ending.reason is StopReason.REQUIRES_APPROVAL:
-                    await approvals.pause(locked, self._approval_lifetime)
+                    await approvals.pause(locked, self._approval_policy)
                 else:
                     await locked.finish(ending.reason, _FAILURES.get(ending.reason))
             return True
@@ -135,6 +144,7 @@ async def _start_or_resume(locked: LockedRun) -> ClaimedRun:
             await locked.append([m if m.tokens and not m.cites else measured(m) for m in said], state=state)
         await locked.start(plan)
     machine = locked.plan.machine(agent.type.heartbeats and run.kind is not RunKind.SAVE)
+    deferred = await deferred_calls.of_verdict(locked.conn, run)
     return ClaimedRun(
         id=run.id,
         kind=run.kind,
@@ -146,4 +156,5 @@ async def _start_or_resume(locked: LockedRun) -> ClaimedRun:
         replies=await steps.replies(locked.conn, locked.run_ids) if run.status is RunStatus.RUNNING else [],
         flow=machine.flow,
         start_state=machine.state_name,
+        verdict=deferred.call if deferred else None,
     )

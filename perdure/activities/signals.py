@@ -1,26 +1,20 @@
 """Stores what other services signal. One that cannot be honoured goes in the journal, and harms nothing."""
 
 from contextlib import suppress
-from functools import partial
 
 from pydantic import ValidationError
 
+from perdure.activities import intake
 from perdure.activities.definition import implements
 from perdure.domain import activities
-from perdure.domain.approvals import Decision
-from perdure.domain.calls import Consent
-from perdure.domain.conversations import Conversation
-from perdure.domain.errors import Invalid, NotFound, Refusal, describe_violations
-from perdure.domain.ids import DEFAULT_TENANT, DELETED_TENANT
-from perdure.domain.messages import Message, Role, Text
+from perdure.domain.errors import Invalid
+from perdure.domain.ids import DEFAULT_TENANT
 from perdure.domain.protocol import ConversationRef, SignalBatch
 from perdure.domain.reports import ReplyTo, Report, ReportStatus
-from perdure.domain.requesters import Requester
-from perdure.domain.runs import Run, RunKind, RunOptions, request_hash, stored_key
-from perdure.domain.signals import APPROVAL_SIGNAL, MESSAGE_SIGNAL, ApprovalSignal, Envelope, MessageSignal, Signal
-from perdure.logs import log, log_defect
+from perdure.domain.signals import APPROVAL_SIGNAL, MESSAGE_SIGNAL, ApprovalBody, Envelope, MessageSignal, Signal
+from perdure.logs import log
 from perdure.settings import Settings
-from perdure.store import approvals, conversations, outbox, refusals, run_listeners, runs, signal_receipts
+from perdure.store import approvals, outbox, refusals, run_listeners, runs, signal_receipts
 from perdure.store.database import Connection, Database, is_transient
 from perdure.store.refusals import Refused
 
@@ -36,88 +30,52 @@ class SignalActivities:
     async def store_signals(self, batch: SignalBatch) -> bool:
         for signal in batch.signals:
             try:
-                async with self._database.transaction() as conn:
-                    if await signal_receipts.take(conn, signal.id):
-                        await _honour(conn, batch.thread, signal, self._max_inbox)
+                await self._honour(batch.thread, signal)
             except Exception as error:
                 if is_transient(error):
                     raise
                 async with self._database.transaction() as conn:
                     if await signal_receipts.take(conn, signal.id):
-                        await _refuse(conn, batch.thread, signal, _cause(error))
+                        await _refuse(conn, batch.thread, signal, intake.cause_of(error))
         return True
 
+    async def _honour(self, thread: ConversationRef, signal: Signal) -> None:
+        if signal.name == MESSAGE_SIGNAL:
+            await self._take_message(thread, signal, MessageSignal.model_validate(signal.checked()))
+        elif signal.name == APPROVAL_SIGNAL:
+            body = ApprovalBody.model_validate(signal.checked())
+            conversation, decision = await intake.decision_for(self._database, thread, body)
+            async with self._database.transaction() as conn:
+                if await signal_receipts.take(conn, signal.id):
+                    await approvals.decide(conn, conversation.id, [decision])
+                    await _wake_if_other(conn, thread, conversation.tenant_id, conversation.id)
+        else:
+            raise Invalid(f"An agent takes the signals `{MESSAGE_SIGNAL}` and `{APPROVAL_SIGNAL}`.")
 
-async def _honour(conn: Connection, thread: ConversationRef, signal: Signal, max_inbox: int) -> None:
-    if signal.name not in (MESSAGE_SIGNAL, APPROVAL_SIGNAL):
-        raise Invalid(f"An agent takes the signals `{MESSAGE_SIGNAL}` and `{APPROVAL_SIGNAL}`.")
-    if signal.flaw:
-        raise Invalid(signal.flaw)
-    take = partial(_take_message, max_inbox=max_inbox) if signal.name == MESSAGE_SIGNAL else _take_approval
-    conversation = await take(conn, thread, signal)
-    if conversation.id != thread.conversation_id:
-        await outbox.wake(conn, conversation.tenant_id, [ConversationRef.of(conversation)])
-
-
-async def _take_message(conn: Connection, thread: ConversationRef, signal: Signal, max_inbox: int) -> Conversation:
-    body = MessageSignal.model_validate(signal.parsed())
-    conversation = await _conversation(conn, thread, body.conversation_id)
-    key = body.key or signal.id
-    said = [Message(role=Role.USER, parts=[Text(text=body.text)], name=body.sender or None, otid=body.key or None)]
-    options, requester = RunOptions(background=True), Requester(sender=body.sender or None, context=body.context)
-    run = Run(
-        tenant_id=conversation.tenant_id,
-        agent_id=conversation.agent_id,
-        conversation_id=conversation.id,
-        options=options,
-        idempotency_key=stored_key([key]),
-        request_hash=request_hash(RunKind.TURN, said, options, requester),
-        requester=requester,
-        listeners=[ReplyTo(**dict(body.reply_to), key=key)] if body.reply_to else [],
-    )
-    first = await runs.accept(conn, run, said, limit=max_inbox)
-    if first.id != run.id:
-        for listener in run.listeners:
-            await run_listeners.listen(conn, first, listener)
-        if first.request_hash != run.request_hash:
-            await _record(
-                conn, thread, signal, f"Its key was used for another message, and it was joined to {first.id}."
-            )
-    return conversation
+    async def _take_message(self, thread: ConversationRef, signal: Signal, body: MessageSignal) -> None:
+        if body.files:  # Reading them again at each retry could keep a batch from ever ending.
+            async with self._database.connection() as conn:
+                if await signal_receipts.is_taken(conn, signal.id):
+                    return
+        key = body.key or signal.id
+        listeners = [ReplyTo(**dict(body.reply_to), key=key)] if body.reply_to else []
+        run, said = await intake.run_for(self._database, thread, body, key, listeners)
+        async with self._database.transaction() as conn:
+            if not await signal_receipts.take(conn, signal.id):
+                return
+            first = await runs.accept(conn, run, said, limit=self._max_inbox)
+            if first.request_hash != run.request_hash:
+                await _record(
+                    conn, thread, signal, f"Its key was used for another message, and it was joined to {first.id}."
+                )
+            for listener in listeners if first.id != run.id else ():
+                await run_listeners.listen(conn, first, listener)
+            await _wake_if_other(conn, thread, run.tenant_id, run.conversation_id)
 
 
-async def _take_approval(conn: Connection, thread: ConversationRef, signal: Signal) -> Conversation:
-    body = ApprovalSignal.model_validate(signal.parsed())
-    named = body.conversation_id or await approvals.conversation_of_call(conn, thread.agent_id, body.tool_call_id)
-    conversation = await _conversation(conn, thread, named)
-    decision = Decision(
-        call_id=body.tool_call_id,
-        consent=Consent.APPROVED if body.approve else Consent.DENIED,
-        decided_by=body.approver or "signal",
-        reason=body.reason or None,
-    )
-    await approvals.decide(conn, conversation.id, [decision])
-    return conversation
-
-
-async def _conversation(conn: Connection, thread: ConversationRef, named: str | None) -> Conversation:
-    wanted = thread.agent_id if named == "default" else named or thread.conversation_id
-    with suppress(NotFound):
-        conversation = await conversations.get(conn, wanted)
-        if conversation.agent_id == thread.agent_id and conversation.tenant_id != DELETED_TENANT:
-            return conversation
-    if wanted == thread.agent_id:
-        raise NotFound(f"Agent {wanted} has been deleted.")
-    raise NotFound(f"Agent {thread.agent_id} has no conversation {wanted[:256]}.")
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, ValidationError):
-        return describe_violations(error.errors())
-    if isinstance(error, Refusal):
-        return str(error)
-    log_defect("a signal could not be stored", error)
-    return "Perdure failed. The worker's log says where."
+async def _wake_if_other(conn: Connection, thread: ConversationRef, tenant_id: str, conversation_id: str) -> None:
+    if conversation_id != thread.conversation_id:
+        await outbox.wake(conn, tenant_id, [thread.but(conversation_id=conversation_id)])
 
 
 async def _refuse(conn: Connection, thread: ConversationRef, signal: Signal, cause: str) -> None:

@@ -8,6 +8,7 @@ from perdure import schema_checks, tracing
 from perdure.activities.definition import implements
 from perdure.activities.keeping import until_stored
 from perdure.activities.open_call import OpenCall
+from perdure.activities.verdict_call import find_call
 from perdure.domain import activities
 from perdure.domain.base import now
 from perdure.domain.calls import Call, Consent, Objection
@@ -17,7 +18,7 @@ from perdure.domain.tools import RETURN_CHARS
 from perdure.logs import log_defect
 from perdure.memory.context import prompt_texts
 from perdure.settings import Settings
-from perdure.store import mail
+from perdure.store import approvals, mail
 from perdure.store.database import Database, is_transient
 from perdure.store.run_lifecycle import lock_run
 from perdure.tools.builtin.core_memory import apply_changes
@@ -45,9 +46,11 @@ class ToolActivities:
         if request.objection is Objection.WRONG_FORMAT:
             return await self._store(request, await self._wrong_format(request), RETURN_CHARS)
         async with lock_run(self._database, request.run_id) as locked:
-            found = await OpenCall.find(locked, request)
+            found = await find_call(locked, request)
             if found.stored.call.outcome:
                 return found.stored.call
+            if request.objection is Objection.DEFERRED:
+                return await found.defer(approvals.Policy.of(self._settings))
             if request.objection:
                 return await found.refuse()
             if found.stored.call.consent is Consent.RETURNED:
@@ -57,6 +60,7 @@ class ToolActivities:
                     call = await found.invocation()
                     if request.returned:
                         result = from_worker(request.returned, call.tool).without(self._toolbox.request_secrets(call))
+                        result = await found.with_uploads(result)
                     else:
                         with _traced(call):
                             result = await edit(call.tool, call.arguments, await found.edit_scope(self._settings))
@@ -68,7 +72,7 @@ class ToolActivities:
     async def ask_agents(self, request: CallRequest) -> Asked:
         """Sends the questions the first time, and settles the call once all are answered or time is up."""
         async with lock_run(self._database, request.run_id) as locked:
-            found = await OpenCall.find(locked, request)
+            found = await find_call(locked, request)
             if found.stored.call.outcome:
                 return Asked(call=found.stored.call)
             tool = BUILTINS[found.written.name]
@@ -93,7 +97,7 @@ class ToolActivities:
     async def fence_call(self, request: CallRequest) -> Fenced:
         try:
             async with lock_run(self._database, request.run_id) as locked:
-                found = await OpenCall.find(locked, request)
+                found = await find_call(locked, request)
                 if found.stored.call.outcome:
                     return Fenced(call=found.stored.call)
                 call = await found.invocation()
@@ -101,7 +105,7 @@ class ToolActivities:
         except Refusal as refusal:
             return Fenced(call=await self._store(request, refused(refusal), RETURN_CHARS))
         async with lock_run(self._database, request.run_id) as locked:
-            found = await OpenCall.find(locked, request)
+            found = await find_call(locked, request)
             if found.stored.call.outcome:
                 return Fenced(call=found.stored.call)
             if await found.pass_fence(call.tool, request.owner or ""):
@@ -114,7 +118,7 @@ class ToolActivities:
         limit = RETURN_CHARS
         try:
             async with lock_run(self._database, request.run_id) as locked:
-                found = await OpenCall.find(locked, request)
+                found = await find_call(locked, request)
                 if found.stored.call.outcome:
                     return found.stored.call
                 call = await found.invocation()
@@ -133,7 +137,7 @@ class ToolActivities:
         async with self._toolbox.prepared(call, self._call_api) as run:
             if not call.tool.kind.built_in:
                 async with lock_run(self._database, request.run_id) as locked:
-                    found = await OpenCall.find(locked, request)
+                    found = await find_call(locked, request)
                     if found.stored.call.outcome or not await found.pass_fence(call.tool, uuid4().hex):
                         return _UNKNOWN
             with _traced(call):
@@ -142,7 +146,7 @@ class ToolActivities:
     async def _store(self, request: CallRequest, result: Result, limit: int) -> Call:
         async def store() -> Call:
             async with lock_run(self._database, request.run_id) as locked:
-                found = await OpenCall.find(locked, request)
+                found = await find_call(locked, request)
                 if found.stored.call.outcome:
                     return found.stored.call
                 if result.block_changes:
@@ -155,7 +159,7 @@ class ToolActivities:
 
     async def _wrong_format(self, request: CallRequest) -> Result:
         async with lock_run(self._database, request.run_id) as locked:
-            speech, wanted = (await OpenCall.find(locked, request)).written.speech(), locked.response_format
+            speech, wanted = (await find_call(locked, request)).written.speech(), locked.response_format
         violation = wanted and (await schema_checks.unwrapped(speech or "", wanted))[1]
         said = prompt_texts.WRONG_FORMAT.format(violation=violation or "another message in it did not")
         return Result(said, ok=False, ran=False)

@@ -39,12 +39,14 @@ from perdure.api.routes import (
     steps,
     tools,
     transfer,
+    worker_calls,
 )
 from perdure.runtime import Runtime
 
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
-    *(transfer, completions, context, runs, steps, tools, rules, approvals, mcp_servers, keys, server, probes),
+    *(transfer, completions, context, runs, steps, tools, rules, approvals, mcp_servers, keys, worker_calls),
+    *(server, probes),
 )
 
 

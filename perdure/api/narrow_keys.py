@@ -14,6 +14,7 @@ _ROUTES = {
     KeyAccess.TALK: re.compile(
         r"(GET|POST) /v1/(agents|conversations)/\{\w+\}/messages"
         r"|POST /v1/agents/\{agent_id\}/messages/(stream|async)"
+        r"|GET /v1/messages/\{message_id\}/files/\{number\}"
         rf"|GET /v1/runs/\{{run_id\}}/outcome|{_RESUME}"
     ),
 }
@@ -22,9 +23,9 @@ _REFUSALS = {KeyAccess.READ: "This API key can only read.", KeyAccess.TALK: "Thi
 _TALK_FIELDS = {
     *("agent_id", "conversation_id", "messages", "input", "streaming", "stream_tokens", "background", "include_pings"),
     *("limit", "after", "before", "order", "order_by", "run_id", "otid", "starting_after", "wait_seconds"),
-    "through_approvals",
+    *("through_approvals", "files"),
 }
-_TALK_MESSAGE_FIELDS = {"type", "role", "content", "otid"}
+_TALK_MESSAGE_FIELDS = {"type", "role", "content", "otid", "files"}
 
 
 def check_route(key: ApiKey, route: str, query: Iterable[str]) -> None:

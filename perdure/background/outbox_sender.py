@@ -87,8 +87,9 @@ class OutboxSender:
                 except RPCError as error:
                     if error.status not in _HOPELESS:
                         raise
-                    await self._give_up(delivery, f"reply to workflow {target.workflow_id}", error.message)
-                    return
+                    if not target.may_be_gone:
+                        await self._give_up(delivery, f"reply to workflow {target.workflow_id}", error.message)
+                        return
         async with self._database.connection() as conn:
             await outbox.remove(conn, delivery)
 
@@ -98,7 +99,8 @@ class OutboxSender:
         out_of_time = (now() - delivery.created_at).total_seconds() > settings.webhook_retry_seconds
         hopeless = out_of_time or attempt.status_code == httpx2.codes.GONE
         async with self._database.connection() as conn:
-            await runs.change(conn, delivery.body["run_id"], webhook_attempt=attempt)
+            if "type" not in delivery.body:  # The operator's webhook is not the run's.
+                await runs.change(conn, delivery.body["run_id"], webhook_attempt=attempt)
             if not attempt.error:
                 await outbox.remove(conn, delivery)
             elif not hopeless:

@@ -10,7 +10,6 @@ from functools import partial
 from temporalio.service import RPCError
 
 from perdure import watchdog
-from perdure.domain.calls import Consent
 from perdure.domain.errors import NotFound
 from perdure.domain.protocol import ConversationRef, Upload
 from perdure.llm.faults import ProviderFault
@@ -101,7 +100,7 @@ class Sweeps:
     async def _expire(self, conversation_id: str) -> None:
         with suppress(NotFound):
             async with self._database.transaction() as conn:
-                run = await approvals.settle_all(conn, conversation_id, Consent.EXPIRED)
+                run = await approvals.expire(conn, conversation_id)
             if run:
                 await self._workflows.wake(ConversationRef(agent_id=run.agent_id, conversation_id=conversation_id))
 

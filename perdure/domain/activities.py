@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 from perdure.domain.calls import Call
 from perdure.domain.protocol import (
+    AgentByKey,
     Asked,
     CallRequest,
     Claim,
@@ -16,9 +17,11 @@ from perdure.domain.protocol import (
     ConversationRef,
     Ending,
     Fenced,
+    NexusAsk,
     SignalBatch,
     StepRequest,
     StepResult,
+    Taken,
 )
 
 A = TypeVar("A")
@@ -36,6 +39,8 @@ class Activity(Generic[A, R]):
 
 
 def _call(request: CallRequest) -> str:
+    if request.of_verdict:
+        return f"The deferred call of {request.run_id}"
     return f"Call {request.index + 1} of step {request.step + 1} of {request.run_id}"
 
 
@@ -50,5 +55,8 @@ FENCE_CALL = Activity("fence_call", CallRequest, Fenced, _call)
 RUN_TOOL = Activity("run_tool", CallRequest, Call, _call)
 ASK_AGENTS = Activity("ask_agents", CallRequest, Asked, _call)
 STORE_SIGNALS = Activity("store_signals", SignalBatch, bool, lambda batch: f"Signals: {len(batch.signals)}")
+TAKE_ASK = Activity("take_ask", NexusAsk, Taken, lambda _: "Store the message")
+CANCEL_ASK = Activity("cancel_ask", Taken, bool, lambda taken: f"Cancel {taken.run_id}")
+FIND_AGENT = Activity("find_agent", AgentByKey, str, lambda _: "Find the agent with a key")
 READ_FILE = Activity("read_file", str, bool, lambda file_id: f"Read {file_id}")
 EMBED_FILE = Activity("embed_file", str, bool, lambda file_id: f"Embed {file_id}")

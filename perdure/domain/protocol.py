@@ -20,6 +20,8 @@ from perdure.domain.tools import ToolKind
 AGENT_WORKFLOW = "Agent"
 TOOL_WORKFLOW = "ToolCall"
 INGESTION_WORKFLOW = "Ingestion"
+NEXUS_WORKFLOW = "NexusAsk"
+NEXUS_SERVICE = "perdure"
 WAKE_SIGNAL = "wake"
 
 
@@ -70,6 +72,7 @@ class ClaimedRun(Record):
     replies: list[Reply] = Field(default_factory=list)  # The steps that it has already taken.
     flow: Flow | None = None
     start_state: str | None = None
+    verdict: Call | None = None  # The deferred call that it was started for.
 
     def machine(self) -> RuleMachine:
         return RuleMachine(
@@ -181,6 +184,14 @@ class CallRequest(Record):
     prefills: list[int] = Field(default_factory=list)  # Places in the run's rules.
     owner: str | None = None  # Who passes the fence. The same owner may pass it again.
     returned: Returned | None = None
+    of_verdict: bool = False  # It is the run's deferred call, which belongs to no step of this run.
+
+    @classmethod
+    def judged_by(cls, machine: RuleMachine, call: Call, run_id: str, step: int, index: int) -> "CallRequest":
+        request = cls(run_id=run_id, step=step, index=index)
+        if objection := machine.objection(call):
+            return request.but(objection=objection, allowed=machine.allowed())
+        return request.but(prefills=machine.prefills().get(call.tool or "", []))
 
 
 class Fenced(Record):
@@ -203,6 +214,30 @@ class Ending(Record):
     run_id: str
     reason: StopReason
     stuck: bool = False  # The rules left nothing to call.
+
+
+class AgentByKey(Record):
+    """An agent's `key:<key>`, in its tenant."""
+
+    tenant_id: str
+    named: str
+
+
+class NexusAsk(Record):
+    """A message that came through Nexus. Its id is that of the workflow which waits for the reply."""
+
+    tenant_id: str
+    message: Signal
+
+
+class Taken(Record):
+    """The run of a message that came through Nexus, and what its caller waits for. Or else why it was refused."""
+
+    refusal: str | None = None
+    run_id: str | None = None
+    thread: ConversationRef | None = None
+    through_approvals: bool = False
+    known_calls: list[str] | None = None
 
 
 class Upload(Record):

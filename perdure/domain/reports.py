@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from perdure.domain.attachments import FileLink
 from perdure.domain.base import Record
 
 
@@ -16,6 +17,7 @@ class ReplyTo(Record):
     workflow_id: str
     signal: str
     key: str
+    may_be_gone: bool = False  # It ends at the first reply that it wants, so a later one is not missed.
 
 
 class Webhook(Record):
@@ -69,3 +71,4 @@ class Report(Record):
     text: str = ""
     error: str | None = None  # Never a provider's own words, which may quote a key or a prompt.
     approvals: list[WaitingCall] | None = None
+    files: list[FileLink] | None = None  # Those that its tools returned.

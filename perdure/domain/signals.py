@@ -7,6 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
+from perdure.domain.attachments import SentFile
 from perdure.domain.base import Json, Record
 from perdure.domain.errors import Invalid
 from perdure.domain.formats import AskedFormat
@@ -16,6 +17,7 @@ from perdure.domain.tools import CROSSING_BYTES
 
 MESSAGE_SIGNAL = "message"
 APPROVAL_SIGNAL = "approval"
+REPLY_SIGNAL = "reply"  # To the workflow behind a Nexus operation.
 _QUOTED_BYTES = 10_000
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
@@ -46,6 +48,11 @@ class Signal(Record):
             return quoted.but(body=data.decode())
         except UnicodeDecodeError:
             return quoted.but(flaw="It is not UTF-8.")
+
+    def checked(self) -> Json:
+        if self.flaw:
+            raise Invalid(self.flaw)
+        return self.parsed()
 
     def quotable(self) -> str:
         """Its body up to any secrets, which a sender may have put in by mistake."""
@@ -90,16 +97,16 @@ class Envelope(BaseModel, coerce_numbers_to_str=True):
     reply_to: ReplyAddress
 
 
-class MessageSignal(_Body):
-    """The body of the signal `message`."""
+class MessageBody(_Body):
+    """A message, in a signal or a Nexus operation."""
 
     text: str = Field(pattern=r"\S")
     key: str | None = Field(None, max_length=256)  # Empty is absent, here and below: Go sends its zero values.
     sender: str | None = Field(None, max_length=256)
     conversation_id: str | None = None
-    reply_to: _ExactReplyAddress | None = None
     context: RequestContext | None = None
     response_format: AskedFormat | None = None
+    files: list[SentFile] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -109,7 +116,21 @@ class MessageSignal(_Body):
         return {name: value for name, value in body.items() if name != "secrets"}
 
 
-class ApprovalSignal(_Body):
+class MessageSignal(MessageBody):
+    """The body of the signal `message`."""
+
+    reply_to: _ExactReplyAddress | None = None
+
+
+class NexusMessage(MessageBody):
+    """The input of the Nexus operation `ask`."""
+
+    agent_id: str = Field(min_length=1, max_length=300)
+    through_approvals: bool = False
+    known_calls: list[Name] | None = None  # That these wait for approval is no news to the caller.
+
+
+class ApprovalBody(_Body):
     """The body of the signal `approval`."""
 
     tool_call_id: Name
@@ -117,3 +138,16 @@ class ApprovalSignal(_Body):
     reason: str | None = Field(None, max_length=10_000)
     approver: str | None = Field(None, max_length=256)
     conversation_id: str | None = None
+    arguments: Json | None = None
+
+    @model_validator(mode="after")
+    def _only_an_approval_edits(self) -> Self:
+        if self.arguments is not None and not self.approve:
+            raise ValueError("`arguments` needs `approve` to be true")
+        return self
+
+
+class NexusApproval(ApprovalBody):
+    """The input of the Nexus operation `answer_approval`."""
+
+    agent_id: str = Field(min_length=1, max_length=300)

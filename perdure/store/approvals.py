@@ -1,67 +1,117 @@
-"""A pause: calls that wait for an answer. The conversation's lock makes each one settle once."""
+"""Calls that wait for an answer, in a pause or deferred. The conversation's lock makes each one settle once."""
 
+import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 
 from sqlalchemy import any_, bindparam, func, insert, select, text, update
 
-from perdure.domain.approvals import Approval, Decision
+from perdure.domain.approvals import Approval, Decision, Deferral
 from perdure.domain.base import now
 from perdure.domain.calls import Consent
-from perdure.domain.errors import Conflict, Invalid, NotFound
+from perdure.domain.errors import BadArguments, Conflict, Invalid, NotFound
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role
 from perdure.domain.paging import Page
+from perdure.domain.reports import Asker
 from perdure.domain.requesters import Requester
-from perdure.domain.runs import Run, RunOptions, RunStatus
+from perdure.domain.runs import Run, RunOptions, RunStatus, Verdict
 from perdure.domain.stop_reasons import StopReason
-from perdure.domain.tools import ToolKind
-from perdure.store import conversations, messages, run_lifecycle, run_listeners, runs, steps
-from perdure.store.database import Connection, columns, load
+from perdure.domain.tools import ADDED_ARGUMENTS, ToolKind
+from perdure.settings import Settings
+from perdure.store import conversations, messages, run_lifecycle, run_listeners, runs, schema, steps
+from perdure.store.database import Connection, load
+from perdure.store.deferred_calls import APPROVALS, IS_DEFERRED
 from perdure.store.paging import fetch_page
 from perdure.store.run_lifecycle import LockedRun
 from perdure.store.schema import approvals
+from perdure.store.steps import StoredCall
 
-_APPROVALS = select(*columns(approvals, Approval))
+MAX_DEFERRED = 100  # Waiting at once, in one conversation.
 _PENDING = text("status = 'pending'")  # As a literal, so that a prepared statement can use the partial index.
-_PENDING_IN = _APPROVALS.where(approvals.c.conversation_id == any_(bindparam("ids")), _PENDING).order_by(
+_WAITING = APPROVALS.where(approvals.c.conversation_id == any_(bindparam("ids")), _PENDING).order_by(
     approvals.c.ordinal
 )
+_PAUSING = _WAITING.where(~IS_DEFERRED)
 
 
-async def pause(locked: LockedRun, lifetime: timedelta) -> None:
+@dataclass(frozen=True)
+class Policy:
+    """How long a request for approval waits, and who hears of each new one."""
+
+    lifetime: timedelta
+    webhook_url: str | None
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Policy":
+        return cls(timedelta(seconds=settings.approval_seconds), settings.approval_webhook_url)
+
+
+async def pause(locked: LockedRun, policy: Policy) -> None:
     """Ends the run with its calls open. The conversation takes nothing else until they are answered."""
-    run, rows = locked.run, []
-    clients = {tool.name for tool in locked.plan.tools if tool.kind is ToolKind.CLIENT}
-    for open_call in await steps.open_calls(locked.conn, locked.run_ids):
-        if open_call.call.consent is Consent.PENDING:
-            reply = await messages.reply_of(locked.conn, open_call.run_id, open_call.step_id)
-            call = reply.calls[open_call.index]
-            approval = Approval(
-                **run.model_dump(include={"tenant_id", "agent_id", "conversation_id"}),
-                id=derived_id("approval", open_call.step_id, open_call.index),
-                run_id=run.id,
-                step_id=open_call.step_id,
-                call_index=open_call.index,
-                message_id=reply.id,
-                call_id=call.id,
-                tool=call.name,
-                arguments=call.effective_arguments,
-                for_client=call.name in clients,
-                expires_at=now() + lifetime,
-            )
-            rows.append(dict(approval))
-    await locked.conn.execute(insert(approvals), rows)
-    await conversations.change(locked.conn, locked.conversation, paused_run_id=run.id)
+    asked = [
+        _request(locked, await messages.reply_of(locked.conn, each.run_id, each.step_id), each, policy)
+        for each in await steps.open_calls(locked.conn, locked.run_ids)
+        if each.call.consent is Consent.PENDING
+    ]
+    await _ask(locked, asked, policy)
+    await conversations.change(locked.conn, locked.conversation, paused_run_id=locked.run.id)
     await locked.finish(StopReason.REQUIRES_APPROVAL)
 
 
+async def defer(locked: LockedRun, reply: Message, stored: StoredCall, policy: Policy) -> None:
+    """Asks about a call while the turn goes on. Raises BadArguments if the same call already waits, or too many do."""
+    deferral = Deferral(call=stored.call, state=locked.conversation.state, requester=locked.run.requester)
+    new = _request(locked, reply, stored, policy).but(deferral=deferral)
+    waiting = await _all_waiting(locked.conn, locked.conversation.id)
+    if any(_what_it_does(each) == _what_it_does(new) for each in waiting):
+        raise BadArguments("This very call is already waiting for approval, so it was not asked for again.")
+    if len(waiting) >= MAX_DEFERRED:
+        raise BadArguments(f"This call was not made, because {MAX_DEFERRED} others are still waiting for approval.")
+    await _ask(locked, [new], policy)
+
+
+def _what_it_does(approval: Approval) -> tuple[object, ...]:
+    arguments = {name: value for name, value in json.loads(approval.arguments).items() if name not in ADDED_ARGUMENTS}
+    requester = approval.deferral and approval.deferral.requester
+    return approval.tool, arguments, requester and requester.sender
+
+
+def _request(locked: LockedRun, reply: Message, stored: StoredCall, policy: Policy) -> Approval:
+    call = reply.calls[stored.index]
+    return Approval(
+        **locked.run.model_dump(include={"tenant_id", "agent_id", "conversation_id"}),
+        id=derived_id("approval", stored.step_id, stored.index),
+        run_id=locked.run.id,
+        step_id=stored.step_id,
+        call_index=stored.index,
+        message_id=reply.id,
+        call_id=call.id,
+        tool=call.name,
+        arguments=call.effective_arguments,
+        for_client=any((tool.name, tool.kind) == (call.name, ToolKind.CLIENT) for tool in locked.plan.tools),
+        expires_at=now() + policy.lifetime,
+    )
+
+
+async def _ask(locked: LockedRun, asked: Sequence[Approval], policy: Policy) -> None:
+    await locked.conn.execute(insert(approvals), [*map(dict, asked)])
+    if policy.webhook_url and (of_people := [each for each in asked if not each.for_client]):
+        await run_listeners.tell_operator(locked.conn, policy.webhook_url, locked.run, locked.agent.key, of_people)
+
+
 async def pending(conn: Connection, conversation_ids: Sequence[str]) -> list[Approval]:
-    return [load(Approval, row) for row in await conn.execute(_PENDING_IN, {"ids": list(conversation_ids)})]
+    """Those that pause these conversations."""
+    return [load(Approval, row) for row in await conn.execute(_PAUSING, {"ids": list(conversation_ids)})]
+
+
+async def _all_waiting(conn: Connection, conversation_id: str) -> list[Approval]:
+    return [load(Approval, row) for row in await conn.execute(_WAITING, {"ids": [conversation_id]})]
 
 
 async def of_request(conn: Connection, conversation_id: str, request_id: str) -> list[Approval]:
-    query = _APPROVALS.filter_by(conversation_id=conversation_id, message_id=request_id)
+    query = APPROVALS.filter_by(conversation_id=conversation_id, message_id=request_id)
     return [load(Approval, row) for row in await conn.execute(query.order_by(approvals.c.ordinal))]
 
 
@@ -85,22 +135,29 @@ async def decide(
     """Returns the run that goes on, once no call is left waiting. The same answer again returns the same run."""
     await conversations.get(conn, conversation_id, lock=True)
     answered = [await _decide(conn, conversation_id, decision, request_id) for decision in decisions]
-    if len({approval.run_id for approval in answered}) > 1:
+    if len({(approval.run_id, approval.deferral is None) for approval in answered}) > 1:
         raise Invalid("These calls belong to different approval requests.")
-    first = answered[0]
+    if (first := answered[0]).deferral:
+        once_each = {approval.id: approval for approval in answered}.values()
+        return [await _verdict_run(conn, approval, options, requester) for approval in once_each][-1]
     if first.next_run_id:
         return await runs.get(conn, first.tenant_id, first.next_run_id)
     return None if await pending(conn, [conversation_id]) else await _go_on(conn, first, options, requester)
 
 
-async def _decide(conn: Connection, conversation_id: str, decision: Decision, request_id: str | None) -> Approval:
-    query = _APPROVALS.filter_by(conversation_id=conversation_id, call_id=decision.call_id)
+async def about_call(conn: Connection, conversation_id: str, call_id: str, request_id: str | None) -> Approval:
+    query = APPROVALS.filter_by(conversation_id=conversation_id, call_id=call_id)
     query = query.filter_by(message_id=request_id) if request_id else query
-    if not (row := (await conn.execute(query.order_by(approvals.c.ordinal.desc()).limit(1))).first()):
-        raise Invalid(f"No call with the id {decision.call_id} is waiting for an answer.")
-    approval = load(Approval, row)
+    query = query.order_by(approvals.c.decision.is_not(None), approvals.c.ordinal.desc())  # One that waits comes first.
+    if not (row := (await conn.execute(query.limit(1))).first()):
+        raise Invalid(f"No call with the id {call_id} is waiting for an answer.")
+    return load(Approval, row)
+
+
+async def _decide(conn: Connection, conversation_id: str, decision: Decision, request_id: str | None) -> Approval:
+    approval = await about_call(conn, conversation_id, decision.call_id, request_id)
     if earlier := approval.decision:
-        if (earlier.consent, earlier.result) != (decision.consent, decision.result):
+        if any(getattr(earlier, name) != getattr(decision, name) for name in ("consent", "result", "arguments")):
             raise Conflict(f"The call {approval.call_id} is already settled: {earlier.consent} ({earlier.decided_by}).")
         return approval
     if decision.consent is (Consent.APPROVED if approval.for_client else Consent.RETURNED):
@@ -110,8 +167,33 @@ async def _decide(conn: Connection, conversation_id: str, decision: Decision, re
         raise Conflict(f"The call {approval.call_id} is already settled: it expired.")
     settled = update(approvals).filter_by(id=approval.id)
     await conn.execute(settled.values(status=decision.consent, decision=decision, decided_at=now()))
-    await steps.change_call(conn, approval.step_id, approval.call_index, consent=decision.consent)
-    return approval
+    if not approval.deferral:
+        await steps.change_call(conn, approval.step_id, approval.call_index, consent=decision.consent)
+    return approval.but(decision=decision)
+
+
+async def _verdict_run(
+    conn: Connection, approval: Approval, options: RunOptions | None, requester: Requester | None
+) -> Run:
+    """Queues the run that carries out a verdict on a deferred call, and tells the model and the turn's listeners."""
+    assert approval.deferral
+    assert approval.decision
+    if approval.next_run_id:
+        return await runs.get(conn, approval.tenant_id, approval.next_run_id)
+    asking = await run_listeners.latest(conn, await runs.get(conn, approval.tenant_id, approval.run_id))
+    verdict = Verdict(approval_id=approval.id, first_run_id=asking.first_run_id, state=approval.deferral.state)
+    # The client that offered tools has gone.
+    own = {"verdict": verdict, "reflection": None, "client_tools": options.client_tools if options else []}
+    run = Run(
+        **asking.model_dump(include={"tenant_id", "agent_id", "conversation_id", "origin_id", "hops"}),
+        listeners=[listener for listener in asking.listeners if not isinstance(listener, Asker)],
+        options=asking.options.continued_by(options).but(**own),
+        requester=(approval.deferral.requester or Requester()).renewed_by(requester),
+    )
+    await runs.accept(conn, run, [Message(role=Role.APPROVAL, parts=[approval.decision])])
+    handed_on = {"next_run_id": run.id, "deferral": approval.deferral.but(requester=None)}
+    await conn.execute(update(approvals).filter_by(id=approval.id).values(handed_on))
+    return run
 
 
 async def _go_on(conn: Connection, approval: Approval, options: RunOptions | None, requester: Requester | None) -> Run:
@@ -131,9 +213,7 @@ async def _go_on(conn: Connection, approval: Approval, options: RunOptions | Non
     )
     await runs.change(conn, paused.id, requester=None)
     await runs.accept(conn, run, [])
-    of_pause = (
-        update(approvals).filter_by(conversation_id=run.conversation_id, run_id=paused.id).values(next_run_id=run.id)
-    )
+    of_pause = update(approvals).filter_by(run_id=paused.id).where(~IS_DEFERRED).values(next_run_id=run.id)
     rows = sorted(
         await conn.execute(of_pause.returning(approvals.c.call_index, approvals.c.decision)), key=lambda row: row[0]
     )
@@ -142,12 +222,16 @@ async def _go_on(conn: Connection, approval: Approval, options: RunOptions | Non
     return run
 
 
-async def settle_all(conn: Connection, conversation_id: str, consent: Consent) -> Run | None:
-    """Cancels what is pending, or expires it if its time has come."""
+async def expire(conn: Connection, conversation_id: str) -> Run | None:
+    """Settles the calls whose time has come. Returns a run that this has started, if any."""
     await conversations.get(conn, conversation_id, lock=True)
-    due = [a for a in await pending(conn, [conversation_id]) if consent is Consent.CANCELLED or a.expires_at < now()]
-    decisions = [Decision(call_id=approval.call_id, consent=consent, decided_by="perdure") for approval in due]
-    return await decide(conn, conversation_id, decisions) if decisions else None
+    due = [each for each in await _all_waiting(conn, conversation_id) if each.expires_at < now()]
+    return next(filter(None, [await _settle(conn, [each], Consent.EXPIRED) for each in due]), None)
+
+
+async def _settle(conn: Connection, asked: Sequence[Approval], consent: Consent) -> Run | None:
+    decisions = [Decision(call_id=each.call_id, consent=consent, decided_by="perdure") for each in asked]
+    return await decide(conn, asked[0].conversation_id, decisions, asked[0].message_id)
 
 
 async def cancel_runs_and_pause(conn: Connection, conversation_id: str, run_ids: Sequence[str] | None) -> list[str]:
@@ -155,7 +239,7 @@ async def cancel_runs_and_pause(conn: Connection, conversation_id: str, run_ids:
     paused = (await conversations.get(conn, conversation_id, lock=True)).paused_run_id
     cancelled, run_ids = [], run_ids and [await run_listeners.latest_id(conn, run_id) for run_id in run_ids]
     if paused and (not run_ids or paused in run_ids):
-        closer = await settle_all(conn, conversation_id, Consent.CANCELLED)
+        closer = await _settle(conn, await pending(conn, [conversation_id]), Consent.CANCELLED)
         assert closer, "a pause has a pending call"
         await run_lifecycle.cancel(conn, conversation_id, [closer.id])
         cancelled.append(paused)
@@ -173,11 +257,18 @@ async def decision_on(conn: Connection, step_id: str, index: int) -> Decision | 
 
 
 async def get(conn: Connection, tenant_id: str, approval_id: str) -> Approval:
-    if row := (await conn.execute(_APPROVALS.filter_by(id=approval_id, tenant_id=tenant_id))).first():
+    if row := (await conn.execute(APPROVALS.filter_by(id=approval_id, tenant_id=tenant_id))).first():
         return load(Approval, row)
     raise NotFound(f"Approval {approval_id} was not found.")
 
 
+async def requesters(conn: Connection, asked: Sequence[Approval]) -> list[Requester | None]:
+    """Who each that still waits was asked for."""
+    paused = select(schema.runs.c.id, schema.runs.c.requester).where(schema.runs.c.id.in_({a.run_id for a in asked}))
+    of_run = {run_id: Requester.model_validate(held) for run_id, held in await conn.execute(paused) if held}
+    return [None if a.decision else a.deferral.requester if a.deferral else of_run.get(a.run_id) for a in asked]
+
+
 async def search(conn: Connection, tenant_id: str, page: Page, **wanted: str) -> list[Approval]:
-    query = _APPROVALS.filter_by(tenant_id=tenant_id, **wanted)
+    query = APPROVALS.filter_by(tenant_id=tenant_id, **wanted)
     return [load(Approval, row) for row in await fetch_page(conn, query, approvals, page)]

@@ -25,7 +25,17 @@ from perdure.domain.runs import Failure, Reflection, Run, RunKind, RunPlan, RunS
 from perdure.domain.steps import StepStatus
 from perdure.domain.stop_reasons import StopReason
 from perdure.logs import log
-from perdure.store import conversations, mail, messages, notifications, run_listeners, schema, sleeptime_cursors, steps
+from perdure.store import (
+    conversations,
+    deferred_calls,
+    mail,
+    messages,
+    notifications,
+    run_listeners,
+    schema,
+    sleeptime_cursors,
+    steps,
+)
 from perdure.store.agents import WITHOUT_METADATA
 from perdure.store.database import AnyRow, Connection, Database, columns, load
 from perdure.store.runs import IS_PASS
@@ -65,7 +75,7 @@ _FEW_RUNS = 20
 _CANCEL_PLAIN = (
     update(runs)
     .where(runs.c.id == any_(bindparam("ids")), runs.c.status == RunStatus.CREATED)
-    .where(func.json_array_length(runs.c.listeners) == 0, ~IS_PASS)
+    .where(func.json_array_length(runs.c.listeners) == 0, ~IS_PASS, runs.c.options["verdict"].as_string().is_(None))
     .values(status=RunStatus.CANCELLED, stop_reason=StopReason.CANCELLED, input=None, requester=None)
     .values(completed_at=func.now())
     .returning(runs.c.id)
@@ -117,13 +127,18 @@ class LockedRun:
         if self.run.options.reflection and reason is not StopReason.REQUIRES_APPROVAL:
             reason, failure = await self._end_pass(self.run.options.reflection, reason, failure)
         status, started = RunStatus.after(reason), self.run.status is RunStatus.RUNNING
+        if (deferred := await deferred_calls.of_verdict(self.conn, self.run)) and not deferred.call.outcome:
+            await deferred_calls.change(self.conn, self.run, outcome=Outcome.REFUSED)
+            if started:
+                how = _INTERRUPTED if deferred.started_by else _NOT_RUN
+                await self._note(f"About your call to {deferred.call.tool}, which was waiting for approval: {how}")
         if started and status is not RunStatus.COMPLETED:
             await self._close_open_calls()
             await mail.stop_waiting(self.conn, self.run.id)
             ending = StepStatus.CANCELLED if status is RunStatus.CANCELLED else StepStatus.FAILED
             await steps.end_pending(self.conn, self.run.id, ending, failure.message if failure else None)
         if started and status is RunStatus.CANCELLED and self.run.kind is RunKind.TURN:
-            await self.append([Message(role=Role.NOTICE, parts=[Text(text=_CANCELLED)], tokens=_FIXED_TEXT_TOKENS)])
+            await self._note(_CANCELLED)
         if started and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
             await sleeptime_cursors.note_run(self.conn, self.agent, self.conversation)
         if started and self.agent.autoclear and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
@@ -139,6 +154,9 @@ class LockedRun:
         )
         if self.run.listeners:
             await run_listeners.tell(self.conn, self.run, self.run.listeners)
+
+    async def _note(self, text: str) -> None:
+        await self.append([Message(role=Role.NOTICE, parts=[Text(text=text)], tokens=_FIXED_TEXT_TOKENS)])
 
     async def _end_pass(
         self, read: Reflection, reason: StopReason, failure: Failure | None

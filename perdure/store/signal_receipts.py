@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from sqlalchemy import delete, func
+from sqlalchemy import delete, func, select
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.store.database import Connection
@@ -15,6 +15,10 @@ async def take(conn: Connection, signal_id: str) -> bool:
     """Whether this is the first time."""
     receipt = insert(signal_receipts).values(id=signal_id).on_conflict_do_nothing()
     return await conn.scalar(receipt.returning(signal_receipts.c.id)) is not None
+
+
+async def is_taken(conn: Connection, signal_id: str) -> bool:
+    return await conn.scalar(select(signal_receipts.c.id).filter_by(id=signal_id)) is not None
 
 
 async def forget_old(conn: Connection) -> None:

@@ -102,6 +102,10 @@ class AgentWorkflow:
 
     async def _drive(self, run: ClaimedRun) -> Ending:
         machine = run.machine()
+        if call := run.verdict:
+            request = CallRequest(run_id=run.id, step=0, index=0, of_verdict=True)
+            request = request.but(objection=machine.objection_to_verdict(call))
+            machine = machine.after_verdict(call if call.outcome else await self._call(run, request, call))
         for step in range(run.max_steps):
             taken = step < len(run.replies)
             if not taken and machine.is_stuck():
@@ -111,8 +115,8 @@ class AgentWorkflow:
                 return Ending(run_id=run.id, reason=StopReason.REQUIRES_APPROVAL)
             machine = machine.after_reply(reply)
             for index, call in enumerate(reply.calls):
-                request = CallRequest(run_id=run.id, step=step, index=index)
-                machine = machine.after_call(call if call.outcome else await self._call(run, request, call, machine))
+                request = CallRequest.judged_by(machine, call, run.id, step, index)
+                machine = machine.after_call(call if call.outcome else await self._call(run, request, call))
             if stop := machine.stop_reason():
                 return Ending(run_id=run.id, reason=stop)
             if not taken:
@@ -129,12 +133,11 @@ class AgentWorkflow:
             await self._slowly(run, activities.COMPACT, CompactRequest(run_id=run.id, target=result.compact_to))
             request = request.but(compactions=request.compactions + 1)
 
-    async def _call(self, run: ClaimedRun, request: CallRequest, call: Call, machine: RuleMachine) -> Call:
+    async def _call(self, run: ClaimedRun, request: CallRequest, call: Call) -> Call:
         self._inbox_in_doubt = True  # A tool can schedule a message for its own agent.
-        if objection := machine.objection(call):
-            return await locally(activities.SETTLE_CALL, request.but(objection=objection, allowed=machine.allowed()))
+        if request.objection:
+            return await locally(activities.SETTLE_CALL, request)
         assert call.tool, "the machine objects to a tool that the agent lacks"
-        request = request.but(prefills=machine.prefills().get(call.tool, []))
         match run.tools[call.tool]:
             case ToolKind.EDIT | ToolKind.CLIENT:
                 return await locally(activities.SETTLE_CALL, request)

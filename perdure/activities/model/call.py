@@ -9,20 +9,21 @@ from itertools import takewhile
 
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
-from perdure.activities.model import budget, faults
+from perdure.activities.model import budget, consent, faults
 from perdure.activities.model.paid import Bill
 from perdure.activities.model.previews import previewing
 from perdure.activities.model.reply import in_format, store_reply
 from perdure.activities.model.request import Outgoing, record
 from perdure.activities.shares import BackgroundSlots
 from perdure.domain import activities
+from perdure.domain.calls import Consent
 from perdure.domain.errors import Refusal, RunOver
 from perdure.domain.ids import new_id
 from perdure.domain.loops import Loop, loop_in
 from perdure.domain.messages import Message, Preview, Reasoning, Role, ToolResult
 from perdure.domain.models import Model, ResponseFormat
 from perdure.domain.protocol import StepRequest, StepResult
-from perdure.domain.runs import Failure, Run, RunKind
+from perdure.domain.runs import Failure, Run, RunKind, RunPlan
 from perdure.domain.steps import Recipe, Step, StepKind, StepStatus
 from perdure.domain.stop_reasons import StopReason
 from perdure.domain.tools import SEND_MESSAGE
@@ -46,6 +47,7 @@ from perdure.store.run_lifecycle import LockedRun, lock_run
 @dataclass(frozen=True)
 class _Attempt:
     run: Run
+    plan: RunPlan
     fallback_model: str | None
     response_format: ResponseFormat | None
     daily_limit: int | None
@@ -90,7 +92,8 @@ class ModelActivities:
         else:
             bill = Bill(step, draft.usage, attempt.daily_limit, attempt.context.tokens + message.tokens, message.id)
             message, violation = await in_format(message, attempt.response_format)
-            store = partial(self._after_reply, request, attempt, bill, draft, message, violation)
+            consents = await consent.needed_by(message, request, attempt.plan)
+            store = partial(self._after_reply, request, attempt, bill, draft, message, violation, consents)
         return _returned(await bill.settle(self._database, store))
 
     async def _after_fault(
@@ -115,13 +118,14 @@ class ModelActivities:
         draft: Draft,
         message: Message,
         violation: str | None,
+        consents: list[Consent | None],
         locked: LockedRun,
     ) -> faults.Next:
         if overtaken := await _overtaken(locked, attempt):
             await bill.count(locked.conn)
             return overtaken
         await bill.count_for_the_day(locked.conn)
-        return await store_reply(locked, request, bill.step, attempt.context, draft, message, violation)
+        return await store_reply(locked, request, bill.step, attempt.context, draft, message, violation, consents)
 
     async def _fallback(self, attempt: _Attempt) -> Model | None:
         if not (handle := self._settings.fallback_model if attempt.fallback_model is None else attempt.fallback_model):
@@ -198,6 +202,7 @@ class ModelActivities:
         unpreviewed = {*request.gated, *request.prefills, *([SEND_MESSAGE] if speech_in_doubt else [])}
         return _Attempt(
             locked.run,
+            locked.plan,
             locked.agent.fallback_model,
             locked.response_format,
             budget.limit_of(locked, self._settings),

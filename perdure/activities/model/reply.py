@@ -1,5 +1,7 @@
 """Stores a model's reply, and reduces it to what the workflow may know."""
 
+from collections.abc import Sequence
+
 from perdure import schema_checks
 from perdure.domain.base import now
 from perdure.domain.calls import Call, Consent, Flaw, Reply
@@ -25,10 +27,13 @@ async def store_reply(
     draft: Draft,
     message: Message,
     violation: str | None,
+    consents: Sequence[Consent | None],
 ) -> StepResult:
-    marked = iter([_marked(call, index, request, locked.plan) for index, call in enumerate(message.calls)])
+    marked = iter(
+        [_marked(call, index, consents[index], request, locked.plan) for index, call in enumerate(message.calls)]
+    )
     message = message.but(parts=[next(marked) if isinstance(part, ToolCall) else part for part in message.parts])
-    calls = [_reduced(call, locked.plan) for call in message.calls]
+    calls = [_reduced(call, consent, locked.plan) for call, consent in zip(message.calls, consents, strict=True)]
     reply = Reply(calls=calls, flaw=Flaw.WRONG_FORMAT if violation else Flaw.CUT_OFF if draft.cut_off else None)
     new = [message.but(rejected=bool(violation))]
     if violation and not calls:
@@ -48,7 +53,7 @@ async def store_reply(
     return StepResult(reply=reply)
 
 
-def _marked(call: ToolCall, index: int, request: StepRequest, plan: RunPlan) -> ToolCall:
+def _marked(call: ToolCall, index: int, consent: Consent | None, request: StepRequest, plan: RunPlan) -> ToolCall:
     """Notes on a call whether it must wait for consent, and which arguments the rules fill in.
 
     Under rules of order, only of the first call is it known yet whether it may run.
@@ -59,16 +64,16 @@ def _marked(call: ToolCall, index: int, request: StepRequest, plan: RunPlan) -> 
     certain = foreseeable and call.name in request.allowed
     for_client = any(tool.name == call.name and tool.kind is ToolKind.CLIENT for tool in plan.tools)
     worth_asking = certain or (not foreseeable and plan.parallel_calls and not for_client)
-    waits = worth_asking and call.name in request.gated and call.unparsed is None
+    waits = worth_asking and consent is Consent.PENDING
     arguments = plan.prefilled(call.name, request.prefills.get(call.name, ())) if index == 0 else None
     return call.but(waits=waits, in_doubt=waits or not certain, prefilled=arguments or None)
 
 
-def _reduced(call: ToolCall, plan: RunPlan) -> Call:
+def _reduced(call: ToolCall, consent: Consent | None, plan: RunPlan) -> Call:
     return Call(
         tool=call.name if any(tool.name == call.name for tool in plan.tools) else None,
         heartbeat=str(call.parsed().get(REQUEST_HEARTBEAT)).lower() == "true",
-        consent=Consent.PENDING if call.waits else None,
+        consent=None if consent is Consent.PENDING and not call.waits else consent,
     )
 
 

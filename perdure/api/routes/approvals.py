@@ -12,6 +12,7 @@ from perdure.domain.calls import Consent
 from perdure.domain.ids import id_pattern
 from perdure.domain.protocol import ConversationRef
 from perdure.store import approvals
+from perdure.tools import edited_arguments
 
 routes = routing.router("approvals")
 
@@ -33,20 +34,19 @@ async def list_approvals(caller: Caller, query: Annotated[ApprovalQuery, Query()
     """The calls that wait, oldest first. With `status=any`, also those that were decided, and by whom."""
     wanted = query.given("agent_id", "run_id", *([] if query.status == "any" else ["status"]))
     async with caller.database.connection() as conn:
-        return [
-            *map(
-                ApprovalResponse.of,
-                await approvals.search(conn, caller.tenant_id, query.page(caller.tenant_id, "asc"), **wanted),
-            )
-        ]
+        found = await approvals.search(conn, caller.tenant_id, query.page(caller.tenant_id, "asc"), **wanted)
+        return [*map(ApprovalResponse.of, found, await approvals.requesters(conn, found))]
 
 
 @routes.post("/approvals/{approval_id}")
 async def decide_approval(caller: Caller, approval_id: ApprovalId, body: ApprovalVerdict) -> ApprovalResponse:
     """Answers one call, without waiting for the run that goes on."""
-    async with caller.database.transaction() as conn:
+    async with caller.database.connection() as conn:
         approval = await approvals.get(conn, caller.tenant_id, approval_id)
-        await approvals.decide(conn, approval.conversation_id, [body.decision(approval.call_id)], approval.message_id)
+    answer = approval.conversation_id, [body.decision(approval.call_id)], approval.message_id
+    await edited_arguments.check(caller.database, *answer)
+    async with caller.database.transaction() as conn:
+        await approvals.decide(conn, *answer)
         approval = await approvals.get(conn, caller.tenant_id, approval_id)
     caller.services.waker.wake(ConversationRef(agent_id=approval.agent_id, conversation_id=approval.conversation_id))
-    return ApprovalResponse.of(approval)
+    return ApprovalResponse.of(approval, None)

@@ -26,6 +26,7 @@ from perdure.domain.paging import Page
 from perdure.domain.runs import Failure, Run, RunKind, RunOptions, RunStatus
 from perdure.domain.stop_reasons import StopReason
 from perdure.domain.text import to_json_text
+from perdure.memory.attachments import with_files
 from perdure.store import agents, approvals, conversations, messages, runs
 from perdure.store.agents import AgentFilter
 
@@ -81,7 +82,7 @@ async def _accept(scope: Scope, target: Target, body: CompletionRequest) -> Run:
         requester = turns.requester_of(scope, [], body.context, body.secrets)
         return await turns.accept_answer(scope, target, AnswerInput(tool_returns=results), options, None, requester)
     try:
-        said = [_late_result(each) if each.role == "tool" else each.as_input().message() for each in body.news]
+        said = [await _message(each) for each in body.news]
     except ValidationError as error:
         raise Invalid(f"messages: {describe_violations(error.errors())}") from None
     await _abandon_client_calls(scope, target)
@@ -90,8 +91,11 @@ async def _accept(scope: Scope, target: Target, body: CompletionRequest) -> Run:
     return await turns.accept(scope, target, RunKind.TURN, options, said, preamble=preamble, requester=requester)
 
 
-def _late_result(result: ChatMessage) -> Message:
-    return Message(role=Role.SYSTEM, parts=[Text(text=f"The call {result.tool_call_id} returned: {result.text}")])
+async def _message(sent: ChatMessage) -> Message:
+    if sent.role == "tool":  # It has come too late to be its call's result.
+        return Message(role=Role.SYSTEM, parts=[Text(text=f"The call {sent.tool_call_id} returned: {sent.text}")])
+    checked = sent.as_input()
+    return await with_files(checked.message(), checked.files)
 
 
 async def _abandon_client_calls(scope: Scope, target: Target) -> None:

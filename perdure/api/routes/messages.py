@@ -1,8 +1,11 @@
 """Routes that send, list, cancel, compact and erase an agent's messages."""
 
-from typing import Annotated
+import asyncio
+from base64 import b64decode
+from typing import Annotated, Any
+from urllib.parse import quote
 
-from fastapi import BackgroundTasks, Query, Response
+from fastapi import BackgroundTasks, Path, Query, Response
 from fastapi.responses import StreamingResponse
 
 from perdure.api import routing
@@ -16,12 +19,14 @@ from perdure.api.wire.conversations import CompactRequest, CompactResponse, Mess
 from perdure.api.wire.inputs import SendRequest, StreamableRequest
 from perdure.api.wire.messages import ONLY_SPEECH, LettaMessage, View, show
 from perdure.api.wire.runs import RunResponse, TurnResponse
+from perdure.domain.errors import NotFound
 from perdure.domain.runs import RunKind, RunOptions, RunStatus
 from perdure.memory.erasure import erase
 from perdure.memory.erasure.cascade import Erased
 from perdure.store import agents, conversations, messages
 
 routes = routing.router("messages")
+_A_FILE: dict[int | str, dict[str, Any]] = {200: {"content": {"*/*": {}}}}
 
 
 class CancelRequest(Input):
@@ -111,6 +116,26 @@ async def retrieve_message(caller: Caller, message_id: MessageId) -> list[LettaM
         message = await messages.get(conn, agent.id, message_id)
         (group,) = [[message]] if message.call_index else await messages.with_siblings(conn, [message])
     return show(group, View(include_compaction_messages=True), instructions=agent.instructions, errors=True)
+
+
+@routes.get("/messages/{message_id}/files/{number}", response_class=Response, responses=_A_FILE)
+async def download_file(caller: Caller, message_id: MessageId, number: Annotated[int, Path(ge=0, le=999)]) -> Response:
+    """A file that came with a message, or that a tool returned. The `url` in each of `files` leads here."""
+    async with caller.database.connection() as conn:
+        if not caller.reaches(agent_id := await messages.owner(conn, caller.tenant_id, message_id)):
+            raise NotFound(f"Message {message_id} was not found.")
+        message = await messages.get(conn, agent_id, message_id)
+        if number >= len(message.files) or not (data := await messages.file_data(conn, message, number)):
+            raise NotFound(f"Message {message_id} has no file {number}.")
+    file = message.files[number]
+    headers = {
+        "content-type": file.media_type,
+        # Never shown as a page of this server, whatever it holds.
+        "content-disposition": f"attachment; filename*=UTF-8''{quote(file.name, safe='')}",
+        "content-security-policy": "sandbox",
+        "x-content-type-options": "nosniff",
+    }
+    return Response(await asyncio.to_thread(b64decode, data), headers=headers)
 
 
 @routes.delete("/agents/{agent_id}/messages/{message_id}")

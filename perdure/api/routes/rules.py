@@ -11,7 +11,7 @@ from perdure.domain.calls import Outcome
 from perdure.domain.rule_diagram import Graph, graph
 from perdure.domain.rules import Flow
 from perdure.domain.runs import RunOptions, RunPlan, RunStatus
-from perdure.store import conversations, run_lifecycle, runs, steps, tools
+from perdure.store import conversations, deferred_calls, run_lifecycle, runs, steps, tools
 
 routes = routing.router("agents")
 
@@ -37,12 +37,16 @@ async def retrieve_rule_state(caller: Caller, agent_id: AgentId) -> RuleState:
         conversation = await conversations.get(conn, agent.id)
         run_id = conversation.paused_run_id or (await run_lifecycle.upcoming(conn, conversation.id)).run_id
         run = await runs.get(conn, caller.tenant_id, run_id) if run_id else None
+        deferred = await deferred_calls.of_verdict(conn, run) if run else None
         if run and run.plan and run.status is not RunStatus.CREATED:
             plan, replies = run.plan, await steps.replies(conn, run.chain)
         else:
             run_id, replies = None, []
             plan = RunPlan.of(agent, await tools.pins(conn, agent.id), RunOptions(), conversation.state)
-    machine = plan.machine(agent.type.heartbeats).after_all(replies)
+    machine = plan.machine(agent.type.heartbeats)
+    machine = (machine.after_verdict(deferred.call) if deferred and deferred.call.outcome else machine).after_all(
+        replies
+    )
     state = plan.flow.state(conversation.state).name if plan.flow else None
     ran = [call.tool for reply in replies for call in reply.calls if call.outcome in (Outcome.SUCCESS, Outcome.ERROR)]
     drawn = graph(plan.rules, plan.flow, state, ran[-1] if ran else None)

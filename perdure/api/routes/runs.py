@@ -11,12 +11,12 @@ from perdure.api import routing
 from perdure.api.dependencies import Caller
 from perdure.api.use_cases import streaming, turns
 from perdure.api.use_cases.history import page_of_messages
-from perdure.api.wire.common import EVENT_STREAM, Input, LongPageQuery, RunId, order_from
+from perdure.api.wire.common import EVENT_STREAM, LongPageQuery, RunId, order_from
 from perdure.api.wire.conversations import ResumeRequest
 from perdure.api.wire.messages import LettaMessage, View
 from perdure.api.wire.runs import RunQuery, RunResponse, total_usage
 from perdure.api.wire.steps import StepResponse
-from perdure.domain.errors import Invalid, NotFound
+from perdure.domain.errors import Invalid
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.reports import Report
 from perdure.domain.runs import Run, RunStatus, stored_key
@@ -31,10 +31,6 @@ class Standing(BaseModel):
     waits_for: str | None
     workflow_id: str
     workflow_url: str | None
-
-
-class CallInProgress(Input):
-    idempotency_key: str
 
 
 class RunUsage(BaseModel):
@@ -89,17 +85,6 @@ async def retrieve_run_outcome(
 ) -> Report:
     """What the agent said, or why it did not. It follows the run across its pauses, and can wait for it."""
     return await turns.outcome(caller, await caller.run(run_id), wait_seconds, through_approvals)
-
-
-@routes.post("/runs/{run_id}/secrets")
-async def retrieve_run_secrets(caller: Caller, run_id: RunId, body: CallInProgress) -> dict[str, str]:
-    """For a tool in your own worker, while its call is in progress: the secrets that came with the request."""
-    async with caller.database.snapshot() as conn:
-        run = await runs.get(conn, caller.tenant_id, run_id)
-        started = [each.idempotency_key for each in await steps.open_calls(conn, run.chain) if each.started_by]
-    if caller.tool or run.status.finished or body.idempotency_key not in started:
-        raise NotFound(f"{run.id} has no such call in progress in a worker.")
-    return caller.services.runtime.vault.secrets_of(run.requester)
 
 
 @routes.get("/runs/{run_id}/standing")

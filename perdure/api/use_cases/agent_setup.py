@@ -142,6 +142,7 @@ async def _set_secrets_and_check_rules(conn: Connection, scope: Scope, agent: Ag
         await secrets.replace(conn, scope.services.runtime.vault, agent.id, given_secrets)
     if body.tool_rules or body.flow:
         await asyncio.to_thread(check_rules, agent.rules, agent.flow, agent.type.heartbeats)
+        await schema_checks.check({f"when (of {rule.tool_name})": rule.when for rule in agent.rules if rule.when})
         prefills = [prefill for rule in agent.rules for prefill in rule.prefills.items()]
         known = {
             tool.name: tool for tool in await tools.existing(conn, agent.tenant_id, [name for name, _ in prefills])

@@ -45,7 +45,8 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
         attached, last = [BlockResponse.of(block) for block in blocks_of[agent.id]], last_runs.get(agent.id)
         duration = nanoseconds(last.started_at, last.completed_at) if last else None
         gates = [Rule(type=RuleType.APPROVAL, tool_name=tool.name) for tool, gated in tools_of[agent.id] if gated]
-        rules = [*agent.rules, *(gate for gate in gates if gate not in agent.rules)]
+        ruled = {rule.tool_name for rule in agent.rules if rule.type is RuleType.APPROVAL}
+        rules = [*agent.rules, *(gate for gate in gates if gate.tool_name not in ruled)]
         group = Group.of(agent, agent.sleeptime) if agent.sleeptime else None
         states.append(
             AgentState(

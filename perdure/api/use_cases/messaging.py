@@ -9,7 +9,7 @@ from perdure.api.dependencies import Scope, Target
 from perdure.api.use_cases import streaming, turns
 from perdure.api.wire.approvals import AnswerInput
 from perdure.api.wire.conversations import CompactResponse
-from perdure.api.wire.inputs import MessageInput, SendRequest, StreamableRequest, client_schemas
+from perdure.api.wire.inputs import SendRequest, SentMessage, StreamableRequest, client_schemas
 from perdure.api.wire.messages import ONLY_SPEECH, View, is_output, show
 from perdure.api.wire.models import CompactionInput, resolve_model
 from perdure.api.wire.runs import StopReasonMessage, TurnResponse, UsageStatistics
@@ -18,6 +18,7 @@ from perdure.domain.messages import Message, Role, Text
 from perdure.domain.models import Compaction
 from perdure.domain.reports import Webhook
 from perdure.domain.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
+from perdure.memory.attachments import with_files
 from perdure.memory.context import assembly, pressure, prompt_texts
 from perdure.memory.context.assembly import Context
 from perdure.memory.context.snapshots import Setup
@@ -52,7 +53,7 @@ async def accept(scope: Scope, target: Target, body: SendRequest, **delivery: bo
         format=body.response_format and await body.response_format.turn_format(),
         **delivery,
     )
-    said = [message.message() for message in body.messages if isinstance(message, MessageInput)]
+    said = [await with_files(sent.message(), sent.files) for sent in body.messages if isinstance(sent, SentMessage)]
     requester = turns.requester_of(scope, said, body.context, body.secrets)
     if isinstance(answer := body.messages[0], AnswerInput):
         return await turns.accept_answer(scope, target, answer, options, webhook, requester)
@@ -72,7 +73,8 @@ async def send(
         usage = UsageStatistics.of(await steps.of_run(conn, run.id))
     afterwards.add_task(turns.note_delivery, scope, run, await scope.request.is_disconnected())
     shown = [item for group in messages.grouped(made) for item in show(group, ONLY_SPEECH if scope.talk_key else body)]
-    return TurnResponse(messages=shown, stop_reason=StopReasonMessage.of(run), usage=usage)
+    files = [link for message in made for link in message.file_links]
+    return TurnResponse(messages=shown, files=files, stop_reason=StopReasonMessage.of(run), usage=usage)
 
 
 async def stream(scope: Scope, target: Target, body: StreamableRequest) -> Response:

@@ -21,6 +21,7 @@ from perdure.domain.tools import ToolCaller
 from perdure.memory.context.rendering import all_measured
 from perdure.store import approvals, conversations, mail, run_listeners, runs
 from perdure.store.database import Connection, is_transient
+from perdure.tools import edited_arguments
 
 MAX_KEY_CHARS = 256
 TALK_INBOX = 20  # A browser must not queue thousands of paid turns.
@@ -113,11 +114,15 @@ async def accept_answer(
     All the calls of a request are answered together, or none is.
     """
     here, decisions = target.conversation_id, [each.answer() for each in [*answer.approvals, *answer.tool_returns]]
-    async with scope.database.transaction() as conn:
-        if not decisions:
+    if not decisions:
+        async with scope.database.connection() as conn:
             requested = await approvals.of_request(conn, here, answer.approval_request_id or "")
-            if not (decisions := [answer.decision(approval.call_id) for approval in requested]):
-                raise Invalid(f"{answer.approval_request_id} is not a request for approval.")
+        if not (decisions := [answer.decision(approval.call_id) for approval in requested]):
+            raise Invalid(f"{answer.approval_request_id} is not a request for approval.")
+        if len(decisions) > 1 and answer.arguments is not None:
+            raise Invalid("That request has several calls, so give `arguments` for one of them, in `approvals`.")
+    await edited_arguments.check(scope.database, here, decisions, answer.approval_request_id)
+    async with scope.database.transaction() as conn:
         if not (run := await approvals.decide(conn, here, decisions, answer.approval_request_id, options, requester)):
             missing = ", ".join(approval.call_id for approval in await approvals.pending(conn, [here]))
             raise Invalid(f"Answer all of the request's calls at once. These are missing: {missing}.")
@@ -163,14 +168,20 @@ def shown_failure(scope: Scope, failure: Failure) -> Failure:
 
 
 async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: bool) -> Report:
-    """How the run stands after at most `seconds`, following it across its pauses."""
-    deadline = time.monotonic() + seconds
+    """How the run stands after at most `seconds`, following it across its pauses.
+
+    Asked after its end, or `through_approvals`, this follows the verdicts on its deferred calls too.
+    """
+    deadline, first, follows_verdicts = time.monotonic() + seconds, run, through_approvals or run.status.finished
     unsettled = (ReportStatus.RUNNING, *([ReportStatus.AWAITING_APPROVAL] if through_approvals else []))
     while True:
         with scope.services.runtime.events.subscribe(watched := run.id) as subscription:
             async with scope.database.snapshot() as conn:
-                run = await run_listeners.latest(conn, run)
+                run = await run_listeners.latest(conn, first)
+                run = [run, *(await run_listeners.verdict_runs(conn, run) if follows_verdicts else ())][-1]
                 report = await run_listeners.report_on(conn, run)
+            if through_approvals and report.status is ReportStatus.COMPLETED and report.approvals:
+                report = report.but(status=ReportStatus.AWAITING_APPROVAL)
             if report.status not in unsettled or time.monotonic() >= deadline or scope.services.closing:
                 if scope.talk_key:
                     report = report.but(approvals=None)

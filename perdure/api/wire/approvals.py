@@ -5,10 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from perdure.api.wire.common import Input, Name
+from perdure.api.wire.common import Document, Input, Name
 from perdure.domain.approvals import Approval, Decision
+from perdure.domain.base import Json
 from perdure.domain.blocks import API_AUTHOR
 from perdure.domain.calls import Consent
+from perdure.domain.requesters import Requester
+from perdure.domain.text import parse_json
 
 
 def _as_text(returned: Any) -> Any:
@@ -19,14 +22,28 @@ def _as_text(returned: Any) -> Any:
     return "\n".join(part["text"] for part in returned)
 
 
+def _as_object(arguments: Any) -> Any:
+    """An approval shows its arguments as JSON text, so they may come back so."""
+    return parse_json(arguments) if isinstance(arguments, str) else arguments
+
+
 class Verdict(Input):
     approve: bool | None = None
     reason: str | None = Field(None, max_length=10_000)
     approver: Name = Field(API_AUTHOR, description="Ours. Who decided, as the caller states it.")
+    arguments: Annotated[Document, BeforeValidator(_as_object)] | None = Field(
+        None, description="Ours. The call runs with these, in place of all the model's."
+    )
+
+    @model_validator(mode="after")
+    def _only_an_approval_edits(self) -> Self:
+        if self.arguments is not None and not self.approve:
+            raise ValueError("`arguments` needs `approve` to be true")
+        return self
 
     def decision(self, call_id: str) -> Decision:
         consent = Consent.APPROVED if self.approve else Consent.DENIED
-        return Decision(call_id=call_id, consent=consent, decided_by=self.approver, reason=self.reason)
+        return Decision(call_id=call_id, consent=consent, decided_by=self.approver, **self.given("reason", "arguments"))
 
 
 class CallAnswer(Verdict):
@@ -84,7 +101,11 @@ class ApprovalResponse(BaseModel):
     tool: str
     arguments: str
     for_client: bool = Field(description="It waits for a client's result, and can only be denied here.")
+    deferred: bool
+    sender: str | None = Field(description="This and `context` say who is asking, while it waits.")
+    context: Json | None
     status: Consent
+    edited_arguments: Json | None
     reason: str | None
     decided_by: str | None
     next_run_id: str | None = Field(description="The run that went on, once all of its step's calls were answered.")
@@ -93,7 +114,15 @@ class ApprovalResponse(BaseModel):
     decided_at: datetime | None
 
     @classmethod
-    def of(cls, approval: Approval) -> "ApprovalResponse":
+    def of(cls, approval: Approval, requester: Requester | None) -> "ApprovalResponse":
         decision = approval.decision
         reason, decided_by = (decision.reason, decision.decided_by) if decision else (None, None)
-        return cls(**dict(approval), tool_call_id=approval.call_id, reason=reason, decided_by=decided_by)
+        return cls(
+            **dict(approval),
+            **(requester or Requester()).model_dump(include={"sender", "context"}),
+            tool_call_id=approval.call_id,
+            deferred=approval.deferral is not None,
+            edited_arguments=decision.arguments if decision else None,
+            reason=reason,
+            decided_by=decided_by,
+        )

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from perdure.api.wire.common import Input, Name
-from perdure.api.wire.inputs import ClientTool, MessageInput
+from perdure.api.wire.inputs import ClientTool, SentMessage
 from perdure.api.wire.models import OutputTokens, Temperature, TurnFormatInput
+from perdure.domain.attachments import MAX_FILES
 from perdure.domain.base import Json, given
 from perdure.domain.models import Effort
 from perdure.domain.requesters import RequestContext, RequestSecrets
@@ -26,10 +27,17 @@ _NEUTRAL = {
 def _parts(content: Any) -> Any:
     if not isinstance(content, list):
         return [{"text": content}]
-    return [
-        {"source": part.get("image_url")} if isinstance(part, dict) and part.get("type") == "image_url" else part
-        for part in content
-    ]
+    return [*map(_part, content)]
+
+
+def _part(part: Any) -> Any:
+    match part:
+        case {"type": "image_url"}:
+            return {"source": part.get("image_url")}
+        case {"type": "file", "file": dict(file)}:
+            ours = {"filename": "name", "file_data": "data"}
+            return {"type": "file", "name": "file", **{ours.get(name, name): value for name, value in file.items()}}
+    return part
 
 
 class ChatMessage(Input, extra="ignore"):
@@ -48,8 +56,8 @@ class ChatMessage(Input, extra="ignore"):
     def instructs(self) -> bool:
         return self.role in ("system", "developer")
 
-    def as_input(self) -> MessageInput:
-        return MessageInput.model_validate(
+    def as_input(self) -> SentMessage:
+        return SentMessage.model_validate(
             {"role": "system" if self.instructs else self.role, "content": self.content, "name": self.name}
         )
 
@@ -113,6 +121,8 @@ class CompletionRequest(Input):
     def _ends_with_something_new(self) -> Self:
         if not self.news:
             raise ValueError("the last of the `messages` must be a user's or a tool's")
+        if sum(part.get("type") == "file" for each in self.news for part in each.content) > MAX_FILES:
+            raise ValueError(f"a request can have {MAX_FILES} new files")
         return self
 
     @property

@@ -13,6 +13,7 @@ from perdure.api.wire.common import Document, Input, Name, Small
 from perdure.api.wire.messages import View
 from perdure.api.wire.models import Handle, TurnFormatInput
 from perdure.api.wire.rules import ToolName
+from perdure.domain.attachments import MAX_FILES, SentFile
 from perdure.domain.json_schema import object_schema
 from perdure.domain.messages import Image, Message, Part, Role, Text
 from perdure.domain.requesters import RequestContext, RequestSecrets
@@ -112,13 +113,40 @@ class MessageInput(Input):
         return self
 
 
+class SentMessage(MessageInput):
+    """A message of a turn, which can carry files: as `files`, or as parts of its `content`."""
+
+    content: Content = []
+    files: list[SentFile] = Field([], description="Ours. PDFs, images, and the text formats that folders take.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _files_in_content(cls, data: Any) -> Any:
+        if not (isinstance(data, dict) and isinstance(content := data.get("content"), list)):
+            return data
+        if not (files := [part for part in content if isinstance(part, dict) and part.get("type") == "file"]):
+            return data
+        if data.get("files"):
+            raise ValueError("give files either as `files` or in `content`")
+        sent = [{name: value for name, value in part.items() if name != "type"} for part in files]
+        return {**data, "content": [part for part in content if part not in files], "files": sent}
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if not (self.parts() or self.files):
+            raise ValueError("`content` is empty")
+        if self.role != "user" and (self.files or any(item.source for item in self.content)):
+            raise ValueError("only a user's message can hold an image or a file")
+        return self
+
+
 def _kind_of(sent: Any) -> str:
     is_answer = isinstance(sent, dict) and (sent.get("type") in ("approval", "tool_return") or "approvals" in sent)
     return "answer" if is_answer else "message"
 
 
 AnyInput = Annotated[
-    Annotated[MessageInput, Tag("message")] | Annotated[AnswerInput, Tag("answer")], Discriminator(_kind_of)
+    Annotated[SentMessage, Tag("message")] | Annotated[AnswerInput, Tag("answer")], Discriminator(_kind_of)
 ]
 
 
@@ -147,6 +175,7 @@ class SendRequest(View):
     messages: list[AnyInput] = Field([], max_length=MAX_MESSAGES)
     client_tools: list[ClientTool] = Field([], max_length=1000)
     input: Content | None = Field(None, description="Short for one user message.")
+    files: list[SentFile] | None = Field(None, description="Ours. Those of the message in `input`.")
     max_steps: int = Field(DEFAULT_MAX_STEPS, ge=1, le=MAX_STEPS)
     override_model: Handle | None = None
     override_system: Small[str] | None = Field(None, description="Replaces the whole system prompt, memory included.")
@@ -164,13 +193,18 @@ class SendRequest(View):
         if (data.get("input") is None) == (not data.get("messages")):
             raise ValueError("give either `input` or `messages`")
         if data.get("input") is None:
+            if data.get("files"):
+                raise ValueError("`files` goes with `input`. With `messages`, give it on the message")
             return data
-        return {**data, "input": None, "messages": [{"role": "user", "content": data["input"]}]}
+        message = {"role": "user", "content": data["input"], "files": data.get("files")}
+        return {**data, "input": None, "files": None, "messages": [message]}
 
     @model_validator(mode="after")
     def _an_answer_comes_alone(self) -> Self:
         if len(self.messages) > 1 and any(isinstance(message, AnswerInput) for message in self.messages):
             raise ValueError("an approval or a tool's result must be the only one of the `messages`")
+        if sum(len(each.files) for each in self.messages if isinstance(each, SentMessage)) > MAX_FILES:
+            raise ValueError(f"`files`: a request can have {MAX_FILES}")
         if len({tool.name for tool in self.client_tools}) < len(self.client_tools):
             raise ValueError("two `client_tools` have the same name")
         return self

@@ -10,7 +10,8 @@ from pydantic_core import from_json
 
 from perdure.api.wire.common import Input, Small
 from perdure.domain.approvals import Decision
-from perdure.domain.base import Json
+from perdure.domain.attachments import FileLink
+from perdure.domain.base import Json, given
 from perdure.domain.calls import Consent
 from perdure.domain.messages import OUTCOME_NOTICE, Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
 from perdure.domain.text import to_json_text
@@ -61,6 +62,7 @@ class Envelope(BaseModel):
     step_id: str | None = None
     is_err: bool | None = None
     seq_id: int | None = None
+    files: list[FileLink] | None = Field(None, exclude_if=lambda files: not files, description="Ours.")
 
 
 class SystemMessage(Envelope):
@@ -189,12 +191,12 @@ def show(group: Sequence[Message], view: View, *, instructions: str = "", errors
     shown: list[LettaMessage] = []
     match message.role:
         case Role.INSTRUCTIONS | Role.SYSTEM | Role.NOTICE:
-            shown = [SystemMessage(**envelope(message), content=message.text or instructions)]
+            shown = [SystemMessage(**envelope(message), content=message.text or instructions, files=message.file_links)]
         case Role.AGENT:
             said = f"From the agent {to_json_text(message.name)} ({message.sender_id}):\n{message.text}"
             shown = [SystemMessage(**envelope(message), content=said)]
         case Role.USER:
-            shown = [UserMessage(**envelope(message), content=shown_content(message))]
+            shown = [UserMessage(**envelope(message), content=shown_content(message), files=message.file_links)]
         case Role.ASSISTANT if errors or not message.rejected or message.calls:
             shown = show_strands(message, list(enumerate(strands(message, view))))
         case Role.APPROVAL:
@@ -275,6 +277,7 @@ def _answers(message: Message) -> ApprovalResponseMessage:
             "tool_call_id": d.call_id,
             "approve": d.consent is Consent.APPROVED,
             "reason": d.reason,
+            **given(arguments=d.arguments),
         }
         for d in decisions
     ]
@@ -308,14 +311,16 @@ def _returns(group: Sequence[Message], view: View) -> list[LettaMessage]:
         if result.speech is not None or not (result.ok and view.speaks(result.tool))
     ]
     speeches = [result.speech for result in results if result.speech is not None and view.speaks(result.tool)]
-    returns = [ToolReturnMessage(**envelope(group[0]), **dict(entries[0]), tool_returns=entries)] if entries else []
+    about = {**envelope(group[0]), "files": [link for message in group for link in message.file_links]}
+    returns = [ToolReturnMessage(**about, **dict(entries[0]), tool_returns=entries)] if entries else []
     return [*returns, *(AssistantMessage(**envelope(group[0], n), content=text) for n, text in enumerate(speeches, 1))]
 
 
 def shown_content(message: Message) -> str | list[Json]:
-    if len(message.parts) == 1 and isinstance(message.parts[0], Text):
+    said = [part for part in message.parts if isinstance(part, Text | Image)]
+    if len(said) <= 1 and all(isinstance(part, Text) for part in said):
         return message.text
-    return [_content(part) for part in message.parts if isinstance(part, Text | Image)]
+    return [*map(_content, said)]
 
 
 def _content(part: Text | Image) -> Json:

@@ -5,10 +5,10 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from perdure.api.wire.common import MAX_INT, Document, Input, Small
-from perdure.domain.base import Json
+from perdure.domain.base import Json, given
 from perdure.domain.rules import Flow, Rule, RuleType
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import TOOL_NAME
+from perdure.domain.tools import SEND_MESSAGE, TOOL_NAME
 
 MAX_STATES = 100
 
@@ -24,6 +24,7 @@ _FIELDS: dict[RuleType, tuple[str | None, ...]] = {
     RuleType.PARENT: ("children",),
     RuleType.CONDITIONAL: ("child_output_mapping", "default_child", "require_output_mapping"),
     RuleType.MAX_COUNT: ("max_count_limit",),
+    RuleType.APPROVAL: (None, "deferred", "when"),
 }
 
 
@@ -44,6 +45,8 @@ class ToolRule(Input):
     default_child: ToolName | None = None
     require_output_mapping: bool | None = None
     max_count_limit: int | None = Field(None, ge=1, le=MAX_INT)
+    deferred: bool | None = Field(None, description="Ours. The conversation goes on while the call waits.")
+    when: Document | None = Field(None, description="Ours. A JSON Schema: only arguments that fit it need approval.")
 
     @model_validator(mode="after")
     def _has_the_fields_of_its_type(self) -> Self:
@@ -54,6 +57,8 @@ class ToolRule(Input):
             raise ValueError(f"a {self.type} rule has no `{min(stray)}`")
         if stray := {node.name for node in self.child_arg_nodes or ()} - set(self.children or ()):
             raise ValueError(f"`child_arg_nodes` names {min(stray)}, which is not one of the `children`")
+        if self.deferred and self.tool_name == SEND_MESSAGE:
+            raise ValueError(f"{SEND_MESSAGE} cannot be `deferred`, since the turn cannot go on without it")
         return self
 
     def rule(self) -> Rule:
@@ -67,6 +72,8 @@ class ToolRule(Input):
             default_child=self.default_child,
             strict=bool(self.require_output_mapping),
             limit=self.max_count_limit or 0,
+            deferred=bool(self.deferred),
+            when=self.when,
         )
 
 
@@ -83,7 +90,8 @@ def show_rule(rule: Rule) -> Json:
     return {
         "type": rule.type,
         "tool_name": rule.tool_name,
-        **{name: fields[name] for name in _FIELDS.get(rule.type, ()) if name},
+        **{name: fields[name] for name in _FIELDS.get(rule.type, ()) if name and name in fields},
+        **given(deferred=rule.deferred or None, when=rule.when),
     }
 
 

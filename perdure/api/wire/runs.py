@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from perdure.api.wire.common import LongPageQuery
 from perdure.api.wire.messages import LettaMessage
+from perdure.domain.attachments import FileLink
 from perdure.domain.base import Json, now
 from perdure.domain.ids import new_id
 from perdure.domain.reports import Webhook
@@ -63,6 +64,7 @@ class TurnResponse(BaseModel):
     messages: list[LettaMessage]
     stop_reason: StopReasonMessage
     usage: UsageStatistics
+    files: list[FileLink] = Field(description="Ours. Those that its tools returned.")
 
 
 class Ping(BaseModel):

@@ -39,15 +39,17 @@ def _verdict_command(name: str, approve: bool, summary: str) -> None:
         approval: ApprovalId,
         reason: Reason = None,
         approver: Approver = None,
+        arguments: Annotated[
+            str | None, typer.Option(metavar="JSON", hidden=not approve, help="Run it with these instead.")
+        ] = None,
         as_json: AsJson = False,
         url: Url = None,
         api_key: ApiKey = None,
         data_dir: DataDir = None,
     ) -> None:
         with connected(url, api_key, data_dir) as client:
-            decided = client.post(
-                f"/approvals/{approval}", approve=approve, reason=reason, approver=approver or getpass.getuser()
-            )
+            verdict = {"approve": approve, "reason": reason, "arguments": arguments}
+            decided = client.post(f"/approvals/{approval}", **verdict, approver=approver or getpass.getuser())
         then = (
             f"The agent goes on in {decided['next_run_id']}." if decided["next_run_id"] else "Other calls still wait."
         )

@@ -11,7 +11,7 @@ from perdure.domain.approvals import Decision
 from perdure.domain.base import Record
 from perdure.domain.conversations import Conversation
 from perdure.domain.ids import DELETED_TENANT
-from perdure.domain.messages import Message, Role, Span, ToolResult
+from perdure.domain.messages import OUTCOME_NOTICE, Message, Role, Span, ToolResult
 from perdure.domain.prompts import Snapshot
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.runs import Run, RunKind, RunOptions
@@ -20,6 +20,7 @@ from perdure.memory.context.rendering import measured
 from perdure.memory.erasure import redaction, run_records
 from perdure.store import conversations, outbox, run_lifecycle, runs, schema, tools
 from perdure.store.database import Connection, load
+from perdure.store.deferred_calls import IS_DEFERRED
 from perdure.store.messages import MESSAGES
 from perdure.store.paging import Condition
 
@@ -83,35 +84,44 @@ class Erasure:
             self.locked[conversation_id] = await conversations.get(conn, conversation_id, lock=True)
         self.rewritten[conversation_id][message.id] = message
         stored = message.model_dump(include={"parts", "tokens", "reasoning_tokens", "name", "sender_id"})
-        await conn.execute(update(schema.messages).filter_by(id=message.id).values(stored))
+        await conn.execute(update(schema.messages).filter_by(id=message.id).values(**stored, file_data=None))
         if message.run_id:
             await conn.execute(delete(schema.previews).filter_by(run_id=message.run_id))
         if message.calls:
             await conn.execute(
-                update(schema.approvals).filter_by(run_id=message.run_id, message_id=message.id).values(arguments="{}")
+                update(schema.approvals)
+                .filter_by(conversation_id=conversation_id, message_id=message.id)
+                .values(arguments="{}")
             )
             owner = self.locked[conversation_id].agent_id
             await conn.execute(delete(schema.refusals).filter_by(agent_id=owner, step_id=message.step_id))
 
     async def scrub_decisions(self, message: Message) -> list[str]:
-        """A client's result, or a reason to deny, is also in its approval. Returns the results that repeat it."""
+        """A client's result, a reason or edited arguments are in an approval too. Returns what repeats them."""
         table = schema.approvals.c
-        call_ids = [part.call_id for part in message.parts if isinstance(part, ToolResult | Decision)]
-        settled = select(table.id, table.decision, table.run_id, table.next_run_id).where(
-            table.call_id.in_(call_ids),
-            or_(table.run_id == message.run_id, table.next_run_id == message.run_id),
-            table.decision.is_not(None),
-        )
-        run_ids = set()
+        told = [part.call_id for part in message.parts if isinstance(part, ToolResult | Decision)]
+        about = [
+            table.call_id.in_(told) & or_(table.run_id == message.run_id, table.next_run_id == message.run_id),
+            (table.message_id == message.id) & table.decision["arguments"].as_string().is_not(None),
+            *([IS_DEFERRED & (table.next_run_id == message.run_id)] if _is_verdict(message) else []),
+        ]
+        settled = select(table.id, table.call_id, table.decision, table.run_id, table.next_run_id)
+        settled = settled.where(or_(*about), table.decision.is_not(None))
+        run_ids, went_on, call_ids = set(), set(), set()
         for row in await self.conn.execute(settled.filter_by(agent_id=next(iter(self.locked.values())).agent_id)):
             blank = redaction.blank_decision(Decision.model_validate(row.decision))
             await self.conn.execute(update(schema.approvals).filter_by(id=row.id).values(decision=blank))
             run_ids |= {row.run_id, row.next_run_id}
+            went_on.add(row.next_run_id)
+            call_ids.add(row.call_id)
         near = [m for _, m in await self.find(_MESSAGES.run_id.in_(run_ids))]
         answers = [m.id for m in near if m.role is Role.APPROVAL]
         for conversation_id, each in await self.find(or_(_MESSAGES.id.in_(answers), _MESSAGES.copy_of.in_(answers))):
             await self.rewrite(conversation_id, redaction.without_decisions(each, call_ids))
-        return [m.id for m in near if any(isinstance(p, ToolResult) and p.call_id in call_ids for p in m.parts)]
+        verdicts = [m.id for m in near if _is_verdict(m) and m.run_id in went_on]
+        return verdicts + [
+            m.id for m in near if any(isinstance(p, ToolResult) and p.call_id in call_ids for p in m.parts)
+        ]
 
     async def finish(self, item_id: str, ids: Sequence[str]) -> Erased:
         await self.conn.execute(
@@ -227,3 +237,8 @@ class Erasure:
         )
         found = await self.conn.scalar(start.order_by(_MESSAGES.position).limit(1))
         return sound[-1].id if sound else None, min(found or span.end, span.end)
+
+
+def _is_verdict(message: Message) -> bool:
+    """Whether it is the notice that tells of a deferred call's result."""
+    return (message.role, message.name) == (Role.NOTICE, OUTCOME_NOTICE) and bool(message.cites)

@@ -10,7 +10,7 @@ from perdure.memory import archives, facts
 from perdure.memory.erasure import redaction, run_records
 from perdure.memory.erasure.cascade import Erased, Erasure
 from perdure.memory.index import corpora
-from perdure.store import messages, schema, steps
+from perdure.store import deferred_calls, messages, schema, steps
 from perdure.store.database import Connection
 from perdure.store.paging import delete_rows
 
@@ -29,6 +29,9 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
         and any(c.step_id == message.step_id for c in await steps.open_calls(conn, [message.run_id]))
     ):
         raise Conflict("That message's calls have no results yet. Let them finish, or cancel the run, first.")
+    asked = await deferred_calls.following(conn, [message.run_id]) if message.calls and message.run_id else []
+    if any(each.is_open and each.message_id == message.id for each in asked):
+        raise Conflict("A call in that message is waiting for approval. Deny it first.")
     (group,) = [[message]] if message.call_index else await messages.with_siblings(conn, [message])
     ids = [each.id for each in group]
     ids += await erasure.scrub_decisions(message)

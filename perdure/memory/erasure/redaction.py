@@ -30,7 +30,7 @@ def _blank(call: ToolCall) -> ToolCall:
 
 
 def blank_decision(decision: Decision) -> Decision:
-    return decision.but(reason=None, result="", stdout=None, stderr=None)
+    return decision.but(reason=None, arguments=None, result="", stdout=None, stderr=None)
 
 
 def without_decisions(answer: Message, call_ids: Collection[str]) -> Message:
@@ -46,10 +46,10 @@ def without_arguments(reply: Message, index: int) -> Message:
 
 
 def without(message: Message, ids: Collection[str]) -> Message:
-    (part,) = message.parts
+    part = message.parts[0]
     assert isinstance(part, Text | ToolResult), "only these cite"
     text = ERASED if len(message.cites) == 1 else "\n".join(_lines_without(part.text.split("\n"), message.cites, ids))
-    return message.but(parts=[part.but(text=text)])
+    return message.but(parts=[part.but(text=text)], file_data=None)
 
 
 def _lines_without(lines: Sequence[str], cites: Sequence[str], ids: Collection[str]) -> list[str]:

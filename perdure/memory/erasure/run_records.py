@@ -1,6 +1,7 @@
 """Scrubs what runs keep about their messages: providers' errors, and reports that are not yet delivered."""
 
 from collections.abc import Collection
+from typing import Any
 
 from sqlalchemy import select, update
 
@@ -50,20 +51,24 @@ async def _scrub_deliveries(conn: Connection, conversation: Conversation, run_id
     )
     for row in await conn.execute(waiting):
         run, (delivery_id, body) = load(Run, row), row[-2:]
-        if not run_ids.isdisjoint(run.chain):
+        if not run_ids.isdisjoint(run.chain) or body.get("approvals"):  # A deferred one may be another run's.
             await conn.execute(update(outbox).filter_by(id=delivery_id).values(body=await _scrubbed(conn, run, body)))
 
 
 async def _scrubbed(conn: Connection, run: Run, body: Json) -> Json:
     """A report, with the marker in place of whatever its run no longer holds."""
-    said = last_said([message for run_id in run.chain for message in await messages.of_run(conn, run_id)])
-    changes: Json = {}
+    written = [message for run_id in run.chain for message in await messages.of_run(conn, run_id)]
+    said, changes = last_said(written), dict[str, Any]()
+    if files := body.get("files"):
+        left = {link.url for message in written for link in message.file_links}
+        changes["files"] = [file for file in files if file["url"] in left]
     if body.get("text") and not said.startswith(body["text"].partition("\n[Clipped")[0]):
         changes["text"] = ERASED
     if run.failure and run.failure.message == ERASED and "stop_reason" in body:  # Only a webhook has its words.
         changes["error"] = ERASED
     if calls := body.get("approvals"):
-        blank = set(await conn.scalars(select(approvals.c.call_id).filter_by(run_id=run.id, arguments="{}")))
+        asked = select(approvals.c.call_id).filter_by(conversation_id=run.conversation_id, arguments="{}")
+        blank = set(await conn.scalars(asked))
         changes["approvals"] = [call | {"arguments": "{}"} if call["tool_call_id"] in blank else call for call in calls]
     return body | changes
 

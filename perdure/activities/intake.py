@@ -1,0 +1,87 @@
+"""Stores the messages and answers that come through Temporal, as signals or as Nexus operations."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from perdure import schema_checks
+from perdure.domain.approvals import Decision
+from perdure.domain.calls import Consent
+from perdure.domain.conversations import Conversation
+from perdure.domain.errors import NotFound, Refusal, describe_violations
+from perdure.domain.ids import DELETED_TENANT
+from perdure.domain.messages import Message, Role, Text
+from perdure.domain.models import TurnFormat
+from perdure.domain.protocol import ConversationRef
+from perdure.domain.reports import Listener
+from perdure.domain.requesters import Requester
+from perdure.domain.runs import Run, RunKind, RunOptions, request_hash, stored_key
+from perdure.domain.signals import ApprovalBody, MessageBody
+from perdure.logs import log_defect
+from perdure.memory.attachments import with_files
+from perdure.store import approvals, conversations
+from perdure.store.database import Database
+from perdure.tools import edited_arguments
+
+
+async def run_for(
+    database: Database, thread: ConversationRef, body: MessageBody, key: str, listeners: Sequence[Listener]
+) -> tuple[Run, list[Message]]:
+    """A message's run and input, ready to be stored. Reading its files and checking its schema hold no lock."""
+    conversation = await _conversation(database, thread, body.conversation_id)
+    message = Message(role=Role.USER, parts=[Text(text=body.text)], name=body.sender or None, otid=body.key or None)
+    said = [await with_files(message, body.files or ())]
+    own_format = body.response_format and TurnFormat(wanted=await schema_checks.checked_format(body.response_format))
+    options = RunOptions(background=True, format=own_format)
+    requester = Requester(sender=body.sender or None, context=body.context)
+    run = Run(
+        tenant_id=conversation.tenant_id,
+        agent_id=conversation.agent_id,
+        conversation_id=conversation.id,
+        options=options,
+        idempotency_key=stored_key([key]),
+        request_hash=request_hash(RunKind.TURN, said, options, requester),
+        requester=requester,
+        listeners=list(listeners),
+    )
+    return run, said
+
+
+async def decision_for(
+    database: Database, thread: ConversationRef, body: ApprovalBody
+) -> tuple[Conversation, Decision]:
+    async with database.connection() as conn:
+        named = body.conversation_id or await approvals.conversation_of_call(conn, thread.agent_id, body.tool_call_id)
+    conversation = await _conversation(database, thread, named)
+    decision = Decision(
+        call_id=body.tool_call_id,
+        consent=Consent.APPROVED if body.approve else Consent.DENIED,
+        decided_by=body.approver or "signal",
+        reason=body.reason or None,
+        arguments=body.arguments,
+    )
+    await edited_arguments.check(database, conversation.id, [decision])
+    return conversation, decision
+
+
+async def _conversation(database: Database, thread: ConversationRef, named: str | None) -> Conversation:
+    wanted = thread.agent_id if named == "default" else named or thread.conversation_id
+    with suppress(NotFound):
+        async with database.connection() as conn:
+            conversation = await conversations.get(conn, wanted)
+        if conversation.agent_id == thread.agent_id and conversation.tenant_id != DELETED_TENANT:
+            return conversation
+    if wanted == thread.agent_id:
+        raise NotFound(f"Agent {wanted} has been deleted.")
+    raise NotFound(f"Agent {thread.agent_id} has no conversation {wanted[:256]}.")
+
+
+def cause_of(error: Exception) -> str:
+    """Why something was not stored, for its sender."""
+    if isinstance(error, ValidationError):
+        return describe_violations(error.errors())
+    if isinstance(error, Refusal):
+        return str(error)
+    log_defect("a signal or Nexus operation could not be stored", error)
+    return "Perdure failed. The worker's log says where."

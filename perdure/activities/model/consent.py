@@ -1,0 +1,32 @@
+"""Works out which of a reply's calls need an approval, and of what kind."""
+
+from perdure import schema_checks
+from perdure.domain.base import Json
+from perdure.domain.calls import Consent
+from perdure.domain.messages import Message, ToolCall
+from perdure.domain.protocol import StepRequest
+from perdure.domain.rules import Rule
+from perdure.domain.runs import RunPlan
+
+
+async def needed_by(message: Message, request: StepRequest, plan: RunPlan) -> list[Consent | None]:
+    """For each call: PENDING if it pauses the turn, DEFERRED, NOT_NEEDED, or None if no such rule is about it."""
+    return [await _needed(call, index, request, plan) for index, call in enumerate(message.calls)]
+
+
+async def _needed(call: ToolCall, index: int, request: StepRequest, plan: RunPlan) -> Consent | None:
+    if call.name not in request.gated or call.unparsed is not None:
+        return None
+    # The rule machine refuses a later call that would be prefilled.
+    arguments = call.parsed() | plan.prefilled(call.name, request.prefills.get(call.name, ()) if index == 0 else ())
+    applying = [rule for rule in plan.approval_rules(call.name) if await _applies(rule, arguments)]
+    if not applying:
+        return Consent.NOT_NEEDED
+    return Consent.DEFERRED if all(rule.deferred for rule in applying) else Consent.PENDING
+
+
+async def _applies(rule: Rule, arguments: Json) -> bool:
+    if rule.when is None:
+        return True
+    meant = {name: value for name, value in arguments.items() if value is not None}  # A tool may be given these.
+    return await schema_checks.may_fit([arguments, meant], rule.when)

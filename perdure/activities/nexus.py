@@ -1,0 +1,127 @@
+"""The Nexus service `perdure`, for workflows in other namespaces. An endpoint reaches only its own tenant."""
+
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import nexusrpc
+from nexusrpc.handler import StartOperationContext, service_handler, sync_operation
+from temporalio import nexus
+
+from perdure.activities import intake
+from perdure.activities.definition import implements
+from perdure.domain import activities
+from perdure.domain.base import Json
+from perdure.domain.errors import Conflict, NotFound
+from perdure.domain.ids import derived_id
+from perdure.domain.protocol import NEXUS_SERVICE, NEXUS_WORKFLOW, AgentByKey, ConversationRef, NexusAsk, Taken
+from perdure.domain.reports import ReplyTo
+from perdure.domain.signals import REPLY_SIGNAL, NexusApproval, NexusMessage, Signal
+from perdure.domain.text import to_json_text
+from perdure.settings import Settings
+from perdure.starter.temporal_client import WORKFLOW_TASK_TIMEOUT
+from perdure.store import agents, approvals, conversations, outbox, run_listeners, runs
+from perdure.store.database import Database, is_transient
+
+Body = TypeVar("Body", NexusMessage, NexusApproval)
+
+
+@service_handler(name=NEXUS_SERVICE)
+class NexusService:
+    """The operations, and the activities of the workflow that stands behind `ask`."""
+
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._database = database
+        self._settings = settings
+
+    @nexus.workflow_run_operation
+    async def ask(self, context: nexus.WorkflowRunOperationContext, body: Any) -> nexus.WorkflowHandle[Json]:
+        """Sends a message, and ends with the reply."""
+        tenant_id = self._tenant()
+        workflow_id = derived_id("ask", tenant_id, context.request_id)
+        signal = _as_signal(workflow_id, body)
+        if isinstance(body, dict) and body.get("secrets"):  # It will be refused. They must not enter our history too.
+            signal = _as_signal(workflow_id, {"secrets": True})
+        return await context.start_workflow(
+            NEXUS_WORKFLOW,
+            NexusAsk(tenant_id=tenant_id, message=signal),
+            id=workflow_id,
+            task_timeout=WORKFLOW_TASK_TIMEOUT,
+        )
+
+    @sync_operation
+    async def answer_approval(self, _: StartOperationContext, body: Any) -> Json:
+        """Ends once the answer is stored. The same answer again changes nothing."""
+        tenant_id = self._tenant()
+        try:
+            answer, thread = await self._read(NexusApproval, tenant_id, _as_signal("", body))
+            conversation, decision = await intake.decision_for(self._database, thread, answer)
+            async with self._database.transaction() as conn:
+                run = await approvals.decide(conn, conversation.id, [decision])
+                await outbox.wake(conn, tenant_id, [ConversationRef.of(conversation)])
+        except Exception as error:  # noqa: BLE001
+            if is_transient(error):
+                unavailable = nexusrpc.HandlerErrorType.UNAVAILABLE
+                raise nexusrpc.HandlerError("The database is not available.", type=unavailable) from None
+            raise nexusrpc.OperationError(intake.cause_of(error), state=nexusrpc.OperationErrorState.FAILED) from None
+        return {"run_id": run and run.id}
+
+    @implements(activities.TAKE_ASK)
+    async def take_ask(self, ask: NexusAsk) -> Taken:
+        try:
+            body, thread = await self._read(NexusMessage, ask.tenant_id, ask.message)
+            key = body.key or ask.message.id
+            listener = ReplyTo(workflow_id=ask.message.id, signal=REPLY_SIGNAL, key=key, may_be_gone=True)
+            run, said = await intake.run_for(self._database, thread, body, key, [listener])
+            async with self._database.transaction() as conn:
+                first = await runs.accept(conn, run, said, limit=self._settings.max_inbox)
+                if first.request_hash != run.request_hash:
+                    raise Conflict(f"This `key` was already used for a different message, in {first.id}.")
+                if first.id != run.id:
+                    await run_listeners.listen(conn, first, listener)
+                thread = ConversationRef(agent_id=run.agent_id, conversation_id=run.conversation_id)
+                await outbox.wake(conn, ask.tenant_id, [thread])
+        except Exception as error:
+            if is_transient(error):
+                raise
+            return Taken(refusal=intake.cause_of(error))
+        return Taken(run_id=first.id, thread=thread, **body.model_dump(include={"through_approvals", "known_calls"}))
+
+    @implements(activities.CANCEL_ASK)
+    async def cancel_ask(self, taken: Taken) -> bool:
+        assert taken.thread
+        assert taken.run_id
+        with suppress(NotFound):
+            async with self._database.transaction() as conn:
+                here = await conversations.get(conn, taken.thread.conversation_id)
+                if await approvals.cancel_runs_and_pause(conn, here.id, [taken.run_id]):
+                    await outbox.wake(conn, here.tenant_id, [taken.thread])
+        return True
+
+    @implements(activities.FIND_AGENT)
+    async def find_agent(self, wanted: AgentByKey) -> str:
+        """For `ask_agent` in our own namespace, which signals an agent by its id. Empty if there is none."""
+        with suppress(NotFound):
+            async with self._database.connection() as conn:
+                return await agents.id_of(conn, wanted.tenant_id, wanted.named)
+        return ""
+
+    def _tenant(self) -> str:
+        if tenant_id := self._settings.nexus_endpoints.get(endpoint := nexus.info().endpoint):
+            return tenant_id
+        raise nexusrpc.HandlerError(
+            f"The endpoint {endpoint!r} is bound to no tenant. Add it to PERDURE_NEXUS_ENDPOINTS.",
+            type=nexusrpc.HandlerErrorType.UNAUTHORIZED,
+        )
+
+    async def _read(self, shape: type[Body], tenant_id: str, signal: Signal) -> tuple[Body, ConversationRef]:
+        body = shape.model_validate(signal.checked())
+        async with self._database.connection() as conn:
+            agent = await agents.get(
+                conn, tenant_id, await agents.id_of(conn, tenant_id, body.agent_id), metadata=False
+            )
+        return body, ConversationRef.main(agent.id)
+
+
+def _as_signal(signal_id: str, body: Any) -> Signal:
+    """So that the same limits and cleaning apply."""
+    return Signal.received(signal_id, "nexus", [to_json_text(body).encode(errors="replace")])
