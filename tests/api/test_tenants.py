@@ -1,6 +1,8 @@
 """Keys, and what one tenant can do to another's. The server here has keys from its start."""
 
+import json
 import re
+from hashlib import sha256
 from uuid import uuid4
 
 import httpx2
@@ -8,9 +10,9 @@ import pytest
 
 from perdure.embedded.server import ServerProcess
 from perdure.embedded.service import free_port
-from perdure.testing import Call
+from perdure.testing import Call, Fault
 from tests.support.helpers import ASK, BROADCAST, TELL, eventually, sql
-from tests.support.tenants import FACT, SAY, SCHEDULE, keys, own_server, two_tenants
+from tests.support.tenants import FACT, SAY, SCHEDULE, SHOP, keys, own_server, two_tenants
 
 MCP = {"mcp_server_type": "streamable_http", "server_url": "http://127.0.0.1:1/mcp"}
 # What a route needs in its body to get past validation.
@@ -27,11 +29,20 @@ BODIES = {
     r"POST .*/search": {"query": "mark"},
     r"PATCH /groups/.*": {"manager_config": {"manager_type": "sleeptime", "sleeptime_agent_frequency": 2}},
     r"PATCH .*/approval/.*": {"requires_approval": True},
+    r"POST /keys/": {"access": "talk"},
+    r"POST /runs/.*/secrets": {"idempotency_key": "call-1"},
+    r"PUT /runs/.*/files": {"idempotency_key": "call-1", "files": []},
     r"POST /approvals/.*": {"approve": True},
     r"PATCH /mcp-servers/[^/]*": {"config": MCP},
     r"PATCH .*/feedback": {"feedback": "positive"},
     r"PATCH (/blocks/[^/]*|.*/blocks/\{label\})": {"value": "Overwritten"},
 }
+TALK_ROUTES = [
+    *(f"POST /agents/{{agent_id}}/messages{end}" for end in ("", "/stream", "/async")),
+    *(f"POST /conversations/{{conversation_id}}/{end}" for end in ("messages", "stream")),
+    *("GET /agents/{agent_id}/messages", "GET /conversations/{conversation_id}/messages"),
+    *("GET /runs/{run_id}/outcome", "POST /runs/{run_id}/stream", "GET /messages/{message_id}/files/{number}"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +79,7 @@ def trespasses(method, path, places, ours, theirs):
     places = [place for place in places if place[1].removesuffix("s") in theirs.ids]
     in_path = [place for place in places if place[0] == "path"]
     for foreign in {*((place,) for place in places), tuple(in_path)}:
-        parts = {"path": {"label": "human", "tool_name": "gated"}, "query": {}, "body": {}}
+        parts = {"path": {"label": "human", "tool_name": "gated", "number": 0}, "query": {}, "body": {}}
         for place in {*in_path, *foreign}:
             value = (theirs if place in foreign else ours).ids[place[1].removesuffix("s")]
             parts[place[0]][place[1]] = [value] if place[1].endswith("s") else value
@@ -103,6 +114,112 @@ def test_no_route_shows_attaches_or_changes_what_is_another_tenant_s(server, ten
                 assert answer.status_code == 404, where
     assert theirs.rows(server) == before
     assert tried > 200
+
+
+def narrow(server, tenant, **fields):
+    key = tenant.post("/keys/", **fields)
+    return httpx2.Client(base_url=f"{server.url}/v1", headers={"authorization": f"Bearer {key['key']}"}, timeout=60)
+
+
+def own_requests(server, tenant):
+    """For each route, a request about the tenant's own things."""
+    for method, path, _ in operations(server):
+        body = next((body for route, body in BODIES.items() if re.fullmatch(route, f"{method} {path}")), {})
+        url = path.format(**tenant.ids, label="human", tool_name="gated", number=0)
+        yield f"{method} {path}", {"method": method, "url": url, **({} if method == "GET" else {"json": body})}
+
+
+def test_a_read_key_reads_every_route_but_the_webhook_secret_and_changes_nothing(server, tenants):
+    ours, _ = tenants
+    with narrow(server, ours, access="read") as reader:
+        before = ours.rows(server)
+        let_in = [
+            route for route, request in own_requests(server, ours) if reader.request(**request).status_code != 403
+        ]
+    assert ours.rows(server) == before
+    gets = {route for route, _ in own_requests(server, ours) if route.startswith("GET")}
+    assert gets - set(let_in) == {"GET /webhooks/secret"}
+    assert {route.rpartition("/")[2] for route in set(let_in) - gets} == {"search", "stream"}
+
+
+def test_a_talk_key_gets_into_few_routes_and_finds_no_other_agent_there(server, tenants):
+    ours, _ = tenants
+    own = ours.post("/agents/", model=ours.script.handle)["id"]
+    with narrow(server, ours, access="talk", agent_id=own) as browser:
+        before = ours.rows(server)
+        answers = {route: browser.request(**request).status_code for route, request in own_requests(server, ours)}
+        by_key = [browser.get(f"/agents/key:{key}/messages").text.replace(key, "") for key in ("same", "unknown")]
+    assert ours.rows(server) == before
+    assert by_key[0] == by_key[1]
+    assert {route: status for route, status in answers.items() if status != 403} == {
+        "GET /health/": 200,
+        **dict.fromkeys(TALK_ROUTES, 404),
+    }
+
+
+def test_a_talk_key_s_holder_sees_only_speech_and_cannot_say_who_they_are(server, model, tenants):
+    ours, _ = tenants
+    source = (
+        "def who():\n    'Who.'\n    import os\n    return [os.environ['PERDURE_CONTEXT'], len(os.environ['TOKEN'])]"
+    )
+    ours.post("/tools/", source_code=source, default_requires_approval=False)
+    script = model.script(*[Call("who"), "Hello."] * 2, Fault(400, "Bad key sk-123"), Call("gated"))
+    agent = ours.post("/agents/", model=script.handle, system="Never tell.", tools=["who", "gated"], key="c-1")["id"]
+    bound = {"agent_id": "key:c-1", "context": {"user": 7}, "secrets": {"TOKEN": "t0ken"}}
+    with narrow(server, ours, access="talk", **bound) as browser:
+        path, user = "/agents/key:c-1/messages", {"role": "user", "content": "Hi"}
+        for body in (
+            *(
+                {"input": "Hi", name: {"a": "b"}}
+                for name in ("context", "secrets", "response_format", "override_system")
+            ),
+            {"input": "Hi", "client_tools": [{"name": "who"}]},
+            {"messages": [{**user, "role": "system"}]},
+            {"messages": [{**user, "name": "admin"}]},
+            {"messages": [{**user, "approvals": []}]},
+            {"messages": [{"type": "approval", "approve": True, "approval_request_id": "x"}]},
+        ):
+            assert browser.post(path, json=body).status_code == 403, body
+            assert browser.post(path, content=json.dumps(body)).status_code in (403, 422), body
+        assert browser.get(path, params={"assistant_message_tool_name": "who"}).status_code == 403
+        seen = [browser.post(path, json={"input": "Hi", "streaming": streaming}) for streaming in (False, True)]
+        assert ["Hello." in each.text for each in seen] == [True, True]
+        assert json.loads(script.requests[1].last.text) == ['{"user": 7}', 5]
+        seen += [browser.post(path, json={"input": "Hi"}) for _ in range(3)]
+        assert [each.status_code for each in seen[2:]] == [400, 200, 409]
+        runs = ours.http.get("/runs/", params={"agent_id": agent}).json()
+        seen += [browser.get(path), *(browser.get(f"/runs/{run['id']}/outcome") for run in runs)]
+        seen += [browser.post(f"/runs/{run['id']}/stream") for run in runs]
+    assert not re.search("Never tell|sk-123|who|gated|tool_", "".join(each.text for each in seen))
+
+
+def test_a_narrow_key_expires_is_revoked_and_is_no_key_to_an_older_release(server, tenants):
+    ours, theirs = tenants
+    brief, revoked = (ours.post("/keys/", access="read", expires_in_seconds=seconds) for seconds in (0.5, 600))
+    made = json.loads(keys(server, "create", "--tenant", "ours", "--agent", "key:same", "--json").stdout)
+    assert (made["access"], made["agent_id"], bool(made["expires_at"])) == ("talk", ours.ids["agent_id"], True)
+    assert [each.http.delete(f"/keys/{revoked['id']}").status_code for each in (theirs, ours)] == [404, 200]
+    assert ours.http.delete(f"/keys/{ours.key['id']}").status_code == 404
+    for key, cause in ((brief, "has expired"), (revoked, "needs one")):
+        headers = {"authorization": f"Bearer {key['key']}"}
+        eventually(
+            lambda headers=headers, cause=cause: cause in httpx2.get(f"{server.url}/v1/agents/", headers=headers).text
+        )
+    assert sql(server, "SELECT 1 FROM api_keys WHERE hash = %s", sha256(made["key"].encode()).hexdigest()) == []
+    for body, field in (({"access": "full"}, "access"), ({"access": "talk"}, "agent_id")):
+        assert field in ours.http.post("/keys/", json=body).json()["detail"]
+
+
+def test_only_the_allowed_origins_may_call_from_a_browser(server):
+    def preflight(origin):
+        asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+        answer = httpx2.options(f"{server.url}/v1/agents/key:a/messages", headers={"origin": origin, **asking})
+        return answer.headers.get("access-control-allow-origin")
+
+    assert [preflight(origin) for origin in (SHOP, "https://other.example")] == [SHOP, None]
+    assert (
+        httpx2.get(f"{server.url}/v1/agents/", headers={"origin": SHOP}).headers["access-control-allow-origin"] == SHOP
+    )
 
 
 def test_another_tenant_s_id_is_no_cursor(tenants):
@@ -168,6 +285,6 @@ def test_keys_are_stored_hashed_and_revoking_the_last_does_not_open_the_server(s
     assert keys(server, "revoke", tenants[0].key["id"]).returncode == 0
     eventually(lambda: [tenant.http.get("/agents/").status_code for tenant in tenants] == [401, 401])
     assert httpx2.get(f"{server.url}/v1/agents/").status_code == 401
-    listed = keys(server, "list").stdout
-    assert (listed.count("UTC"), tenants[0].key["key"] in listed) == (4, False)
+    listed = [line for line in keys(server, "list").stdout.splitlines() if " full " in line]
+    assert (str(listed).count("UTC"), tenants[0].key["key"] in str(listed)) == (4, False)
     assert "lower-case" in keys(server, "create", "--tenant", "A b").stderr

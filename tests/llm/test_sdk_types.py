@@ -1,5 +1,7 @@
 """Requests go through the SDKs' raw `post`, so their bodies are held to the SDKs' own types here."""
 
+from base64 import b64encode
+
 import pytest
 from anthropic.types.message_create_params import MessageCreateParamsStreaming
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
@@ -8,6 +10,7 @@ from pydantic import TypeAdapter
 
 from perdure.testing import Answer, Call
 from tests.support.helpers import PROVIDERS
+from tests.support.pdfs import pdf
 
 ANSWER = Answer("Some text.", [Call("memory_insert", {"label": "human", "new_string": "x"})], reasoning="A thought.")
 
@@ -31,3 +34,19 @@ def test_our_requests_are_valid_for_the_official_sdks(make_agent, provider):
     kinds = [ResponseCreateParamsStreaming, MessageCreateParamsStreaming, CompletionCreateParamsStreaming]
     adapter, body = TypeAdapter(kinds[PROVIDERS.index(provider)]), agent.requests[-1].body
     assert same_after_validation(body, adapter.validate_python(body))
+
+
+@pytest.mark.parametrize(
+    ("provider", "family", "kind"),
+    [
+        ("openai", "gpt-5.1", ResponseCreateParamsStreaming),
+        ("anthropic", "claude-sonnet-4-6", MessageCreateParamsStreaming),
+        ("openrouter", "google/gemini-3-pro", CompletionCreateParamsStreaming),
+    ],
+)
+def test_so_are_those_with_a_pdf(make_agent, provider, family, kind):
+    agent = make_agent(provider=provider, family=family)
+    agent.send(extra_body={"files": [{"name": "a.pdf", "data": b64encode(pdf(["A page"])).decode()}]})
+    (request,), adapter = agent.requests, TypeAdapter(kind)
+    assert len(request.last.pdfs) == 1
+    assert same_after_validation(request.body, adapter.validate_python(request.body))

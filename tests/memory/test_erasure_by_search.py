@@ -2,6 +2,7 @@
 
 import threading
 import time
+from base64 import b64encode
 from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
@@ -109,6 +110,35 @@ def denied_call(w):
 
 
 @path
+def deferred_calls_denied_and_edited(w):
+    calls = [Call("conversation_search", {"query": f"{w.mark} {number}"}) for number in range(2)]
+    rule = {"type": "requires_approval", "tool_name": "conversation_search", "deferred": True}
+    agent = w.make_agent(Answer(calls=calls), tool_rules=[rule])
+    with Receiver() as gone:
+        pass
+    agent.send(w.mark, extra_body={"callback_url": gone.url, "context": {"user": w.mark}})
+    verdicts = {"approve": False, "reason": w.mark}, {"approve": True, "arguments": {"query": w.mark}}
+    for approval, verdict in zip(
+        w.http.get("/approvals/", params={"agent_id": agent.id}).json(), verdicts, strict=True
+    ):
+        w.http.post(f"/approvals/{approval['id']}", json=verdict).raise_for_status()
+    return w.wait_for_reply(agent)
+
+
+@path
+def files_in_and_out(w):
+    source = "def copy_of(text: str):\n    'Copies.'\n    return {'type': 'file', 'name': text, 'data': text.encode()}"
+    w.letta.tools.upsert(source_code=source, default_requires_approval=False)
+    agent = w.make_agent(Call("copy_of", {"text": w.mark}), tools=["copy_of"])
+    with Receiver() as gone:
+        pass
+    file = {"name": f"{w.mark}.txt", "data": b64encode(w.mark.encode()).decode()}
+    agent.send(extra_body={"files": [file], "callback_url": gone.url})
+    w.letta.conversations.fork("default", agent_id=agent.id)
+    return [agent]
+
+
+@path
 def client_s_tool(w):
     agent = w.make_agent(Call("look", {"at": w.mark}))
     (call,) = asked(agent.send(client_tools=[{"name": "look"}]))
@@ -172,7 +202,7 @@ def test_nothing_is_left(world, server, send):
     assert "messages" in tables_with(server, world.mark)
     for agent in agents:
         assert erase_all(agent, world.mark)
-    assert tables_with(server, world.mark) == []
+    assert tables_with(server, world.mark) == tables_with(server, b64encode(world.mark.encode()).decode()) == []
 
 
 def test_only_the_forks_that_the_answer_lists_still_hold_it(world, letta, http, server):

@@ -5,7 +5,7 @@ import os
 import sys
 
 from mcp.server import MCPServer
-from mcp.server.mcpserver import Context
+from mcp.server.mcpserver import Context, Image
 
 server = MCPServer("test")
 
@@ -34,6 +34,14 @@ async def die() -> str:
     """Has a built-in tool's name, and dies mid-call."""
     await asyncio.sleep(0.1)
     os._exit(1)
+
+
+if os.environ.get("WITH_CAMERA"):
+
+    @server.tool()
+    def photograph() -> Image:
+        """Takes a picture."""
+        return Image(data=b"\x89PNG", format="png")
 
 
 if len(sys.argv) > 1:

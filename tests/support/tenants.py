@@ -13,6 +13,7 @@ from tests.support.mcp_configs import configured
 
 SAY = {"messages": [{"role": "user", "content": "Hi"}]}
 SCHEDULE = {**SAY, "schedule": {"type": "recurring", "cron_expression": "0 0 1 1 *"}}
+SHOP = "https://shop.example"
 FACT = {"subject": "a", "predicate": "b", "object": "c"}
 
 
@@ -22,7 +23,16 @@ def keys(server, *arguments):
 
 
 def own_server(model):
-    return Server(model, QUICK | NO_ANTHROPIC | {"PERDURE_PRIVATE_HOSTS": "127.0.0.1", "UV_OFFLINE": "true"})
+    return Server(
+        model,
+        QUICK
+        | NO_ANTHROPIC
+        | {
+            "PERDURE_PRIVATE_HOSTS": "127.0.0.1",
+            "UV_OFFLINE": "true",
+            "PERDURE_ALLOWED_ORIGINS": "HTTPS://shop.example:443/",
+        },
+    )
 
 
 class Tenant:
@@ -56,6 +66,7 @@ class Tenant:
             "file_id": file,
             "folder_id": folder,
             "group_id": agent.replace("agent", "group"),
+            "key_id": post("/keys/", access="talk", agent_id=agent)["id"],
             "message_id": reply["id"],
             "passage_id": post(f"/archives/{archive}/passages", text=mark)["id"],
             "run_id": reply["run_id"],

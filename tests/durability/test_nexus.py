@@ -1,0 +1,163 @@
+"""Workflows in another namespace ask agents through Nexus. The server here is killed, and has an operator's webhook."""
+
+import threading
+from uuid import uuid4
+
+import pytest
+from standardwebhooks import Webhook
+from temporalio.client import WorkflowFailureError
+
+from perdure.testing import Answer, Call, Server
+from tests.support.asking_workflows import Ask, Operation
+from tests.support.helpers import NO_ANTHROPIC, QUICK, effects, eventually, finished, refusals, said, sql, write_line
+from tests.support.services import Receiver, temporal_cli
+from tests.support.workers import user_service
+
+OURS = {"endpoint": "support"}
+GATED = {"type": "requires_approval", "tool_name": "write_line"}
+
+
+@pytest.fixture(scope="module")
+def operator():
+    with Receiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture(scope="module")
+def server(model, operator, tmp_path_factory):
+    settings = {
+        "PERDURE_NEXUS_ENDPOINTS": "support, rival=acme",
+        "PERDURE_APPROVAL_WEBHOOK_URL": operator.url,
+        "PERDURE_PRIVATE_HOSTS": "127.0.0.1",
+        "PERDURE_TOOL_FILES_DIR": str(tmp_path_factory.mktemp("files")),
+    }
+    with Server(model, QUICK | NO_ANTHROPIC | settings) as server:
+        temporal_cli(server, "operator", "namespace", "create", "--namespace", "shop")
+        for name in ("support", "rival", "unbound"):
+            target = ("--target-namespace", "default", "--target-task-queue", "perdure")
+            temporal_cli(server, "operator", "nexus", "endpoint", "create", "--name", name, *target)
+        yield server
+
+
+@pytest.fixture(scope="module")
+def shop(server):
+    with user_service(server, workflows=[Ask, Operation], namespace="shop") as service:
+        yield service
+
+
+def causes(failure):
+    error, told = failure.value, []
+    while error := error.__cause__:
+        told.append(str(error))
+    return " ".join(told)
+
+
+def test_a_typed_answer_outlasts_a_kill_in_mid_turn(make_agent, server, shop):
+    key = str(uuid4())
+    agent = make_agent(Answer(wait=threading.Event()), '{"refund": true, "reason": "late"}', extra_body={"key": key})
+    asking = shop.start(Ask, f"key:{key}", OURS, {"typed": True, "file": "A receipt"})
+    agent.script.wait_for_requests(1)
+    server.kill()
+    server.start()
+    assert shop.result(asking) == {"refund": True, "reason": "late"}
+    assert (said(agent.history(), "user"), "A receipt" in agent.requests[-1].text) == (["Well?"], True)
+
+
+def test_plain_json_asks_hears_of_a_pause_and_answers_it(make_agent, make_tool, server, shop):
+    agent = make_agent(
+        Call("write_line", {"text": "a"}), "Done.", tools=[make_tool(write_line).name], tool_rules=[GATED]
+    )
+    message = {"agent_id": agent.id, "text": "Write", "key": "k"}
+    paused = shop.run(Operation, "support", "ask", message)
+    assert (paused["status"], paused["approvals"][0]["name"]) == ("awaiting_approval", "write_line")
+    answer = {"agent_id": agent.id, "tool_call_id": paused["approvals"][0]["tool_call_id"], "approve": True}
+    with pytest.raises(WorkflowFailureError) as refused:
+        shop.run(Operation, "support", "answer_approval", {**answer, "arguments": {"text": 5}})
+    assert "`arguments`" in causes(refused)
+    with pytest.raises(WorkflowFailureError) as refused:
+        shop.run(Operation, "rival", "answer_approval", answer)
+    assert "was not found" in causes(refused)
+    going_on = shop.run(Operation, "support", "answer_approval", {**answer, "arguments": {"text": "b"}})
+    done = shop.run(Operation, "support", "ask", {**message, "through_approvals": True})
+    assert (done["text"], done["run_id"], effects(server, agent)) == ("Done.", going_on["run_id"], ["b"])
+    eventually(lambda: not sql(server, "SELECT 1 FROM outbox"))
+    assert refusals(server, agent) == []
+
+
+def test_the_helper_follows_pauses_and_deferred_calls_and_the_operator_hears_of_each(
+    make_agent, make_tool, server, shop, operator, http
+):
+    rules = [{**GATED, "deferred": True}, {**GATED, "when": {"properties": {"text": {"const": "now"}}}}]
+    steps = [Call("write_line", {"text": text}) for text in ("now", "later")]
+    agent = make_agent(*steps, "Asked.", "Done.", tools=[make_tool(write_line).name], tool_rules=rules)
+    reply = shop.run(Ask, agent.id, {**OURS, "through_deferred": True}, {"answer": {"approve": True}})
+    assert (reply["text"], effects(server, agent)) == ("Done.", ["now", "later"])
+    signer = Webhook(http.get("/webhooks/secret").json()["secret"])
+
+    def heard():
+        return [
+            hook for hook in (signer.verify(*request) for request in operator.requests) if hook["agent_id"] == agent.id
+        ]
+
+    eventually(lambda: len(heard()) == 2)
+    assert [(hook["type"], hook["approvals"][0]["deferred"]) for hook in heard()] == [
+        ("approval_requested", False),
+        ("approval_requested", True),
+    ]
+
+
+def test_cancelling_the_caller_cancels_the_turn(make_agent, shop, letta):
+    agent = make_agent(Answer(wait=threading.Event()))
+    asking = shop.start(Ask, agent.id, OURS, {})
+    agent.script.wait_for_requests(1)
+    shop.cancel(asking)
+    assert finished(letta, agent.runs()[0]).status == "cancelled"
+    with pytest.raises(WorkflowFailureError) as ended:
+        shop.result(asking)
+    assert type(ended.value.cause).__name__ == "CancelledError"
+
+
+def test_an_endpoint_reaches_only_its_tenant_and_bad_input_is_named(make_agent, shop):
+    key = str(uuid4())
+    agent = make_agent(extra_body={"key": key})
+    hello = {"agent_id": agent.id, "text": "Hi"}
+    for endpoint, body, cause in [
+        ("rival", hello, "was not found"),
+        ("rival", {**hello, "agent_id": f"key:{key}"}, "No agent has the key"),
+        ("support", {**hello, "secrets": {"A": "b"}}, "`secrets`"),
+        ("support", {**hello, "reply_to": {"workflow_id": "a", "signal": "b"}}, "reply_to"),
+        ("support", {"text": "Hi"}, "agent_id"),
+        ("support", "Hi", "JSON object"),
+    ]:
+        reply = shop.run(Operation, endpoint, "ask", body)
+        assert (reply["status"], reply["run_id"], cause in reply["error"]) == ("failed", None, True), reply
+    with pytest.raises(WorkflowFailureError) as refused:
+        shop.run(Operation, "unbound", "ask", hello)
+    assert "PERDURE_NEXUS_ENDPOINTS" in causes(refused)
+    assert agent.runs() == []
+
+
+def test_a_deferred_call_and_its_secrets_outlast_kills_and_it_runs_at_most_once(
+    make_agent, make_tool, server, http, letta
+):
+    def pay():
+        """Pays, and hangs."""
+        import os
+        import time
+
+        with open("effects", "a") as file:  # noqa: PTH123
+            file.write(os.environ["TOKEN"])
+        time.sleep(60)
+
+    rule = {**GATED, "tool_name": make_tool(pay).name, "deferred": True}
+    agent = make_agent(Call("pay"), "Asked.", lambda request: request.last.text, tools=["pay"], tool_rules=[rule])
+    agent.send(extra_body={"secrets": {"TOKEN": "t0ken"}})
+    server.kill()
+    server.start()
+    (approval,) = http.get("/approvals/", params={"agent_id": agent.id}).json()
+    http.post(f"/approvals/{approval['id']}", json={"approve": True}).raise_for_status()
+    eventually(lambda: effects(server, agent))
+    server.kill()
+    server.start()
+    assert finished(letta, agent.runs()[-1]).status == "completed"
+    assert ("outcome is unknown" in said(agent.history())[-1], effects(server, agent)) == (True, ["t0ken"])
