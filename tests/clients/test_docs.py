@@ -1,5 +1,6 @@
 """The manual's code runs."""
 
+import json
 import re
 import subprocess
 import sys
@@ -53,3 +54,28 @@ def test_the_tutorial_does_what_it_says(language, server, model, tmp_path):
         'It asks to call: order_tea {"kind": "green", "grams": 200}',
         "Agent: Ordered 200 g of green tea.",
     ]
+
+
+def support_clerk(request):
+    """Says only what its prompt shows it."""
+    told, refunds = request.last.text, re.findall(r"Refunded (\d+) to customer 4711", request.text)
+    if "JSON" in told:
+        return json.dumps({"resolved": True, "refunded": sum(map(int, set(refunds)))})
+    if wanted := re.search(r"Please refund (\d+)", told):
+        return Call("refund", {"amount": int(wanted[1])})
+    if refunded := re.search("Refunded.*", told):
+        return refunded[0]
+    return "I have asked a manager." if "waiting for approval" in told else "Not yet."
+
+
+def test_the_guide_to_customers_does_what_it_says(server, model, tmp_path):
+    script = model.script(otherwise=support_clerk)
+    (tmp_path / "support.py").write_text(code_in("docs/customers.md", "python", server, script.handle))
+    assert printed_by(sys.executable, "support.py", cwd=tmp_path).splitlines() == [
+        "Agent: Refunded 5 to customer 4711.",
+        "Agent: I have asked a manager.",
+        "Agent: Not yet.",
+        "Agent, later: Refunded 60 to customer 4711.",
+        "Verdict: resolved=True refunded=65",
+    ]
+    assert "st-93f1c2" not in script.requests[-1].text

@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+from base64 import b64encode
 
 import letta_client
 import pytest
@@ -13,6 +14,7 @@ from perdure.settings import Settings
 from perdure.testing import Answer, Call, Fault, ScriptedModel, Server
 from perdure.testing.server import isolated_environment
 from tests.support.helpers import QUICK, kinds, prose, results, said
+from tests.support.pdfs import pdf
 from tests.support.schemas import AWKWARD
 
 MODELS = {
@@ -266,3 +268,11 @@ def test_the_default_prompt_is_short_and_names_the_labels_that_can_be_written(ma
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in context["functions_definitions"]}
     assert schemas["memory_insert"]["properties"]["label"]["enum"] == ["persona", "human"]
     assert context["context_window_size_current"] < 1000
+
+
+@pytest.mark.parametrize("provider", ["openrouter", "mistral"])
+def test_a_pdf_goes_whole_through_chat_completions_only_where_it_is_taken(make_agent, provider):
+    agent = make_agent(provider=provider, family=MODELS[provider])
+    agent.send(extra_body={"files": [{"name": "a.pdf", "data": b64encode(pdf(["One page"])).decode()}]})
+    (request,), is_taken = agent.requests, provider == "openrouter"
+    assert (len(request.last.pdfs), "One page" in request.text) == (is_taken, not is_taken)

@@ -41,7 +41,6 @@ def test_our_requests_are_valid_for_the_official_sdks(make_agent, provider):
     [
         ("openai", "gpt-5.1", ResponseCreateParamsStreaming),
         ("anthropic", "claude-sonnet-4-6", MessageCreateParamsStreaming),
-        ("openrouter", "google/gemini-3-pro", CompletionCreateParamsStreaming),
     ],
 )
 def test_so_are_those_with_a_pdf(make_agent, provider, family, kind):

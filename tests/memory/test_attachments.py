@@ -11,7 +11,7 @@ import pytest
 from perdure.starter import File, Perdure, tool
 from perdure.testing import Call, Fault
 from tests.support.asking_workflows import Ask
-from tests.support.helpers import histories_of, prose, results, said, sql
+from tests.support.helpers import histories_of, prose, said, sql
 from tests.support.mcp_configs import configured
 from tests.support.pdfs import pdf
 from tests.support.workers import user_service
@@ -80,7 +80,10 @@ def test_a_long_file_is_clipped_with_a_way_to_read_on(make_agent, client):
     text = " ".join(f"w{number}" for number in range(30_000))
     agent = make_agent(read_on, context_window_limit=16_000, window=16_000)
     client.ask(agent.id, "My question", files=[File("long.txt", text.encode()), File("short.txt", b"The second")])
-    asked, continued = agent.requests[0].last.text, agent.requests[1].last.text
+    asked, continued = (
+        agent.requests[0].last.text,
+        next(turn.text for turn in agent.requests[1].turns if turn.role == "tool"),
+    )
     assert ("My question" in asked, "The second" in asked) == (True, True)
     last_whole = int(re.findall(r"w(\d+)\s", asked.partition("\n[")[0] + "x")[-1])
     assert f"w{last_whole + 2}" in continued[:400]
@@ -156,7 +159,7 @@ def test_a_python_tool_s_file_is_on_the_reply(make_agent, make_tool, client, let
     assert agent.requests[-1].last.text.startswith('{"id": 7, "label": "label.png"}\n[Attached')
     agent.script.add(Call("draw_label"))
     response = agent.send()
-    assert response.model_extra["files"] == results(response)[0].model_extra["files"] != []
+    assert response.model_extra["files"] == response.messages[1].model_extra["files"] != []
     assert "not base64" in agent.use("draw_label", broken=True).tool_return
     assert letta.agents.tools.run("draw_label", agent_id=agent.id).model_extra["files"][0]["name"] == "label.png"
     (copy,) = http.post("/agents/import", files={"file": http.get(f"/agents/{agent.id}/export").content}).json()[

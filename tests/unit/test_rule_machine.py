@@ -49,10 +49,12 @@ def play(rule_set, tools, heartbeats, model):
     machine = RuleMachine(tuple(rule.without_text() for rule in rule_set), frozenset(tools), heartbeats)
     replies = []
     for made in model:
-        if machine.is_stuck() or (replies and machine.stop_reason()):
+        if machine.only_speech or machine.is_stuck() or (replies and machine.stop_reason()):
             break
         machine = machine.after_reply(Reply(calls=made))
         for call in made:
+            if machine.only_speech:
+                break
             outcomes = {None: call.outcome, Objection.DEFERRED: Outcome.DEFERRED}
             machine = machine.after_call(call.but(outcome=outcomes.get(machine.objection(call), Outcome.REFUSED)))
         replies.append(Reply(calls=list(machine.step)))
@@ -86,7 +88,8 @@ def test_what_runs_obeys_every_rule(rule_set, tools, heartbeats, model):
             )
         if rule.type is RuleType.REQUIRED and replies and machine.stop_reason():
             assert rule.tool_name in (*order, *deferred) or machine.only_speech
-    assert not (machine.only_speech and machine.is_stuck())
+    if machine.only_speech:
+        assert (set(machine.allowed()) <= {"send_message"}, machine.is_stuck()) == (True, False)
 
 
 @given(rule_sets, st.sets(names), st.booleans(), models)
