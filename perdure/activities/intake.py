@@ -20,6 +20,7 @@ from perdure.domain.runs import Run, RunKind, RunOptions, request_hash, stored_k
 from perdure.domain.signals import ApprovalBody, MessageBody
 from perdure.logs import log_defect
 from perdure.memory.attachments import with_files
+from perdure.memory.context.rendering import all_measured
 from perdure.store import approvals, conversations
 from perdure.store.database import Database
 from perdure.tools import edited_arguments
@@ -31,7 +32,7 @@ async def run_for(
     """A message's run and input, ready to be stored. Reading its files and checking its schema hold no lock."""
     conversation = await _conversation(database, thread, body.conversation_id)
     message = Message(role=Role.USER, parts=[Text(text=body.text)], name=body.sender or None, otid=body.key or None)
-    said = [await with_files(message, body.files or ())]
+    said = await all_measured([await with_files(thread.agent_id, message, body.files or ())])
     own_format = body.response_format and TurnFormat(wanted=await schema_checks.checked_format(body.response_format))
     options = RunOptions(background=True, format=own_format)
     requester = Requester(sender=body.sender or None, context=body.context)

@@ -11,7 +11,7 @@ from perdure.activities import intake
 from perdure.activities.definition import implements
 from perdure.domain import activities
 from perdure.domain.base import Json
-from perdure.domain.errors import Conflict, NotFound
+from perdure.domain.errors import NotFound
 from perdure.domain.ids import derived_id
 from perdure.domain.protocol import NEXUS_SERVICE, NEXUS_WORKFLOW, AgentByKey, ConversationRef, NexusAsk, Taken
 from perdure.domain.reports import ReplyTo
@@ -74,9 +74,7 @@ class NexusService:
             run, said = await intake.run_for(self._database, thread, body, key, [listener])
             async with self._database.transaction() as conn:
                 first = await runs.accept(conn, run, said, limit=self._settings.max_inbox)
-                if first.request_hash != run.request_hash:
-                    raise Conflict(f"This `key` was already used for a different message, in {first.id}.")
-                if first.id != run.id:
+                if first.id != run.id:  # As with a signal, the key alone names the message.
                     await run_listeners.listen(conn, first, listener)
                 thread = ConversationRef(agent_id=run.agent_id, conversation_id=run.conversation_id)
                 await outbox.wake(conn, ask.tenant_id, [thread])
@@ -93,8 +91,8 @@ class NexusService:
         with suppress(NotFound):
             async with self._database.transaction() as conn:
                 here = await conversations.get(conn, taken.thread.conversation_id)
-                if await approvals.cancel_runs_and_pause(conn, here.id, [taken.run_id]):
-                    await outbox.wake(conn, here.tenant_id, [taken.thread])
+                await approvals.withdraw(conn, here.id, taken.run_id)
+                await outbox.wake(conn, here.tenant_id, [taken.thread])
         return True
 
     @implements(activities.FIND_AGENT)

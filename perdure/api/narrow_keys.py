@@ -15,10 +15,13 @@ _ROUTES = {
         r"(GET|POST) /v1/(agents|conversations)/\{\w+\}/messages"
         r"|POST /v1/agents/\{agent_id\}/messages/(stream|async)"
         r"|GET /v1/messages/\{message_id\}/files/\{number\}"
-        rf"|GET /v1/runs/\{{run_id\}}/outcome|{_RESUME}"
+        rf"|GET /v1/runs/\{{run_id\}}(/outcome|/messages)?|{_RESUME}"
     ),
 }
-_REFUSALS = {KeyAccess.READ: "This API key can only read.", KeyAccess.TALK: "This API key can only talk to its agent."}
+_REFUSALS = {
+    KeyAccess.READ: "This API key can only read.",
+    KeyAccess.TALK: "This API key can only send its agent messages, and read the replies.",
+}
 # A talk key's holder is a customer, who must not say who they are, instruct the agent or answer its approvals.
 _TALK_FIELDS = {
     *("agent_id", "conversation_id", "messages", "input", "streaming", "stream_tokens", "background", "include_pings"),

@@ -168,6 +168,12 @@ def print_context(context: Json, *, text: bool) -> None:
         say(f"The agent sees its latest edits to {', '.join(context['edited_blocks'])} in its tool results.", "dim")
 
 
+def _about_approval(approval: Json) -> str:
+    notes = {"edited to": approval.get("edited_arguments"), "for": approval.get("sender") or approval.get("context")}
+    told = [f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in notes.items() if value is not None]
+    return "for a client" if approval["for_client"] else ", ".join(told)
+
+
 def print_approvals(approvals: list[Json]) -> None:
     rows: list[list[object]] = [
         [
@@ -176,7 +182,7 @@ def print_approvals(approvals: list[Json]) -> None:
             a["status"],
             a["decided_by"],
             f"{a['tool']} {a['arguments']}",
-            "for a client" * a["for_client"],
+            _about_approval(a),
         ]
         for a in approvals
     ]

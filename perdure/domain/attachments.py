@@ -6,7 +6,7 @@ from base64 import b64decode
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from perdure.domain.base import Record
 from perdure.domain.errors import Invalid
@@ -14,16 +14,24 @@ from perdure.domain.errors import Invalid
 MAX_FILES = 20
 MAX_BYTES = 20 * 2**20  # Of all of a message's files together.
 PDF = "application/pdf"
-_FIELDS = {"type", "name", "media_type", "data"}
+# With two likely slips, which then get an error. Anything with other fields is just data that speaks of a file.
+_FIELDS = {"type", "name", "media_type", "data", "filename", "mime_type"}
 
 MediaType = Annotated[str, Field(pattern=r"^[A-Za-z0-9.+_-]{1,127}/[A-Za-z0-9.+_-]{1,127}$")]
+
+
+def _bare(media_type: Any) -> Any:
+    """Browsers add a charset, and give an empty one for what they do not know."""
+    return media_type.partition(";")[0].strip() or None if isinstance(media_type, str) else media_type
 
 
 class SentFile(BaseModel, extra="forbid"):
     """A file as it travels."""
 
     name: str = Field(pattern=r"\S", max_length=512)
-    media_type: MediaType | None = Field(None, description="By default, as its content and name say.")
+    media_type: Annotated[MediaType | None, BeforeValidator(_bare)] = Field(
+        None, description="By default, as its content and name say."
+    )
     data: str = Field(description="Base64.")
 
     @property
@@ -62,15 +70,15 @@ def _content(file: SentFile) -> bytes:
 
 
 def taken_out(returned: Any) -> tuple[Any, list[dict[str, Any]]]:
-    """A tool's result with each file's name in its place, and the files: it may be one, or hold some as its items."""
+    """A tool's result with each file's name in its place, and the files."""
     files: list[dict[str, Any]] = []
 
     def named(item: Any) -> Any:
-        if not (isinstance(item, dict) and item.get("type") == "file" and {"name", "data"} <= set(item) <= _FIELDS):
-            return item
+        if not isinstance(item, dict):
+            return [*map(named, item)] if isinstance(item, list) else item
+        if not (item.get("type") == "file" and isinstance(item.get("data"), str) and set(item) <= _FIELDS):
+            return {name: named(value) for name, value in item.items()}
         files.append({name: value for name, value in item.items() if name != "type"})
-        return item["name"]
+        return item.get("name")
 
-    if isinstance(returned := named(returned), dict):
-        return {name: named(item) for name, item in returned.items()}, files
-    return [*map(named, returned)] if isinstance(returned, list) else returned, files
+    return named(returned), files

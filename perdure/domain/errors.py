@@ -46,5 +46,5 @@ def describe_violations(violations: Iterable[Mapping[str, Any]]) -> str:
 def _cause(violation: Mapping[str, Any]) -> str:
     pattern = violation.get("ctx", {}).get("pattern", "")
     if kind := re.match(r"\^(\w+)-\[0-9a-f\]", pattern):
-        return f"must be an id of the form {kind[1]}-<uuid>"
+        return f"must be an id of the form {kind[1]}-<uuid>" + ", or key:<key>" * (kind[1] == "agent")
     return "must not be blank" if pattern == r"\S" else str(violation["msg"]).removeprefix("Value error, ")

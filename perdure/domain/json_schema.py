@@ -21,6 +21,7 @@ from perdure.domain.models import ResponseFormat
 from perdure.domain.text import parse_json
 
 PATTERN_SECONDS = 0.2
+_PASSIVE_KEYWORDS = ("title", "description", "definitions", "examples", "then", "else", "minContains", "maxContains")
 _OPENING = re.compile(r"[{\[]")
 _MEANT_AS_JSON = re.compile(r"""\{|\[\s*["'{\[]""")
 _FENCED = re.compile(r"\A```\w*\n(.*)\n```\Z", re.DOTALL)
@@ -40,6 +41,13 @@ def object_schema(schema: Json, name: str) -> Json:
     if schema.get("type", "object") != "object":
         raise Invalid(f"`{name}` must describe an object.")
     return {**schema, "type": "object", "properties": schema.get("properties") or {}}
+
+
+def unknown_keywords(schema: Json) -> set[str]:
+    """Those of a valid schema, and of its properties, that neither check nor describe anything."""
+    own = [schema, *(each for each in schema.get("properties", {}).values() if isinstance(each, dict))]
+    known = {*validator_for(schema, Draft202012Validator).VALIDATORS, *_PASSIVE_KEYWORDS}
+    return {name for each in own for name in each if name not in known and not name.startswith("$")}
 
 
 def may_fit(values: Sequence[Any], schema: Json) -> bool:

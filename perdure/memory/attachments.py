@@ -6,6 +6,7 @@ import re
 from base64 import b64encode
 from collections.abc import Sequence
 from tempfile import TemporaryFile
+from weakref import WeakValueDictionary
 
 from perdure.domain import attachments
 from perdure.domain.attachments import PDF, SentFile
@@ -14,38 +15,47 @@ from perdure.domain.messages import File, Image, Message
 from perdure.memory import file_reader, reader_process
 
 READING_SECONDS = 45  # For all of a message's files. Under a local activity's timeout, since signals bring them too.
+MAX_TEXT_CHARS = 2_000_000  # Of all of them. A small file can unpack to far more than its size.
+_TO_A_FOLDER = "Upload large documents to a folder."
 _READERS = asyncio.Semaphore(4)
+_TURNS = WeakValueDictionary[str, asyncio.Lock]()  # One agent's senders take only one of the readers.
 _IMAGE = re.compile(rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.DOTALL)
 
 
-async def with_files(message: Message, files: Sequence[SentFile]) -> Message:
+async def with_files(agent_id: str, message: Message, files: Sequence[SentFile]) -> Message:
     """Adds a user's files to their message. Raises Invalid, which names the file, if one cannot be read."""
     if not files:
         return message
-    parts, kept = list(message.parts), list[str]()
+    parts, kept, room = list(message.parts), list[str](), MAX_TEXT_CHARS
     contents = await asyncio.to_thread(attachments.decoded, files)
     try:
-        async with asyncio.timeout(READING_SECONDS):
+        async with _TURNS.setdefault(agent_id, asyncio.Lock()), _READERS, asyncio.timeout(READING_SECONDS):
             for file, content in zip(files, contents, strict=True):
                 if image := _IMAGE.match(content):
                     parts.append(Image(url=f"data:image/{image.lastgroup};base64,{b64encode(content).decode()}"))
                 else:
-                    parts.append(await _read(file, content))
+                    parts.append(read := await _read(file, content, room))
                     kept.append(b64encode(content).decode())
+                    room -= len(read.text)
     except TimeoutError:
-        raise Invalid(f"`files`: reading them took over {READING_SECONDS} seconds. Upload them to a folder.") from None
+        raise Invalid(f"`files`: reading them took over {READING_SECONDS} seconds. {_TO_A_FOLDER}") from None
     return message.but(parts=parts, file_data=kept or None)
 
 
-async def _read(file: SentFile, content: bytes) -> File:
+async def _read(file: SentFile, content: bytes, room: int) -> File:
     media_type, pages = file_reader.media_type_of(content[:1024], [file.name], file.media_type), []
     with TemporaryFile() as copy:
         await asyncio.to_thread(copy.write, content)
-        async with _READERS, reader_process.reading(copy, media_type) as process:
+        async with reader_process.reading(copy, media_type) as process:
             assert process.stdout
             while line := await process.stdout.readline():
                 if "error" in (page := json.loads(line)):
-                    raise Invalid(f"`files`: {file.name} cannot be read. {page['error']}")
+                    hint = " A message can also carry PNG, JPEG, GIF and WebP." * ("not text" in page["error"])
+                    raise Invalid(f"`files`: {file.name} cannot be read. {page['error']}{hint}")
+                if (room := room - len(page["text"])) < 0:
+                    raise Invalid(
+                        f"`files`: with {file.name}, their text is over {MAX_TEXT_CHARS:,} characters. {_TO_A_FOLDER}"
+                    )
                 pages.append(page["text"])
             if await process.wait():
                 raise Invalid(f"`files`: {file.name} cannot be read. The reader crashed on page {len(pages) + 1}.")

@@ -75,7 +75,7 @@ def _text(data: bytes, media_type: str) -> str:
     try:
         value = json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
-        raise Invalid(f"It is not valid JSON: {error}. To store it as it is, name it .txt.") from None
+        raise Invalid(f"It is not valid JSON: {error}. To have it taken as it is, name it .txt.") from None
     is_minified = any(len(line) > LINE_CHARS for line in text.splitlines()) or "\\u" in text
     return json.dumps(value, indent=1, ensure_ascii=False) if is_minified else text
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         PerdureError,
         Reply,
         ReturnedFile,
+        TalkKey,
         WaitingCall,
     )
 
@@ -32,6 +33,7 @@ __all__ = [
     "PerdureError",
     "Reply",
     "ReturnedFile",
+    "TalkKey",
     "ToolContext",
     "WaitingCall",
     "WorkerTools",

@@ -44,6 +44,7 @@ class _Base:
     find_agent = _Operation(operations.find_agent)
     delete_agent = _Operation(operations.delete_agent)
     create_conversation = _Operation(operations.create_conversation)
+    revoke_key = _Operation(operations.revoke_key)
     send = _Operation(operations.send)
     wait = _Operation(operations.wait)
     if not TYPE_CHECKING:  # Its result depends on `output`, so each client spells its types out.

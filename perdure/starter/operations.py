@@ -8,14 +8,14 @@ from typing import Annotated, Any, TypeVar, Unpack
 from urllib.parse import quote
 from uuid import uuid4
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, TypeAdapter, with_config
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, SkipValidation, TypeAdapter, with_config
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypedDict
 
 from perdure.domain.base import Json, given
 from perdure.starter import typed_answers
 from perdure.starter.http import Request
-from perdure.starter.types import Agent, Block, Fact, File, Found, PerdureError, Reply, ReturnedFile
+from perdure.starter.types import Agent, Block, Fact, File, Found, PerdureError, Reply, ReturnedFile, TalkKey
 
 T = TypeVar("T")
 Name = Annotated[str, Field(min_length=1)]
@@ -25,7 +25,7 @@ LONG_POLL_SECONDS = 30
 Steps = Generator[Request, Any, T]
 
 _FACTS, _FOUND = TypeAdapter(list[Fact]), TypeAdapter(list[Found])
-_AGENT, _BLOCK = TypeAdapter(Agent), TypeAdapter(Block)
+_AGENT, _BLOCK, _TALK_KEY = TypeAdapter(Agent), TypeAdapter(Block), TypeAdapter(TalkKey)
 
 
 def path(*segments: str) -> str:
@@ -42,7 +42,8 @@ class MessageOptions(TypedDict, total=False):
     context: Mapping[str, Any] | None  # This and `secrets` are for tools, and never reach the model.
     secrets: Mapping[str, str] | None
     response_format: Json | None
-    files: Sequence[File | Path]
+    files: SkipValidation[Sequence[File | Path | str]]
+    callback_url: str | None
 
 
 class AskOptions(MessageOptions, total=False):
@@ -56,7 +57,7 @@ def message_body(text: str, options: MessageOptions) -> Json:
     """With no key it makes one up, so that the request can be sent again."""
     if unknown := set(options) - set(MessageOptions.__annotations__):
         raise TypeError(f"There is no argument `{min(unknown)}`.")
-    files = [each if isinstance(each, File) else _read(Path(each)) for each in options.get("files", ())]
+    files = _read(options.get("files") or [])
     message = {
         "role": "user",
         "content": text,
@@ -65,12 +66,17 @@ def message_body(text: str, options: MessageOptions) -> Json:
     }
     return given(
         messages=[message | given(files=[file.as_json() for file in files] or None)],
-        **{name: to_jsonable_python(options.get(name)) for name in ("context", "secrets", "response_format")},
+        **{
+            name: to_jsonable_python(options.get(name))
+            for name in ("context", "secrets", "response_format", "callback_url")
+        },
     )
 
 
-def _read(file: Path) -> File:
-    return File(file.name, file.read_bytes())
+def _read(files: Sequence[File | Path | str]) -> list[File]:
+    if not (isinstance(files, list | tuple) and all(isinstance(each, File | Path | str) for each in files)):
+        raise TypeError("`files` must be a list, of paths or of `File(name, data)`.")
+    return [each if isinstance(each, File) else File(Path(each).name, Path(each).read_bytes()) for each in files]
 
 
 def create_agent(
@@ -107,11 +113,9 @@ def create_conversation(agent_id: Name, *, title: str | None = None) -> Steps[st
     return str(created["id"])
 
 
-def send(
-    agent_id: Name, text: str, *, callback_url: str | None = None, **options: Unpack[MessageOptions]
-) -> Steps[str]:
+def send(agent_id: Name, text: str, **options: Unpack[MessageOptions]) -> Steps[str]:
     """Returns the run's id once the message is stored. The same `key` again returns the same run."""
-    body = message_body(text, options) | {"callback_url": callback_url}
+    body = message_body(text, options)
     route = path("agents", agent_id, "messages", "async")
     return str((yield Request("POST", route, body, {"conversation_id": options.get("conversation_id")}))["id"])
 
@@ -161,7 +165,7 @@ def answer_approval(
     approve: bool,
     reason: str | None = None,
     approver: str | None = None,
-    arguments: Mapping[str, Any] | None = None,
+    arguments: Mapping[str, Any] | str | None = None,
 ) -> Steps[None]:
     """Takes the `run_id` of the reply that asked. Then `wait` on that run. `arguments` replace all the model's."""
     verdict = {"approve": approve, "reason": reason, "approver": approver} | given(
@@ -190,12 +194,16 @@ def create_talk_key(
     sender: str | None = None,
     context: Mapping[str, Any] | None = None,
     secrets: Mapping[str, str] | None = None,
-) -> Steps[str]:
+) -> Steps[TalkKey]:
     """An API key for a browser, which can only talk to this agent. The rest goes with each of its turns."""
     seconds = expires_in.total_seconds() if isinstance(expires_in, timedelta) else expires_in
     carried = to_jsonable_python({"sender": sender, "context": context, "secrets": secrets})
     body = {"access": "talk", "agent_id": agent_id, "expires_in_seconds": seconds, **carried}
-    return str((yield Request("POST", "/keys/", body))["key"])
+    return _TALK_KEY.validate_python((yield Request("POST", "/keys/", body)))
+
+
+def revoke_key(key_id: Name) -> Steps[None]:
+    yield Request("DELETE", path("keys", key_id))
 
 
 def cancel(agent_id: Name, run_id: Name) -> Steps[None]:

@@ -198,12 +198,11 @@ class _Tool:
 
 
 def _with_files_as_json(returned: Any) -> Any:
-    def as_json(item: Any) -> Any:
-        return {"type": "file", **item.as_json()} if isinstance(item, File) else item
-
-    if isinstance(returned, dict):
-        return {name: as_json(item) for name, item in returned.items()}
-    return [*map(as_json, returned)] if type(returned) in (list, tuple) else as_json(returned)
+    if isinstance(returned, File):
+        return {"type": "file", **returned.as_json()}
+    if type(returned) is dict:
+        return {name: _with_files_as_json(item) for name, item in returned.items()}
+    return [*map(_with_files_as_json, returned)] if type(returned) in (list, tuple) else returned
 
 
 async def _beat() -> None:

@@ -31,6 +31,10 @@ class File:
     data: bytes = field(repr=False)
     media_type: str | None = None  # By default, as its content and name say.
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, bytes | bytearray):
+            raise TypeError(f"The `data` of {self.name} must be bytes. For a text, use its `encode()`.")
+
     def as_json(self) -> dict[str, Any]:
         return {"name": self.name, "media_type": self.media_type, "data": b64encode(self.data).decode()}
 
@@ -61,6 +65,15 @@ class Reply:
         calls = [WaitingCall(c["tool_call_id"], c["name"], c["arguments"]) for c in sent.get("approvals") or ()]
         files = [ReturnedFile(f["name"], f["media_type"], f["size"], f["url"]) for f in sent.get("files") or ()]
         return cls(sent["status"], sent["text"], sent["run_id"], sent.get("error"), calls, files)
+
+
+@dataclass(frozen=True)
+class TalkKey:
+    """An API key for a customer's browser."""
+
+    id: str  # For `revoke_key`.
+    key: str = field(repr=False)
+    expires_at: datetime
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from perdure.domain.runs import Run, RunOptions, RunStatus, Verdict
 from perdure.domain.stop_reasons import StopReason
 from perdure.domain.tools import ADDED_ARGUMENTS, ToolKind
 from perdure.settings import Settings
-from perdure.store import conversations, messages, run_lifecycle, run_listeners, runs, schema, steps
+from perdure.store import conversations, deferred_calls, messages, run_lifecycle, run_listeners, runs, schema, steps
 from perdure.store.database import Connection, load
 from perdure.store.deferred_calls import APPROVALS, IS_DEFERRED
 from perdure.store.paging import fetch_page
@@ -75,7 +75,7 @@ async def defer(locked: LockedRun, reply: Message, stored: StoredCall, policy: P
 def _what_it_does(approval: Approval) -> tuple[object, ...]:
     arguments = {name: value for name, value in json.loads(approval.arguments).items() if name not in ADDED_ARGUMENTS}
     requester = approval.deferral and approval.deferral.requester
-    return approval.tool, arguments, requester and requester.sender
+    return approval.tool, arguments, (requester or Requester()).but(sealed_secrets=None)
 
 
 def _request(locked: LockedRun, reply: Message, stored: StoredCall, policy: Policy) -> Approval:
@@ -112,7 +112,8 @@ async def _all_waiting(conn: Connection, conversation_id: str) -> list[Approval]
 
 async def of_request(conn: Connection, conversation_id: str, request_id: str) -> list[Approval]:
     query = APPROVALS.filter_by(conversation_id=conversation_id, message_id=request_id)
-    return [load(Approval, row) for row in await conn.execute(query.order_by(approvals.c.ordinal))]
+    asked = [load(Approval, row) for row in await conn.execute(query.order_by(approvals.c.ordinal))]
+    return [each for each in asked if not each.deferral] or asked  # The deferred ones were not in a pause's request.
 
 
 async def conversation_of_call(conn: Connection, agent_id: str, call_id: str) -> str | None:
@@ -229,13 +230,18 @@ async def expire(conn: Connection, conversation_id: str) -> Run | None:
     return next(filter(None, [await _settle(conn, [each], Consent.EXPIRED) for each in due]), None)
 
 
-async def _settle(conn: Connection, asked: Sequence[Approval], consent: Consent) -> Run | None:
-    decisions = [Decision(call_id=each.call_id, consent=consent, decided_by="perdure") for each in asked]
+async def _settle(
+    conn: Connection, asked: Sequence[Approval], consent: Consent, reason: str | None = None
+) -> Run | None:
+    decisions = [Decision(call_id=each.call_id, consent=consent, decided_by="perdure", reason=reason) for each in asked]
     return await decide(conn, asked[0].conversation_id, decisions, asked[0].message_id)
 
 
 async def cancel_runs_and_pause(conn: Connection, conversation_id: str, run_ids: Sequence[str] | None) -> list[str]:
-    """A pause is answered, and then the run that would go on is cancelled, which closes its open calls."""
+    """A pause is answered, and then the run that would go on is cancelled, which closes its open calls.
+
+    A verdict that is still queued is cancelled only by its id: whoever stops a turn does not mean to undo an approval.
+    """
     paused = (await conversations.get(conn, conversation_id, lock=True)).paused_run_id
     cancelled, run_ids = [], run_ids and [await run_listeners.latest_id(conn, run_id) for run_id in run_ids]
     if paused and (not run_ids or paused in run_ids):
@@ -243,7 +249,25 @@ async def cancel_runs_and_pause(conn: Connection, conversation_id: str, run_ids:
         assert closer, "a pause has a pending call"
         await run_lifecycle.cancel(conn, conversation_id, [closer.id])
         cancelled.append(paused)
-    return cancelled + await run_lifecycle.cancel(conn, conversation_id, run_ids)
+    return cancelled + await run_lifecycle.cancel(conn, conversation_id, run_ids, spare_verdicts=not run_ids)
+
+
+async def withdraw(conn: Connection, conversation_id: str, run_id: str) -> None:
+    """Cancels a run and all that has come of it. The model is told of each deferred call that will now not be made."""
+    await conversations.get(conn, conversation_id, lock=True)
+    asked = await deferred_calls.following(conn, [run_id])
+    await cancel_runs_and_pause(conn, conversation_id, [run_id, *filter(None, (each.next_run_id for each in asked))])
+    for each in (each for each in asked if not each.decision):
+        await _settle(conn, [each], Consent.CANCELLED, "Whoever asked has withdrawn the request.")
+
+
+async def cancel_everything(conn: Connection, conversation_id: str) -> None:
+    """Ends all of a locked conversation's work, so that whoever waits for a run or a verdict is told."""
+    for each in await _all_waiting(conn, conversation_id):
+        if each.deferral:
+            await _settle(conn, [each], Consent.CANCELLED)
+    await cancel_runs_and_pause(conn, conversation_id, None)
+    await run_lifecycle.cancel(conn, conversation_id, None)
 
 
 async def overdue_conversations(conn: Connection) -> list[str]:

@@ -75,5 +75,5 @@ async def _wind_up(conn: Connection, tenant_id: str, which: Condition) -> None:
     doomed = select(conversations.c.agent_id, conversations.c.id).where(which).order_by(conversations.c.ordinal)
     threads = [load(ConversationRef, row) for row in await conn.execute(doomed.with_for_update())]
     for thread in threads:
-        await approvals.cancel_runs_and_pause(conn, thread.conversation_id, None)
+        await approvals.cancel_everything(conn, thread.conversation_id)
     await outbox.wake(conn, tenant_id, threads)  # Each workflow finds no conversation, and completes.

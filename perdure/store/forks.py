@@ -32,6 +32,8 @@ async def copy_window(
     summary = [(await messages.get(conn, source.agent_id, summary_id)).but(position=end)] if summary_id else []
     copies = [_copy(message, new) for message in (*shown, *summary)]
     await conversations.put(conn, new, copies)
+    if any(copy.files and not copy.file_data for copy in copies):
+        await messages.copy_file_data(conn, new.id)
     await conversations.change(
         conn,
         new,

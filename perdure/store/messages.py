@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ARRAY, ColumnElement, Integer, Select, any_, bindparam, case, func, null, select, text
+from sqlalchemy import ARRAY, ColumnElement, Integer, Select, any_, bindparam, case, func, null, select, text, update
 
 from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import NotFound
@@ -81,11 +81,17 @@ async def get(conn: Connection, agent_id: str, message_id: str) -> Message:
     return load(Message, row)
 
 
-async def file_data(conn: Connection, message: Message, number: int) -> str | None:
-    """One file, in base64. A fork's copy of a tool's result shares its original's."""
-    data = messages.c.file_data[number].as_string()
-    found = select(data).where(messages.c.id.in_([message.id, message.copy_of]), data.is_not(None))
-    return await conn.scalar(found.limit(1))
+async def file_data(conn: Connection, message_id: str, number: int) -> str | None:
+    """One file, in base64."""
+    return await conn.scalar(select(messages.c.file_data[number].as_string()).where(messages.c.id == message_id))
+
+
+async def copy_file_data(conn: Connection, fork_id: str) -> None:
+    """Gives a fork's copies the files that were not read with their originals."""
+    original = messages.alias()
+    lacking = update(messages).where(messages.c.conversation_id == fork_id, messages.c.file_data.is_(None))
+    lacking = lacking.where(messages.c.copy_of == original.c.id, original.c.file_data.is_not(None))
+    await conn.execute(lacking.values(file_data=original.c.file_data))
 
 
 async def with_ids(conn: Connection, ids: Sequence[str]) -> list[Message]:

@@ -70,12 +70,13 @@ _PEEK = select(_NEXT.scalar_subquery(), _ALARM.scalar_subquery(), _NEXT.offset(1
 )
 _UPDATE = update(runs).where(runs.c.id == bindparam("run"))
 _UPDATE_AND_ANNOUNCE = _UPDATE.returning(func.pg_notify(notifications.CHANNEL, runs.c.id))
+_IS_VERDICT = runs.c.options["verdict"].as_string().is_not(None)
 # A long inbox must not keep its conversation locked. These runs have nobody to tell, and nothing to put right.
 _FEW_RUNS = 20
 _CANCEL_PLAIN = (
     update(runs)
     .where(runs.c.id == any_(bindparam("ids")), runs.c.status == RunStatus.CREATED)
-    .where(func.json_array_length(runs.c.listeners) == 0, ~IS_PASS, runs.c.options["verdict"].as_string().is_(None))
+    .where(func.json_array_length(runs.c.listeners) == 0, ~IS_PASS, ~_IS_VERDICT)
     .values(status=RunStatus.CANCELLED, stop_reason=StopReason.CANCELLED, input=None, requester=None)
     .values(completed_at=func.now())
     .returning(runs.c.id)
@@ -232,10 +233,14 @@ async def is_unfinished(conn: Connection, run_id: str) -> bool:
     return await conn.scalar(select(runs.c.id).where(runs.c.id == run_id, UNFINISHED)) is not None
 
 
-async def cancel(conn: Connection, conversation_id: str, run_ids: Sequence[str] | None) -> list[str]:
+async def cancel(
+    conn: Connection, conversation_id: str, run_ids: Sequence[str] | None, *, spare_verdicts: bool = False
+) -> list[str]:
     """Cancels the given runs of a conversation, or all of them. Returns those that were unfinished."""
     await conversations.get(conn, conversation_id, lock=True)
     query = select(runs.c.id).where(runs.c.conversation_id == conversation_id, UNFINISHED).order_by(runs.c.ordinal)
+    if spare_verdicts:
+        query = query.where(~(_IS_VERDICT & (runs.c.status == RunStatus.CREATED)))
     cancelled = list(await conn.scalars(query.where(runs.c.id.in_(run_ids)) if run_ids else query))
     one_by_one = cancelled
     if len(cancelled) > _FEW_RUNS:

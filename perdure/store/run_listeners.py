@@ -43,6 +43,12 @@ async def verdict_runs(conn: Connection, run: Run) -> list[Run]:
     return [await runs.get(conn, run.tenant_id, await latest_id(conn, each.next_run_id or "")) for each in started]
 
 
+def foremost(in_order: Sequence[Run]) -> Run:
+    """Of a run and those of its verdicts, the one that says how it all stands: the first that goes on, or the last."""
+    going_on = (run for run in in_order if run.stop_reason in (None, StopReason.REQUIRES_APPROVAL))
+    return next(going_on, in_order[-1])
+
+
 async def report_on(conn: Connection, run: Run) -> Report:
     if not run.status.finished:
         return Report(run_id=run.id, status=ReportStatus.RUNNING)
@@ -76,8 +82,8 @@ async def listen(conn: Connection, run: Run, listener: Listener) -> None:
     for each in (joined := [run, *await verdict_runs(conn, run)]):
         if listener not in each.listeners:
             await runs.change(conn, each.id, listeners=[*each.listeners, listener])
-    if joined[-1].status.finished:
-        await tell(conn, joined[-1], [listener])
+    if (run := foremost(joined)).status.finished:
+        await tell(conn, run, [listener])
 
 
 async def tell_operator(conn: Connection, url: str, run: Run, agent_key: str | None, asked: Sequence[Approval]) -> None:

@@ -146,7 +146,7 @@ def _result(answer: Any) -> Result:
     for part in answer.content:
         content = getattr(part, "resource", part)
         if data := getattr(content, "data", None) or getattr(content, "blob", None):
-            media_type = (content.mime_type or "").partition(";")[0].strip() or None
+            media_type = content.mime_type
             made_up = f"{part.type}-{len(files) + 1}{mimetypes.guess_extension(media_type or '') or ''}"
             name = clean_text(str(getattr(content, "uri", "")).rpartition("/")[2][:200] or made_up)
             files.append({"type": "file", "name": name, "media_type": media_type, "data": data})

@@ -17,6 +17,7 @@ from perdure.domain.text import clean_json, to_json_text
 from perdure.domain.tools import Tool, clipped
 from perdure.memory.attachments import returned_by_a_tool
 
+_A_FILE = "A file is {type, name, data, media_type?}, and a Python tool can give its `data` as bytes."
 OUTCOME_UNKNOWN = (
     "The outcome is unknown: the tool was started, but {cause} before its result came back. "
     "It was not run again. Check whether it took effect before you repeat it."
@@ -54,7 +55,7 @@ class Result:
             return replace(self, value=value, files=returned_by_a_tool([*map(SentFile.model_validate, found)]))
         except (ValidationError, Invalid) as error:
             cause = describe_violations(error.errors()) if isinstance(error, ValidationError) else error
-            return replace(self, value=f"The tool ran, but its files could not be kept. {cause}", ok=False)
+            return replace(self, value=f"The tool ran, but its files could not be kept. {cause} {_A_FILE}", ok=False)
 
     def without(self, secrets: Mapping[str, str]) -> "Result":
         # What a block held before is not the tool's to hide, even if it happens to equal a secret.

@@ -13,7 +13,7 @@ from tests.support.helpers import run_cli, said
 from tests.support.workers import user_service
 
 
-@pytest.mark.parametrize("key", ["customer-4711", "org/7 ünï?#%2F&a+b@c.d"])
+@pytest.mark.parametrize("key", ["customer-1", "org/7 ünï?#%2F&a+b@c.d"])
 def test_every_client_reaches_an_agent_by_its_key(make_agent, letta, server, key):
     agent, named = make_agent(extra_body={"key": key}), f"key:{key}"
     assert letta.agents.retrieve(named).id == agent.id

@@ -97,7 +97,7 @@ def test_what_is_not_honoured_is_refused_and_failures_are_errors(make_agent, cli
     with pytest.raises(openai.APIError, match="Wrong key"):
         list(client.chat.completions.create(model=agent.id, messages=[user("Hi")], stream=True))
     assert (
-        "Waiting for approval"
+        "[This is waiting for approval.]"
         in client.chat.completions.create(model=agent.id, messages=[user("Hi")]).choices[0].message.content
     )
 

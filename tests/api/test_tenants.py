@@ -10,6 +10,7 @@ import pytest
 
 from perdure.embedded.server import ServerProcess
 from perdure.embedded.service import free_port
+from perdure.starter import Perdure, ReturnedFile
 from perdure.testing import Call, Fault
 from tests.support.helpers import ASK, BROADCAST, TELL, eventually, sql
 from tests.support.tenants import FACT, SAY, SCHEDULE, SHOP, keys, own_server, two_tenants
@@ -41,7 +42,8 @@ TALK_ROUTES = [
     *(f"POST /agents/{{agent_id}}/messages{end}" for end in ("", "/stream", "/async")),
     *(f"POST /conversations/{{conversation_id}}/{end}" for end in ("messages", "stream")),
     *("GET /agents/{agent_id}/messages", "GET /conversations/{conversation_id}/messages"),
-    *("GET /runs/{run_id}/outcome", "POST /runs/{run_id}/stream", "GET /messages/{message_id}/files/{number}"),
+    *(f"GET /runs/{{run_id}}{end}" for end in ("", "/outcome", "/messages")),
+    *("POST /runs/{run_id}/stream", "GET /messages/{message_id}/files/{number}"),
 ]
 
 
@@ -188,9 +190,28 @@ def test_a_talk_key_s_holder_sees_only_speech_and_cannot_say_who_they_are(server
         seen += [browser.post(path, json={"input": "Hi"}) for _ in range(3)]
         assert [each.status_code for each in seen[2:]] == [400, 200, 409]
         runs = ours.http.get("/runs/", params={"agent_id": agent}).json()
-        seen += [browser.get(path), *(browser.get(f"/runs/{run['id']}/outcome") for run in runs)]
+        seen += [
+            browser.get(path),
+            *(browser.get(f"/runs/{run['id']}{end}") for run in runs for end in ("", "/outcome", "/messages")),
+        ]
         seen += [browser.post(f"/runs/{run['id']}/stream") for run in runs]
     assert not re.search("Never tell|sk-123|who|gated|tool_", "".join(each.text for each in seen))
+
+
+def test_our_client_talks_with_a_talk_key_and_gets_files_but_not_other_conversations(server, model, tenants):
+    ours, _ = tenants
+    source = "def label():\n    'Labels.'\n    return {'type': 'file', 'name': 'a.txt', 'data': b'Fragile'}"
+    ours.post("/tools/", source_code=source, default_requires_approval=False)
+    with Perdure(server.url, ours.key["key"]) as backend:
+        agent = backend.create_agent(model=model.script("Noted.", Call("label")).handle, tools=["label"])
+        backend.ask(agent.id, "Back office", conversation_id=backend.create_conversation(agent.id))
+        with Perdure(server.url, (made := backend.create_talk_key(agent.id)).key) as browser:
+            (streamed,) = [file for event in browser.stream(agent.id, "Hi") for file in event.data.get("files", ())]
+            assert browser.download(ReturnedFile(**streamed)) == b"Fragile"
+            listed = str(browser.request("GET", f"/agents/{agent.id}/messages"))
+            assert (streamed["url"] in listed, "Back office" in listed) == (True, False)
+        backend.revoke_key(made.id)
+    assert sql(server, "SELECT 1 FROM api_keys WHERE id = %s AND revoked_at IS NOT NULL", made.id)
 
 
 def test_a_narrow_key_expires_is_revoked_and_is_no_key_to_an_older_release(server, tenants):

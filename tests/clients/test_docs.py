@@ -58,7 +58,7 @@ def test_the_tutorial_does_what_it_says(language, server, model, tmp_path):
 
 def support_clerk(request):
     """Says only what its prompt shows it."""
-    told, refunds = request.last.text, re.findall(r"Refunded (\d+) to customer 4711", request.text)
+    told, refunds = request.last.text, re.findall(r"Refunded (\d+) to customer 815", request.text)
     if "JSON" in told:
         return json.dumps({"resolved": True, "refunded": sum(map(int, set(refunds)))})
     if wanted := re.search(r"Please refund (\d+)", told):
@@ -72,10 +72,10 @@ def test_the_guide_to_customers_does_what_it_says(server, model, tmp_path):
     script = model.script(otherwise=support_clerk)
     (tmp_path / "support.py").write_text(code_in("docs/customers.md", "python", server, script.handle))
     assert printed_by(sys.executable, "support.py", cwd=tmp_path).splitlines() == [
-        "Agent: Refunded 5 to customer 4711.",
+        "Agent: Refunded 5 to customer 815.",
         "Agent: I have asked a manager.",
         "Agent: Not yet.",
-        "Agent, later: Refunded 60 to customer 4711.",
+        "Agent, later: Refunded 60 to customer 815.",
         "Verdict: resolved=True refunded=65",
     ]
     assert "st-93f1c2" not in script.requests[-1].text

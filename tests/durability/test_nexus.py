@@ -117,6 +117,16 @@ def test_cancelling_the_caller_cancels_the_turn(make_agent, shop, letta):
     assert type(ended.value.cause).__name__ == "CancelledError"
 
 
+def test_cancelling_a_wait_for_a_verdict_withdraws_the_request(make_agent, make_tool, shop, http):
+    rule = {**GATED, "tool_name": make_tool(write_line).name, "deferred": True}
+    agent = make_agent(Call("write_line", {"text": "a"}), "Asked.", tools=["write_line"], tool_rules=[rule])
+    asking = shop.start(Operation, "support", "ask", {"agent_id": agent.id, "text": "Hi", "through_approvals": True})
+    eventually(lambda: said(agent.history()))
+    shop.cancel(asking)
+    assert "withdrawn" in eventually(lambda: agent.requests[2:])[0].last.text
+    assert http.get("/approvals/", params={"agent_id": agent.id}).json() == []
+
+
 def test_an_endpoint_reaches_only_its_tenant_and_bad_input_is_named(make_agent, shop):
     key = str(uuid4())
     agent = make_agent(extra_body={"key": key})

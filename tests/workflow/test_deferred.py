@@ -107,6 +107,9 @@ def test_the_same_call_is_not_asked_for_twice(shop, waiting):
     agent.send()
     assert "already waiting" in results(agent.send("Any news?"))[0].tool_return
     assert len(waiting(agent)) == 1
+    agent.script.add(refund())
+    agent.send(extra_body={"context": {"order": "another"}})
+    assert len(waiting(agent)) == 2
 
 
 @pytest.mark.parametrize("deferred", [True, False])
@@ -128,6 +131,9 @@ def test_a_condition_that_cannot_be_checked_asks(shop, waiting):
     ("rule", "cause"),
     [
         ({**DEFERRED, "when": {"type": "sum"}}, "`when"),
+        ({**DEFERRED, "when": {"amount": {"minimum": 50}}}, "`when` has `amount`"),
+        ({**DEFERRED, "when": {"properties": {"amount": {"gt": 50}}}}, "`when` has `gt`"),
+        ({**DEFERRED, "when": {"required": ["amout"]}}, "`amout`, which is no argument"),
         ({**DEFERRED, "type": "exit_loop"}, "no `deferred`"),
         ({**DEFERRED, "tool_name": "send_message"}, "cannot be `deferred`"),
     ],
@@ -246,3 +252,33 @@ def test_a_message_whose_call_waits_cannot_be_erased_and_an_export_opens(shop, h
     ]
     assert "Refunded 5" in http.get(f"/agents/{copy}/messages").text
     assert http.get(f"/agents/{copy}").json()["tool_rules"] == [DEFERRED]
+
+
+def test_a_queued_verdict_outlasts_a_cancel_of_all_and_keeps_its_edited_arguments(shop, server, http, letta, waiting):
+    agent = shop(refund(), "Asked.", Answer(wait=threading.Event()))
+    told_to_wait = agent.send().messages[1].id
+    agent.enqueue()
+    agent.script.wait_for_requests(3)
+    http.post(f"/approvals/{waiting(agent)[0]['id']}", json={"approve": True, "arguments": {"amount": 10}})
+    assert http.delete(f"/agents/{agent.id}/messages/{told_to_wait}").status_code == 409
+    assert len(letta.agents.messages.cancel(agent.id)) == 1
+    assert eventually(lambda: effects(server, agent)) == ["10 None None"]
+
+
+def test_a_pause_in_one_verdict_s_run_is_not_hidden_by_the_next_verdict(shop, http, waiting, decide):
+    rules = [DEFERRED, {"type": "requires_approval", "tool_name": "conversation_search"}]
+    agent = shop(
+        Answer(calls=[refund(60), refund(70)]), "Asked.", Call("conversation_search", {"query": "x"}), rules=rules
+    )
+    run_id, (first, second) = agent.send().messages[0].run_id, waiting(agent)
+    assert decide(first).stop_reason == "requires_approval"
+    http.post(f"/approvals/{second['id']}", json={"approve": True}).raise_for_status()
+    assert [call["name"] for call in http.get(f"/runs/{run_id}/outcome").json()["approvals"]] == ["conversation_search"]
+
+
+def test_whoever_waits_for_a_verdict_hears_that_the_agent_was_deleted(shop, server, letta):
+    agent, caller = shop(refund()), Caller(server)
+    signal(server, agent, "message", {"text": "Hi", "reply_to": caller.address})
+    caller.await_replies(1)
+    letta.agents.delete(agent.id)
+    assert [reply["status"] for reply in caller.await_replies(2)] == ["completed", "cancelled"]

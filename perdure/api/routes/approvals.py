@@ -38,6 +38,13 @@ async def list_approvals(caller: Caller, query: Annotated[ApprovalQuery, Query()
         return [*map(ApprovalResponse.of, found, await approvals.requesters(conn, found))]
 
 
+@routes.get("/approvals/{approval_id}")
+async def retrieve_approval(caller: Caller, approval_id: ApprovalId) -> ApprovalResponse:
+    async with caller.database.connection() as conn:
+        approval = await approvals.get(conn, caller.tenant_id, approval_id)
+        return ApprovalResponse.of(approval, *await approvals.requesters(conn, [approval]))
+
+
 @routes.post("/approvals/{approval_id}")
 async def decide_approval(caller: Caller, approval_id: ApprovalId, body: ApprovalVerdict) -> ApprovalResponse:
     """Answers one call, without waiting for the run that goes on."""

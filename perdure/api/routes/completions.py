@@ -82,7 +82,7 @@ async def _accept(scope: Scope, target: Target, body: CompletionRequest) -> Run:
         requester = turns.requester_of(scope, [], body.context, body.secrets)
         return await turns.accept_answer(scope, target, AnswerInput(tool_returns=results), options, None, requester)
     try:
-        said = [await _message(each) for each in body.news]
+        said = [await _message(target, each) for each in body.news]
     except ValidationError as error:
         raise Invalid(f"messages: {describe_violations(error.errors())}") from None
     await _abandon_client_calls(scope, target)
@@ -91,11 +91,11 @@ async def _accept(scope: Scope, target: Target, body: CompletionRequest) -> Run:
     return await turns.accept(scope, target, RunKind.TURN, options, said, preamble=preamble, requester=requester)
 
 
-async def _message(sent: ChatMessage) -> Message:
+async def _message(target: Target, sent: ChatMessage) -> Message:
     if sent.role == "tool":  # It has come too late to be its call's result.
         return Message(role=Role.SYSTEM, parts=[Text(text=f"The call {sent.tool_call_id} returned: {sent.text}")])
     checked = sent.as_input()
-    return await with_files(checked.message(), checked.files)
+    return await with_files(target.agent.id, checked.message(), checked.files)
 
 
 async def _abandon_client_calls(scope: Scope, target: Target) -> None:

@@ -61,7 +61,7 @@ async def send_message_async(
     """Answers once the message is stored. Wait for the run's outcome, or give a `callback_url`."""
     run = await messaging.accept(caller, await caller.conversation(conversation_id, agent_id), body, background=True)
     afterwards.add_task(turns.note_delivery, caller, run, await caller.request.is_disconnected())
-    return RunResponse.of(run.but(failure=None, waiting=None, listeners=[]) if caller.talk_key else run)
+    return turns.shown_run(caller, run)
 
 
 @routes.post("/agents/{agent_id}/messages/cancel")
@@ -81,7 +81,8 @@ async def list_messages(
 ) -> list[LettaMessage]:
     """All of recall, or one conversation's part of it. Newest first, unless `order=asc`."""
     target = await caller.conversation(query.conversation_id, agent_id)
-    owner = {"conversation_id": target.conversation_id} if query.conversation_id else {"agent_id": agent_id}
+    only_one = query.conversation_id or caller.talk_key
+    owner = {"conversation_id": target.conversation_id} if only_one else {"agent_id": agent_id}
     async with caller.database.connection() as conn:
         return await page_of_messages(
             conn,
@@ -125,7 +126,7 @@ async def download_file(caller: Caller, message_id: MessageId, number: Annotated
         if not caller.reaches(agent_id := await messages.owner(conn, caller.tenant_id, message_id)):
             raise NotFound(f"Message {message_id} was not found.")
         message = await messages.get(conn, agent_id, message_id)
-        if number >= len(message.files) or not (data := await messages.file_data(conn, message, number)):
+        if number >= len(message.files) or not (data := await messages.file_data(conn, message.id, number)):
             raise NotFound(f"Message {message_id} has no file {number}.")
     file = message.files[number]
     headers = {

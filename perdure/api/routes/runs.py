@@ -13,7 +13,7 @@ from perdure.api.use_cases import streaming, turns
 from perdure.api.use_cases.history import page_of_messages
 from perdure.api.wire.common import EVENT_STREAM, LongPageQuery, RunId, order_from
 from perdure.api.wire.conversations import ResumeRequest
-from perdure.api.wire.messages import LettaMessage, View
+from perdure.api.wire.messages import ONLY_SPEECH, LettaMessage, View
 from perdure.api.wire.runs import RunQuery, RunResponse, total_usage
 from perdure.api.wire.steps import StepResponse
 from perdure.domain.errors import Invalid
@@ -50,7 +50,7 @@ async def list_runs(caller: Caller, query: Annotated[RunQuery, Query()]) -> list
 
 @routes.get("/runs/{run_id}")
 async def retrieve_run(caller: Caller, run_id: RunId) -> RunResponse:
-    return RunResponse.of(await caller.run(run_id))
+    return turns.shown_run(caller, await caller.run(run_id))
 
 
 @routes.get("/runs/{run_id}/messages")
@@ -58,11 +58,10 @@ async def list_run_messages(
     caller: Caller, run_id: RunId, query: Annotated[LongPageQuery, Query()]
 ) -> list[LettaMessage]:
     """Its input and its output. A run that is still queued has neither."""
+    run = await caller.run(run_id)
+    view = ONLY_SPEECH if caller.talk_key else View(**run.options.view)
     async with caller.database.connection() as conn:
-        run = await runs.get(conn, caller.tenant_id, run_id)
-        return await page_of_messages(
-            conn, query.page(caller.tenant_id, "asc"), View(**run.options.view), run_id=run.id
-        )
+        return await page_of_messages(conn, query.page(caller.tenant_id, "asc"), view, run_id=run.id)
 
 
 @routes.post("/runs/{run_id}/stream", response_class=StreamingResponse, responses=EVENT_STREAM)

@@ -13,6 +13,7 @@ from perdure.domain.base import Json, given, now
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
+from perdure.domain.json_schema import unknown_keywords
 from perdure.domain.models import Compaction, Model
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.rule_checks import check_rules
@@ -142,7 +143,7 @@ async def _set_secrets_and_check_rules(conn: Connection, scope: Scope, agent: Ag
         await secrets.replace(conn, scope.services.runtime.vault, agent.id, given_secrets)
     if body.tool_rules or body.flow:
         await asyncio.to_thread(check_rules, agent.rules, agent.flow, agent.type.heartbeats)
-        await schema_checks.check({f"when (of {rule.tool_name})": rule.when for rule in agent.rules if rule.when})
+        await _check_conditions(conn, agent)
         prefills = [prefill for rule in agent.rules for prefill in rule.prefills.items()]
         known = {
             tool.name: tool for tool in await tools.existing(conn, agent.tenant_id, [name for name, _ in prefills])
@@ -208,3 +209,16 @@ async def _model(scope: Scope, body: AgentUpdate, current: Model | None) -> Mode
         raise Invalid("An agent needs a `model`, such as openai/gpt-6.1-terra. GET /v1/models/ lists some.")
     settings, last = (whole_settings.settings(), None) if whole_settings else ({}, current)
     return await resolve_model(scope.services.catalog, handle, settings | single_settings, last)
+
+
+async def _check_conditions(conn: Connection, agent: Agent) -> None:
+    """JSON Schema ignores what it does not know, so a slip in a `when` could let every call through."""
+    conditions = [(rule.tool_name, rule.when) for rule in agent.rules if rule.when]
+    await schema_checks.check({f"when (rule {n + 1})": rule.when for n, rule in enumerate(agent.rules) if rule.when})
+    known = {tool.name: tool for tool in await tools.existing(conn, agent.tenant_id, [name for name, _ in conditions])}
+    for name, when in conditions:
+        if strange := unknown_keywords(when):
+            raise Invalid(f"`when` has `{min(strange)}`, which JSON Schema does not. Put arguments under `properties`.")
+        parameters = known[name].parameters["properties"] if name in known else None
+        if parameters and (strange := {*when.get("properties", ()), *when.get("required", ())} - set(parameters)):
+            raise Invalid(f"`when` names `{min(strange)}`, which is no argument of {name}.")

@@ -53,7 +53,11 @@ async def accept(scope: Scope, target: Target, body: SendRequest, **delivery: bo
         format=body.response_format and await body.response_format.turn_format(),
         **delivery,
     )
-    said = [await with_files(sent.message(), sent.files) for sent in body.messages if isinstance(sent, SentMessage)]
+    said = [
+        await with_files(target.agent.id, sent.message(), sent.files)
+        for sent in body.messages
+        if isinstance(sent, SentMessage)
+    ]
     requester = turns.requester_of(scope, said, body.context, body.secrets)
     if isinstance(answer := body.messages[0], AnswerInput):
         return await turns.accept_answer(scope, target, answer, options, webhook, requester)

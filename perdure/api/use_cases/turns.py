@@ -10,6 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from perdure.api.dependencies import Scope, Target
 from perdure.api.errors import RunFailed
 from perdure.api.wire.approvals import AnswerInput
+from perdure.api.wire.runs import RunResponse
 from perdure.domain.approvals import ApprovalPending
 from perdure.domain.base import Json
 from perdure.domain.errors import Conflict, Invalid, NotFound
@@ -162,6 +163,14 @@ async def finished(scope: Scope, run: Run) -> Run:
     return run
 
 
+def shown_run(scope: Scope, run: Run) -> RunResponse:
+    if scope.talk_key:
+        run = run.but(
+            failure=run.failure and shown_failure(scope, run.failure), waiting=None, listeners=[], webhook_attempt=None
+        )
+    return RunResponse.of(run)
+
+
 def shown_failure(scope: Scope, failure: Failure) -> Failure:
     """A customer is not shown the cause, which may quote a provider or name a setting."""
     return failure.but(message="The agent could not answer.") if scope.talk_key else failure
@@ -178,7 +187,8 @@ async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: boo
         with scope.services.runtime.events.subscribe(watched := run.id) as subscription:
             async with scope.database.snapshot() as conn:
                 run = await run_listeners.latest(conn, first)
-                run = [run, *(await run_listeners.verdict_runs(conn, run) if follows_verdicts else ())][-1]
+                if follows_verdicts:
+                    run = run_listeners.foremost([run, *await run_listeners.verdict_runs(conn, run)])
                 report = await run_listeners.report_on(conn, run)
             if through_approvals and report.status is ReportStatus.COMPLETED and report.approvals:
                 report = report.but(status=ReportStatus.AWAITING_APPROVAL)

@@ -48,8 +48,11 @@ class View(Input):
         return not self.include_return_message_types or message_type in self.include_return_message_types
 
 
-# All that a customer is shown: no instructions, thoughts, calls or results.
-ONLY_SPEECH = View(include_return_message_types=["user_message", "assistant_message"])
+class _CustomersView(View):
+    """No instructions, thoughts, calls or results. A tool's files come on an assistant's message with no words."""
+
+
+ONLY_SPEECH = _CustomersView(include_return_message_types=["user_message", "assistant_message"])
 
 
 class Envelope(BaseModel):
@@ -205,6 +208,9 @@ def show(group: Sequence[Message], view: View, *, instructions: str = "", errors
             shown = _returns(group, view)
         case Role.SUMMARY if view.include_compaction_messages:
             shown = [SummaryMessage(**envelope(message), summary=message.text)]
+    files = [link for each in group if each.role is not Role.USER for link in each.file_links]
+    if files and isinstance(view, _CustomersView):
+        shown.append(AssistantMessage(**envelope(message, len(group) + 1) | {"name": None}, content="", files=files))
     return [item for item in shown if view.wants(item.message_type)]
 
 

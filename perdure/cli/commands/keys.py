@@ -7,7 +7,6 @@ import typer
 
 from perdure.cli.options import AsJson, DataDir
 from perdure.cli.screen import aside, print_json, print_table, say, when
-from perdure.domain.base import now
 from perdure.domain.ids import DEFAULT_TENANT
 
 if TYPE_CHECKING:
@@ -31,6 +30,7 @@ def create(
 ) -> None:
     """Print a new key. From the first one on, every request needs a key."""
     from perdure.cli.database import in_transaction
+    from perdure.domain.base import now
     from perdure.store import agents, keys
     from perdure.store.keys import KeyAccess
     from perdure.tools.builtin import registry

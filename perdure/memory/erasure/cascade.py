@@ -10,6 +10,7 @@ from sqlalchemy.dialects.postgresql import insert
 from perdure.domain.approvals import Decision
 from perdure.domain.base import Record
 from perdure.domain.conversations import Conversation
+from perdure.domain.errors import Conflict
 from perdure.domain.ids import DELETED_TENANT
 from perdure.domain.messages import OUTCOME_NOTICE, Message, Role, Span, ToolResult
 from perdure.domain.prompts import Snapshot
@@ -109,7 +110,10 @@ class Erasure:
         settled = settled.where(or_(*about), table.decision.is_not(None))
         run_ids, went_on, call_ids = set(), set(), set()
         for row in await self.conn.execute(settled.filter_by(agent_id=next(iter(self.locked.values())).agent_id)):
-            blank = redaction.blank_decision(Decision.model_validate(row.decision))
+            decision = Decision.model_validate(row.decision)
+            if decision.arguments is not None and await run_lifecycle.is_unfinished(self.conn, row.next_run_id or ""):
+                raise Conflict("A call there is about to run with an approver's arguments. Let its run finish first.")
+            blank = redaction.blank_decision(decision)
             await self.conn.execute(update(schema.approvals).filter_by(id=row.id).values(decision=blank))
             run_ids |= {row.run_id, row.next_run_id}
             went_on.add(row.next_run_id)

@@ -134,18 +134,14 @@ def invoke(call: dict[str, Any], host: Host, memory: Memory) -> Any:
 
 
 def with_files_encoded(value: Any) -> Any:
-    """A file's `data` may be bytes, whether the result is a file or holds some as its items."""
-
-    def encoded(item: Any) -> Any:
-        if not (isinstance(item, dict) and item.get("type") == "file" and isinstance(item.get("data"), bytes)):
-            return item
+    """A file's `data` may be bytes."""
+    if type(value) is not dict:
+        return [*map(with_files_encoded, value)] if type(value) in (list, tuple) else value
+    if value.get("type") == "file" and isinstance(value.get("data"), bytes):
         from binascii import b2a_base64
 
-        return {**item, "data": b2a_base64(item["data"], newline=False).decode()}
-
-    if isinstance(value, dict):
-        return {name: encoded(item) for name, item in encoded(value).items()}
-    return [*map(encoded, value)] if type(value) in (list, tuple) else value
+        return {**value, "data": b2a_base64(value["data"], newline=False).decode()}
+    return {name: with_files_encoded(item) for name, item in value.items()}
 
 
 def main() -> None:
