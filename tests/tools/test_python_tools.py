@@ -166,7 +166,8 @@ def test_a_tool_sees_nothing_of_the_server(try_tool, server, model):
     assert (environment["LETTA_AGENT_ID"], visible, can_write) == (try_tool.agent.id, [], False)
     assert user != 0
     assert [name for name in environment if name.startswith(("OPENAI", "ANTHROPIC", "PERDURE"))] == [
-        "PERDURE_IDEMPOTENCY_KEY"
+        "PERDURE_IDEMPOTENCY_KEY",
+        "PERDURE_CONTEXT",
     ]
     offline = try_tool(f"import socket\nsocket.create_connection(('127.0.0.1', {urlsplit(model.url).port}))")
     assert "PERDURE_TOOL_NETWORK" in offline.tool_return
