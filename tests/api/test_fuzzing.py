@@ -33,7 +33,7 @@ def tenants(server, model):
 def test_no_request_gets_a_500(server, tenants):
     tenant, failures, statuses = tenants[0], {}, []
     tenant.http.post(f"/agents/{tenant.ids['agent_id']}/messages/cancel", json={})
-    real = {**tenant.ids, "label": "human", "tool_name": "gated"}
+    real = {**tenant.ids, "label": "human", "tool_name": "gated", "number": 0}
     operations = [
         each.ok() for each in schemathesis.openapi.from_url(f"{server.url}/openapi.json").get_all_operations()
     ]
