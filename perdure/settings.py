@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     FilePath,
     ImportString,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
@@ -142,6 +143,21 @@ class ProviderLimits(BaseModel, extra="forbid"):
     per_minute: PositiveFloat | None = None
 
 
+class Price(BaseModel, extra="forbid", allow_inf_nan=False):
+    """US dollars for a million tokens. Cached and written tokens cost as much as other input, unless they are named."""
+
+    input: NonNegativeFloat
+    output: NonNegativeFloat
+    cached_input: NonNegativeFloat | None = None
+    cache_write: NonNegativeFloat | None = None
+
+
+def _handle_pattern(name: str) -> str:
+    if "/" not in name:
+        raise ValueError("must be a handle such as anthropic/claude-sonnet-5-6, or a pattern such as ollama/*")
+    return name
+
+
 class Settings(BaseSettings):
     """Each field is read from `PERDURE_` and its name."""
 
@@ -176,6 +192,7 @@ class Settings(BaseSettings):
     fallback_model: str | None = None
     fallback_after_seconds: PositiveFloat = 10
     limits: dict[str, ProviderLimits] = Field(default_factory=dict)
+    prices: dict[Annotated[str, AfterValidator(_handle_pattern)], Price] = Field(default_factory=dict)
     agent_tokens_per_day: PositiveInt | None = None
     local_model_url: HttpUrl | None = None
     embedding: str = LOCAL_EMBEDDING

@@ -79,6 +79,6 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
     async with AsyncExitStack() as stack:
         stack.push_async_callback(supervision.abandon_all)
         await stack.enter_async_context(worker)
-        loops = Sweeps(database, runtime.workflows, runtime.indexer, settings).loops() | OutboxSender(runtime).loops()
+        loops = Sweeps(runtime).loops() | OutboxSender(runtime).loops()
         await stack.enter_async_context(runtime.watchdog.running(loops))
         yield

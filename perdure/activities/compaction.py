@@ -5,8 +5,7 @@ from functools import partial
 
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
-from perdure.activities.model import budget
-from perdure.activities.model.paid import Bill
+from perdure.activities.model.paid import Bill, Payer
 from perdure.activities.model.request import WASTED_REPLIES, Outgoing, record
 from perdure.domain import activities
 from perdure.domain.conversations import Window
@@ -15,7 +14,7 @@ from perdure.domain.messages import Message, Role, Span, Text, ToolCall
 from perdure.domain.models import Compaction
 from perdure.domain.prompts import Snapshot
 from perdure.domain.protocol import CompactRequest
-from perdure.domain.steps import Recipe, StepKind, StepStatus
+from perdure.domain.steps import Recipe, StepKind, StepStatus, Usage
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault
 from perdure.llm.providers import Providers
@@ -55,12 +54,12 @@ class CompactionActivities:
                     request.target or locked.run.options.compact_to or await _pinned_target(locked, self._providers)
                 )
                 next_pass = await _next_pass(locked, target, self._providers)
-                daily_limit = budget.limit_of(locked, self._settings)
+                payer = Payer.of(locked, self._settings, self._providers.prices)
             if next_pass is None:
                 return True
-            await self._summarize(next_pass, daily_limit)
+            await self._summarize(next_pass, payer)
 
-    async def _summarize(self, current: _Pass, daily_limit: int | None) -> None:
+    async def _summarize(self, current: _Pass, payer: Payer) -> None:
         step, draft = current.outgoing.step, Draft()
         try:
             await current.outgoing.send(self._database, self._providers, draft)
@@ -71,13 +70,14 @@ class CompactionActivities:
                 return
             worth_retrying = fault.kind in (FaultKind.PASSING, FaultKind.USELESS_REPLY)
             wasted = step.wasted_replies + 1 if worth_retrying else WASTED_REPLIES
-            bill = Bill(step, draft.usage, daily_limit)
+            bill = Bill(payer, step, draft.usage)
             await bill.settle(self._database, partial(_note_fault, bill, wasted, str(fault)))
             if wasted < WASTED_REPLIES:
                 seconds = max(self._settings.retry_first_seconds * wasted, fault.retry_after or 0)
                 raise TryAgain(min(seconds, self._settings.retry_longest_seconds)) from None
             return
-        bill = Bill(step, draft.usage, daily_limit, step.context_window // 2, _summary_id(step.run_id, current.after))
+        estimate = Usage(prompt_tokens=step.context_window // 2)
+        bill = Bill(payer, step, draft.usage, estimate, _summary_id(step.run_id, current.after))
         await bill.settle(self._database, partial(_store_summary, bill, current, summary))
 
 

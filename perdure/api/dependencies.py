@@ -20,6 +20,7 @@ from perdure.domain.protocol import ConversationRef
 from perdure.domain.runs import Run
 from perdure.domain.tools import ToolCaller
 from perdure.llm.catalog import Catalog
+from perdure.llm.prices import Prices
 from perdure.logs import log
 from perdure.runtime import Runtime
 from perdure.starter.temporal_client import AgentWorkflows
@@ -126,6 +127,10 @@ class Scope:
     @property
     def database(self) -> Database:
         return self.services.runtime.database
+
+    @property
+    def prices(self) -> Prices:
+        return self.services.runtime.providers.prices
 
     @property
     def tool(self) -> ToolCaller | None:

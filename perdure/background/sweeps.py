@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
 
@@ -15,9 +15,7 @@ from perdure.domain.protocol import ConversationRef, Upload
 from perdure.llm.faults import ProviderFault
 from perdure.memory import files, recall, sleeptime
 from perdure.memory.index import vector_indexes
-from perdure.memory.search.indexer import Indexer
-from perdure.settings import Settings
-from perdure.starter.temporal_client import AgentWorkflows
+from perdure.runtime import Runtime
 from perdure.store import (
     agents,
     approvals,
@@ -31,8 +29,9 @@ from perdure.store import (
     schedules,
     signal_receipts,
     sleeptime_cursors,
+    usage,
 )
-from perdure.store.database import LARGE_SECONDS, Database
+from perdure.store.database import LARGE_SECONDS, Connection
 from perdure.watchdog import Item, for_each, items_set_aside
 
 _RESTORE_BATCH = 100
@@ -46,11 +45,12 @@ _BUSY_BACKLOG = 10
 class Sweeps:
     """The periodic jobs of a worker."""
 
-    def __init__(self, database: Database, workflows: AgentWorkflows, indexer: Indexer, settings: Settings) -> None:
-        self._database = database
-        self._workflows = workflows
-        self._indexer = indexer
-        self._settings = settings
+    def __init__(self, runtime: Runtime) -> None:
+        self._database = runtime.database
+        self._workflows = runtime.workflows
+        self._indexer = runtime.indexer
+        self._settings = runtime.settings
+        self._prices = runtime.providers.prices
         self._restored_through = ""  # The last agent that the restoring sweep has looked at.
         self._listing = asyncio.Lock()
 
@@ -58,7 +58,7 @@ class Sweeps:
         often, seldom = self._settings.wake_sweep_seconds, self._settings.restore_sweep_seconds
         paces = [
             (often, [self.wake_overdue, self.expire_approvals, self.fire_late_schedules, self.remove_deleted]),
-            (often * 6, [self.resume_ingestion, self.build_vector_indexes]),
+            (often * 6, [self.resume_ingestion, self.build_vector_indexes, self.count_old_runs]),
             (seldom, [self.forget_old_records, self.restore_workflows]),
             (self._settings.index_seconds, [self.index, self.embed, self.start_sleeptime_passes]),
         ]
@@ -141,11 +141,23 @@ class Sweeps:
         await self._until_done(graveyard.buried, self._remove_batch)
 
     async def _remove_batch(self, owner_id: str) -> bool:
+        async with self._gently() as conn:
+            return await graveyard.remove_batch(conn, owner_id)
+
+    async def count_old_runs(self) -> None:
+        """Enters in `usage` the runs from before that table, and those that an older process stores during a deploy."""
+        while True:
+            async with self._gently() as conn:
+                if not await usage.count_old_runs(conn, self._prices.cost, _SOME):
+                    return
+
+    @asynccontextmanager
+    async def _gently(self) -> AsyncIterator[Connection]:
+        """A transaction, and then a rest of twice its length, so that turns keep most of the database's time."""
         started = time.monotonic()
         async with self._database.transaction() as conn:
-            more = await graveyard.remove_batch(conn, owner_id)
-        await watchdog.rest((time.monotonic() - started) * 2)  # Turns keep most of the database's time.
-        return more
+            yield conn
+        await watchdog.rest((time.monotonic() - started) * 2)
 
     async def resume_ingestion(self) -> None:
         """Covers an upload whose workflow was never started, or has been lost."""

@@ -189,6 +189,8 @@ class Run(Record):
     origin_id: str | None = None  # If another agent sent it: the run that began their exchange.
     hops: int = 0  # How far from that one it is.
     requester: Requester | None = None
+    template: str | None = None  # This and the next are pinned when it is claimed.
+    template_version: int | None = None
     stop_reason: StopReason | None = None
     failure: Failure | None = None
     waiting: Waiting | None = None

@@ -20,7 +20,7 @@ from perdure.domain.base import Json
 from perdure.domain.errors import NotFound
 from perdure.domain.models import Model
 from perdure.domain.profiles import Profile
-from perdure.llm import sdks
+from perdure.llm import prices, sdks
 from perdure.llm.dialects.guided_calls import GuidedReader
 from perdure.llm.dialects.requests import DIALECTS
 from perdure.llm.draft import Draft
@@ -45,6 +45,7 @@ class Providers:
     def __init__(self, settings: Settings, slot: Slot = lambda *_: nullcontext()) -> None:
         self._slot = slot
         self.endpoints = Endpoints(settings)
+        self.prices = prices.Prices(self.endpoints, settings.prices)
         self._settings = settings
         self._sdks: dict[str, Sdk] = {}
         self._loading = asyncio.Lock()
@@ -160,6 +161,7 @@ class Providers:
             return dict(await sdk.client.post(path, body={"model": model_id}, cast_to=object, options=options))
 
     async def warm_up(self) -> None:
+        await asyncio.to_thread(prices.warm_up)
         for endpoint in self.endpoints.configured():
             with suppress(ProviderFault):  # Its first call will say why.
                 await self._sdk(endpoint)

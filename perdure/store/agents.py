@@ -75,6 +75,11 @@ async def id_of(conn: Connection, tenant_id: str, id_or_key: str) -> str:
     return agent_id
 
 
+async def memory_id(conn: Connection, tenant_id: str, agent_id: str) -> str:
+    """The agent that a sleep-time agent serves. Any other id stays as it is."""
+    return await conn.scalar(select(agents.c.serves_id).filter_by(id=agent_id, tenant_id=tenant_id)) or agent_id
+
+
 def no_such_key(named: str) -> NotFound:
     return NotFound(f"No agent has the key {named.removeprefix(KEY_PREFIX)[:256]!r}.")
 

@@ -1,6 +1,6 @@
 """Fetches one page of any table, by a cursor that survives its row's deletion."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from sqlalchemy import ColumnElement, Select, Table, delete, func, select, tuple_
@@ -75,3 +75,8 @@ async def forget_old_tombstones(conn: Connection) -> None:
 
 def tagged(column: ColumnElement[Any], tags: list[str], match_all: bool) -> Condition:
     return column.bool_op("@>" if match_all else "&&")(tags)
+
+
+def within(column: ColumnElement[Any], since: datetime | None, until: datetime | None) -> list[Condition]:
+    """From `since`, and up to but not including `until`."""
+    return [*([column >= since] if since else []), *([column < until] if until else [])]

@@ -35,11 +35,13 @@ from perdure.store import (
     schema,
     sleeptime_cursors,
     steps,
+    usage,
 )
 from perdure.store.agents import WITHOUT_METADATA
 from perdure.store.database import AnyRow, Connection, Database, columns, load
 from perdure.store.runs import IS_PASS
 from perdure.store.schema import UNFINISHED, runs
+from perdure.store.usage import Totals
 
 _NOT_RUN = "The run ended before this call was made."
 _INTERRUPTED = "The run ended while this tool was running. Its outcome is unknown."
@@ -124,7 +126,10 @@ class LockedRun:
             await notifications.announce(self.conn, self.run.id)
         return placed
 
-    async def finish(self, reason: StopReason, failure: Failure | None = None) -> None:
+    async def finish(
+        self, reason: StopReason, failure: Failure | None = None, last_call: tuple[str, Totals] | None = None
+    ) -> None:
+        """Ends the run. `last_call` is a model and what it has just used, which is then counted in the same write."""
         if self.run.options.reflection and reason is not StopReason.REQUIRES_APPROVAL:
             reason, failure = await self._end_pass(self.run.options.reflection, reason, failure)
         status, started = RunStatus.after(reason), self.run.status is RunStatus.RUNNING
@@ -148,6 +153,8 @@ class LockedRun:
         if reason is not StopReason.REQUIRES_APPROVAL:
             dropped["requester"] = None
         await self.change_run(status=status, stop_reason=reason, failure=failure, completed_at=now(), **dropped)
+        model, used = last_call or ((self.run.options.model or self.agent.model).handle, Totals())
+        await usage.add(self.conn, self.run, self.agent.memory_id, model, used + Totals.of_ending(self.run))
         seconds = (now() - self.run.created_at).total_seconds()
         metrics.RUNS.labels(reason).observe(seconds)
         log.info(

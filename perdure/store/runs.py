@@ -2,26 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Boolean, Integer, bindparam, exc, func, or_, select, true, update
+from sqlalchemy import Boolean, Integer, bindparam, exc, func, or_, select, text, true, update
 from sqlalchemy.dialects.postgresql import insert
 
+from perdure.domain.calls import Outcome
 from perdure.domain.errors import NotFound, OverLimit
 from perdure.domain.ids import DELETED_TENANT
 from perdure.domain.messages import Message
 from perdure.domain.paging import Page
 from perdure.domain.protocol import ConversationRef
-from perdure.domain.runs import Run, RunKind, Waiting
+from perdure.domain.runs import Run, RunKind, RunStatus, Waiting
 from perdure.store.database import Connection, columns, load
 from perdure.store.graveyard import is_live
-from perdure.store.paging import fetch_page
-from perdure.store.schema import UNFINISHED, agents, conversations, runs, steps
+from perdure.store.paging import Condition, fetch_page, within
+from perdure.store.schema import UNFINISHED, agents, approvals, calls, conversations, runs, steps
 from perdure.tracing import current_traceparent
 
 # How long after its end a run can still be joined by a client that re-sends without a key.
 REJOIN_FOR = timedelta(minutes=10)
+
+ANY_TOOL = "*"
 
 IS_PASS = runs.c.options["reflection"].as_string().is_not(None)
 RUNS = select(*columns(runs, Run))
@@ -39,7 +42,7 @@ _INBOX = (
     .with_for_update(read=True, key_share=True)
     .cte()
 )
-_NEW = {name: bindparam(name, type_=runs.c[name].type) for name in (*Run.model_fields, "input")}
+_NEW = {name: bindparam(name, type_=runs.c[name].type) for name in (*Run.model_fields, "input", "counted")}
 _INSERT = (
     insert(runs)
     .from_select([*_NEW], select(*_NEW.values()).where(~_INBOX.c.is_full, ~_INBOX.c.is_paused))
@@ -62,6 +65,12 @@ class RunFilter:
     stop_reason: str | None = None
     conversation_id: str | None = None
     passes: bool = False  # Only a sleep-time agent's.
+    since: datetime | None = None
+    until: datetime | None = None
+    tag: str | None = None  # Of its agent, or of the agent that it serves.
+    template: str | None = None
+    template_version: int | None = None
+    failed_tool: str | None = None  # A name, or ANY_TOOL.
 
 
 class Paused(Exception):
@@ -75,7 +84,7 @@ async def accept(
 
     Refuses it if the inbox holds `limit` unfinished runs.
     """
-    row = {**dict(run), "input": messages, "traceparent": run.traceparent or current_traceparent()}
+    row = {**dict(run), "input": messages, "counted": True, "traceparent": run.traceparent or current_traceparent()}
     row |= {"inbox": run.conversation_id, "others": limit and limit - 1, "unless_paused": unless_paused}
     try:
         is_stored, is_full, is_paused = (await conn.execute(_ACCEPT, row)).one()
@@ -149,7 +158,9 @@ async def search(conn: Connection, tenant_id: str, wanted: RunFilter, page: Page
         query = query.where(runs.c.conversation_id == wanted.conversation_id)
     if wanted.passes:
         query = query.where(IS_PASS)
-    if wanted.statuses:
+    if wanted.statuses == [RunStatus.FAILED]:
+        query = query.where(text("status = 'failed'"))  # As a literal, for the partial index.
+    elif wanted.statuses:
         query = query.where(runs.c.status.in_(wanted.statuses))
     if wanted.unfinished:
         query = query.where(UNFINISHED)
@@ -157,7 +168,29 @@ async def search(conn: Connection, tenant_id: str, wanted: RunFilter, page: Page
         query = query.where(runs.c.options["background"].as_boolean() == wanted.background)
     if wanted.stop_reason:
         query = query.where(runs.c.stop_reason == wanted.stop_reason)
+    if wanted.tag:
+        bearers = select(agents.c.id).where(agents.c.tags.contains([wanted.tag]))
+        helpers = select(agents.c.id).where(agents.c.serves_id.in_(bearers.correlate(None)))
+        query = query.where(runs.c.agent_id.in_(bearers.union_all(helpers)))
+    if wanted.template:
+        query = query.where(runs.c.template == wanted.template)
+    if wanted.template_version:
+        query = query.where(runs.c.template_version == wanted.template_version)
+    if wanted.failed_tool:
+        query = query.where(_has_failed_call(wanted.failed_tool))
+    query = query.where(*within(runs.c.created_at, wanted.since, wanted.until))
     return [load(Run, row) for row in await fetch_page(conn, query, runs, page)]
+
+
+def _has_failed_call(tool: str) -> Condition:
+    own = select(calls).join(steps).where(steps.c.run_id == runs.c.id, calls.c.outcome == Outcome.ERROR)
+    deferred = select(approvals).where(
+        approvals.c.id == runs.c.options["verdict"]["approval_id"].as_string(),
+        approvals.c.deferral["call"]["outcome"].as_string() == Outcome.ERROR,
+    )
+    if tool != ANY_TOOL:
+        own, deferred = own.where(calls.c.tool == tool), deferred.where(approvals.c.tool == tool)
+    return own.exists() | deferred.exists()
 
 
 async def last_finished(conn: Connection, agent_ids: Sequence[str]) -> dict[str, Run]:

@@ -192,6 +192,9 @@ runs = Table(
     Column("stop_reason", Text),
     Column("failure", Document),
     Column("waiting", Document),
+    Column("template", Text),
+    Column("template_version", Integer),
+    _required("counted", Boolean, server_default="false"),  # In `usage`. Older releases leave it false.
     _stamp("woken_at"),
     _stamp(),
     _moment("started_at"),
@@ -210,6 +213,9 @@ runs = Table(
     Index("runs_of_origin", "origin_id", postgresql_where=text("origin_id IS NOT NULL")),
     Index("runs_of_agent", "agent_id", "ordinal"),
     Index("runs_in_order", "tenant_id", "ordinal"),
+    Index("runs_by_time", "tenant_id", "created_at"),
+    Index("failed_runs", "tenant_id", "ordinal", postgresql_where=text("status = 'failed'")),
+    Index("runs_to_count", "ordinal", postgresql_where=text("NOT counted")),
 )
 
 steps = Table(
@@ -318,6 +324,7 @@ messages = Table(
     _stamp(),
     UniqueConstraint("conversation_id", "position", name="one_message_in_each_place"),
     Index("messages_of_agent", "agent_id", "ordinal"),
+    Index("messages_by_time", "agent_id", "created_at"),
     Index("later_results", "step_id", postgresql_where=text("call_index > 0")),
     Index("copies", "copy_of", postgresql_where=text("copy_of IS NOT NULL")),
     Index("quotes", "cites", postgresql_using="gin", postgresql_where=text("cites <> '{}'")),
@@ -690,6 +697,27 @@ spending = Table(
     _owner("agent_id", "agents", primary_key=True),
     _required("day", Date),
     _required("tokens", BigInteger),
+)
+
+# No foreign keys: what an agent has cost outlives it.
+usage = Table(
+    "usage",
+    metadata,
+    _stamp(),
+    _required("seconds", Double),
+    *(_required(f"{kind}_tokens", BigInteger) for kind in ("prompt", "cached", "cache_write", "completion")),
+    *(_required(name, Integer) for name in ("runs", "failed_runs", "steps")),
+    _required("tenant_id"),
+    _required("agent_id"),
+    _required("model"),
+    Column("cost", Double),
+    Column("template", Text),
+    Column("template_version", Integer),
+    _required("tags", ARRAY(Text)),
+    _required("run_id"),
+    PrimaryKeyConstraint("run_id", "model"),
+    Index("usage_by_time", "tenant_id", "created_at"),
+    Index("usage_of_agent", "agent_id", "created_at"),
 )
 
 provider_shares = Table(

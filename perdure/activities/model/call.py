@@ -10,13 +10,14 @@ from itertools import takewhile
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
 from perdure.activities.model import budget, consent, faults
-from perdure.activities.model.paid import Bill
+from perdure.activities.model.paid import Bill, Payer
 from perdure.activities.model.previews import previewing
 from perdure.activities.model.reply import in_format, store_reply
 from perdure.activities.model.request import Outgoing, record
 from perdure.activities.shares import BackgroundSlots
 from perdure.domain import activities
 from perdure.domain.calls import Consent
+from perdure.domain.conversations import Window
 from perdure.domain.errors import Refusal, RunOver
 from perdure.domain.ids import new_id
 from perdure.domain.loops import Loop, loop_in
@@ -24,7 +25,7 @@ from perdure.domain.messages import Message, Preview, Reasoning, Role, ToolResul
 from perdure.domain.models import Model, ResponseFormat
 from perdure.domain.protocol import StepRequest, StepResult
 from perdure.domain.runs import Failure, Run, RunKind, RunPlan
-from perdure.domain.steps import Recipe, Step, StepKind, StepStatus
+from perdure.domain.steps import Recipe, Step, StepKind, StepStatus, Usage
 from perdure.domain.stop_reasons import StopReason
 from perdure.domain.tools import SEND_MESSAGE
 from perdure.llm import tokens
@@ -50,7 +51,7 @@ class _Attempt:
     plan: RunPlan
     fallback_model: str | None
     response_format: ResponseFormat | None
-    daily_limit: int | None
+    payer: Payer
     outgoing: Outgoing
     context: Context
     monologue: bool
@@ -87,10 +88,11 @@ class ModelActivities:
         except ProviderFault as fault:
             if attempt.outgoing.adapt_to(fault, self._providers):
                 raise TryAgain(0.01) from None
-            bill = Bill(step, draft.usage, attempt.daily_limit)
+            bill = Bill(attempt.payer, step, draft.usage)
             store = partial(self._after_fault, request, attempt, bill, fault, await self._fallback(attempt))
         else:
-            bill = Bill(step, draft.usage, attempt.daily_limit, attempt.context.tokens + message.tokens, message.id)
+            estimate = Usage(prompt_tokens=attempt.context.tokens, completion_tokens=message.tokens)
+            bill = Bill(attempt.payer, step, draft.usage, estimate, message.id)
             message, violation = await in_format(message, attempt.response_format)
             consents = await consent.needed_by(message, request, attempt.plan)
             store = partial(self._after_reply, request, attempt, bill, draft, message, violation, consents)
@@ -124,8 +126,7 @@ class ModelActivities:
         if overtaken := await _overtaken(locked, attempt):
             await bill.count(locked.conn)
             return overtaken
-        await bill.count_for_the_day(locked.conn)
-        return await store_reply(locked, request, bill.step, attempt.context, draft, message, violation, consents)
+        return await store_reply(locked, request, bill, attempt.context, draft, message, violation, consents)
 
     async def _fallback(self, attempt: _Attempt) -> Model | None:
         if not (handle := self._settings.fallback_model if attempt.fallback_model is None else attempt.fallback_model):
@@ -156,19 +157,7 @@ class ModelActivities:
             return RunOver()
         compiled = await with_notices(locked, setup, compiled, request, loop)
         try:
-            compiled.check_room()
-            compiled = await pressure.with_warning(locked, compiled, request)
-            if compiled.is_full(just_compacted=request.compactions > 0) and not pressure.may_delay_compaction(
-                compiled, request
-            ):
-                # Compaction ends in a rebuild, so it must plan with the blocks as they are now.
-                compiled = await assembly.assemble(
-                    locked.conn, setup, locked.conversation, cache_lifetime=None, rebuild=True
-                )
-                compiled.check_room()
-                target = compiled.compacted(locked.agent.compaction, locked.run_ids)
-                if target != compiled.snapshot.window and request.compactions < faults.COMPACTIONS:
-                    return StepResult(compact_to=target)
+            compiled, target = await _with_room(locked, setup, compiled, request)
         except TooLarge as error:
             if locked.plan.stand_in:
                 return await faults.leave_the_fallback(locked, error, self._settings)
@@ -176,6 +165,14 @@ class ModelActivities:
                 StopReason.CONTEXT_OVERFLOW, Failure(type="context_window_exceeded", message=str(error))
             )
             return RunOver()
+        if target:
+            return StepResult(compact_to=target)
+        return await self._attempt(locked, request, earlier, compiled)
+
+    async def _attempt(
+        self, locked: LockedRun, request: StepRequest, earlier: list[Step], compiled: Context
+    ) -> _Attempt:
+        """Records the prompt that is about to be sent."""
         compiled = await assembly.adopt(locked.conn, locked.conversation, compiled)
         recipe = Recipe(
             renderer=rendering.RENDERER,
@@ -205,7 +202,7 @@ class ModelActivities:
             locked.plan,
             locked.agent.fallback_model,
             locked.response_format,
-            budget.limit_of(locked, self._settings),
+            Payer.of(locked, self._settings, self._providers.prices),
             outgoing,
             compiled,
             (locked.agent.type.heartbeats and request.must_call) or locked.run.kind is RunKind.SAVE,
@@ -235,6 +232,21 @@ class ModelActivities:
             reasoning_tokens=reasoning,
         )
         return rendering.measured(message)
+
+
+async def _with_room(
+    locked: LockedRun, setup: Setup, compiled: Context, request: StepRequest
+) -> tuple[Context, Window | None]:
+    """The context with any warning of pressure, and the window to compact to first if it is full. Raises TooLarge."""
+    compiled.check_room()
+    compiled = await pressure.with_warning(locked, compiled, request)
+    if not compiled.is_full(just_compacted=request.compactions > 0) or pressure.may_delay_compaction(compiled, request):
+        return compiled, None
+    # Compaction ends in a rebuild, so it must plan with the blocks as they are now.
+    compiled = await assembly.assemble(locked.conn, setup, locked.conversation, cache_lifetime=None, rebuild=True)
+    compiled.check_room()
+    target = compiled.compacted(locked.agent.compaction, locked.run_ids)
+    return compiled, target if target != compiled.snapshot.window and request.compactions < faults.COMPACTIONS else None
 
 
 async def _loop(locked: LockedRun, shown: list[Message]) -> Loop | None:

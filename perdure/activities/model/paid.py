@@ -5,22 +5,41 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from perdure.activities.keeping import until_stored
+from perdure.activities.model import budget
+from perdure.domain.runs import Run
 from perdure.domain.steps import Step, Usage
-from perdure.store import messages, steps, token_usage
+from perdure.llm.prices import Prices
+from perdure.settings import Settings
+from perdure.store import messages, steps, token_usage, usage
 from perdure.store.database import Connection, Database
 from perdure.store.run_lifecycle import LockedRun, lock_run
+from perdure.store.usage import Totals
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Payer:
+    """The run and the agent that a call is counted for."""
+
+    run: Run
+    agent_id: str
+    daily_limit: int | None
+    prices: Prices
+
+    @classmethod
+    def of(cls, locked: LockedRun, settings: Settings, prices: Prices) -> "Payer":
+        return cls(locked.run, locked.agent.memory_id, budget.limit_of(locked, settings), prices)
 
 
 @dataclass(frozen=True)
 class Bill:
     """What one call has cost."""
 
+    payer: Payer
     step: Step
     usage: Usage
-    daily_limit: int | None
-    estimate: int = 0  # For servers that report no usage.
+    estimate: Usage = Usage()  # For servers that report no usage.  # noqa: RUF009
     message_id: str | None = None  # Under which the reply is stored.
 
     async def settle(self, database: Database, store: Callable[[LockedRun], Awaitable[T]]) -> T:
@@ -40,13 +59,22 @@ class Bill:
             await until_stored(database, self.step.run_id, count_alone)
             raise
 
+    def totals(self, *, is_reply: bool = False) -> Totals:
+        used = self.usage if self.usage.total_tokens else self.estimate
+        cost = self.payer.prices.cost(self.step.model, used, self.step.created_at)
+        return Totals.of_call(used, cost, is_reply=is_reply)
+
     async def count(self, conn: Connection) -> None:
-        """Adds the tokens to the step's, and to the agent's for the day."""
+        """Adds the tokens to the step's, the run's, and the agent's for the day."""
         if self.message_id and await messages.with_ids(conn, [self.message_id]):
             return  # It was stored and counted, by a commit whose confirmation was lost.
         if await steps.add_usage(conn, self.step.id, self.usage):
             await self.count_for_the_day(conn)
+        await self.count_for_the_run(conn)
+
+    async def count_for_the_run(self, conn: Connection, *, is_reply: bool = False) -> None:
+        await usage.add(conn, self.payer.run, self.payer.agent_id, self.step.model, self.totals(is_reply=is_reply))
 
     async def count_for_the_day(self, conn: Connection) -> None:
-        if self.daily_limit and (tokens := self.usage.total_tokens or self.estimate):
+        if self.payer.daily_limit and (tokens := self.usage.total_tokens or self.estimate.total_tokens):
             await token_usage.add(conn, self.step.agent_id, tokens)

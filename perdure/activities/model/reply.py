@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from perdure import schema_checks
+from perdure.activities.model.paid import Bill
 from perdure.domain.base import now
 from perdure.domain.calls import Call, Consent, Flaw, Reply
 from perdure.domain.messages import Message, Text, ToolCall
 from perdure.domain.models import ResponseFormat
 from perdure.domain.protocol import StepRequest, StepResult
 from perdure.domain.runs import RunPlan
-from perdure.domain.steps import Step, StepStatus
+from perdure.domain.steps import StepStatus
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import REQUEST_HEARTBEAT, ToolKind
 from perdure.llm.draft import Draft
@@ -22,13 +23,15 @@ from perdure.store.run_lifecycle import LockedRun
 async def store_reply(
     locked: LockedRun,
     request: StepRequest,
-    step: Step,
+    bill: Bill,
     context: Context,
     draft: Draft,
     message: Message,
     violation: str | None,
     consents: Sequence[Consent | None],
 ) -> StepResult:
+    step = bill.step
+    await bill.count_for_the_day(locked.conn)
     marked = iter(
         [_marked(call, index, consents[index], request, locked.plan) for index, call in enumerate(message.calls)]
     )
@@ -46,8 +49,9 @@ async def store_reply(
     )
     await steps.add_calls(locked.conn, step.id, calls)
     if request.plain_reply_ends and reply == Reply():
-        await locked.finish(request.plain_reply_ends)
+        await locked.finish(request.plain_reply_ends, last_call=(step.model, bill.totals(is_reply=True)))
         return StepResult(reply=reply, run_ended=True)
+    await bill.count_for_the_run(locked.conn, is_reply=True)
     if locked.run.waiting:
         await locked.change_run(waiting=None)
     return StepResult(reply=reply)

@@ -127,12 +127,8 @@ async def _waits_for(conn: Connection, run: Run) -> str | None:
 async def list_run_steps(caller: Caller, run_id: RunId, query: Annotated[LongPageQuery, Query()]) -> list[StepResponse]:
     async with caller.database.connection() as conn:
         of_run = StepFilter(run_id=(await runs.get(conn, caller.tenant_id, run_id)).id)
-        return [
-            *map(
-                StepResponse.of,
-                await steps.search(conn, caller.tenant_id, of_run, query.page(caller.tenant_id, "desc")),
-            )
-        ]
+        found = await steps.search(conn, caller.tenant_id, of_run, query.page(caller.tenant_id, "desc"))
+    return [StepResponse.of(step, caller.prices) for step in found]
 
 
 @routes.get("/runs/{run_id}/usage")

@@ -49,18 +49,14 @@ class StepTrace(BaseModel):
 @routes.get("/steps/")
 async def list_steps(caller: Caller, query: Annotated[StepQuery, Query()]) -> list[StepResponse]:
     async with caller.database.connection() as conn:
-        return [
-            *map(
-                StepResponse.of,
-                await steps.search(conn, caller.tenant_id, query.filter(), query.page(caller.tenant_id, "desc")),
-            )
-        ]
+        found = await steps.search(conn, caller.tenant_id, query.filter(), query.page(caller.tenant_id, "desc"))
+    return [StepResponse.of(step, caller.prices) for step in found]
 
 
 @routes.get("/steps/{step_id}")
 async def retrieve_step(caller: Caller, step_id: StepId) -> StepResponse:
     async with caller.database.connection() as conn:
-        return StepResponse.of(await steps.get(conn, caller.tenant_id, step_id))
+        return StepResponse.of(await steps.get(conn, caller.tenant_id, step_id), caller.prices)
 
 
 @routes.get("/steps/{step_id}/messages")
@@ -107,4 +103,4 @@ async def set_step_feedback(caller: Caller, step_id: StepId, body: FeedbackReque
     async with caller.database.connection() as conn:
         step = await steps.get(conn, caller.tenant_id, step_id)
         await steps.change(conn, step.id, **changes)
-    return StepResponse.of(step.but(**changes))
+    return StepResponse.of(step.but(**changes), caller.prices)

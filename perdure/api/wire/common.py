@@ -1,7 +1,7 @@
 """What requests' shapes share: paging, and the refusal of fields that are not served."""
 
-from datetime import datetime
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from datetime import UTC, datetime
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from fastapi import Path
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
@@ -51,6 +51,7 @@ def _in_range(moment: datetime) -> datetime:
 
 
 Moment = Annotated[datetime, AfterValidator(_in_range)]
+UtcMoment = Annotated[Moment, AfterValidator(lambda moment: moment.replace(tzinfo=moment.tzinfo or UTC))]
 
 
 class Input(BaseModel):
@@ -73,6 +74,17 @@ class Input(BaseModel):
 
     def given(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+class Period(Input):
+    since: UtcMoment | None = Field(None, description="Ours. A date or a time, in UTC unless it has a zone.")
+    until: UtcMoment | None = Field(None, description="Ours. That moment itself is left out.")
+
+    @model_validator(mode="after")
+    def _runs_forward(self) -> Self:
+        if self.since and self.until and self.since > self.until:
+            raise ValueError("`since` is after `until`")
+        return self
 
 
 class PageQuery(Input):

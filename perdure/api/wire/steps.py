@@ -1,14 +1,14 @@
 """Letta's shapes for steps."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from perdure.api.wire.common import Moment, PageQuery
+from perdure.api.wire.common import PageQuery, UtcMoment
 from perdure.domain.base import Json
 from perdure.domain.steps import Step, StepKind, StepStatus
-from perdure.llm import prices
+from perdure.llm.prices import Prices
 from perdure.store.steps import StepFilter
 
 Feedback = Literal["positive", "negative"]
@@ -22,13 +22,11 @@ class StepQuery(PageQuery):
     feedback: Feedback | None = None
     has_feedback: bool | None = None
     tags: list[str] = []
-    start_date: Moment | None = None
-    end_date: Moment | None = None
+    start_date: UtcMoment | None = None
+    end_date: UtcMoment | None = None
 
     def filter(self) -> StepFilter:
-        since, until = (
-            moment and moment.replace(tzinfo=moment.tzinfo or UTC) for moment in (self.start_date, self.end_date)
-        )
+        since, until = self.start_date, self.end_date
         return StepFilter(self.agent_id, None, self.model, self.feedback, self.has_feedback, self.tags, since, until)
 
 
@@ -51,12 +49,12 @@ class StepResponse(BaseModel):
     error_data: Json | None
     feedback: Feedback | None
     tags: list[str]
-    cost: float | None = Field(description="Ours. US dollars at list price, where that is known.")
+    cost: float | None = Field(description="Ours. US dollars, where the model's price is known.")
     created_at: datetime
     completed_at: datetime | None
 
     @classmethod
-    def of(cls, step: Step) -> "StepResponse":
+    def of(cls, step: Step, prices: Prices) -> "StepResponse":
         provider, _, model_id = step.model.partition("/")
         return cls(
             **step.model_dump(exclude={"model"}),

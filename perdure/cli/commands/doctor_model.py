@@ -21,7 +21,6 @@ from perdure.domain.prompts import Prompt
 from perdure.domain.steps import Usage
 from perdure.domain.tools import ToolSchema
 from perdure.embedded.stack import local_services
-from perdure.llm import prices
 from perdure.llm.catalog import Catalog
 from perdure.llm.dialects.requests import request_for
 from perdure.llm.draft import Draft
@@ -92,7 +91,7 @@ class _Trial:
             "Cache": self._cache,
         }
         passed = [await self._report(name, check) for name, check in checks.items()]
-        cost = prices.cost(model.handle, self._usage, now())
+        cost = self._providers.prices.cost(model.handle, self._usage, now())
         say(f"It took {self._usage.total_tokens:,} tokens" + (f", about ${cost:.2f}." if cost is not None else "."))
         return all(passed)
 

@@ -1,0 +1,141 @@
+"""What each run has used and cost. These rows hold no text, and outlive their runs and agents."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import date, datetime
+from typing import Any, Literal
+
+from sqlalchemy import ColumnElement, Date, bindparam, case, cast, delete, func, null, select, text, update
+from sqlalchemy.dialects.postgresql import insert
+
+from perdure.domain.base import Record
+from perdure.domain.runs import Run, RunKind, RunStatus
+from perdure.domain.steps import Step, StepKind, StepStatus, Usage
+from perdure.store.database import Connection, columns, load
+from perdure.store.paging import within
+from perdure.store.schema import agents, runs, steps, usage
+
+Grouping = Literal["agent", "model", "day", "template_version"]
+
+_MOST_TOKENS = 10**12  # A provider's count is not trusted to fit a column.
+_TOKENS = ("prompt_tokens", "cached_tokens", "cache_write_tokens", "completion_tokens")
+
+
+@dataclass
+class Totals:
+    """Sums over some runs. The cost is None if any part of it is unknown."""
+
+    runs: int = 0
+    failed_runs: int = 0
+    steps: int = 0
+    seconds: float = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    completion_tokens: int = 0
+    cost: float | None = 0
+
+    @classmethod
+    def of_call(cls, used: Usage, cost: float | None, *, is_reply: bool) -> "Totals":
+        counts = {name: min(max(getattr(used, name), 0), _MOST_TOKENS) for name in _TOKENS}
+        return cls(steps=int(is_reply), cost=cost if used.total_tokens else 0, **counts)
+
+    @classmethod
+    def of_ending(cls, run: Run) -> "Totals":
+        """A turn counts as a run, unless it was cancelled in the queue."""
+        failed = run.status is RunStatus.FAILED
+        if run.kind is not RunKind.TURN or not run.completed_at or not (run.started_at or failed):
+            return cls()
+        seconds = (run.completed_at - (run.started_at or run.completed_at)).total_seconds()
+        return cls(runs=1, failed_runs=int(failed), seconds=seconds)
+
+    def __add__(self, other: "Totals") -> "Totals":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Totals(*(None if None in pair else sum(pair) for pair in pairs))  # type: ignore[arg-type]
+
+
+class UsageFilter(Record):
+    """Which runs to sum. A run belongs to the moment at which it was accepted."""
+
+    since: datetime | None = None
+    until: datetime | None = None
+    agent_id: str | None = None
+    template: str | None = None
+    tag: str | None = None
+
+
+_SUMMED = [*vars(Totals())]
+_NEW = insert(usage).values(
+    tags=func.coalesce(select(agents.c.tags).where(agents.c.id == bindparam("payer")).scalar_subquery(), text("'{}'"))
+)
+_ADD = _NEW.on_conflict_do_update(
+    index_elements=["run_id", "model"], set_={name: usage.c[name] + _NEW.excluded[name] for name in _SUMMED}
+)
+_GROUPS: dict[Grouping | None, Sequence[ColumnElement[Any]]] = {
+    None: [],
+    "agent": [usage.c.agent_id],
+    "model": [usage.c.model],
+    "day": [cast(usage.c.created_at, Date)],
+    "template_version": [usage.c.template, usage.c.template_version],
+}
+
+
+async def add(conn: Connection, run: Run, payer_id: str, model: str, totals: Totals) -> None:
+    """Adds to a run's use of a model. The payer of a sleep-time agent's run is the agent that it serves."""
+    if totals != Totals():
+        about = {name: getattr(run, name) for name in ("tenant_id", "created_at", "template", "template_version")}
+        row = {"run_id": run.id, "model": model, "agent_id": payer_id, "payer": payer_id}
+        await conn.execute(_ADD, row | about | vars(totals))
+
+
+async def report(
+    conn: Connection,
+    tenant_id: str,
+    wanted: UsageFilter,
+    group_by: Grouping | None,
+    price: Callable[[str, Usage], float | None],
+) -> dict[tuple[str | int | date | None, ...], Totals]:
+    """Sums by group. Tokens that had no price when they were used are priced by `price`."""
+    keys = [*_GROUPS[group_by], case((usage.c.cost.is_(None), usage.c.model), else_=null())]
+    query = select(*keys, *(func.sum(usage.c[name]) for name in _SUMMED)).where(usage.c.tenant_id == tenant_id)
+    query = query.where(*within(usage.c.created_at, wanted.since, wanted.until))
+    if wanted.agent_id:
+        query = query.where(usage.c.agent_id == wanted.agent_id)
+    if wanted.template:
+        query = query.where(usage.c.template == wanted.template)
+    if wanted.tag:
+        query = query.where(usage.c.tags.contains([wanted.tag]))
+    found: dict[tuple[Any, ...], Totals] = {}
+    for row in await conn.execute(query.group_by(*keys).order_by(*keys)):
+        group, unpriced = row[: len(keys) - 1], row[len(keys) - 1]
+        ran, failed, taken, seconds, *counts, cost = row[len(keys) :]
+        part = Totals(ran, failed, taken, seconds, *map(int, counts), cost)  # type: ignore[call-arg]
+        if unpriced:
+            part.cost = price(unpriced, Usage(**vars(part)))
+        found[group] = found[group] + part if group in found else part
+    return found
+
+
+async def count_old_runs(conn: Connection, price: Callable[[str, Usage, datetime], float | None], limit: int) -> bool:
+    """Enters some of the runs that a release without this table has stored. Returns whether there may be more."""
+    old = select(*columns(runs, Run), agents.c.serves_id, agents.c.model).join(agents, agents.c.id == runs.c.agent_id)
+    old = old.where(text("NOT counted"), runs.c.completed_at.is_not(None)).limit(limit)
+    rows = list(await conn.execute(old.with_for_update(of=runs, key_share=True, skip_locked=True)))
+    ids = [row.id for row in rows]
+    if not ids:
+        return False
+    used = defaultdict[str, defaultdict[str, Totals]](lambda: defaultdict(Totals))
+    for row in await conn.execute(select(*columns(steps, Step)).where(steps.c.run_id.in_(ids))):
+        step = load(Step, row)
+        is_reply = (step.kind, step.status) == (StepKind.REPLY, StepStatus.SUCCESS)
+        cost = price(step.model, step.usage, step.created_at)
+        used[step.run_id][step.model] += Totals.of_call(step.usage, cost, is_reply=is_reply)
+    await conn.execute(delete(usage).where(usage.c.run_id.in_(ids)))  # Of those that were in flight at the upgrade.
+    for row in rows:
+        run = load(Run, row)
+        used[run.id][next(iter(used[run.id]), row.model["handle"])] += Totals.of_ending(run)
+        for model, totals in used[run.id].items():
+            await add(conn, run, row.serves_id or run.agent_id, model, totals)
+    await conn.execute(update(runs).where(runs.c.id.in_(ids)).values(counted=True))
+    return len(ids) == limit
