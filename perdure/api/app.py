@@ -39,6 +39,7 @@ from perdure.api.routes import (
     steps,
     tools,
     transfer,
+    usage,
     worker_calls,
 )
 from perdure.runtime import Runtime
@@ -46,7 +47,7 @@ from perdure.runtime import Runtime
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
     *(transfer, completions, context, runs, steps, tools, rules, approvals, mcp_servers, keys, worker_calls),
-    *(server, probes),
+    *(usage, server, probes),
 )
 
 

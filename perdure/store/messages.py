@@ -1,6 +1,7 @@
 """Reading messages. They are written by `conversations.append`, and changed only by an erasure."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from sqlalchemy import ARRAY, ColumnElement, Integer, Select, any_, bindparam, case, func, null, select, text, update
@@ -10,7 +11,7 @@ from perdure.domain.errors import NotFound
 from perdure.domain.messages import Message, Role
 from perdure.domain.paging import Page
 from perdure.store.database import Connection, columns, load
-from perdure.store.paging import fetch_page
+from perdure.store.paging import fetch_page, within
 from perdure.store.schema import agents, messages
 
 
@@ -117,8 +118,10 @@ def grouped(ordered: Sequence[Message]) -> list[list[Message]]:
     return groups
 
 
-async def page_of_groups(conn: Connection, page: Page, **owners: str) -> list[list[Message]]:
-    leaders = MESSAGES.where(func.coalesce(messages.c.call_index, 0) == 0)
+async def page_of_groups(
+    conn: Connection, page: Page, since: datetime | None, until: datetime | None, **owners: str
+) -> list[list[Message]]:
+    leaders = MESSAGES.where(func.coalesce(messages.c.call_index, 0) == 0, *within(messages.c.created_at, since, until))
     if "conversation_id" not in owners:  # Further conversations repeat the instructions, and forks their source.
         repeated = (messages.c.role == Role.INSTRUCTIONS) & (messages.c.conversation_id != messages.c.agent_id)
         leaders = leaders.where(messages.c.copy_of.is_(None), ~repeated)

@@ -157,6 +157,7 @@ async def list_conversation_messages(
             ONLY_SPEECH if caller.talk_key else query,
             instructions=target.agent.instructions,
             errors=query.include_err,
+            period=query,
             conversation_id=target.conversation_id,
         )
 

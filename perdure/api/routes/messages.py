@@ -90,6 +90,7 @@ async def list_messages(
             ONLY_SPEECH if caller.talk_key else query,
             instructions=target.agent.instructions,
             errors=query.include_err,
+            period=query,
             **owner,
         )
 
@@ -106,6 +107,7 @@ async def list_all_messages(caller: Caller, query: Annotated[MessageQuery, Query
             query,
             instructions="",
             errors=query.include_err,
+            period=query,
             tenant_id=caller.tenant_id,
         )
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from perdure.api.wire.common import Period
 from perdure.api.wire.messages import LettaMessage, View, show
 from perdure.domain.paging import Page
 from perdure.store import messages
@@ -11,7 +12,14 @@ _LEAST_BATCH = 50
 
 
 async def page_of_messages(
-    conn: Connection, page: Page, view: View, *, instructions: str = "", errors: bool = False, **owners: str
+    conn: Connection,
+    page: Page,
+    view: View,
+    *,
+    instructions: str = "",
+    errors: bool = False,
+    period: Period | None = None,
+    **owners: str,
 ) -> list[LettaMessage]:
     """Lists messages in Letta's shapes.
 
@@ -21,8 +29,9 @@ async def page_of_messages(
     """
     view = view.model_copy(update={"include_compaction_messages": True})
     batch, backwards = replace(page, limit=max(page.limit, _LEAST_BATCH)), bool(page.before)
+    since, until = (period.since, period.until) if period else (None, None)
     visible: list[list[LettaMessage]] = []
-    while len(visible) < page.limit and (groups := await messages.page_of_groups(conn, batch, **owners)):
+    while len(visible) < page.limit and (groups := await messages.page_of_groups(conn, batch, since, until, **owners)):
         nearest_first = groups[::-1] if backwards else groups
         visible += filter(
             None, (show(group, view, instructions=instructions, errors=errors) for group in nearest_first)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from fastapi import Path
 from pydantic import BaseModel, Field
 
-from perdure.api.wire.common import Input, LongPageQuery, PageQuery
+from perdure.api.wire.common import Input, LongPageQuery, PageQuery, Period
 from perdure.api.wire.inputs import StreamableRequest
 from perdure.api.wire.messages import View
 from perdure.api.wire.models import CompactionInput, ContextWindow, Handle, ModelSettingsInput, show_settings
@@ -54,14 +54,14 @@ class ConversationQuery(PageQuery):
         return ConversationFilter(self.agent_id, archived, self.summary_search)
 
 
-class MessageQuery(LongPageQuery, View):
+class MessageQuery(LongPageQuery, Period, View):
     unsupported = ("group_id",)
 
     include_err: bool = False
     conversation_id: str | None = None
 
 
-class ConversationMessageQuery(LongPageQuery, View):
+class ConversationMessageQuery(LongPageQuery, Period, View):
     unsupported = ("group_id",)
 
     include_err: bool = False

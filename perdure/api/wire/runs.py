@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from perdure.api.wire.common import LongPageQuery
+from perdure.api.wire.common import MAX_INT, LongPageQuery, Period
 from perdure.api.wire.messages import LettaMessage
 from perdure.domain.attachments import FileLink
 from perdure.domain.base import Json, now
@@ -108,6 +108,8 @@ class RunResponse(BaseModel):
     callback_status_code: int | None
     callback_error: str | None
     request_config: Json
+    template: str | None = Field(description="Ours. With the next, what it ran under, once it has begun.")
+    template_version: int | None
     metadata: RunMetadata
 
     @classmethod
@@ -126,7 +128,7 @@ class RunResponse(BaseModel):
         )
 
 
-class RunQuery(LongPageQuery):
+class RunQuery(LongPageQuery, Period):
     conversation_id: str | None = None
     agent_id: str | None = None
     agent_ids: list[str] = []
@@ -135,8 +137,20 @@ class RunQuery(LongPageQuery):
     background: bool | None = None
     stop_reason: str | None = None
     ascending: bool = False
+    tag: str | None = Field(None, description="Ours. One that its agent has.")
+    template: str | None = Field(None, description="Ours.")
+    template_version: int | None = Field(None, ge=1, le=MAX_INT, description="Ours.")
+    failed_tool: str | None = Field(None, description="Ours. A tool that failed in it, or `*` for any.")
 
     def filter(self) -> RunFilter:
         agent_ids = [*self.agent_ids, *filter(None, [self.agent_id])]
         conversation_id = self.agent_id if self.conversation_id == "default" else self.conversation_id
-        return RunFilter(agent_ids, self.statuses, self.active, self.background, self.stop_reason, conversation_id)
+        return RunFilter(
+            agent_ids,
+            self.statuses,
+            self.active,
+            self.background,
+            self.stop_reason,
+            conversation_id,
+            **self.given("since", "until", "tag", "template", "template_version", "failed_tool"),
+        )
