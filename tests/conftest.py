@@ -45,6 +45,7 @@ def shared_server(model, tmp_path_factory):
         "PERDURE_INDEX_SECONDS": "0.5",
         "PERDURE_VECTOR_INDEX": "true",
         "PERDURE_VECTOR_INDEX_ROWS": "1500",
+        "PERDURE_PRICES": '{"anthropic/*": {"input": 3, "output": 15, "cached_input": 0.3}}',
         "UV_FIND_LINKS": str(wheels),
         "UV_OFFLINE": "true",
     }

@@ -67,6 +67,10 @@ class Client:
             raise PerdureError(f"No agent is named {name_or_id!r}. `perdure agents list` shows them all.")
         return dict(found[0])
 
+    def agent_id(self, name_or_id: str) -> str:
+        """An id is taken as it is, since its agent may have been deleted."""
+        return name_or_id if re.match(id_pattern("agent"), name_or_id) else str(self.agent(name_or_id)["id"])
+
     def suggested_model(self) -> str:
         if models := self.get("/models/"):
             return str(models[0]["handle"])

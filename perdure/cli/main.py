@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.cli.commands import agents, approvals, blocks, files, keys, memory, steps, transfer
+from perdure.cli.commands import agents, approvals, blocks, files, keys, memory, steps, transfer, usage
 from perdure.cli.options import AgentName, ApiKey, DataDir, Url, connected
 from perdure.domain.errors import SetupError
 from perdure.starter.types import PerdureError
@@ -27,6 +27,7 @@ app.add_typer(approvals.app, name="approvals")
 app.add_typer(blocks.app, name="blocks")
 app.add_typer(memory.app, name="memory")
 app.add_typer(files.app, name="files")
+app.add_typer(usage.runs_app, name="runs")
 app.add_typer(steps.app, name="steps")
 app.add_typer(keys.app, name="keys")
 
@@ -182,6 +183,7 @@ def mcp(agent: AgentName, url: Url = None, api_key: ApiKey = None, data_dir: Dat
         serve_agent(client, client.agent(agent))
 
 
+app.command()(usage.usage)
 app.command()(transfer.export)
 app.command("import")(transfer.import_)
 app.command("eval")(transfer.eval_)

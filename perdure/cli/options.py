@@ -1,6 +1,8 @@
 """Options that several commands share."""
 
+import re
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,6 +21,31 @@ Model = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the server's answer as JSON.")]
 AgentName = Annotated[str, typer.Argument(metavar="AGENT", help="Its id or name.")]
+
+
+_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def moment(written: str) -> str:
+    """Reads a date or a time, or how long ago it was."""
+    from perdure.domain.base import now
+    from perdure.domain.dates import parse_moment
+    from perdure.domain.errors import Invalid
+
+    if ago := re.fullmatch(r"(\d{1,5}) ?([mhdw])", written.strip().lower()):
+        return (now() - timedelta(**{_UNITS[ago[2]]: int(ago[1])})).isoformat()
+    try:
+        found = now() if written == "now" else parse_moment(written, "UTC")
+    except Invalid:
+        found = None
+    if not found:
+        raise typer.BadParameter(f"{written!r} is no time. Write it as {_TIMES}")
+    return found.isoformat()
+
+
+_TIMES = "30m, 12h, 90d, 2026-12-01 or 2026-12-01T09:00, in UTC."
+Since = Annotated[str | None, typer.Option(parser=moment, metavar="TIME", help=_TIMES)]
+Until = Annotated[str | None, typer.Option(parser=moment, metavar="TIME", help="That moment itself is left out.")]
 
 
 def connected(

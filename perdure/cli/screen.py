@@ -54,3 +54,7 @@ def progress_bars() -> "Progress":
 
 def when(timestamp: str | None, otherwise: str = "never") -> str:
     return f"{datetime.fromisoformat(timestamp).astimezone(UTC):%Y-%m-%d %H:%M} UTC" if timestamp else otherwise
+
+
+def dollars(cost: float | None) -> str:
+    return "unknown" if cost is None else f"${cost:,.{2 if cost >= 1 else 4}f}"

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from perdure.cli.options import AgentName, ApiKey, AsJson, DataDir, Url, connected
-from perdure.cli.screen import aside, print_json, print_table, say, when
+from perdure.cli.screen import aside, dollars, print_json, print_table, say, when
 
 app = typer.Typer(help="Show past prompts, and fork an agent as it was.", no_args_is_help=True)
 
@@ -26,7 +26,7 @@ def list_steps(
         found = client.get("/steps/", agent_id=client.agent(agent)["id"], limit=limit)
     shown = ("kind", "status", "prompt_tokens", "cached_input_tokens", "completion_tokens")
     rows: list[list[object]] = [
-        [s["id"], when(s["created_at"]), *(s[name] for name in shown), s["cost"] and f"${s['cost']:.4f}"] for s in found
+        [s["id"], when(s["created_at"]), *(s[name] for name in shown), dollars(s["cost"])] for s in found
     ]
     print_json(found) if as_json else print_table(
         ["id", "when", "kind", "status", "prompt", "cached", "reply", "cost"], rows
