@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any, get_args
 
 from perdure.domain.base import Json
@@ -64,6 +65,28 @@ class Catalog:
             if name in asked and (name, asked[name]) != ("temperature", 1):
                 raise Invalid(f"The model setting `{name}` cannot be sent to {handle}{reason}.")
         return model.but(settings=model_settings.taken(settings, profile))
+
+    async def confirms(self, handle: str) -> bool:
+        """Whether a model is known to exist. Raises a Refusal if it is known not to, or cannot be called.
+
+        A listing may leave out aliases, so a model is refused only by a server that describes another when asked.
+        """
+        endpoint, model_id = self._providers.endpoints.of(handle), handle.partition("/")[2]
+        if endpoint.needs:
+            raise Invalid(f"This server cannot call {handle}, since {endpoint.needs} is not set.")
+        if endpoint.name == "local" or model_id in await self._listing(endpoint):
+            return True
+        self._listings.pop(endpoint.name, None)  # It may have been added since.
+        if not (listing := await self._listing(endpoint)) or endpoint.provider.cloud:
+            return False
+        with suppress(ProviderFault):
+            if model_id in listing or await self._providers.has_model(endpoint, model_id, LISTING_SECONDS):
+                return True
+            is_complete = all(entry.get("owned_by") == "vllm" for entry in listing.values())
+            if is_complete or await self._providers.has_model(endpoint, next(iter(listing)), LISTING_SECONDS):
+                near = get_close_matches(model_id, listing, 1)
+                raise Invalid(f"{endpoint.name} has no model {model_id}." + (f" It has {near[0]}." if near else ""))
+        return False
 
     async def chat_models(self) -> list[Model]:
         """The first is the one to use when the user has named none."""

@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Any
+from urllib.parse import quote
 
 import httpx2
 from cachetools import LRUCache
@@ -154,6 +155,20 @@ class Providers:
             answer = await sdk.client.get(path, cast_to=object, options={"timeout": seconds})
             entries = answer if isinstance(answer, list) else answer["data"] or []
             return [entry for entry in entries if isinstance(entry["id"], str)]
+
+    async def has_model(self, endpoint: Endpoint, model_id: str, seconds: float) -> bool:
+        """Asks for one model's entry. Raises ProviderFault for any answer but that or a 404."""
+        prefix = "/v1/models" if endpoint.dialect == "messages" else "/models"
+        try:
+            async with self._calling(endpoint, Profile()) as sdk:
+                await sdk.client.get(
+                    f"{prefix}/{quote(model_id, safe='')}", cast_to=object, options={"timeout": seconds}
+                )
+        except ProviderFault as fault:
+            if fault.status != 404:
+                raise
+            return False
+        return True
 
     async def describe_ollama_model(self, endpoint: Endpoint, model_id: str, seconds: float) -> Json:
         async with self._calling(endpoint, Profile()) as sdk:

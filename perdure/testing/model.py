@@ -14,6 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from os.path import commonprefix
 from typing import Any, Self
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -111,7 +112,10 @@ class _Handler(BaseHTTPRequestHandler):
         listing = self.server.model.listing
         if listing is None or not self.path.startswith("/v1/models"):
             return self._refuse(chat, Fault(404, "Not found."))
-        return self._send(200, {"object": "list", "data": listing})
+        if not (model_id := unquote(self.path.partition("/models/")[2])):
+            return self._send(200, {"object": "list", "data": listing})
+        entry = next((each for each in listing if each["id"] == model_id), None)
+        return self._send(200, entry) if entry else self._refuse(chat, Fault(404, "The model does not exist."))
 
     def do_POST(self) -> None:
         sent = self.rfile.read(size := int(self.headers["content-length"]))
