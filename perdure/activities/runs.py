@@ -17,6 +17,7 @@ from perdure.memory.context import prompt_texts
 from perdure.memory.context.rendering import measured, notice
 from perdure.memory.erasure import erase
 from perdure.settings import Settings
+from perdure.setup.templates import catch_up
 from perdure.store import (
     approvals,
     conversations,
@@ -25,6 +26,7 @@ from perdure.store import (
     schedules,
     sleeptime_cursors,
     steps,
+    templates,
     tools,
 )
 from perdure.store.database import Database, is_transient
@@ -131,6 +133,9 @@ class RunActivities:
 
 
 async def _start_or_resume(locked: LockedRun) -> ClaimedRun:
+    if locked.run.status is RunStatus.CREATED and await templates.version_due(locked.conn, locked.agent):
+        await catch_up(locked.conn, locked.agent)
+        locked = await run_lifecycle.lock(locked.conn, locked.run.id)
     run, agent = locked.run, locked.agent
     if run.status is RunStatus.CREATED:
         plan = RunPlan.of(agent, await tools.pins(locked.conn, agent.id), run.options, locked.conversation.state)

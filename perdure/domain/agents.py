@@ -1,13 +1,22 @@
 """An agent's identity and configuration."""
 
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from enum import StrEnum
+from typing import Any
 
 from pydantic import Field
 
 from perdure.domain.base import Json, Record, now
 from perdure.domain.models import Compaction, Model, ResponseFormat
 from perdure.domain.rules import Flow, Rule
+
+# The fields of an agent that follow its template. The others are only what a new agent starts with.
+FOLLOWED = (
+    *("instructions", "model", "fallback_model", "tokens_per_day", "context_window_limit", "compaction"),
+    *("response_format", "rules", "flow", "autoclear", "max_open_files", "open_file_chars", "retention"),
+)
+FOLLOWED_PARTS = ("tools", "blocks", "folders", "sleeptime")
 
 
 class AgentType(StrEnum):
@@ -24,12 +33,32 @@ class AgentType(StrEnum):
         return self in (AgentType.MEMGPT, AgentType.MEMGPT_V2)
 
 
-class Sleeptime(Record):
-    """Which agent keeps this one's memory, and how often it makes a pass."""
+class SleeptimePace(Record):
+    """How often a sleep-time agent makes a pass."""
 
-    helper_id: str
     frequency: int = 5  # Runs in a conversation.
     idle_seconds: float = 600
+
+
+class Sleeptime(SleeptimePace):
+    """Which agent keeps this one's memory."""
+
+    helper_id: str
+
+
+class Retention(Record):
+    """For how many days each kind of record is kept. None: for as long as the agent."""
+
+    messages: float | None = None
+    block_revisions: float | None = None
+    runs: float | None = None
+
+
+class Overrides(Record):
+    """Where an agent goes its own way, and not its template's."""
+
+    fields: list[str] = Field(default_factory=list)  # Of FOLLOWED and FOLLOWED_PARTS.
+    tools: dict[str, bool] = Field(default_factory=dict)  # Those that were added, or else removed, one by one.
 
 
 class Agent(Record):
@@ -59,6 +88,12 @@ class Agent(Record):
     open_file_chars: int = 20_000
     tags: list[str] = Field(default_factory=list)
     metadata: Json | None = None
+    retention: Retention | None = None
+    version: int = 1  # Counts the changes to its settings and tools.
+    template: str | None = None
+    template_version: int | None = None  # The one that has been applied to it. Its next run may bring another.
+    overrides: Overrides | None = None
+    ancestors: list[str] = Field(default_factory=list)  # Of a fork: the agents that it descends from.
     created_at: datetime = Field(default_factory=now)
     updated_at: datetime = Field(default_factory=now)
 
@@ -70,3 +105,31 @@ class Agent(Record):
     def memory_id(self) -> str:
         """The agent whose recall, facts and archives this one uses."""
         return self.serves_id or self.id
+
+    def revised(self, **changes: Any) -> "Agent":
+        return self.but(**changes, version=self.version + 1, updated_at=now())
+
+    def has_own(self, field: str) -> bool:
+        return bool(self.overrides and field in self.overrides.fields)
+
+    def overriding(self, fields: Iterable[str] = (), tools: Mapping[str, bool] | None = None) -> "Agent":
+        """The agent with those fields and tools as its own. Without a template, all of them are anyway."""
+        if not self.template:
+            return self
+        own = self.overrides or Overrides()
+        followed = {*own.fields, *fields}.intersection(FOLLOWED + FOLLOWED_PARTS)
+        return self.but(overrides=Overrides(fields=sorted(followed), tools={**own.tools, **(tools or {})}))
+
+    def no_longer_overriding(self, fields: set[str]) -> "Agent":
+        own = self.overrides or Overrides()
+        tools = {} if "tools" in fields else own.tools
+        return self.but(overrides=Overrides(fields=sorted(set(own.fields) - fields), tools=tools))
+
+    def for_helper(self, model: Model | None) -> Json:
+        """The fields that its sleep-time agent takes from it. Without a `model`, that too."""
+        return {
+            "model": model or self.model,
+            "context_window_limit": None if model else self.context_window_limit,
+            "fallback_model": self.fallback_model,
+            "tokens_per_day": self.tokens_per_day,
+        }

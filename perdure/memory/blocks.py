@@ -13,7 +13,7 @@ from perdure.domain.diffs import hunks
 from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.paging import Page
 from perdure.store.database import Connection, columns, load, violated_constraint
-from perdure.store.paging import delete_rows, fetch_page, tagged
+from perdure.store.paging import Condition, delete_rows, fetch_page, tagged
 from perdure.store.schema import agent_blocks, agents, block_revisions, blocks
 
 _BLOCKS = select(*columns(blocks, Block))
@@ -39,7 +39,7 @@ class BlockFilter:
 async def create(
     conn: Connection, tenant_id: str, block: Block, created_with: str | None = None, author: Author | None = None
 ) -> None:
-    _check_limit(block, size_before=0)
+    check_limit(block, size_before=0)
     await conn.execute(insert(blocks), {**dict(block), "tenant_id": tenant_id, "created_with": created_with})
     await _record(conn, block, author or Author())
 
@@ -67,7 +67,7 @@ async def revise(conn: Connection, block: Block, author: Author, **changes: Any)
     if not changes:
         return block
     revised = block.but(**changes, version=block.version + 1)
-    _check_limit(revised, size_before=len(block.value))
+    check_limit(revised, size_before=len(block.value))
     try:
         written = update(blocks).where(blocks.c.id == block.id).values(**changes, version=revised.version)
         stored = load(Block, (await conn.execute(written.returning(*columns(blocks, Block)))).one())
@@ -79,7 +79,7 @@ async def revise(conn: Connection, block: Block, author: Author, **changes: Any)
     return revised
 
 
-def _check_limit(block: Block, size_before: int) -> None:
+def check_limit(block: Block, size_before: int) -> None:
     if len(block.value) > block.limit:
         raise Invalid(
             f"Block {block.label!r} would hold {len(block.value)} characters, over its limit of {block.limit}. "
@@ -171,6 +171,26 @@ async def restrict(conn: Connection, agent_id: str, block: Block, read_only: boo
     if not (shared and read_only):
         await revise(conn, block, Author(), read_only=read_only)
     await attach(conn, agent_id, block, read_only=shared and read_only)
+
+
+def is_only_of(agent_ids: Sequence[str]) -> Condition:
+    """Whether these agents have a block, and no other does."""
+    users = select(agent_blocks).where(agent_blocks.c.block_id == blocks.c.id).correlate(blocks)
+    theirs = select(agent_blocks.c.block_id).where(agent_blocks.c.agent_id.in_(agent_ids)).correlate(None)
+    return blocks.c.id.in_(theirs) & ~users.where(agent_blocks.c.agent_id.not_in(agent_ids)).exists()
+
+
+async def shared_ids(conn: Connection, agent_id: str) -> list[str]:
+    """Those of an agent's blocks that another agent has too, besides its sleep-time agent."""
+    attached = _ATTACHED.with_only_columns(blocks.c.id).where(agent_blocks.c.agent_id == agent_id)
+    return list(await conn.scalars(attached.where(~is_only_of(await _with_helper(conn, agent_id)))))
+
+
+async def own_read_only(conn: Connection, agent_id: str) -> list[Block]:
+    """Locks the blocks that were made for an agent, that it cannot write, and that it shares with nobody."""
+    own = _BLOCKS.where(is_only_of(await _with_helper(conn, agent_id)), blocks.c.read_only)
+    rows = await conn.execute(own.filter_by(created_with=agent_id).with_for_update(key_share=True))
+    return [load(Block, row) for row in rows]
 
 
 async def of_agent(conn: Connection, agent_id: str) -> list[Block]:

@@ -1,7 +1,7 @@
 """Gives an agent a sleep-time agent, or takes it away. The tools that edit blocks go to whichever keeps the memory."""
 
-from perdure.api.wire.agents import SleeptimeInput
 from perdure.domain.agents import Agent, AgentType, Sleeptime
+from perdure.domain.base import Json
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
@@ -16,28 +16,29 @@ from perdure.store.database import Connection
 from perdure.tools.builtin.registry import default_tools
 
 
-async def configure(conn: Connection, agent: Agent, wanted: SleeptimeInput, model: Model | None) -> Agent:
+async def configure(conn: Connection, agent: Agent, pace: Json, model: Model | None) -> Agent:
     """Turns it on if it is off. Without a `model`, a new one gets the agent's."""
     if agent.serves_id:
         raise Invalid("A sleep-time agent cannot have one of its own.")
     settings = agent.sleeptime or await _create_helper(conn, agent, model)
     if model and agent.sleeptime:
         helper = await agents.get(conn, agent.tenant_id, settings.helper_id, lock=True)
-        await agents.save(conn, helper.but(model=model, context_window_limit=None))
-    agent = agent.but(sleeptime=settings.but(**wanted.given("frequency", "idle_seconds")))
+        await agents.save(
+            conn, helper.revised(model=model, context_window_limit=None).overriding(["model", "context_window_limit"])
+        )
+    agent = agent.but(sleeptime=settings.but(**pace))
     await agents.save(conn, agent)
     return agent
 
 
 async def _create_helper(conn: Connection, agent: Agent, model: Model | None) -> Sleeptime:
     helper = Agent(
-        **agent.model_dump(include={"tenant_id", "timezone", "embedding", "tokens_per_day", "fallback_model"}),
+        **agent.model_dump(include={"tenant_id", "timezone", "embedding", "template", "template_version"}),
+        **agent.for_helper(model),
         id=new_id("agent"),
         name=f"{agent.name}-sleeptime",
         type=AgentType.SLEEPTIME,
         instructions=prompt_texts.SLEEPTIME_INSTRUCTIONS,
-        model=model or agent.model,
-        context_window_limit=None if model else agent.context_window_limit,
         rules=[Rule(type=RuleType.EXIT, tool_name=FINISH_EDITS)],
         autoclear=True,  # All that a pass needs is in the memory and the transcript.
         serves_id=agent.id,

@@ -38,6 +38,7 @@ class AgentFilter:
     last_stop_reason: str | None = None
     key: str | None = None
     archive_id: str | None = None
+    template: str | None = None
 
 
 async def tenant_ids(conn: Connection) -> list[str]:
@@ -106,6 +107,8 @@ async def search(
         query = query.where(agents.c.name == wanted.name)
     if wanted.key is not None:
         query = query.where(agents.c.key == wanted.key)
+    if wanted.template:
+        query = query.where(agents.c.template == wanted.template, agents.c.serves_id.is_(None))
     if wanted.name_contains:
         query = query.where(agents.c.name.icontains(wanted.name_contains, autoescape=True))
     if wanted.tags:

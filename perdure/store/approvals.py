@@ -206,6 +206,7 @@ async def _go_on(conn: Connection, approval: Approval, options: RunOptions | Non
     )
     run = Run(
         **paused.model_dump(include={"tenant_id", "agent_id", "conversation_id", "listeners", "origin_id", "hops"}),
+        **paused.model_dump(include={"template", "template_version"}),
         status=RunStatus.RUNNING,
         started_at=now(),
         plan=plan,

@@ -101,6 +101,14 @@ async def of_agent(conn: Connection, agent_id: str) -> list[Conversation]:
     return [load(Conversation, row) for row in await conn.execute(query.with_for_update(key_share=True))]
 
 
+async def offer_withheld_again(conn: Connection, agent_id: str) -> None:
+    """Shows an agent's new model what the last one refused. A conversation that another writer holds is passed over."""
+    query = _CONVERSATIONS.filter_by(agent_id=agent_id).with_for_update(key_share=True, skip_locked=True)
+    for conversation in [load(Conversation, row) for row in await conn.execute(query)]:
+        if (fresh := conversation.window.with_nothing_withheld()) != conversation.window:
+            await change(conn, conversation, window=fresh)
+
+
 async def busy(conn: Connection, agent_id: str) -> list[str]:
     """An agent's conversations that are paused, or have an unfinished run."""
     working = select(runs.c.id).where(runs.c.conversation_id == conversations.c.id, UNFINISHED).exists()

@@ -52,7 +52,8 @@ async def remove_agent(conn: Connection, agent_id: str) -> None:
         await conn.execute(delete(table).filter_by(agent_id=agent_id))
     threads = update(conversations).filter_by(agent_id=agent_id)
     await conn.execute(threads.values(tenant_id=DELETED_TENANT, indexed_until=conversations.c.next_position))
-    await conn.execute(update(agents).filter_by(id=agent_id).values(tenant_id=DELETED_TENANT, key=None, serves_id=None))
+    unlinked = dict.fromkeys(["key", "serves_id", "template", "retention"])
+    await conn.execute(update(agents).filter_by(id=agent_id).values(tenant_id=DELETED_TENANT, **unlinked))
 
 
 async def remove_archive(conn: Connection, archive_id: str) -> None:

@@ -35,6 +35,7 @@ from perdure.store import (
     schema,
     sleeptime_cursors,
     steps,
+    templates,
     usage,
 )
 from perdure.store.agents import WITHOUT_METADATA
@@ -116,7 +117,8 @@ class LockedRun:
         self.run = self.run.but(**{name: value for name, value in changes.items() if name in Run.model_fields})
 
     async def start(self, plan: RunPlan) -> None:
-        await self.change_run(status=RunStatus.RUNNING, plan=plan, started_at=now(), input=None, waiting=None)
+        pins = {"plan": plan, "template": self.agent.template, "template_version": self.agent.template_version}
+        await self.change_run(status=RunStatus.RUNNING, **pins, started_at=now(), input=None, waiting=None)
         metrics.QUEUED.observe((now() - self.run.created_at).total_seconds())
 
     async def append(self, new: Sequence[Message], **changes: Any) -> list[Message]:
@@ -201,6 +203,11 @@ async def lock(conn: Connection, run_id: str) -> LockedRun:
     work = _load(conn, row) if row else None
     if work is None or work.run.status.finished:
         raise RunOver
+    run, agent = work.run, work.agent
+    # Another conversation may have moved the agent on to a new version since this run pinned its own.
+    if run.template and run.template == agent.template and run.template_version != agent.template_version:
+        pinned = await templates.version(conn, run.tenant_id, run.template, run.template_version or 0)
+        work.agent = work.conversation.applied_to(await templates.applied(conn, agent, pinned))
     return work
 
 

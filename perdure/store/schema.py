@@ -119,12 +119,44 @@ agents = Table(
     _required("open_file_chars", Integer),
     _required("tags", ARRAY(Text)),
     Column("metadata", Document),
+    Column("retention", Document),
+    _required("version", Integer, server_default="1"),
+    Column("template", Text),
+    Column("template_version", Integer),
+    Column("overrides", Document),
+    _required("ancestors", ARRAY(Text), server_default="{}"),
     _stamp(),
     _stamp("updated_at"),
     UniqueConstraint("tenant_id", "key", name="one_agent_for_each_key"),
     Index("agents_in_order", "tenant_id", "ordinal"),
     Index("agents_by_name", "tenant_id", "name"),
     Index("agents_by_tag", "tags", postgresql_using="gin"),
+    Index("agents_of_template", "tenant_id", "template", "ordinal", postgresql_where=text("template IS NOT NULL")),
+    Index("forks", "ancestors", postgresql_using="gin"),
+)
+
+templates = Table(
+    "templates",
+    metadata,
+    Column("tenant_id", Text, ForeignKey("tenants.id"), primary_key=True),
+    Column("name", Text, primary_key=True),
+    _required("version", Integer),
+    Column("canary", Integer),
+    _required("share", Double),
+    _required("latest", Integer),
+    _stamp("changed_at"),
+)
+
+template_versions = Table(
+    "template_versions",
+    metadata,
+    Column("tenant_id", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    _required("source", Document),
+    _required("definition", Document),
+    _stamp(),
+    ForeignKeyConstraint(["tenant_id", "name"], ["templates.tenant_id", "templates.name"], ondelete="CASCADE"),
 )
 
 conversations = Table(

@@ -46,6 +46,10 @@ async def pack_at(conn: Connection, step: Step, run: Run) -> Bundle:
         tags=[],  # Or the original's broadcasts would reach it.
         sleeptime=None,
         serves_id=None,
+        template=None,  # Or its first run would bring it up to today's version.
+        template_version=None,
+        overrides=None,
+        ancestors=[*dict.fromkeys([*agent.ancestors, agent.memory_id])],
     )
     ends = await _ends(conn, step, run)
     threads = await asyncio.to_thread(_conversations_at, copy.conversations, step, run, snapshot, ends)

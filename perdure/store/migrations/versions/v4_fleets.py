@@ -12,6 +12,7 @@ down_revision = "3"
 
 def upgrade() -> None:
     _usage()
+    _templates()
 
 
 def _stamp(name: str = "created_at") -> sa.Column[datetime]:
@@ -42,4 +43,33 @@ def _usage() -> None:
         sa.Column("tags", postgresql.ARRAY(sa.Text()), nullable=False),
         sa.Column("run_id", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("run_id", "model"),
+    )
+
+
+def _templates() -> None:
+    op.add_column("agents", sa.Column("retention", sa.JSON()))
+    op.add_column("agents", sa.Column("version", sa.Integer(), server_default="1", nullable=False))
+    op.add_column("agents", sa.Column("template", sa.Text()))
+    op.add_column("agents", sa.Column("template_version", sa.Integer()))
+    op.add_column("agents", sa.Column("overrides", sa.JSON()))
+    op.add_column("agents", sa.Column("ancestors", postgresql.ARRAY(sa.Text()), server_default="{}", nullable=False))
+    op.create_table(
+        "templates",
+        sa.Column("tenant_id", sa.Text(), sa.ForeignKey("tenants.id"), primary_key=True),
+        sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("version", sa.Integer(), nullable=False),
+        sa.Column("canary", sa.Integer()),
+        sa.Column("share", sa.Double(), nullable=False),
+        sa.Column("latest", sa.Integer(), nullable=False),
+        _stamp("changed_at"),
+    )
+    op.create_table(
+        "template_versions",
+        sa.Column("tenant_id", sa.Text(), primary_key=True),
+        sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("number", sa.Integer(), primary_key=True),
+        sa.Column("source", sa.JSON(), nullable=False),
+        sa.Column("definition", sa.JSON(), nullable=False),
+        _stamp(),
+        sa.ForeignKeyConstraint(["tenant_id", "name"], ["templates.tenant_id", "templates.name"], ondelete="CASCADE"),
     )

@@ -1,0 +1,153 @@
+"""Brings one agent up to its template's version. A rollout writes to no agent: each follows when it is next used."""
+
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+
+from perdure.domain.agents import Agent
+from perdure.domain.blocks import Author
+from perdure.domain.errors import Invalid, Refusal
+from perdure.domain.ids import new_id
+from perdure.domain.passages import ArchiveKind
+from perdure.domain.templates import Definition
+from perdure.memory import archives, blocks
+from perdure.setup import sleeptime
+from perdure.setup.folders import set_folders
+from perdure.store import agents, conversations, refusals, templates, tools
+from perdure.store.database import Connection
+from perdure.store.refusals import Refused
+from perdure.tools.builtin.files import FILE_TOOLS
+from perdure.tools.builtin.registry import default_tools
+
+_BLOCK_FIELDS = {"value", "description", "limit", "read_only", "tags", "metadata"}
+
+
+async def catch_up(conn: Connection, agent: Agent) -> Agent:
+    """Applies the version that is due, if any. The caller has locked one of the agent's conversations."""
+    agent = await agents.get(conn, agent.tenant_id, agent.id, lock=True)
+    if not (number := await templates.version_due(conn, agent)):
+        return agent
+    return await follow(conn, agent.revised(), number)
+
+
+async def join(conn: Connection, agent: Agent, name: str) -> Agent:
+    """Puts a locked agent on a template. What it has learned stays."""
+    if agent.serves_id:
+        raise Invalid("A sleep-time agent is on the template of the agent that it serves.")
+    number = (await templates.get(conn, agent.tenant_id, name)).version_for(agent.id)
+    if (wanted := (await templates.version(conn, agent.tenant_id, name, number)).definition.agent.type) != agent.type:
+        raise Invalid(f"The template {name} is for the type {wanted}, and this agent is a {agent.type}.")
+    return await follow(conn, await _linked(conn, agent, name), number)
+
+
+async def leave(conn: Connection, agent: Agent) -> Agent:
+    """Takes a locked agent off its template. It stays as the template's present version has it."""
+    if agent.serves_id:
+        raise Invalid("A sleep-time agent is on the template of the agent that it serves.")
+    if number := await templates.version_due(conn, agent):
+        agent = await follow(conn, agent, number)
+    if agent.sleeptime:
+        await catch_up(conn, await agents.get(conn, agent.tenant_id, agent.sleeptime.helper_id))
+    return await _linked(conn, agent, None)
+
+
+async def _linked(conn: Connection, agent: Agent, name: str | None) -> Agent:
+    link = {"template": name, "template_version": None, "overrides": None}
+    if agent.sleeptime:
+        helper = await agents.get(conn, agent.tenant_id, agent.sleeptime.helper_id, lock=True)
+        await agents.save(conn, helper.but(**link))
+    await agents.save(conn, agent := agent.but(**link))
+    return agent
+
+
+async def follow(conn: Connection, agent: Agent, number: int, *, afresh: Collection[str] = ()) -> Agent:
+    """Applies a version to a locked agent. Blocks or folders that are named in `afresh` are taken as on joining."""
+    assert agent.template
+    version, was = await templates.version(conn, agent.tenant_id, agent.template, number), agent
+    old = None
+    if agent.template_version:
+        old = (await templates.version(conn, agent.tenant_id, agent.template, agent.template_version)).definition
+    await agents.save(conn, agent := await templates.applied(conn, agent, version))
+    if (was.model, was.response_format) != (agent.model, agent.response_format):
+        await conversations.offer_withheld_again(conn, agent.id)
+    if agent.serves_id:
+        return agent
+    new = version.definition
+    if not agent.has_own("sleeptime"):
+        agent = await _follow_sleeptime(conn, agent, new)
+    if not agent.has_own("blocks"):
+        await _follow_blocks(conn, agent, None if "blocks" in afresh else old, new)
+    if not agent.has_own("folders"):
+        await _follow_folders(conn, agent, None if "folders" in afresh else old, new)
+    if not agent.has_own("tools"):
+        await _follow_tools(conn, agent, new)
+    return agent
+
+
+def tool_names(agent: Agent, definition: Definition, *, has_folders: bool) -> list[str]:
+    """The tools that an agent has under a definition, with those that it has added and less those it has removed."""
+    base = default_tools(agent.type, with_sleeptime=bool(agent.sleeptime)) if definition.base_tools else []
+    usual = [*base, *definition.tools, *(FILE_TOOLS if has_folders else ())]
+    chosen = dict.fromkeys(usual, True) | (agent.overrides.tools if agent.overrides else {})
+    return [name for name, is_wanted in chosen.items() if is_wanted]
+
+
+async def _follow_sleeptime(conn: Connection, agent: Agent, new: Definition) -> Agent:
+    if not new.sleeptime:
+        return await sleeptime.turn_off(conn, agent)
+    return await sleeptime.configure(conn, agent, dict(new.sleeptime), None if agent.sleeptime else new.sleeptime_model)
+
+
+async def _follow_tools(conn: Connection, agent: Agent, new: Definition) -> None:
+    names = tool_names(agent, new, has_folders=bool(await archives.ids_of_agent(conn, agent, ArchiveKind.FOLDER)))
+    await tools.attach_only(conn, agent.id, found := await tools.existing(conn, agent.tenant_id, names))
+    if gone := set(names).intersection(new.tools) - {tool.name for tool in found}:
+        await _note(conn, agent, f"There is no tool {', '.join(sorted(gone))}.")
+
+
+async def _follow_folders(conn: Connection, agent: Agent, old: Definition | None, new: Definition) -> None:
+    before = old.folder_ids if old else []
+    held = await archives.ids_of_agent(conn, agent, ArchiveKind.FOLDER)
+    wanted = [each for each in held if each in new.folder_ids or each not in before]
+    for folder_id in (each for each in new.folder_ids if each not in (*before, *held)):
+        async with _if_possible(conn, agent):
+            wanted.append((await archives.get(conn, agent.tenant_id, ArchiveKind.FOLDER, folder_id)).id)
+    if wanted != held:
+        await set_folders(conn, agent, wanted)
+
+
+async def _follow_blocks(conn: Connection, agent: Agent, old: Definition | None, new: Definition) -> None:
+    shared_before = old.block_ids if old else []
+    for block_id in set(shared_before) - set(new.block_ids):
+        await blocks.detach(conn, agent.id, block_id)
+    author = Author(name=f"template {agent.template}@{agent.template_version}")
+    before, after = ({block.label: block for block in each.blocks} if each else {} for each in (old, new))
+    held = {block.label for block in await blocks.of_agent(conn, agent.id)}
+    for block in await blocks.own_read_only(conn, agent.id):
+        last, wanted = before.get(block.label), after.get(block.label)
+        if old and not (last and last.read_only and last.value == block.value):
+            continue  # Someone has set it for this agent, or the agent wrote it before it was locked.
+        if wanted:
+            await blocks.revise(conn, block, author, **wanted.model_dump(include=_BLOCK_FIELDS))
+        elif last:
+            await blocks.remove(conn, block)
+    for block in (each for each in new.blocks if each.label not in held and each.label not in before):
+        await blocks.create(conn, agent.tenant_id, block := block.but(id=new_id("block")), agent.id, author)
+        await blocks.attach(conn, agent.id, block)
+    for block_id in (each for each in new.block_ids if each not in shared_before):
+        async with _if_possible(conn, agent):
+            await blocks.attach(conn, agent.id, await blocks.get(conn, agent.tenant_id, block_id))
+
+
+@asynccontextmanager
+async def _if_possible(conn: Connection, agent: Agent) -> AsyncIterator[None]:
+    """Something that a version names may have been deleted since. The agent must go on all the same."""
+    try:
+        async with conn.begin_nested():
+            yield
+    except Refusal as refusal:
+        await _note(conn, agent, str(refusal))
+
+
+async def _note(conn: Connection, agent: Agent, reason: str) -> None:
+    what = f"template {agent.template}@{agent.template_version}"
+    await refusals.record(conn, Refused(agent_id=agent.id, what=what, reason=reason))
