@@ -37,6 +37,7 @@ from perdure.api.routes import (
     server,
     sleeptime,
     steps,
+    templates,
     tools,
     transfer,
     usage,
@@ -47,7 +48,7 @@ from perdure.runtime import Runtime
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
     *(transfer, completions, context, runs, steps, tools, rules, approvals, mcp_servers, keys, worker_calls),
-    *(usage, server, probes),
+    *(templates, usage, server, probes),
 )
 
 

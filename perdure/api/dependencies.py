@@ -23,8 +23,9 @@ from perdure.llm.catalog import Catalog
 from perdure.llm.prices import Prices
 from perdure.logs import log
 from perdure.runtime import Runtime
+from perdure.setup.templates import catch_up
 from perdure.starter.temporal_client import AgentWorkflows
-from perdure.store import agents, conversations, outbox, runs
+from perdure.store import agents, conversations, outbox, runs, templates
 from perdure.store.database import Connection, Database
 from perdure.store.keys import ApiKey, KeyAccess
 
@@ -163,10 +164,16 @@ class Scope:
         return agent_id
 
     async def agent(self, agent_id: str, *, metadata: bool = True) -> Agent:
+        """Reads an agent. One that is idle and behind its template is first brought up to it."""
         if not self.reaches(agent_id):
             raise NotFound(f"Agent {agent_id} was not found.")
         async with self.database.connection() as conn:
-            return await agents.get(conn, self.tenant_id, agent_id, metadata=metadata)
+            agent = await agents.get(conn, self.tenant_id, agent_id, metadata=metadata)
+            if not await templates.version_due(conn, agent):
+                return agent
+        async with self.database.transaction() as conn:
+            await conversations.get(conn, agent_id, lock=True)
+            return agent if await conversations.busy(conn, agent_id) else await catch_up(conn, agent)
 
     async def run(self, run_id: str) -> Run:
         async with self.database.connection() as conn:

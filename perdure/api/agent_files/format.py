@@ -72,6 +72,7 @@ class AgentExtras(Entity):
     flow: Json | None = None
     fallback_model: str | None = None
     tokens_per_day: int | None = None
+    retention: Json | None = None
     follows_model_window: bool = False
     read_only_blocks: list[str] = []
     approvals: dict[str, bool] = {}

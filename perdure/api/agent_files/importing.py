@@ -11,9 +11,7 @@ from perdure.api.agent_files import tools as file_tools
 from perdure.api.agent_files.format import AgentFile, parse
 from perdure.api.agent_files.reading import Reader
 from perdure.api.dependencies import Scope, Target
-from perdure.api.use_cases import sleeptime_setup
 from perdure.api.use_cases.messaging import next_context
-from perdure.api.wire.agents import SleeptimeInput
 from perdure.domain.agents import Agent
 from perdure.domain.bundles import AgentCopy, Bundle, ConversationCopy
 from perdure.domain.conversations import Window
@@ -22,6 +20,7 @@ from perdure.domain.ids import id_pattern
 from perdure.domain.protocol import ConversationRef
 from perdure.memory.bundles.importing import unpack
 from perdure.memory.bundles.new_ids import renumbered
+from perdure.setup import sleeptime as sleeptime_setup
 from perdure.store import agents, secrets, tools
 from perdure.store.database import Connection, violated_constraint
 
@@ -61,7 +60,7 @@ async def import_file(scope: Scope, data: BinaryIO, options: Options) -> tuple[l
                     notes.append(f"{agent.name}: its secrets must be set again ({', '.join(unset)}).")
                 agent = await _with_room(conn, scope, agent, notes)
                 if stored.rest.get("enable_sleeptime") and not agent.sleeptime and not agent.serves_id:
-                    await sleeptime_setup.configure(conn, agent, SleeptimeInput(), None)
+                    await sleeptime_setup.configure(conn, agent, {}, None)
                     notes.append(f"{agent.name}: the file lacks its sleep-time agent, so it has a new one.")
     except IntegrityError as error:
         raise Conflict(

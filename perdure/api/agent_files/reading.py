@@ -222,6 +222,7 @@ class Reader:
         )
         fields = some(stored.rest, *_SAME) | given(name=name, flow=extras.flow, context_window_limit=window)
         fields |= given(fallback_model=extras.fallback_model, tokens_per_day=extras.tokens_per_day or None)
+        fields |= given(retention=extras.retention)
         body, model = (
             as_far_as_valid(AgentUpdate, fields, self.notes, name),
             await models.chat_model(self.services, stored, self.model, self.notes),
@@ -250,6 +251,7 @@ class Reader:
             response_format=body.response_format and await body.response_format.response_format(),
             rules=[*self._rules(stored)],
             flow=body.flow and body.flow.flow(),
+            retention=body.retention and body.retention.retention(),
         )
         try:
             await asyncio.to_thread(check_rules, agent.rules, agent.flow, agent.type.heartbeats)

@@ -6,10 +6,11 @@ from fastapi import Query
 
 from perdure.api import routing
 from perdure.api.dependencies import Caller
-from perdure.api.use_cases import agent_setup, sleeptime_setup
+from perdure.api.use_cases import agent_creation, agent_updates
 from perdure.api.use_cases.agent_states import state_of, states_of
 from perdure.api.wire.agents import AgentCreate, AgentQuery, AgentState, AgentUpdate, IncludeQuery
 from perdure.api.wire.common import AgentId, PageQuery, order_from
+from perdure.setup import sleeptime as sleeptime_setup
 from perdure.store import agents, deletion, refusals
 from perdure.store.refusals import Refused
 
@@ -18,7 +19,7 @@ routes = routing.router("agents")
 
 @routes.post("/agents/")
 async def create_agent(caller: Caller, body: AgentCreate) -> AgentState:
-    return await state_of(caller, await agent_setup.create_agent(caller, body))
+    return await state_of(caller, await agent_creation.create_agent(caller, body))
 
 
 @routes.get("/agents/")
@@ -36,7 +37,7 @@ async def retrieve_agent(caller: Caller, agent_id: AgentId, _: Annotated[Include
 
 @routes.patch("/agents/{agent_id}")
 async def update_agent(caller: Caller, agent_id: AgentId, body: AgentUpdate) -> AgentState:
-    return await state_of(caller, await agent_setup.update_agent(caller, agent_id, body))
+    return await state_of(caller, await agent_updates.update_agent(caller, agent_id, body))
 
 
 @routes.delete("/agents/{agent_id}")
@@ -44,7 +45,8 @@ async def delete_agent(caller: Caller, agent_id: AgentId) -> dict[str, str]:
     """Also deletes its conversations, schedules and archive, and the blocks made with it that no other agent uses."""
     async with caller.database.transaction() as conn:
         if serves_id := (await agents.get(conn, caller.tenant_id, agent_id)).serves_id:
-            await sleeptime_setup.turn_off(conn, await caller.locked_agent(conn, serves_id))
+            served = await caller.locked_agent(conn, serves_id)
+            await sleeptime_setup.turn_off(conn, served.revised().overriding(["sleeptime"]))
         else:
             await deletion.remove_agent(conn, await caller.locked_agent(conn, agent_id))
     return {"message": f"Agent {agent_id} was deleted."}

@@ -8,12 +8,12 @@ from perdure.api import routing
 from perdure.api.dependencies import Caller
 from perdure.api.use_cases import archive_setup
 from perdure.api.use_cases.agent_states import state_of
-from perdure.api.use_cases.folder_setup import other_folders, set_folders
 from perdure.api.wire.agents import AgentState
 from perdure.api.wire.archives import ArchiveResponse, FolderCreate, FolderId, FolderQuery, FolderUpdate, show_archives
 from perdure.api.wire.common import AgentId, LongPageQuery
 from perdure.domain.passages import ArchiveKind
 from perdure.memory import archives
+from perdure.setup.folders import other_folders, set_folders
 from perdure.store import agents
 from perdure.store.agents import AgentFilter
 

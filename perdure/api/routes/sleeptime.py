@@ -8,8 +8,7 @@ from pydantic import BaseModel, Field
 
 from perdure.api import routing
 from perdure.api.dependencies import Caller
-from perdure.api.use_cases import sleeptime_setup
-from perdure.api.wire.agents import Frequency, Group, SleeptimeInput
+from perdure.api.wire.agents import Frequency, Group
 from perdure.api.wire.common import AgentId, Input, PageQuery
 from perdure.domain.agents import Agent, Sleeptime
 from perdure.domain.errors import NotFound
@@ -18,6 +17,7 @@ from perdure.domain.messages import ToolResult
 from perdure.domain.runs import Run, RunStatus
 from perdure.domain.tools import Trait
 from perdure.memory import blocks
+from perdure.setup import sleeptime as sleeptime_setup
 from perdure.store import messages, runs
 from perdure.store.database import Connection
 from perdure.store.runs import RunFilter
@@ -79,8 +79,8 @@ async def retrieve_group(caller: Caller, group_id: GroupId) -> Group:
 async def update_group(caller: Caller, group_id: GroupId, body: GroupUpdate) -> Group:
     async with caller.database.transaction() as conn:
         _settings(agent := await caller.locked_agent(conn, group_id.replace("group", "agent")))
-        wanted = SleeptimeInput(frequency=body.manager_config.sleeptime_agent_frequency)
-        agent = await sleeptime_setup.configure(conn, agent, wanted, None)
+        pace = {"frequency": body.manager_config.sleeptime_agent_frequency}
+        agent = await sleeptime_setup.configure(conn, agent.revised().overriding(["sleeptime"]), pace, None)
     return Group.of(agent, _settings(agent))
 
 

@@ -7,8 +7,9 @@ from fastapi import Query
 from perdure.api import routing
 from perdure.api.dependencies import Caller
 from perdure.api.use_cases.agent_states import state_of
+from perdure.api.use_cases.agent_updates import update_agent
 from perdure.api.use_cases.direct_tool_calls import run_directly
-from perdure.api.wire.agents import AgentState
+from perdure.api.wire.agents import AgentState, AgentUpdate
 from perdure.api.wire.common import AgentId, Input, PageQuery, ToolId
 from perdure.api.wire.tools import ExecutionResult, RunRequest, ToolQuery, ToolResponse, ToolUpdate, Upserted
 from perdure.domain.errors import Conflict, Invalid
@@ -113,20 +114,13 @@ async def list_agent_tools(
 @routes.patch("/agents/{agent_id}/tools/attach/{tool_id}")
 async def attach_tool(caller: Caller, agent_id: AgentId, tool_id: ToolId) -> AgentState:
     """Takes effect with the agent's next run."""
-    agent = await caller.agent(agent_id)
-    async with caller.database.connection() as conn:
-        await tools.attach(conn, agent.id, await tools.resolve(conn, caller.tenant_id, [tool_id]))
-    return await state_of(caller, agent)
+    return await state_of(caller, await update_agent(caller, agent_id, AgentUpdate(add_tools=[tool_id])))
 
 
 @routes.patch("/agents/{agent_id}/tools/detach/{tool_id}")
 async def detach_tool(caller: Caller, agent_id: AgentId, tool_id: ToolId) -> AgentState:
     """Takes effect with the agent's next run."""
-    agent = await caller.agent(agent_id)
-    async with caller.database.connection() as conn:
-        (tool,) = await tools.resolve(conn, caller.tenant_id, [tool_id])
-        await tools.detach(conn, agent.id, tool)
-    return await state_of(caller, agent)
+    return await state_of(caller, await update_agent(caller, agent_id, AgentUpdate(remove_tools=[tool_id])))
 
 
 @routes.patch("/agents/{agent_id}/tools/approval/{tool_name}")
@@ -141,10 +135,12 @@ async def set_tool_approval(
     wanted = body.requires_approval if body and body.requires_approval is not None else requires_approval
     if wanted is None:
         raise Invalid("Give `requires_approval`.")
+    await caller.agent(agent_id)  # Its template's next version may bring the tool.
     async with caller.database.transaction() as conn:
         agent = await agents.get(conn, caller.tenant_id, agent_id, lock=True)
         await tools.gate(conn, agent.id, await tools.attached(conn, agent.id, tool_name), wanted)
-        agent = agent.but(rules=[r for r in agent.rules if (r.type, r.tool_name) != (RuleType.APPROVAL, tool_name)])
+        rules = [rule for rule in agent.rules if (rule.type, rule.tool_name) != (RuleType.APPROVAL, tool_name)]
+        agent = agent.revised(rules=rules).overriding([] if rules == agent.rules else ["rules"])
         await agents.save(conn, agent)
     return await state_of(caller, agent)
 

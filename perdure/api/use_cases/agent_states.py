@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from perdure.api.dependencies import Scope
-from perdure.api.wire.agents import AgentState, Group, Memory
+from perdure.api.wire.agents import OVERRIDES, AgentState, Group, Memory
 from perdure.api.wire.archives import show_archives
 from perdure.api.wire.blocks import BlockResponse
 from perdure.api.wire.messages import LettaMessage, View, show
@@ -11,17 +11,21 @@ from perdure.api.wire.models import EmbeddingConfig, LlmConfig, show_compaction,
 from perdure.api.wire.rules import show_rule
 from perdure.api.wire.runs import nanoseconds
 from perdure.api.wire.tools import ToolResponse
-from perdure.domain.agents import Agent
+from perdure.domain.agents import Agent, Overrides
 from perdure.domain.approvals import Approval
 from perdure.domain.passages import ArchiveKind
 from perdure.domain.rules import Rule, RuleType
+from perdure.domain.templates import Version
+from perdure.domain.tools import Tool
 from perdure.memory import archives, blocks
 from perdure.memory.index import corpora
-from perdure.store import approvals, conversations, messages, runs, secrets, tools
+from perdure.setup.templates import tool_names
+from perdure.store import approvals, conversations, messages, runs, secrets, templates, tools
 from perdure.store.database import Connection
 from perdure.store.secrets import MASK
 
 _SAME_NAMES = {"id", "key", "name", "description", "timezone", "tags", "metadata", "created_at", "updated_at"}
+_SAME_NAMES |= {"retention", "version", "template", "template_version"}
 
 
 async def state_of(scope: Scope, agent: Agent) -> AgentState:
@@ -38,10 +42,13 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
     spaces, folders = await corpora.spaces_of(conn, ids), await archives.of_agents(conn, ids, ArchiveKind.FOLDER)
     secret_names = await secrets.names(conn, ids)
     waiting = {approval.agent_id: approval for approval in await approvals.pending(conn, ids)}
-    states = []
+    due, states = await templates.versions_due(conn, agents), []
     for agent in agents:
         if agent.id not in spaces:
             continue  # Deleted since it was read.
+        if version := due.get(agent.id):
+            agent = await templates.applied(conn, agent, version)
+            tools_of[agent.id] = await _tools_under(conn, agent, version, tools_of[agent.id], bool(folders[agent.id]))
         attached, last = [BlockResponse.of(block) for block in blocks_of[agent.id]], last_runs.get(agent.id)
         duration = nanoseconds(last.started_at, last.completed_at) if last else None
         gates = [Rule(type=RuleType.APPROVAL, tool_name=tool.name) for tool, gated in tools_of[agent.id] if gated]
@@ -51,6 +58,7 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
         states.append(
             AgentState(
                 **agent.model_dump(include=_SAME_NAMES),
+                overrides=_overrides(agent),
                 agent_type=agent.type,
                 system=agent.instructions,
                 model=agent.model.handle,
@@ -83,6 +91,23 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
             )
         )
     return states
+
+
+def _overrides(agent: Agent) -> list[str]:
+    own = agent.overrides or Overrides()
+    return sorted({OVERRIDES[name] for name in own.fields} | ({"tools"} if own.tools else set()))
+
+
+async def _tools_under(
+    conn: Connection, agent: Agent, version: Version, held: list[tuple[Tool, bool]], has_folders: bool
+) -> list[tuple[Tool, bool]]:
+    """The tools that an agent will have once it has followed its template, and whether each needs approval."""
+    if agent.serves_id or agent.has_own("tools"):
+        return held
+    gated = {tool.name: needs_approval for tool, needs_approval in held}
+    names = tool_names(agent, version.definition, has_folders=has_folders)
+    found = await tools.existing(conn, agent.tenant_id, names)
+    return [(tool, gated.get(tool.name, tool.requires_approval)) for tool in found]
 
 
 async def _request(conn: Connection, approval: Approval) -> LettaMessage:

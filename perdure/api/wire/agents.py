@@ -2,13 +2,13 @@
 
 from datetime import datetime
 from functools import cache
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 from zoneinfo import available_timezones
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from perdure.api.wire.archives import ArchiveResponse, ChoosesEmbedding
-from perdure.api.wire.blocks import BlockCreate, BlockResponse
+from perdure.api.wire.blocks import BlockCreate, BlockResponse, Version
 from perdure.api.wire.common import Document, Input, Name, PageQuery, Small, Tags
 from perdure.api.wire.inputs import MAX_MESSAGES, MessageInput
 from perdure.api.wire.messages import LettaMessage
@@ -26,16 +26,27 @@ from perdure.api.wire.models import (
 )
 from perdure.api.wire.rules import FlowInput, ToolRule
 from perdure.api.wire.tools import ToolResponse
-from perdure.domain.agents import Agent, AgentType, Sleeptime
-from perdure.domain.base import Json
+from perdure.domain.agents import FOLLOWED, FOLLOWED_PARTS, Agent, AgentType, Retention, Sleeptime
+from perdure.domain.base import Json, given
 from perdure.domain.requesters import SecretName
 from perdure.domain.rules import Flow
 from perdure.domain.stop_reasons import StopReason
+from perdure.domain.templates import TEMPLATE_NAME
 from perdure.store.agents import AgentFilter, AgentOrder
 
 MAX_BLOCKS = MAX_TOOLS = MAX_RULES = 1_000
 
 Secrets = Annotated[dict[SecretName, Annotated[str, Field(max_length=100_000)]], Field(max_length=200)]
+
+# What an agent can override, and each one's name in requests.
+OVERRIDES = {name: name for name in FOLLOWED + FOLLOWED_PARTS} | {
+    "instructions": "system",
+    "compaction": "compaction_settings",
+    "rules": "tool_rules",
+    "autoclear": "message_buffer_autoclear",
+    "max_open_files": "max_files_open",
+    "open_file_chars": "per_file_view_window_char_limit",
+}
 
 _timezones = cache(available_timezones)
 
@@ -46,6 +57,18 @@ def _known_timezone(name: str) -> str:
     return name
 
 
+def _no_flag(name: Any) -> Any:
+    """Letta's clients have a flag of this name, which is off."""
+    return name or None
+
+
+def _overridable(name: str) -> str:
+    if name not in OVERRIDES.values():
+        raise ValueError(f"must be one of {', '.join(OVERRIDES.values())}")
+    return name
+
+
+TemplateName = Annotated[str, Field(pattern=TEMPLATE_NAME)]
 Frequency = Annotated[int, Field(ge=1, le=100_000, description="A pass follows this many runs in a conversation.")]
 
 
@@ -54,8 +77,28 @@ class SleeptimeInput(Input):
     frequency: Frequency | None = None
     idle_seconds: float | None = Field(None, gt=0, le=10**8, description="So does this much silence.")
 
+    def pace(self) -> Json:
+        return self.given("frequency", "idle_seconds")
 
-class AgentUpdate(ChoosesEmbedding):
+
+Days = Annotated[float, Field(gt=0, le=36_500, strict=True)]
+
+
+class RetentionInput(Input):
+    messages: Days | None = None
+    block_revisions: Days | None = Field(None, description="Counted from when a newer one replaced each.")
+    runs: Days | None = Field(None, description="With their steps and prompts.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_number_for_all(cls, data: Any) -> Any:
+        return dict.fromkeys(cls.model_fields, data) if isinstance(data, int | float) else data
+
+    def retention(self) -> Retention | None:
+        return Retention(**dict(self)) if self.model_fields_set else None
+
+
+class AgentSettings(ChoosesEmbedding):
     unsupported: ClassVar[tuple[str, ...]] = (
         *("base_template_id", "template_id", "project_id", "hidden", "identity_ids"),
         *("message_ids", "last_run_completion", "last_run_duration_ms", "last_stop_reason"),
@@ -82,12 +125,19 @@ class AgentUpdate(ChoosesEmbedding):
     timezone: Annotated[str, AfterValidator(_known_timezone)] | None = None
     message_buffer_autoclear: bool | None = None
     block_ids: list[str] | None = Field(None, max_length=MAX_BLOCKS)
-    tool_ids: list[str] | None = Field(None, max_length=MAX_TOOLS)
+    tool_ids: list[str] | None = Field(
+        None,
+        max_length=MAX_TOOLS,
+        description="In an update, it replaces all tools, the memory tools too. See `add_tools`.",
+    )
     tool_rules: list[ToolRule] | None = Field(None, max_length=MAX_RULES)
     flow: FlowInput | None = Field(None, description="Ours. Named states, each with its instruction and tools.")
     secrets: Secrets | None = Field(None, description="Environment variables for Python tools. Replaces them all.")
     tags: Tags | None = None
     metadata: Document | None = None
+    retention: RetentionInput | None = Field(
+        None, description="Ours. Days to keep each, or one number. `{}`: for ever."
+    )
 
     llm_config: LlmConfigInput | None = None
     tool_exec_environment_variables: Secrets | None = None
@@ -106,11 +156,29 @@ class AgentUpdate(ChoosesEmbedding):
         return [folder_id for ids in given for folder_id in ids] if given else None
 
 
-class AgentCreate(AgentUpdate):
+class AgentUpdate(AgentSettings):
+    if_version: Version | None = Field(None, description="Ours. The change is refused unless the agent is at this one.")
+    add_tools: list[str] = Field([], max_length=MAX_TOOLS, description="Ours. Names or ids. Its other tools stay.")
+    remove_tools: list[str] = Field([], max_length=MAX_TOOLS, description="Ours. Names or ids.")
+    template: TemplateName | Literal[""] | None = Field(None, description="Ours. One to join. Empty: leave its own.")
+    drop_overrides: list[Annotated[str, AfterValidator(_overridable)]] = Field(
+        [], max_length=100, description="Ours. Of its `overrides`, those that are to follow its template again."
+    )
+
+    def overridden_parts(self) -> list[str]:
+        parts = {
+            "tools": self.tool_ids,
+            "blocks": self.block_ids,
+            "folders": self.given_folders(),
+            "sleeptime": self.sleeptime or self.enable_sleeptime,
+        }
+        return [*given(**parts)]
+
+
+class AgentCreate(AgentSettings):
     unsupported = (
-        *AgentUpdate.unsupported,
+        *AgentSettings.unsupported,
         "from_template",
-        "template",
         "project",
         "memory_variables",
         "include_default_source",
@@ -118,6 +186,9 @@ class AgentCreate(AgentUpdate):
     without_effect = ("embedding_chunk_size",)
 
     key: Name | None = Field(None, description="Ours. If an agent already has this key, it is returned unchanged.")
+    template: Annotated[TemplateName | None, BeforeValidator(_no_flag)] = Field(
+        None, description="Ours. The template to put it on. What else the request gives is the agent's own."
+    )
     agent_type: AgentType = AgentType.LETTA_V1
     memory_blocks: list[BlockCreate] = Field([], max_length=MAX_BLOCKS)
     tools: list[str] = Field([], max_length=MAX_TOOLS, description="Names.")
@@ -138,6 +209,7 @@ class AgentQuery(AgentPageQuery):
     unsupported = ("base_template_id", "template_id", "project_id", "created_by_id", "identifier_keys", "identity_id")
 
     key: str | None = None
+    template: str | None = Field(None, description="Ours.")
     name: str | None = None
     query_text: str | None = Field(None, description="Part of the name.")
     tags: list[str] = []
@@ -155,6 +227,7 @@ class AgentQuery(AgentPageQuery):
             self.match_all_tags,
             last_stop_reason=self.last_stop_reason,
             key=self.key,
+            template=self.template,
         )
 
 
@@ -224,3 +297,8 @@ class AgentState(BaseModel):
     enable_sleeptime: bool
     managed_group: Group | None
     multi_agent_group: Group | None
+    retention: Retention | None
+    version: int = Field(description="Ours. For `if_version`.")
+    template: str | None
+    template_version: int | None = Field(description="Ours. The one that its next run will have.")
+    overrides: list[str] = Field(description="Ours. The fields in which it does not follow its template.")
