@@ -18,6 +18,8 @@ if TYPE_CHECKING:
         Reply,
         ReturnedFile,
         TalkKey,
+        Template,
+        Usage,
         WaitingCall,
     )
 
@@ -34,7 +36,9 @@ __all__ = [
     "Reply",
     "ReturnedFile",
     "TalkKey",
+    "Template",
     "ToolContext",
+    "Usage",
     "WaitingCall",
     "WorkerTools",
     "answer_approval",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 from pydantic import ConfigDict, validate_call
 
 from perdure.domain.base import Json
-from perdure.starter import operations
+from perdure.starter import fleet_operations, operations
 from perdure.starter.http import Address, AsyncHttp, Backoff, Http, Request
 from perdure.starter.operations import LONG_POLL_SECONDS, AskOptions, MessageOptions, Steps, message_body, path
 from perdure.starter.typed_answers import M
@@ -42,6 +42,7 @@ class _Base:
     create_agent = _Operation(operations.create_agent)
     get_agent = _Operation(operations.get_agent)
     find_agent = _Operation(operations.find_agent)
+    update_agent = _Operation(operations.update_agent)
     delete_agent = _Operation(operations.delete_agent)
     create_conversation = _Operation(operations.create_conversation)
     revoke_key = _Operation(operations.revoke_key)
@@ -62,6 +63,16 @@ class _Base:
     search = _Operation(operations.search)
     import_history = _Operation(operations.import_history)
     context = _Operation(operations.context)
+    apply_template = _Operation(fleet_operations.apply_template)
+    templates = _Operation(fleet_operations.templates)
+    get_template = _Operation(fleet_operations.get_template)
+    promote_template = _Operation(fleet_operations.promote_template)
+    roll_back_template = _Operation(fleet_operations.roll_back_template)
+    compare_template = _Operation(fleet_operations.compare_template)
+    agent_definition = _Operation(fleet_operations.agent_definition)
+    usage = _Operation(fleet_operations.usage)
+    erase_before = _Operation(fleet_operations.erase_before)
+    purge_agent = _Operation(fleet_operations.purge_agent)
     request = _Operation(operations.request)
 
 

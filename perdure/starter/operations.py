@@ -79,6 +79,10 @@ def _read(files: Sequence[File | Path | str]) -> list[File]:
     return [each if isinstance(each, File) else File(Path(each).name, Path(each).read_bytes()) for each in files]
 
 
+def _agent(state: Json) -> Agent:
+    return _AGENT.validate_python(state | {"tools": [tool["name"] for tool in state["tools"]]})
+
+
 def create_agent(
     *,
     model: str | None = None,
@@ -87,21 +91,39 @@ def create_agent(
     blocks: Mapping[str, str] | None = None,
     tools: Sequence[str] = (),
     tags: Sequence[str] = (),
+    template: str | None = None,
     **more: Any,
 ) -> Steps[Agent]:
     """With a `key` that an agent already has, returns that agent unchanged. `more` takes any other REST field."""
     memory = [{"label": label, "value": value} for label, value in (blocks or {}).items()]
     body = {"model": model, "key": key, "name": name, "memory_blocks": memory, "tools": tools, "tags": tags}
-    return _AGENT.validate_python((yield Request("POST", "/agents/", body | more, repeatable=bool(key))))
+    body |= given(template=template)
+    return _agent((yield Request("POST", "/agents/", body | more, repeatable=bool(key))))
 
 
 def get_agent(agent_id: Name) -> Steps[Agent]:
-    return _AGENT.validate_python((yield Request("GET", path("agents", agent_id))))
+    return _agent((yield Request("GET", path("agents", agent_id))))
+
+
+def update_agent(
+    agent_id: Name,
+    *,
+    add_tools: Sequence[str] = (),
+    remove_tools: Sequence[str] = (),
+    if_version: int | None = None,
+    **fields: Any,
+) -> Steps[Agent]:
+    """Changes any REST fields, such as `system`, `model` or `template`. It fails unless the agent is at `if_version`.
+
+    Name tools in `add_tools` and `remove_tools`. The field `tool_ids` replaces them all, the memory tools too.
+    """
+    body = {"add_tools": add_tools, "remove_tools": remove_tools, "if_version": if_version, **fields}
+    return _agent((yield Request("PATCH", path("agents", agent_id), body, repeatable=if_version is None)))
 
 
 def find_agent(key: Name) -> Steps[Agent | None]:
     found = yield Request("GET", "/agents/", query={"key": key})
-    return _AGENT.validate_python(found[0]) if found else None
+    return _agent(found[0]) if found else None
 
 
 def delete_agent(agent_id: Name) -> Steps[None]:

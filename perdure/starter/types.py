@@ -99,6 +99,35 @@ class Agent:
     model: str
     tags: list[str]
     blocks: list[Block]
+    tools: list[str] = field(default_factory=list)
+    version: int = 1  # For `update_agent`'s `if_version`.
+    template: str | None = None
+    template_version: int | None = None
+
+
+@dataclass(frozen=True)
+class Template:
+    """A template, and how its versions are dealt out."""
+
+    name: str
+    version: int  # What its agents are on, but for the canary's share.
+    canary: int | None
+    rollout: float  # The canary's share, or 1.
+    latest: int
+    agents: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What some runs have used."""
+
+    group: str | None
+    runs: int
+    failed_runs: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    cost: float | None  # US dollars. None if any part of it is unknown.
 
 
 @dataclass(frozen=True)
