@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from perdure.cli.commands import agents, approvals, blocks, files, keys, memory, steps, transfer, usage
+from perdure.cli.commands import agents, approvals, blocks, files, keys, memory, steps, templates, transfer, usage
 from perdure.cli.options import AgentName, ApiKey, DataDir, Url, connected
 from perdure.domain.errors import SetupError
 from perdure.starter.types import PerdureError
@@ -23,6 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(agents.app, name="agents")
+app.add_typer(templates.app, name="templates")
 app.add_typer(approvals.app, name="approvals")
 app.add_typer(blocks.app, name="blocks")
 app.add_typer(memory.app, name="memory")
@@ -183,6 +184,7 @@ def mcp(agent: AgentName, url: Url = None, api_key: ApiKey = None, data_dir: Dat
         serve_agent(client, client.agent(agent))
 
 
+app.command()(templates.apply)
 app.command()(usage.usage)
 app.command()(transfer.export)
 app.command("import")(transfer.import_)

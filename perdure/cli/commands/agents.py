@@ -26,6 +26,7 @@ def list_agents(as_json: AsJson = False, url: Url = None, api_key: ApiKey = None
 @app.command()
 def create(
     name: Annotated[str | None, typer.Argument(help="What to call it.")] = None,
+    template: Annotated[str | None, typer.Option(help="A template to put it on.")] = None,
     model: Model = None,
     block: Annotated[
         list[str] | None, typer.Option(metavar="LABEL=TEXT", help="By default, an empty persona and human.")
@@ -43,14 +44,15 @@ def create(
     data_dir: DataDir = None,
 ) -> None:
     """Create an agent, and print its id."""
-    pairs = [text.partition("=") for text in block or ["persona=", "human="]]
+    pairs = [text.partition("=") for text in block or ([] if template else ["persona=", "human="])]
     if not all(label and equals for label, equals, _ in pairs):
         raise typer.BadParameter("write it as LABEL=TEXT", param_hint="--block")
     with connected(url, api_key, data_dir) as client:
         agent = client.post(
             "/agents/",
             name=name,
-            model=model or client.suggested_model(),
+            template=template,
+            model=model or (None if template else client.suggested_model()),
             memory_blocks=[{"label": label, "value": value} for label, _, value in pairs],
             tools=tool,
             tags=tag,
@@ -77,6 +79,8 @@ def show(
         ["context window", found["llm_config"]["context_window"]],
         ["blocks", ", ".join(block["label"] for block in found["blocks"])],
         ["tools", ", ".join(tool["name"] for tool in found["tools"])],
+        ["template", found["template"] and f"{found['template']}@{found['template_version']}"],
+        ["overrides", ", ".join(found["overrides"])],
         ["tags", ", ".join(found["tags"])],
         ["last run", f"{when(found['last_run_completion'])} {found['last_stop_reason'] or ''}"],
     ]

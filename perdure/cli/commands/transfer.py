@@ -78,6 +78,7 @@ def import_(
 def eval_(
     file: Annotated[Path, typer.Argument(help="A suite in YAML, or `memory` for the one that ships with Perdure.")],
     model: Model = None,
+    template: Annotated[Path | None, typer.Option(help="A template's file, to test before it is applied.")] = None,
     junit: Annotated[Path | None, typer.Option(help="Also write the results here, as JUnit XML.")] = None,
     transcripts: Annotated[
         Path | None, typer.Option(help="Keep the transcript of each case that does not pass in this folder.")
@@ -94,16 +95,13 @@ def eval_(
     from perdure.cli.screen import progress_bars
 
     try:
-        if not (
-            cases := [
-                each
-                for each in suite.load(file if file.is_file() else suite.SHIPPED.get(str(file), file))
-                if only in each.name
-            ]
-        ):
+        loaded = suite.load(file if file.is_file() else suite.SHIPPED.get(str(file), file))
+        if not any(only in case.name for case in loaded.cases):
             raise SetupError(f"No case has {only!r} in its name.")
-        model = model and absolute(model)
+        model, template = model and absolute(model), template or loaded.template
         with connect(url, api_key, data_dir, "a model", model=model) as client, progress_bars() as bars:
+            start = running.agent_of_template(client, template) if template else None
+            cases = [case for case in suite.cases_of(loaded, start) if only in case.name]
             verdicts = []
             for number, case in enumerate(bars.track(cases, description="Running"), 1):
                 verdicts.append(running.run_case(client, case, model))

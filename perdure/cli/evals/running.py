@@ -5,7 +5,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
+from perdure.cli import template_files
 from perdure.cli.client import Client
 from perdure.cli.evals import checks
 from perdure.cli.evals.suite import Case, Step, Stub
@@ -29,6 +31,16 @@ class Verdict:
     @property
     def word(self) -> str:
         return "ERROR" if self.error else "FAIL" if self.failures else "pass"
+
+
+def agent_of_template(client: Client, file: Path) -> Json:
+    """The fields of a template's file. Its shared blocks become copies, so that a case cannot edit the real ones."""
+    agent = dict(template_files.load(file).check(client)["agent"])
+    shared = [client.get(f"/blocks/{block_id}") for block_id in agent.pop("block_ids", ())]
+    copies = [
+        {name: block[name] for name in ("label", "value", "description", "limit", "read_only")} for block in shared
+    ]
+    return agent | {"memory_blocks": [*agent.get("memory_blocks", ()), *copies], "tags": []}
 
 
 def run_case(client: Client, case: Case, model: str | None) -> Verdict:

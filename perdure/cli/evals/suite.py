@@ -120,11 +120,12 @@ class Case(Start):
 class Suite(Start):
     """The cases of one YAML file."""
 
+    template: Path | None = None
     cases: list[Case] = Field(min_length=1)
 
 
-def load(path: Path) -> list[Case]:
-    """Each case with its own start, or else the suite's. Paths count from the suite's folder."""
+def load(path: Path) -> Suite:
+    """Reads a suite. Its paths count from its folder."""
     try:
         suite = Suite.model_validate(YAML(typ="safe", pure=True).load(path.read_bytes()))
     except OSError as error:
@@ -135,11 +136,28 @@ def load(path: Path) -> list[Case]:
         raise SetupError(f"{path} is not valid YAML: {error}") from None
     except ValidationError as error:
         raise SetupError(f"{path}: {describe_violations(error.errors())}") from None
+    suite.template = suite.template and path.parent / suite.template
+    for start in (suite, *suite.cases):
+        if start.agent_file and not (found := path.parent / start.agent_file).is_file():
+            raise SetupError(f"{path}: there is no agent file {found}.")
+        start.agent_file = start.agent_file and path.parent / start.agent_file
+    return suite
+
+
+def cases_of(suite: Suite, template: Json | None) -> list[Case]:
+    """Each case with its own start, or else the suite's. A template replaces the suite's, and a case's goes on top."""
     for case in suite.cases:
         case.stubs = suite.stubs | case.stubs
-        if case.agent is None and not case.agent_file:
+        if template is not None:
+            if case.agent_file or isinstance(case.agent, str):
+                raise SetupError(
+                    f"The case {case.name!r} starts from another agent, so it would not test the template."
+                )
+            own = case.agent or {}
+            blocks: dict[str, Json] = {}
+            for block in (*template.get("memory_blocks", ()), *own.get("memory_blocks", ())):
+                blocks[block.get("label")] = blocks.get(block.get("label"), {}) | block
+            case.agent = template | own | {"memory_blocks": [*blocks.values()]}
+        elif case.agent is None and not case.agent_file:
             case.agent, case.agent_file = suite.agent, suite.agent_file
-        if case.agent_file and not (found := path.parent / case.agent_file).is_file():
-            raise SetupError(f"{path}: there is no agent file {found}.")
-        case.agent_file = case.agent_file and path.parent / case.agent_file
     return suite.cases
