@@ -106,6 +106,11 @@ class Agent(Record):
         """The agent whose recall, facts and archives this one uses."""
         return self.serves_id or self.id
 
+    @property
+    def with_helper(self) -> list[str]:
+        """Its id, and that of its sleep-time agent if it has one."""
+        return [self.id, *([self.sleeptime.helper_id] if self.sleeptime else [])]
+
     def revised(self, **changes: Any) -> "Agent":
         return self.but(**changes, version=self.version + 1, updated_at=now())
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import delete, exc, select, update
+from sqlalchemy import Select, delete, exc, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.agents import Agent
@@ -88,6 +88,19 @@ async def of_agent(conn: Connection, agent: Agent, kind: ArchiveKind = ArchiveKi
 
 async def ids_of_agent(conn: Connection, agent: Agent, kind: ArchiveKind = ArchiveKind.ARCHIVE) -> list[str]:
     return [archive.id for archive in await of_agent(conn, agent, kind)]
+
+
+def unshared_ids(agent_ids: Sequence[str]) -> Select[str]:
+    """The archives and folders that these agents have, or that were made for them, and that no other agent has."""
+    link = agent_archives.c
+    theirs = select(link.archive_id).where(link.agent_id.in_(agent_ids)).correlate(None)
+    made = select(archives.c.id).where(archives.c.created_with.in_(agent_ids)).correlate(None)
+    others = select(agent_archives).where(link.archive_id == archives.c.id, link.agent_id.not_in(agent_ids))
+    return (
+        select(archives.c.id)
+        .where(archives.c.id.in_(theirs.union_all(made)), ~others.correlate(archives).exists())
+        .correlate(None)
+    )
 
 
 async def agent_ids(conn: Connection, archive_id: str) -> list[str]:

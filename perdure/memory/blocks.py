@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import delete, exc, func, select, update
+from sqlalchemy import Select, delete, exc, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.blocks import Author, Block, Revision
@@ -13,7 +13,7 @@ from perdure.domain.diffs import hunks
 from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.paging import Page
 from perdure.store.database import Connection, columns, load, violated_constraint
-from perdure.store.paging import Condition, delete_rows, fetch_page, tagged
+from perdure.store.paging import delete_rows, fetch_page, tagged
 from perdure.store.schema import agent_blocks, agents, block_revisions, blocks
 
 _BLOCKS = select(*columns(blocks, Block))
@@ -116,7 +116,8 @@ async def revisions_in(conn: Connection, step_ids: Sequence[str]) -> list[Revisi
 
 async def diff(conn: Connection, new: Revision, since: int | None = None) -> str:
     """What a revision changed, from the version `since` or else from the one before."""
-    since = new.version - 1 if since is None else since
+    if since is None:  # Earlier revisions may have been erased.
+        since = next((each.version for each in await revisions(conn, new.block_id, 1, before=new.version)), 0)
     old = (await revision(conn, new.block_id, since)).value if since else ""
     lines = await asyncio.to_thread(lambda: [*hunks(old.splitlines(), new.value.splitlines(), 3)])
     return "\n".join([f"--- version {since}", f"+++ version {new.version}", *lines]) if lines else ""
@@ -173,23 +174,33 @@ async def restrict(conn: Connection, agent_id: str, block: Block, read_only: boo
     await attach(conn, agent_id, block, read_only=shared and read_only)
 
 
-def is_only_of(agent_ids: Sequence[str]) -> Condition:
-    """Whether these agents have a block, and no other does."""
-    users = select(agent_blocks).where(agent_blocks.c.block_id == blocks.c.id).correlate(blocks)
+def unshared_ids(agent_ids: Sequence[str]) -> Select[str]:
+    """The blocks that these agents have, or that were made for them, and that no other agent has."""
     theirs = select(agent_blocks.c.block_id).where(agent_blocks.c.agent_id.in_(agent_ids)).correlate(None)
-    return blocks.c.id.in_(theirs) & ~users.where(agent_blocks.c.agent_id.not_in(agent_ids)).exists()
+    made = select(blocks.c.id).where(blocks.c.created_with.in_(agent_ids)).correlate(None)
+    others = select(agent_blocks).where(
+        agent_blocks.c.block_id == blocks.c.id, agent_blocks.c.agent_id.not_in(agent_ids)
+    )
+    return (
+        select(blocks.c.id)
+        .where(blocks.c.id.in_(theirs.union_all(made)), ~others.correlate(blocks).exists())
+        .correlate(None)
+    )
 
 
 async def shared_ids(conn: Connection, agent_id: str) -> list[str]:
     """Those of an agent's blocks that another agent has too, besides its sleep-time agent."""
     attached = _ATTACHED.with_only_columns(blocks.c.id).where(agent_blocks.c.agent_id == agent_id)
-    return list(await conn.scalars(attached.where(~is_only_of(await _with_helper(conn, agent_id)))))
+    return list(
+        await conn.scalars(attached.where(blocks.c.id.not_in(unshared_ids(await _with_helper(conn, agent_id)))))
+    )
 
 
 async def own_read_only(conn: Connection, agent_id: str) -> list[Block]:
     """Locks the blocks that were made for an agent, that it cannot write, and that it shares with nobody."""
-    own = _BLOCKS.where(is_only_of(await _with_helper(conn, agent_id)), blocks.c.read_only)
-    rows = await conn.execute(own.filter_by(created_with=agent_id).with_for_update(key_share=True))
+    own = _ATTACHED.where(agent_blocks.c.agent_id == agent_id, blocks.c.created_with == agent_id, blocks.c.read_only)
+    own = own.where(blocks.c.id.in_(unshared_ids(await _with_helper(conn, agent_id))))
+    rows = await conn.execute(own.with_for_update(of=blocks, key_share=True))
     return [load(Block, row) for row in rows]
 
 

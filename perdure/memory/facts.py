@@ -135,6 +135,21 @@ async def remove(conn: Connection, agent_id: str, fact_id: str) -> list[str]:
     return ids
 
 
+async def remove_before(conn: Connection, agent_id: str, before: datetime, limit: int) -> list[str]:
+    """Removes some of the claims that were made before a time, and returns their ids. A fact restated since stays."""
+    old = select(claims.c.id).where(claims.c.agent_id == agent_id, claims.c.created_at < before).limit(limit)
+    if not (ids := list(await conn.scalars(old))):
+        return []
+    version = await _next_version(conn, agent_id)
+    for topic in set(await conn.scalars(delete(claims).where(claims.c.id.in_(ids)).returning(claims.c.topic))):
+        left = await _claims(conn, agent_id, topic, None)
+        asserted = {canonical(claim.object) for claim in left if not claim.retracts}
+        orphans = [claim.id for claim in left if canonical(claim.object) not in asserted]  # They quote what they end.
+        await conn.execute(delete(claims).where(claims.c.id.in_(orphans)))
+        await _derive(conn, agent_id, topic, version)
+    return ids
+
+
 async def restore(conn: Connection, agent_id: str, arrivals: Sequence[FactClaim], many: Sequence[str]) -> None:
     """Stores the claims of an imported agent, which must have none yet."""
     if not arrivals and not many:

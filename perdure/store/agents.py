@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sqlalchemy import ColumnElement, bindparam, func, insert, null, select, update
+from sqlalchemy import ColumnElement, bindparam, func, insert, null, or_, select, update
 
 from perdure.domain.agents import Agent
 from perdure.domain.errors import NotFound
@@ -52,6 +52,13 @@ async def ids_of_tenant(conn: Connection, tenant_id: str) -> list[str]:
 async def ids_after(conn: Connection, after: str, limit: int) -> list[str]:
     later = select(agents.c.id).where(agents.c.id > after, agents.c.tenant_id != DELETED_TENANT)
     return list(await conn.scalars(later.order_by(agents.c.id).limit(limit)))
+
+
+async def that_may_have_retention(conn: Connection, after: str, limit: int) -> list[Agent]:
+    """Those with one of their own or a template, in the order of their ids. Without metadata."""
+    may = or_(agents.c.retention.is_not(None), agents.c.template.is_not(None))
+    query = select(*WITHOUT_METADATA).where(agents.c.id > after, agents.c.serves_id.is_(None), may)
+    return [load(Agent, row) for row in await conn.execute(query.order_by(agents.c.id).limit(limit))]
 
 
 async def create(conn: Connection, agent: Agent) -> None:

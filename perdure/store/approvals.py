@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from sqlalchemy import any_, bindparam, func, insert, select, text, update
 
@@ -104,6 +104,13 @@ async def _ask(locked: LockedRun, asked: Sequence[Approval], policy: Policy) -> 
 async def pending(conn: Connection, conversation_ids: Sequence[str]) -> list[Approval]:
     """Those that pause these conversations."""
     return [load(Approval, row) for row in await conn.execute(_PAUSING, {"ids": list(conversation_ids)})]
+
+
+async def pending_from_before(conn: Connection, agent_ids: Sequence[str], before: datetime) -> str | None:
+    """The id of one of these agents' that was asked for before a time, and still waits."""
+    old = select(approvals.c.id).where(approvals.c.agent_id.in_(agent_ids), _PENDING, approvals.c.created_at < before)
+    approval_id: str | None = await conn.scalar(old.limit(1))
+    return approval_id
 
 
 async def _all_waiting(conn: Connection, conversation_id: str) -> list[Approval]:

@@ -109,6 +109,11 @@ async def offer_withheld_again(conn: Connection, agent_id: str) -> None:
             await change(conn, conversation, window=fresh)
 
 
+async def is_working(conn: Connection, agent_id: str) -> bool:
+    own = select(conversations.c.id).filter_by(agent_id=agent_id)
+    return bool(await conn.scalar(select(runs.c.id).where(runs.c.conversation_id.in_(own), UNFINISHED).limit(1)))
+
+
 async def busy(conn: Connection, agent_id: str) -> list[str]:
     """An agent's conversations that are paused, or have an unfinished run."""
     working = select(runs.c.id).where(runs.c.conversation_id == conversations.c.id, UNFINISHED).exists()

@@ -1,9 +1,10 @@
-"""Starts a conversation with a copy of another's window."""
+"""Starts a conversation with a copy of another's window, and finds the agents that were forked from one."""
 
 from collections.abc import Sequence
 
 from sqlalchemy import select
 
+from perdure.domain.agents import Agent
 from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import derived_id
@@ -84,4 +85,25 @@ async def _window_at(conn: Connection, source: Conversation, position: int) -> t
     is_agents = content["basis"].as_string() != ""  # A summarizer's snapshot has no basis.
     found = await conn.scalar(held_it.where(is_agents, content["window"]["start"].as_integer() <= position).limit(1))
     snapshot = Snapshot.model_validate(found) if found else None
-    return (snapshot.window, snapshot.summary_id) if snapshot else (Window(), None)
+    if not snapshot:
+        return Window(), None
+    is_kept = snapshot.summary_id and await messages.with_ids(conn, [snapshot.summary_id])
+    return snapshot.window, snapshot.summary_id if is_kept else None
+
+
+async def descendants(conn: Connection, agent: Agent) -> list[str]:
+    """The agents that were forked at a step of this one, and their own forks."""
+    table = schema.agents.c
+    # Forks that an older release made have no `ancestors`.
+    unmarked = select(schema.steps.c.agent_id, table.id).where(
+        table.tenant_id == agent.tenant_id,
+        table.ancestors == [],
+        schema.steps.c.id == table.metadata["forked_from"].as_string(),
+    )
+    found = [*agent.with_helper]
+    for source, fork_id in await conn.execute(unmarked.order_by(table.ordinal)):
+        found += [fork_id] * (source in found)
+    found += await conn.scalars(
+        select(table.id).where(table.tenant_id == agent.tenant_id, table.ancestors.overlap(found))
+    )
+    return [each for each in dict.fromkeys(found) if each not in agent.with_helper]

@@ -183,14 +183,16 @@ async def search(conn: Connection, tenant_id: str, wanted: RunFilter, page: Page
 
 
 def _has_failed_call(tool: str) -> Condition:
-    own = select(calls).join(steps).where(steps.c.run_id == runs.c.id, calls.c.outcome == Outcome.ERROR)
-    deferred = select(approvals).where(
+    own = (
+        select(steps.c.id).join_from(calls, steps).where(steps.c.run_id == runs.c.id, calls.c.outcome == Outcome.ERROR)
+    )
+    deferred = select(approvals.c.id).where(
         approvals.c.id == runs.c.options["verdict"]["approval_id"].as_string(),
         approvals.c.deferral["call"]["outcome"].as_string() == Outcome.ERROR,
     )
     if tool != ANY_TOOL:
         own, deferred = own.where(calls.c.tool == tool), deferred.where(approvals.c.tool == tool)
-    return own.exists() | deferred.exists()
+    return own.correlate(runs).exists() | deferred.correlate(runs).exists()
 
 
 async def last_finished(conn: Connection, agent_ids: Sequence[str]) -> dict[str, Run]:

@@ -132,6 +132,7 @@ agents = Table(
     Index("agents_by_name", "tenant_id", "name"),
     Index("agents_by_tag", "tags", postgresql_using="gin"),
     Index("agents_of_template", "tenant_id", "template", "ordinal", postgresql_where=text("template IS NOT NULL")),
+    Index("agents_with_retention", "id", postgresql_where=text("retention IS NOT NULL OR template IS NOT NULL")),
     Index("forks", "ancestors", postgresql_using="gin"),
 )
 
@@ -357,6 +358,7 @@ messages = Table(
     UniqueConstraint("conversation_id", "position", name="one_message_in_each_place"),
     Index("messages_of_agent", "agent_id", "ordinal"),
     Index("messages_by_time", "agent_id", "created_at"),
+    Index("summaries", "conversation_id", postgresql_where=text("role = 'summary'")),
     Index("later_results", "step_id", postgresql_where=text("call_index > 0")),
     Index("copies", "copy_of", postgresql_where=text("copy_of IS NOT NULL")),
     Index("quotes", "cites", postgresql_using="gin", postgresql_where=text("cites <> '{}'")),
@@ -380,6 +382,7 @@ blocks = Table(
     _stamp(),
     CheckConstraint('char_length(value) <= "limit"', name="blocks_keep_their_limit"),
     UniqueConstraint("id", "label", name="blocks_id_and_label"),
+    Index("blocks_made_for_agent", "created_with"),
     Index("blocks_in_order", "tenant_id", "ordinal"),
 )
 
@@ -613,6 +616,25 @@ many_valued = Table(
 )
 
 erasures = Table("erasures", metadata, _id(), _stamp())
+
+# No foreign keys: a purge's receipt outlives its agent.
+erasure_jobs = Table(
+    "erasure_jobs",
+    metadata,
+    _id(),
+    _required("tenant_id"),
+    _required("agent_id", index=True),
+    _required("kind"),
+    _moment("before"),
+    _required("keep_learned", Boolean),
+    _required("workflow_ids", ARRAY(Text)),
+    _required("receipt", Document),
+    _stamp("due_at"),
+    _stamp(),
+    _moment("completed_at"),
+    Index("erasures_to_do", "due_at", postgresql_where=text("completed_at IS NULL")),
+    Index("one_retention_job", "agent_id", unique=True, postgresql_where=text("kind = 'retention'")),
+)
 
 reflections = Table(
     "reflections",

@@ -117,6 +117,16 @@ async def report(
     return found
 
 
+async def forget_tags(conn: Connection, tenant_id: str, agent_ids: Sequence[str]) -> None:
+    """Takes from deleted agents' rows each tag that no other agent has, since it may name a customer."""
+    theirs = (usage.c.tenant_id == tenant_id, usage.c.agent_id.in_(agent_ids))
+    for tag in await conn.scalars(select(func.unnest(usage.c.tags)).where(*theirs).distinct()):
+        if not await conn.scalar(
+            select(agents.c.id).filter_by(tenant_id=tenant_id).where(agents.c.tags.contains([tag])).limit(1)
+        ):
+            await conn.execute(update(usage).where(*theirs).values(tags=func.array_remove(usage.c.tags, tag)))
+
+
 async def count_old_runs(conn: Connection, price: Callable[[str, Usage, datetime], float | None], limit: int) -> bool:
     """Enters some of the runs that a release without this table has stored. Returns whether there may be more."""
     old = select(*columns(runs, Run), agents.c.serves_id, agents.c.model).join(agents, agents.c.id == runs.c.agent_id)

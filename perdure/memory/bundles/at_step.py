@@ -7,6 +7,7 @@ from sqlalchemy import func, select
 
 from perdure.domain.bundles import ArchiveCopy, BlockCopy, Bundle, ConversationCopy
 from perdure.domain.conversations import Window
+from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
 from perdure.domain.messages import Message, Role
 from perdure.domain.passages import Passage
@@ -92,8 +93,10 @@ async def _ends(conn: Connection, step: Step, run: Run) -> dict[str, int]:
     """Each conversation's last position at the time. By order of storing, since an import can date its messages."""
     table = schema.messages.c
     last = select(table.ordinal).filter_by(conversation_id=run.conversation_id, position=step.recipe.last_position)
+    if not (ordinal := await conn.scalar(last)):
+        raise Invalid("That step's messages have been erased, so there is nothing to fork.")
     earlier = select(table.conversation_id, func.max(table.position).label("end")).filter_by(agent_id=step.agent_id)
-    rows = await conn.execute(earlier.where(table.ordinal <= await conn.scalar(last)).group_by(table.conversation_id))
+    rows = await conn.execute(earlier.where(table.ordinal <= ordinal).group_by(table.conversation_id))
     return {row.conversation_id: row.end for row in rows}
 
 
@@ -102,7 +105,10 @@ def _conversations_at(
 ) -> list[ConversationCopy]:
     own = next(each for each in copies if each.conversation.id == run.conversation_id)
     state = run.plan.start_state if run.plan else None
-    changes = {"id": step.agent_id, "window": snapshot.window, "summary_id": snapshot.summary_id, "state": state}
+    summary_id = (
+        next((m.id for m in own.messages if m.id == snapshot.summary_id), None) if snapshot.summary_id else None
+    )
+    changes = {"id": step.agent_id, "window": snapshot.window, "summary_id": summary_id, "state": state}
     main = ConversationCopy(
         conversation=own.conversation.model_copy(update=changes | {"model": None, "context_window_limit": None}),
         messages=Spool(Message, (m for m in own.messages if m.position <= step.recipe.last_position)),

@@ -53,12 +53,9 @@ async def _news_of_blocks(locked: LockedRun, context: Context) -> tuple[list[Mes
     ]
     news = []
     for block in changed:
-        (known,) = await blocks.revisions(
-            locked.conn, block.id, 1, before=locked.conversation.seen_blocks[block.id] + 1
-        )
-        news.append(
-            notice(prompt_texts.MEMORY_CHANGED + prompt_texts.block_change(block.label, known.value, block.value))
-        )
+        seen = await blocks.revisions(locked.conn, block.id, 1, before=locked.conversation.seen_blocks[block.id] + 1)
+        known = seen[0].value if seen else ""  # That revision may just have been erased.
+        news.append(notice(prompt_texts.MEMORY_CHANGED + prompt_texts.block_change(block.label, known, block.value)))
     return news, {block.id: block.version for block in changed}
 
 

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 
-from sqlalchemy import TextClause, delete, or_, select, text, update
+from sqlalchemy import TextClause, delete, func, literal_column, or_, select, text, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.approvals import Decision
@@ -12,7 +13,7 @@ from perdure.domain.base import Record
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Conflict
 from perdure.domain.ids import DELETED_TENANT
-from perdure.domain.messages import OUTCOME_NOTICE, Message, Role, Span, ToolResult
+from perdure.domain.messages import ERASED, OUTCOME_NOTICE, Message, Role, Span, ToolResult
 from perdure.domain.prompts import Snapshot
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.runs import Run, RunKind, RunOptions
@@ -27,6 +28,8 @@ from perdure.store.paging import Condition
 
 RESUMMARIZED = 2_000  # The most messages that are read again for a new summary.
 _MESSAGES = schema.messages.c
+IS_ERASED = func.coalesce(_MESSAGES.parts[0]["text"].as_string(), "") == ERASED
+_IS_SUMMARY = _MESSAGES.role == literal_column("'summary'")  # As a literal, for the partial index.
 _OUT_OF_REACH = [
     "Whatever repeats it in other words or places: replies, reasoning, blocks, passages, and messages to other agents.",
     "Other agents that were copied from this one: by a fork at a step, or by an export.",
@@ -128,6 +131,17 @@ class Erasure:
         ]
 
     async def finish(self, item_id: str, ids: Sequence[str]) -> Erased:
+        await self.spread(ids)
+        regenerating = [await self.rebuild(self.locked[each]) for each in self.rewritten]
+        return Erased(
+            id=item_id,
+            messages_scrubbed=len(self._rewritten_ids()),
+            prompts_scrubbed=len(self.snapshot_ids),
+            summaries_to_regenerate=sum(regenerating),
+        )
+
+    async def spread(self, ids: Sequence[str], errors_until: datetime | None = None) -> None:
+        """Scrubs whatever quotes or covers those items and the rewritten messages, and whatever quotes that."""
         await self.conn.execute(
             delete(schema.entries).where(schema.entries.c.message_id.in_([*ids, *self._rewritten_ids()]))
         )
@@ -138,16 +152,10 @@ class Erasure:
             await self._scrub_summaries()
         # What only lost a line or some arguments may still be quoted.
         wholly = {*ids, *(m.id for of_one in self.rewritten.values() for m in of_one.values() if m.is_erased)}
-        await self.conn.execute(insert(schema.erasures).on_conflict_do_nothing(), [{"id": each} for each in wholly])
+        if wholly:
+            await self.conn.execute(insert(schema.erasures).on_conflict_do_nothing(), [{"id": each} for each in wholly])
         for conversation_id, changed in self.rewritten.items():
-            await run_records.scrub(self.conn, self.locked[conversation_id], changed.values())
-        regenerating = [await self._rebuild(self.locked[each]) for each in self.rewritten]
-        return Erased(
-            id=item_id,
-            messages_scrubbed=len(self._rewritten_ids()),
-            prompts_scrubbed=len(self.snapshot_ids),
-            summaries_to_regenerate=sum(regenerating),
-        )
+            await run_records.scrub(self.conn, self.locked[conversation_id], changed.values(), errors_until)
 
     def _rewritten_ids(self) -> list[str]:
         return [message_id for of_one in self.rewritten.values() for message_id in of_one]
@@ -169,9 +177,7 @@ class Erasure:
         for conversation_id, changed in [*self.rewritten.items()]:
             positions = [m.position for m in changed.values() if m.role is not Role.SUMMARY]
             tainted = [m.span for m in changed.values() if m.role is Role.SUMMARY]
-            for _, summary in await self.find(
-                _MESSAGES.conversation_id == conversation_id, _MESSAGES.role == Role.SUMMARY
-            ):
+            for _, summary in await self.find(_MESSAGES.conversation_id == conversation_id, _IS_SUMMARY, ~IS_ERASED):
                 span = summary.span
                 if any(map(span.covers, positions)) or any(
                     span.first == t.first and span.end >= t.end for t in tainted
@@ -190,6 +196,12 @@ class Erasure:
         naming = or_(*(shown.contains(redaction.as_shown(tag), autoescape=True) for tag in tags))
         await self._rewrite_snapshots(self.locked, naming, lambda each: redaction.snapshot_without_tags(each, tags))
 
+    async def scrub_blocks(self, versions: dict[str, int]) -> None:
+        """Blanks the core memory of each prompt that shows one of those blocks at that version, or an earlier one."""
+        shown = schema.snapshots.c.content["block_versions"]
+        old = or_(*(shown[block_id].as_integer() <= version for block_id, version in versions.items()))
+        await self._rewrite_snapshots(self.locked, old, redaction.snapshot_without_blocks)
+
     async def _rewrite_snapshots(
         self, conversation_ids: Collection[str], which: Condition | TextClause, scrub: Callable[[Snapshot], Snapshot]
     ) -> None:
@@ -203,19 +215,33 @@ class Erasure:
         for conversation_id in conversation_ids:
             self.rewritten.setdefault(conversation_id, {})  # So that it is rebuilt.
 
-    async def _rebuild(self, conversation: Conversation) -> bool:
-        """Returns whether its summary must be written again. If so, the window moves back, and a run moves it on."""
-        summaries = {m.id: m for m in self.rewritten[conversation.id].values() if m.role is Role.SUMMARY}
-        if summaries:
-            await self.scrub_snapshots([conversation.id], "summary_id", [*summaries])
+    async def rebuild(self, conversation: Conversation) -> bool:
+        """Has a conversation's next prompt made afresh. Returns whether its summary must be written again."""
+        await self.scrub_prompts(conversation)
+        await self.drop_prompt(conversation)
+        current = self.rewritten[conversation.id].get(conversation.summary_id or "")
+        return bool(current and await self.summarize_again(conversation, current.span))
+
+    async def scrub_prompts(self, conversation: Conversation) -> bool:
+        """Takes rewritten summaries out of its snapshots. Returns whether its present prompt has lost anything."""
+        changed = self.rewritten[conversation.id]
+        if summaries := [m.id for m in changed.values() if m.role is Role.SUMMARY]:
+            await self.scrub_snapshots([conversation.id], "summary_id", summaries)
+        in_view = any(conversation.window.holds(m.position) for m in changed.values() if m.role is not Role.SUMMARY)
+        return in_view or conversation.summary_id in changed or conversation.snapshot_id in self.snapshot_ids
+
+    async def drop_prompt(self, conversation: Conversation) -> None:
         # A new edition makes a model call or a summary that is in flight come to nothing.
         window = conversation.window.but(edition=conversation.window.edition + 1)
         await conversations.change(self.conn, conversation, window=window, snapshot_id=None)
-        if conversation.tenant_id == DELETED_TENANT or not (current := summaries.get(conversation.summary_id or "")):
+
+    async def summarize_again(self, conversation: Conversation, span: Span, since: datetime | None = None) -> bool:
+        """Moves the window back, and queues a run that moves it on. Returns whether anything is left to summarize."""
+        if conversation.tenant_id == DELETED_TENANT:
             return False
-        base, start = await self._last_sound_summary(conversation, current.span)
+        window, (base, start) = conversation.window, await self._last_sound_summary(conversation, span, since)
         await conversations.change(self.conn, conversation, window=window.but(start=start, kept=()), summary_id=base)
-        if start == current.span.end:  # A fork does not hold what its first summary covered.
+        if start == span.end:  # A fork does not hold what its first summary covered.
             return False
         run = Run(
             tenant_id=conversation.tenant_id,
@@ -228,17 +254,16 @@ class Erasure:
         await outbox.wake(self.conn, conversation.tenant_id, [ConversationRef.of(conversation)])
         return True
 
-    async def _last_sound_summary(self, conversation: Conversation, span: Span) -> tuple[str | None, int]:
+    async def _last_sound_summary(
+        self, conversation: Conversation, span: Span, since: datetime | None
+    ) -> tuple[str | None, int]:
         here = _MESSAGES.conversation_id == conversation.id
-        sound = [
-            m
-            for _, m in await self.find(here, _MESSAGES.role == Role.SUMMARY)
-            if m.span.first == span.first and not m.is_erased
-        ]
+        sound = [m for _, m in await self.find(here, _IS_SUMMARY, ~IS_ERASED) if m.span.first == span.first]
         least = max(sound[-1].span.end if sound else span.first, span.end - RESUMMARIZED)
         start = select(_MESSAGES.position).where(
             here, _MESSAGES.position >= least, _MESSAGES.role.not_in([Role.TOOL, Role.APPROVAL])
         )
+        start = start.where(_MESSAGES.created_at >= since) if since and not sound else start
         found = await self.conn.scalar(start.order_by(_MESSAGES.position).limit(1))
         return sound[-1].id if sound else None, min(found or span.end, span.end)
 

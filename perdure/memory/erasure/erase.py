@@ -1,5 +1,7 @@
 """Erasing for good: the item goes, and so does every copy that Perdure itself made of it."""
 
+from collections.abc import Sequence
+
 from sqlalchemy import or_, select
 
 from perdure.domain.agents import Agent
@@ -52,15 +54,23 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
 
 async def erase_passage(conn: Connection, passage: Passage) -> Erased:
     erasure = await Erasure.begin(conn, await archives.agent_ids(conn, passage.archive_id))
-    await delete_rows(conn, schema.passages, schema.passages.c.id == passage.id)
-    alike = select(schema.passages).filter_by(archive_id=passage.archive_id)
-    if gone := [
-        t
-        for t in passage.tags
-        if not await conn.scalar(select(alike.where(schema.passages.c.tags.contains([t])).exists()))
-    ]:
-        await erasure.scrub_tags(gone)
+    await remove_passages(erasure, [passage])
     return await erasure.finish(passage.id, [passage.id])
+
+
+async def remove_passages(erasure: Erasure, passages: Sequence[Passage]) -> None:
+    """Deletes passages, and takes the tags that only they had out of stored prompts."""
+    conn, table = erasure.conn, schema.passages.c
+    await delete_rows(conn, schema.passages, table.id.in_([passage.id for passage in passages]))
+    gone = [
+        tag
+        for archive_id, tag in {(passage.archive_id, tag) for passage in passages for tag in passage.tags}
+        if not await conn.scalar(
+            select(table.id).where(table.archive_id == archive_id, table.tags.contains([tag])).limit(1)
+        )
+    ]
+    if gone:
+        await erasure.scrub_tags(gone)
 
 
 async def erase_fact(conn: Connection, agent: Agent, fact_id: str) -> Erased:

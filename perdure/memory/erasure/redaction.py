@@ -66,6 +66,10 @@ def snapshot_without(snapshot: Snapshot, ids: Collection[str]) -> Snapshot:
     )
 
 
+def snapshot_without_blocks(snapshot: Snapshot) -> Snapshot:
+    return snapshot.but(core_memory=snapshot.core_memory.but(text=markup.element("core_memory", ERASED)))
+
+
 def snapshot_without_tags(snapshot: Snapshot, tags: Collection[str]) -> Snapshot:
     text = snapshot.external_memory.text
     for tag in tags:

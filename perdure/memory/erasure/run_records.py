@@ -1,6 +1,7 @@
 """Scrubs what runs keep about their messages: providers' errors, and reports that are not yet delivered."""
 
 from collections.abc import Collection
+from datetime import datetime
 from typing import Any
 
 from sqlalchemy import select, update
@@ -11,17 +12,22 @@ from perdure.domain.messages import ERASED, Message, last_said
 from perdure.domain.runs import Run
 from perdure.store import messages
 from perdure.store.database import Connection, load
+from perdure.store.paging import within
 from perdure.store.runs import RUNS
 from perdure.store.schema import agents, approvals, outbox, runs, steps
 
 
-async def scrub(conn: Connection, conversation: Conversation, rewritten: Collection[Message]) -> None:
+async def scrub(
+    conn: Connection, conversation: Conversation, rewritten: Collection[Message], errors_until: datetime | None
+) -> None:
     if rewritten:
-        failed = await _scrub_errors(conn, conversation, min(message.position for message in rewritten))
+        failed = await _scrub_errors(conn, conversation, min(message.position for message in rewritten), errors_until)
         await _scrub_deliveries(conn, conversation, failed | {m.run_id for m in rewritten if m.run_id})
 
 
-async def _scrub_errors(conn: Connection, conversation: Conversation, position: int) -> set[str]:
+async def _scrub_errors(
+    conn: Connection, conversation: Conversation, position: int, until: datetime | None
+) -> set[str]:
     """Blanks the errors of all later prompts, since a provider may quote any part of one, in any form.
 
     Returns the runs whose failure it has changed.
@@ -31,6 +37,7 @@ async def _scrub_errors(conn: Connection, conversation: Conversation, position: 
         steps.c.agent_id == conversation.agent_id,
         steps.c.run_id.in_(here),
         steps.c.recipe["last_position"].as_integer() >= position,
+        *within(steps.c.created_at, None, until),
     )
     await conn.execute(update(steps).where(*later, steps.c.error != ERASED).values(error=ERASED))
     troubled = RUNS.where(runs.c.failure.is_not(None) | runs.c.waiting.is_not(None))
@@ -67,9 +74,10 @@ async def _scrubbed(conn: Connection, run: Run, body: Json) -> Json:
     if run.failure and run.failure.message == ERASED and "stop_reason" in body:  # Only a webhook has its words.
         changes["error"] = ERASED
     if calls := body.get("approvals"):
-        asked = select(approvals.c.call_id).filter_by(conversation_id=run.conversation_id, arguments="{}")
-        blank = set(await conn.scalars(asked))
-        changes["approvals"] = [call | {"arguments": "{}"} if call["tool_call_id"] in blank else call for call in calls]
+        asked = select(approvals.c.call_id).filter_by(conversation_id=run.conversation_id)
+        named = approvals.c.call_id.in_([call["tool_call_id"] for call in calls])
+        whole = set(await conn.scalars(asked.where(named, approvals.c.arguments != "{}")))
+        changes["approvals"] = [call if call["tool_call_id"] in whole else call | {"arguments": "{}"} for call in calls]
     return body | changes
 
 

@@ -13,6 +13,7 @@ down_revision = "3"
 def upgrade() -> None:
     _usage()
     _templates()
+    _erasure_jobs()
 
 
 def _stamp(name: str = "created_at") -> sa.Column[datetime]:
@@ -72,4 +73,21 @@ def _templates() -> None:
         sa.Column("definition", sa.JSON(), nullable=False),
         _stamp(),
         sa.ForeignKeyConstraint(["tenant_id", "name"], ["templates.tenant_id", "templates.name"], ondelete="CASCADE"),
+    )
+
+
+def _erasure_jobs() -> None:
+    op.create_table(
+        "erasure_jobs",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("tenant_id", sa.Text(), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("before", sa.DateTime(timezone=True)),
+        sa.Column("keep_learned", sa.Boolean(), nullable=False),
+        sa.Column("workflow_ids", postgresql.ARRAY(sa.Text()), nullable=False),
+        sa.Column("receipt", sa.JSON(), nullable=False),
+        _stamp("due_at"),
+        _stamp(),
+        sa.Column("completed_at", sa.DateTime(timezone=True)),
     )
