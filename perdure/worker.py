@@ -15,6 +15,7 @@ from perdure.activities.runs import RunActivities
 from perdure.activities.signals import SignalActivities
 from perdure.activities.slots import ActivitySlots
 from perdure.activities.tools import ToolActivities
+from perdure.background.forgetting import Forgetting
 from perdure.background.outbox_sender import OutboxSender
 from perdure.background.sweeps import Sweeps
 from perdure.runtime import Runtime
@@ -79,6 +80,6 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
     async with AsyncExitStack() as stack:
         stack.push_async_callback(supervision.abandon_all)
         await stack.enter_async_context(worker)
-        loops = Sweeps(runtime).loops() | OutboxSender(runtime).loops()
+        loops = Sweeps(runtime).loops() | Forgetting(runtime).loops() | OutboxSender(runtime).loops()
         await stack.enter_async_context(runtime.watchdog.running(loops))
         yield

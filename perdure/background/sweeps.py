@@ -1,15 +1,15 @@
 """Background work that needs no workflow, and must not: it is what brings workflows back."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
 from temporalio.service import RPCError
 
 from perdure import watchdog
+from perdure.background.pacing import LISTING_GAP_SECONDS, PATIENCE, SOME, Paced
 from perdure.domain.errors import NotFound
 from perdure.domain.protocol import ConversationRef, Upload
 from perdure.llm.faults import ProviderFault
@@ -19,6 +19,7 @@ from perdure.runtime import Runtime
 from perdure.store import (
     agents,
     approvals,
+    erasure_jobs,
     graveyard,
     keys,
     paging,
@@ -31,25 +32,19 @@ from perdure.store import (
     sleeptime_cursors,
     usage,
 )
-from perdure.store.database import LARGE_SECONDS, Connection
-from perdure.watchdog import Item, for_each, items_set_aside
+from perdure.store.database import LARGE_SECONDS
+from perdure.watchdog import for_each
 
 _RESTORE_BATCH = 100
-_LISTING_GAP_SECONDS = 0.5  # A cluster allows 10 listings a second, to all workers and people together.
-_SOME = 64
-_PATIENCE = 6  # For how many of its intervals a sweep gives way to turns.
-_BUSY_LAP_SECONDS = 0.002
 _BUSY_BACKLOG = 10
 
 
-class Sweeps:
+class Sweeps(Paced):
     """The periodic jobs of a worker."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._database = runtime.database
-        self._workflows = runtime.workflows
+        super().__init__(runtime)
         self._indexer = runtime.indexer
-        self._settings = runtime.settings
         self._prices = runtime.providers.prices
         self._restored_through = ""  # The last agent that the restoring sweep has looked at.
         self._listing = asyncio.Lock()
@@ -77,7 +72,7 @@ class Sweeps:
 
     async def _wake_missing(self, threads: Sequence[ConversationRef]) -> None:
         async with self._listing:
-            await watchdog.rest(_LISTING_GAP_SECONDS)
+            await watchdog.rest(LISTING_GAP_SECONDS)
             missing = await self._workflows.missing(threads)
         await for_each(missing, self._workflows.wake)
 
@@ -87,7 +82,7 @@ class Sweeps:
         In a burst, runs are late because they wait for a worker, and waking them again would double its load.
         """
         with suppress(RPCError):
-            for _ in range(_PATIENCE):
+            for _ in range(PATIENCE):
                 if await self._workflows.backlog() < _BUSY_BACKLOG:
                     return
                 await watchdog.rest(self._settings.wake_sweep_seconds)
@@ -134,7 +129,7 @@ class Sweeps:
         watchdog.allow(LARGE_SECONDS)
         async with self._database.large_transaction() as conn:
             await paging.forget_old_tombstones(conn)
-            for records in (previews, signal_receipts, refusals, rate_limits, keys):
+            for records in (previews, signal_receipts, refusals, rate_limits, keys, erasure_jobs):
                 await records.forget_old(conn)
 
     async def remove_deleted(self) -> None:
@@ -148,16 +143,8 @@ class Sweeps:
         """Enters in `usage` the runs from before that table, and those that an older process stores during a deploy."""
         while True:
             async with self._gently() as conn:
-                if not await usage.count_old_runs(conn, self._prices.cost, _SOME):
+                if not await usage.count_old_runs(conn, self._prices.cost, SOME):
                     return
-
-    @asynccontextmanager
-    async def _gently(self) -> AsyncIterator[Connection]:
-        """A transaction, and then a rest of twice its length, so that turns keep most of the database's time."""
-        started = time.monotonic()
-        async with self._database.transaction() as conn:
-            yield conn
-        await watchdog.rest((time.monotonic() - started) * 2)
 
     async def resume_ingestion(self) -> None:
         """Covers an upload whose workflow was never started, or has been lost."""
@@ -187,34 +174,3 @@ class Sweeps:
     async def _start_pass(self, conversation_id: str) -> bool:
         async with self._database.transaction() as conn:
             return await sleeptime.start_pass(conn, conversation_id)
-
-    async def _until_done(
-        self, find: Callable[..., Awaitable[list[Item]]], work: Callable[[Item], Awaitable[bool]]
-    ) -> None:
-        """Gives each item that is found one batch of work in turn. `work` says whether its item has more."""
-        while True:
-            async with self._database.connection() as conn:
-                items = await find(conn, limit=_SOME, but=items_set_aside())
-            if not any(await for_each(items, work)) and len(items) < _SOME:
-                return
-
-    async def _every(self, seconds: float, sweep: Callable[[], Awaitable[None]]) -> None:
-        while True:
-            pause = min(seconds, self._settings.wake_sweep_seconds)  # If the sweep fails.
-            watchdog.allow(pause * _PATIENCE)
-            await _calm(pause * _PATIENCE)
-            with watchdog.lap():
-                await sweep()
-                pause = seconds
-            await watchdog.rest(pause)
-
-
-async def _calm(seconds: float) -> None:
-    """Returns when the event loop has time to spare, or after that long."""
-    deadline = time.monotonic() + seconds
-    while (started := time.monotonic()) < deadline:
-        for _ in range(10):
-            await asyncio.sleep(0)
-        if time.monotonic() - started < _BUSY_LAP_SECONDS * 10:
-            return
-        await asyncio.sleep(1)

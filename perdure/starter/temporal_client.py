@@ -1,6 +1,7 @@
 """How the server starts and wakes its workflows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -8,13 +9,16 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import (
+    DeleteWorkflowExecutionRequest,
     DescribeNamespaceRequest,
     DescribeTaskQueueRequest,
     DescribeTaskQueueResponse,
     SignalWorkflowExecutionRequest,
 )
 from temporalio.client import Client
+from temporalio.client import WorkflowExecution as Execution
 from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.domain.base import Json
 from perdure.domain.protocol import (
@@ -81,7 +85,11 @@ class AgentWorkflows:
 
     async def call_worker_tool(self, dispatch: Dispatch) -> Returned:
         returned: Returned = await self.client.execute_workflow(
-            TOOL_WORKFLOW, dispatch, id=dispatch.input.idempotency_key, task_queue=self.task_queue, result_type=Returned
+            TOOL_WORKFLOW,
+            dispatch,
+            id=f"{dispatch.input.agent_id}/{dispatch.input.idempotency_key}",
+            task_queue=self.task_queue,
+            result_type=Returned,
         )
         return returned
 
@@ -111,3 +119,32 @@ class AgentWorkflows:
         found = self.client.list_workflows(f"ExecutionStatus = 'Running' AND WorkflowId IN ({ids})")
         running = {execution.id async for execution in found}
         return [thread for thread in threads if thread.workflow_id not in running]
+
+    async def executions_of(self, agent_ids: Sequence[str], limit: int) -> list[Execution]:
+        """Some of the executions, open or closed, of these agents and their conversations and direct tool calls."""
+        found: list[Execution] = []
+        for batch in (agent_ids[at : at + 20] for at in range(0, len(agent_ids), 20)):
+            query = " OR ".join(f"WorkflowId STARTS_WITH {to_json_text(each)}" for each in batch)
+            found += [execution async for execution in self.client.list_workflows(query, limit=limit)]
+        return found
+
+    async def latest_execution(self, workflow_id: str) -> Execution | None:
+        with _unless_gone():
+            return await self.client.get_workflow_handle(workflow_id).describe()
+        return None
+
+    async def delete(self, execution: Execution) -> None:
+        """Has Temporal end an execution and delete its history, which it does a little later."""
+        named = WorkflowExecution(workflow_id=execution.id, run_id=execution.run_id)
+        request = DeleteWorkflowExecutionRequest(namespace=self.client.namespace, workflow_execution=named)
+        with _unless_gone():
+            await self.client.workflow_service.delete_workflow_execution(request, retry=True)
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except RPCError as error:
+        if error.status is not RPCStatusCode.NOT_FOUND:
+            raise
