@@ -162,6 +162,11 @@ class Agent:
         self.has_erased = True
         return self._http.delete(f"/agents/{self.id}/{kind}/{item_id}").raise_for_status().json()
 
+    def erase_before(self, before, **more):
+        self.has_erased = True
+        receipt = self._http.post(f"/agents/{self.id}/erase", json={"before": before, **more}).raise_for_status().json()
+        return self._http.get(f"/erasures/{receipt['id']}", params={"wait_seconds": 50}).raise_for_status().json()
+
     def use(self, tool, **arguments):
         self.script.add(Call(tool, arguments))
         return results(self.send("Go on."))[0]

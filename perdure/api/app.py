@@ -22,6 +22,7 @@ from perdure.api.routes import (
     completions,
     context,
     conversations,
+    erasures,
     facts,
     files,
     folders,
@@ -48,7 +49,7 @@ from perdure.runtime import Runtime
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
     *(transfer, completions, context, runs, steps, tools, rules, approvals, mcp_servers, keys, worker_calls),
-    *(templates, usage, server, probes),
+    *(erasures, templates, usage, server, probes),
 )
 
 

@@ -45,6 +45,7 @@ def moment(written: str) -> str:
 
 _TIMES = "30m, 12h, 90d, 2026-12-01 or 2026-12-01T09:00, in UTC."
 Since = Annotated[str | None, typer.Option(parser=moment, metavar="TIME", help=_TIMES)]
+Before = Annotated[str | None, typer.Option(parser=moment, metavar="TIME", help=f"Instead, all from before {_TIMES}")]
 Until = Annotated[str | None, typer.Option(parser=moment, metavar="TIME", help="That moment itself is left out.")]
 
 

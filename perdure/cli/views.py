@@ -7,7 +7,7 @@ from difflib import unified_diff
 from typing import Any
 
 from perdure.cli.client import Client
-from perdure.cli.screen import print_table, say
+from perdure.cli.screen import aside, print_table, say
 from perdure.domain.base import Json
 from perdure.starter.types import PerdureError
 
@@ -187,3 +187,25 @@ def print_approvals(approvals: list[Json]) -> None:
         for a in approvals
     ]
     print_table(["id", "agent", "status", "by", "call", ""], rows)
+
+
+def completed_receipt(client: Client, receipt: Json) -> Json:
+    """Waits for a long erasure."""
+    told = None
+    while receipt["status"] != "completed":
+        if told != (told := receipt["waits_for"] or "its batches"):
+            aside(f"{receipt['id']} waits for {told}. It goes on if you stop this command.")
+        receipt = client.get(f"/erasures/{receipt['id']}", wait_seconds=10)
+    return receipt
+
+
+def print_receipt(receipt: Json) -> None:
+    gone = receipt["removed"] | {kind: len(ids) for kind, ids in receipt["removed_ids"].items()}
+    say(f"{receipt['id']} is complete. Removed:")
+    print_table(["", ""], [[count, kind.replace("_", " ")] for kind, count in gone.items()])
+    say("Not reached:")
+    kept = [
+        f"{kind.replace('_', ' ').capitalize()}: {', '.join(ids)}" for kind, ids in receipt["kept_ids"].items() if ids
+    ]
+    for line in (*kept, *receipt["not_reached"]):
+        say(f"- {line}")

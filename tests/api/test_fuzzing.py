@@ -14,7 +14,17 @@ from tests.support.tenants import own_server, two_tenants
 
 EXAMPLES = 12
 # With these, the server would call out to whichever host, program or package was made up.
-OUTWARD = ("callback_url", "config", "pip_requirements", "model", "embedding", "embedding_config", "llm_config")
+OUTWARD = (
+    "callback_url",
+    "config",
+    "pip_requirements",
+    "model",
+    "embedding",
+    "embedding_config",
+    "llm_config",
+    "agent",
+    "retention",
+)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +43,7 @@ def tenants(server, model):
 def test_no_request_gets_a_500(server, tenants):
     tenant, failures, statuses = tenants[0], {}, []
     tenant.http.post(f"/agents/{tenant.ids['agent_id']}/messages/cancel", json={})
-    real = {**tenant.ids, "label": "human", "tool_name": "gated", "number": 0}
+    real = {**tenant.ids, "label": "human", "tool_name": "gated", "number": 0, "name": tenant.mark}
     operations = [
         each.ok() for each in schemathesis.openapi.from_url(f"{server.url}/openapi.json").get_all_operations()
     ]
@@ -50,6 +60,7 @@ def test_no_request_gets_a_500(server, tenants):
                     case.body = {name: value for name, value in case.body.items() if name not in OUTWARD}
                     case.body |= {
                         "/v1/agents/": {"model": tenant.script.handle},
+                        "/v1/agents/{agent_id}/erase": {"before": "2000-01-01"},
                         "/v1/chat/completions": {"model": real["agent_id"]},
                     }.get(case.path, {})
                 answer = case.call(headers={"authorization": tenant.http.headers["authorization"]}, timeout=120)

@@ -30,6 +30,7 @@ BODIES = {
     r"POST .*/search": {"query": "mark"},
     r"PATCH /groups/.*": {"manager_config": {"manager_type": "sleeptime", "sleeptime_agent_frequency": 2}},
     r"PATCH .*/approval/.*": {"requires_approval": True},
+    r"POST .*/erase": {"before": "2100-01-01"},
     r"POST /keys/": {"access": "talk"},
     r"POST /runs/.*/secrets": {"idempotency_key": "call-1"},
     r"PUT /runs/.*/files": {"idempotency_key": "call-1", "files": []},
@@ -81,7 +82,11 @@ def trespasses(method, path, places, ours, theirs):
     places = [place for place in places if place[1].removesuffix("s") in theirs.ids]
     in_path = [place for place in places if place[0] == "path"]
     for foreign in {*((place,) for place in places), tuple(in_path)}:
-        parts = {"path": {"label": "human", "tool_name": "gated", "number": 0}, "query": {}, "body": {}}
+        parts = {
+            "path": {"label": "human", "tool_name": "gated", "number": 0, "name": theirs.mark},
+            "query": {},
+            "body": {},
+        }
         for place in {*in_path, *foreign}:
             value = (theirs if place in foreign else ours).ids[place[1].removesuffix("s")]
             parts[place[0]][place[1]] = [value] if place[1].endswith("s") else value
@@ -107,7 +112,7 @@ def test_no_route_shows_attaches_or_changes_what_is_another_tenant_s(server, ten
         for foreign, answer in trespasses(method, path, places, ours, theirs):
             where, tried = f"{method} {path} with their {foreign}: {answer.status_code} {answer.text[:300]}", tried + 1
             sent = f"{answer.request.url} {answer.request.read()}"
-            assert theirs.mark not in answer.text, where
+            assert theirs.mark not in answer.text or ("{name}" in path and answer.status_code == 404), where
             assert all(each[-36:] in sent for each in theirs.ids.values() if each in answer.text), where
             assert (
                 answer.status_code in (200, 400, 404, 409) or "takes no" in answer.text or "not supp" in answer.text

@@ -3,15 +3,19 @@
 import threading
 import time
 from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 from uuid import uuid4
 
 import letta_client
 import pytest
+from temporalio.service import RPCError
 
+from perdure.starter import Perdure
 from perdure.testing import Answer, Call, Fault
-from tests.support.helpers import ASK, TELL, asked, eventually, finished, sql, tables_with
+from tests.support.helpers import ASK, TELL, asked, eventually, finished, said, sql, tables_with, with_temporal
 from tests.support.services import Caller, Receiver, signal
 
 PATHS = []
@@ -242,3 +246,68 @@ def test_a_deleted_agent_leaves_only_the_reports_that_are_still_owed(world, lett
         with pytest.raises(letta_client.NotFoundError):
             letta.agents.retrieve(agent.id)
     assert tables_with(server, world.mark) == ["outbox"]
+
+
+def learned_things(w):
+    """Paths that erasing a message does not reach, and erasing a time does."""
+    agent = w.make_agent(tools=["archival_memory_insert", "archival_memory_search", "fact_assert"])
+    agent.use("memory_insert", label="human", new_string=w.mark)
+    agent.use("archival_memory_insert", content=f"Note {w.mark}", tags=[w.mark])
+    agent.tell("Ada", "likes", w.mark)
+    agent.send()
+    w.letta.agents.blocks.update("human", agent_id=agent.id, value="Name: Ada")
+    return [agent]
+
+
+def test_erasing_before_a_time_leaves_nothing_and_the_agents_go_on(world, server, http):
+    agents = [agent for send in (*PATHS, learned_things) for agent in send(world)]
+    before = datetime.now(UTC).isoformat()
+    agents[-1].use("archival_memory_search", query="Note")
+    with ThreadPoolExecutor(len(agents)) as threads:
+        receipts = list(threads.map(lambda agent: agent.erase_before(before), agents))
+    assert tables_with(server, world.mark) == tables_with(server, b64encode(world.mark.encode()).decode()) == []
+    assert [receipts[-1]["removed"][kind] for kind in ("passages", "facts", "block_revisions", "runs")] == [1, 1, 2, 3]
+    for agent in agents:
+        agent.script.add("Still here.")
+        assert said(agent.send().messages) == ["Still here."]
+
+
+def test_a_purge_leaves_nothing_but_what_others_use(world, server, letta, http):
+    mark, agents = (
+        world.mark,
+        [agent for send in (webhook_that_waits, denied_call, sleep_time_pass) for agent in send(world)],
+    )
+    own, shared = letta.folders.create(name=mark), letta.folders.create(name=str(uuid4()))
+    letta.folders.files.upload(own.id, file=("notes.txt", mark.encode()))
+    block, bystander = (
+        letta.blocks.create(label="notes", value=mark),
+        world.make_agent(folder_ids=[shared.id], tags=["plan"]),
+    )
+    links = {
+        "folder_ids": [own.id, shared.id],
+        "block_ids": [block.id],
+        "tags": [mark, "plan"],
+        "extra_body": {"key": mark},
+    }
+    agents.append(agent := world.make_agent(mark, name=mark, tools=["archival_memory_insert"], **links))
+    signal(server, agent, "message", {"text": mark})
+    world.wait_for_reply(agent)
+    agent.use("archival_memory_insert", content=mark)
+    gone = letta.conversations.create(agent_id=agent.id)
+    list(letta.conversations.messages.create(gone.id, input=mark))
+    letta.conversations.delete(gone.id)
+    fork = http.post(f"/steps/{agent.send().messages[0].step_id}/fork").raise_for_status().json()["id"]
+    second = http.post(f"/steps/{letta.agents.messages.create(fork, input='Hi').messages[0].step_id}/fork").json()["id"]
+    letta.agents.delete(fork)
+    with Perdure(server.url) as client, ThreadPoolExecutor(len(agents)) as threads:
+        *_, receipt = threads.map(lambda each: client.purge_agent(each.id), agents)
+        assert client.purge_agent(agent.id) == receipt
+        assert agent.id in [row.group for row in client.usage(tag="plan", group_by="agent")]
+    assert tables_with(server, mark) == []
+    removed = receipt["removed_ids"]
+    assert (removed["forks"], receipt["kept_ids"]["shared_archives_and_folders"]) == ([second], [shared.id])
+    assert removed["workflows"] == sorted([agent.id, f"{agent.id}/{gone.id}", second])
+    for workflow_id in removed["workflows"]:
+        with pytest.raises(RPCError, match="not found"):
+            with_temporal(server, lambda client, each=workflow_id: client.get_workflow_handle(each).fetch_history())
+    assert [folder.id for folder in letta.agents.folders.list(bystander.id)] == [shared.id]

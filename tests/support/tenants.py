@@ -56,12 +56,16 @@ class Tenant:
         self.script.add(mark, Call("gated"))
         (reply,) = post(f"/agents/{agent}/messages", input=mark)["messages"]
         post(f"/agents/{agent}/messages", input=mark)
+        self.http.put(
+            f"/templates/{mark}", json={"agent": {"model": self.script.handle, "system": mark}}
+        ).raise_for_status()
         self.ids = {
             "agent_id": agent,
             "approval_id": self.http.get("/approvals/").json()[0]["id"],
             "archive_id": archive,
             "block_id": block,
             "conversation_id": post(f"/conversations/?agent_id={agent}", summary=mark)["id"],
+            "erasure_id": post(f"/agents/{agent}/erase", before="2000-01-01")["id"],
             "fact_id": post(f"/agents/{agent}/facts", **FACT | {"object": mark})["id"],
             "file_id": file,
             "folder_id": folder,

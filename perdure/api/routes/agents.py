@@ -2,14 +2,15 @@
 
 from typing import Annotated
 
-from fastapi import Query
+from fastapi import Query, Response
 
 from perdure.api import routing
 from perdure.api.dependencies import Caller
-from perdure.api.use_cases import agent_creation, agent_updates
+from perdure.api.use_cases import agent_creation, agent_updates, forgetting
 from perdure.api.use_cases.agent_states import state_of, states_of
 from perdure.api.wire.agents import AgentCreate, AgentQuery, AgentState, AgentUpdate, IncludeQuery
 from perdure.api.wire.common import AgentId, PageQuery, order_from
+from perdure.api.wire.erasures import ErasureResponse
 from perdure.setup import sleeptime as sleeptime_setup
 from perdure.store import agents, deletion, refusals
 from perdure.store.refusals import Refused
@@ -41,8 +42,15 @@ async def update_agent(caller: Caller, agent_id: AgentId, body: AgentUpdate) -> 
 
 
 @routes.delete("/agents/{agent_id}")
-async def delete_agent(caller: Caller, agent_id: AgentId) -> dict[str, str]:
-    """Also deletes its conversations, schedules and archive, and the blocks made with it that no other agent uses."""
+async def delete_agent(
+    caller: Caller, agent_id: AgentId, response: Response, purge: bool = False
+) -> dict[str, str] | ErasureResponse:
+    """Also deletes its conversations, schedules and archive, and the blocks made with it that no other agent uses.
+
+    `purge` adds its forks, all that only it used, and its workflows' histories, and answers with a receipt.
+    """
+    if purge:
+        return await forgetting.receipt(caller, (await forgetting.purge_agent(caller, agent_id)).id, response)
     async with caller.database.transaction() as conn:
         if serves_id := (await agents.get(conn, caller.tenant_id, agent_id)).serves_id:
             served = await caller.locked_agent(conn, serves_id)

@@ -165,18 +165,27 @@ def refusals(
 def delete(
     agent: AgentName,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    purge: Annotated[
+        bool,
+        typer.Option("--purge", help="Also its forks, the folders that only it used, and its histories in Temporal."),
+    ] = False,
     as_json: AsJson = False,
     url: Url = None,
     api_key: ApiKey = None,
     data_dir: DataDir = None,
 ) -> None:
     """Delete an agent and all that it remembers."""
-    with connected(url, api_key, data_dir) as client:
+    from perdure.cli.views import completed_receipt, print_receipt
+
+    with connected(url, api_key, data_dir, worker=purge) as client:
         found = client.agent(agent)
         if not yes:
-            typer.confirm(f"Delete {found['id']} and all that it remembers?", abort=True, err=True)
-        answer = client.request("DELETE", f"/agents/{found['id']}")
-    print_json(answer) if as_json else say(answer["message"])
+            typer.confirm(
+                f"Delete {found['id']}{', its forks' * purge} and all that it remembers?", abort=True, err=True
+            )
+        answer = client.request("DELETE", f"/agents/{found['id']}", query={"purge": purge or None})
+        answer = completed_receipt(client, answer) if purge else answer
+    print_json(answer) if as_json else print_receipt(answer) if purge else say(answer["message"])
 
 
 @app.command()

@@ -1,11 +1,14 @@
 """`perdure memory ...`"""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from perdure.cli.options import AgentName, ApiKey, AsJson, DataDir, Url, connected
+from perdure.cli.options import AgentName, ApiKey, AsJson, Before, DataDir, Url, connected
 from perdure.cli.screen import print_json, print_table, print_unified, say, when
+
+if TYPE_CHECKING:
+    from perdure.cli.client import Client
 
 app = typer.Typer(help="Search what an agent remembers, list its facts, and erase.", no_args_is_help=True)
 
@@ -91,13 +94,22 @@ def passes(
 @app.command()
 def erase(
     agent: AgentName,
-    item: Annotated[str, typer.Argument(metavar="ID", help="Of a message, a passage or a fact.")],
+    item: Annotated[str, typer.Argument(metavar="[ID]", help="Of a message, a passage or a fact.")] = "",
+    before: Before = None,
+    keep_learned: Annotated[
+        bool, typer.Option("--keep-learned", help="With --before: keep facts and passages.")
+    ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     url: Url = None,
     api_key: ApiKey = None,
     data_dir: DataDir = None,
 ) -> None:
     """Erase something for good, from search and stored prompts too."""
+    if bool(item) == bool(before) or (item and keep_learned):
+        raise typer.BadParameter("give either ID, or --before, which takes --keep-learned")
+    if before:
+        with connected(url, api_key, data_dir, worker=True) as client:
+            return _erase_before(client, client.agent(agent)["id"], before, keep_learned, yes)
     kind, _, rest = item.partition("-")
     if kind not in _ERASABLE or not rest.replace("-", "").isalnum():
         raise typer.BadParameter("give the id of a message, a passage or a fact", param_hint="ID")
@@ -109,3 +121,18 @@ def erase(
     say(f"Erased, from {report['messages_scrubbed']} messages and {report['prompts_scrubbed']} snapshots. Not reached:")
     for line in (*report["facts_learned_from_it"], *report["blocks_edited_in_its_run"], *report["not_reached"]):
         say(f"- {line}")
+    return None
+
+
+def _erase_before(client: "Client", agent_id: str, before: str, keep_learned: bool, yes: bool) -> None:
+    from perdure.cli.views import completed_receipt, print_receipt
+
+    what = (
+        "messages, runs and old block revisions"
+        if keep_learned
+        else "messages, runs, old block revisions, facts and passages"
+    )
+    if not yes:
+        typer.confirm(f"Erase its {what} from before {when(before)}, for good?", abort=True, err=True)
+    receipt = client.post(f"/agents/{agent_id}/erase", before=before, keep_learned=keep_learned)
+    print_receipt(completed_receipt(client, receipt))
