@@ -144,10 +144,10 @@ def sql(server, query, *parameters):
         return cursor.fetchall() if cursor.description else None
 
 
-def _multiply(server, table, messages, where, **changed):
+def multiply(server, table, times, where, **changed):
     names = [f'"{column.name}"' for column in metadata.tables[table].c if column.name != "ordinal"]
     values = [changed.get(name.strip('"'), name) for name in names]
-    copies = f"SELECT {', '.join(values)} FROM generate_series(1, {messages // 2}) n, {table} WHERE {where}"
+    copies = f"SELECT {', '.join(values)} FROM generate_series(1, {times}) n, {table} WHERE {where}"
     sql(server, f"INSERT INTO {table} ({', '.join(names)}) {copies}")
 
 
@@ -156,9 +156,9 @@ def give_a_past(server, agent_id, messages):
     own = f"agent_id = '{agent_id}'"
     ids = {name: f"left({name}, -36) || md5({name} || n)::uuid" for name in ("id", "run_id", "step_id")}
     sql(server, f"UPDATE conversations SET next_position = {messages + 3}, indexed_until = {messages + 3} WHERE {own}")
-    _multiply(server, "runs", messages, own, **ids)
-    _multiply(server, "steps", messages, own, **ids)
-    _multiply(server, "messages", messages, f"{own} AND position > 0", **ids, position="position + 2 * n")
+    multiply(server, "runs", messages // 2, own, **ids)
+    multiply(server, "steps", messages // 2, own, **ids)
+    multiply(server, "messages", messages // 2, f"{own} AND position > 0", **ids, position="position + 2 * n")
     sql(server, f"""UPDATE conversations SET "window" = '{{"start": {messages + 3}}}' WHERE {own}""")
     sql(server, "VACUUM ANALYZE")
     sql(server, "CHECKPOINT")

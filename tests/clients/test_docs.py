@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from perdure.testing import Call
-from tests.support.helpers import ROOT, prepared
+from tests.support.helpers import ROOT, prepared, run_cli
 
 
 def code_in(page, language, server, handle):
@@ -79,3 +79,16 @@ def test_the_guide_to_customers_does_what_it_says(server, model, tmp_path):
         "Verdict: resolved=True refunded=65",
     ]
     assert "st-93f1c2" not in script.requests[-1].text
+
+
+def test_the_guide_to_fleets_does_what_it_says(server, model, tmp_path):
+    handle = model.script().handle
+    (tmp_path / "fleet.py").write_text(code_in("docs/fleets.md", "python", server, handle).replace("-815", "-816"))
+    assert printed_by(sys.executable, "fleet.py", cwd=tmp_path).splitlines() == [
+        "Now on version 2",
+        "Runs: 1 Failed: 0",
+        "Erased messages: 2",
+        "Purged agents: 1",
+    ]
+    (file := tmp_path / "support.yaml").write_text(code_in("docs/fleets.md", "yaml", server, handle))
+    assert "Made version 3." in run_cli(server, "apply", str(file)).stdout
