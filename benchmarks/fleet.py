@@ -49,7 +49,7 @@ async def turns(server, api):
 
 
 def give_a_month(server, agent_id):
-    agent = f"left(agent_id, -36) || md5('{agent_id}' || n % {AGENTS})::uuid"
+    agent = f"left(agent_id, -36) || md5('{agent_id}' || mod(n, {AGENTS}))::uuid"
     moment = f"created_at - interval '30 days' * (1 - n::float / {RUNS})"
     multiply(
         server,
