@@ -112,7 +112,7 @@ async def _next_pass(locked: LockedRun, target: Window, providers: Providers) ->
     """Prepares a call to the summarizer, or finishes the compaction if none is needed or none works."""
     conn, conversation, settings = locked.conn, locked.conversation, _settings_of(locked)
     before = conversation.window
-    target = target.but(edition=before.edition)
+    target = target.but(edition=before.edition, pinned=before.pinned)  # These may have changed since it was planned.
     if before == target or before.start > target.start:
         return None
     leaving = await messages.in_window(conn, conversation.id, Window(start=before.start), target.start - 1)
@@ -168,7 +168,8 @@ def _summary_id(run_id: str, window: Window) -> str:
 
 async def _move(locked: LockedRun, to: Window, summary: str | None, step_id: str | None = None) -> None:
     conversation = locked.conversation
-    await sleeptime_cursors.note_eviction(locked.conn, locked.agent, conversation)
+    if to.start > conversation.window.start:
+        await sleeptime_cursors.note_eviction(locked.conn, locked.agent, conversation)
     if not summary:
         await conversations.change(locked.conn, conversation, window=to)
         return

@@ -20,9 +20,16 @@ class Window(Record):
     pdfs_from: int = 0  # Earlier PDFs are sent as their text, for the same reason.
     withheld: tuple[int, ...] = ()  # Shown as pointers into recall: a provider refused them.
     edition: int = 0  # Counts the erasures that reached it.
+    shrunk_through: int = 0  # Tools' results up to here are shown as pointers into recall, unless they are pinned.
+    pinned: tuple[int, ...] = ()  # A user has asked that these never leave.
 
     def holds(self, position: int) -> bool:
-        return position >= self.start or position in self.kept
+        return position >= self.start or position in self.kept or position in self.pinned
+
+    @property
+    def before_start(self) -> list[int]:
+        """The earlier positions that it holds."""
+        return sorted({*self.kept, *(position for position in self.pinned if position < self.start)})
 
     def with_nothing_withheld(self) -> "Window":
         """What one model refused gets another chance with the next."""

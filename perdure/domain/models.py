@@ -72,7 +72,11 @@ class Compaction(Record):
     mode: CompactionMode = CompactionMode.SLIDING_WINDOW
     summarize: bool = True  # False: plain truncation.
     warn: bool = True  # Whether the agent gets to save what matters first.
+    shrink_results: bool = False  # Whether old results become pointers before anything is evicted. On for new agents.
     share: float = 0.3  # The least part of the window's messages, by tokens, that one pass evicts.
     model: Model | None = None  # None: the agent's own.
     prompt: str | None = None
     summary_chars: int | None = 50_000
+
+
+NEW_COMPACTION = Compaction(shrink_results=True)

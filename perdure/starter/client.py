@@ -62,6 +62,8 @@ class _Base:
     assert_fact = _Operation(operations.assert_fact)
     search = _Operation(operations.search)
     import_history = _Operation(operations.import_history)
+    pin = _Operation(operations.pin)
+    unpin = _Operation(operations.unpin)
     context = _Operation(operations.context)
     apply_template = _Operation(fleet_operations.apply_template)
     templates = _Operation(fleet_operations.templates)

@@ -317,6 +317,15 @@ def import_history(agent_id: Name, messages: Sequence[Json]) -> Steps[list[str]]
     )
 
 
+def pin(agent_id: Name, message_id: Name) -> Steps[None]:
+    """Keeps a message in the agent's view, whatever else leaves."""
+    yield Request("PUT", path("agents", agent_id, "messages", message_id, "pin"))
+
+
+def unpin(agent_id: Name, message_id: Name) -> Steps[None]:
+    yield Request("DELETE", path("agents", agent_id, "messages", message_id, "pin"))
+
+
 def context(agent_id: Name) -> Steps[Json]:
     """What the model would be sent now, section by section."""
     return dict((yield Request("GET", path("agents", agent_id, "context"))))

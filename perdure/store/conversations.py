@@ -91,8 +91,9 @@ def _row(message: Message, conversation: Conversation) -> Json:
 
 
 async def clear_window(conn: Connection, conversation: Conversation) -> None:
-    """The messages stay in recall."""
-    await change(conn, conversation, window=Window(start=conversation.next_position), summary_id=None, token_ratio=1.0)
+    """Empties the window of all but what is pinned. The messages stay in recall."""
+    window = Window(start=conversation.next_position, pinned=conversation.window.pinned)
+    await change(conn, conversation, window=window, summary_id=None, token_ratio=1.0)
 
 
 async def of_agent(conn: Connection, agent_id: str) -> list[Conversation]:

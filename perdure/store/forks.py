@@ -43,6 +43,8 @@ async def copy_window(
             images_from=min(window.images_from, end),
             pdfs_from=min(window.pdfs_from, end),
             withheld=tuple(p for p in window.withheld if p <= last),
+            shrunk_through=min(window.shrunk_through, last),
+            pinned=tuple(p for p in window.pinned if p <= last),
         ),
         summary_id=copies[-1].id if summary else None,
         next_position=end + len(summary),

@@ -40,8 +40,8 @@ _REPLY = _OF_STEP.where(messages.c.role == Role.ASSISTANT)
 
 async def in_window(conn: Connection, conversation_id: str, window: Window, last: int) -> list[Message]:
     rows = list(await conn.execute(_RANGE, {"conversation": conversation_id, "first": window.start, "last": last}))
-    if window.kept:
-        rows[:0] = await conn.execute(_KEPT, {"conversation": conversation_id, "kept": list(window.kept)})
+    if earlier := window.before_start:
+        rows[:0] = await conn.execute(_KEPT, {"conversation": conversation_id, "kept": earlier})
     return [load(Message, row) for row in rows]
 
 
@@ -151,6 +151,8 @@ async def count(conn: Connection, agent_id: str) -> int:
 async def ids_in_view(conn: Connection, conversation: Conversation) -> list[str]:
     """The instructions, the summary and the window's messages, in the order that the model reads them."""
     window, position = conversation.window, messages.c.position
-    held = _SHOWN.with_only_columns(messages.c.id).where((position >= window.start) | position.in_([0, *window.kept]))
+    held = _SHOWN.with_only_columns(messages.c.id).where(
+        (position >= window.start) | position.in_([0, *window.before_start])
+    )
     first, *rest = await conn.scalars(held.order_by(position), {"conversation": conversation.id})
     return [first, *filter(None, [conversation.summary_id]), *rest]

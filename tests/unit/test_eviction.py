@@ -96,3 +96,20 @@ def test_a_clipped_message_is_about_as_small_as_planned_and_points_to_the_rest(t
     if cut := re.search(r"\n\[(\d+) characters clipped.*offset=(\d+)\)\]\n", clipped):
         start, skipped = int(cut[2]), int(cut[1])
         assert clipped[: cut.start()] + text[start : start + skipped] + clipped[cut.end() :] == text
+
+
+@given(turns, st.integers(400, 6000), st.sets(st.integers(1, 30), max_size=2))
+def test_shrinking_spares_what_was_said_the_unread_and_the_pinned(shape, room, pins):
+    messages, clip, live = conversation(shape), room * 2 // 5, [str(len(shape) - 1)]
+    window = Window(pinned=tuple(m.position for m in messages if m.position in pins and not m.calls))
+    shrunk, is_enough = eviction.shrunk(messages, window, clip, room, live)
+    last_reply = max((m.position for m in messages if m.role is Role.ASSISTANT), default=0)
+    for message in messages:
+        is_unread = message.position > last_reply and message.run_id in live
+        if message.role is not Role.TOOL or is_unread or message.position in window.pinned:
+            assert rendering.shown_tokens([message], shrunk, clip) == rendering.shown_tokens([message], window, clip)
+    assert shrunk.start == window.start
+    assert not is_enough or rendering.shown_tokens(messages, shrunk, clip) <= room
+    planned = eviction.plan(messages, shrunk, clip, room, room // 2, live)
+    assert all(planned.holds(position) for position in window.pinned)
+    assert rendering.shown_tokens([m for m in messages if planned.holds(m.position)], planned, clip) <= room

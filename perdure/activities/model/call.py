@@ -245,7 +245,7 @@ async def _with_room(
     # Compaction ends in a rebuild, so it must plan with the blocks as they are now.
     compiled = await assembly.assemble(locked.conn, setup, locked.conversation, cache_lifetime=None, rebuild=True)
     compiled.check_room()
-    target = compiled.compacted(locked.agent.compaction, locked.run_ids)
+    target = compiled.relieved(locked.agent.compaction, locked.run_ids)
     return compiled, target if target != compiled.snapshot.window and request.compactions < faults.COMPACTIONS else None
 
 

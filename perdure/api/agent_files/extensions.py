@@ -25,7 +25,7 @@ def conversations_of(agent_id: str, extras: AgentExtras) -> list[ConversationCop
 
 def _flaw(copy: ConversationCopy) -> str | None:
     conversation, window = copy.conversation, copy.conversation.window
-    if not all(0 < position < MAX_INT for position in (window.start, *window.kept)):
+    if not all(0 < position < MAX_INT for position in (window.start, *window.kept, *window.pinned)):
         return "the window is malformed"
     if not LEAST_WINDOW <= (conversation.context_window_limit or LEAST_WINDOW) <= MAX_INT:
         return "the context_window_limit is out of range"

@@ -30,7 +30,7 @@ from perdure.domain.blocks import Block
 from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, FileCopy
 from perdure.domain.errors import Invalid, describe_violations
 from perdure.domain.files import File, OpenFile
-from perdure.domain.models import Compaction, Model
+from perdure.domain.models import NEW_COMPACTION, Compaction, Model
 from perdure.domain.passages import CHUNK_TOKENS, Archive, ArchiveKind
 from perdure.domain.rule_checks import check_rules
 from perdure.domain.rules import Rule, RuleType
@@ -272,18 +272,18 @@ class Reader:
 
     async def _compaction(self, stored: StoredAgent, model: Model) -> Compaction:
         if not isinstance(settings := stored.rest.get("compaction_settings"), dict):
-            return Compaction()
+            return NEW_COMPACTION
         fields = some(settings, *CompactionInput.model_fields)
         if (summarizer := fields.get("model")) and (self.model or not models.is_usable(self.services, str(summarizer))):
             self.notes.append(f"{stored.name}: its own model summarizes, instead of {summarizer}.")
             fields |= {"model": None, "model_settings": None}
         try:
             return await as_far_as_valid(CompactionInput, fields, self.notes, stored.name).applied_to(
-                Compaction(), model, self.services.catalog
+                NEW_COMPACTION, model, self.services.catalog
             )
         except Invalid as refusal:
             self.notes.append(f"{stored.name}: its compaction settings were left out. {refusal}")
-            return Compaction()
+            return NEW_COMPACTION
 
     def _paired(self, copies: list[AgentCopy]) -> list[AgentCopy]:
         by_id, taken = {copy.agent.id: copy for copy in copies}, set[str]()

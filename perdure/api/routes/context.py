@@ -1,14 +1,14 @@
-"""Routes that show what an agent's model would be sent now."""
+"""Routes that show what an agent's model would be sent now, and pin messages there."""
 
 from pydantic import BaseModel, Field
 
 from perdure.api import routing
 from perdure.api.dependencies import Caller
 from perdure.api.use_cases import messaging
-from perdure.api.wire.common import AgentId
+from perdure.api.wire.common import AgentId, MessageId
 from perdure.domain.base import Json
 from perdure.memory import archival, archives, blocks
-from perdure.memory.context import rendering
+from perdure.memory.context import pins, rendering
 from perdure.store import messages
 
 routes = routing.router("agents")
@@ -19,6 +19,7 @@ class ShownMessage(BaseModel):
     role: str
     content: str
     num_tokens: int
+    pinned: bool
 
 
 class ContextWindow(BaseModel):
@@ -70,6 +71,7 @@ async def retrieve_context(caller: Caller, agent_id: AgentId, conversation_id: s
             role=message.role,
             content=rendering.as_shown(message, snapshot).written,
             num_tokens=rendering.shown_tokens([message], snapshot.window, snapshot.clip_tokens),
+            pinned=message.position in snapshot.window.pinned,
         )
         for message in compiled.messages
     ]
@@ -105,3 +107,20 @@ async def recompile_context(
 ) -> str:
     """Has the next run rebuild its system prompt, and returns that. It holds no timestamp to update."""
     return await messaging.recompile(caller, await caller.main(agent_id), dry_run)
+
+
+@routes.put("/agents/{agent_id}/messages/{message_id}/pin")
+async def pin_message(caller: Caller, agent_id: AgentId, message_id: MessageId) -> dict[str, bool]:
+    """Keeps a message in view through every compaction and reset. `context` shows which are pinned."""
+    agent = await caller.agent(agent_id)
+    async with caller.database.transaction() as conn:
+        await pins.pin(conn, agent, message_id)
+    return {"pinned": True}
+
+
+@routes.delete("/agents/{agent_id}/messages/{message_id}/pin")
+async def unpin_message(caller: Caller, agent_id: AgentId, message_id: MessageId) -> dict[str, bool]:
+    agent = await caller.agent(agent_id)
+    async with caller.database.transaction() as conn:
+        await pins.unpin(conn, agent, message_id)
+    return {"pinned": False}

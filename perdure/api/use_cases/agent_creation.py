@@ -9,6 +9,7 @@ from perdure.domain.blocks import Block
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
+from perdure.domain.models import NEW_COMPACTION
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.rules import Rule, RuleType
 from perdure.domain.templates import Definition, Version
@@ -63,8 +64,8 @@ async def _version_for(scope: Scope, name: str, agent_id: str) -> Version:
 
 async def define(scope: Scope, body: AgentCreate, version: Version | None = None) -> Definition:
     """Works out what a request describes, over a template's version if there is one. It may ask a provider."""
-    base, runtime = version and version.definition, scope.services.runtime
-    fields = await agent_fields.changes(scope, body, base and base.agent)
+    base, runtime = version.definition if version else None, scope.services.runtime
+    fields = await agent_fields.changes(scope, body, base.agent if base else None)
     async with scope.database.connection() as conn:
         named = [
             tool.name for tool in await tools.resolve(conn, scope.tenant_id, [*body.tools, *(body.tool_ids or [])])
@@ -74,6 +75,7 @@ async def define(scope: Scope, body: AgentCreate, version: Version | None = None
             "name": "",
             "instructions": prompt_texts.DEFAULT_INSTRUCTIONS,
             "embedding": runtime.settings.embedding,
+            "compaction": NEW_COMPACTION,
         }
         agent = Agent(id="", tenant_id=scope.tenant_id, key=body.key, type=body.agent_type, **defaults | fields)
         base = Definition(agent=agent)

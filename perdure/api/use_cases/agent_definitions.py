@@ -8,7 +8,7 @@ from perdure.domain.agents import Agent, AgentType
 from perdure.domain.base import Json, given
 from perdure.domain.blocks import DEFAULT_BLOCK_LIMIT, Block
 from perdure.domain.errors import NotFound
-from perdure.domain.models import Compaction, Model
+from perdure.domain.models import NEW_COMPACTION, Model
 from perdure.domain.passages import ArchiveKind
 from perdure.domain.rules import Rule, RuleType
 from perdure.memory import archives, blocks
@@ -31,7 +31,7 @@ async def definition_of(conn: Connection, agent: Agent) -> Json:
     ]
     shared = await blocks.shared_ids(conn, agent.id)
     own = [block for block in await blocks.of_agent(conn, agent.id) if block.id not in shared]
-    compaction = given(**show_compaction(agent.compaction)) if agent.compaction != Compaction() else None
+    compaction = given(**show_compaction(agent.compaction)) if agent.compaction != NEW_COMPACTION else None
     fields = given(
         agent_type=None if agent.type is AgentType.LETTA_V1 else agent.type,
         model=agent.model.handle,

@@ -10,7 +10,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid
 from perdure.domain.json_schema import unknown_keywords
-from perdure.domain.models import Compaction, Model
+from perdure.domain.models import NEW_COMPACTION, Model
 from perdure.domain.rule_checks import check_rules
 from perdure.store import tools
 from perdure.store.database import Connection
@@ -41,7 +41,7 @@ async def changes(scope: Scope, body: AgentSettings, current: Agent | None) -> J
     if current is None or model is not current.model:
         fields["model"] = model
     if body.compaction_settings:
-        compaction = current.compaction if current else Compaction()
+        compaction = current.compaction if current else NEW_COMPACTION
         fields["compaction"] = await body.compaction_settings.applied_to(compaction, model, scope.services.catalog)
     if body.retention is not None:
         fields["retention"] = body.retention.retention()

@@ -146,6 +146,9 @@ class CompactionInput(Input):
     mode: Literal["sliding_window", "all", "self_compact_sliding_window", "self_compact_all"] | None = None
     summarize: bool | None = Field(None, description="Ours. False evicts messages without calling a model.")
     warn: bool | None = Field(None, description="Ours. False gives the agent no chance to save what matters first.")
+    shrink_results: bool | None = Field(
+        None, description="Ours. Old results become pointers before anything is evicted."
+    )
     sliding_window_percentage: float | None = Field(None, gt=0, le=1, description="The least share to evict.")
     model: Handle | None = None
     model_settings: ModelSettingsInput | None = None
@@ -159,6 +162,7 @@ class CompactionInput(Input):
             summary_chars=self.clip_chars,
             summarize=self.summarize,
             warn=self.warn,
+            shrink_results=self.shrink_results,
         )
         by_itself = self.mode is not None and self.mode.startswith("self_compact_")
         if self.mode:
@@ -214,6 +218,7 @@ def show_compaction(compaction: Compaction) -> Json:
         "mode": compaction.mode,
         "summarize": compaction.summarize,
         "warn": compaction.warn,
+        "shrink_results": compaction.shrink_results,
         "sliding_window_percentage": compaction.share,
         "model": compaction.model.handle if compaction.model else None,
         "model_settings": show_settings(compaction.model) if compaction.model else None,

@@ -92,6 +92,25 @@ def passes(
 
 
 @app.command()
+def pin(
+    agent: AgentName,
+    message: Annotated[str, typer.Argument(metavar="MESSAGE", help="Its id, as `perdure memory search` shows it.")],
+    undo: Annotated[bool, typer.Option("--undo", help="Unpin it.")] = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Keep a message in an agent's view, whatever else leaves."""
+    from perdure.starter.operations import path
+
+    with connected(url, api_key, data_dir) as client:
+        client.request(
+            "DELETE" if undo else "PUT", path("agents", client.agent(agent)["id"], "messages", message, "pin")
+        )
+    say("Unpinned." if undo else "Pinned.")
+
+
+@app.command()
 def erase(
     agent: AgentName,
     item: Annotated[str, typer.Argument(metavar="[ID]", help="Of a message, a passage or a fact.")] = "",

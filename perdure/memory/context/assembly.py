@@ -11,6 +11,7 @@ from perdure.domain.errors import Invalid
 from perdure.domain.messages import Message
 from perdure.domain.models import Compaction, CompactionMode
 from perdure.domain.prompts import Snapshot
+from perdure.domain.tools import CONVERSATION_SEARCH
 from perdure.memory.context import eviction, memory_versions, rendering, snapshots, window_cache
 from perdure.memory.context.snapshots import LEAST_ROOM, Setup
 from perdure.memory.context.window_cache import RecentWindows
@@ -62,9 +63,13 @@ class Context:
         # One odd usage report may cost past turns their place, but must not squeeze out the live one.
         return max(self._reported_room, self.snapshot.room // 2, min(self.snapshot.room, LEAST_ROOM))
 
-    @property
-    def fullness(self) -> float:
-        return (self.snapshot.summary.tokens + self.message_tokens) / max(self._reported_room, 1)
+    def fullness(self, settings: Compaction) -> float:
+        """The share of the room that only an eviction could free."""
+        snapshot, held = self.snapshot, self.message_tokens
+        if self._shrinks(settings) and self.messages and held > self._reported_room // 2:
+            least = snapshot.window.but(shrunk_through=self.messages[-1].position)
+            held = rendering.shown_tokens(self.messages, least, snapshot.clip_tokens)
+        return (snapshot.summary.tokens + held) / max(self._reported_room, 1)
 
     @property
     def can_overfill(self) -> bool:
@@ -85,6 +90,21 @@ class Context:
                 f"conversation in a context window of {snapshot.context_window} tokens. "
                 "Shorten or detach a block, or raise context_window_limit."
             )
+
+    def relieved(self, settings: Compaction, live_runs: Collection[str]) -> Window:
+        """The window to go down to when this one is full. What is cheapest to get back goes first."""
+        snapshot = self.snapshot
+        if not self._shrinks(settings):
+            return self.compacted(settings, live_runs)
+        room = self._reported_room - snapshot.summary.tokens - _SLACK_TOKENS
+        window, is_enough = eviction.shrunk(self.messages, snapshot.window, snapshot.clip_tokens, room, live_runs)
+        if is_enough and window != snapshot.window:
+            return window
+        return replace(self, snapshot=snapshot.but(window=window)).compacted(settings, live_runs)
+
+    def _shrinks(self, settings: Compaction) -> bool:
+        """A pointer is of no use without the tool that follows it."""
+        return settings.shrink_results and any(tool.name == CONVERSATION_SEARCH for tool in self.snapshot.tools)
 
     def compacted(self, settings: Compaction, live_runs: Collection[str], *, halve: bool = False) -> Window:
         """The window to compact down to. `halve` is for when the provider has found the prompt too long."""

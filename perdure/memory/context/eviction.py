@@ -8,6 +8,32 @@ from perdure.domain.messages import Message, Role
 from perdure.memory.context.rendering import STUB_TOKENS, shown_tokens
 
 _INPUT = (Role.USER, Role.SYSTEM, Role.AGENT)
+# Shares of the room. Shrinking goes far, so that the prompt is seldom rebuilt, and is enough if it leaves a little.
+_SHRINK_TO, _ENOUGH = 0.4, 0.85
+
+
+def shrunk(
+    messages: Sequence[Message], window: Window, clip_tokens: int, room: int, live_runs: Collection[str]
+) -> tuple[Window, bool]:
+    """Turns tools' results into pointers, oldest first. Says whether that alone makes room.
+
+    The live run's results go only as far as they must, and never those that the model has yet to read.
+    """
+    size = shown_tokens(messages, window, clip_tokens)
+    live = [message for message in messages if message.run_id in live_runs]
+    last_reply = max((message.position for message in messages if message.role is Role.ASSISTANT), default=0)
+    of_past_turns = window
+    for result in (m for m in messages if m.role is Role.TOOL and window.shrunk_through < m.position):
+        is_live = result.run_id in live_runs
+        if (is_live and result.position > last_reply) or size <= room * (_ENOUGH if is_live else _SHRINK_TO):
+            break
+        before, window = window, window.but(shrunk_through=result.position)
+        size -= shown_tokens([result], before, clip_tokens) - shown_tokens([result], window, clip_tokens)
+        of_past_turns = of_past_turns if is_live else window
+    if size <= room * _ENOUGH:
+        return window, True
+    # Past turns must go in any case, and may leave room for all of the live one.
+    return of_past_turns if shown_tokens(live, of_past_turns, clip_tokens) <= room * _ENOUGH else window, False
 
 
 def plan(
@@ -20,17 +46,18 @@ def plan(
     3. the length of what is left, down to stubs;
     4. its latest step too.
 
-    A cut never falls between a call and its results.
+    A cut never falls between a call and its results, and pinned messages stay.
     """
     if not messages:
         return window
-    sizes = [shown_tokens([message], window, clip_tokens) for message in messages]
+    pinned = shown_tokens([m for m in messages if m.position in window.pinned], window, clip_tokens)
+    sizes = [0 if m.position in window.pinned else shown_tokens([m], window, clip_tokens) for m in messages]
     left_from = [*reversed([*accumulate(reversed(sizes))]), 0]
     live = next((i for i, m in enumerate(messages) if m.run_id in live_runs), len(messages))
     asked = max((i for i in range(live, len(messages)) if messages[i].role in _INPUT), default=None)
 
     def left(cut: int) -> int:
-        return left_from[cut] + (sizes[asked] if asked is not None and asked < cut else 0)
+        return pinned + left_from[cut] + (sizes[asked] if asked is not None and asked < cut else 0)
 
     def first_that_does(cuts: list[int]) -> int:
         return next((cut for cut in cuts if left(cut) <= low_water), cuts[-1])

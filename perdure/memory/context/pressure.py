@@ -27,7 +27,9 @@ async def with_warning(locked: LockedRun, context: Context, request: StepRequest
         locked.conversation.window.start,
         locked.run.kind is RunKind.TURN and saves_for_itself(locked.agent),
     )
-    if not can_save or request.compactions or locked.conversation.warned_start == start or context.fullness < THRESHOLD:
+    if not can_save or request.compactions or locked.conversation.warned_start == start:
+        return context
+    if context.fullness(locked.agent.compaction) < THRESHOLD:
         return context
     saving = names_with(Trait.SAVES, await tools.pinned(locked.conn, locked.plan.tools)).intersection(request.allowed)
     if not saving:

@@ -74,11 +74,19 @@ def shown_tokens(messages: Sequence[Message], window: Window, clip_tokens: int) 
 def _shown_size(message: Message, window: Window, clip_tokens: int) -> int:
     if message.tokens <= STUB_TOKENS:
         return message.tokens
-    if message.position in window.withheld:
+    if message.position in window.withheld or _is_shrunk(message, window):
         clip_tokens = 0
     elif message.position <= window.tight_through:
         clip_tokens = min(clip_tokens, window.tight_tokens)
     return min(message.tokens, max(clip_tokens, _frame(message) + STUB_TOKENS * _pieces(message)))
+
+
+def _is_shrunk(message: Message, window: Window) -> bool:
+    return (
+        message.role is Role.TOOL
+        and message.position <= window.shrunk_through
+        and message.position not in window.pinned
+    )
 
 
 def render(

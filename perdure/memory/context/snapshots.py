@@ -195,7 +195,10 @@ def own_instructions(agent: Agent, snapshot: Snapshot) -> str:
 
 async def _external_memory(conn: Connection, agent: Agent, conversation: Conversation) -> str:
     evicted = (
-        conversation.window.start - 1 - len(conversation.window.kept) + await recall.imported_count(conn, agent.id)
+        conversation.window.start
+        - 1
+        - len(conversation.window.before_start)
+        + await recall.imported_count(conn, agent.id)
     )
     passages, tags = await archival.overview(conn, await archives.ids_of_agent(conn, agent))
     lines = [f"Messages out of view, in recall: {evicted}", f"Passages in archival memory: {passages}"]

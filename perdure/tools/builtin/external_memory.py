@@ -8,7 +8,7 @@ from perdure.domain.agents import AgentType
 from perdure.domain.errors import NotFound
 from perdure.domain.messages import Role
 from perdure.domain.passages import Passage
-from perdure.domain.tools import Occasion, Trait
+from perdure.domain.tools import CONVERSATION_SEARCH, Occasion, Trait
 from perdure.llm import tokens
 from perdure.memory import archival, archives
 from perdure.memory.context import rendering
@@ -22,7 +22,7 @@ from perdure.tools.results import Result
 class ConversationSearch(Lookup):
     """Search all past messages. Use it when asked about something that was said before and is not in view."""
 
-    name = "conversation_search"
+    name = CONVERSATION_SEARCH
     default_for = (AgentType.LETTA_V1, AgentType.MEMGPT_V2, AgentType.MEMGPT, AgentType.SLEEPTIME)
     occasion = Occasion(
         when="The user asks about their past or their things, and the blocks do not say",
