@@ -14,6 +14,7 @@ from perdure.domain.files import File, OpenFile
 from perdure.domain.messages import Message
 from perdure.domain.passages import Archive, Passage
 from perdure.domain.schedules import Schedule
+from perdure.domain.skills import SkillFiles
 from perdure.domain.tools import Tool
 
 T = TypeVar("T")
@@ -72,6 +73,7 @@ class AgentCopy(Record):
     schedules: list[Schedule] = Field(default_factory=list)
     open_files: list[OpenFile] = Field(default_factory=list)
     secret_names: list[str] = Field(default_factory=list)
+    skills: list[SkillFiles] = Field(default_factory=list)  # As they are now. It gets copies of its own.
 
 
 class Bundle(Record):

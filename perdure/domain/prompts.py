@@ -38,6 +38,7 @@ class Snapshot(Record):
     fact_ids: list[str] = Field(default_factory=list)  # One for each line.
     expires_at: datetime | None = None  # When a fact begins or ends.
     files: Section = Section()
+    skills: Section = Section()
     external_memory: Section = Section()
     summary: Section = Section()
     occasions: Section = Section()  # When to call which tool. Last, since a small model heeds best what it read last.
@@ -50,14 +51,16 @@ class Snapshot(Record):
 
     @property
     def system(self) -> str:
-        sections = (self.instructions, self.core_memory, self.facts, self.files, self.external_memory, self.summary)
-        return "\n\n".join(section.text for section in (*sections, self.occasions) if section.text)
+        return "\n\n".join(section.text for section in (*self._opening, self.summary, self.occasions) if section.text)
+
+    @property
+    def _opening(self) -> tuple[Section, ...]:
+        return self.instructions, self.skills, self.core_memory, self.facts, self.files, self.external_memory
 
     @property
     def fixed_tokens(self) -> int:
         """What compaction cannot make smaller."""
-        sections = (self.instructions, self.core_memory, self.facts, self.files, self.external_memory, self.occasions)
-        return self.tool_tokens + sum(section.tokens for section in sections)
+        return self.tool_tokens + sum(section.tokens for section in (*self._opening, self.occasions))
 
     @property
     def summary_room(self) -> int:

@@ -23,6 +23,7 @@ class Definition(Record):
     blocks: list[Block] = Field(default_factory=list)  # Each agent gets copies.
     block_ids: list[str] = Field(default_factory=list)  # These are shared.
     folder_ids: list[str] = Field(default_factory=list)
+    skill_ids: list[str] = Field(default_factory=list)
     sleeptime: SleeptimePace | None = None
     sleeptime_model: Model | None = None
     opening: list[Message] = Field(default_factory=list)

@@ -11,22 +11,26 @@ from perdure.store.paging import Condition, delete_rows
 from perdure.store.schema import (
     agent_archives,
     agent_blocks,
+    agent_skills,
     archives,
     blocks,
     conversations,
     entries,
     messages,
+    skills,
 )
 
 
 async def remove_agent(conn: Connection, agent: Agent) -> None:
-    """Deletes an agent, and the blocks and archives that were made for it and that nobody else uses."""
+    """Deletes an agent, and the blocks, skills and archives that were made for it and that nobody else uses."""
     await _wind_up(conn, agent.tenant_id, conversations.c.agent_id == agent.id)
     if agent.sleeptime:
         await remove_helper(conn, agent)
     mine = select(agent_blocks.c.block_id).where(agent_blocks.c.agent_id == agent.id)
     shared = select(agent_blocks).where(agent_blocks.c.block_id == blocks.c.id, agent_blocks.c.agent_id != agent.id)
     await delete_rows(conn, blocks, blocks.c.id.in_(mine), blocks.c.created_with == agent.id, ~shared.exists())
+    others = select(agent_skills).where(agent_skills.c.skill_id == skills.c.id, agent_skills.c.agent_id != agent.id)
+    await delete_rows(conn, skills, skills.c.created_with == agent.id, ~others.exists())
     await graveyard.remove_agent(conn, agent.id)
     in_use = select(agent_archives).where(agent_archives.c.archive_id == archives.c.id).exists()
     for archive_id in await conn.scalars(select(archives.c.id).where(archives.c.created_with == agent.id, ~in_use)):

@@ -413,6 +413,40 @@ block_revisions = Table(
     _stamp(),
 )
 
+skills = Table(
+    "skills",
+    metadata,
+    _id(),
+    _tenant(),
+    _ordinal(),
+    _required("name"),
+    _required("description"),
+    _required("version", Integer),
+    Column("created_with", Text, index=True),
+    _stamp(),
+    Index("skills_in_order", "tenant_id", "ordinal"),
+)
+
+skill_revisions = Table(
+    "skill_revisions",
+    metadata,
+    _owner("skill_id", "skills", primary_key=True),
+    Column("version", Integer, primary_key=True),
+    _required("content", Document),
+    _required("author"),
+    Column("step_id", Text),
+    _stamp(),
+)
+
+agent_skills = Table(
+    "agent_skills",
+    metadata,
+    _owner("agent_id", "agents", primary_key=True),
+    _owner("skill_id", "skills", primary_key=True, index=True),
+    _required("name"),  # A copy of the skill's, which never changes, so that it can be unique for each agent.
+    UniqueConstraint("agent_id", "name", name="one_skill_for_each_name"),
+)
+
 archives = Table(
     "archives",
     metadata,

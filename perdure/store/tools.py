@@ -14,6 +14,7 @@ from perdure.store.database import Connection, load
 from perdure.store.paging import delete_rows, fetch_page
 from perdure.store.schema import agent_tools, tool_revisions, tools
 
+YIELDING_NAMES = ("run_code", "web_search", "delegate", "skill_open", "skill_write")
 _TOOLS = select(tool_revisions.c.content).select_from(
     tools.join(tool_revisions, tool_revisions.c.id == tools.c.revision)
 )
@@ -49,6 +50,8 @@ async def save(conn: Connection, tenant_id: str, tool: Tool) -> None:
     if tool.task_queue and (owner := queue_owner(tool.task_queue)) != tenant_id:
         wanted = "have no colon" if tenant_id == DEFAULT_TENANT else f"start with `{tenant_id}:`"
         raise Invalid(f"The task queue {tool.task_queue} is the tenant {owner}'s. The name of yours must {wanted}.")
+    if not tool.kind.built_in:
+        await make_way(conn, tenant_id, tool.name)
     values = {
         **tool.model_dump(include={"name", "kind", "requires_approval", "mcp_server_id"}),
         "revision": tool.revision,
@@ -69,6 +72,15 @@ async def lock_names(conn: Connection, tenant_id: str) -> None:
 
 async def names(conn: Connection, tenant_id: str) -> set[str]:
     return set(await conn.scalars(select(tools.c.name).filter_by(tenant_id=tenant_id)))
+
+
+async def make_way(conn: Connection, tenant_id: str, name: str) -> None:
+    """Frees a name that users' tools could have before a built-in one took it, unless an agent has that one."""
+    if name in YIELDING_NAMES:
+        await lock_names(conn, tenant_id)
+        for tool in await existing(conn, tenant_id, [name]):
+            if tool.kind.built_in and not await is_in_use(conn, tool):
+                await conn.execute(delete(tools).filter_by(id=tool.id))
 
 
 async def remove(conn: Connection, ids: Sequence[str]) -> None:

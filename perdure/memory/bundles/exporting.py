@@ -17,6 +17,7 @@ from perdure.memory import archival, archives, blocks, facts, files
 from perdure.memory.bundles.spool import Spool
 from perdure.memory.context import memory_versions, open_files
 from perdure.memory.index import corpora
+from perdure.memory.skills import store as skills
 from perdure.store import agents, schedules, schema, secrets, tools
 from perdure.store.database import Connection, columns, load
 from perdure.store.messages import WITH_FILES
@@ -74,6 +75,7 @@ async def _agent(conn: Connection, agent: Agent) -> AgentCopy:
         many_valued=await facts.many_valued_predicates(conn, agent.id),
         schedules=await schedules.page_of(conn, agent.id, EVERYTHING),
         open_files=await open_files.of_agent(conn, agent),
+        skills=[] if agent.serves_id else [await skills.files_of(conn, s) for s in await skills.of_agent(conn, agent)],
         secret_names=(await secrets.names(conn, [agent.id]))[agent.id],
     )
 

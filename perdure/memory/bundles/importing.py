@@ -1,5 +1,6 @@
 """Stores a bundle. A block or an archive whose id the tenant already has is shared, not stored again."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from heapq import merge
@@ -9,15 +10,19 @@ from operator import itemgetter
 from sqlalchemy import delete, insert, select
 
 from perdure.domain.agents import Agent
+from perdure.domain.blocks import Author
 from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import NotFound
 from perdure.domain.files import File
 from perdure.domain.paging import Page
 from perdure.domain.protocol import ConversationRef
+from perdure.domain.skills import Skill
 from perdure.memory import archival, archives, blocks, facts, files, recall
 from perdure.memory.bundles.spool import batches
 from perdure.memory.context.rendering import all_measured
+from perdure.memory.skills import checks
+from perdure.memory.skills import store as skills
 from perdure.store import agents, conversations, outbox, schedules, schema, tools
 from perdure.store.database import Connection
 
@@ -120,6 +125,16 @@ async def _agent(conn: Connection, tenant_id: str, copy: AgentCopy, notes: list[
         if view.file_id in readable and 0 < view.first_line <= readable[view.file_id].lines
     ]:
         await conn.execute(insert(schema.open_files), [{"agent_id": agent.id, **dict(view)} for view in views])
+    for content in copy.skills:
+        name, description = await asyncio.to_thread(checks.described, content)
+        await skills.create(
+            conn,
+            tenant_id,
+            skill := Skill(name=name, description=description, created_with=agent.id),
+            content,
+            Author(),
+        )
+        await skills.attach(conn, agent, skill)
     await facts.restore(conn, agent.id, copy.claims, copy.many_valued)
     for schedule in copy.schedules:
         await schedules.add(conn, schedule.but(tenant_id=tenant_id, agent_id=agent.id, last_run_id=None))

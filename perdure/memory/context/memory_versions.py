@@ -1,15 +1,16 @@
-"""Enough about an agent's blocks, facts and folders to tell, in one query, whether any has changed."""
+"""Enough about an agent's blocks, facts, folders and skills to tell, in one query, whether any has changed."""
 
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, false, func, literal, select, union_all
+from sqlalchemy import Text, bindparam, cast, false, func, literal, select, union_all
 
 from perdure.domain.agents import Agent
 from perdure.domain.passages import ArchiveKind
 from perdure.memory import facts
 from perdure.store.database import Connection
-from perdure.store.schema import agent_archives, agent_blocks, archives, blocks, fact_ledgers
+from perdure.store.schema import agent_archives, agent_blocks, agent_skills, archives, blocks, fact_ledgers, skills
 
+SKILLS = "skills"
 _FACTS_VERSION = select(fact_ledgers.c.version).filter_by(agent_id=bindparam("owner")).scalar_subquery()
 _STAMPS = union_all(
     select(blocks.c.id, blocks.c.version, agent_blocks.c.read_only, agent_blocks.c.ordinal)
@@ -19,6 +20,11 @@ _STAMPS = union_all(
     select(archives.c.id, archives.c.version + agent_archives.c.version, false(), agent_archives.c.ordinal)
     .join(agent_archives)
     .where(agent_archives.c.agent_id == bindparam("agent"), archives.c.kind == ArchiveKind.FOLDER),
+    # One for all its skills, and none if it has none.
+    select(literal(SKILLS), func.sum(func.hashtext(skills.c.id + cast(skills.c.version, Text))), false(), literal(0))
+    .join_from(agent_skills, skills)
+    .where(agent_skills.c.agent_id == bindparam("owner"))
+    .having(func.count() > 0),
 ).order_by("ordinal", "id")
 
 

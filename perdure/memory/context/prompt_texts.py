@@ -43,6 +43,8 @@ REPLY_AWAITED = "it waits, and gets what you say in this turn"
 REPLY_NOT_AWAITED = "it does not wait, and hears only what you send it with a tool"
 FACTS_CHANGED = "Someone else has just changed these facts."
 MORE_FACTS = "There are more, which fact_search finds."
+SKILLS = "Before a task that one of these skills describes, open it with skill_open, and follow it."
+MORE_SKILLS = "There are {count} more. Give skill_open some words, and it finds them."
 MEMORY_PRESSURE = """\
 Memory pressure: your oldest messages will soon leave your view. Save now, with {tools}, whatever in them you will \
 need and have not saved. Then carry on."""

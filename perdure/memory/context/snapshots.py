@@ -15,14 +15,16 @@ from perdure.domain.profiles import Profile
 from perdure.domain.prompts import Section, Snapshot
 from perdure.domain.rules import RuleType
 from perdure.domain.runs import RunOptions
+from perdure.domain.skills import SKILL_OPEN, SKILL_WRITE
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import REQUEST_HEARTBEAT, SEND_MESSAGE, PinnedTool, Tool, ToolSchema, Trait
 from perdure.llm import tokens
 from perdure.llm.providers import Providers
 from perdure.llm.schemas import adapted
 from perdure.memory import archival, archives, blocks, facts, recall
-from perdure.memory.context import markup, memory_versions, open_files, prompt_texts
+from perdure.memory.context import markup, memory_versions, open_files, prompt_texts, skill_list
 from perdure.memory.context.rendering import RENDERER
+from perdure.memory.skills import store as skills
 from perdure.store import messages, tools
 from perdure.store.database import Connection
 from perdure.store.run_lifecycle import LockedRun
@@ -126,6 +128,9 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
             snapshot = snapshot.but(
                 occasions=section(prompt_texts.occasions(own_tools, can_reply=not agent.type.heartbeats))
             )
+        if memory_versions.SKILLS in versions and any(tool.name in (SKILL_OPEN, SKILL_WRITE) for tool in own_tools):
+            listed = skill_list.section(await skills.of_agent(conn, agent), _spare(snapshot, 8))
+            snapshot = snapshot.but(skills=section(listed))
         if versions[facts.STAMP]:
             snapshot = await _with_facts(conn, agent, snapshot)
         if any(stamp.startswith(ArchiveKind.FOLDER.id_prefix) for stamp in versions) and (

@@ -14,7 +14,7 @@ from perdure.store import agents, conversations, deletion, forks, graveyard, sch
 from perdure.store.database import Connection
 from perdure.store.erasure_jobs import Job, JobKind, Receipt
 from perdure.store.paging import delete_rows
-from perdure.store.schema import agent_archives, agent_blocks, api_keys, outbox, runs
+from perdure.store.schema import agent_archives, agent_blocks, agent_skills, api_keys, outbox, runs
 
 _OUT_OF_REACH = [
     "What it wrote to other agents, and to blocks and archives that they or a template use.",
@@ -39,14 +39,21 @@ async def purge(conn: Connection, agent: Agent) -> Job:
         *await conn.scalars(archives.unshared_ids(ids))
     }
     block_ids = await _used(conn, agent_blocks.c.block_id, ids) | {*await conn.scalars(blocks.unshared_ids(ids))}
+    skill_ids = await _used(conn, agent_skills.c.skill_id, ids)
     for each in doomed:
         await deletion.remove_agent(conn, each)
     definitions = await templates.live_definitions(conn, agent.tenant_id)
-    named = {each for definition in definitions for each in (*definition.folder_ids, *definition.block_ids)}
+    named = {
+        each
+        for definition in definitions
+        for each in (*definition.folder_ids, *definition.block_ids, *definition.skill_ids)
+    }
     kept_archives = named & archive_ids | await _still_used(
         conn, schema.archives, agent_archives.c.archive_id, archive_ids
     )
     kept_blocks = named & block_ids | await _still_used(conn, schema.blocks, agent_blocks.c.block_id, block_ids)
+    kept_skills = named & skill_ids | await _still_used(conn, schema.skills, agent_skills.c.skill_id, skill_ids)
+    await delete_rows(conn, schema.skills, schema.skills.c.id.in_(skill_ids - kept_skills))
     for archive_id in archive_ids - kept_archives:
         await graveyard.remove_archive(conn, archive_id)
     await delete_rows(conn, schema.blocks, schema.blocks.c.id.in_(block_ids - kept_blocks))
@@ -62,9 +69,14 @@ async def purge(conn: Connection, agent: Agent) -> Job:
             "forks": fork_ids,
             "archives_and_folders": sorted(archive_ids - kept_archives),
             "blocks": sorted(block_ids - kept_blocks),
+            "skills": sorted(skill_ids - kept_skills),
             "workflows": [],
         },
-        kept_ids={"shared_archives_and_folders": sorted(kept_archives), "shared_blocks": sorted(kept_blocks)},
+        kept_ids={
+            "shared_archives_and_folders": sorted(kept_archives),
+            "shared_blocks": sorted(kept_blocks),
+            "shared_skills": sorted(kept_skills),
+        },
         not_reached=_OUT_OF_REACH,
     )
     unique = [*dict.fromkeys(workflow_ids)]

@@ -88,7 +88,8 @@ class Builtin(BaseModel, ABC):
         try:
             return cls.model_validate(own)
         except ValidationError as error:
-            again = f"Call it again. Its arguments are: {', '.join(cls.model_fields) or 'none'}."
+            names = ", ".join(field.alias or name for name, field in cls.model_fields.items())
+            again = f"Call it again. Its arguments are: {names or 'none'}."
             raise BadArguments(
                 f"Wrong arguments for {cls.name}. {describe_violations(error.errors())}. {again}"
             ) from None

@@ -18,6 +18,7 @@ from perdure.tools.builtin.external_memory import ArchivalMemoryInsert, Archival
 from perdure.tools.builtin.facts import FactAssert, FactRetract, FactSearch
 from perdure.tools.builtin.files import GrepFiles, OpenFiles, SemanticSearchFiles
 from perdure.tools.builtin.mail import AskAgent, AskTaggedAgents, ScheduleWakeup, SendToAgent
+from perdure.tools.builtin.skills import SkillOpen, SkillWrite
 from perdure.tools.builtin.turn_ends import FinishEdits, SendMessage
 from perdure.tools.builtin.web import FetchWebpage
 from perdure.tools.results import Result, as_result
@@ -46,6 +47,8 @@ _ALL: tuple[type[Builtin], ...] = (
     GrepFiles,
     SemanticSearchFiles,
     FinishEdits,
+    SkillOpen,
+    SkillWrite,
 )
 BUILTINS = {builtin.name: builtin for builtin in _ALL}
 

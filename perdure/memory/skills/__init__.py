@@ -1,0 +1,1 @@
+"""Skills: procedures that an agent opens when it needs them."""
