@@ -36,6 +36,7 @@ from perdure.api.routes import (
     schedules,
     search,
     server,
+    skills,
     sleeptime,
     steps,
     templates,
@@ -49,7 +50,7 @@ from perdure.runtime import Runtime
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
     *(transfer, completions, context, runs, steps, tools, rules, approvals, mcp_servers, keys, worker_calls),
-    *(erasures, templates, usage, server, probes),
+    *(skills, erasures, templates, usage, server, probes),
 )
 
 

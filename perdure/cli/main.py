@@ -9,7 +9,19 @@ from typing import Annotated
 
 import typer
 
-from perdure.cli.commands import agents, approvals, blocks, files, keys, memory, steps, templates, transfer, usage
+from perdure.cli.commands import (
+    agents,
+    approvals,
+    blocks,
+    files,
+    keys,
+    memory,
+    skills,
+    steps,
+    templates,
+    transfer,
+    usage,
+)
 from perdure.cli.options import AgentName, ApiKey, DataDir, Url, connected
 from perdure.domain.errors import SetupError
 from perdure.starter.types import PerdureError
@@ -27,6 +39,7 @@ app.add_typer(templates.app, name="templates")
 app.add_typer(approvals.app, name="approvals")
 app.add_typer(blocks.app, name="blocks")
 app.add_typer(memory.app, name="memory")
+app.add_typer(skills.app, name="skills")
 app.add_typer(files.app, name="files")
 app.add_typer(usage.runs_app, name="runs")
 app.add_typer(steps.app, name="steps")

@@ -14,6 +14,7 @@ from perdure.starter.types import PerdureError
 _SECTIONS = {
     "tools": "functions_definitions",
     "instructions": "system",
+    "skills": "skills",
     "core memory": "core_memory",
     "facts": "facts",
     "files": "files",

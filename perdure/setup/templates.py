@@ -8,8 +8,10 @@ from perdure.domain.blocks import Author
 from perdure.domain.errors import Invalid, Refusal
 from perdure.domain.ids import new_id
 from perdure.domain.passages import ArchiveKind
+from perdure.domain.skills import SKILL_OPEN
 from perdure.domain.templates import Definition
 from perdure.memory import archives, blocks
+from perdure.memory.skills import store as skills
 from perdure.setup import sleeptime
 from perdure.setup.folders import set_folders
 from perdure.store import agents, conversations, refusals, templates, tools
@@ -78,15 +80,16 @@ async def follow(conn: Connection, agent: Agent, number: int, *, afresh: Collect
         await _follow_blocks(conn, agent, None if "blocks" in afresh else old, new)
     if not agent.has_own("folders"):
         await _follow_folders(conn, agent, None if "folders" in afresh else old, new)
+    await _follow_skills(conn, agent, old, new)
     if not agent.has_own("tools"):
         await _follow_tools(conn, agent, new)
     return agent
 
 
-def tool_names(agent: Agent, definition: Definition, *, has_folders: bool) -> list[str]:
+def tool_names(agent: Agent, definition: Definition, *, has_folders: bool, has_skills: bool) -> list[str]:
     """The tools that an agent has under a definition, with those that it has added and less those it has removed."""
     base = default_tools(agent.type, with_sleeptime=bool(agent.sleeptime)) if definition.base_tools else []
-    usual = [*base, *definition.tools, *(FILE_TOOLS if has_folders else ())]
+    usual = [*base, *definition.tools, *(FILE_TOOLS if has_folders else ()), *([SKILL_OPEN] if has_skills else ())]
     chosen = dict.fromkeys(usual, True) | (agent.overrides.tools if agent.overrides else {})
     return [name for name, is_wanted in chosen.items() if is_wanted]
 
@@ -98,7 +101,8 @@ async def _follow_sleeptime(conn: Connection, agent: Agent, new: Definition) -> 
 
 
 async def _follow_tools(conn: Connection, agent: Agent, new: Definition) -> None:
-    names = tool_names(agent, new, has_folders=bool(await archives.ids_of_agent(conn, agent, ArchiveKind.FOLDER)))
+    has_folders = bool(await archives.ids_of_agent(conn, agent, ArchiveKind.FOLDER))
+    names = tool_names(agent, new, has_folders=has_folders, has_skills=bool(await skills.of_agent(conn, agent)))
     await tools.attach_only(conn, agent.id, found := await tools.existing(conn, agent.tenant_id, names))
     if gone := set(names).intersection(new.tools) - {tool.name for tool in found}:
         await _note(conn, agent, f"There is no tool {', '.join(sorted(gone))}.")
@@ -113,6 +117,15 @@ async def _follow_folders(conn: Connection, agent: Agent, old: Definition | None
             wanted.append((await archives.get(conn, agent.tenant_id, ArchiveKind.FOLDER, folder_id)).id)
     if wanted != held:
         await set_folders(conn, agent, wanted)
+
+
+async def _follow_skills(conn: Connection, agent: Agent, old: Definition | None, new: Definition) -> None:
+    before = old.skill_ids if old else []
+    for skill_id in set(before) - set(new.skill_ids):
+        await skills.detach(conn, agent, skill_id, keep=True)
+    for skill_id in (each for each in new.skill_ids if each not in before):
+        async with _if_possible(conn, agent):
+            await skills.attach(conn, agent, await skills.get(conn, agent.tenant_id, skill_id))
 
 
 async def _follow_blocks(conn: Connection, agent: Agent, old: Definition | None, new: Definition) -> None:

@@ -62,6 +62,7 @@ class _Base:
     assert_fact = _Operation(operations.assert_fact)
     search = _Operation(operations.search)
     import_history = _Operation(operations.import_history)
+    put_skill = _Operation(operations.put_skill)
     pin = _Operation(operations.pin)
     unpin = _Operation(operations.unpin)
     context = _Operation(operations.context)

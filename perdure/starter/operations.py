@@ -317,6 +317,11 @@ def import_history(agent_id: Name, messages: Sequence[Json]) -> Steps[list[str]]
     )
 
 
+def put_skill(agent_id: Name, name: Name, files: Mapping[str, str]) -> Steps[int]:
+    """Gives an agent a skill, as texts by their paths, or replaces the one of that name. Returns its version."""
+    return int((yield Request("PUT", path("agents", agent_id, "skills", name), {"files": dict(files)}))["version"])
+
+
 def pin(agent_id: Name, message_id: Name) -> Steps[None]:
     """Keeps a message in the agent's view, whatever else leaves."""
     yield Request("PUT", path("agents", agent_id, "messages", message_id, "pin"))

@@ -31,6 +31,8 @@ BODIES = {
     r"PATCH /groups/.*": {"manager_config": {"manager_type": "sleeptime", "sleeptime_agent_frequency": 2}},
     r"PATCH .*/approval/.*": {"requires_approval": True},
     r"POST .*/erase": {"before": "2100-01-01"},
+    r"PUT .*/skills/.*": {"files": {"SKILL.md": "---\nname: a\ndescription: b\n---"}},
+    r"POST .*/remember": SAY,
     r"POST /keys/": {"access": "talk"},
     r"POST /runs/.*/secrets": {"idempotency_key": "call-1"},
     r"PUT /runs/.*/files": {"idempotency_key": "call-1", "files": []},
@@ -112,7 +114,7 @@ def test_no_route_shows_attaches_or_changes_what_is_another_tenant_s(server, ten
         for foreign, answer in trespasses(method, path, places, ours, theirs):
             where, tried = f"{method} {path} with their {foreign}: {answer.status_code} {answer.text[:300]}", tried + 1
             sent = f"{answer.request.url} {answer.request.read()}"
-            assert theirs.mark not in answer.text or ("{name}" in path and answer.status_code == 404), where
+            assert theirs.mark not in answer.text or ("{name}" in path and answer.status_code in (400, 404)), where
             assert all(each[-36:] in sent for each in theirs.ids.values() if each in answer.text), where
             assert (
                 answer.status_code in (200, 400, 404, 409) or "takes no" in answer.text or "not supp" in answer.text

@@ -76,6 +76,7 @@ class Tenant:
             "run_id": reply["run_id"],
             "schedule_id": post(f"/agents/{agent}/schedule", **SCHEDULE)["id"],
             "server_id": post("/mcp-servers/", server_name=mark, config=mcp)["id"],
+            "skill_id": post("/skills/", files={"SKILL.md": f"---\nname: a\ndescription: {mark}\n---"})["id"],
             "source_id": folder,
             "step_id": reply["step_id"],
             "tool_id": tool,

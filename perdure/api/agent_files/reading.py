@@ -34,9 +34,11 @@ from perdure.domain.models import NEW_COMPACTION, Compaction, Model
 from perdure.domain.passages import CHUNK_TOKENS, Archive, ArchiveKind
 from perdure.domain.rule_checks import check_rules
 from perdure.domain.rules import Rule, RuleType
+from perdure.domain.skills import SkillFiles
 from perdure.domain.tools import SEND_MESSAGE
 from perdure.memory import file_reader
 from perdure.memory.context import prompt_texts
+from perdure.memory.skills import checks
 from perdure.tools.builtin.files import FILE_TOOLS
 
 _SAME = (
@@ -84,15 +86,31 @@ class Reader:
             f"The MCP server {each.get('server_name')} was not added. Endpoints in a file are not adopted."
             for each in file.mcp_servers
         ]
-        self.notes += [
-            f"The skill {each.get('name')} was left out, since Perdure has no skills." for each in file.skills
-        ]
+        carried = await asyncio.to_thread(self._skills)
+        # The format does not say whose a skill is.
+        copies = [copy if copy.agent.serves_id else copy.but(skills=carried) for copy in copies]
         self.notes += [
             f"The file {f.file_name} was left out, since its folder is missing."
             for f in file.files
             if f.source_id not in {s.id for s in file.sources}
         ]
         return Bundle(agents=copies, blocks=[*blocks.values()], archives=archives, tools=[])
+
+    def _skills(self) -> list[SkillFiles]:
+        found: dict[str, SkillFiles] = {}
+        for stored in self.file.skills:
+            where = f"The skill {stored.get('name')} was left out."
+            if not stored.get("files"):
+                self.notes.append(f"{where} The file only names its source, and endpoints in a file are not adopted.")
+                continue
+            try:
+                content = SkillFiles.model_validate(given(**some(stored, "files", "binary_files")))
+                if found.setdefault(name := checks.described(content)[0], content) != content:
+                    raise Invalid(f"An earlier one is named {name}.")
+            except (ValidationError, Invalid) as error:
+                cause = describe_violations(error.errors()) if isinstance(error, ValidationError) else error
+                self.notes.append(f"{where} {cause}")
+        return [*found.values()]
 
     def _block(self, stored: StoredBlock) -> BlockCopy:
         where = f"Block {stored.rest.get('label') or stored.id}"

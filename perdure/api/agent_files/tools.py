@@ -20,6 +20,8 @@ _FIELDS = (
 
 
 async def install(conn: Connection, tenant_id: str, stored: StoredTool, replace: bool, notes: list[str]) -> Tool | None:
+    if stored.tool_type != "external_mcp" and not stored.tool_type.startswith("letta_"):
+        await tools.make_way(conn, tenant_id, stored.name)
     where, old = f"Tool {stored.name}", next(iter(await tools.existing(conn, tenant_id, [stored.name])), None)
     if old and old.name != stored.name:
         old = None

@@ -12,8 +12,10 @@ from perdure.domain.base import Json, now
 from perdure.domain.bundles import AgentCopy, ArchiveCopy, Bundle, ConversationCopy
 from perdure.domain.messages import Message, Role, ToolResult
 from perdure.domain.passages import ArchiveKind
+from perdure.domain.skills import SkillFiles
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import Tool
+from perdure.memory.skills import checks
 
 
 class _Names(dict[str, str]):
@@ -77,6 +79,7 @@ def write(bundle: Bundle) -> Json:
         "sources": [_archive(each, names) for each in folders],
         "tools": [_tool(each, names) for each in bundle.tools],
         "mcp_servers": [],
+        **({"skills": [*map(_skill, bundle.agents[0].skills)]} if bundle.agents[0].skills else {}),
         "metadata": {},
         "created_at": now(),
         "perdure": {
@@ -96,6 +99,10 @@ def _archive(copy: ArchiveCopy, names: _Names) -> Json:
         "embedding_chunk_size": copy.archive.chunk_tokens,
         "embedding_config": EmbeddingConfig.of(copy.embedding),
     }
+
+
+def _skill(content: SkillFiles) -> Json:
+    return {"name": checks.described(content)[0], **content.model_dump(exclude_defaults=True)}
 
 
 def _tool(tool: Tool, names: _Names) -> Json:

@@ -39,6 +39,8 @@ class ContextWindow(BaseModel):
     num_tokens_facts: int
     files: str
     num_tokens_files: int
+    skills: str
+    num_tokens_skills: int
     external_memory_summary: str
     num_tokens_external_memory_summary: int
     summary_memory: str | None
@@ -89,6 +91,8 @@ async def retrieve_context(caller: Caller, agent_id: AgentId, conversation_id: s
         num_tokens_facts=snapshot.facts.tokens,
         files=snapshot.files.text,
         num_tokens_files=snapshot.files.tokens,
+        skills=snapshot.skills.text,
+        num_tokens_skills=snapshot.skills.tokens,
         external_memory_summary=snapshot.external_memory.text,
         num_tokens_external_memory_summary=snapshot.external_memory.tokens,
         summary_memory=snapshot.summary.text or None,

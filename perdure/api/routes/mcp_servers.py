@@ -45,6 +45,8 @@ async def _synchronize(scope: Scope, server: McpServer) -> dict[str, list[str]]:
         known = {tool.id: tool for tool in await _tools_of(conn, scope, server)}
         gone = [known.pop(tool_id) for tool_id in known.keys() - {tool.id for tool in listed}]
         await tools.remove(conn, [tool.id for tool in gone])
+        for remote in listed:
+            await tools.make_way(conn, scope.tenant_id, remote.name)
         taken = await tools.names(conn, scope.tenant_id)
         changes: dict[str, list[str]] = {"added": [], "updated": [], "deleted": [tool.name for tool in gone]}
         for remote in listed:

@@ -18,6 +18,7 @@ from perdure.domain.tools import ToolKind
 from perdure.logs import log
 from perdure.store import agents, tools
 from perdure.store.tools import ToolFilter
+from perdure.tools.builtin.registry import install_for
 
 routes = routing.router("tools")
 
@@ -44,6 +45,7 @@ async def upsert_tool(caller: Caller, body: ToolUpdate) -> Upserted:
     tool, warnings = await body.new_tool(), list[str]()
     async with caller.database.transaction() as conn:
         await tools.lock_names(conn, caller.tenant_id)
+        await tools.make_way(conn, caller.tenant_id, tool.name)
         for old in await tools.existing(conn, caller.tenant_id, [tool.name]):
             if old.kind not in (ToolKind.PYTHON, ToolKind.WORKER):
                 raise Conflict(f"A built-in or MCP tool is already named {tool.name}.")
@@ -72,11 +74,13 @@ async def update_tool(caller: Caller, tool_id: ToolId, body: ToolUpdate) -> Tool
 
 @routes.delete("/tools/{tool_id}")
 async def delete_tool(caller: Caller, tool_id: ToolId) -> None:
-    async with caller.database.connection() as conn:
+    async with caller.database.transaction() as conn:
         (tool,) = await tools.resolve(conn, caller.tenant_id, [tool_id])
         if tool.kind.built_in:
             raise Invalid(f"{tool.name} is built in, and cannot be changed or deleted.")
         await tools.remove(conn, [tool.id])
+        if tool.name in tools.YIELDING_NAMES:
+            await install_for(conn, caller.tenant_id)
 
 
 @routes.get("/tools/")

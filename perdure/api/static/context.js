@@ -16,6 +16,7 @@ export async function context(agent) {
     ["Out of view", now.num_tokens_external_memory_summary, () => text(now.external_memory_summary)],
     ["Summary", now.num_tokens_summary_memory, () => text(now.summary_memory)],
     ["Messages", now.num_tokens_messages, () => now.messages.map(message)],
+    ...(now.skills ? [["Skills", now.num_tokens_skills, () => text(now.skills)]] : []),
   ].map(([name, tokens, content], index) => ({ name, tokens, content, hue: `hue-${index}` }));
   const [used, size] = [now.context_window_size_current, now.context_window_size_max];
   const share = (tokens) => `${Math.round((100 * tokens) / used)}%`;

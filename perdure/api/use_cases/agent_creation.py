@@ -16,6 +16,7 @@ from perdure.domain.templates import Definition, Version
 from perdure.domain.tools import SEND_MESSAGE
 from perdure.memory import blocks, recall
 from perdure.memory.context import prompt_texts, rendering
+from perdure.memory.skills import store as skills
 from perdure.setup import sleeptime
 from perdure.setup.folders import set_folders
 from perdure.store import agents, conversations, secrets, templates, tools
@@ -96,6 +97,7 @@ async def define(scope: Scope, body: AgentCreate, version: Version | None = None
         blocks=_blocks(base, body),
         block_ids=[*base.block_ids, *(body.block_ids or [])],
         folder_ids=[*base.folder_ids, *(body.given_folders() or [])],
+        skill_ids=[*base.skill_ids, *body.skill_ids],
         sleeptime=pace if (base.sleeptime if body.enable_sleeptime is None else body.enable_sleeptime) else None,
         sleeptime_model=helper_model or base.sleeptime_model,
         opening=await rendering.all_measured([each.message() for each in body.initial_message_sequence])
@@ -144,6 +146,8 @@ async def store(conn: Connection, definition: Definition, agent_id: str) -> Agen
         await blocks.attach(conn, agent.id, block)
     opening = [each.but(id=new_id("message"), created_at=now()) for each in definition.opening]
     await conversations.create(conn, Conversation(id=agent.id, tenant_id=agent.tenant_id, agent_id=agent.id), opening)
+    for skill_id in definition.skill_ids:
+        await skills.attach(conn, agent, await skills.get(conn, agent.tenant_id, skill_id))
     if definition.folder_ids:
         await set_folders(conn, agent, definition.folder_ids)
     if definition.sleeptime:

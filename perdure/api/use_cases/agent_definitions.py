@@ -11,8 +11,10 @@ from perdure.domain.errors import NotFound
 from perdure.domain.models import NEW_COMPACTION, Model
 from perdure.domain.passages import ArchiveKind
 from perdure.domain.rules import Rule, RuleType
+from perdure.domain.skills import SKILL_OPEN
 from perdure.memory import archives, blocks
 from perdure.memory.context import prompt_texts
+from perdure.memory.skills import store as skills
 from perdure.store import agents, tools
 from perdure.store.database import Connection
 from perdure.tools.builtin.files import FILE_TOOLS
@@ -25,7 +27,7 @@ async def definition_of(conn: Connection, agent: Agent) -> Json:
     attached = (await tools.of_agents(conn, [agent.id]))[agent.id]
     names, base = [tool.name for tool, _ in attached], default_tools(agent.type, with_sleeptime=bool(agent.sleeptime))
     has_base = set(base) <= set(names)
-    implied = {*(base if has_base else ()), *(FILE_TOOLS if folder_ids else ())}
+    implied = {SKILL_OPEN, *(base if has_base else ()), *(FILE_TOOLS if folder_ids else ())}
     gates = [
         Rule(type=RuleType.APPROVAL, tool_name=t.name) for t, gated in attached if gated and not t.requires_approval
     ]
@@ -40,6 +42,7 @@ async def definition_of(conn: Connection, agent: Agent) -> Json:
         memory_blocks=[await _as_at_first(conn, block) for block in own] or None,
         block_ids=shared or None,
         folder_ids=folder_ids or None,
+        skill_ids=[s.id for s in await skills.of_agent(conn, agent) if not await skills.is_own(conn, agent, s)] or None,
         tools=[name for name in names if name not in implied] or None,
         include_base_tools=None if has_base else False,
         include_base_tool_rules=False if agent.type.heartbeats else None,  # Its rules already hold them.

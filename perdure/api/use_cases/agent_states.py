@@ -15,6 +15,7 @@ from perdure.domain.agents import Agent, Overrides
 from perdure.domain.approvals import Approval
 from perdure.domain.passages import ArchiveKind
 from perdure.domain.rules import Rule, RuleType
+from perdure.domain.skills import SKILL_OPEN
 from perdure.domain.templates import Version
 from perdure.domain.tools import Tool
 from perdure.memory import archives, blocks
@@ -105,7 +106,8 @@ async def _tools_under(
     if agent.serves_id or agent.has_own("tools"):
         return held
     gated = {tool.name: needs_approval for tool, needs_approval in held}
-    names = tool_names(agent, version.definition, has_folders=has_folders)
+    has_skills = bool(version.definition.skill_ids) or SKILL_OPEN in gated
+    names = tool_names(agent, version.definition, has_folders=has_folders, has_skills=has_skills)
     found = await tools.existing(conn, agent.tenant_id, names)
     return [(tool, gated.get(tool.name, tool.requires_approval)) for tool in found]
 

@@ -12,8 +12,10 @@ from perdure.domain.errors import Invalid, Refusal
 from perdure.domain.ids import new_id
 from perdure.domain.passages import ArchiveKind
 from perdure.domain.rules import RuleType
+from perdure.domain.skills import SKILL_OPEN
 from perdure.domain.templates import Definition
 from perdure.memory import archives, blocks
+from perdure.memory.skills import store as skills
 from perdure.store import tools
 from perdure.store.database import Connection
 from perdure.tools.builtin.files import FILE_TOOLS
@@ -74,11 +76,13 @@ async def _check_models(scope: Scope, body: AgentCreate, notes: list[str]) -> No
 
 
 async def _check_names(conn: Connection, tenant_id: str, body: AgentCreate) -> None:
-    for field in ("tools", "tool_ids", "block_ids", "folder_ids", "source_ids"):
+    for field in ("tools", "tool_ids", "block_ids", "skill_ids", "folder_ids", "source_ids"):
         for number, name in enumerate(getattr(body, field) or ()):
             with _at(field, number):
                 if field.startswith("tool"):
                     await tools.resolve(conn, tenant_id, [name])
+                elif field == "skill_ids":
+                    await skills.get(conn, tenant_id, name)
                 elif field == "block_ids":
                     await blocks.get(conn, tenant_id, name)
                 else:
@@ -94,6 +98,7 @@ async def _check_names(conn: Connection, tenant_id: str, body: AgentCreate) -> N
 async def _check_rules(conn: Connection, body: AgentCreate, definition: Definition) -> None:
     agent, known = definition.agent, await tools.names(conn, definition.agent.tenant_id)
     attached = {*agent_creation.all_tools(definition), *(FILE_TOOLS if definition.folder_ids else ())}
+    attached |= {SKILL_OPEN} if definition.skill_ids else set()
     for number, rule in enumerate(each.rule() for each in body.tool_rules or ()):
         with _at("tool_rules", number):
             _check_known({rule.tool_name, *rule.tools()}, known)

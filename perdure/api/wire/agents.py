@@ -30,6 +30,7 @@ from perdure.domain.agents import FOLLOWED, FOLLOWED_PARTS, Agent, AgentType, Re
 from perdure.domain.base import Json, given
 from perdure.domain.requesters import SecretName
 from perdure.domain.rules import Flow
+from perdure.domain.skills import MAX_SKILLS
 from perdure.domain.stop_reasons import StopReason
 from perdure.domain.templates import TEMPLATE_NAME
 from perdure.store.agents import AgentFilter, AgentOrder
@@ -192,6 +193,7 @@ class AgentCreate(AgentSettings):
     agent_type: AgentType = AgentType.LETTA_V1
     memory_blocks: list[BlockCreate] = Field([], max_length=MAX_BLOCKS)
     tools: list[str] = Field([], max_length=MAX_TOOLS, description="Names.")
+    skill_ids: list[str] = Field([], max_length=MAX_SKILLS, description="Ours. Skills to share.")
     include_base_tools: bool = True
     include_base_tool_rules: bool = True
     initial_message_sequence: list[MessageInput] = Field([], max_length=MAX_MESSAGES)
