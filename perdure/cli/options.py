@@ -32,7 +32,7 @@ def moment(written: str) -> str:
     from perdure.domain.dates import parse_moment
     from perdure.domain.errors import Invalid
 
-    if ago := re.fullmatch(r"(\d{1,5}) ?([mhdw])", written.strip().lower()):
+    if ago := re.fullmatch(r"(\d{1,5}) ?([mhdw])", written.strip()):
         return (now() - timedelta(**{_UNITS[ago[2]]: int(ago[1])})).isoformat()
     try:
         found = now() if written == "now" else parse_moment(written, "UTC")
@@ -43,9 +43,17 @@ def moment(written: str) -> str:
     return found.isoformat()
 
 
+def _far_back(written: str) -> str:
+    if re.fullmatch(r"\d+ ?m", written.strip()):  # Taken for minutes, months would erase nearly everything.
+        raise typer.BadParameter(f"{written!r} could be minutes or months. Write hours or days, as in 180d")
+    return moment(written)
+
+
 _TIMES = "30m, 12h, 90d, 2026-12-01 or 2026-12-01T09:00, in UTC."
 Since = Annotated[str | None, typer.Option(parser=moment, metavar="TIME", help=_TIMES)]
-Before = Annotated[str | None, typer.Option(parser=moment, metavar="TIME", help=f"Instead, all from before {_TIMES}")]
+Before = Annotated[
+    str | None, typer.Option(parser=_far_back, metavar="TIME", help="Instead, all from before a date, or such as 90d.")
+]
 Until = Annotated[str | None, typer.Option(parser=moment, metavar="TIME", help="That moment itself is left out.")]
 
 

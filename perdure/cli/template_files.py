@@ -15,6 +15,7 @@ from ruamel.yaml.scalarstring import walk_tree
 from perdure.cli.client import Client
 from perdure.domain.base import Json
 from perdure.domain.errors import SetupError
+from perdure.domain.templates import TEMPLATE_NAME
 from perdure.starter.operations import path as route
 from perdure.starter.types import PerdureError
 
@@ -62,6 +63,16 @@ def _children(node: Node) -> list[tuple[tuple[str, int], Node]]:
     return [((str(number), child.start_mark.line), child) for number, child in enumerate(items)]
 
 
+def _refuse_empty_fields(path: Path, node: Node) -> None:
+    """The API takes null for absent, and so would not notice a misspelt field, or a text that a comma has split."""
+    for (key, line), child in _children(node):
+        if child.tag.endswith(":null") and not child.value:
+            raise SetupError(
+                f"{path}:{line + 1}: {key}: It has no value. Within braces, a text with a comma needs quotes."
+            )
+        _refuse_empty_fields(path, child)
+
+
 def load(path: Path) -> TemplateFile:
     """Without a `name`, the template is named after the file."""
     try:
@@ -75,6 +86,9 @@ def load(path: Path) -> TemplateFile:
     if not isinstance(document, dict):
         raise SetupError(f"{path} must hold a mapping, with `agent` and its fields.")
     name = str(document.pop("name", None) or path.stem)
+    if not re.fullmatch(TEMPLATE_NAME, name):
+        raise SetupError(f"{path}: the name {name!r} must be up to 100 of A-Z, a-z, 0-9, `.`, `_` and `-`.")
+    _refuse_empty_fields(path, root)
     if "agent" not in document:
         return TemplateFile(path, name, document, root, [])
     if stray := [(key, line) for (key, line), _ in _children(root) if key not in ("name", "agent")]:

@@ -59,6 +59,7 @@ class Overrides(Record):
 
     fields: list[str] = Field(default_factory=list)  # Of FOLLOWED and FOLLOWED_PARTS.
     tools: dict[str, bool] = Field(default_factory=dict)  # Those that were added, or else removed, one by one.
+    gates: dict[str, bool] = Field(default_factory=dict)  # Whether each needs approval, even while a version lacks it.
 
 
 class Agent(Record):
@@ -117,18 +118,24 @@ class Agent(Record):
     def has_own(self, field: str) -> bool:
         return bool(self.overrides and field in self.overrides.fields)
 
-    def overriding(self, fields: Iterable[str] = (), tools: Mapping[str, bool] | None = None) -> "Agent":
+    def overriding(
+        self,
+        fields: Iterable[str] = (),
+        tools: Mapping[str, bool] | None = None,
+        gates: Mapping[str, bool] | None = None,
+    ) -> "Agent":
         """The agent with those fields and tools as its own. Without a template, all of them are anyway."""
         if not self.template:
             return self
         own = self.overrides or Overrides()
         followed = {*own.fields, *fields}.intersection(FOLLOWED + FOLLOWED_PARTS)
-        return self.but(overrides=Overrides(fields=sorted(followed), tools={**own.tools, **(tools or {})}))
+        tools, gates = {**own.tools, **(tools or {})}, {**own.gates, **(gates or {})}
+        return self.but(overrides=Overrides(fields=sorted(followed), tools=tools, gates=gates))
 
     def no_longer_overriding(self, fields: set[str]) -> "Agent":
         own = self.overrides or Overrides()
         tools = {} if "tools" in fields else own.tools
-        return self.but(overrides=Overrides(fields=sorted(set(own.fields) - fields), tools=tools))
+        return self.but(overrides=own.but(fields=sorted(set(own.fields) - fields), tools=tools))
 
     def for_helper(self, model: Model | None) -> Json:
         """The fields that its sleep-time agent takes from it. Without a `model`, that too."""

@@ -58,6 +58,7 @@ class Template(Record):
     canary: int | None = None
     share: float = 0
     latest: int
+    earlier: list[int] = Field(default_factory=list)  # The versions that all agents had before this one, in order.
     changed_at: datetime = Field(default_factory=now)  # When `version` or `canary` last did.
 
     def version_for(self, agent_id: str) -> int:
@@ -69,11 +70,15 @@ class Template(Record):
         """With that version on that share of the agents, in place of any canary."""
         whole = share >= 1 or number == self.version
         version, canary = (number, None) if whole else (self.version, number)
+        earlier = (
+            self.earlier[: self.earlier.index(version)] if version in self.earlier else [*self.earlier, self.version]
+        )
         changed_at = self.changed_at if (version, canary) == (self.version, self.canary) else now()
         return self.but(
             version=version,
             canary=canary,
             share=0 if whole else share,
             latest=max(self.latest, number),
+            earlier=self.earlier if version == self.version else earlier,
             changed_at=changed_at,
         )

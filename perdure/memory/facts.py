@@ -141,12 +141,16 @@ async def remove_before(conn: Connection, agent_id: str, before: datetime, limit
     if not (ids := list(await conn.scalars(old))):
         return []
     version = await _next_version(conn, agent_id)
-    for topic in set(await conn.scalars(delete(claims).where(claims.c.id.in_(ids)).returning(claims.c.topic))):
+    removed = delete(claims).where(claims.c.id.in_(ids)).returning(claims.c.topic, claims.c.predicate_key)
+    for topic in dict(gone := {(topic, key) for topic, key in await conn.execute(removed)}):
         left = await _claims(conn, agent_id, topic, None)
         asserted = {canonical(claim.object) for claim in left if not claim.retracts}
         orphans = [claim.id for claim in left if canonical(claim.object) not in asserted]  # They quote what they end.
         await conn.execute(delete(claims).where(claims.c.id.in_(orphans)))
         await _derive(conn, agent_id, topic, version)
+    in_use = select(claims.c.predicate_key).filter_by(agent_id=agent_id)
+    unused = (many_valued.c.predicate_key.in_({key for _, key in gone}), many_valued.c.predicate_key.not_in(in_use))
+    await conn.execute(delete(many_valued).filter_by(agent_id=agent_id).where(*unused))
     return ids
 
 

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 
-from perdure.domain.agents import Agent
+from perdure.domain.agents import Agent, Overrides
 from perdure.domain.blocks import Author
 from perdure.domain.errors import Invalid, Refusal
 from perdure.domain.ids import new_id
@@ -38,7 +38,8 @@ async def join(conn: Connection, agent: Agent, name: str) -> Agent:
     number = (await templates.get(conn, agent.tenant_id, name)).version_for(agent.id)
     if (wanted := (await templates.version(conn, agent.tenant_id, name, number)).definition.agent.type) != agent.type:
         raise Invalid(f"The template {name} is for the type {wanted}, and this agent is a {agent.type}.")
-    return await follow(conn, await _linked(conn, agent, name), number)
+    agent = await _linked(conn, agent, name)
+    return await follow(conn, agent.overriding(gates=await tools.own_gates(conn, agent.id)), number)
 
 
 async def leave(conn: Connection, agent: Agent) -> Agent:
@@ -62,7 +63,7 @@ async def _linked(conn: Connection, agent: Agent, name: str | None) -> Agent:
 
 
 async def follow(conn: Connection, agent: Agent, number: int, *, afresh: Collection[str] = ()) -> Agent:
-    """Applies a version to a locked agent. Blocks or folders that are named in `afresh` are taken as on joining."""
+    """Applies a version to a locked agent. With `blocks` or `folders` in `afresh`, it loses its own changes to those."""
     assert agent.template
     version, was = await templates.version(conn, agent.tenant_id, agent.template, number), agent
     old = None
@@ -77,7 +78,7 @@ async def follow(conn: Connection, agent: Agent, number: int, *, afresh: Collect
     if not agent.has_own("sleeptime"):
         agent = await _follow_sleeptime(conn, agent, new)
     if not agent.has_own("blocks"):
-        await _follow_blocks(conn, agent, None if "blocks" in afresh else old, new)
+        await _follow_blocks(conn, agent, None if "blocks" in afresh else old, new, overwrite="blocks" in afresh)
     if not agent.has_own("folders"):
         await _follow_folders(conn, agent, None if "folders" in afresh else old, new)
     await _follow_skills(conn, agent, old, new)
@@ -104,6 +105,9 @@ async def _follow_tools(conn: Connection, agent: Agent, new: Definition) -> None
     has_folders = bool(await archives.ids_of_agent(conn, agent, ArchiveKind.FOLDER))
     names = tool_names(agent, new, has_folders=has_folders, has_skills=bool(await skills.of_agent(conn, agent)))
     await tools.attach_only(conn, agent.id, found := await tools.existing(conn, agent.tenant_id, names))
+    for tool in found:
+        if (gated := (agent.overrides or Overrides()).gates.get(tool.name)) is not None:
+            await tools.gate(conn, agent.id, tool, gated)
     if gone := set(names).intersection(new.tools) - {tool.name for tool in found}:
         await _note(conn, agent, f"There is no tool {', '.join(sorted(gone))}.")
 
@@ -128,7 +132,9 @@ async def _follow_skills(conn: Connection, agent: Agent, old: Definition | None,
             await skills.attach(conn, agent, await skills.get(conn, agent.tenant_id, skill_id))
 
 
-async def _follow_blocks(conn: Connection, agent: Agent, old: Definition | None, new: Definition) -> None:
+async def _follow_blocks(
+    conn: Connection, agent: Agent, old: Definition | None, new: Definition, *, overwrite: bool
+) -> None:
     shared_before = old.block_ids if old else []
     for block_id in set(shared_before) - set(new.block_ids):
         await blocks.detach(conn, agent.id, block_id)
@@ -137,7 +143,7 @@ async def _follow_blocks(conn: Connection, agent: Agent, old: Definition | None,
     held = {block.label for block in await blocks.of_agent(conn, agent.id)}
     for block in await blocks.own_read_only(conn, agent.id):
         last, wanted = before.get(block.label), after.get(block.label)
-        if old and not (last and last.read_only and last.value == block.value):
+        if not overwrite and not (last and last.read_only and last.value == block.value):
             continue  # Someone has set it for this agent, or the agent wrote it before it was locked.
         if wanted:
             await blocks.revise(conn, block, author, **wanted.model_dump(include=_BLOCK_FIELDS))

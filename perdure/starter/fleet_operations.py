@@ -7,8 +7,9 @@ from pydantic import AwareDatetime, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from perdure.domain.base import Json, given
+from perdure.domain.ids import KEY_PREFIX
 from perdure.starter.http import Request
-from perdure.starter.operations import LONG_POLL_SECONDS, Name, Steps, path
+from perdure.starter.operations import LONG_POLL_SECONDS, Name, Steps, get_agent, path
 from perdure.starter.types import Template, Usage
 
 _TEMPLATES, _USAGE = TypeAdapter(list[Template]), TypeAdapter(list[Usage])
@@ -35,7 +36,7 @@ def promote_template(name: Name, *, rollout: float = 1) -> Steps[int]:
 
 
 def roll_back_template(name: Name, version: int | None = None) -> Steps[int]:
-    """Puts all agents on a version, and returns it. By default this ends the canary, or else goes back one."""
+    """Puts all agents on a version, and returns it. By default this ends the canary, or else undoes a rollout."""
     request = Request("POST", path("templates", name, "rollback"), given(version=version), repeatable=bool(version))
     return int((yield request)["version"])
 
@@ -79,6 +80,8 @@ def erase_before(agent_id: Name, before: AwareDatetime, *, keep_learned: bool = 
 
 def purge_agent(agent_id: Name) -> Steps[Json]:
     """Deletes an agent with its forks, its own folders and its histories. Returns the receipt once that is done."""
+    if agent_id.startswith(KEY_PREFIX):  # A second try must find the first, and not a new agent with that key.
+        agent_id = (yield from get_agent(agent_id)).id
     return (yield from _once_done((yield Request("DELETE", path("agents", agent_id), query={"purge": True}))))
 
 

@@ -145,6 +145,7 @@ templates = Table(
     Column("canary", Integer),
     _required("share", Double),
     _required("latest", Integer),
+    _required("earlier", ARRAY(Integer)),
     _stamp("changed_at"),
 )
 

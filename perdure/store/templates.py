@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import bindparam, delete, func, select
+from sqlalchemy import bindparam, delete, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.agents import Agent
@@ -10,7 +10,7 @@ from perdure.domain.errors import Conflict, NotFound
 from perdure.domain.templates import Definition, Template, Version
 from perdure.store import agents as stored_agents
 from perdure.store.database import Connection, columns, load
-from perdure.store.schema import agents, template_versions, templates
+from perdure.store.schema import agents, archives, blocks, skills, template_versions, templates
 
 _TEMPLATES = select(*columns(templates, Template))
 _FIND = _TEMPLATES.filter_by(tenant_id=bindparam("tenant"), name=bindparam("name"))
@@ -62,9 +62,21 @@ async def agent_counts(conn: Connection, tenant_id: str, names: Sequence[str]) -
 
 
 async def add_version(conn: Connection, template: Template, version: Version) -> None:
+    await _take_over(conn, version.definition)
     await conn.execute(
         insert(template_versions), {"tenant_id": template.tenant_id, "name": template.name, **dict(version)}
     )
+
+
+async def _take_over(conn: Connection, definition: Definition) -> None:
+    """What a template shares must not go with the agent that it was first made for."""
+    for table, ids in (
+        (blocks, definition.block_ids),
+        (archives, definition.folder_ids),
+        (skills, definition.skill_ids),
+    ):
+        if ids:
+            await conn.execute(update(table).where(table.c.id.in_(ids)).values(created_with=None))
 
 
 async def version(conn: Connection, tenant_id: str, name: str, number: int) -> Version:
@@ -81,11 +93,11 @@ async def versions(conn: Connection, template: Template, limit: int, before: int
     return [load(Version, row) for row in await conn.execute(query.order_by(table.number.desc()).limit(limit))]
 
 
-async def live_definitions(conn: Connection, tenant_id: str) -> list[Definition]:
-    """Those of the versions that a tenant's agents are on, or would be."""
-    live = template_versions.c.number.in_([templates.c.version, templates.c.canary])
-    query = select(template_versions.c.definition).join(templates).where(templates.c.tenant_id == tenant_id, live)
-    return [*map(Definition.model_validate, await conn.scalars(query))]
+async def named_ids(conn: Connection, tenant_id: str) -> set[str]:
+    """The blocks, folders and skills that any version of a tenant's templates names. A rollback may need each."""
+    lists = [template_versions.c.definition[name] for name in ("block_ids", "folder_ids", "skill_ids")]
+    rows = await conn.execute(select(*lists).where(template_versions.c.tenant_id == tenant_id))
+    return {each for row in rows for ids in row for each in ids or ()}
 
 
 async def version_due(conn: Connection, agent: Agent) -> int | None:

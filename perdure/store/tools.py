@@ -164,6 +164,12 @@ async def attached(conn: Connection, agent_id: str, name: str) -> Tool:
     raise NotFound(f"The agent has no tool named {name}.")
 
 
+async def own_gates(conn: Connection, agent_id: str) -> dict[str, bool]:
+    """By name, whether each tool needs approval, where the agent overrides the tool's default."""
+    own = select(tools.c.name, agent_tools.c.requires_approval).join(agent_tools).filter_by(agent_id=agent_id)
+    return {name: gated for name, gated in await conn.execute(own) if gated is not None}
+
+
 async def gate(conn: Connection, agent_id: str, tool: Tool, requires_approval: bool) -> None:
     """Overrides the tool's own default, for one agent."""
     await conn.execute(

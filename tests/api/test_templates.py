@@ -281,3 +281,35 @@ def test_an_update_adds_and_removes_tools_by_name_at_a_version(client, make_agen
         client.update_agent(agent.id, system="Lost.", add_tools=["refnud"])
     assert client.get_agent(agent.id) == after
     assert client.update_agent(agent.id, tool_ids=["fetch_webpage"]).tools == ["fetch_webpage"]
+
+
+def test_a_plain_rollback_passes_over_a_canary_that_was_rejected(fleet, client):
+    fleet.apply("One.")
+    fleet.apply("Bad.", rollout=0.1)
+    client.roll_back_template(fleet.name)
+    assert [fleet.apply("Three."), fleet.apply("Four.")] == [3, 4]
+    assert [client.roll_back_template(fleet.name) for _ in range(2)] == [3, 1]
+    with pytest.raises(PerdureError, match="no version before 1"):
+        client.roll_back_template(fleet.name)
+
+
+def test_joining_keeps_a_customer_s_read_only_block_and_a_gate_outlasts_its_tool(fleet, client, make_agent, letta):
+    agent = make_agent(memory_blocks=[{"label": "policy", "value": "Bob's own.", "read_only": True}])
+    fleet.apply(tools=["fact_search"])
+    client.update_agent(agent.id, template=fleet.name)
+    letta.agents.tools.update_approval("fact_search", agent_id=agent.id, body_requires_approval=True)
+    fleet.apply(policy="Refund 9.")
+    assert (agent.block("policy").value, "fact_search" in client.get_agent(agent.id).tools) == ("Bob's own.", False)
+    client.roll_back_template(fleet.name)
+    assert fleet.state(agent.id)["tool_rules"] == [{"type": "requires_approval", "tool_name": "fact_search"}]
+
+
+def test_a_purge_spares_what_any_version_names(fleet, client, letta, make_agent):
+    folder = letta.folders.create(name=fleet.name)
+    first = make_agent(memory_blocks=[{"label": "news", "value": "Sale!"}], folder_ids=[folder.id])
+    fleet.apply(block_ids=[block_id := first.block("news").id], folder_ids=[folder.id])
+    fleet.apply("Two.")
+    kept = client.purge_agent(first.id)["kept_ids"]
+    assert (kept["shared_blocks"], kept["shared_archives_and_folders"]) == ([block_id], [folder.id])
+    client.roll_back_template(fleet.name)
+    assert client.blocks(fleet.add())["news"].value == "Sale!"

@@ -83,6 +83,7 @@ def test_a_file_is_the_same_however_it_was_saved(tmp_path):
         (text + "tags: []", ":9: tags: Only"),
         (text + "  model: c", "duplicate key"),
         ("", "mapping"),
+        (text + "  memory_blocks: [{label: a, value: Refunds, no exceptions}]", ":9: no exceptions: It has no value"),
     ]:
         file.write_text(content)
         with pytest.raises(SetupError, match=cause):

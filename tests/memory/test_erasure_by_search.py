@@ -253,7 +253,7 @@ def learned_things(w):
     agent = w.make_agent(tools=["archival_memory_insert", "archival_memory_search", "fact_assert"])
     agent.use("memory_insert", label="human", new_string=w.mark)
     agent.use("archival_memory_insert", content=f"Note {w.mark}", tags=[w.mark])
-    agent.tell("Ada", "likes", w.mark)
+    agent.tell("Ada", w.mark, w.mark, many=True)
     agent.send()
     w.letta.agents.blocks.update("human", agent_id=agent.id, value="Name: Ada")
     return [agent]

@@ -103,6 +103,7 @@ def test_what_was_learned_or_is_shared_can_stay(make_agent, letta, server):
     agent.tell("Ada", "likes", "tea")
     agent.send()
     agent.has_erased = True
+    assert "minutes or months" in run_cli(server, "memory", "erase", agent.id, "--before", "6m", "-y").stderr
     printed = run_cli(server, "memory", "erase", agent.id, "--before", "now", "--keep-learned", "-y").stdout
     assert f"Shared blocks with their revisions: {shared.id}" in printed
     assert (len(agent.facts()), len(agent.revisions("news")), said(agent.history())) == (1, 2, [])

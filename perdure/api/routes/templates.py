@@ -99,9 +99,11 @@ async def roll_back_template(caller: Caller, name: NameInPath, body: RollbackReq
     """Puts all agents on a version that exists."""
     async with caller.database.transaction() as conn:
         template = await _locked(conn, caller, name)
-        number = (body and body.version) or (template.version if template.canary else template.version - 1)
+        number = (body and body.version) or (
+            template.version if template.canary else next(reversed(template.earlier), None)
+        )
         if not number:
-            raise Invalid(f"The template {name} is at its first version.")
+            raise Invalid(f"All agents of {name} have had no version before {template.version}. Name one.")
         version = await templates.version(conn, caller.tenant_id, name, number)
         if number != template.version:  # Its tools may be gone. Ending a canary must work whatever else is wrong.
             await template_checks.try_out(conn, caller, version.definition)

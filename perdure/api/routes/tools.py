@@ -144,7 +144,9 @@ async def set_tool_approval(
         agent = await agents.get(conn, caller.tenant_id, agent_id, lock=True)
         await tools.gate(conn, agent.id, await tools.attached(conn, agent.id, tool_name), wanted)
         rules = [rule for rule in agent.rules if (rule.type, rule.tool_name) != (RuleType.APPROVAL, tool_name)]
-        agent = agent.revised(rules=rules).overriding([] if rules == agent.rules else ["rules"])
+        agent = agent.revised(rules=rules).overriding(
+            [] if rules == agent.rules else ["rules"], gates={tool_name: wanted}
+        )
         await agents.save(conn, agent)
     return await state_of(caller, agent)
 

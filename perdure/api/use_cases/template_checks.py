@@ -129,6 +129,8 @@ def compared(old: Definition, new: Definition) -> list[str]:
         if block.label not in wanted or wanted[block.label].but(id=block.id) != block:
             changed.append(f"the block `{block.label}`, which agents can write")
     notes = [f"Only new agents get the change to {what}." for what in changed]
+    for block in (each for each in old.blocks if each.read_only and not wanted.get(each.label, each).read_only):
+        notes.append(f"Agents can then write the block `{block.label}`, so no later version or rollback changes it.")
     if new.agent.retention and new.agent.retention != old.agent.retention:
         notes.append("What this `retention` deletes does not come back with a rollback.")
     if old.sleeptime and not new.sleeptime:

@@ -93,6 +93,8 @@ class RetentionInput(Input):
     @model_validator(mode="before")
     @classmethod
     def _one_number_for_all(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            raise ValueError("must be a number of days, such as 90, or have one for each kind")
         return dict.fromkeys(cls.model_fields, data) if isinstance(data, int | float) else data
 
     def retention(self) -> Retention | None:

@@ -38,7 +38,7 @@ class PromoteRequest(Input):
 
 
 class RollbackRequest(Input):
-    version: Number | None = Field(None, description="By default, end the canary, or else go back one version.")
+    version: Number | None = Field(None, description="By default, end the canary, or else undo the last rollout.")
 
 
 class Applied(BaseModel):

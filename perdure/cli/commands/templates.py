@@ -120,7 +120,7 @@ def from_agent(agent: AgentName, url: Url = None, api_key: ApiKey = None, data_d
 
     with connected(url, api_key, data_dir) as client:
         definition = client.get(f"/agents/{client.agent(agent)['id']}/definition")
-    aside("Blocks that the agent can write have their first values. Check that those are about no one customer.")
+    aside("Check that no block is about one customer. Those that the agent can write have their first values.")
     say(as_yaml({"agent": definition}), end="")
 
 
@@ -138,7 +138,7 @@ def promote(
 def rollback(
     name: Name,
     version: Annotated[
-        int | None, typer.Option(help="By default, end the canary, or else go back one version.")
+        int | None, typer.Option(help="By default, end the canary, or else undo the last rollout.")
     ] = None,
     url: Url = None,
     api_key: ApiKey = None,

@@ -21,6 +21,7 @@ _OUT_OF_REACH = [
     "Exports of it, and agents that were imported from one.",
     "What was sent to model providers, tools and webhooks.",
     "The histories of your own workflows, with what they sent it and heard back, and Temporal's archive if it has one.",
+    "The histories of a sleep-time agent that it had earlier, and of Nexus operations whose runs had expired.",
     "Its tools' files under PERDURE_TOOL_FILES_DIR, on machines that do not share that folder.",
     "Its counts of runs, tokens and cost, which stay under its id.",
     "Logs and traces, which hold its id.",
@@ -42,12 +43,7 @@ async def purge(conn: Connection, agent: Agent) -> Job:
     skill_ids = await _used(conn, agent_skills.c.skill_id, ids)
     for each in doomed:
         await deletion.remove_agent(conn, each)
-    definitions = await templates.live_definitions(conn, agent.tenant_id)
-    named = {
-        each
-        for definition in definitions
-        for each in (*definition.folder_ids, *definition.block_ids, *definition.skill_ids)
-    }
+    named = await templates.named_ids(conn, agent.tenant_id)
     kept_archives = named & archive_ids | await _still_used(
         conn, schema.archives, agent_archives.c.archive_id, archive_ids
     )

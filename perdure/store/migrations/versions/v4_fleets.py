@@ -62,6 +62,7 @@ def _templates() -> None:
         sa.Column("canary", sa.Integer()),
         sa.Column("share", sa.Double(), nullable=False),
         sa.Column("latest", sa.Integer(), nullable=False),
+        sa.Column("earlier", postgresql.ARRAY(sa.Integer()), nullable=False),
         _stamp("changed_at"),
     )
     op.create_table(
