@@ -10,6 +10,7 @@ from perdure.domain.base import Json
 from perdure.domain.dates import parse_moment
 from perdure.domain.text import to_json_text
 from perdure.llm import tokens
+from perdure.memory.search.excerpts import excerpt
 from perdure.memory.search.hybrid import Query
 from perdure.tools.builtin.base import LookupScope
 from perdure.tools.results import Result
@@ -17,7 +18,6 @@ from perdure.tools.results import Result
 MAX_RESULTS = 50
 NOTE_TOKENS = 50
 _LEAST_HIT_TOKENS = 120
-_LEAD_CHARS = 100
 
 Count = Annotated[int, Field(ge=1)]
 Offset = Annotated[int, Field(ge=0, le=10**8)]
@@ -38,7 +38,7 @@ def page(hits: Sequence[tuple[str, Json]], query: Query, room: int, *, words_onl
     share = max(room // max(len(wanted), 1) - NOTE_TOKENS, _LEAST_HIT_TOKENS)
     lines: list[str] = []
     for _, hit in wanted:
-        text = _excerpt(hit["text"], query.text, share)
+        text = excerpt(hit["text"], query.text, share)
         shown = {**hit, "text": text, "clipped": True} if text != hit["text"] else {**hit, "message_id": None}
         line = to_json_text({key: value for key, value in shown.items() if value})
         room -= tokens.count(line)
@@ -51,13 +51,3 @@ def page(hits: Sequence[tuple[str, Json]], query: Query, room: int, *, words_onl
     if words_only:
         notes.append("Only words were matched: search by meaning is not available right now.")
     return Result("\n".join([*lines, *notes]), cites=[item_id for item_id, _ in wanted[: len(lines)]])
-
-
-def _excerpt(text: str, question: str, room: int) -> str:
-    """Of a long text, the part with the question's longest word that it has."""
-    if (head := tokens.head(text, room)) == text:
-        return text
-    lowered = text.lower()
-    words = sorted((word.strip("?.,!\"'") for word in question.lower().split()), key=len, reverse=True)
-    at = next((found for word in words if len(word) > 1 and (found := lowered.find(word)) >= 0), 0)
-    return head if at < len(head) // 2 + _LEAD_CHARS else "…" + tokens.head(text[at - _LEAD_CHARS :], room - 1)
