@@ -215,6 +215,13 @@ class Settings(BaseSettings):
     approval_seconds: PositiveFloat = 7 * 24 * 3600
     approval_webhook_url: HttpUrl | None = None
 
+    web_search: Literal["searxng", "tavily"] | None = None
+    web_search_url: HttpUrl | None = Field(None, validate_default=True)
+    web_search_key: HeaderValue | None = Field(None, validate_default=True)
+    task_depth: PositiveInt = 2
+    tasks_per_turn: PositiveInt = 20
+    task_seconds: PositiveFloat = 3600
+
     mail_hops: PositiveInt = 10
     mail_messages: PositiveInt = 500
     mail_wait_seconds: PositiveFloat = 600
@@ -248,6 +255,16 @@ class Settings(BaseSettings):
     @property
     def provider_variables(self) -> dict[str, SecretStr]:
         return self._provider_variables
+
+    @field_validator("web_search_url", "web_search_key")
+    @classmethod
+    def _as_the_service_needs(cls, value: object, info: ValidationInfo) -> object:
+        needed = {"searxng": "web_search_url", "tavily": "web_search_key"}.get(
+            service := info.data.get("web_search", "")
+        )
+        if not value and info.field_name == needed:
+            raise ValueError(f"must be set for {service}")
+        return value
 
     @field_validator("limits")
     @classmethod

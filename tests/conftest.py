@@ -12,6 +12,7 @@ from perdure.embedded.service import free_port
 from perdure.settings import Settings
 from perdure.testing import Call, ScriptedModel, Server
 from tests.support.helpers import HUMAN, QUICK, connect, database_url, results
+from tests.support.raw_server import raw_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -28,7 +29,14 @@ def model():
 
 
 @pytest.fixture(scope="session")
-def shared_server(model, tmp_path_factory):
+def search_service():
+    """Stands in for SearXNG. A test sets its `answer`."""
+    with raw_server(lambda request: service.answer(request)) as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
+def shared_server(model, search_service, tmp_path_factory):
     wheels = tmp_path_factory.mktemp("wheels")
     for_tools = {
         "PERDURE_TOOL_SECONDS": "8",
@@ -45,6 +53,9 @@ def shared_server(model, tmp_path_factory):
         "PERDURE_INDEX_SECONDS": "0.5",
         "PERDURE_VECTOR_INDEX": "true",
         "PERDURE_VECTOR_INDEX_ROWS": "1500",
+        "PERDURE_WEB_SEARCH": "searxng",
+        "PERDURE_WEB_SEARCH_URL": search_service.url,
+        "PERDURE_TASKS_PER_TURN": "4",
         "PERDURE_PRICES": '{"anthropic/*": {"input": 3, "output": 15, "cached_input": 0.3}}',
         "UV_FIND_LINKS": str(wheels),
         "UV_OFFLINE": "true",

@@ -39,7 +39,7 @@ async def checked_address(url: httpx2.URL, private_hosts: Collection[str]) -> st
     return addresses[0]
 
 
-_certificates = cache(httpx2.create_ssl_context)  # They take as long to load as a turn.
+certificates = cache(httpx2.create_ssl_context)  # They take as long to load as a turn.
 
 
 class _CheckedTransport(httpx2.AsyncHTTPTransport):
@@ -47,7 +47,7 @@ class _CheckedTransport(httpx2.AsyncHTTPTransport):
 
     def __init__(self, allowed: Collection[str]) -> None:
         # Connections are pooled by address, and one host's certificate must not vouch for another.
-        super().__init__(verify=_certificates(), limits=httpx2.Limits(max_keepalive_connections=0))
+        super().__init__(verify=certificates(), limits=httpx2.Limits(max_keepalive_connections=0))
         self._allowed = allowed
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from perdure import schema_checks
@@ -14,7 +15,7 @@ from perdure.domain.protocol import Dispatch, ToolInput
 from perdure.domain.requesters import Requester
 from perdure.domain.runs import Run
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import ADDED_ARGUMENTS, CROSSING_BYTES, Tool, ToolCaller, ToolKind
+from perdure.domain.tools import ADDED_ARGUMENTS, CROSSING_BYTES, ClientReach, Tool, ToolCaller, ToolKind
 from perdure.memory import blocks
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
@@ -31,6 +32,7 @@ from perdure.tools.python.signature import entry_of
 from perdure.tools.results import Result, as_result
 
 MAX_RESULT_TOKENS = 4_000  # Of one page of a search.
+CODE_RUNNER = Path(__file__).with_name("python").joinpath("code_runner.py").read_text()
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,10 @@ async def checked_arguments(tool: Tool, arguments: Json) -> Json:
         if isinstance(schema, dict) and schema.get("type") == "integer"
     ]
     return {name: int(value) if name in integers else value for name, value in own.items()}
+
+
+async def _no_api(*_: object) -> Json:
+    return {"status": 403, "headers": {}, "body": "This code has no `client`."}
 
 
 class Toolbox:
@@ -135,12 +141,32 @@ class Toolbox:
     async def _look_up(self, call: Invocation) -> Result:
         lookup = BUILTINS[call.tool.name].parse(call.arguments)
         assert isinstance(lookup, Lookup)
-        hosts = self._settings.private_hosts
+        own = (call.agent, call.run_id, call.result_tokens, self._settings, call.conversation_id)
         return as_result(
-            await lookup.find(
-                LookupScope(self._database, self._indexer, call.agent, call.run_id, call.result_tokens, hosts)
-            )
+            await lookup.find(LookupScope(self._database, self._indexer, *own, partial(self._run_code, call)))
         )
+
+    async def _run_code(self, call: Invocation, code: str, files: dict[str, bytes]) -> Result:
+        """A model's own code gets no network, secrets or `client`, whatever the operator allows users' tools."""
+        runner = call.tool.but(name="run", source=CODE_RUNNER)
+        caller = ToolCaller(tenant_id=call.agent.tenant_id, agent_id=call.agent.id, run_id=None, reach=ClientReach.NONE)
+        async with self._processes:
+            launch, arguments = await self._sandbox.launch([], None, sealed=True), {"code": code, "files": files}
+            return await PythonCall(
+                runner,
+                arguments,
+                call.agent,
+                [],
+                {},
+                {},
+                call.idempotency_key,
+                launch,
+                [],
+                None,
+                _no_api,
+                caller,
+                self._settings,
+            ).run()
 
     async def _python(self, call: Invocation, arguments: Json, needed: list[Path], call_api: CallApi) -> PythonCall:
         agent, folder = call.agent, self._folder(call.agent)

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -20,6 +20,7 @@ from perdure.domain.tools import ADDED_ARGUMENTS, Occasion, Tool, ToolKind, Trai
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
 from perdure.store.database import Connection, Database
+from perdure.store.mail import Question
 from perdure.tools.results import Result
 
 
@@ -45,7 +46,9 @@ class LookupScope:
     agent: Agent
     run_id: str | None
     result_tokens: int  # A longer result would be clipped.
-    private_hosts: Collection[str]
+    settings: Settings
+    conversation_id: str | None
+    run_python: Callable[[str, dict[str, bytes]], Awaitable[Result]]  # Code, in the sandbox, beside those files.
 
 
 class Builtin(BaseModel, ABC):
@@ -113,6 +116,20 @@ class Lookup(Builtin):
     @abstractmethod
     async def find(self, scope: LookupScope) -> str | Result:
         """Does the lookup. It writes nothing, so it may run more than once."""
+
+
+class Ask(Builtin):
+    """A tool whose call stays open, with nothing running, until other runs have answered."""
+
+    kind = ToolKind.ASK
+
+    @abstractmethod
+    async def send(self, scope: EditScope, call_key: str) -> None:
+        """Stores its questions, and the runs that will answer them."""
+
+    @classmethod
+    @abstractmethod
+    def result(cls, asked: Sequence[Question]) -> Result: ...
 
 
 def _object(schema: Json, definitions: Json) -> Json:

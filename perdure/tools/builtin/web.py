@@ -23,7 +23,9 @@ class FetchWebpage(Lookup):
     url: str
 
     async def find(self, scope: LookupScope) -> str:
-        client = checked_client(scope.private_hosts, follow_redirects=True, max_redirects=5, timeout=FETCH_SECONDS)
+        client = checked_client(
+            scope.settings.private_hosts, follow_redirects=True, max_redirects=5, timeout=FETCH_SECONDS
+        )
         try:
             async with asyncio.timeout(FETCH_SECONDS), client, client.stream("GET", self.url.strip()) as response:
                 kind = response.headers.get("content-type", "text/plain")

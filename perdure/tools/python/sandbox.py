@@ -45,8 +45,11 @@ class Sandbox:
         self._obstacle: str | None = None
         self._probing = asyncio.Lock()
 
-    async def launch(self, packages: Sequence[Path], folder: Path | None) -> Launch:
-        """How to start a guest. Raises Invalid where it cannot be isolated, unless the operator allows that."""
+    async def launch(self, packages: Sequence[Path], folder: Path | None, *, sealed: bool = False) -> Launch:
+        """How to start a guest. Raises Invalid where it cannot be isolated, unless the operator allows that.
+
+        A `sealed` one is never without isolation, and has no network.
+        """
         allowed = self._settings.allow_unsandboxed_tools
         async with self._probing:
             if not self._bubblewrap and not (self._obstacle and allowed):
@@ -56,7 +59,11 @@ class Sandbox:
             # Under root, a user namespace would leave the tool with root's rights over the kernel's settings.
             # It gets a real user of its own instead, which also gives it its own count of processes.
             user = random.choice(_UNUSED_USERS) if running_as_root() else None
-            return Launch([*self._enclosure(self._bubblewrap, packages, folder), *python, "/guest.py"], True, user)
+            return Launch(
+                [*self._enclosure(self._bubblewrap, packages, folder, sealed), *python, "/guest.py"], True, user
+            )
+        if sealed:
+            raise Invalid(f"The code was not run, because this server cannot isolate it ({self._obstacle}).")
         if allowed:
             return Launch([*python, str(GUEST)], isolated=False)
         raise Invalid(
@@ -79,20 +86,22 @@ class Sandbox:
             self._obstacle = trial.stderr.strip() or f"{candidate} exited with {trial.returncode}"
         log.warning("Python tools cannot be isolated here", cause=self._obstacle)
 
-    def _enclosure(self, bubblewrap: Path, packages: Sequence[Path], folder: Path | None) -> list[str]:
-        settings = self._settings
+    def _enclosure(
+        self, bubblewrap: Path, packages: Sequence[Path], folder: Path | None, sealed: bool = False
+    ) -> list[str]:
+        settings, has_network = self._settings, self._settings.tool_network and not sealed
         options = [str(bubblewrap), "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
         options += ["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
         if running_as_root():
             options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
         else:
             options += ["--unshare-user", "--disable-userns"]
-        if not settings.tool_network:
+        if not has_network:
             options.append("--unshare-net")
         options += ["--proc", "/proc", "--dev", "/dev"]
         for scratch in ("/tmp", "/dev/shm"):
             options += ["--perms", "1777", "--size", str(SCRATCH_BYTES), "--tmpfs", scratch]
-        visible = [*_SYSTEM, *(_NETWORK if settings.tool_network else ()), sys.base_prefix, *SERVER_PACKAGES, *packages]
+        visible = [*_SYSTEM, *(_NETWORK if has_network else ()), sys.base_prefix, *SERVER_PACKAGES, *packages]
         for path in map(Path, visible):
             options += ["--perms", "755", "--dir", str(path.parent), "--ro-bind-try", str(path), str(path)]
             if settings.data_dir.is_relative_to(path) and settings.data_dir.exists():

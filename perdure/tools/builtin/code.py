@@ -1,0 +1,75 @@
+"""The tool that runs a model's own code."""
+
+import asyncio
+from base64 import b64decode
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from pydantic import Field
+
+from perdure.domain.errors import BadArguments
+from perdure.domain.messages import Image, Message
+from perdure.memory.skills import checks
+from perdure.memory.skills import store as skills
+from perdure.store import conversations, messages
+from perdure.store.database import Connection
+from perdure.tools.builtin.base import Lookup, LookupScope
+from perdure.tools.results import Result
+
+GIVEN_BYTES = 50 * 2**20  # Of messages' files, and as much again of skills'.
+_MESSAGES_WITH_FILES = 20
+_NAME_CHARS = 60  # So that it fits a file system in any script.
+
+
+class RunCode(Lookup):
+    """Run Python, and get what it prints and the value of its last line. Each call starts afresh, with no network.
+    Files from the conversation are in its working folder, and files that it writes there are sent to the user.
+    """
+
+    name = "run_code"
+    code: str = Field(max_length=1_000_000)
+    language: str = Field("python", description="Only python.")
+
+    async def find(self, scope: LookupScope) -> Result:
+        if self.language.strip().lower() not in ("python", "python3", "py"):
+            raise BadArguments(f"run_code runs only python, not {self.language[:50]}. Its subprocess can run a shell.")
+        async with scope.database.connection() as conn:
+            shown = await _latest_with_files(conn, scope.conversation_id or scope.agent.id)
+            given = await self._skill_files(conn, scope)
+        result = await scope.run_python(self.code, await asyncio.to_thread(_files_of, shown) | given)
+        outcome = result.value if result.ok else {"error": result.text}
+        said = [result.stdout.rstrip(), result.stderr.rstrip(), outcome.get("value"), outcome.get("error")]
+        text = "\n".join(filter(None, map(str, filter(None, said)))) or "It ran, and printed nothing."
+        return replace(result, value=text, unmasked=None, ok=not outcome.get("error"), stdout="", stderr="")
+
+    async def _skill_files(self, conn: Connection, scope: LookupScope) -> dict[str, bytes]:
+        """Those of the skills that the code names."""
+        found: dict[str, bytes] = {}
+        for skill in (each for each in await skills.of_agent(conn, scope.agent) if each.name in self.code):
+            if sum(map(len, found.values())) < GIVEN_BYTES:
+                content = checks.as_bytes(await skills.files_of(conn, skill))
+                found |= {f"skills/{skill.name}/{path}": data for path, data in content.items()}
+        return found
+
+
+async def _latest_with_files(conn: Connection, conversation_id: str) -> list[Message]:
+    """Newest first, from the window. A delegated task also has those of the conversation that it came from."""
+    conversation = await conversations.get(conn, conversation_id)
+    found = await messages.latest_with_files(conn, conversation, _MESSAGES_WITH_FILES, GIVEN_BYTES)
+    if conversation.side and conversation.side.parent_id:
+        found += await _latest_with_files(conn, conversation.side.parent_id)
+    return found
+
+
+def _files_of(newest_first: list[Message]) -> dict[str, bytes]:
+    """Of two with one name, the newer. The latest images are image-1.png and so on."""
+    found: dict[str, bytes] = {}
+    images = [inline for m in newest_first for part in m.parts if isinstance(part, Image) and (inline := part.inline())]
+    named = [(file.name, data) for m in newest_first for file, data in zip(m.files, m.file_data or (), strict=False)]
+    named += [(f"image-{number}.{kind.partition('/')[2]}", data) for number, (kind, data) in enumerate(images, 1)]
+    for name, data in named:
+        plain = PurePosixPath(name.replace("\\", "/")).name
+        plain = plain if len(plain.encode()) <= _NAME_CHARS * 4 else plain[-_NAME_CHARS:]
+        if plain not in ("", "..", "skills") and sum(map(len, found.values())) < GIVEN_BYTES:
+            found.setdefault(plain, b64decode(data))
+    return found

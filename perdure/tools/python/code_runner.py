@@ -1,0 +1,47 @@
+"""Runs a model's code inside the sandbox. Its source is sent there as that of a tool, so it imports nothing of ours."""
+
+import ast
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+WORKING_FOLDER = Path("/tmp/work")
+
+
+def run(code: str, files: dict[str, bytes]) -> dict[str, Any]:
+    """Returns the value of the code's last expression or its error, and the files that it made or changed."""
+    WORKING_FOLDER.mkdir()
+    os.chdir(WORKING_FOLDER)
+    sys.path.insert(0, str(WORKING_FOLDER))
+    for name, data in files.items():
+        (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+        path.chmod(0o755)  # A skill's script may be run by its name.
+    value = error = None
+    try:
+        value = _evaluated(code)
+    except SystemExit as ended:
+        error = f"It exited with {ended.code}." if ended.code else None
+    except BaseException as raised:  # noqa: BLE001
+        frames = [each for each in traceback.extract_tb(raised.__traceback__) if each.filename != "<tool>"]
+        error = "".join([*traceback.format_list(frames[-5:]), *traceback.format_exception_only(raised)])
+    return {"value": value, "error": error, "files": [*_new_files(files)]}
+
+
+def _evaluated(code: str) -> str | None:
+    module, names = ast.parse(code, "<code>"), {"__name__": "__main__"}
+    last = module.body.pop() if module.body and isinstance(module.body[-1], ast.Expr) else None
+    exec(compile(module, "<code>", "exec", dont_inherit=True), names)
+    value = eval(compile(ast.Expression(last.value), "<code>", "eval"), names) if isinstance(last, ast.Expr) else None
+    return None if value is None else repr(value)
+
+
+def _new_files(given: dict[str, bytes]) -> list[dict[str, Any]]:
+    found = []
+    for path in sorted(WORKING_FOLDER.rglob("*")):
+        name = path.relative_to(WORKING_FOLDER).as_posix()
+        if path.is_file() and not name.startswith((".", "skills/")) and "__pycache__" not in name:
+            found.append({"type": "file", "name": name, "data": path.read_bytes()})
+    return [each for each in found if each["data"] and each["data"] != given.get(str(each["name"]))]

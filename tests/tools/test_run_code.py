@@ -1,0 +1,50 @@
+"""`run_code`: a model's own Python, in the sandbox."""
+
+import pytest
+
+from perdure.starter import File, Perdure
+from perdure.testing import Call
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "told"),
+    [
+        ("print('a')\n6 * 7", "success", "a\n42"),
+        ("x = 1", "success", "It ran, and printed nothing."),
+        ("print('so far')\n1 / 0", "error", 'so far\n  File "<code>", line 2, in <module>\nZeroDivisionError'),
+        ("def (", "error", "SyntaxError"),
+        ("import os; os._exit(1)", "error", "ended without a result"),
+        ("client.agents.list()", "error", "NameError"),
+        ("import sys; sys.modules['tool'].client.agents.list()", "error", "no `client`"),
+        ("import os; [os.environ.get('TOKEN'), os.environ['PERDURE_CONTEXT']]", "success", "[None, '{}']"),
+    ],
+)
+def test_what_code_prints_returns_and_cannot_reach(make_agent, code, status, told):
+    agent = make_agent(
+        Call("run_code", {"code": code, "language": "python"}), tools=["run_code"], secrets={"TOKEN": "s3"}
+    )
+    (result,) = [
+        m for m in agent.send(extra_body={"context": {"a": 1}}).messages if m.message_type == "tool_return_message"
+    ]
+    assert (result.status, told in result.tool_return) == (status, True), result.tool_return
+
+
+def test_code_reads_the_message_s_files_and_returns_new_ones(make_agent, server):
+    code = "total = sum(map(int, open('sales.csv').read().split()[1:]))\nopen('total.txt', 'w').write(str(total))"
+    agent = make_agent(Call("run_code", {"code": code}), tools=["run_code"])
+    with Perdure(server.url) as client:
+        (file,) = client.ask(agent.id, "Add up", files=[File("../sales.csv", b"n\n1\n2\n")]).files
+        assert (file.name, client.download(file)) == ("total.txt", b"3")
+    assert agent.use("run_code", code="open('total.txt').read()").tool_return == "'3'"
+    assert "only python, not js" in agent.use("run_code", code="1", language="js").tool_return
+
+
+def test_a_user_s_tool_can_still_have_the_name_of_a_later_built_in_one(make_tool, letta):
+    (built_in,) = letta.tools.list(name="skill_write")
+    for agent in letta.agents.list():
+        if built_in.id in [tool.id for tool in agent.tools]:
+            letta.agents.tools.detach(built_in.id, agent_id=agent.id)
+    own = make_tool("def skill_write():\n    'Mine.'")
+    assert [tool.id for tool in letta.tools.list(name="skill_write")] == [own.id]
+    letta.tools.delete(own.id)
+    assert [tool.id for tool in letta.tools.list(name="skill_write")] == [built_in.id]
