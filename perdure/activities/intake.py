@@ -71,7 +71,11 @@ async def _conversation(database: Database, thread: ConversationRef, named: str 
     with suppress(NotFound):
         async with database.connection() as conn:
             conversation = await conversations.get(conn, wanted)
-        if conversation.agent_id == thread.agent_id and conversation.tenant_id != DELETED_TENANT:
+        if (
+            conversation.agent_id == thread.agent_id
+            and conversation.tenant_id != DELETED_TENANT
+            and not conversation.side
+        ):
             return conversation
     if wanted == thread.agent_id:
         raise NotFound(f"Agent {wanted} has been deleted.")

@@ -6,12 +6,14 @@ from datetime import timedelta
 from perdure.activities.definition import implements
 from perdure.activities.shares import StartTimes
 from perdure.domain import activities
+from perdure.domain.agents import AgentType
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.messages import OUTCOME_NOTICE, Message
 from perdure.domain.protocol import Claim, ClaimedRun, ConversationRef, Ending, WorkflowSettings
 from perdure.domain.runs import Failure, RunKind, RunPlan, RunStatus, Waiting
 from perdure.domain.stop_reasons import StopReason
+from perdure.domain.tools import PinnedTool
 from perdure.logs import log_defect
 from perdure.memory.context import prompt_texts
 from perdure.memory.context.rendering import measured, notice
@@ -31,6 +33,7 @@ from perdure.store import (
 )
 from perdure.store.database import Database, is_transient
 from perdure.store.run_lifecycle import LockedRun, Upcoming, lock_run
+from perdure.tools.builtin.registry import default_tools
 
 _LONGEST_SLEEP_SECONDS = 365 * 24 * 3600  # A schedule can be further off than a timer can.
 _OVER_SHARE = "Its tenant has more queued runs than its share of the worker, so it starts at `retry_at`."
@@ -59,8 +62,10 @@ class RunActivities:
     async def claim(self, thread: ConversationRef) -> Claim:
         while True:
             try:
-                run_id, alarm, has_more = await self._upcoming(thread)
+                run_id, alarm, has_more, is_task = await self._upcoming(thread)
             except NotFound:
+                return Claim(pace=self._pace, agent_deleted=True)
+            if run_id is None and is_task:
                 return Claim(pace=self._pace, agent_deleted=True)
             if run_id is None:
                 seconds = min(max((alarm - now()).total_seconds(), 0.01), _LONGEST_SLEEP_SECONDS) if alarm else None
@@ -69,7 +74,9 @@ class RunActivities:
                 async with lock_run(self._database, run_id) as locked:
                     if seconds := await self._seconds_to_wait(locked):
                         return Claim(pace=self._pace, alarm_seconds=seconds)
-                    return Claim(pace=self._pace, run=await _start_or_resume(locked), is_last=not (has_more or alarm))
+                    return Claim(
+                        pace=self._pace, run=await _start_or_resume(locked), is_last=not (has_more or alarm or is_task)
+                    )
             except RunOver:
                 continue
             except Exception as error:
@@ -132,13 +139,22 @@ class RunActivities:
         return False
 
 
+async def _tools_of(locked: LockedRun) -> list[PinnedTool]:
+    """An agent that learns by itself has a sleep-time agent's tools for that, and none of its own."""
+    if not locked.conversation.side:
+        return await tools.pins(locked.conn, locked.agent.id)
+    found = await tools.existing(locked.conn, locked.agent.tenant_id, default_tools(AgentType.SLEEPTIME))
+    return [PinnedTool(name=tool.name, kind=tool.kind, revision=tool.revision) for tool in found]
+
+
 async def _start_or_resume(locked: LockedRun) -> ClaimedRun:
-    if locked.run.status is RunStatus.CREATED and await templates.version_due(locked.conn, locked.agent):
+    is_new = locked.run.status is RunStatus.CREATED and not locked.run.options.is_task
+    if is_new and await templates.version_due(locked.conn, locked.agent):
         await catch_up(locked.conn, locked.agent)
         locked = await run_lifecycle.lock(locked.conn, locked.run.id)
     run, agent = locked.run, locked.agent
     if run.status is RunStatus.CREATED:
-        plan = RunPlan.of(agent, await tools.pins(locked.conn, agent.id), run.options, locked.conversation.state)
+        plan = run.plan or RunPlan.of(agent, await _tools_of(locked), run.options, locked.conversation.state)
         state = plan.start_state if run.kind is RunKind.TURN else locked.conversation.state
         if run.kind is RunKind.SAVE:
             plan = plan.for_saving(await tools.pinned(locked.conn, plan.tools))

@@ -21,8 +21,8 @@ from perdure.settings import Settings
 from perdure.store import approvals, mail
 from perdure.store.database import Database, is_transient
 from perdure.store.run_lifecycle import lock_run
+from perdure.tools.builtin.base import Ask
 from perdure.tools.builtin.core_memory import apply_changes
-from perdure.tools.builtin.mail import Ask
 from perdure.tools.builtin.registry import BUILTINS, edit
 from perdure.tools.python.call import CallApi
 from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure, from_worker, refused
@@ -77,19 +77,24 @@ class ToolActivities:
                 return Asked(call=found.stored.call)
             tool = BUILTINS[found.written.name]
             assert issubclass(tool, Ask)
+            key = found.stored.idempotency_key
             if not found.stored.started_by:
                 try:
                     async with locked.conn.begin_nested():
                         call = await found.invocation()
-                        await tool.parse(call.arguments).send(await found.edit_scope(self._settings))
+                        await tool.parse(call.arguments).send(await found.edit_scope(self._settings), key)
                 except Exception as error:  # noqa: BLE001
+                    if request.only_start and not is_transient(error):  # Results are stored in the calls' order.
+                        return Asked(call=found.stored.call)
                     return Asked(call=await _refuse(found, error))
                 await found.pass_fence(call.tool, locked.run.id)
-            asked = await mail.questions_of(locked.conn, locked.run.id)
+            asked = await mail.questions_of(locked.conn, locked.run.id, key)
+            if request.only_start:
+                return Asked(call=found.stored.call, task=None if asked[0].report else asked[0].task)
             seconds_left = (asked[0].deadline - now()).total_seconds()
             if seconds_left > 0 and not all(question.report for question in asked):
                 return Asked(call=found.stored.call, seconds_left=max(seconds_left, 0.01))
-            await mail.stop_waiting(locked.conn, locked.run.id)
+            await locked.stop_waiting(key)
             result = tool.result(asked)
             return Asked(call=await found.settle(result, len(result.text)))  # Each reply is clipped on its own.
 

@@ -9,7 +9,8 @@ from pydantic import Field
 
 from perdure.domain.base import Json, Record, now
 from perdure.domain.models import Compaction, Model, ResponseFormat
-from perdure.domain.rules import Flow, Rule
+from perdure.domain.rules import Flow, Rule, RuleType
+from perdure.domain.tools import FINISH_EDITS
 
 # The fields of an agent that follow its template. The others are only what a new agent starts with.
 FOLLOWED = (
@@ -17,6 +18,7 @@ FOLLOWED = (
     *("response_format", "rules", "flow", "autoclear", "max_open_files", "open_file_chars", "retention"),
 )
 FOLLOWED_PARTS = ("tools", "blocks", "folders", "sleeptime")
+PASS_RULES = [Rule(type=RuleType.EXIT, tool_name=FINISH_EDITS)]
 
 
 class AgentType(StrEnum):

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from pydantic import BaseModel, Field
 
-from perdure.domain.agents import Agent
+from perdure.domain.agents import PASS_RULES, Agent, AgentType
 from perdure.domain.base import Record, now
 from perdure.domain.models import Model
 
@@ -36,6 +36,23 @@ class Window(Record):
         return self.but(withheld=(), images_from=0, pdfs_from=0)
 
 
+class Side(Record):
+    """Marks a conversation in which an agent works by itself: on a delegated task, or on learning from a transcript."""
+
+    parent_id: str | None = None  # Of a task: the conversation that it came from.
+    depth: int = 0
+    instructions: str | None = None  # Of learning.
+
+    def applied_to(self, agent: Agent) -> Agent:
+        """Nobody reads along, and its plan has no rules of the agent's."""
+        agent = agent.but(
+            rules=[], flow=None, response_format=None, sleeptime=None, compaction=agent.compaction.but(warn=False)
+        )
+        if self.parent_id:
+            return agent.but(type=AgentType.LETTA_V1, autoclear=False)
+        return agent.but(type=AgentType.SLEEPTIME, instructions=self.instructions, rules=PASS_RULES, autoclear=True)
+
+
 class Conversation(BaseModel):
     """One serial thread of messages. An agent's main conversation has the agent's id.
 
@@ -48,6 +65,7 @@ class Conversation(BaseModel):
     title: str | None = None
     description: str | None = None
     hidden: bool = False
+    side: Side | None = Field(None, exclude_if=lambda side: side is None)
     model: Model | None = None  # This and the next override the agent's.
     context_window_limit: int | None = None
     next_position: int = 0
@@ -67,6 +85,7 @@ class Conversation(BaseModel):
 
     def applied_to(self, agent: Agent) -> Agent:
         """The agent as it is in this conversation."""
+        agent = self.side.applied_to(agent) if self.side else agent
         if not self.model and not self.context_window_limit:
             return agent
         limit = self.context_window_limit or agent.context_window_limit

@@ -85,7 +85,7 @@ class Claim(Record):
 
     pace: WorkflowSettings
     run: ClaimedRun | None = None
-    agent_deleted: bool = False  # Or the conversation.
+    agent_deleted: bool = False  # Or the conversation, or it was a task's, and that is over.
     alarm_seconds: float | None = None  # Until its next schedule is due.
     is_last: bool = False  # No run waits behind this one, and no schedule.
 
@@ -185,6 +185,7 @@ class CallRequest(Record):
     owner: str | None = None  # Who passes the fence. The same owner may pass it again.
     returned: Returned | None = None
     of_verdict: bool = False  # It is the run's deferred call, which belongs to no step of this run.
+    only_start: bool = False  # It gives a task, which is to begin before the calls ahead of it are settled.
 
     @classmethod
     def judged_by(cls, machine: RuleMachine, call: Call, run_id: str, step: int, index: int) -> "CallRequest":
@@ -206,6 +207,7 @@ class Asked(Record):
 
     call: Call
     seconds_left: float = 0
+    task: ConversationRef | None = None  # One that this call has given, whose workflow is to be started.
 
 
 class Ending(Record):

@@ -18,7 +18,7 @@ from perdure.domain.requesters import Requester
 from perdure.domain.rule_machine import RuleMachine
 from perdure.domain.rules import Flow, Rule, RuleType
 from perdure.domain.stop_reasons import StopReason
-from perdure.domain.tools import PinnedTool, Tool, ToolKind, ToolSchema, Trait, names_with
+from perdure.domain.tools import DELEGATE, PinnedTool, Tool, ToolKind, ToolSchema, Trait, names_with
 
 DEFAULT_MAX_STEPS = 50
 
@@ -81,6 +81,7 @@ class RunOptions(Record):
     verdict: Verdict | None = None
     client_tools: list[ToolSchema] = Field(default_factory=list)
     format: TurnFormat | None = None
+    is_task: bool = False  # Delegated by a run of the same agent, which has made its plan.
     background: bool = False
     stream_steps: bool = False
     stream_tokens: bool = False
@@ -140,12 +141,27 @@ class RunPlan(Record):
 
     def for_saving(self, tools: Iterable[Tool]) -> "RunPlan":
         """The plan of a run that only saves. It has no rules, so it lacks any tool that one might have held back."""
-        harmless = (RuleType.EXIT, RuleType.CONTINUE)
-        ruled = {tool for rule in self.rules if rule.type not in harmless for tool in (rule.tool_name, *rule.tools())}
-        free = names_with(Trait.SAVES, tools) - ruled
+        free = names_with(Trait.SAVES, tools) - self._ruled(but_by=(RuleType.EXIT, RuleType.CONTINUE))
         free = free.intersection(self.flow.state(self.start_state).tools) if self.flow else free
         pins = [tool for tool in self.tools if tool.name in free]
         return RunPlan(rules=[], tools=pins, parallel_calls=self.parallel_calls)
+
+    def for_a_task(self, state: str | None, *, may_delegate: bool) -> "RunPlan":
+        """The plan of a delegated task. It has no rules, so it lacks any tool that one names, and all that edit."""
+        ruled, kinds = (
+            self._ruled(but_by=(RuleType.CONTINUE,)),
+            (ToolKind.LOOKUP, ToolKind.PYTHON, ToolKind.WORKER, ToolKind.MCP),
+        )
+        pins = [
+            t for t in self.tools if t.kind in kinds or (may_delegate and (t.name, t.kind) == (DELEGATE, ToolKind.ASK))
+        ]
+        if self.flow:
+            here = self.flow.state(state)
+            ruled |= {t.name for t in pins if t.name not in here.tools} | {each.tool for each in here.transitions}
+        return RunPlan(rules=[], tools=[t for t in pins if t.name not in ruled], parallel_calls=self.parallel_calls)
+
+    def _ruled(self, but_by: tuple[RuleType, ...]) -> set[str]:
+        return {tool for rule in self.rules if rule.type not in but_by for tool in (rule.tool_name, *rule.tools())}
 
     def machine(self, heartbeats: bool) -> RuleMachine:
         rules, flow = tuple(rule.without_text() for rule in self.rules), self.flow.without_text() if self.flow else None

@@ -12,6 +12,7 @@ from perdure.domain.ids import digest
 
 SEND_MESSAGE = "send_message"
 CONVERSATION_SEARCH = "conversation_search"
+DELEGATE = "delegate"
 FINISH_EDITS = "memory_finish_edits"
 THOUGHT_ARGUMENTS = ("thinking", "step_note")  # A MemGPT-style call has one of these, as its profile says.
 REQUEST_HEARTBEAT = "request_heartbeat"

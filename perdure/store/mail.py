@@ -39,10 +39,16 @@ class Question(Record):
     agent_id: str
     conversation_id: str
     run_id: str
-    recipient_id: str
+    call_key: str | None = None  # An older release stored none, and had one call open at a time.
+    recipient_id: str  # An agent, or a task's conversation.
     recipient_name: str
     deadline: datetime
     report: Report | None = None
+
+    @property
+    def task(self) -> ConversationRef | None:
+        is_task = self.recipient_id.startswith("conv-")
+        return ConversationRef(agent_id=self.agent_id, conversation_id=self.recipient_id) if is_task else None
 
 
 @dataclass(frozen=True)
@@ -132,6 +138,7 @@ async def ask(
     to: Sequence[Recipient],
     budget: Budget,
     deadline: datetime,
+    call_key: str,
 ) -> None:
     """A question that would close a cycle of waits is not sent, and is stored with that as its answer."""
     await _take_turns(conn, sender.tenant_id)
@@ -141,6 +148,7 @@ async def ask(
         Question(
             **run.model_dump(include={"tenant_id", "agent_id", "conversation_id"}),
             run_id=run.id,
+            call_key=call_key,
             recipient_id=recipient.id,
             recipient_name=recipient.name,
             deadline=deadline,
@@ -166,11 +174,18 @@ async def _waiting_for(conn: Connection, run: Run) -> set[str]:
     return found
 
 
-async def questions_of(conn: Connection, run_id: str) -> list[Question]:
-    """A run makes its calls one at a time, so these belong to one call."""
-    query = select(*columns(questions, Question)).filter_by(run_id=run_id).order_by(questions.c.ordinal)
+def _of_call(run_id: str, call_key: str | None) -> list[Condition]:
+    return [
+        questions.c.run_id == run_id,
+        *([func.coalesce(questions.c.call_key, call_key) == call_key] if call_key else []),
+    ]
+
+
+async def questions_of(conn: Connection, run_id: str, call_key: str | None = None) -> list[Question]:
+    """Those of one call, or else all of the run's."""
+    query = select(*columns(questions, Question)).where(*_of_call(run_id, call_key)).order_by(questions.c.ordinal)
     return [load(Question, row) for row in await conn.execute(query)]
 
 
-async def stop_waiting(conn: Connection, run_id: str) -> None:
-    await conn.execute(delete(questions).filter_by(run_id=run_id))
+async def remove_questions(conn: Connection, run_id: str, call_key: str | None) -> None:
+    await conn.execute(delete(questions).where(*_of_call(run_id, call_key)))

@@ -4,15 +4,30 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ARRAY, ColumnElement, Integer, Select, any_, bindparam, case, func, null, select, text, update
+from sqlalchemy import (
+    ARRAY,
+    ColumnElement,
+    Integer,
+    Select,
+    any_,
+    bindparam,
+    case,
+    cast,
+    func,
+    null,
+    select,
+    text,
+    update,
+)
+from sqlalchemy.dialects.postgresql import JSONB
 
 from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import NotFound
-from perdure.domain.messages import Message, Role
+from perdure.domain.messages import Image, Message, Role
 from perdure.domain.paging import Page
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page, within
-from perdure.store.schema import agents, messages
+from perdure.store.schema import agents, conversations, messages
 
 
 def _with_file_data(which: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
@@ -95,6 +110,24 @@ async def copy_file_data(conn: Connection, fork_id: str) -> None:
     await conn.execute(lacking.values(file_data=original.c.file_data))
 
 
+async def latest_with_files(conn: Connection, conversation: Conversation, limit: int, size: int) -> list[Message]:
+    """The window's messages that have files or images, newest first, until they hold about `size` bytes."""
+    window, position = conversation.window, messages.c.position
+    in_view = select(messages.c.id).where(
+        messages.c.conversation_id == conversation.id, (position >= window.start) | position.in_(window.before_start)
+    )
+    has_image = cast(messages.c.parts, JSONB).contains([{"kind": "image"}])
+    ids = in_view.where(messages.c.file_data.is_not(None) | ((messages.c.role == Role.USER) & has_image))
+    found = []
+    for message_id in await conn.scalars(ids.order_by(position.desc()).limit(limit)):
+        for row in await conn.execute(WITH_FILES.filter_by(id=message_id)) if size > 0 else ():
+            found.append(message := load(Message, row))
+            size -= sum(file.size for file in message.files) + sum(
+                len(p.url) for p in message.parts if isinstance(p, Image)
+            )
+    return found
+
+
 async def with_ids(conn: Connection, ids: Sequence[str]) -> list[Message]:
     return [load(Message, row) for row in await conn.execute(MESSAGES.where(messages.c.id.in_(ids)))]
 
@@ -125,6 +158,11 @@ async def page_of_groups(
     if "conversation_id" not in owners:  # Further conversations repeat the instructions, and forks their source.
         repeated = (messages.c.role == Role.INSTRUCTIONS) & (messages.c.conversation_id != messages.c.agent_id)
         leaders = leaders.where(messages.c.copy_of.is_(None), ~repeated)
+    if not owners.keys() & {"conversation_id", "run_id"}:
+        aside = select(conversations.c.id).where(
+            conversations.c.id == messages.c.conversation_id, conversations.c.side.is_not(None)
+        )
+        leaders = leaders.where(~aside.exists())
     if tenant_id := owners.pop("tenant_id", None):
         of_tenant = messages.c.agent_id.in_(select(agents.c.id).filter_by(tenant_id=tenant_id))
         leaders = leaders.where(of_tenant, messages.c.role != Role.INSTRUCTIONS)

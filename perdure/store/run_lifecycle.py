@@ -4,7 +4,7 @@ Every writer locks the conversation, then the run, then any block.
 """
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ from perdure.store import (
     mail,
     messages,
     notifications,
+    outbox,
     run_listeners,
     schema,
     sleeptime_cursors,
@@ -68,7 +69,8 @@ _NEXT = (
 _ALARM = select(func.min(schema.schedules.c.due_at)).where(
     schema.schedules.c.conversation_id == schema.conversations.c.id
 )
-_PEEK = select(_NEXT.scalar_subquery(), _ALARM.scalar_subquery(), _NEXT.offset(1).exists()).where(
+_IS_TASK = schema.conversations.c.side["parent_id"].as_string().is_not(None)
+_PEEK = select(_NEXT.scalar_subquery(), _ALARM.scalar_subquery(), _NEXT.offset(1).exists(), _IS_TASK).where(
     schema.conversations.c.id == bindparam("conversation"), schema.conversations.c.tenant_id != DELETED_TENANT
 )
 _UPDATE = update(runs).where(runs.c.id == bindparam("run"))
@@ -142,7 +144,7 @@ class LockedRun:
                 await self._note(f"About your call to {deferred.call.tool}, which was waiting for approval: {how}")
         if started and status is not RunStatus.COMPLETED:
             await self._close_open_calls()
-            await mail.stop_waiting(self.conn, self.run.id)
+            await self.stop_waiting()
             ending = StepStatus.CANCELLED if status is RunStatus.CANCELLED else StepStatus.FAILED
             await steps.end_pending(self.conn, self.run.id, ending, failure.message if failure else None)
         if started and status is RunStatus.CANCELLED and self.run.kind is RunKind.TURN:
@@ -164,6 +166,15 @@ class LockedRun:
         )
         if self.run.listeners:
             await run_listeners.tell(self.conn, self.run, self.run.listeners)
+
+    async def stop_waiting(self, call_key: str | None = None) -> None:
+        """Drops the questions of one call, or all. A task that nobody waits for any longer is cancelled."""
+        for question in await mail.questions_of(self.conn, self.run.id, call_key):
+            if question.task and not question.report:
+                with suppress(NotFound):
+                    await cancel(self.conn, question.task.conversation_id, None)
+                    await outbox.wake(self.conn, self.run.tenant_id, [question.task])
+        await mail.remove_questions(self.conn, self.run.id, call_key)
 
     async def _note(self, text: str) -> None:
         await self.append([Message(role=Role.NOTICE, parts=[Text(text=text)], tokens=_FIXED_TEXT_TOKENS)])
@@ -233,6 +244,7 @@ class Upcoming(NamedTuple):
     run_id: str | None  # The running run, or else the oldest queued one; none during a pause.
     alarm: datetime | None  # When a schedule is next due.
     has_more: bool  # Whether another run waits behind it.
+    is_task: bool  # Whether the conversation ends with its one run.
 
 
 async def upcoming(conn: Connection, conversation_id: str) -> Upcoming:

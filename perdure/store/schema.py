@@ -171,6 +171,7 @@ conversations = Table(
     Column("title", Text),
     Column("description", Text),
     _required("hidden", Boolean),
+    Column("side", Document),
     Column("model", Document),
     Column("context_window_limit", Integer),
     _required("next_position", Integer),
@@ -679,6 +680,7 @@ reflections = Table(
     *map(_counter, ["read_until", "runs", "failures"]),
     Column("due_at", DateTime(timezone=True), index=True),
     Column("run_id", Text),  # The pass that is under way.
+    _required("remembered", Boolean, server_default="false"),  # It is read with or without a sleep-time agent.
 )
 
 mcp_servers = Table(
@@ -755,6 +757,7 @@ questions = Table(
     _required("agent_id"),
     _required("conversation_id"),
     _owner("run_id", "runs", index=True),
+    Column("call_key", Text),
     _required("recipient_id"),
     _required("recipient_name"),
     _required("deadline", DateTime(timezone=True)),

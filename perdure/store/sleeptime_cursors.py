@@ -27,6 +27,7 @@ class Cursor(Record):
     conversation_id: str
     agent_id: str
     read_until: int
+    remembered: bool
 
 
 async def note_run(conn: Connection, agent: Agent, conversation: Conversation) -> None:
@@ -54,6 +55,19 @@ async def _upsert(conn: Connection, conversation: Conversation, runs: int, first
     )
 
 
+async def offer(conn: Connection, agent_id: str, conversation_id: str, first: int) -> None:
+    """Has a transcript that was sent to be remembered read at once, after any that are still unread."""
+    row = insert(reflections).values(
+        conversation_id=conversation_id, agent_id=agent_id, read_until=first, due_at=now(), remembered=True
+    )
+    await conn.execute(row.on_conflict_do_update(index_elements=["conversation_id"], set_={"due_at": now()}))
+
+
+async def read_until(conn: Connection, conversation_id: str) -> int | None:
+    position: int | None = await conn.scalar(select(_ROW.read_until).filter_by(conversation_id=conversation_id))
+    return position
+
+
 async def due(conn: Connection, limit: int, but: Sequence[str]) -> list[str]:
     """Conversations that are due a pass, the longest overdue first."""
     query = select(_ROW.conversation_id).where(*_IS_DUE, _ROW.conversation_id.not_in(but))
@@ -68,7 +82,8 @@ async def take(conn: Connection, conversation_id: str) -> Cursor | None:
 
 
 async def remove(conn: Connection, agent_id: str) -> None:
-    await conn.execute(delete(reflections).filter_by(agent_id=agent_id))
+    """Removes the cursors that only a sleep-time agent would move."""
+    await conn.execute(delete(reflections).filter_by(agent_id=agent_id, remembered=False))
 
 
 async def begin(conn: Connection, cursor: Cursor, run: Run) -> None:

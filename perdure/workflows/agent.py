@@ -11,6 +11,7 @@ from temporalio.exceptions import ActivityError, ApplicationError
 
 from perdure.workflows.activity_calls import locally, start_slow
 from perdure.workflows.signal_buffer import Signals
+from perdure.workflows.tasks import gives_a_task, start_tasks
 from perdure.workflows.worker_tools import outcome_of, start_worker_tool
 
 with workflow.unsafe.imports_passed_through():
@@ -113,8 +114,10 @@ class AgentWorkflow:
             reply = run.replies[step] if taken else await self._call_model(run, step, machine)
             if reply.must_wait:
                 return Ending(run_id=run.id, reason=StopReason.REQUIRES_APPROVAL)
-            machine = machine.after_reply(reply)
+            machine, started_until = machine.after_reply(reply), 0
             for index, call in enumerate(reply.calls):
+                if index >= started_until and gives_a_task(run, call):
+                    started_until = await start_tasks(run, machine, reply, step, index)
                 request = CallRequest.judged_by(machine, call, run.id, step, index)
                 machine = machine.after_call(call if call.outcome else await self._call(run, request, call))
             if stop := machine.stop_reason():

@@ -14,11 +14,11 @@ from perdure.domain.messages import Message, Role, Text
 from perdure.domain.reports import ReportStatus
 from perdure.domain.runs import RunOptions
 from perdure.domain.schedules import Schedule
-from perdure.domain.tools import RETURN_CHARS, ToolKind, clipped
+from perdure.domain.tools import RETURN_CHARS, clipped
 from perdure.memory.context import rendering
 from perdure.store import mail, schedules, tools
 from perdure.store.mail import Budget, Question, Recipient
-from perdure.tools.builtin.base import Builtin, Edit, EditScope
+from perdure.tools.builtin.base import Ask, Builtin, Edit, EditScope
 from perdure.tools.results import Result, failure
 
 Said = Annotated[str, Field(pattern=r"\S")]
@@ -56,23 +56,15 @@ class SendToAgent(_Mail, Edit):
         return "Sent."
 
 
-class Ask(_Mail):
-    """Its call stays open, with nothing running, until the answers are in."""
-
-    kind = ToolKind.ASK
-
+class _Letter(_Mail, Ask):
     @abstractmethod
     async def recipients(self, scope: EditScope) -> list[Recipient]: ...
 
-    @classmethod
-    @abstractmethod
-    def result(cls, asked: Sequence[Question]) -> Result: ...
-
-    async def send(self, scope: EditScope) -> None:
+    async def send(self, scope: EditScope, call_key: str) -> None:
         assert scope.run, "only a run can wait"
         letter, to = await self._letter(scope), await self.recipients(scope)
         deadline = now() + timedelta(seconds=scope.settings.mail_wait_seconds)
-        await mail.ask(scope.conn, scope.agent, scope.run, letter, to, Budget.of(scope.settings), deadline)
+        await mail.ask(scope.conn, scope.agent, scope.run, letter, to, Budget.of(scope.settings), deadline, call_key)
 
 
 def _answer(question: Question) -> Json:
@@ -84,7 +76,7 @@ def _answer(question: Question) -> Json:
     return reply | ({"error": report.error} if report.error else {})
 
 
-class AskAgent(Ask):
+class AskAgent(_Letter):
     """Send a message to another agent, and wait for its reply."""
 
     name = "send_message_to_agent_and_wait_for_reply"
@@ -101,7 +93,7 @@ class AskAgent(Ask):
         return Result(answer["reply"] or "The agent ended its turn without saying anything.")
 
 
-class AskTaggedAgents(Ask):
+class AskTaggedAgents(_Letter):
     """Send a message to every other agent that has certain tags, and wait for all their replies."""
 
     name = "send_message_to_agents_matching_tags"

@@ -6,6 +6,7 @@ from perdure.domain.tools import Tool, Trait
 from perdure.store import agents, tools
 from perdure.store.database import Connection
 from perdure.tools.builtin.base import Builtin, Edit, EditScope
+from perdure.tools.builtin.code import RunCode
 from perdure.tools.builtin.core_memory import (
     CoreMemoryAppend,
     CoreMemoryReplace,
@@ -14,6 +15,7 @@ from perdure.tools.builtin.core_memory import (
     MemoryRethink,
 )
 from perdure.tools.builtin.core_memory_as_files import Memory, MemoryApplyPatch
+from perdure.tools.builtin.delegate import Delegate
 from perdure.tools.builtin.external_memory import ArchivalMemoryInsert, ArchivalMemorySearch, ConversationSearch
 from perdure.tools.builtin.facts import FactAssert, FactRetract, FactSearch
 from perdure.tools.builtin.files import GrepFiles, OpenFiles, SemanticSearchFiles
@@ -21,6 +23,7 @@ from perdure.tools.builtin.mail import AskAgent, AskTaggedAgents, ScheduleWakeup
 from perdure.tools.builtin.skills import SkillOpen, SkillWrite
 from perdure.tools.builtin.turn_ends import FinishEdits, SendMessage
 from perdure.tools.builtin.web import FetchWebpage
+from perdure.tools.builtin.web_search import WebSearch
 from perdure.tools.results import Result, as_result
 
 _ALL: tuple[type[Builtin], ...] = (
@@ -49,6 +52,9 @@ _ALL: tuple[type[Builtin], ...] = (
     FinishEdits,
     SkillOpen,
     SkillWrite,
+    RunCode,
+    WebSearch,
+    Delegate,
 )
 BUILTINS = {builtin.name: builtin for builtin in _ALL}
 

@@ -8,6 +8,9 @@ down_revision = "4"
 
 
 def upgrade() -> None:
+    op.add_column("conversations", sa.Column("side", sa.JSON()))
+    op.add_column("questions", sa.Column("call_key", sa.Text()))
+    op.add_column("reflections", sa.Column("remembered", sa.Boolean(), server_default="false", nullable=False))
     op.create_table(
         "skills",
         sa.Column("id", sa.Text(), primary_key=True),

@@ -1,0 +1,102 @@
+"""Delegated tasks: fresh windows, side by side, within the agent's own rights."""
+
+import threading
+
+import pytest
+
+from perdure.testing import Answer, Call
+from tests.support.helpers import eventually, finished, histories_of, prose, results, said, sql, with_temporal
+from tests.workflow.test_workflow import record, replay
+
+
+def is_task(request):
+    return 'by="task"' in request.text
+
+
+def tasks(*texts):
+    return Answer(calls=[Call("delegate", {"task": text}) for text in texts])
+
+
+def test_tasks_run_at_once_as_child_workflows_and_only_their_answers_come_back(make_agent, server, http, request):
+    together = threading.Barrier(3, timeout=20)
+
+    def reply(asked):
+        if not is_task(asked):
+            return "All done." if asked.last.role == "tool" else tasks("A", "B", "C")
+        if asked.last.role != "tool":
+            together.wait()
+            return Answer("Scratch work.", [Call("conversation_search", {"query": "private"})])
+        return f"Answer {asked.turns[0].text[-1]}"
+
+    agent = make_agent(otherwise=reply, provider="anthropic", system="Be exact.", tools=["delegate"])
+    answer = agent.send("A private word.")
+    assert [each.tool_return for each in results(answer)] == ["Answer A", "Answer B", "Answer C"]
+    first = next(each for each in agent.requests if is_task(each))
+    assert [text in first.text for text in ("Be exact.", "Name: Ada", "private")] == [True, True, False]
+    assert "Scratch" not in agent.requests[-1].text + str(agent.history()) + str(agent.search("Scratch work"))
+    (total,) = http.get("/usage", params={"agent_id": agent.id}).json()
+    assert (total["runs"], total["prompt_tokens"] > answer.usage.prompt_tokens) == (4, True)
+    (history,) = histories_of(server, agent)
+    started = [
+        e.child_workflow_execution_started_event_attributes.workflow_execution.workflow_id for e in history.events
+    ]
+    assert len(children := [*filter(None, started)]) == 3
+    assert with_temporal(server, lambda client: client.get_workflow_handle(children[0]).result()) is None
+    replay([history])
+    if request.config.getoption("--record-histories"):
+        record(history)
+
+
+@pytest.mark.parametrize("kind", ["letta_v1_agent", "memgpt_v2_agent"])
+def test_a_task_lacks_what_edits_or_is_ruled_and_has_the_turn_s_context(make_agent, make_tool, kind):
+    make_tool("def who():\n    'Who.'\n    import os\n    return os.environ['PERDURE_CONTEXT']")
+    rules = [
+        {"type": "requires_approval", "tool_name": "fetch_webpage"},
+        {"type": "max_count_per_step", "tool_name": "fact_search", "max_count_limit": 1},
+    ]
+    own = ["delegate", "who", "fetch_webpage", "fact_search", "send_message_to_agent_async", "skill_write"]
+    edit = Call("memory_insert", {"label": "human", "new_string": "x"})
+    steps = [
+        tasks("Go"),
+        Answer(calls=[edit, Call("who")]),
+        lambda request: request.text[-40:],
+        Call("send_message", {"message": "OK"}),
+    ]
+    agent = make_agent(*steps, agent_type=kind, tools=own, tool_rules=rules)
+    answer = agent.send(extra_body={"context": {"user": 7}})
+    assert agent.requests[1].tools == ["conversation_search", "delegate", "who"]
+    assert '{"user": 7}' in results(answer)[0].tool_return
+    assert agent.block().value == "Name: Ada"
+
+
+def test_depth_number_and_the_agent_s_own_rule_limit_tasks(make_agent):
+    def nested(request):
+        return (
+            request.last.text[-60:]
+            if request.last.role == "tool"
+            else tasks("Deeper")
+            if "delegate" in request.tools
+            else "Bottom."
+        )
+
+    deep = make_agent(otherwise=nested, tools=["delegate"])
+    assert (said(deep.send().messages), len(deep.runs())) == (["Bottom."], 3)
+    many = make_agent(tasks(*"ABCDE"), tools=["delegate"])
+    assert [each.tool_return[:23] for each in results(many.send())] == ["OK."] * 4 + ["Not started: this turn "]
+    rule = {"type": "max_count_per_step", "tool_name": "delegate", "max_count_limit": 2}
+    ruled = make_agent(tasks(*"ABC"), tools=["delegate"], tool_rules=[rule])
+    assert ([each.status for each in results(ruled.send())], len(ruled.runs())) == (["success", "success", "error"], 3)
+
+
+def test_a_cancel_ends_tasks_at_every_depth(make_agent, letta, server):
+    never = threading.Event()
+    agent = make_agent(tasks("A"), tasks("B", "C"), otherwise=Answer(prose(1), wait=never), tools=["delegate"])
+    run = agent.enqueue()
+    agent.script.wait_for_requests(4)
+    letta.agents.messages.cancel(agent.id, run_ids=[run.id])
+    assert [each.status for each in agent.runs()] == ["cancelled"] * 4
+    assert sql(server, "SELECT 1 FROM questions WHERE agent_id = %s", agent.id) == []
+    never.set()
+    assert finished(letta, agent.enqueue()).status == "completed"
+    query = f"ExecutionStatus = 'Running' AND WorkflowId STARTS_WITH '{agent.id}/'"
+    eventually(lambda: with_temporal(server, lambda client: client.count_workflows(query)).count == 0)
