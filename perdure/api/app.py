@@ -31,6 +31,7 @@ from perdure.api.routes import (
     messages,
     passages,
     probes,
+    remember,
     rules,
     runs,
     schedules,
@@ -50,7 +51,7 @@ from perdure.runtime import Runtime
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
     *(transfer, completions, context, runs, steps, tools, rules, approvals, mcp_servers, keys, worker_calls),
-    *(skills, erasures, templates, usage, server, probes),
+    *(remember, skills, erasures, templates, usage, server, probes),
 )
 
 

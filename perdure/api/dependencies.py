@@ -199,6 +199,12 @@ class Scope:
         is_ours = conversation.tenant_id == self.tenant_id and self.reaches(conversation.agent_id)
         if not is_ours or agent_id not in (None, conversation.agent_id):
             raise NotFound(f"Conversation {conversation_id} was not found.")
+        if (
+            conversation.side
+            and self.request.method == "POST"
+            and not self.request.url.path.endswith(("/cancel", "/stream"))
+        ):
+            raise Invalid(f"{conversation_id} is one in which the agent works by itself. It can be read or cancelled.")
         return Target(conversation.applied_to(await self.agent(conversation.agent_id, metadata=False)), conversation.id)
 
     async def main(self, agent_id: str) -> Target:

@@ -66,7 +66,7 @@ def _children(node: Node) -> list[tuple[tuple[str, int], Node]]:
 def _refuse_empty_fields(path: Path, node: Node) -> None:
     """The API takes null for absent, and so would not notice a misspelt field, or a text that a comma has split."""
     for (key, line), child in _children(node):
-        if child.tag.endswith(":null") and not child.value:
+        if str(child.tag).endswith(":null") and not child.value:
             raise SetupError(
                 f"{path}:{line + 1}: {key}: It has no value. Within braces, a text with a comma needs quotes."
             )

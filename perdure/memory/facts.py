@@ -288,6 +288,20 @@ async def search(
     return [load(Fact, row) for row in rows]
 
 
+async def predicates(conn: Connection, agent_id: str, limit: int) -> dict[str, str]:
+    """The commonest predicates of the latest facts, each with the id of one that has it."""
+    latest = (
+        select(facts.c.predicate, facts.c.id)
+        .filter_by(agent_id=agent_id)
+        .order_by(facts.c.ordinal.desc())
+        .limit(2_000)
+        .subquery()
+    )
+    common = select(latest.c.predicate, func.min(latest.c.id)).group_by(latest.c.predicate)
+    rows = await conn.execute(common.order_by(func.count().desc(), latest.c.predicate).limit(limit))
+    return {name: fact_id for name, fact_id in rows}  # noqa: C416
+
+
 async def changed_since(conn: Connection, agent_id: str, version: int, limit: int) -> list[Fact]:
     query = _FACTS.where(facts.c.agent_id == agent_id, facts.c.version > version).order_by(facts.c.version.desc())
     return [load(Fact, row) for row in await conn.execute(query.limit(limit))]

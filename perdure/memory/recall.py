@@ -51,16 +51,19 @@ async def behind(conn: Connection, agent_id: str | None, limit: int, but: Sequen
 async def index(conn: Connection, conversation_id: str) -> bool:
     """Indexes a batch of a conversation's new messages. Returns whether it has more."""
     cursor = select(
-        conversations.c.agent_id, conversations.c.indexed_until, conversations.c.next_position, agents.c.serves_id
+        conversations.c.agent_id,
+        conversations.c.indexed_until,
+        conversations.c.next_position,
+        agents.c.serves_id.is_not(None) | conversations.c.side.is_not(None),
     ).join(agents)
     locked = cursor.where(conversations.c.id == conversation_id).with_for_update(of=conversations, key_share=True)
     if not (row := (await conn.execute(locked)).first()):
         return False
-    agent_id, first, end, serves_id = row
+    agent_id, first, end, is_backstage = row
     inherited = select(entries).where(entries.c.message_id == messages.c.id).exists()  # From a deleted original.
     batch = MESSAGES.where(messages.c.conversation_id == conversation_id, messages.c.position >= first, ~inherited)
-    # A sleep-time agent's own messages are only transcripts of another's.
-    rows = () if serves_id else await conn.execute(batch.order_by(messages.c.position).limit(BATCH))
+    # What is said in a pass or a delegated task is working, and not the agent's past.
+    rows = () if is_backstage else await conn.execute(batch.order_by(messages.c.position).limit(BATCH))
     new = [load(Message, row) for row in rows]
     until = new[-1].position + 1 if len(new) == BATCH else end
     await add(conn, agent_id, conversation_id, new)
@@ -105,16 +108,21 @@ def imports_id(agent_id: str) -> str:
     return derived_id("conv", agent_id, "imports")
 
 
-async def import_history(conn: Connection, agent: Agent, new: Sequence[Message]) -> None:
-    """Adds messages to recall.
+def remembered_id(agent_id: str) -> str:
+    """Transcripts that are to be learned from stand apart from those that are only imported."""
+    return derived_id("conv", agent_id, "remembered")
 
-    They go to a hidden conversation, which no run takes part in. The same ids again add nothing.
+
+async def shelve(conn: Connection, agent: Agent, shelf_id: str, new: Sequence[Message]) -> int | None:
+    """Adds messages to recall, and returns the position of the first.
+
+    They go to a hidden conversation, which no run takes part in. The same ids again add nothing, and give None.
     """
     main = await stored_conversations.get(conn, agent.id, lock=True)
     if await conn.scalar(select(messages.c.id).filter_by(id=new[0].id)):
-        return
+        return None
     shelf = Conversation(
-        id=imports_id(agent.id),
+        id=shelf_id,
         tenant_id=agent.tenant_id,
         agent_id=agent.id,
         title="Imported",
@@ -123,10 +131,12 @@ async def import_history(conn: Connection, agent: Agent, new: Sequence[Message])
     )
     await conn.execute(insert(conversations).on_conflict_do_nothing(), dict(shelf))
     shelf = await stored_conversations.get(conn, shelf.id, lock=True)
-    await stored_conversations.append(conn, shelf, new)
+    first, *_ = await stored_conversations.append(conn, shelf, new)
     await stored_conversations.clear_window(conn, shelf)
     await stored_conversations.change(conn, main, outdated=True)  # Its prompt counts what recall holds.
+    return first.position
 
 
 async def imported_count(conn: Connection, agent_id: str) -> int:
-    return (await conn.scalar(select(conversations.c.next_position).filter_by(id=imports_id(agent_id))) or 1) - 1
+    shelves = conversations.c.id.in_([imports_id(agent_id), remembered_id(agent_id)])
+    return await conn.scalar(select(func.sum(conversations.c.next_position - 1)).where(shelves)) or 0

@@ -1,14 +1,12 @@
 """Gives an agent a sleep-time agent, or takes it away. The tools that edit blocks go to whichever keeps the memory."""
 
-from perdure.domain.agents import Agent, AgentType, Sleeptime
+from perdure.domain.agents import PASS_RULES, Agent, AgentType, Sleeptime
 from perdure.domain.base import Json
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
 from perdure.domain.models import Model
 from perdure.domain.protocol import ConversationRef
-from perdure.domain.rules import Rule, RuleType
-from perdure.domain.tools import FINISH_EDITS
 from perdure.memory import blocks, recall
 from perdure.memory.context import memory_versions, prompt_texts
 from perdure.store import agents, conversations, deletion, outbox, tools
@@ -39,7 +37,7 @@ async def _create_helper(conn: Connection, agent: Agent, model: Model | None) ->
         name=f"{agent.name}-sleeptime",
         type=AgentType.SLEEPTIME,
         instructions=prompt_texts.SLEEPTIME_INSTRUCTIONS,
-        rules=[Rule(type=RuleType.EXIT, tool_name=FINISH_EDITS)],
+        rules=PASS_RULES,
         autoclear=True,  # All that a pass needs is in the memory and the transcript.
         serves_id=agent.id,
     )

@@ -63,7 +63,7 @@ async def _linked(conn: Connection, agent: Agent, name: str | None) -> Agent:
 
 
 async def follow(conn: Connection, agent: Agent, number: int, *, afresh: Collection[str] = ()) -> Agent:
-    """Applies a version to a locked agent. With `blocks` or `folders` in `afresh`, it loses its own changes to those."""
+    """Applies a version to a locked agent. It loses its own changes to the `blocks` or `folders` in `afresh`."""
     assert agent.template
     version, was = await templates.version(conn, agent.tenant_id, agent.template, number), agent
     old = None

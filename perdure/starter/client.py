@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 from pydantic import ConfigDict, validate_call
 
 from perdure.domain.base import Json
-from perdure.starter import fleet_operations, operations
+from perdure.starter import fleet_operations, memory_operations, operations
 from perdure.starter.http import Address, AsyncHttp, Backoff, Http, Request
 from perdure.starter.operations import LONG_POLL_SECONDS, AskOptions, MessageOptions, Steps, message_body, path
 from perdure.starter.typed_answers import M
@@ -62,6 +62,8 @@ class _Base:
     assert_fact = _Operation(operations.assert_fact)
     search = _Operation(operations.search)
     import_history = _Operation(operations.import_history)
+    remember = _Operation(memory_operations.remember)
+    recall = _Operation(memory_operations.recall)
     put_skill = _Operation(operations.put_skill)
     pin = _Operation(operations.pin)
     unpin = _Operation(operations.unpin)

@@ -150,6 +150,38 @@ class Found:
     text: str
     created_at: datetime
     name: str | None = None  # The speaker.
+    excerpt: str | None = None  # Of a message: the part that matched, if it is long.
+
+
+@dataclass(frozen=True)
+class Remembered:
+    """A transcript that has been stored, and what has been learned from it so far."""
+
+    message_ids: list[str]
+    status: Literal["learning", "learned"]
+    error: str | None  # Why the latest pass failed. It will be tried again.
+    passes: list[dict[str, Any]]  # Each with its changes to `blocks`, and all its `writes`.
+
+
+@dataclass(frozen=True)
+class RecalledItem:
+    """One block, fact, message or passage that `recall` has chosen."""
+
+    kind: str
+    id: str
+    text: str
+    score: float | None
+    source: str | None
+    created_at: datetime | None
+
+
+@dataclass(frozen=True)
+class Recalled:
+    """Text for a prompt, and what it is made of."""
+
+    text: str
+    items: list[RecalledItem]
+    tokens: int
 
 
 @dataclass(frozen=True)

@@ -266,3 +266,51 @@ def test_a_broadcast_to_fifty_survives_two_kills_and_its_stream_resumes(model, l
     assert sql(server, roles, workers) == [("agent", 50), ("assistant", 50), ("instructions", 50)]
     assert "".join(event.text for event in events.result()) == "All are in."
     assert len(arrived) > 50, "the kills interrupted no model call"
+
+
+def test_tasks_and_learning_survive_a_kill(make_agent, letta, http, server):
+    free = threading.Event()
+
+    def reply(request):
+        if "fact_assert" in request.tools:
+            calls = [
+                Call("fact_assert", {"subject": "Ada", "predicate": "likes", "object": "tea"}),
+                Call("memory_finish_edits"),
+            ]
+            return Answer(calls=calls, wait=free)
+        if 'by="task"' in request.text:
+            return Answer(f"Did {request.last.text[-1]}", wait=free)
+        return (
+            "Done."
+            if request.last.role == "tool"
+            else Answer(calls=[Call("delegate", {"task": each}) for each in "AB"])
+        )
+
+    agent = make_agent(otherwise=reply, tools=["delegate"])
+    run = agent.enqueue()
+    transcript = {"messages": [{"role": "user", "content": "I like tea."}], "key": "once"}
+    http.post(f"/agents/{agent.id}/remember", json=transcript).raise_for_status()
+    agent.script.wait_for_requests(4)
+    server.kill()
+    free.set()
+    server.start()
+    assert finished(letta, run).status == "completed"
+    assert [
+        m.tool_return for m in agent.history(conversation_id="default") if m.message_type == "tool_return_message"
+    ] == ["Did A"]
+    learned = http.post(f"/agents/{agent.id}/remember", json=transcript | {"wait_seconds": 50}).json()
+    assert (learned["status"], len(learned["passes"]), len(agent.facts()), len(agent.runs())) == ("learned", 1, 1, 4)
+
+
+def test_an_erasure_of_the_past_survives_a_kill(make_agent, http, server):
+    agent = make_agent()
+    agent.import_history([{"role": "user", "content": f"Secret {number}"} for number in range(700)])
+    with ThreadPoolExecutor() as pool, connect(server) as holder:
+        holder.execute("SELECT 1 FROM messages WHERE agent_id = %s AND position = 600 FOR UPDATE", [agent.id])
+        pool.submit(http.post, f"/agents/{agent.id}/erase", json={"before": "2100-01-01"})
+        eventually(lambda: sql(server, "SELECT 1 FROM erasure_jobs WHERE receipt->'removed'->>'messages' = '400'"))
+        server.kill()
+    server.start()
+    ((job_id,),) = sql(server, "SELECT id FROM erasure_jobs")
+    receipt = http.get(f"/erasures/{job_id}", params={"wait_seconds": 50}).json()
+    assert (receipt["status"], receipt["removed"]["messages"], said(agent.history(), "user")) == ("completed", 700, [])

@@ -184,6 +184,22 @@ def sleep_time_pass(w):
     return [agent]
 
 
+@path
+def delegated_task(w):
+    agent = w.make_agent(
+        Call("delegate", {"task": w.mark}), Call("conversation_search", {"query": w.mark}), w.mark, tools=["delegate"]
+    )
+    agent.send()
+    return [agent]
+
+
+@path
+def remembered_transcript(w):
+    body = {"messages": [{"role": "user", "content": w.mark}], "wait_seconds": 30}
+    w.http.post(f"/agents/{(agent := w.make_agent()).id}/remember", json=body).raise_for_status()
+    return [agent]
+
+
 @pytest.fixture
 def world(make_agent, letta, http, server):
     return World(make_agent, letta, http, server, f"zq{uuid4().int}")

@@ -8,24 +8,23 @@ from pydantic import BaseModel, Field
 
 from perdure.api import routing
 from perdure.api.dependencies import Caller
+from perdure.api.use_cases import transcripts
 from perdure.api.wire.archives import PassageResponse, SearchInput, TaggedSearchInput, show_passages
-from perdure.api.wire.common import MAX_PAGE, AgentId, Input, Moment
-from perdure.api.wire.inputs import MessageInput
+from perdure.api.wire.common import MAX_PAGE, AgentId, Moment
+from perdure.api.wire.transcripts import ImportRequest
 from perdure.domain.agents import Agent
-from perdure.domain.base import now
 from perdure.domain.dates import in_zone
 from perdure.domain.errors import NotFound
-from perdure.domain.ids import derived_id, new_id
-from perdure.domain.messages import Message, Role
+from perdure.domain.messages import Role
 from perdure.domain.passages import ArchiveKind
 from perdure.memory import archives, recall
-from perdure.memory.context import rendering
 from perdure.memory.search import queries
+from perdure.memory.search.excerpts import excerpt
 from perdure.memory.search.hybrid import Mode, Query
 from perdure.store import agents
 
 routes = routing.router("search")
-MAX_IMPORTED = 10_000
+EXCERPT_TOKENS = 200
 
 
 class DatedSearch(SearchInput):
@@ -55,6 +54,7 @@ class FoundMessage(BaseModel):
     agent_id: str
     conversation_id: str | None
     content: str
+    excerpt: str = Field(description="Ours. Of a long message, the part that matched.")
     name: str | None = Field(description="Ours. The speaker.")
     created_at: datetime
     score: float
@@ -63,16 +63,6 @@ class FoundMessage(BaseModel):
 class FoundPassage(BaseModel):
     passage: PassageResponse
     score: float
-
-
-class PastMessage(MessageInput):
-    created_at: Moment | None = Field(
-        None, description="With no zone, in the agent's. By default, that of the message before."
-    )
-
-
-class ImportRequest(Input):
-    messages: list[PastMessage] = Field(max_length=MAX_IMPORTED)
 
 
 @routes.post("/messages/search")
@@ -91,6 +81,9 @@ async def search_messages(caller: Caller, body: MessageSearch) -> list[FoundMess
         body.wanted(target.agent if target else None, body.search_mode),
         conversation_id=target.conversation_id if target and body.conversation_id else None,
     )
+    excerpts = await asyncio.to_thread(
+        lambda: [excerpt(hit.message.spoken, body.query, EXCERPT_TOKENS) for hit, _ in found.scored]
+    )
     return [
         FoundMessage(
             message_type="user_message"
@@ -102,11 +95,12 @@ async def search_messages(caller: Caller, body: MessageSearch) -> list[FoundMess
             agent_id=agent_id,
             conversation_id=None if conversation_id == agent_id else conversation_id,
             content=m.spoken,
+            excerpt=shown,
             name=m.name,
             created_at=m.created_at,
             score=score,
         )
-        for (m, agent_id, conversation_id), score in found.scored
+        for ((m, agent_id, conversation_id), score), shown in zip(found.scored, excerpts, strict=True)
     ]
 
 
@@ -140,23 +134,10 @@ async def search_passages(caller: Caller, body: PassageSearch) -> list[FoundPass
 async def import_messages(caller: Caller, agent_id: AgentId, body: ImportRequest) -> dict[str, list[str]]:
     """Adds messages to recall, not to the window, and answers once they are searchable. It calls no chat model."""
     agent, indexer = await caller.agent(agent_id), caller.services.runtime.indexer
-    # The same messages with the same times are the same import, so that a client's second try adds nothing.
-    timed = all(each.created_at for each in body.messages)
-    key = caller.request.headers.get("idempotency-key") or (None if timed else new_id("import"))
-    new = await asyncio.to_thread(_messages, body, agent, key)
+    new = await transcripts.messages_of(caller, agent, body, "import")
     if new:
         async with caller.database.transaction() as conn:
-            await recall.import_history(conn, agent, new)
+            await recall.shelve(conn, agent, recall.imports_id(agent.id), new)
         await indexer.index_all(agent.id)
         await indexer.embed_all(agent.id)
     return {"message_ids": [message.id for message in new]}
-
-
-def _messages(body: ImportRequest, agent: Agent, key: str | None) -> list[Message]:
-    batch_id, moment, new = derived_id("import", agent.id, key or "", body.model_dump_json()), now(), []
-    for number, each in enumerate(body.messages):
-        moment = in_zone(each.created_at, agent.timezone) if each.created_at else moment
-        new.append(
-            rendering.measured(each.message().but(id=derived_id("message", batch_id, number), created_at=moment))
-        )
-    return new

@@ -25,7 +25,7 @@ from perdure.domain.text import clean_text
 from perdure.memory.bundles import at_step, exporting
 from perdure.memory.bundles.importing import unpack
 from perdure.memory.bundles.new_ids import renumbered
-from perdure.store import runs, secrets, steps
+from perdure.store import conversations, runs, secrets, steps
 
 routes = routing.router("agents")
 
@@ -120,6 +120,8 @@ async def fork_at_step(caller: Caller, step_id: StepId, body: ForkRequest | None
         run = await runs.get(conn, caller.tenant_id, step.run_id)
         if step.kind is not StepKind.REPLY or run.kind is not RunKind.TURN:
             raise Invalid("That step belongs to a compaction. Fork at a step of a turn.")
+        if (await conversations.get(conn, run.conversation_id)).side:
+            raise Invalid("That step belongs to a delegated task, or to learning. Fork at a step of a turn.")
         bundle = await at_step.pack_at(conn, step, run)
     (copy,) = bundle.agents
     changes = {

@@ -1,17 +1,25 @@
 """`perdure mcp`: one agent's memory and messaging, for any MCP client."""
 
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
+from typing_extensions import TypedDict
 
 from perdure.cli.client import Client
 from perdure.domain.base import Json
 from perdure.starter.types import PerdureError
 
 _READS = ToolAnnotations(read_only_hint=True)
+
+
+class Said(TypedDict):
+    """One message of a transcript."""
+
+    role: Literal["user", "assistant"]
+    content: str
 
 
 def serve_agent(client: Client, agent: Json) -> None:
@@ -46,6 +54,17 @@ def serve_agent(client: Client, agent: Json) -> None:
                 _some(fact, "subject", "predicate", "object", "valid_from") for fact in ask("GET", f"{own}/facts")
             ],
         }
+
+    @server.tool(annotations=_READS)
+    def recall(query: str = "", max_tokens: int = 2_000) -> str:
+        """Get what is remembered about a question: blocks, facts, and the best past messages and notes."""
+        return str(ask("GET", f"{own}/recall", query={"query": query, "max_tokens": max_tokens})["text"])
+
+    @server.tool()
+    def remember(messages: list[Said], wait_seconds: float = 0) -> Json:
+        """Store a part of your own conversation, and have facts learned from it."""
+        stored = ask("POST", f"{own}/remember", body={"messages": messages, "wait_seconds": wait_seconds})
+        return _some(stored, "status", "error") | {"writes": [w for each in stored["passes"] for w in each["writes"]]}
 
     @server.tool()
     def write_block(label: str, value: str, version: int) -> str:

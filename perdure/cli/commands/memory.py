@@ -40,7 +40,7 @@ def search(
         item = hit["passage"] if archival else hit
         speaker = "" if archival else hit["name"] or hit["message_type"].removesuffix("_message")
         say(f"{item.get('message_id') or item['id']}  {when(item['created_at'])}  {speaker}", "dim")
-        say(f"{(item.get('content') or item['text'])[:1000]}\n")
+        say(f"{(item.get('excerpt') or item['text'])[:1000]}\n")
     return None if found else say("Nothing was found.")
 
 

@@ -60,6 +60,7 @@ async def _agent(conn: Connection, agent: Agent) -> AgentCopy:
     threads = (
         select(*columns(schema.conversations, Conversation))
         .filter_by(agent_id=agent.id)
+        .where(schema.conversations.c.side.is_(None))
         .order_by(schema.conversations.c.ordinal)
     )
     return AgentCopy(

@@ -10,6 +10,7 @@ from operator import itemgetter
 from sqlalchemy import delete, insert, select
 
 from perdure.domain.agents import Agent
+from perdure.domain.base import Json, now
 from perdure.domain.blocks import Author
 from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy
 from perdure.domain.conversations import Conversation
@@ -161,8 +162,14 @@ async def _conversation(conn: Connection, agent: Agent, copy: ConversationCopy) 
     await conversations.create(conn, conversation)
     last = copy.messages[-1].position if copy.messages else 0
     await conversations.change(conn, conversation, next_position=max(last + 1, conversation.window.start))
-    if agent.sleeptime:
-        cursor = {"conversation_id": conversation.id, "agent_id": agent.id, "read_until": copy.read_until or last + 1}
+    if agent.sleeptime or copy.read_until:
+        cursor: Json = {
+            "conversation_id": conversation.id,
+            "agent_id": agent.id,
+            "read_until": copy.read_until or last + 1,
+        }
+        if conversation.id == recall.remembered_id(agent.id):
+            cursor |= {"remembered": True, "due_at": now()}
         await conn.execute(insert(schema.reflections), cursor)
 
 

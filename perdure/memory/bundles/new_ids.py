@@ -8,7 +8,7 @@ from perdure.domain.ids import derived_id, new_id
 from perdure.domain.messages import Message
 from perdure.domain.passages import Passage
 from perdure.memory.bundles.spool import Spool
-from perdure.memory.recall import imports_id
+from perdure.memory.recall import imports_id, remembered_id
 
 Id = TypeVar("Id", str, str | None)
 _KINDS = ("agent", "conv", "message", "step", "block", "archive", "source", "passage", "file", "fact", "schedule")
@@ -21,7 +21,8 @@ class _Ids:
         self._known: dict[str, str] = {}
         for agent_id in (copy.agent.id for copy in bundle.agents):
             self._known[agent_id] = self(agent_id, "agent")
-            self._known[imports_id(agent_id)] = imports_id(self._known[agent_id])
+            for shelf_id in (imports_id, remembered_id):
+                self._known[shelf_id(agent_id)] = shelf_id(self._known[agent_id])
 
     def __call__(self, old: Id, kind: str | None = None) -> Id:
         """The new id for an old one. With no `kind`, it keeps the one that it has."""

@@ -70,7 +70,8 @@ class Erasure:
             for agent_id in [*sorted(agent_ids), *helpers]
             for each in await conversations.of_agent(conn, agent_id)
         }
-        for helper_id in helpers:  # A pass that has not begun holds its transcript outside any message. It is repeated.
+        # A pass that has not begun holds its transcript outside any message. It is repeated.
+        for helper_id in (*helpers, *(each.id for each in locked.values() if each.side and not each.side.parent_id)):
             waiting = select(schema.runs.c.id).filter_by(conversation_id=helper_id, status="created")
             if run_ids := list(await conn.scalars(waiting.where(runs.IS_PASS))):
                 await run_lifecycle.cancel(conn, helper_id, run_ids)

@@ -6,13 +6,14 @@ from sqlalchemy import or_, select
 
 from perdure.domain.agents import Agent
 from perdure.domain.errors import Conflict, Invalid
+from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role
 from perdure.domain.passages import Passage
 from perdure.memory import archives, facts
 from perdure.memory.erasure import redaction, run_records
 from perdure.memory.erasure.cascade import Erased, Erasure
 from perdure.memory.index import corpora
-from perdure.store import deferred_calls, messages, schema, steps
+from perdure.store import conversations, deferred_calls, messages, schema, steps, tasks
 from perdure.store.database import Connection
 from perdure.store.paging import delete_rows
 
@@ -36,7 +37,7 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
         raise Conflict("A call in that message is waiting for approval. Deny it first.")
     (group,) = [[message]] if message.call_index else await messages.with_siblings(conn, [message])
     ids = [each.id for each in group]
-    ids += await erasure.scrub_decisions(message)
+    ids += await erasure.scrub_decisions(message) + await _of_tasks(erasure, group)
     for conversation_id, each in await erasure.find(or_(_MESSAGES.id.in_(ids), _MESSAGES.copy_of.in_(ids))):
         await erasure.rewrite(conversation_id, redaction.erased(each))
     in_run = select(schema.steps.c.id).filter_by(run_id=message.run_id)
@@ -50,6 +51,22 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
     if message.name:
         await corpora.forget_speaker(conn, agent.id, message.name)
     return erased.but(**derived)
+
+
+async def _of_tasks(erasure: Erasure, group: Sequence[Message]) -> list[str]:
+    """All that was said in the tasks that these calls gave, or whose answers these results are, and in their own."""
+    places = [(m.step_id, m.call_index) for m in group if m.role is Role.TOOL]
+    places += [(m.step_id, index) for m in group for index in range(len(m.calls))]
+    threads = {tasks.conversation_id(derived_id("call", step_id or "", index or 0)) for step_id, index in places}
+    for each in erasure.locked.values():  # Oldest first, so a task comes after the one that gave it.
+        threads |= {each.id} if each.side and each.side.parent_id in threads else set()
+    if not (threads := threads & erasure.locked.keys()):
+        return []
+    if threads.intersection(await conversations.busy(erasure.conn, erasure.locked[min(threads)].agent_id)):
+        raise Conflict("A task that this message gave is still running. Let it finish, or cancel the run, first.")
+    return [
+        m.id for _, m in await erasure.find(_MESSAGES.conversation_id.in_(threads), _MESSAGES.role != Role.INSTRUCTIONS)
+    ]
 
 
 async def erase_passage(conn: Connection, passage: Passage) -> Erased:
