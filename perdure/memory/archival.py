@@ -1,8 +1,9 @@
 """Archival memory: passages that an agent sees only when it searches for them."""
 
+import re
 from collections.abc import Sequence
 
-from sqlalchemy import func, insert, select, update
+from sqlalchemy import ARRAY, Text, any_, func, insert, literal, select, update
 
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import digest
@@ -20,6 +21,10 @@ from perdure.store.schema import entries, passages, spaces, vectors
 MAX_PASSAGE_TOKENS = 8_192
 # An overview goes into every snapshot, so its cost must not grow with the archive.
 _COUNTED, _TAGS_FROM_LATEST, _TAGS_SHOWN, _TAG_CHARS = 10_000, 1_000, 12, 30
+# The last is what `canonical` makes of an acute accent, which many keyboards offer for an apostrophe.
+_APOSTROPHE = re.compile(r"[\u2018\u2019\u02bc]|(?<=\w)(?:`| \u0301)(?=\w)")
+_FINAL_MARKS = " .!?,;:\u3002\u3001\u0964\u061f"
+_USUAL_ENDINGS = ("", ".", "!", "?", "...", "\u3002")
 
 PASSAGES = select(*columns(passages, Passage))
 
@@ -27,16 +32,23 @@ PASSAGES = select(*columns(passages, Passage))
 async def add(conn: Connection, archive_id: str, new: Sequence[Passage]) -> list[Passage]:
     """Stores passages, and returns them as stored.
 
-    One that differs from an earlier one only in case and spacing adds its tags and metadata to that.
+    One that differs from an earlier one only in case, spacing, final punctuation or the kind of apostrophe adds its
+    tags and metadata to that.
     """
     for passage in new:
         _check(passage)
     await corpora.lock(conn, archive_id)
-    keys = [*map(text_key, new)]
+    possible = [*map(_possible_keys, new)]
     alike = PASSAGES.add_columns(passages.c.text_key).where(
-        passages.c.archive_id == archive_id, passages.c.text_key.in_(keys)
+        passages.c.archive_id == archive_id,
+        passages.c.text_key == any_(literal([key for each in possible for key in each], ARRAY(Text))),
     )
     before = {row.text_key: load(Passage, row) for row in await conn.execute(alike)}
+    found = {text_key(passage): key for key, passage in before.items()}
+    keys = [
+        each[0] if each[0] in before else found.get(key, key)
+        for key, each in zip(map(text_key, new), possible, strict=True)
+    ]
     after = dict(before)
     for key, passage in zip(keys, new, strict=True):
         first = after.setdefault(key, passage)
@@ -51,7 +63,27 @@ async def add(conn: Connection, archive_id: str, new: Sequence[Passage]) -> list
 
 
 def text_key(passage: Passage) -> str:
-    return digest(canonical(passage.text))[:32]
+    """The key that a passage is stored under, which its duplicates share."""
+    return _key(_wording(passage.text))
+
+
+def _possible_keys(passage: Passage) -> list[str]:
+    """The keys that a duplicate may be stored under, with that of this very spelling first.
+
+    Released databases hold keys that kept the punctuation. A key is a hash, so each usual spelling is looked up.
+    """
+    wording = _wording(passage.text)
+    spellings = [text + ending for text in {wording, wording.replace("'", "\u2019")} for ending in _USUAL_ENDINGS]
+    return [*map(_key, [canonical(passage.text), *spellings])]
+
+
+def _wording(text: str) -> str:
+    text = _APOSTROPHE.sub("'", canonical(text))
+    return text.rstrip(_FINAL_MARKS) or text
+
+
+def _key(text: str) -> str:
+    return digest(text)[:32]
 
 
 def _check(passage: Passage) -> None:
