@@ -7,6 +7,7 @@ import letta_client
 import pytest
 
 from tests.support.helpers import eventually, run_cli, sql
+from tests.support.office import docx, paragraph, pptx, xlsx
 from tests.support.pdfs import pdf
 
 FILE_TOOLS = {"open_files", "grep_files", "semantic_search_files"}
@@ -45,13 +46,17 @@ READABLE = {
     "a.json": (b'{"caf\\u00e9": "zebra"}', '{\n "café": "zebra"\n}'),
     "excel.csv": (b"sep=;\r\nname;legs\r\nzebra;4", "name;legs\nzebra;4"),
     "unnamed": (pdf(["One", "Zebra"], password=""), "One\nZebra"),
+    "a.docx": (docx(paragraph("Zebra")), "Zebra"),
+    "a.xlsx": (xlsx(Zoo=[["name"], ["zebra"]]), "# Zoo\n\n| name |\n| --- |\n| zebra |"),
+    "a.pptx": (pptx("Zebra"), "## Zebra"),
 }
 UNREADABLE = {
     "locked.pdf": (pdf(["Secret"], password="x"), "encrypted"),
     "scan.pdf": (pdf(["", ""]), "scan"),
     "cut.pdf": (pdf(["Text"])[:200], "broken"),
     "a.json": (b'{"a": 1,,}', "not valid JSON"),
-    "a.docx": (b"PK\x03\x04" + Random(1).randbytes(5000), "not text"),
+    "a.docx": (b"PK\x03\x04" + Random(1).randbytes(5000), "broken"),
+    "a.bin": (Random(1).randbytes(5000), "not text"),
     "blank.txt": (b" \n", "no text"),
 }
 

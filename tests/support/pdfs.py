@@ -24,3 +24,25 @@ def pdf(pages, password=None):
         writer.encrypt(password, "owner", algorithm="AES-256")
     writer.write(data := BytesIO())
     return data.getvalue()
+
+
+def drawn(operators, *annotations):
+    """A PDF of one page, from its text operators and its annotations' entries. Bytes 1 and 2 are "ﬁ" and "ﬄ"."""
+    content = f"BT /F 10 Tf 12 TL 40 700 Td {operators} ET"
+    encoding = "<< /BaseEncoding /WinAnsiEncoding /Differences [1 /fi /ffl] >>"
+    fields = " ".join(f"{number} 0 R" for number, _ in enumerate(annotations, 6))
+    objects = [
+        f"<< /Type /Catalog /Pages 2 0 R /AcroForm << /Fields [{fields}] >> >>",
+        "<< /Type /Pages /Kids [3 0 R] /Count 1 >>",
+        f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 600 800] /Contents 4 0 R /Annots [{fields}]"
+        " /Resources << /Font << /F 5 0 R >> >> >>",
+        f"<< /Length {len(content)} >>\nstream\n{content}\nendstream",
+        f"<< /Type /Font /Subtype /Type1 /BaseFont /Helvetica /Encoding {encoding} >>",
+        *(f"<< /Type /Annot {entries} >>" for entries in annotations),
+    ]
+    data, table = "%PDF-1.7\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
+    for number, each in enumerate(objects, 1):
+        table += f"{len(data):010} 00000 n \n"
+        data += f"{number} 0 obj\n{each}\nendobj\n"
+    trailer = f"trailer\n<< /Size {len(objects) + 1} /Root 1 0 R >>\nstartxref\n{len(data)}\n%%EOF"
+    return (data + table + trailer).encode("latin-1")

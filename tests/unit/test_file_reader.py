@@ -1,0 +1,190 @@
+"""What the reader makes of files as people have them."""
+
+from datetime import date, datetime
+from io import BytesIO
+from zipfile import ZIP_DEFLATED, ZipFile
+
+import pytest
+
+from perdure.domain.errors import Invalid
+from perdure.memory.file_reader import PDF, decoded, markdown_of, media_type_of, office, tables
+from perdure.memory.file_reader.__main__ import read
+from tests.support.office import docx, paragraph, pptx, run, table, xlsx, zipped
+from tests.support.pdfs import drawn, pdf
+
+COMPOUND = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(504)
+
+
+def text_of(name, data):
+    return "\n".join(page for _, page in read(BytesIO(data), media_type_of(data, [name], None)))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("名称,数量", "gbk"),
+        ("名前,数量\nりんご,3", "cp932"),
+        ("Имя;Фамилия\nИван;Кузнецов", "cp1251"),  # noqa: RUF001
+        ("Imię;Miasto\nMałgorzata;Łódź", "cp1250"),
+        ("Price £5", "cp1252"),
+        ("name;town\nZoë;Köln", "utf-16-le"),
+        pytest.param("a,b\n" * 60_000 + "été,très", "utf-8", id="one late accent"),
+    ],
+)
+def test_text_is_read_in_its_own_encoding(text, encoding):
+    assert text_of("a.csv", text.encode(encoding)) == text
+
+
+def test_accents_and_spaces_are_as_a_keyboard_makes_them():
+    assert text_of("a.txt", "Cafe\u0301 for 1\xa0200 cus\xadtomers".encode()) == "Café for 1 200 customers"
+
+
+def test_a_web_page_is_read_in_its_encoding_whether_or_not_that_is_named():
+    assert text_of("a.html", "<p>L'été était très chaud</p>".encode("cp1252")) == "L'été était très chaud"
+    assert markdown_of('<meta charset="iso-8859-2"><p>Łódź'.encode("iso-8859-2")) == "Łódź"
+    assert (decoded("Ł5".encode("cp1250"), "windows-1250"), decoded("é".encode(), "no such")) == ("Ł5", "é")
+
+
+@pytest.mark.parametrize(
+    ("operators", "text"),
+    [
+        (r"(certi\001cate, ba\002ed) Tj", "certificate, baffled"),
+        ("(on termi-) Tj T* (nation of it) Tj", "on termination of it"),
+        ("(a third-party tool for third-) Tj T* (party use) Tj", "a third-party tool for third-party use"),
+        ("(an Anglo-) Tj T* (Saxon state-of-) Tj T* (the-art) Tj", "an Anglo-Saxon state-of-the-art"),
+        ("(2011) Tj .3 0 Td (2011) Tj 0 .3 Td (2011) Tj -.3 0 Td (2011) Tj", "2011"),
+        ("[(2) 530 (2) (0) 530 (0) (1) 530 (1) (1) 530 (1)] TJ", "2011"),
+        ("(1,234) Tj /F 6 Tf 4 Ts (12) Tj /F 10 Tf 0 Ts ( 56) Tj /F 6 Tf 4 Ts (a) Tj", "1,234^12 56^a"),
+        ("(21) Tj /F 6 Tf 4 Ts (st) Tj /F 10 Tf 0 Ts ( CO) Tj /F 6 Tf -2 Ts (2) Tj", "21st CO2"),
+        ("0 1 -1 0 300 300 Tm (W1,234.51) Tj", "W1,234.51"),
+    ],
+    ids=["ligature", "hyphen", "compound", "compounds", "bold", "bold letters", "marks", "no marks", "sideways"],
+)
+def test_a_pdf_s_words_are_as_a_person_would_type_them(operators, text):
+    assert text_of("a.pdf", drawn(operators)) == text
+
+
+def test_a_filled_form_gives_its_labels_and_its_answers():
+    field, box = "/Subtype /Widget /FT", "/Rect [40 600 50 610] /AP << /N << /Yes 4 0 R >> >>"
+    form = drawn(
+        "(Name:) Tj 200 0 Td (Town:) Tj -200 -30 Td (Date:) Tj",
+        rf"{field} /Tx /T (Text1) /V (Zo\353) /Rect [80 695 200 712]",
+        f"{field} /Tx /T (Text2) /V (York) /Rect [280 695 400 712]",
+        f"{field} /Ch /T (Choice1) /TU (Your plan) /V (Yearly) /Rect [80 500 200 512]",
+        f"{field} /Tx /T (unanswered) /Rect [80 400 200 412]",
+        f"{field} /Btn /T (agrees) /V /Yes /AS /Yes {box}",
+        f"{field} /Btn /T (subscribes) /V /Off /AS /Off {box}",
+        "/Subtype /FreeText /Contents (1 May) /Rect [80 665 200 682]",
+    )
+    answers = ["Name: Zoë", "Town: York", "Your plan: Yearly", "agrees: Yes", "Date: 1 May"]
+    assert text_of("a.pdf", form).splitlines() == ["Name: Town:", "Date:", *answers]
+
+
+def test_a_long_pdf_is_read_on_from_any_page():
+    pages = [f"Page {number}" for number in range(120)]
+    assert list(read(BytesIO(pdf(pages)), PDF, skip=7)) == [(120, page) for page in pages[7:]]
+
+
+@pytest.mark.parametrize(
+    ("above", "header", "row"),
+    [
+        ("", "part,shelf", "P-1,4"),
+        ("", "part", "P-1"),
+        ("", ",count", "0,4"),
+        ("", "part, shelf", "P-1, 4"),
+        ("", "part,shelf,note", "P-1,4,"),
+        ("", '"part\nnumber",shelf', "P-1,4"),
+        ("", '"part,shelf', "P-1,4"),
+        ("Stock\n\n", "part,shelf", "P-1,4"),
+        ("Stock, March\n", "part,shelf", "P-1,4"),
+        ("Stock,,\nMade on:,1 May,\n,,\n", "part,shelf,price", "P-1,4,2"),
+        ("Stock, March\n", "part;price", "P-1;4,50"),
+        ("Stock\n", "part\tshelf", "P-1\t4"),
+    ],
+)
+def test_a_csv_s_header_is_found_below_any_title(above, header, row):
+    start = (above + header).split("\n")
+    assert tables.csv_header(start + [row] * 5) == (header, len(start))
+
+
+def test_a_word_document_is_read_with_its_tables_and_footnotes():
+    raised, note = '<w:vertAlign w:val="superscript"/>', '<w:r><w:footnoteReference w:id="1"/></w:r>'
+    changes = f"<w:del><w:r><w:delText> never</w:delText></w:r></w:del><w:ins>{run(' soon')}</w:ins>"
+    body = paragraph("Pay ", run("in full", "<w:b/>") + changes + run(" 10") + run("6", raised) + note) + table(
+        ["Region", "Town", "Sales"],
+        [("North", '<w:vMerge w:val="restart"/>'), "York", "1|2"],
+        [("", "<w:vMerge/>"), "Leeds", "3"],
+        [("Total", '<w:gridSpan w:val="2"/>'), "4"],
+    )
+    assert [line for line in text_of("a.docx", docx(body, "Before tax.")).splitlines() if line] == [
+        "Pay in full soon 10^6[1]",
+        "| Region | Town | Sales |",
+        "| --- | --- | --- |",
+        r"| North | York | 1\|2 |",
+        "| North | Leeds | 3 |",
+        "| Total | | 4 |",
+        "1. Before tax.",
+    ]
+
+
+def test_a_workbook_is_read_sheet_by_sheet_with_values_as_they_are_meant():
+    book = xlsx(
+        Stock=[["Stock in March"], [], ["part", "code", "share"], ["a|b\nc", (42, "00000"), (0.075, "0.0%")]],
+        Days=[
+            ["day", "open", "sum"],
+            [date(2024, 3, 14), True, 0.1 + 0.2],
+            [datetime.fromisoformat("2024-03-15 09:30")],
+        ],
+    )
+    assert [line for line in text_of("unnamed", book).splitlines() if line and "---" not in line] == [
+        "# Stock",
+        "Stock in March",
+        "| part | code | share |",
+        r"| a\|b c | 00042 | 7.5% |",
+        "# Days",
+        "| day | open | sum |",
+        "| 2024-03-14 | TRUE | 0.3 |",
+        "| 2024-03-15 09:30:00 |",
+    ]
+
+
+def test_slides_are_read_with_their_tables():
+    slides = pptx("Plan", [["year", "sales"], ["2024", "7"]])
+    assert text_of("a.pptx", slides) == "## Plan\n\n| year | sales |\n| --- | --- |\n| 2024 | 7 |"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.rtf", rb"{\rtf1\ansi Hello}", "It is RTF"),
+        ("a.doc", rb"{\rtf1\ansi Hello}", "It is RTF"),
+        ("a.xls", COMPOUND + "Workbook".encode("utf-16-le"), "old binary Office format"),
+        ("a.xlsx", COMPOUND + "EncryptedPackage".encode("utf-16-le"), "password-protected"),
+        ("a.zip", zipped({"a.txt": "Hello"}), "not text"),
+        ("a.docx", docx(paragraph("Hello"))[:200], "Office file is broken"),
+        ("a.docx", docx("<w:p>"), "Office file is broken"),
+        ("a.pptx", zipped({"ppt/presentation.xml": "?"}), "Office file is broken"),
+    ],
+    ids=range(8),
+)
+def test_a_file_that_is_not_read_is_refused_with_the_cause(name, data, cause):
+    with pytest.raises(Invalid, match=cause):
+        text_of(name, data)
+
+
+@pytest.mark.parametrize(
+    ("part", "limit"), [("word/document.xml", 32), ("xl/workbook.xml", 64), ("ppt/media/film.mp4", 256)]
+)
+def test_an_archive_that_unpacks_to_too_much_is_refused_unopened(monkeypatch, part, limit):
+    with ZipFile(data := BytesIO(), "w", ZIP_DEFLATED, compresslevel=1) as archive, archive.open(part, "w") as content:
+        for _ in range(limit + 1):
+            content.write(bytes(2**20))
+    monkeypatch.delattr(ZipFile, "open")
+    with pytest.raises(Invalid, match=f"unpacks to {(limit + 1) * 2**20:,} bytes, and the limit is {limit} MiB"):
+        text_of("a.docx", data.getvalue())
+
+
+def test_a_workbook_that_shows_too_much_text_is_refused(monkeypatch):
+    monkeypatch.setattr(office, "MAX_CELL_CHARS", 1000)
+    with pytest.raises(Invalid, match="over 1,000 characters"):
+        text_of("a.xlsx", xlsx(Same=[["x" * 100]] * 11))
