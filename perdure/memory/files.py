@@ -13,7 +13,7 @@ from perdure.domain.files import File, FileStatus
 from perdure.domain.paging import Page
 from perdure.domain.passages import Passage
 from perdure.memory import archival, archives
-from perdure.memory.file_reader import CSV, PDF
+from perdure.memory.file_reader import CSV, PDF, tables
 from perdure.store import schema
 from perdure.store.database import Connection, Database, columns, load
 from perdure.store.paging import delete_rows, fetch_page
@@ -107,21 +107,19 @@ async def add_page(conn: Connection, file_id: str, number: int, pages: int, text
         _CHARS_PER_TOKEN
         * (await conn.execute(select(schema.archives.c.chunk_tokens).filter_by(id=file.folder_id))).scalar_one()
     )
-    heading = (
-        next((line for line in (await lines(conn, file.id, 1, 20)) if line.strip()), "")
-        if file.media_type == CSV
-        else ""
-    )
-    cut = [
-        Passage(
-            archive_id=file.folder_id,
-            file_id=file.id,
-            line=file.lines + 1 + text.count("\n", 0, start),
-            text=chunk if chunk.startswith(heading.strip()) else f"{heading}\n{chunk}",  # Rows mean little without it.
-            metadata={"page": number + 1} if file.media_type == PDF else None,
+    headers = await _headers(conn, file, text)
+    cut = []
+    for start, chunk in TextSplitter(size, overlap=size // 8).chunk_indices(text):
+        line = text.count("\n", 0, start)
+        cut.append(
+            Passage(
+                archive_id=file.folder_id,
+                file_id=file.id,
+                line=file.lines + 1 + line,
+                text=f"{headers[line]}\n{chunk}" if headers[line] else chunk,  # Rows mean little without it.
+                metadata={"page": number + 1} if file.media_type == PDF else None,
+            )
         )
-        for start, chunk in TextSplitter(size, overlap=size // 8).chunk_indices(text)
-    ]
     await archival.store(conn, file.folder_id, [(passage, None) for passage in cut])
     await change(
         conn,
@@ -133,6 +131,15 @@ async def add_page(conn: Connection, file_id: str, number: int, pages: int, text
         lines=file.lines + text.count("\n") + 1,
         chunks=file.chunks + len(cut),
     )
+
+
+async def _headers(conn: Connection, file: File, page: str) -> list[str]:
+    """For each line of the file's next page, the names of its columns if it is a row of a table."""
+    on_page = page.split("\n")
+    if file.media_type != CSV:
+        return tables.markdown_headers(on_page)
+    header, last_line = tables.csv_header(await lines(conn, file.id, 1, tables.HEADER_WITHIN))
+    return [header if file.lines + index >= last_line else "" for index in range(len(on_page))]
 
 
 async def end_reading(conn: Connection, file_id: str, error: str | None) -> None:

@@ -75,6 +75,28 @@ def test_a_file_that_cannot_be_read_fails_with_its_cause(upload, server, name):
     assert sql(server, "SELECT 1 FROM uploads WHERE file_id = %s", file.id) == []
 
 
+ROWS = [[f"P-{number}", number % 7] for number in range(2500)]  # More than a page.
+TITLED = {
+    "stock.csv": (
+        "Stock in March\n\npart,shelf\n" + "".join(f"{part},{shelf}\n" for part, shelf in ROWS),
+        "part,shelf",
+    ),
+    "stock.xlsx": (
+        xlsx(Other=[["a", "b"]], Stock=[["Stock in March"], [], ["part", "shelf"], *ROWS]),
+        "| part | shelf |",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TITLED)
+def test_each_passage_of_a_table_names_its_columns_once(upload, server, name):
+    content, header = TITLED[name]
+    file = upload(name, content)
+    texts = [text for (text,) in sql(server, "SELECT text FROM passages WHERE file_id = %s ORDER BY line", file.id)]
+    assert {text.count(header) for text in texts if "P-" in text} == {1}
+    assert (texts[-1].splitlines()[0], sum("March" in text for text in texts), file.pages > 1) == (header, 1, True)
+
+
 def test_a_name_that_is_taken_is_handled_as_asked(upload, letta, folder):
     first = upload("a.txt", "one")
     assert upload("a.txt", "two", duplicate_handling="skip").id == first.id
