@@ -6,7 +6,8 @@ import pytest
 
 from perdure.testing import Answer, Call
 from tests.support.helpers import eventually, finished, histories_of, prose, results, said, sql, with_temporal
-from tests.workflow.test_workflow import record, replay
+from tests.support.replay import replay
+from tests.workflow.test_workflow import record
 
 
 def is_task(request):
@@ -42,7 +43,7 @@ def test_tasks_run_at_once_as_child_workflows_and_only_their_answers_come_back(m
     ]
     assert len(children := [*filter(None, started)]) == 3
     assert with_temporal(server, lambda client: client.get_workflow_handle(children[0]).result()) is None
-    replay([history])
+    assert replay(history).replay_failure is None
     if request.config.getoption("--record-histories"):
         record(history)
 
