@@ -1,5 +1,6 @@
 """Delegated tasks: fresh windows, side by side, within the agent's own rights."""
 
+import re
 import threading
 
 import pytest
@@ -23,11 +24,11 @@ def test_tasks_run_at_once_as_child_workflows_and_only_their_answers_come_back(m
 
     def reply(asked):
         if not is_task(asked):
-            return "All done." if asked.last.role == "tool" else tasks("A", "B", "C")
+            return "All done." if asked.last.role == "tool" else tasks("Task A", "Task B", "Task C")
         if asked.last.role != "tool":
             together.wait()
             return Answer("Scratch work.", [Call("conversation_search", {"query": "private"})])
-        return f"Answer {asked.turns[0].text[-1]}"
+        return "Answer " + re.search(r"Task ([ABC])", asked.text)[1]
 
     agent = make_agent(otherwise=reply, provider="anthropic", system="Be exact.", tools=["delegate"])
     answer = agent.send("A private word.")
