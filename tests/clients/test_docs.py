@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from perdure.starter import Perdure
 from perdure.testing import Call
 from tests.support.helpers import ROOT, prepared, run_cli
 
@@ -22,7 +23,9 @@ def printed_by(*command, cwd):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", ["../README", "testing", "tools", "rules", "services", "memory", "clients"])
+@pytest.mark.parametrize(
+    "page", ["../README", "testing", "tools", "rules", "services", "memory", "remember", "clients"]
+)
 def test_the_examples_in_the_docs_run(page, server, model, tmp_path):
     code = code_in(f"docs/{page}.md", "python", server, model.script().handle)
     (example := tmp_path / "test_example.py").write_text(code)
@@ -92,3 +95,19 @@ def test_the_guide_to_fleets_does_what_it_says(server, model, tmp_path):
     ]
     (file := tmp_path / "support.yaml").write_text(code_in("docs/fleets.md", "yaml", server, handle))
     assert "Made version 3." in run_cli(server, "apply", str(file)).stdout
+
+
+def test_the_langgraph_example_recalls_in_one_process_what_it_was_told_in_another(server, model, tmp_path, monkeypatch):
+    pytest.importorskip("langgraph")
+    learn = Call("fact_assert", {"subject": "Ada", "predicate": "lives in", "object": "Porto"})
+    learner = model.script(learn, otherwise=Call("memory_finish_edits"))
+    talker = model.script(otherwise=lambda request: f"A fact: {'<current_facts>' in request.system}")
+    with Perdure(server.url) as perdure:
+        perdure.create_agent(key="langgraph-815", model=learner.handle, blocks={"human": ""})
+    settings = model.environment | {"PERDURE_URL": server.url, "OPENAI_MODEL": talker.handle.partition("/")[2]}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    example = sys.executable, ROOT / "examples/langgraph_memory.py", "langgraph-815"
+    said = [printed_by(*example, text, cwd=tmp_path).strip() for text in ("I have moved to Porto.", "Where do I live?")]
+    assert said == ["A fact: False", "A fact: True"]
+    assert "I have moved to Porto." in talker.requests[-1].system
