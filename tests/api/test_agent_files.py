@@ -92,7 +92,7 @@ def test_whatever_cannot_be_carried_over_is_listed_and_the_agents_take_turns(loa
         {"id": f"block-{n}", "label": f"b{n}", "value": prose(200), "limit": 100 if n == 0 else 5000} for n in range(56)
     ]
     tools = [
-        {"name": "web_search", "tool_type": "letta_builtin"},
+        {"name": "run_code_with_tools", "tool_type": "letta_builtin"},
         {"name": "lookup", "tool_type": "external_mcp"},
         {"name": "broken", "source_code": "def broken(:"},
         {
@@ -155,7 +155,7 @@ def test_whatever_cannot_be_carried_over_is_listed_and_the_agents_take_turns(loa
     helper, main = map(letta.agents.retrieve, imported.agent_ids)
     listed = "\n".join(imported.notes)
     causes = [
-        "web_search",
+        "run_code_with_tools",
         "lookup",
         "broken",
         "limit was raised from 100",

@@ -298,7 +298,7 @@ def test_a_message_that_cannot_be_taken_is_refused_with_its_cause(make_agent, ht
         ("/agents/?limit=0", 422),
         ("/agents/?identity_id=x", 422),
         ("/agents/?after=agent-unknown", 404),
-        ("/templates", 404),
+        ("/identities", 404),
     ],
 )
 def test_bad_urls(http, path, status):

@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
@@ -282,7 +283,7 @@ def test_tasks_and_learning_survive_a_kill(make_agent, letta, http, server):
             return Answer(f"Did {request.last.text[-1]}", wait=free)
         return (
             "Done."
-            if request.last.role == "tool"
+            if any(each.role == "tool" for each in request.turns)
             else Answer(calls=[Call("delegate", {"task": each}) for each in "AB"])
         )
 
@@ -295,9 +296,7 @@ def test_tasks_and_learning_survive_a_kill(make_agent, letta, http, server):
     free.set()
     server.start()
     assert finished(letta, run).status == "completed"
-    assert [
-        m.tool_return for m in agent.history(conversation_id="default") if m.message_type == "tool_return_message"
-    ] == ["Did A"]
+    assert [each.text for each in agent.requests[-1].turns if each.role == "tool"] == ["Did A", "Did B"]
     learned = http.post(f"/agents/{agent.id}/remember", json=transcript | {"wait_seconds": 50}).json()
     assert (learned["status"], len(learned["passes"]), len(agent.facts()), len(agent.runs())) == ("learned", 1, 1, 4)
 
@@ -305,7 +304,7 @@ def test_tasks_and_learning_survive_a_kill(make_agent, letta, http, server):
 def test_an_erasure_of_the_past_survives_a_kill(make_agent, http, server):
     agent = make_agent()
     agent.import_history([{"role": "user", "content": f"Secret {number}"} for number in range(700)])
-    with ThreadPoolExecutor() as pool, connect(server) as holder:
+    with ThreadPoolExecutor() as pool, closing(connect(server)) as holder:
         holder.execute("SELECT 1 FROM messages WHERE agent_id = %s AND position = 600 FOR UPDATE", [agent.id])
         pool.submit(http.post, f"/agents/{agent.id}/erase", json={"before": "2100-01-01"})
         eventually(lambda: sql(server, "SELECT 1 FROM erasure_jobs WHERE receipt->'removed'->>'messages' = '400'"))
