@@ -134,7 +134,7 @@ def own_requests(server, tenant):
     """For each route, a request about the tenant's own things."""
     for method, path, _ in operations(server):
         body = next((body for route, body in BODIES.items() if re.fullmatch(route, f"{method} {path}")), {})
-        url = path.format(**tenant.ids, label="human", tool_name="gated", number=0)
+        url = path.format(**tenant.ids, label="human", tool_name="gated", number=0, name=tenant.mark)
         yield f"{method} {path}", {"method": method, "url": url, **({} if method == "GET" else {"json": body})}
 
 
