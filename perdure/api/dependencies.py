@@ -22,6 +22,7 @@ from perdure.domain.tools import ToolCaller
 from perdure.llm.catalog import Catalog
 from perdure.llm.prices import Prices
 from perdure.logs import log
+from perdure.memory import recall
 from perdure.runtime import Runtime
 from perdure.setup.templates import catch_up
 from perdure.starter.temporal_client import AgentWorkflows
@@ -197,14 +198,12 @@ class Scope:
         async with self.database.connection() as conn:
             conversation = await conversations.get(conn, conversation_id)
         is_ours = conversation.tenant_id == self.tenant_id and self.reaches(conversation.agent_id)
-        if not is_ours or agent_id not in (None, conversation.agent_id):
+        is_inner = bool(conversation.side) or conversation.id == recall.remembered_id(conversation.agent_id)
+        is_private = is_inner or conversation.id == recall.imports_id(conversation.agent_id)
+        if not is_ours or agent_id not in (None, conversation.agent_id) or (is_private and self.talk_key):
             raise NotFound(f"Conversation {conversation_id} was not found.")
-        if (
-            conversation.side
-            and self.request.method == "POST"
-            and not self.request.url.path.endswith(("/cancel", "/stream"))
-        ):
-            raise Invalid(f"{conversation_id} is one in which the agent works by itself. It can be read or cancelled.")
+        if is_inner and self.request.method == "POST" and not self.request.url.path.endswith(("/cancel", "/stream")):
+            raise Invalid(f"{conversation_id} is one that the agent keeps for itself. It can be read or cancelled.")
         return Target(conversation.applied_to(await self.agent(conversation.agent_id, metadata=False)), conversation.id)
 
     async def main(self, agent_id: str) -> Target:

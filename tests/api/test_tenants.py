@@ -221,6 +221,18 @@ def test_our_client_talks_with_a_talk_key_and_gets_files_but_not_other_conversat
     assert sql(server, "SELECT 1 FROM api_keys WHERE id = %s AND revoked_at IS NOT NULL", made.id)
 
 
+def test_a_talk_key_finds_no_conversation_that_the_agent_keeps_for_itself(server, model, tenants):
+    ours, _ = tenants
+    script = model.script(Call("memory_finish_edits"), Call("delegate", {"task": "Check their credit."}))
+    agent = ours.post("/agents/", model=script.handle, tools=["delegate"])["id"]
+    ours.post(f"/agents/{agent}/remember", **SAY, wait_seconds=30)
+    ours.post(f"/agents/{agent}/messages/import", **SAY)
+    ours.post(f"/agents/{agent}/messages", **SAY)
+    inner = sql(server, "SELECT id FROM conversations WHERE agent_id = %s AND id <> agent_id", agent)
+    with narrow(server, ours, access="talk", agent_id=agent) as browser:
+        assert [browser.get(f"/conversations/{each}/messages").status_code for (each,) in inner] == [404] * 4
+
+
 def test_a_narrow_key_expires_is_revoked_and_is_no_key_to_an_older_release(server, tenants):
     ours, theirs = tenants
     brief, revoked = (ours.post("/keys/", access="read", expires_in_seconds=seconds) for seconds in (0.5, 600))
