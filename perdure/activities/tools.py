@@ -82,7 +82,8 @@ class ToolActivities:
                 try:
                     async with locked.conn.begin_nested():
                         call = await found.invocation()
-                        await tool.parse(call.arguments).send(await found.edit_scope(self._settings), key)
+                        scope = replace(await found.edit_scope(self._settings), allowed=request.allowed)
+                        await tool.parse(call.arguments).send(scope, key)
                 except Exception as error:  # noqa: BLE001
                     if request.only_start and not is_transient(error):  # Results are stored in the calls' order.
                         return Asked(call=found.stored.call)
@@ -95,7 +96,7 @@ class ToolActivities:
             if seconds_left > 0 and not all(question.report for question in asked):
                 return Asked(call=found.stored.call, seconds_left=max(seconds_left, 0.01))
             await locked.stop_waiting(key)
-            result = tool.result(asked)
+            result = replace(tool.result(asked), files=await tool.files(locked.conn, asked))
             return Asked(call=await found.settle(result, len(result.text)))  # Each reply is clipped on its own.
 
     @implements(activities.FENCE_CALL)

@@ -15,7 +15,7 @@ from perdure.domain.rules import Flow, Rule
 from perdure.domain.runs import RunKind
 from perdure.domain.signals import Signal
 from perdure.domain.stop_reasons import StopReason
-from perdure.domain.tools import ToolKind
+from perdure.domain.tools import DELEGATE, ToolKind
 
 AGENT_WORKFLOW = "Agent"
 TOOL_WORKFLOW = "ToolCall"
@@ -192,7 +192,8 @@ class CallRequest(Record):
         request = cls(run_id=run_id, step=step, index=index)
         if objection := machine.objection(call):
             return request.but(objection=objection, allowed=machine.allowed())
-        return request.but(prefills=machine.prefills().get(call.tool or "", []))
+        allowed = machine.allowed() if call.tool == DELEGATE else []  # A task gets no more.
+        return request.but(prefills=machine.prefills().get(call.tool or "", []), allowed=allowed)
 
 
 class Fenced(Record):

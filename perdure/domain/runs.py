@@ -1,7 +1,7 @@
 """A run: the work that one request causes."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from enum import StrEnum
 
@@ -146,8 +146,11 @@ class RunPlan(Record):
         pins = [tool for tool in self.tools if tool.name in free]
         return RunPlan(rules=[], tools=pins, parallel_calls=self.parallel_calls)
 
-    def for_a_task(self, state: str | None, *, may_delegate: bool) -> "RunPlan":
-        """The plan of a delegated task. It has no rules, so it lacks any tool that one names, and all that edit."""
+    def for_a_task(self, state: str | None, allowed: Collection[str], *, may_delegate: bool) -> "RunPlan":
+        """The plan of a delegated task.
+
+        It has no rules, so it lacks any tool that one names or that is not `allowed` just now, and all that edit.
+        """
         ruled, kinds = (
             self._ruled(but_by=(RuleType.CONTINUE,)),
             (ToolKind.LOOKUP, ToolKind.PYTHON, ToolKind.WORKER, ToolKind.MCP),
@@ -155,6 +158,7 @@ class RunPlan(Record):
         pins = [
             t for t in self.tools if t.kind in kinds or (may_delegate and (t.name, t.kind) == (DELEGATE, ToolKind.ASK))
         ]
+        ruled |= {t.name for t in pins if t.name not in allowed}
         if self.flow:
             here = self.flow.state(state)
             ruled |= {t.name for t in pins if t.name not in here.tools} | {each.tool for each in here.transitions}

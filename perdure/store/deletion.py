@@ -45,7 +45,12 @@ async def remove_helper(conn: Connection, agent: Agent) -> None:
 
 
 async def remove_conversation(conn: Connection, tenant_id: str, conversation_id: str) -> None:
+    """With the tasks that it delegated."""
     await _wind_up(conn, tenant_id, conversations.c.id == conversation_id)
+    owner = select(conversations.c.agent_id).filter_by(id=conversation_id).correlate(None).scalar_subquery()
+    its_tasks = conversations.c.agent_id == owner, conversations.c.side["parent_id"].as_string() == conversation_id
+    for task_id in await conn.scalars(select(conversations.c.id).where(*its_tasks).order_by(conversations.c.ordinal)):
+        await remove_conversation(conn, tenant_id, task_id)
     await _hand_over_originals(conn, conversation_id)
     await delete_rows(conn, conversations, conversations.c.id == conversation_id)
 

@@ -60,7 +60,12 @@ async def start(
     run = Run(
         **parent.model_dump(include={"tenant_id", "agent_id", "template", "template_version"}),
         conversation_id=own.id,
-        options=RunOptions(max_steps=min(MAX_STEPS, parent.options.max_steps), background=True, is_task=True),
+        options=RunOptions(
+            max_steps=min(MAX_STEPS, parent.options.max_steps),
+            instructions=parent.options.instructions,
+            background=True,
+            is_task=True,
+        ),
         plan=plan,
         listeners=[Asker(question_id=question.id)],
         origin_id=origin_id,

@@ -104,7 +104,7 @@ class AgentWorkflow:
     async def _drive(self, run: ClaimedRun) -> Ending:
         machine = run.machine()
         if call := run.verdict:
-            request = CallRequest(run_id=run.id, step=0, index=0, of_verdict=True)
+            request = CallRequest(run_id=run.id, step=0, index=0, of_verdict=True, allowed=machine.allowed())
             request = request.but(objection=machine.objection_to_verdict(call))
             machine = machine.after_verdict(call if call.outcome else await self._call(run, request, call))
         for step in range(run.max_steps):

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from perdure.starter import Perdure
 from perdure.testing import Answer, Call
 from tests.support.helpers import eventually, finished, histories_of, prose, results, said, sql, with_temporal
 from tests.support.replay import replay
@@ -102,3 +103,22 @@ def test_a_cancel_ends_tasks_at_every_depth(make_agent, letta, server):
     assert finished(letta, agent.enqueue()).status == "completed"
     query = f"ExecutionStatus = 'Running' AND WorkflowId STARTS_WITH '{agent.id}/'"
     eventually(lambda: with_temporal(server, lambda client: client.count_workflows(query)).count == 0)
+
+
+def test_a_task_gets_only_what_the_order_of_rules_allows_and_the_turn_s_instructions(make_agent):
+    rules = [{"type": "constrain_child_tools", "tool_name": "fact_search", "children": ["delegate"]}]
+    agent = make_agent(Call("fact_search"), tasks("Go"), tools=["delegate", "fact_search"], tool_rules=rules)
+    agent.send(override_system="Never refund.")
+    assert (is_task(agent.requests[2]), agent.requests[2].tools) == (True, [])
+    assert "Never refund." in agent.requests[2].system
+
+
+def test_a_task_s_files_reach_the_user_and_its_text_goes_with_its_conversation(make_agent, server, letta):
+    write = Call("run_code", {"code": "open('out.txt', 'w').write('Tea')"})
+    agent = make_agent(tasks("zqbrief"), tasks("zqdeeper"), write, tools=["delegate", "run_code"])
+    with Perdure(server.url) as client:
+        conversation = client.create_conversation(agent.id)
+        (file,) = client.ask(agent.id, "Go", conversation_id=conversation).files
+        assert (file.name, client.download(file)) == ("out.txt", b"Tea")
+    letta.conversations.delete(conversation)
+    assert sql(server, "SELECT id FROM conversations WHERE agent_id = %s", agent.id) == [(agent.id,)]

@@ -14,6 +14,7 @@ from perdure.domain.blocks import Author
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import BadArguments, describe_violations
 from perdure.domain.ids import derived_id
+from perdure.domain.messages import File
 from perdure.domain.prompts import Snapshot
 from perdure.domain.runs import Run
 from perdure.domain.tools import ADDED_ARGUMENTS, Occasion, Tool, ToolKind, Trait
@@ -35,6 +36,7 @@ class EditScope:
     author: Author
     run: Run | None
     settings: Settings
+    allowed: Sequence[str] = ()  # For a call that delegates: the tools that the rules allow at this point.
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,11 @@ class Ask(Builtin):
     @classmethod
     @abstractmethod
     def result(cls, asked: Sequence[Question]) -> Result: ...
+
+    @classmethod
+    async def files(cls, conn: Connection, asked: Sequence[Question]) -> list[tuple[File, str]]:
+        """Those that come back with the answers."""
+        return []
 
 
 def _object(schema: Json, definitions: Json) -> Json:

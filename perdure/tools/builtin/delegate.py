@@ -1,15 +1,18 @@
 """The tool that hands a side task to a fresh window."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from pydantic import Field
 
-from perdure.domain.errors import Invalid
-from perdure.domain.messages import Message, Role, Text
+from perdure.domain.attachments import MAX_BYTES, MAX_FILES
+from perdure.domain.errors import Invalid, NotFound
+from perdure.domain.messages import File, Message, Role, Text
 from perdure.domain.reports import ReportStatus
 from perdure.domain.tools import DELEGATE, RETURN_CHARS, clipped
 from perdure.memory.context import prompt_texts, rendering
-from perdure.store import tasks
+from perdure.store import conversations, messages, tasks
+from perdure.store.database import Connection
 from perdure.store.mail import Question
 from perdure.tools.builtin.base import Ask, EditScope
 from perdure.tools.results import Result, failure
@@ -30,7 +33,7 @@ class Delegate(Ask):
         assert conversation
         if (depth := (conversation.side.depth if conversation.side else 0) + 1) > most:
             raise Invalid(f"Not started: tasks can be nested {most} deep. Do it yourself.")
-        plan = run.plan.for_a_task(conversation.state, may_delegate=depth < most)
+        plan = run.plan.for_a_task(conversation.state, scope.allowed, may_delegate=depth < most)
         said = [rendering.notice(prompt_texts.TASK), Message(role=Role.USER, parts=[Text(text=self.task)], name="task")]
         await tasks.start(scope.conn, scope.agent, run, depth, call_key, plan, said, scope.settings)
 
@@ -44,3 +47,15 @@ class Delegate(Ask):
         if report.error:
             return failure("\nIt said: ".join(filter(None, [report.error, answer])))
         return Result(answer or "The task ended without an answer.")
+
+    @classmethod
+    async def files(cls, conn: Connection, asked: Sequence[Question]) -> list[tuple[File, str]]:
+        """The newest of each name that the task's tools made, as far as one message holds them."""
+        found: dict[str, tuple[File, str]] = {}
+        with suppress(NotFound):
+            own = await conversations.get(conn, asked[0].recipient_id)
+            for message in await messages.latest_with_files(conn, own, MAX_FILES, MAX_BYTES):
+                for file, data in zip(message.files, message.file_data or (), strict=False):
+                    if len(found) < MAX_FILES and sum(f.size for f, _ in found.values()) + file.size <= MAX_BYTES:
+                        found.setdefault(file.name, (file, data))
+        return [*found.values()]
