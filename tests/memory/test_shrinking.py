@@ -2,7 +2,7 @@
 
 import re
 
-from perdure.testing import Call
+from perdure.testing import Answer, Call
 from tests.support.helpers import of_kind, prose, results
 
 READ = """
@@ -68,3 +68,14 @@ def test_a_pinned_message_or_result_outlasts_compaction_reset_fork_and_export(ma
     http.delete(f"/agents/{agent.id}/messages/{said}/pin").raise_for_status()
     agent.send()
     assert "Mars" not in agent.requests[-1].text
+
+
+def test_a_reply_that_overfills_the_window_does_not_clip_a_pinned_message(make_agent, make_tool, http):
+    make_tool(read_report)
+    agent, terms = make_agent(window=8_000, tools=["read_report"]), f"{prose(600)} The middle. {prose(600)}"
+    agent.send(terms)
+    told = next(message for message in agent.history() if message.message_type == "user_message")
+    http.put(f"/agents/{agent.id}/messages/{told.id}/pin").raise_for_status()
+    agent.script.add(Answer(calls=[Call("read_report", {"number": number}) for number in range(8)]))
+    agent.send()
+    assert terms.strip() in agent.requests[-1].text

@@ -88,7 +88,8 @@ def _cut(messages: Sequence[Message], window: Window, cut: int, asked: int | Non
     start = messages[cut].position if cut < len(messages) else messages[-1].position + 1
     kept = (messages[asked].position,) if asked is not None and asked < cut else ()
     window = window.but(start=max(start, window.start), kept=kept)
-    still_tight = any(window.holds(m.position) for m in messages if m.position <= window.tight_through)
+    unpinned = (m.position for m in messages if m.position not in window.pinned)
+    still_tight = any(window.holds(position) for position in unpinned if position <= window.tight_through)
     withheld = tuple(filter(window.holds, window.withheld))
     return (
         window.but(withheld=withheld) if still_tight else window.but(withheld=withheld, tight_tokens=0, tight_through=0)

@@ -76,9 +76,14 @@ def _shown_size(message: Message, window: Window, clip_tokens: int) -> int:
         return message.tokens
     if message.position in window.withheld or _is_shrunk(message, window):
         clip_tokens = 0
-    elif message.position <= window.tight_through:
+    elif message.position <= window.tight_through and not _is_spared(message, window):
         clip_tokens = min(clip_tokens, window.tight_tokens)
     return min(message.tokens, max(clip_tokens, _frame(message) + STUB_TOKENS * _pieces(message)))
+
+
+def _is_spared(message: Message, window: Window) -> bool:
+    """A pinned message is clipped only once all else is down to stubs."""
+    return message.position in window.pinned and window.tight_tokens > STUB_TOKENS
 
 
 def _is_shrunk(message: Message, window: Window) -> bool:
