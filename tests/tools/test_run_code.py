@@ -14,6 +14,7 @@ from perdure.testing import Call
         ("print('so far')\n1 / 0", "error", 'so far\n  File "<code>", line 2, in <module>\nZeroDivisionError'),
         ("def (", "error", "SyntaxError"),
         ("import os; os._exit(1)", "error", "ended without a result"),
+        ("import os; os.popen('python -c \"import openpyxl; print(1)\"').read()", "success", "'1"),
         ("client.agents.list()", "error", "NameError"),
         ("import sys; sys.modules['tool'].client.agents.list()", "error", "no `client`"),
         ("import os; [os.environ.get('TOKEN'), os.environ['PERDURE_CONTEXT']]", "success", "[None, '{}']"),
@@ -37,6 +38,14 @@ def test_code_reads_the_message_s_files_and_returns_new_ones(make_agent, server)
         assert (file.name, client.download(file)) == ("total.txt", b"3")
     assert agent.use("run_code", code="open('total.txt').read()").tool_return == "'3'"
     assert "only python, not js" in agent.use("run_code", code="1", language="js").tool_return
+
+
+def test_files_keep_their_folders_and_two_of_one_name_are_both_there(make_agent, server):
+    code = "import os\nos.mkdir('b')\nopen('b/a.txt', 'w').write(open('a.txt').read() + open('a-2.txt').read())"
+    agent = make_agent(Call("run_code", {"code": code}), tools=["run_code"])
+    with Perdure(server.url) as client:
+        client.ask(agent.id, "Join them", files=[File("a.txt", b"one"), File("a.txt", b"two")])
+    assert agent.use("run_code", code="open('b/a.txt').read()").tool_return == "'onetwo'"
 
 
 def test_a_user_s_tool_can_still_have_the_name_of_a_later_built_in_one(make_tool, letta):

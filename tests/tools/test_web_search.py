@@ -38,6 +38,8 @@ def test_searxng_is_asked_for_json_and_a_query_stays_words(make_agent, search_se
     assert (second["date"], len(second["text"]) < 12_000) == ("2026-01-02", True)
     search_service.answer = lambda _: (403, {}, b"Forbidden")
     assert "search.formats" in agent.use("web_search", query="tea").tool_return
+    search_service.answer = lambda _: (200, {}, b'{"results": [], "unresponsive_engines": [["google", "CAPTCHA"]]}')
+    assert "CAPTCHA" in agent.use("web_search", query="tea").tool_return
     search_service.answer = lambda _: (200, {}, b"<html>")
     assert "did not answer as searxng does" in agent.use("web_search", query="tea").tool_return
 

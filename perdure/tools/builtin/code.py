@@ -3,6 +3,7 @@
 import asyncio
 from base64 import b64decode
 from dataclasses import replace
+from itertools import count
 from pathlib import PurePosixPath
 
 from pydantic import Field
@@ -43,9 +44,10 @@ class RunCode(Lookup):
         return replace(result, value=text, unmasked=None, ok=not outcome.get("error"), stdout="", stderr="")
 
     async def _skill_files(self, conn: Connection, scope: LookupScope) -> dict[str, bytes]:
-        """Those of the skills that the code names."""
+        """Those of the skills that the code names or, if it names only their folder, of all."""
         found: dict[str, bytes] = {}
-        for skill in (each for each in await skills.of_agent(conn, scope.agent) if each.name in self.code):
+        held = await skills.of_agent(conn, scope.agent)
+        for skill in [each for each in held if each.name in self.code] or held * ("skills" in self.code):
             if sum(map(len, found.values())) < GIVEN_BYTES:
                 content = checks.as_bytes(await skills.files_of(conn, skill))
                 found |= {f"skills/{skill.name}/{path}": data for path, data in content.items()}
@@ -62,14 +64,26 @@ async def _latest_with_files(conn: Connection, conversation_id: str) -> list[Mes
 
 
 def _files_of(newest_first: list[Message]) -> dict[str, bytes]:
-    """Of two with one name, the newer. The latest images are image-1.png and so on."""
+    """Of two messages' files with one name, the newer. The latest images are image-1.png and so on."""
     found: dict[str, bytes] = {}
     images = [inline for m in newest_first for part in m.parts if isinstance(part, Image) and (inline := part.inline())]
-    named = [(file.name, data) for m in newest_first for file, data in zip(m.files, m.file_data or (), strict=False)]
+    named = [pair for message in newest_first for pair in _by_path(message).items()]
     named += [(f"image-{number}.{kind.partition('/')[2]}", data) for number, (kind, data) in enumerate(images, 1)]
     for name, data in named:
-        plain = PurePosixPath(name.replace("\\", "/")).name
-        plain = plain if len(plain.encode()) <= _NAME_CHARS * 4 else plain[-_NAME_CHARS:]
-        if plain not in ("", "..", "skills") and sum(map(len, found.values())) < GIVEN_BYTES:
-            found.setdefault(plain, b64decode(data))
+        if sum(map(len, found.values())) < GIVEN_BYTES:
+            found.setdefault(name, b64decode(data))
+    return found
+
+
+def _by_path(message: Message) -> dict[str, str]:
+    """A message's files, by paths that stay in the working folder. A second a.txt is a-2.txt."""
+    found: dict[str, str] = {}
+    for file, data in zip(message.files, message.file_data or (), strict=False):
+        parts = [part for part in file.name.replace("\\", "/").split("/") if part not in ("", ".", "..")] or ["file"]
+        path = PurePosixPath(
+            *(part if len(part.encode()) <= _NAME_CHARS * 4 else part[-_NAME_CHARS:] for part in parts)
+        )
+        path = "files" / path if path.parts[0] == "skills" else path
+        names = (str(path.with_stem(f"{path.stem}-{number}") if number > 1 else path) for number in count(1))
+        found[next(name for name in names if name not in found)] = data
     return found

@@ -37,7 +37,7 @@ class WebSearch(Lookup):
 
     query: str = Field(pattern=r"\S", max_length=1_000)
     num_results: Count = 5
-    time_range: Literal["day", "month", "year"] | None = Field(None, description="Only from the last one.")
+    time_range: Literal["day", "week", "month", "year"] | None = Field(None, description="Only from the last one.")
     include_domains: list[Annotated[str, Field(pattern=r"^[\w.-]+$")]] = Field(default_factory=list, max_length=20)
 
     async def find(self, scope: LookupScope) -> str:
@@ -61,7 +61,10 @@ class WebSearch(Lookup):
             if not answer.is_success:
                 advice = _ADVICE.get((service, answer.status_code), "")
                 raise Invalid(f"The search service answered {answer.status_code}. {advice}".strip())
-            return [hit for hit in parse_json(answer.content)["results"] if isinstance(hit, dict)]
+            body = parse_json(answer.content)
+            if not body["results"] and (down := body.get("unresponsive_engines")):
+                raise Invalid(f"Nothing came back, but some search engines failed: {to_json_text(down)[:300]}")
+            return [hit for hit in body["results"] if isinstance(hit, dict)]
         except (httpx2.HTTPError, TimeoutError) as error:
             raise Invalid(f"The search service could not be reached ({type(error).__name__}).") from None
         except (ValueError, KeyError, TypeError):

@@ -4,6 +4,7 @@ import ast
 import os
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ def run(code: str, files: dict[str, bytes]) -> dict[str, Any]:
     WORKING_FOLDER.mkdir()
     os.chdir(WORKING_FOLDER)
     sys.path.insert(0, str(WORKING_FOLDER))
+    _put_python_on_the_path()
     for name, data in files.items():
-        (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
-        path.chmod(0o755)  # A skill's script may be run by its name.
+        with suppress(FileExistsError, NotADirectoryError, IsADirectoryError):  # A newer file has taken its place.
+            (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+            path.chmod(0o755)  # A skill's script may be run by its name.
     value = error = None
     try:
         value = _evaluated(code)
@@ -28,6 +31,15 @@ def run(code: str, files: dict[str, bytes]) -> dict[str, Any]:
         frames = [each for each in traceback.extract_tb(raised.__traceback__) if each.filename != "<tool>"]
         error = "".join([*traceback.format_list(frames[-5:]), *traceback.format_exception_only(raised)])
     return {"value": value, "error": error, "files": [*_new_files(files)]}
+
+
+def _put_python_on_the_path() -> None:
+    """So that a script which the code starts gets the same interpreter and libraries."""
+    (programs := WORKING_FOLDER.with_name("bin")).mkdir()
+    for name in ("python", "python3"):
+        (programs / name).symlink_to(sys.executable)
+    os.environ["PATH"] = f"{programs}:{os.environ['PATH']}"
+    os.environ["PYTHONPATH"] = ":".join(filter(None, sys.path))
 
 
 def _evaluated(code: str) -> str | None:
