@@ -102,6 +102,15 @@ def test_skills_travel_in_agent_files_and_templates_and_go_with_their_agent(make
         ) * 2
 
 
+def test_a_fork_at_a_step_has_the_skill_as_it_was(make_agent, http):
+    put(http, agent := make_agent(), body="The old way.")
+    step_id = agent.send().messages[-1].step_id
+    put(http, agent, body="The new way.")
+    http.post(f"/steps/{step_id}/fork", json={"name": f"{agent.id}-fork"}).raise_for_status()
+    (fork,) = http.get("/agents/", params={"name": f"{agent.id}-fork"}).json()
+    assert http.get(f"/agents/{fork['id']}/skills/refunds").json()["files"]["SKILL.md"].endswith("The old way.")
+
+
 def test_words_find_a_skill_that_is_not_listed(make_agent, http):
     agent = make_agent()
     for number in range(10):
@@ -121,6 +130,8 @@ def test_many_skills_keep_to_their_share_of_the_window(count, budget):
     ("files", "cause"),
     [
         ({"README.md": "x"}, "needs a SKILL.md"),
+        ({"skill.md": skill_md()}, "It has skill.md"),
+        ({"SKILL.md": skill_md(description="Refund order #12")}, "end the `description` at its #"),
         ({"SKILL.md": "# Refunds"}, "SKILL.md must start"),
         ({"SKILL.md": skill_md(description="Use when: asked")}, "(?s)SKILL.md .* needs quotes.* line 3"),
         ({"SKILL.md": skill_md(description="")}, "SKILL.md: `description`"),
@@ -153,3 +164,10 @@ def test_a_zip_is_read_as_people_make_it_and_refused_if_it_is_unsafe():
     ]:
         with pytest.raises(Invalid, match=cause):
             checks.from_zip(packed)
+
+
+def test_skill_md_is_the_same_however_it_was_saved():
+    text = skill_md(description="Rembourser une commande déjà payée à la livraison.")
+    saved = [text.encode("utf-16"), text.encode("cp1252"), text.replace("\n", "\r"), text.replace(" ", "\xa0")]
+    read = {checks.described(checks.from_zip(zipped({"SKILL.md": each}))) for each in [text, *saved]}
+    assert read == {("refunds", "Rembourser une commande déjà payée à la livraison.")}

@@ -18,6 +18,7 @@ from perdure.memory import blocks
 from perdure.memory.bundles import exporting
 from perdure.memory.bundles.spool import Spool
 from perdure.memory.context import snapshots
+from perdure.memory.skills import store as skills
 from perdure.store import agents, conversations, schema, tools
 from perdure.store.database import Connection
 
@@ -65,6 +66,7 @@ async def pack_at(conn: Connection, step: Step, run: Run) -> Bundle:
                 many_valued=bundle.agents[0].many_valued,
                 archive_ids=bundle.agents[0].archive_ids,
                 schedules=[],
+                skills=await skills.files_at(conn, agent, moment),
             )
         ],
         blocks=then,

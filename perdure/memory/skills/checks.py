@@ -14,8 +14,10 @@ from ruamel.yaml.error import YAMLError
 from perdure.domain.errors import Invalid
 from perdure.domain.skills import MAX_BYTES, MAX_DESCRIPTION_CHARS, MAX_FILES, SKILL_FILE, SKILL_NAME, SkillFiles
 from perdure.domain.text import clean_text
+from perdure.memory.file_reader.text import decoded
 
-_FRONT_MATTER = re.compile(r"\A\ufeff?\s*---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
+_FRONT_MATTER = re.compile(r"\A\ufeff?\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
+_CUT_BY_A_COMMENT = re.compile(r"^description: +[^\s\"'|>].* #\S", re.MULTILINE)
 _FRONT_MATTER_CHARS = 20_000
 _MAX_PATH_BYTES = 255
 _LITTER = re.compile(r"(^|/)(\.[^./]|__MACOSX/|__pycache__/|Thumbs\.db$)")
@@ -27,7 +29,9 @@ def described(content: SkillFiles, wanted_name: str | None = None) -> tuple[str,
     if (size := sum(map(len, as_bytes(content).values()))) > MAX_BYTES:
         raise Invalid(f"The skill's files take {size:,} bytes, and the limit is {MAX_BYTES:,}.")
     if SKILL_FILE not in content.files:
-        raise Invalid(f"A skill needs a {SKILL_FILE} at its top, as text in UTF-8.")
+        near = ", ".join([path for path in content.paths if path.lower().endswith(SKILL_FILE.lower())][:5])
+        hint = f" It has {near}. Send one skill at a time, with that file as text and in those capitals." * bool(near)
+        raise Invalid(f"A skill needs a {SKILL_FILE} at its top.{hint}")
     fields = _front_matter(content.files[SKILL_FILE])
     name, description = fields.get("name"), fields.get("description")
     if not (isinstance(name, str) and SKILL_NAME.fullmatch(name)):
@@ -42,12 +46,17 @@ def described(content: SkillFiles, wanted_name: str | None = None) -> tuple[str,
 
 
 def _front_matter(text: str) -> Mapping[str, object]:
-    if not (found := _FRONT_MATTER.match(text[:_FRONT_MATTER_CHARS])):
+    start = "\n".join(text[:_FRONT_MATTER_CHARS].replace("\xa0", " ").splitlines())
+    if not (found := _FRONT_MATTER.match(start)):
         raise Invalid(f"{SKILL_FILE} must start with its `name` and `description` in YAML, between two lines of ---.")
+    if _CUT_BY_A_COMMENT.search(found[1]):
+        raise Invalid(f"{SKILL_FILE}: YAML would end the `description` at its #. Put the text in quotes.")
     try:
         fields = YAML(typ="base", pure=True).load("\n" + found[1])  # With its lines numbered as the file's.
     except (YAMLError, RecursionError) as error:
-        raise Invalid(f"{SKILL_FILE} does not start with valid YAML. A text with `: ` needs quotes. {error}") from None
+        raise Invalid(
+            f"{SKILL_FILE} is not valid YAML. A text with `: `, or that starts with a sign, needs quotes. {error}"
+        ) from None
     return fields if isinstance(fields, dict) else {}
 
 
@@ -106,6 +115,8 @@ def _sorted_by_kind(contents: Mapping[str, bytes]) -> SkillFiles:
         for path, data in contents.items()
         if (text := clean_text(data.decode(errors="replace"))).encode() == data
     }
+    if SKILL_FILE in contents and SKILL_FILE not in texts:
+        texts[SKILL_FILE] = clean_text(decoded(contents[SKILL_FILE]))
     return SkillFiles(
         files=texts, binary_files={p: b64encode(data).decode() for p, data in contents.items() if p not in texts}
     )

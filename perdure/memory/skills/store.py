@@ -1,6 +1,7 @@
 """Reads and writes skills, their revisions, and which agents have them."""
 
 from collections.abc import Sequence
+from datetime import datetime
 
 from sqlalchemy import Select, delete, exc, func, select, update
 from sqlalchemy.dialects.postgresql import insert
@@ -69,6 +70,14 @@ async def files_of(conn: Connection, skill: Skill, version: int | None = None) -
     if content := await conn.scalar(wanted):
         return SkillFiles.model_validate(content)
     raise NotFound(f"The skill {skill.name} has no version {version or skill.version}.")
+
+
+async def files_at(conn: Connection, agent: Agent, moment: datetime) -> list[SkillFiles]:
+    """Those of the agent's skills that existed at a time, as they were then."""
+    by_then = select(skill_revisions.c.content).where(skill_revisions.c.created_at <= moment)
+    latest = by_then.order_by(skill_revisions.c.version.desc()).limit(1)
+    found = [await conn.scalar(latest.filter_by(skill_id=skill.id)) for skill in await of_agent(conn, agent)]
+    return [SkillFiles.model_validate(content) for content in found if content]
 
 
 async def revisions(conn: Connection, skill: Skill, limit: int) -> list[SkillRevision]:
