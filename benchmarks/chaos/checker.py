@@ -157,9 +157,9 @@ def chore_violations(cluster, chores, agents):
     of_helper = "FROM messages m JOIN agents a ON a.id = m.agent_id WHERE a.serves_id = %s AND m.role <> 'summary'"
     read = words(f"SELECT m.parts::text {of_helper}", chores.sleeper)
     yield from (f"sleep-time: {mark} was read {read[mark]} times" for mark in chores.noted if read[mark] != 1)
-    gone = "|".join([*chores.erased, *chores.deleted])
+    gone = "|".join([*chores.erased, *chores.deleted])  # What a deleted agent cost stays in `usage`.
     for (table,) in cluster.sql(
-        "SELECT tablename FROM pg_tables WHERE schemaname = 'public' AND tablename <> 'tombstones'"
+        "SELECT tablename FROM pg_tables WHERE schemaname = 'public' AND tablename NOT IN ('tombstones', 'usage')"
     ):
         for (mark,) in cluster.sql(
             f"SELECT DISTINCT substring(t::text, %s) FROM {table} t WHERE t::text ~ %s", gone, gone
