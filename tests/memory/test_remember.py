@@ -5,7 +5,7 @@ import pytest
 from perdure.llm import tokens
 from perdure.starter import Perdure
 from perdure.testing import Answer, Call, Fault
-from tests.support.helpers import prose, said, sql, tables_with
+from tests.support.helpers import eventually, prose, said, sql, tables_with
 
 MOVED = [{"role": "user", "content": "I have moved to Porto.", "created_at": "2026-03-01T10:00:00Z"}]
 LEARN = Answer(
@@ -88,3 +88,11 @@ def test_recall_keeps_to_its_budget_and_shows_what_matched(make_agent, client, l
         assert tokens.count(client.recall(agent.id, "ferry", max_tokens=budget).text) <= budget
     assert agent.script.requests == []
     assert "The ferry leaves" in client.search(agent.id, "ferry leaves")[0].excerpt
+
+
+def test_a_transcript_that_is_not_yet_learned_is_learned_by_an_imported_copy(make_agent, client, http):
+    agent = make_agent(Fault(401, "The key is wrong."), LEARN)
+    assert client.remember(agent.id, MOVED, wait=30).error
+    exported = http.get(f"/agents/{agent.id}/export").content
+    (copy_id,) = http.post("/agents/import", files={"file": ("a.af", exported)}).json()["agent_ids"]
+    eventually(lambda: [fact.object for fact in client.facts(copy_id)] == ["Porto"])

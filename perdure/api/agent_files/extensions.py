@@ -11,6 +11,7 @@ from perdure.domain.messages import Image, Message, Pdf, Role, Span, Text, ToolR
 from perdure.domain.runs import RunOptions
 from perdure.domain.schedules import Schedule, next_match
 from perdure.domain.text import parse_json
+from perdure.memory.recall import imports_id, remembered_id
 
 LEAST_WINDOW = 1_000
 
@@ -19,8 +20,15 @@ def conversations_of(agent_id: str, extras: AgentExtras) -> list[ConversationCop
     for each in extras.conversations:
         if flaw := _flaw(each):
             raise Invalid(f"The agent file is damaged. In the conversation {each.conversation.id}, {flaw}.")
-    main, *others = extras.conversations
-    return [main.but(conversation=main.conversation.model_copy(update={"id": agent_id})), *others]
+    # The main one has the agent's real id, from which its shelves' derive. The file calls the agent otherwise.
+    real_id = extras.conversations[0].conversation.id
+    renamed = {real_id: agent_id} | {shelf_id(real_id): shelf_id(agent_id) for shelf_id in (imports_id, remembered_id)}
+    return [
+        each.but(
+            conversation=each.conversation.model_copy(update={"id": renamed.get(old := each.conversation.id, old)})
+        )
+        for each in extras.conversations
+    ]
 
 
 def _flaw(copy: ConversationCopy) -> str | None:

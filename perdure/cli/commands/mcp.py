@@ -61,9 +61,9 @@ def serve_agent(client: Client, agent: Json) -> None:
         return str(ask("GET", f"{own}/recall", query={"query": query, "max_tokens": max_tokens})["text"])
 
     @server.tool()
-    def remember(messages: list[Said], wait_seconds: float = 0) -> Json:
-        """Store a part of your own conversation, and have facts learned from it."""
-        stored = ask("POST", f"{own}/remember", body={"messages": messages, "wait_seconds": wait_seconds})
+    def remember(messages: list[Said], wait_seconds: float = 0, key: str | None = None) -> Json:
+        """Store a part of your own conversation, and have facts learned from it. With one key, it counts once."""
+        stored = ask("POST", f"{own}/remember", body={"messages": messages, "wait_seconds": wait_seconds, "key": key})
         return _some(stored, "status", "error") | {"writes": [w for each in stored["passes"] for w in each["writes"]]}
 
     @server.tool()
