@@ -71,7 +71,7 @@ def test_a_pinned_message_or_result_outlasts_compaction_reset_fork_and_export(ma
 
 
 def test_a_reply_that_overfills_the_window_does_not_clip_a_pinned_message(make_agent, make_tool, http):
-    make_tool(read_report)
+    make_tool(READ)
     agent, terms = make_agent(window=8_000, tools=["read_report"]), f"{prose(600)} The middle. {prose(600)}"
     agent.send(terms)
     told = next(message for message in agent.history() if message.message_type == "user_message")
