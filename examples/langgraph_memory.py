@@ -43,5 +43,5 @@ if __name__ == "__main__":
     customer, text = sys.argv[1:]
     with Perdure() as perdure:
         memory = perdure.create_agent(key=customer, blocks={"human": ""})
-        graph = build(perdure, ChatOpenAI(model=os.environ.get("OPENAI_MODEL", "gpt-5-mini")))
+        graph = build(perdure, ChatOpenAI(model=os.environ.get("OPENAI_MODEL", "gpt-5-mini"), streaming=True))
         print(graph.invoke({"memory_id": memory.id, "messages": [("user", text)]})["messages"][-1].text)
