@@ -217,6 +217,19 @@ def test_in_ordinary_chat_what_the_user_said_beats_the_long_reply_beside_it(make
     assert {word: agent.search(word)[0].content for word in said} == said
 
 
+def test_the_user_s_words_come_before_their_echoes_and_the_agent_s_are_still_found(make_agent):
+    agent, topics = make_agent(), ["hotels", "trains", "museums", "beaches", "markets", "concerts"] * 3
+    echo = "With your budget for the trip in mind, here is how that budget stretches to {}. " * 2
+    history = [*user_says("My budget for the trip is 900 euros.")]
+    for topic in topics:
+        history += [*user_says(f"And {topic}?"), {"role": "assistant", "content": echo.format(topic, topic)}]
+    history += [*user_says("And dinner?"), {"role": "assistant", "content": "Try the octopus at Casa Guedes."}]
+    told, *_, advised = agent.import_history(history)
+    assert agent.search("What is the budget for the trip?")[0].message_id == told
+    assert agent.search("Where did you say to try the octopus?")[0].message_id == advised
+    assert advised in [hit.message_id for hit in agent.search("octopus restaurant")[:3]]
+
+
 @pytest.mark.parametrize("mode", ["hybrid", "fts"])
 def test_identifiers_come_first_and_other_languages_are_found(make_agent, mode):
     agent = make_agent()

@@ -154,7 +154,7 @@ async def described(
         similarity = select(-_distance(vectors.c.embedding, meaning[1])).where(*own).scalar_subquery()
     query = select(
         func.coalesce(entries.c.message_id, entries.c.passage_id),
-        *entries.c["corpus_id", "number", "conversation_id", "session", "speaker", "created_at", "length"],
+        *entries.c["corpus_id", "number", "conversation_id", "session", "role", "speaker", "created_at", "length"],
         counts,
         similarity,
         and_(true(), *selection.conditions),
@@ -162,7 +162,32 @@ async def described(
     wanted = query.where(
         entries.c.corpus_id == selection.corpus.id, entries.c.number == any_(literal(list(numbers), ARRAY(Integer)))
     )
-    return [Entry(*row) for row in await conn.execute(wanted)]
+    return [Entry._make(row) for row in await conn.execute(wanted)]
+
+
+async def likeness(
+    conn: Connection, spaces: Mapping[int, Space], leaders: Sequence[Entry], others: Sequence[Entry]
+) -> list[float | None]:
+    """How close each of `others` is in meaning to the leaders, or None where their vectors cannot be compared."""
+    embedded = [leader for leader in leaders if leader.similarity is not None]
+    if not embedded:
+        return [None] * len(others)
+    first = spaces[embedded[0].corpus_id]
+    comparable = {corpus: s.id for corpus, s in spaces.items() if (s.model, s.width) == (first.model, first.width)}
+
+    def places(of: Sequence[Entry]) -> AnySelect:
+        known = [entry for entry in of if entry.corpus_id in comparable]
+        columns = [comparable[entry.corpus_id] for entry in known], [entry.number for entry in known]
+        rows = func.unnest(*(literal(column, ARRAY(Integer)) for column in columns))
+        wanted = rows.table_valued("space_id", "number").render_derived()
+        own = vectors.c.space_id == wanted.c.space_id, vectors.c.number == wanted.c.number
+        return select(wanted, select(vectors.c.embedding).where(*own).scalar_subquery().label("embedding"))
+
+    centre = select(func.avg(places(embedded).subquery().c.embedding)).scalar_subquery()
+    found = places(others).subquery()
+    query = select(found.c.space_id, found.c.number, -found.c.embedding.op("<#>", return_type=Double)(centre))
+    close = {(space_id, number): value for space_id, number, value in await conn.execute(query)}
+    return [close.get((comparable.get(entry.corpus_id), entry.number)) for entry in others]
 
 
 async def newest(conn: Connection, selection: Selection, limit: int) -> list[tuple[datetime, int, str]]:

@@ -23,6 +23,12 @@ MAX_QUERY_CHARS = 2_000
 DEPTHS = (50, 1_000)  # Candidates from each channel. Later pages go deeper, and leave the earlier ones as they were.
 MAX_TERMS = 24
 MAX_CORPORA = 20
+# As a user asks it, as the agent asks itself, and as a third party asks. "Can you remind me" is none of them.
+_ABOUT_THE_AGENT = re.compile(
+    r"\b(?:(?:did|do|have|had) you|you(?:['\u2019]ve)? (?:said|told|gave|wrote|sent|\w+ed)|your"
+    r"|I (?:recommended|suggested|advised|promised|explained)|the assistant)\b",
+    re.IGNORECASE,
+)
 
 Mode = Literal["hybrid", "fts", "vector"]
 
@@ -126,7 +132,8 @@ async def _question(
     }
     rarest = dict(sorted(weights.items(), key=lambda item: (-item[1], item[0]))[:MAX_TERMS])
     mean_length = sum(corpus.total_length for corpus in searched) / max(size, 1)
-    return Question(rarest, speaker, period_in(text, query.timezone), max(mean_length, 1))
+    period = period_in(text, query.timezone)
+    return Question(rarest, speaker, period, max(mean_length, 1), bool(_ABOUT_THE_AGENT.search(text)))
 
 
 async def _ranked(
@@ -157,10 +164,13 @@ async def _ranked(
         described = await candidates.described(conn, selection, sorted(wanted), [*question.weights], meaning)
         around += [entry for entry in described if entry.id not in but_for]
         chosen += [e for e in described if e.number in numbers and e.allowed and e.id not in but_for]
+    if not chosen:
+        return [], exhausted
     chosen.sort(key=lambda entry: (entry.created_at, entry.number), reverse=True)  # The newer wins a tie.
-    scored = zip(
-        [entry.id for entry in chosen], ranking.scores(chosen, around, question) if chosen else [], strict=True
-    )
+    relevance = ranking.relevance(chosen, around, question)
+    spaces = {corpus_id: space for corpus_id, (space, _) in meanings.items()}
+    likeness = await candidates.likeness(conn, spaces, ranking.leaders(chosen, relevance, question), chosen)
+    scored = zip([entry.id for entry in chosen], ranking.scores(chosen, relevance, likeness, question), strict=True)
     return sorted(scored, key=lambda item: -item[1]), exhausted
 
 
