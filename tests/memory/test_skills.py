@@ -67,6 +67,13 @@ def test_an_agent_writes_its_own_with_history_but_not_a_shared_one(make_agent, h
     assert "`name` must be" in agent.use("skill_write", name="Green Tea", description="x", instructions="y").tool_return
 
 
+def test_an_erasure_lists_the_skill_that_was_written_in_the_message_s_run(make_agent, http):
+    (agent := make_agent(tools=["skill_write"])).use("skill_write", name="tea", description="x", instructions="y")
+    (skill,) = http.get(f"/agents/{agent.id}/skills").json()
+    asked = next(message for message in agent.history() if message.message_type == "user_message")
+    assert agent.erase("messages", asked.id)["skills_written_in_its_run"] == [skill["id"]]
+
+
 def test_a_sleep_time_agent_keeps_a_skill_for_its_agent(make_agent, model, letta, http):
     helper = model.script(Call("skill_write", {"name": "tea", "description": "Brewing.", "instructions": "Boil."}))
     agent = make_agent(enable_sleeptime=True, extra_body={"sleeptime": {"model": helper.handle, "frequency": 1}})

@@ -58,8 +58,9 @@ def test_every_tool_that_is_defined_is_in_the_registry():
 
 @pytest.mark.parametrize("tool", BUILTINS.values(), ids=BUILTINS)
 def test_a_tool_that_writes_memory_says_where_its_text_can_be_erased(tool):
-    """A block's revisions are listed by an erasure. Anything else is erased together with the call that wrote it."""
-    assert (Trait.WRITES_MEMORY in tool.traits) == bool({Trait.EDITS_BLOCKS, Trait.QUOTES_MEMORY} & {*tool.traits})
+    """An erasure lists blocks and skills. Anything else is erased together with the call that wrote it."""
+    is_listed = Trait.EDITS_BLOCKS in tool.traits or tool.name == "skill_write"
+    assert (Trait.WRITES_MEMORY in tool.traits) == (is_listed or Trait.QUOTES_MEMORY in tool.traits)
 
 
 def test_each_type_of_agent_gets_the_tools_that_declare_it():

@@ -138,7 +138,8 @@ def erase(
             typer.confirm(f"Erase {item} for good?", abort=True, err=True)
         report = client.request("DELETE", f"/agents/{agent_id}/{_ERASABLE[kind]}/{item}")
     say(f"Erased, from {report['messages_scrubbed']} messages and {report['prompts_scrubbed']} snapshots. Not reached:")
-    for line in (*report["facts_learned_from_it"], *report["blocks_edited_in_its_run"], *report["not_reached"]):
+    kinds = ("facts_learned_from_it", "blocks_edited_in_its_run", "skills_written_in_its_run", "not_reached")
+    for line in (line for kind in kinds for line in report.get(kind, ())):
         say(f"- {line}")
     return None
 

@@ -48,6 +48,7 @@ class Erased(Record):
     summaries_to_regenerate: int
     facts_learned_from_it: list[str] = []  # noqa: RUF012
     blocks_edited_in_its_run: list[str] = []  # noqa: RUF012
+    skills_written_in_its_run: list[str] = []  # noqa: RUF012
     forks_that_may_hold_it: list[str] = []  # noqa: RUF012
     not_reached: list[str] = _OUT_OF_REACH
 

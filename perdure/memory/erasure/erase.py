@@ -42,9 +42,11 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
         await erasure.rewrite(conversation_id, redaction.erased(each))
     in_run = select(schema.steps.c.id).filter_by(run_id=message.run_id)
     edited = select(schema.block_revisions.c.block_id).where(schema.block_revisions.c.step_id.in_(in_run)).distinct()
+    written = select(schema.skill_revisions.c.skill_id).where(schema.skill_revisions.c.step_id.in_(in_run)).distinct()
     derived = {
         "facts_learned_from_it": await facts.learned_from(conn, agent.id, ids),
         "blocks_edited_in_its_run": list(await conn.scalars(edited)),
+        "skills_written_in_its_run": list(await conn.scalars(written)),
         "forks_that_may_hold_it": await run_records.forks_since(conn, agent.tenant_id, agent.id, message),
     }
     erased = await erasure.finish(message_id, ids)
