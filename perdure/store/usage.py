@@ -107,7 +107,10 @@ async def report(
     if wanted.tag:
         query = query.where(usage.c.tags.contains([wanted.tag]))
     found: dict[tuple[Any, ...], Totals] = {}
-    for row in await conn.execute(query.group_by(*keys).order_by(*keys)):
+    # So that a large fleet's groups are summed in a hash table, and only they are sorted, not every run on disk.
+    await conn.execute(select(func.set_config("work_mem", "64MB", True)))
+    sums = query.group_by(*keys).cte().prefix_with("MATERIALIZED")
+    for row in await conn.execute(select(sums).order_by(*sums.c.values()[: len(keys)])):
         group, unpriced = row[: len(keys) - 1], row[len(keys) - 1]
         ran, failed, taken, seconds, *counts, cost = row[len(keys) :]
         part = Totals(ran, failed, taken, seconds, *map(int, counts), cost)  # type: ignore[call-arg]
