@@ -178,4 +178,5 @@ async def _start_or_resume(locked: LockedRun) -> ClaimedRun:
         flow=machine.flow,
         start_state=machine.state_name,
         verdict=deferred.call if deferred else None,
+        choice=run.options.tool_choice,
     )

@@ -11,7 +11,7 @@ from perdure.domain.base import Json, Record
 from perdure.domain.calls import Call, Objection, Reply
 from perdure.domain.conversations import Conversation, Window
 from perdure.domain.rule_machine import RuleMachine
-from perdure.domain.rules import Flow, Rule
+from perdure.domain.rules import Flow, Rule, ToolChoice
 from perdure.domain.runs import RunKind
 from perdure.domain.signals import Signal
 from perdure.domain.stop_reasons import StopReason
@@ -73,11 +73,11 @@ class ClaimedRun(Record):
     flow: Flow | None = None
     start_state: str | None = None
     verdict: Call | None = None  # The deferred call that it was started for.
+    choice: ToolChoice = ToolChoice()
 
     def machine(self) -> RuleMachine:
-        return RuleMachine(
-            tuple(self.rules), frozenset(self.tools), self.heartbeats, self.parallel_calls, self.flow, self.start_state
-        )
+        rules, tools = tuple(self.rules), frozenset(self.tools)
+        return RuleMachine(rules, tools, self.heartbeats, self.parallel_calls, self.flow, self.start_state, self.choice)
 
 
 class Claim(Record):
@@ -99,6 +99,7 @@ class StepRequest(Record):
     must_call: bool
     remind_to_call: bool = False
     outstanding: list[str] = Field(default_factory=list)
+    awaited: list[str] = Field(default_factory=list)
     gated: list[str] = Field(default_factory=list)
     prefills: dict[str, list[int]] = Field(default_factory=dict)
     order_matters: bool = False
@@ -116,6 +117,7 @@ class StepRequest(Record):
             must_call=machine.must_call(),
             remind_to_call=machine.ignored_must_call(),
             outstanding=machine.outstanding(),
+            awaited=machine.awaited(),
             gated=machine.gated(),
             prefills=machine.prefills(),
             order_matters=machine.order_matters(),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from perdure.domain.calls import Call, Consent, Flaw, Objection, Outcome, Reply
-from perdure.domain.rules import Flow, Rule, RuleType, State
+from perdure.domain.rules import Flow, Rule, RuleType, State, ToolChoice
 from perdure.domain.stop_reasons import StopReason
 from perdure.domain.tools import SEND_MESSAGE
 
@@ -21,6 +21,7 @@ class RuleMachine:
     parallel_calls: bool = True
     flow: Flow | None = None
     state_name: str | None = None
+    choice: ToolChoice = field(default_factory=ToolChoice)
 
     counts: Mapping[str, int] = field(default_factory=dict)  # How often each tool has run.
     last: Call | None = None  # The latest call that ran.
@@ -47,16 +48,20 @@ class RuleMachine:
         if state := self.state:
             offered &= {*state.tools, *([SEND_MESSAGE] if self.heartbeats else [])}
         # Sorted: set order differs between processes, and a replay must decide the same way.
-        return sorted((offered & self.tools) - self.withdrawn)
+        return sorted((offered & self.tools) - self.withdrawn - {*self.choice.barred})
 
     def outstanding(self) -> list[str]:
         """The tools that must still be called before the turn can end."""
         required = () if self.only_speech else self._rules(RuleType.REQUIRED)
         return sorted({rule.tool_name for rule in required} - set(self.counts))
 
+    def awaited(self) -> list[str]:
+        """The client's tools of which one must be called. That pauses the run, so it holds for as long as this goes."""
+        return [tool for tool in self.allowed() if tool in self.choice.one_of] if self.choice.one_of else []
+
     def must_call(self) -> bool:
         tried_to_end = self.replies > 0 and (not self.step or self._ending() is not None)
-        return self._prose_is_barred() or (tried_to_end and bool(self.outstanding()))
+        return self._prose_is_barred() or bool(self.awaited()) or (tried_to_end and bool(self.outstanding()))
 
     def ignored_must_call(self) -> bool:
         return self.replies > 0 and not self.step and self.must_call()
@@ -88,7 +93,11 @@ class RuleMachine:
     def objection(self, call: Call) -> Objection | None:
         if self._exit_was_called() and not self.outstanding():
             return Objection.TURN_OVER
-        if call.tool not in self.allowed():
+        # A call that has its result was made under an earlier request's choice.
+        if (
+            call.tool
+            not in (replace(self, choice=ToolChoice()) if call.consent is Consent.RETURNED else self).allowed()
+        ):
             return Objection.NOT_ALLOWED
         if self.step and not self.parallel_calls:
             return Objection.ONE_CALL_ONLY
@@ -144,7 +153,7 @@ class RuleMachine:
             return StopReason.INVALID_LLM_RESPONSE if self.wrong_formats > FORMAT_RETRIES else None
         if not self.step and self.flaw is Flaw.CUT_OFF:
             return StopReason.MAX_TOKENS_EXCEEDED
-        return None if self.outstanding() else self._ending()
+        return None if self.outstanding() or self.awaited() else self._ending()
 
     def _ending(self) -> StopReason | None:
         """Applies the reasons to stop or go on, strongest first."""

@@ -59,6 +59,13 @@ class Rule(Record):
         return {self.tool_name, *self.children, *self.branches.values(), *filter(None, [self.default_child])}
 
 
+class ToolChoice(Record):
+    """What one request asks about its client's tools. The agent's own stay free."""
+
+    one_of: list[str] = Field(default_factory=list)  # The run cannot end but by calling one.
+    barred: list[str] = Field(default_factory=list)
+
+
 class Transition(Record):
     """The call and outcome that lead from one state to another."""
 

@@ -16,7 +16,7 @@ from perdure.domain.models import Compaction, Model, TurnFormat
 from perdure.domain.reports import Listener, WebhookAttempt
 from perdure.domain.requesters import Requester
 from perdure.domain.rule_machine import RuleMachine
-from perdure.domain.rules import Flow, Rule, RuleType
+from perdure.domain.rules import Flow, Rule, RuleType, ToolChoice
 from perdure.domain.stop_reasons import StopReason
 from perdure.domain.tools import DELEGATE, PinnedTool, Tool, ToolKind, ToolSchema, Trait, names_with
 
@@ -75,13 +75,15 @@ class RunOptions(Record):
     max_steps: int = DEFAULT_MAX_STEPS
     model: Model | None = None
     instructions: str | None = None
+    client_instructions: str | None = None  # A chat client's system prompt, which follows the agent's own.
     compaction: Compaction | None = None
     compact_to: Window | None = None
     reflection: Reflection | None = None
     verdict: Verdict | None = None
     client_tools: list[ToolSchema] = Field(default_factory=list)
+    tool_choice: ToolChoice = ToolChoice()
     format: TurnFormat | None = None
-    is_task: bool = False  # Delegated by a run of the same agent, which has made its plan.
+    is_task: bool = False  # A delegated task or an aside. It comes with its plan, and its workflow ends with it.
     background: bool = False
     stream_steps: bool = False
     stream_tokens: bool = False
@@ -95,7 +97,8 @@ class RunOptions(Record):
         """The options of the run that goes on after a pause. It keeps the model, instructions and format by default."""
         answer = answer or RunOptions(max_steps=self.max_steps, background=True, view=self.view)
         inherited = {name: getattr(answer, name) or getattr(self, name) for name in ("model", "instructions", "format")}
-        return answer.but(**inherited, client_tools=self.client_tools, reflection=self.reflection, verdict=self.verdict)
+        kept = {name: getattr(self, name) for name in ("client_instructions", "client_tools", "reflection", "verdict")}
+        return answer.but(**inherited, **kept)
 
 
 class RunPlan(Record):

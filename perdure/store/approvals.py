@@ -168,9 +168,12 @@ async def _decide(conn: Connection, conversation_id: str, decision: Decision, re
         if any(getattr(earlier, name) != getattr(decision, name) for name in ("consent", "result", "arguments")):
             raise Conflict(f"The call {approval.call_id} is already settled: {earlier.consent} ({earlier.decided_by}).")
         return approval
-    if decision.consent is (Consent.APPROVED if approval.for_client else Consent.RETURNED):
-        needs = "the client's own result" if approval.for_client else "an approval, not a result"
-        raise Invalid(f"The call {approval.call_id} to {approval.tool} needs {needs}.")
+    if decision.consent is Consent.APPROVED and approval.for_client:
+        raise Invalid(f"The call {approval.call_id} to {approval.tool} needs the client's own result.")
+    if decision.consent is Consent.RETURNED and approval.deferral:
+        raise Invalid(
+            f"The call {approval.call_id} to {approval.tool} is deferred, and needs an approval, not a result."
+        )
     if approval.expires_at < now() and decision.consent not in (Consent.EXPIRED, Consent.CANCELLED):
         raise Conflict(f"The call {approval.call_id} is already settled: it expired.")
     settled = update(approvals).filter_by(id=approval.id)

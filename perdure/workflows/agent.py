@@ -17,7 +17,7 @@ from perdure.workflows.worker_tools import outcome_of, start_worker_tool
 with workflow.unsafe.imports_passed_through():
     from perdure.domain import activities
     from perdure.domain.activities import A, Activity, R
-    from perdure.domain.calls import Call, Reply
+    from perdure.domain.calls import Call, Consent, Reply
     from perdure.domain.protocol import (
         AGENT_WORKFLOW,
         WAKE_SIGNAL,
@@ -120,7 +120,8 @@ class AgentWorkflow:
                     started_until = await start_tasks(run, machine, reply, step, index)
                 request = CallRequest.judged_by(machine, call, run.id, step, index)
                 machine = machine.after_call(call if call.outcome else await self._call(run, request, call))
-            if stop := machine.stop_reason():
+            # An earlier reply did not end the turn then, though this request may choose tools otherwise.
+            if step >= len(run.replies) - 1 and (stop := machine.stop_reason()):
                 return Ending(run_id=run.id, reason=stop)
             if not taken:
                 await self._renew_if_long()
@@ -138,7 +139,7 @@ class AgentWorkflow:
 
     async def _call(self, run: ClaimedRun, request: CallRequest, call: Call) -> Call:
         self._inbox_in_doubt = True  # A tool can schedule a message for its own agent.
-        if request.objection:
+        if request.objection or call.consent is Consent.RETURNED:
             return await locally(activities.SETTLE_CALL, request)
         assert call.tool, "the machine objects to a tool that the agent lacks"
         match run.tools[call.tool]:

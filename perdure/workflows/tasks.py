@@ -9,7 +9,7 @@ from perdure.workflows.activity_calls import locally
 
 with workflow.unsafe.imports_passed_through():
     from perdure.domain import activities
-    from perdure.domain.calls import Call, Outcome, Reply
+    from perdure.domain.calls import Call, Consent, Outcome, Reply
     from perdure.domain.protocol import AGENT_WORKFLOW, CallRequest, ClaimedRun
     from perdure.domain.rule_machine import RuleMachine
     from perdure.domain.rules import RuleType
@@ -17,7 +17,8 @@ with workflow.unsafe.imports_passed_through():
 
 
 def gives_a_task(run: ClaimedRun, call: Call) -> bool:
-    return call.tool == DELEGATE and run.tools[DELEGATE] is ToolKind.ASK and not call.outcome
+    is_open = not call.outcome and call.consent is not Consent.RETURNED
+    return call.tool == DELEGATE and run.tools[DELEGATE] is ToolKind.ASK and is_open
 
 
 async def start_tasks(run: ClaimedRun, machine: RuleMachine, reply: Reply, step: int, first: int) -> int:

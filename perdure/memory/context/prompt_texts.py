@@ -131,6 +131,8 @@ def guidance(request: StepRequest, plan: RunPlan, heartbeats: bool) -> str | Non
         lines.append(f"You {verb} these tools now: {', '.join(request.allowed)}.")
     if request.outstanding:
         lines.append(f"Before this turn can end, you must call: {', '.join(request.outstanding)}.")
+    if request.awaited:
+        lines.append(f"This turn must end with a call of {' or '.join(request.awaited)}.")
     return "\n".join(lines) or None
 
 
