@@ -1,7 +1,7 @@
 """Which model an agent uses, and how."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field
 
@@ -9,6 +9,8 @@ from perdure.domain.base import Json, Record
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
+T = TypeVar("T")
+Unlisted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]  # So stored hashes still match.
 
 
 class ModelSettings(Record):
@@ -22,6 +24,12 @@ class ModelSettings(Record):
     reasoning_effort: Effort | None = None
     reasoning_budget: int | None = None
     verbosity: Verbosity | None = None
+    # Only a chat client's request sets these.
+    top_p: Unlisted[float] = None
+    top_k: Unlisted[int] = None
+    presence_penalty: Unlisted[float] = None
+    seed: Unlisted[int] = None
+    stop: Unlisted[list[str]] = None
 
     def portable(self) -> "ModelSettings":
         """The settings that mean the same to every provider."""

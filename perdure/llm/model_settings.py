@@ -7,9 +7,9 @@ from perdure.domain.profiles import DialectName, Profile
 
 _EFFORTS: tuple[str, ...] = get_args(Effort)
 _NO_FIELD_FOR: dict[DialectName, tuple[str, ...]] = {
-    "chat": ("reasoning_budget",),
-    "responses": ("frequency_penalty", "reasoning_budget"),
-    "messages": ("temperature", "frequency_penalty", "verbosity"),
+    "chat": ("reasoning_budget", "top_k", "seed"),  # Servers differ on the last two, and some refuse them.
+    "responses": ("frequency_penalty", "presence_penalty", "reasoning_budget", "top_k", "seed", "stop"),
+    "messages": ("temperature", "frequency_penalty", "presence_penalty", "verbosity", "top_p", "top_k", "seed"),
     "ollama": ("reasoning_budget", "verbosity"),
 }
 
@@ -32,11 +32,15 @@ def effort_of(settings: ModelSettings, profile: Profile) -> str | None:
 def refusals(settings: ModelSettings, profile: Profile) -> dict[str, str]:
     """For each setting that is given and that the model does not take, why not."""
     reasons = dict.fromkeys((*_NO_FIELD_FOR[profile.dialect], *profile.refused_settings), "")
+    if "frequency_penalty" in profile.refused_settings:
+        reasons |= dict.fromkeys(("presence_penalty", "stop"), "")
     effort = effort_of(settings, profile)
     if not profile.temperature_while_reasoning and (effort != "none" if effort else profile.thinks_by_default):
         can_stop = profile.efforts is None or "none" in profile.efforts
         advice = " while it reasons. Set its reasoning effort to none" if can_stop else ", which always reasons"
-        reasons = dict.fromkeys(("temperature", "frequency_penalty"), advice) | reasons
+        reasons = (
+            dict.fromkeys(("temperature", "frequency_penalty", "presence_penalty", "top_p", "stop"), advice) | reasons
+        )
     if profile.efforts == () and settings.reasoning_effort not in ("none", "minimal"):
         reasons["reasoning_effort"] = ", which has no levels of reasoning"
     return {name: reason for name, reason in reasons.items() if getattr(settings, name) is not None}

@@ -140,6 +140,14 @@ async def resolve_model(catalog: Catalog, handle: str, settings: Json, last: Mod
     return await catalog.resolve(handle, ModelSettings(**meant), carried.but(**dict.fromkeys(settings)))
 
 
+async def model_with(catalog: Catalog, own: Model, wishes: Json) -> tuple[Model | None, list[str]]:
+    """An agent's model with one request's settings, if it has any, and the names of those that it does not take."""
+    if not wishes:
+        return None, []
+    model = await catalog.resolve(own.handle, ModelSettings(), own.settings.but(**wishes))
+    return model, sorted(name for name in wishes if getattr(model.settings, name) is None)
+
+
 class CompactionInput(Input):
     without_effect = ("prompt_acknowledgement",)
 

@@ -38,6 +38,7 @@ def body(prompt: Prompt) -> Json:
             **{str(profile.output_limit_field): prompt.max_output_tokens},
             temperature=settings.temperature,
             frequency_penalty=settings.frequency_penalty,
+            **settings.model_dump(include={"top_p", "presence_penalty", "stop"}),
             reasoning_effort=None if switched_off else effort_of(settings, profile),
             verbosity=settings.verbosity,
             response_format=_format(prompt.response_format),

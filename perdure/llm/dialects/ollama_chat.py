@@ -32,6 +32,7 @@ def body(prompt: Prompt) -> Json:
             num_predict=prompt.max_output_tokens,
             temperature=settings.temperature,
             frequency_penalty=settings.frequency_penalty,
+            **settings.model_dump(include={"top_p", "top_k", "presence_penalty", "seed", "stop"}),
         ),
         # Otherwise it drops what does not fit, without a word.
         truncate=False,

@@ -30,6 +30,7 @@ def body(prompt: Prompt) -> Json:
         parallel_tool_calls=settings.parallel_tool_calls if tools else None,
         max_output_tokens=prompt.max_output_tokens,
         temperature=settings.temperature,
+        top_p=settings.top_p,
         reasoning=given(effort=effort, summary=summary) or None,
         text=given(format=_format(prompt.response_format), verbosity=settings.verbosity) or None,
         prompt_cache_key=prompt.cache_key,
