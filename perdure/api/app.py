@@ -32,6 +32,7 @@ from perdure.api.routes import (
     passages,
     probes,
     remember,
+    responses,
     rules,
     runs,
     schedules,
@@ -50,8 +51,9 @@ from perdure.runtime import Runtime
 
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
-    *(transfer, completions, context, runs, steps, tools, rules, approvals, mcp_servers, keys, worker_calls),
+    *(transfer, context, runs, steps, tools, rules, approvals, mcp_servers, keys, worker_calls),
     *(remember, skills, erasures, templates, usage, server, probes),
+    *(completions, responses),  # After `server`, whose /models/embedding is no agent.
 )
 
 

@@ -1,5 +1,6 @@
-"""Error bodies as Letta's clients expect them."""
+"""Error bodies as Letta's clients expect them, or OpenAI's on its routes."""
 
+import re
 from uuid import uuid4
 
 from fastapi import FastAPI, Request
@@ -15,6 +16,7 @@ from perdure.domain.runs import Failure
 from perdure.logs import log_defect
 from perdure.store.database import is_transient
 
+_OPENAI_PATHS = re.compile(r"/v1/(chat/completions|responses.*|models/(?!embedding).+)")
 _FAILURE_STATUS = {
     "llm_bad_request": 400,
     "llm_authentication": 400,  # Not 401: it is the server's key that is wrong, not the caller's.
@@ -40,8 +42,11 @@ def install(app: FastAPI) -> None:
 
 async def answer(request: Request, error: Exception) -> JSONResponse:
     status, body = _described(request, error)
-    if request.url.path == "/v1/chat/completions" and (detail := body.get("detail")):
-        body = {"error": detail if isinstance(detail, dict) else {"message": detail}}  # Where OpenAI's clients look.
+    if _OPENAI_PATHS.fullmatch(request.url.path) and (detail := body.get("detail")):
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        described = detail if isinstance(detail, dict) else {"message": detail}
+        # OpenAI's clients know no 422 or 409, and some send the request again for minutes.
+        status, body = 400 if status in (409, 422) else status, {"error": {"type": kind, "code": None, **described}}
     # `letta-client` re-sends after 409, 429 and 5xx unless it is told not to.
     return JSONResponse(body, status, headers={"x-should-retry": "true" if status == 503 else "false"})
 

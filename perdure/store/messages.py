@@ -77,15 +77,6 @@ async def has_input_from(conn: Connection, conversation_id: str, position: int) 
     return bool(await conn.scalar(said.where(messages.c.role.in_([Role.USER, Role.SYSTEM, Role.AGENT])).limit(1)))
 
 
-async def last_named(conn: Connection, conversation: Conversation, role: Role, name: str) -> Message | None:
-    """The latest message in the window that has a name."""
-    named = MESSAGES.filter_by(conversation_id=conversation.id, role=role, name=name).where(
-        messages.c.position >= conversation.window.start
-    )
-    row = (await conn.execute(named.order_by(messages.c.position.desc()).limit(1))).first()
-    return load(Message, row) if row else None
-
-
 async def summary_of(conn: Connection, conversation: Conversation) -> str:
     return (await get(conn, conversation.agent_id, conversation.summary_id)).text if conversation.summary_id else ""
 

@@ -1,10 +1,13 @@
 """Agents as models, through the real `openai` SDK."""
 
+import threading
+from functools import partial
+
 import openai
 import pytest
 
 from perdure.testing import Answer, Call, Fault
-from tests.support.helpers import said
+from tests.support.helpers import eventually, said, sql, tables_with
 
 REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
 
@@ -37,7 +40,7 @@ def test_a_transcript_that_is_sent_again_is_not_duplicated(make_agent, client):
     )
     assert said(agent.history(), "user") == ["Before Perdure", "First", "Again", "Again"]
     assert (agent.requests[-1].text.count("Be kind."), agent.requests[-1].body["temperature"]) == (1, 0.3)
-    assert agent.id in [model.id for model in client.models.list()]
+    assert client.models.retrieve(agent.id) in client.models.list().data
 
 
 @pytest.mark.parametrize("style", ["letta_v1_agent", "memgpt_v2_agent"])
@@ -87,12 +90,12 @@ def test_what_is_not_honoured_is_refused_and_failures_are_errors(make_agent, cli
     )
     for cause, more in {
         "`n`": {"n": 2},
-        "`stop`": {"stop": "x"},
+        "`logit_bias`": {"logit_bias": {"1": 1}},
         "not found": {"model": "gpt"},
         "blank|empty": {"messages": [user("")]},
         "Wrong key": {},
     }.items():
-        with pytest.raises(openai.APIStatusError, match=cause):
+        with pytest.raises((openai.BadRequestError, openai.NotFoundError), match=cause):
             client.chat.completions.create(**{"model": agent.id, "messages": [user("Hi")], **more})
     with pytest.raises(openai.APIError, match="Wrong key"):
         list(client.chat.completions.create(model=agent.id, messages=[user("Hi")], stream=True))
@@ -122,3 +125,76 @@ def test_a_user_who_talks_past_a_client_s_call_is_answered(make_agent, client, a
     transcript = [user("Hi"), asked.to_dict(), *[result] * answered, user("And?")]
     assert client.chat.completions.create(model=agent.id, messages=transcript).choices[0].message.content == "OK."
     assert ("Sunny" in agent.requests[-1].text) == answered
+
+
+def tools_named(*names):
+    return [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in names]
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
+def test_a_forced_call_is_made_after_the_agent_s_own_work_and_binds_one_request(make_agent, client, choice):
+    agent = make_agent("I would rather not.", REMEMBER, Call("weather"), Call("weather"), "Take a coat.")
+    ask = partial(client.chat.completions.create, model=agent.id, tools=tools_named("weather", "news"))
+    asked = ask(messages=[user("Hi")], tool_choice=choice).choices[0].message
+    assert ("news" in agent.requests[0].tools, agent.requests[0].body["tool_choice"]) == (
+        choice == "required",
+        "required",
+    )
+    result = {"role": "tool", "tool_call_id": asked.tool_calls[0].id, "content": "Rain"}
+    (last,) = ask(messages=[user("Hi"), asked.to_dict(), result], tool_choice="none").choices
+    assert (last.message.content, last.finish_reason) == ("Take a coat.", "stop")
+    assert ("Rain" in agent.requests[3].text, "weather" in agent.requests[3].tools) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("provider", "sent", "ignored"),
+    [
+        ("openai-proxy", {"temperature": 0.2, "top_p": 0.9, "presence_penalty": 0.5, "stop": ["END"]}, "seed"),
+        ("anthropic", {"stop_sequences": ["END"]}, "presence_penalty, seed, temperature, top_p"),
+    ],
+)
+def test_sampling_settings_are_passed_on_or_named_in_a_header(make_agent, client, provider, sent, ignored):
+    agent, settings = make_agent(provider=provider), {"temperature": 0.2, "top_p": 0.9, "presence_penalty": 0.5}
+    answer = client.chat.completions.with_raw_response.create(
+        model=agent.id, messages=[user("Hi")], stop="END", seed=1, **settings
+    )
+    assert (answer.headers["perdure-ignored-settings"], sent.items() <= agent.requests[0].body.items()) == (
+        ignored,
+        True,
+    )
+
+
+def test_only_the_latest_system_prompt_is_in_view(make_agent, client):
+    agent = make_agent(system="Sell tea.")
+    for minute in range(5):
+        system = {"role": "system", "content": f"It is 10:0{minute}."}
+        client.chat.completions.create(model=agent.id, messages=[system, user("Hi")])
+    last = agent.requests[-1]
+    assert (last.text.count("It is 10:0"), "It is 10:04." in last.system, "Sell tea." in last.system) == (1, True, True)
+
+
+@pytest.mark.parametrize(("prefix", "stream"), [("aside:", False), ("aside:", True), ("", False)])
+def test_a_request_for_a_title_is_not_remembered_and_the_turn_survives_it(make_agent, client, server, prefix, stream):
+    agent, tools = make_agent(Call("weather"), "A title", "Take a coat."), tools_named("weather")
+    asked = client.chat.completions.create(model=agent.id, messages=[user("Hi")], tools=tools).choices[0].message
+    title = client.chat.completions.with_raw_response.create(
+        model=prefix + agent.id, messages=[user("zqtitle this chat")], stream=stream
+    )
+    assert (title.headers["perdure-aside"], b"title" in title.http_response.read()) == ("true", True)
+    assert ("Name: Ada" in agent.requests[1].system, agent.requests[1].tools) == (True, [])
+    transcript = [user("Hi"), asked.to_dict(), {"role": "tool", "tool_call_id": asked.tool_calls[0].id, "content": "x"}]
+    answer = client.chat.completions.create(model=agent.id, messages=transcript, tools=tools)
+    assert answer.choices[0].message.content == "Take a coat."
+    eventually(lambda: not tables_with(server, "zqtitle"))
+
+
+def test_a_retry_after_a_timeout_gets_the_reply_that_has_landed_meanwhile(make_agent, client, server):
+    agent = make_agent(Answer("Late.", wait=(free := threading.Event())))
+    request = {"model": agent.id, "messages": [user("Hi")]}
+    with pytest.raises(openai.APITimeoutError):
+        client.with_options(timeout=2, max_retries=0).chat.completions.create(**request)
+    free.set()
+    eventually(lambda: sql(server, "SELECT 1 FROM runs WHERE agent_id = %s AND status = 'completed'", agent.id))
+    agent.context()  # Time for the request that was left to end.
+    again = client.chat.completions.create(**request, extra_headers={"x-stainless-retry-count": "1"})
+    assert (again.choices[0].message.content, len(agent.runs())) == ("Late.", 1)

@@ -62,6 +62,7 @@ def test_no_request_gets_a_500(server, tenants):
                         "/v1/agents/": {"model": tenant.script.handle},
                         "/v1/agents/{agent_id}/erase": {"before": "2000-01-01"},
                         "/v1/chat/completions": {"model": real["agent_id"]},
+                        "/v1/responses": {"model": real["agent_id"]},
                     }.get(case.path, {})
                 answer = case.call(headers={"authorization": tenant.http.headers["authorization"]}, timeout=120)
                 statuses.append(answer.status_code)

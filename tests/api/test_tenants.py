@@ -20,6 +20,7 @@ MCP = {"mcp_server_type": "streamable_http", "server_url": "http://127.0.0.1:1/m
 BODIES = {
     r"POST /agents/.*/messages(/stream|/async|/import)?|POST /conversations/.*/messages": SAY,
     r"POST /chat/completions": SAY,
+    r"POST /responses": {"input": "Hi"},
     r"POST .*/schedule": SCHEDULE,
     r"POST /blocks/": {"label": "x", "value": "x"},
     r"POST .*/restore": {"version": 1},
@@ -96,12 +97,11 @@ def trespasses(method, path, places, ours, theirs):
             next((body for route, body in BODIES.items() if re.fullmatch(route, f"{method} {path}")), {})
             | parts["body"]
         )
-        body |= {"/chat/completions": {"model": theirs.ids["agent_id"]}, "/agents/": {"model": ours.script.handle}}.get(
-            path, {}
-        )
+        body |= {"model": theirs.ids["agent_id"]} if path in ("/chat/completions", "/responses") else {}
+        body |= {"model": ours.script.handle} if path == "/agents/" else {}
         content = {"files": {"file": ("x.txt", "x")}} if path.endswith("/upload") else {"json": body}
         query = parts["query"] | ({"query": "mark"} if path.endswith("memory/search") else {})
-        if foreign or method == "GET" or path.endswith(("/search", "/completions")):
+        if foreign or method == "GET" or path.endswith(("/search", "/completions", "/responses")):
             yield foreign, ours.http.request(method, path.format(**parts["path"]), params=query, **content)
 
 

@@ -113,7 +113,7 @@ async def _events(scope: Scope, run: Run, reader: _Reader, *, tokens: bool) -> A
     next_ping, waiting = time.monotonic() + ping_seconds, None
     with scope.services.runtime.events.subscribe(run.id, progress=True) as subscription:
         yield _ping(scope, run)
-        await turns.note_delivery(scope, run)
+        await turns.note_delivery(scope, run, not run.options.stream_steps and await scope.request.is_disconnected())
         is_behind = True
         while not scope.services.closing:
             try:

@@ -17,7 +17,7 @@ from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.messages import Message, Role
 from perdure.domain.reports import Report, ReportStatus, Webhook
 from perdure.domain.requesters import Requester
-from perdure.domain.runs import Failure, Run, RunKind, RunOptions, RunStatus, request_hash, stored_key
+from perdure.domain.runs import Failure, Run, RunKind, RunOptions, RunPlan, RunStatus, request_hash, stored_key
 from perdure.domain.tools import ToolCaller
 from perdure.memory.context.rendering import all_measured
 from perdure.store import approvals, conversations, mail, run_listeners, runs
@@ -49,6 +49,7 @@ async def accept(
     *,
     preamble: Sequence[Message] = (),
     requester: Requester | None = None,
+    plan: RunPlan | None = None,
 ) -> Run:
     """Stores a run and wakes its workflow.
 
@@ -63,6 +64,7 @@ async def accept(
         conversation_id=target.conversation_id,
         kind=kind,
         options=options,
+        plan=plan,
         idempotency_key=stored_key(keys) if keys else None,
         request_hash=request_hash(kind, messages, options, requester),
         requester=requester,

@@ -1,27 +1,28 @@
 """OpenAI's Chat Completions, as chat clients send it."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from perdure.api.wire.common import Input, Name
+from perdure.api.wire.common import MAX_DOCUMENT_BYTES, MAX_INT, Input, Name
 from perdure.api.wire.inputs import ClientTool, SentMessage
 from perdure.api.wire.models import OutputTokens, Temperature, TurnFormatInput
 from perdure.domain.attachments import MAX_FILES
 from perdure.domain.base import Json, given
-from perdure.domain.models import Effort
+from perdure.domain.models import Effort, Verbosity
 from perdure.domain.requesters import RequestContext, RequestSecrets
+from perdure.domain.rules import ToolChoice
 
 # What each is when it asks for nothing. Clients often send them so.
-_NEUTRAL = {
-    "n": 1,
-    "top_p": 1,
-    "presence_penalty": 0,
-    "tool_choice": "auto",
-    "parallel_tool_calls": True,
-    "service_tier": "auto",
-    "modalities": ["text"],
-}
+_ONLY = {"n": 1, "service_tier": "auto", "modalities": ["text"]}
+_NEUTRAL = {"top_p": 1, "presence_penalty": 0, "frequency_penalty": 0, "parallel_tool_calls": True, "stop": []}
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stops = Annotated[
+    list[Name],
+    Field(max_length=16),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
+]
 
 
 def _parts(content: Any) -> Any:
@@ -77,45 +78,64 @@ class StreamOptions(Input):
     include_usage: bool = False
 
 
-class CompletionRequest(Input):
-    unsupported = (
-        "stop",
-        "seed",
-        "logprobs",
-        "top_logprobs",
-        "logit_bias",
-        "audio",
-        "prediction",
-        "functions",
-        "function_call",
-        "web_search_options",
-    )
-    # Labels for a provider's own records and caches.
-    without_effect = ("user", "safety_identifier", "prompt_cache_key", "metadata", "store")
+class FunctionName(Input):
+    name: Name
 
-    model: str = Field(description="An agent's id, `key:` and its key, or a conversation's id.")
-    messages: list[ChatMessage] = Field(min_length=1)
+
+class NamedTool(Input):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class TurnSettings(Input):
+    """What both of OpenAI's APIs send alike."""
+
+    # Labels for a provider's own records and caches.
+    without_effect: ClassVar[tuple[str, ...]] = (
+        *("user", "safety_identifier", "metadata", "store", "prompt_cache_key", "prompt_cache_retention"),
+    )
+
+    model: str = Field(description="An agent's id, `key:` and its key, or a conversation's id. See also `aside:`.")
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    tools: list[ChatTool] = Field([], max_length=1_000)
     temperature: Temperature | None = None
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    max_tokens: OutputTokens | None = None
-    max_completion_tokens: OutputTokens | None = None
-    reasoning_effort: Effort | None = None
+    top_p: float | None = Field(None, ge=0, le=1)
+    parallel_tool_calls: bool | None = None
     context: RequestContext | None = Field(None, description="Ours. For this turn's tools, and never for the model.")
     secrets: RequestSecrets | None = Field(None, description="Ours. As `context`, but encrypted.")
-    response_format: TurnFormatInput | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _only_neutral_values(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        for name, neutral in _NEUTRAL.items():
+        for name, neutral in _ONLY.items():
             if data.get(name) not in (None, neutral):
                 raise ValueError(f"Perdure supports `{name}` only as {neutral!r}")
-        return {name: value for name, value in data.items() if name not in _NEUTRAL}
+        return {name: value for name, value in data.items() if name not in _ONLY}
+
+
+class CompletionRequest(TurnSettings):
+    unsupported = (
+        *("logprobs", "top_logprobs", "logit_bias", "audio", "prediction"),
+        *("functions", "function_call", "web_search_options"),
+    )
+
+    messages: list[ChatMessage] = Field(min_length=1)
+    stream_options: StreamOptions = StreamOptions()
+    tools: list[ChatTool] = Field([], max_length=1_000)
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    top_k: int | None = Field(None, ge=0, le=MAX_INT)
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    stop: Stops | None = None
+    max_tokens: OutputTokens | None = None
+    max_completion_tokens: OutputTokens | None = None
+    reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
+    response_format: TurnFormatInput | None = None
+
+    _previous_id: str | None = None
 
     @model_validator(mode="after")
     def _ends_with_something_new(self) -> Self:
@@ -123,7 +143,19 @@ class CompletionRequest(Input):
             raise ValueError("the last of the `messages` must be a user's or a tool's")
         if sum(part.get("type") == "file" for each in self.news for part in each.content) > MAX_FILES:
             raise ValueError(f"a request can have {MAX_FILES} new files")
+        if len((self.instructions or "").encode()) > MAX_DOCUMENT_BYTES:
+            raise ValueError(f"the system `messages` can take {MAX_DOCUMENT_BYTES:,} bytes")
+        if self.tool_choice not in ("auto", "none") and not self.choice().one_of:
+            raise ValueError("`tool_choice` asks for a call, and `tools` has no such tool")
         return self
+
+    def following(self, previous_id: str | None) -> Self:
+        self._previous_id = previous_id
+        return self
+
+    @property
+    def follows_a_response(self) -> bool:
+        return self._previous_id is not None
 
     @property
     def news(self) -> list[ChatMessage]:
@@ -131,8 +163,19 @@ class CompletionRequest(Input):
         last_reply = max((index for index, each in enumerate(self.messages) if each.role == "assistant"), default=-1)
         return [each for each in self.messages[last_reply + 1 :] if not each.instructs]
 
+    @property
+    def instructions(self) -> str | None:
+        return "\n\n".join(each.text for each in self.messages if each.instructs).strip() or None
+
+    def choice(self) -> ToolChoice:
+        names = [tool.function.name for tool in self.tools]
+        if isinstance(self.tool_choice, NamedTool):
+            wanted = self.tool_choice.function.name
+            return ToolChoice(one_of=[n for n in names if n == wanted], barred=[n for n in names if n != wanted])
+        return ToolChoice(one_of=names * (self.tool_choice == "required"), barred=names * (self.tool_choice == "none"))
+
     def settings(self) -> Json:
-        return given(
-            max_output_tokens=self.max_completion_tokens or self.max_tokens,
-            **self.given("temperature", "frequency_penalty", "reasoning_effort"),
-        )
+        """Less those that ask for nothing."""
+        sampling = self.given("temperature", "top_k", "seed", "reasoning_effort", "verbosity", *_NEUTRAL)
+        meant = {name: value for name, value in sampling.items() if value != _NEUTRAL.get(name)}
+        return given(max_output_tokens=self.max_completion_tokens or self.max_tokens, **meant)

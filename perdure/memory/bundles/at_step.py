@@ -36,10 +36,11 @@ async def pack_at(conn: Connection, step: Step, run: Run) -> Bundle:
     had = await tools.existing(conn, agent.tenant_id, [tool.name for tool in run.plan.tools])
     gated = {tool.name: tool.requires_approval for tool in run.plan.tools}
     rules = run.plan.rules[: len(run.plan.rules) - sum(gated.values())]  # A plan adds one for each gated tool.
+    is_overridden = run.options.instructions or run.options.client_instructions
     was = agent.but(
         model=snapshot.model,
         context_window_limit=snapshot.context_window,
-        instructions=agent.instructions if run.options.instructions else snapshots.own_instructions(agent, snapshot),
+        instructions=agent.instructions if is_overridden else snapshots.own_instructions(agent, snapshot),
         response_format=agent.response_format if agent.type.heartbeats else snapshot.response_format,
         timezone=snapshot.timezone,
         rules=rules,

@@ -79,7 +79,8 @@ class Setup:
             agent.open_file_chars,
         )
         attached = [(stamp.id, stamp.restricted) for stamp in stamped]
-        run = (self.model, self.context_window, self.options.instructions, self.tools, self.options.client_tools)
+        instructions = self.options.instructions or self.options.client_instructions
+        run = (self.model, self.context_window, instructions, self.tools, self.options.client_tools)
         return digest(RENDERER, self.profile, configured, attached, run, conversation.window, conversation.summary_id)
 
 
@@ -104,6 +105,7 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
     attached = await blocks.of_agent(conn, agent.id)
     own_tools = await tools.pinned(conn, setup.tools)
     schemas = [_schema(tool, setup, attached) for tool in [*own_tools, *setup.options.client_tools]]
+    instructions = _instructions(agent), setup.options.client_instructions
     snapshot = Snapshot(
         id=new_id("snapshot"),
         basis=basis,
@@ -115,7 +117,7 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
         timezone=agent.timezone,
         tools=schemas,
         tool_tokens=sum(tokens.count(to_json_text(schema.model_dump())) + _TOOL_FRAME_TOKENS for schema in schemas),
-        instructions=section(setup.options.instructions or _instructions(agent)),
+        instructions=section(setup.options.instructions or "\n\n".join(filter(None, instructions))),
         block_versions=versions | {block.id: block.version for block in attached},
         summary_id=conversation.summary_id,
         window=conversation.window,
