@@ -10,7 +10,7 @@ from perdure.domain.base import Json, Record
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 T = TypeVar("T")
-Unlisted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]  # So stored hashes still match.
+Unlisted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]  # Left out of JSON when None.
 
 
 class ModelSettings(Record):
@@ -24,7 +24,7 @@ class ModelSettings(Record):
     reasoning_effort: Effort | None = None
     reasoning_budget: int | None = None
     verbosity: Verbosity | None = None
-    # Only a chat client's request sets these.
+    # Only a chat client's request sets these. Unlisted, so that the hashes which are stored still match.
     top_p: Unlisted[float] = None
     top_k: Unlisted[int] = None
     presence_penalty: Unlisted[float] = None

@@ -122,7 +122,7 @@ class StoredTool(Entity):
     id: str
     name: str
     tool_type: str = "custom"
-    perdure: Json = {}
+    perdure: Json = {}  # Where earlier exports have what is now in `Extras.tools`.
 
 
 class StoredSource(Entity):
@@ -163,6 +163,7 @@ class StoredGroup(Entity):
 class Extras(Entity):
     format: int = FORMAT
     archives: list[StoredArchive] = []
+    tools: dict[str, Json] = {}  # By id.
 
 
 class AgentFile(Entity):
@@ -221,6 +222,8 @@ def parse(data: BinaryIO) -> AgentFile:
         file = AgentFile.model_validate(content)
     except ValidationError as error:
         raise Invalid(f"The agent file is damaged. {describe_violations(error.errors())}") from None
+    for tool in file.tools:
+        tool.perdure = file.perdure.tools.get(tool.id, tool.perdure)
     for kind in (file.agents, file.blocks, file.tools, [*file.sources, *file.perdure.archives], file.files):
         if len(ids := [each.id for each in kind]) > len(set(ids)):
             raise Invalid(f"The agent file is damaged. It has the id {max(ids, key=ids.count)} twice.")

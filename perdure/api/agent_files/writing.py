@@ -17,6 +17,8 @@ from perdure.domain.text import to_json_text
 from perdure.domain.tools import Tool
 from perdure.memory.skills import checks
 
+_OURS_OF_A_TOOL = {"idempotent", "task_queue", "locked", "client"}  # Letta refuses a tool with any unknown field.
+
 
 class _Names(dict[str, str]):
     """Letta numbers each kind of thing from 0, within the file."""
@@ -84,6 +86,7 @@ def write(bundle: Bundle) -> Json:
         "created_at": now(),
         "perdure": {
             "format": FORMAT,
+            "tools": {names[t.id]: ToolResponse.of(t).model_dump(include=_OURS_OF_A_TOOL) for t in bundle.tools},
             "archives": [
                 {**_archive(each, names), "passages": each.passages} for each in bundle.archives if each not in folders
             ],
@@ -106,8 +109,7 @@ def _skill(content: SkillFiles) -> Json:
 
 
 def _tool(tool: Tool, names: _Names) -> Json:
-    shown, own = ToolResponse.of(tool), {"idempotent", "task_queue", "locked", "client"}
-    return {**shown.model_dump(exclude=own), "id": names[tool.id], "perdure": shown.model_dump(include=own)}
+    return {**ToolResponse.of(tool).model_dump(exclude=_OURS_OF_A_TOOL), "id": names[tool.id]}
 
 
 def _agent(copy: AgentCopy, bundle: Bundle, names: _Names) -> Json:

@@ -16,6 +16,7 @@ from perdure.domain.models import (
     ModelSettings,
     ResponseFormat,
     TurnFormat,
+    Unlisted,
     Verbosity,
 )
 from perdure.llm.catalog import Catalog
@@ -241,11 +242,12 @@ class LlmConfig(BaseModel):
     model_endpoint_type: str
     provider_name: str
     context_window: int
-    max_tokens: int | None
-    temperature: float | None
+    # Letta and lettactl refuse a null in these four.
+    max_tokens: Unlisted[int] = None
+    temperature: Unlisted[float] = None
+    enable_reasoner: Unlisted[bool] = None
+    max_reasoning_tokens: Unlisted[int] = None
     parallel_tool_calls: bool
-    enable_reasoner: bool | None
-    max_reasoning_tokens: int | None
     reasoning_effort: str | None
     effort: str | None
 
