@@ -13,3 +13,28 @@ def test_an_export_has_nothing_that_letta_refuses_and_keeps_a_tool_s_safeguards(
     http.post("/agents/import", files={"file": file.content}).raise_for_status()
     (again,) = letta.tools.list(name="exported")
     assert (again.client, again.idempotent) == ("none", True)
+
+
+def test_what_lettactl_sends_works(make_agent, model, letta, http):
+    first, summarizer = make_agent(), model.script(summary="From the other model.")
+    block = http.get(f"/agents/{first.id}/core-memory/blocks/human").json()
+    agent = make_agent(include_base_tools=False, memory_blocks=[block], compaction_settings={"warn": False})
+    assert (agent.block().value, agent.block().id != block["id"]) == (block["value"], True)
+    updated = http.patch(f"/agents/{agent.id}", json={"include_base_tools": True}).json()
+    assert {tool["name"] for tool in updated["tools"]} == {tool.name for tool in first.state.tools}
+    agent.send()
+    body = {"agent_id": agent.id, "model": summarizer.handle, "compaction_settings": {"mode": "all"}}
+    assert http.post("/conversations/default/compact", json=body).json()["summary"] == "From the other model."
+
+
+def test_n8n_turns_thinking_off_for_a_turn(make_agent):
+    agent = make_agent(provider="anthropic", reasoning=True)
+    assert [said(agent.send(enable_thinking=each).messages) for each in ("false", "true")] == [["OK."]] * 2
+    off, on = (request.body.get("thinking", {}).get("type", "disabled") for request in agent.requests)
+    assert (off, on != "disabled") == ("disabled", True)
+
+
+def test_a_tool_that_is_uploaded_again_keeps_its_tags(letta):
+    source = "def tagged():\n    'Has tags.'"
+    letta.tools.upsert(source_code=source, tags=["shop"])
+    assert [letta.tools.upsert(source_code=source, **more).tags for more in ({}, {"tags": []})] == [["shop"], []]

@@ -198,9 +198,7 @@ async def compact_conversation(
     caller: Caller, conversation_id: AnyConversationId, body: ConversationCompactRequest | None = None
 ) -> CompactResponse:
     body = body or ConversationCompactRequest()
-    return await messaging.compact(
-        caller, await caller.conversation(conversation_id, body.agent_id), body.compaction_settings
-    )
+    return await messaging.compact(caller, await caller.conversation(conversation_id, body.agent_id), body.settings())
 
 
 @routes.post(_ONE + "/recompile")

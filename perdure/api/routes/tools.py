@@ -51,7 +51,10 @@ async def upsert_tool(caller: Caller, body: ToolUpdate) -> Upserted:
                 raise Conflict(f"A built-in or MCP tool is already named {tool.name}.")
             # Uploading new source must not quietly lift a safeguard.
             gated = old.requires_approval if body.default_requires_approval is None else tool.requires_approval
-            tool, warnings = tool.but(requires_approval=gated, client=body.client or old.client).replacing(old)
+            tags = old.tags if body.tags is None else body.tags
+            tool, warnings = tool.but(requires_approval=gated, client=body.client or old.client, tags=tags).replacing(
+                old
+            )
         await tools.save(conn, caller.tenant_id, tool)
     if warnings:
         log.warning("a tool was registered again with fewer safeguards", tool=tool.id, changes=warnings)

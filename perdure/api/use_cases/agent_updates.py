@@ -15,6 +15,7 @@ from perdure.setup import templates as following
 from perdure.setup.folders import set_folders
 from perdure.store import agents, conversations, outbox, schedules, secrets, templates, tools
 from perdure.store.database import Connection
+from perdure.tools.builtin.registry import default_tools
 
 
 async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
@@ -89,9 +90,10 @@ async def _update_sleeptime(conn: Connection, agent: Agent, body: AgentUpdate, m
 
 
 async def _add_and_remove_tools(conn: Connection, agent: Agent, body: AgentUpdate) -> Agent:
-    if not (body.add_tools or body.remove_tools):
+    base = default_tools(agent.type, with_sleeptime=bool(agent.sleeptime)) if body.include_base_tools else []
+    if not (base or body.add_tools or body.remove_tools):
         return agent
-    added = await tools.resolve(conn, agent.tenant_id, body.add_tools)
+    added = await tools.resolve(conn, agent.tenant_id, [*base, *body.add_tools])
     removed = await tools.resolve(conn, agent.tenant_id, body.remove_tools)
     if both := [tool.name for tool in added if tool in removed]:
         raise Invalid(f"{both[0]} is in both `add_tools` and `remove_tools`.")

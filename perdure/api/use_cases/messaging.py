@@ -11,7 +11,7 @@ from perdure.api.wire.approvals import AnswerInput
 from perdure.api.wire.conversations import CompactResponse
 from perdure.api.wire.inputs import SendRequest, SentMessage, StreamableRequest, client_schemas
 from perdure.api.wire.messages import ONLY_SPEECH, View, is_output, show
-from perdure.api.wire.models import CompactionInput, resolve_model
+from perdure.api.wire.models import CompactionInput, model_with, resolve_model
 from perdure.api.wire.runs import StopReasonMessage, TurnResponse, UsageStatistics
 from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.messages import Message, Role, Text
@@ -44,6 +44,8 @@ async def accept(scope: Scope, target: Target, body: SendRequest, **delivery: bo
     model, webhook = None, await checked_webhook(scope, body.callback_url)
     if handle := body.override_model:
         model = await resolve_model(scope.services.catalog, handle, {}, target.agent.model)
+    if not body.enable_thinking:
+        model, _ = await model_with(scope.services.catalog, model or target.agent.model, {"reasoning": False})
     options = RunOptions(
         max_steps=body.max_steps,
         model=model,

@@ -162,6 +162,7 @@ class AgentSettings(ChoosesEmbedding):
 class AgentUpdate(AgentSettings):
     if_version: Version | None = Field(None, description="Ours. The change is refused unless the agent is at this one.")
     add_tools: list[str] = Field([], max_length=MAX_TOOLS, description="Ours. Names or ids. Its other tools stay.")
+    include_base_tools: bool = Field(False, description="True attaches any of its type's own tools that it lacks.")
     remove_tools: list[str] = Field([], max_length=MAX_TOOLS, description="Ours. Names or ids.")
     template: TemplateName | Literal[""] | None = Field(None, description="Ours. One to join. Empty: leave its own.")
     drop_overrides: list[Annotated[str, AfterValidator(_overridable)]] = Field(

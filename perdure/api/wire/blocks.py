@@ -44,6 +44,8 @@ class RestoreRequest(Input):
 
 
 class BlockCreate(BlockFields):
+    without_effect = ("id", "version")  # Of a block that was read and is sent as the model for a new one.
+
     label: Name
     value: str
 

@@ -89,6 +89,13 @@ class CompactRequest(Input):
 
 class ConversationCompactRequest(CompactRequest):
     agent_id: str | None = None
+    model: Handle | None = Field(None, description="Short for `compaction_settings.model`.")
+
+    def settings(self) -> CompactionInput | None:
+        own = self.compaction_settings
+        if not self.model or (own and own.model):
+            return own
+        return (own or CompactionInput()).model_copy(update={"model": self.model})
 
 
 class RecompileRequest(Input):

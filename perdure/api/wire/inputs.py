@@ -179,7 +179,7 @@ class SendRequest(View):
     max_steps: int = Field(DEFAULT_MAX_STEPS, ge=1, le=MAX_STEPS)
     override_model: Handle | None = None
     override_system: Small[str] | None = Field(None, description="Replaces the whole system prompt, memory included.")
-    enable_thinking: bool = True
+    enable_thinking: bool = Field(True, description="False turns the model's reasoning off for this turn.")
     callback_url: CallbackUrl | None = None
     context: RequestContext | None = Field(None, description="Ours. For this turn's tools, and never for the model.")
     secrets: RequestSecrets | None = Field(None, description="Ours. As `context`, but encrypted.")
@@ -207,12 +207,6 @@ class SendRequest(View):
             raise ValueError(f"`files`: a request can have {MAX_FILES}")
         if len({tool.name for tool in self.client_tools}) < len(self.client_tools):
             raise ValueError("two `client_tools` have the same name")
-        return self
-
-    @model_validator(mode="after")
-    def _thinking_is_a_model_setting(self) -> Self:
-        if not self.enable_thinking:
-            raise ValueError("`enable_thinking` cannot be turned off for one request; use the agent's `reasoning`")
         return self
 
 
