@@ -356,3 +356,11 @@ def test_a_pattern_that_backtracks_without_end_is_cut_short(try_tool):
     schema = {"type": "object", "properties": {"text": {"type": "string", "pattern": "^(a|a)*$"}}}
     result = try_tool("return text", "text", {"text": "a" * 60 + "!"}, tool={"args_json_schema": schema})
     assert "Wrong arguments" in result.tool_return
+
+
+def test_an_object_in_a_given_schema_is_read_by_attribute_or_by_key(try_tool):
+    item = {"type": "object", "properties": {"name": {"type": "string"}}}
+    schema = {"type": "object", "properties": {"basket": {"type": "array", "items": item}}}
+    body, arguments = "return [basket[0].name, basket[0]['name'], basket[0]]", {"basket": [{"name": "tea"}]}
+    told = try_tool(body, "basket", arguments, tool={"args_json_schema": schema}).tool_return
+    assert json.loads(told) == ["tea", "tea", {"name": "tea"}]

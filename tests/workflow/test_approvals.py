@@ -67,6 +67,13 @@ def test_a_denial_reaches_the_model_with_its_reason(payer, server):
     assert (result.status, "Too dear." in agent.requests[1].last.text, effects(server, agent)) == ("error", True, [])
 
 
+def test_a_call_that_waits_for_approval_can_be_given_its_result(payer, server):
+    agent = payer(PAY)
+    call_id = agent.send().messages[-1].tool_call.tool_call_id
+    (result,) = results(agent.answer({"type": "tool", "tool_call_id": call_id, "tool_return": "Paid in cash."}))
+    assert (result.tool_return, agent.requests[1].last.text, effects(server, agent)) == (*["Paid in cash."] * 2, [])
+
+
 def test_streams_show_a_request_for_approval_and_the_run_that_goes_on(payer):
     agent = payer(Answer(calls=[REMEMBER, PAY], wait=0.1), "Paid.")
     events = list(agent.stream(stream_tokens=True))

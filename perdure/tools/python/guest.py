@@ -87,6 +87,21 @@ class Memory:
         self.get_block(label).value = value
 
 
+class Fields(dict):  # type: ignore[type-arg]
+    """An object among a tool's arguments, which Letta would have made a model of."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def with_attributes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Fields({name: with_attributes(item) for name, item in value.items()})
+    return [*map(with_attributes, value)] if isinstance(value, list) else value
+
+
 def plain(value: Any) -> Any:
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
@@ -117,6 +132,8 @@ def invoke(call: dict[str, Any], host: Host, memory: Memory) -> Any:
         vars(module).update({name: getattr(typing, name) for name in typing.__all__})
     exec(compile(call["source"], "<tool>", "exec"), vars(module))  # As in this file, annotations are not evaluated.
     function, arguments = vars(module)[call["function"]], call["arguments"]
+    if call["has_own_schema"]:
+        arguments = dict(with_attributes(arguments))
     if call["converts"]:
         from pydantic import validate_call
 
@@ -135,7 +152,7 @@ def invoke(call: dict[str, Any], host: Host, memory: Memory) -> Any:
 
 def with_files_encoded(value: Any) -> Any:
     """A file's `data` may be bytes."""
-    if type(value) is not dict:
+    if type(value) not in (dict, Fields):
         return [*map(with_files_encoded, value)] if type(value) in (list, tuple) else value
     if value.get("type") == "file" and isinstance(value.get("data"), bytes):
         from binascii import b2a_base64
