@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any, TextIO
 import httpx2
 
 from perdure import schema_checks
-from perdure.domain.base import Json
+from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid, Refusal
 from perdure.domain.ids import derived_id, digest
 from perdure.domain.json_schema import object_schema
 from perdure.domain.masking import redacted
 from perdure.domain.mcp import McpConnection, McpServer
-from perdure.domain.text import clean_json, clean_text
+from perdure.domain.text import clean_json, clean_text, parse_json, to_json_text
 from perdure.domain.tools import Tool, ToolKind
 from perdure.settings import Settings
 from perdure.tools.network import checked_client
@@ -150,9 +150,30 @@ def _result(answer: Any) -> Result:
             made_up = f"{part.type}-{len(files) + 1}{mimetypes.guess_extension(media_type or '') or ''}"
             name = clean_text(str(getattr(content, "uri", "")).rpartition("/")[2][:200] or made_up)
             files.append({"type": "file", "name": name, "media_type": media_type, "data": data})
+        elif part.type == "resource_link":
+            link = given(link=str(part.uri), name=part.name, description=part.description, media_type=part.mime_type)
+            texts.append(to_json_text(link))
         elif (text := getattr(content, "text", None)) != "":
             texts.append(text or f"[{part.type} left out]")
+    if texts and _adds_to(texts, answer.structured_content):
+        texts.append(to_json_text(answer.structured_content))
     kept = Result(files, ok=not answer.is_error).with_files_out()
     if isinstance(kept.value, str):  # Why they could not be kept.
         texts.append(kept.value)
     return replace(kept, value=clean_json("\n".join(texts) if texts else answer.structured_content or ""))
+
+
+def _adds_to(texts: list[str], structured: Any) -> bool:
+    """Most servers repeat their structured content as text, and wrap any value but an object as `result`."""
+    if not structured:
+        return False
+    is_wrapped = isinstance(structured, dict) and structured.keys() == {"result"}
+    meant, parsed = structured["result"] if is_wrapped else structured, [*map(_as_json, texts)]
+    return meant not in (texts, parsed, *texts, *parsed) and structured not in parsed
+
+
+def _as_json(text: str) -> Any:
+    try:
+        return parse_json(text)
+    except ValueError:
+        return text

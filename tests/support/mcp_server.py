@@ -6,6 +6,7 @@ import sys
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context, Image
+from mcp.types import CallToolResult, ResourceLink, TextContent
 
 server = MCPServer("test")
 
@@ -42,6 +43,15 @@ if os.environ.get("WITH_CAMERA"):
     def photograph() -> Image:
         """Takes a picture."""
         return Image(data=b"\x89PNG", format="png")
+
+
+if os.environ.get("WITH_REPORT"):
+
+    @server.tool()
+    def report() -> CallToolResult:
+        """Says little, beside a link and its data."""
+        link = ResourceLink(type="resource_link", uri="file:///sales.csv", name="sales")
+        return CallToolResult(content=[TextContent(type="text", text="Done."), link], structured_content={"sum": 7})
 
 
 if len(sys.argv) > 1:

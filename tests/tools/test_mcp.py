@@ -54,3 +54,11 @@ def test_a_listing_that_hangs_or_a_dead_server_affects_only_that_server(make_age
         assert not hanging.done()
         assert "did not answer in time" in hanging.result() or "Timeout" in hanging.result()
     assert "unwell" not in [listed.server_name for listed in letta.mcp_servers.list()]
+
+
+def test_the_model_gets_a_result_s_link_and_its_structured_content(make_agent, letta):
+    with configured("stdio") as config:
+        created = letta.mcp_servers.create(server_name="reports", config={**config, "env": {"WITH_REPORT": "1"}})
+        told = make_agent(tool_ids=[letta.mcp_servers.tools.list(created.id)[-1].id]).use("report").tool_return
+    letta.mcp_servers.delete(created.id)
+    assert told.splitlines() == ["Done.", '{"link": "file:///sales.csv", "name": "sales"}', '{"sum": 7}']
