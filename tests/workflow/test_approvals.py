@@ -74,6 +74,16 @@ def test_a_call_that_waits_for_approval_can_be_given_its_result(payer, server):
     assert (result.tool_return, agent.requests[1].last.text, effects(server, agent)) == (*["Paid in cash."] * 2, [])
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_an_approval_and_a_message_in_one_request_are_both_served_in_order(payer, letta, streaming):
+    agent = payer(PAY, "Paid.", "You are welcome.")
+    request = agent.send().messages[-1]
+    both = [{"type": "approval", "approval_request_id": request.id, "approve": True}, {"role": "user", "content": "Ta"}]
+    response = letta.agents.messages.create(agent.id, messages=both, streaming=streaming)
+    assert said(list(response) if streaming else response.messages) == ["Paid.", "You are welcome."]
+    assert said(agent.history(), "user") == ["Hello", "Ta"]
+
+
 def test_streams_show_a_request_for_approval_and_the_run_that_goes_on(payer):
     agent = payer(Answer(calls=[REMEMBER, PAY], wait=0.1), "Paid.")
     events = list(agent.stream(stream_tokens=True))

@@ -18,6 +18,8 @@ from perdure.domain.messages import Message, Role, Text
 from perdure.domain.models import Compaction
 from perdure.domain.reports import Webhook
 from perdure.domain.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
+from perdure.domain.steps import Step
+from perdure.domain.stop_reasons import StopReason
 from perdure.memory.attachments import with_files
 from perdure.memory.context import assembly, pressure, prompt_texts
 from perdure.memory.context.assembly import Context
@@ -41,6 +43,11 @@ async def checked_webhook(scope: Scope, url: str | None) -> Webhook | None:
 
 
 async def accept(scope: Scope, target: Target, body: SendRequest, **delivery: bool) -> Run:
+    return (await _accept_each(scope, target, body, **delivery))[-1]
+
+
+async def _accept_each(scope: Scope, target: Target, body: SendRequest, **delivery: bool) -> list[Run]:
+    """An answer and the messages after it are a run each, in that order."""
     model, webhook = None, await checked_webhook(scope, body.callback_url)
     if handle := body.override_model:
         model = await resolve_model(scope.services.catalog, handle, {}, target.agent.model)
@@ -61,9 +68,12 @@ async def accept(scope: Scope, target: Target, body: SendRequest, **delivery: bo
         if isinstance(sent, SentMessage)
     ]
     requester = turns.requester_of(scope, said, body.context, body.secrets)
+    accepted = []
     if isinstance(answer := body.messages[0], AnswerInput):
-        return await turns.accept_answer(scope, target, answer, options, webhook, requester)
-    return await turns.accept(scope, target, RunKind.TURN, options, said, webhook, requester=requester)
+        accepted.append(await turns.accept_answer(scope, target, answer, options, webhook, requester))
+    if said:
+        accepted.append(await turns.accept(scope, target, RunKind.TURN, options, said, webhook, requester=requester))
+    return accepted
 
 
 async def send(
@@ -73,23 +83,30 @@ async def send(
         return await stream(scope, target, body)
     if body.background:
         raise Invalid("`background` needs `streaming`. To send without waiting, use /messages/async.")
-    run = await turns.finished(scope, await accept(scope, target, body))
-    async with scope.database.connection() as conn:
-        made = [message for message in await messages.of_run(conn, run.id) if is_output(message)]
-        usage = UsageStatistics.of(await steps.of_run(conn, run.id))
-    afterwards.add_task(turns.note_delivery, scope, run, await scope.request.is_disconnected())
+    made, taken = list[Message](), list[Step]()
+    for accepted in await _accept_each(scope, target, body):
+        run = await turns.finished(scope, accepted)
+        async with scope.database.connection() as conn:
+            made += filter(is_output, await messages.of_run(conn, run.id))
+            taken += await steps.of_run(conn, run.id)
+        afterwards.add_task(turns.note_delivery, scope, run, await scope.request.is_disconnected())
+        if run.stop_reason is StopReason.REQUIRES_APPROVAL:
+            break  # The messages wait behind this new pause.
+    usage = UsageStatistics.of(taken)
     shown = [item for group in messages.grouped(made) for item in show(group, ONLY_SPEECH if scope.talk_key else body)]
     files = [link for message in made for link in message.file_links]
     return TurnResponse(messages=shown, files=files, stop_reason=StopReasonMessage.of(run), usage=usage)
 
 
 async def stream(scope: Scope, target: Target, body: StreamableRequest) -> Response:
-    run = await accept(
+    if body.background and isinstance(body.messages[0], AnswerInput) and body.messages[1:]:
+        raise Invalid("A `background` stream is of one run. Send the answer first, and then the messages.")
+    accepted = await _accept_each(
         scope, target, body, stream_steps=True, stream_tokens=body.stream_tokens, background=body.background
     )
     if body.background:
-        return streaming.resumable(scope, run, after=0, pings=body.include_pings)
-    return streaming.live(scope, run, body, pings=body.include_pings, tokens=body.stream_tokens)
+        return streaming.resumable(scope, accepted[0], after=0, pings=body.include_pings)
+    return streaming.live(scope, accepted, body, pings=body.include_pings, tokens=body.stream_tokens)
 
 
 async def cancel(scope: Scope, target: Target, run_ids: list[str] | None) -> dict[str, RunStatus]:

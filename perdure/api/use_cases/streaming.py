@@ -1,7 +1,7 @@
 """A run as server-sent events. Any process can stream any run, from any point, since all of it is in Postgres."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
@@ -24,9 +24,22 @@ KEEP_ALIVE = ": keep-alive\n\n"
 DONE = "data: [DONE]\n\n"
 
 
-def live(scope: Scope, run: Run, view: View, *, pings: bool, tokens: bool) -> StreamingResponse:
-    """Streams a run to the caller who started it. It cannot be resumed."""
-    return response(_framed(events(scope, run, view, tokens=tokens), pings))
+def live(scope: Scope, runs: Sequence[Run], view: View, *, pings: bool, tokens: bool) -> StreamingResponse:
+    """Streams runs in turn to the caller who started them, until one pauses or fails. It cannot be resumed."""
+
+    async def in_turn() -> AsyncIterator[BaseModel]:
+        for run in runs:
+            goes_on = run is not runs[-1]
+            async for event in events(scope, run, view, tokens=tokens):
+                if isinstance(event, StopReasonMessage):
+                    goes_on = goes_on and event.stop_reason in (StopReason.END_TURN, StopReason.TOOL_RULE)
+                goes_on = goes_on and not isinstance(event, ErrorMessage)
+                if not (goes_on and isinstance(event, StopReasonMessage)):  # Clients stop reading at the first.
+                    yield event
+            if not goes_on:
+                return
+
+    return response(_framed(in_turn(), pings))
 
 
 def resumable(scope: Scope, run: Run, *, after: int, pings: bool) -> StreamingResponse:

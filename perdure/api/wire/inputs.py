@@ -200,9 +200,9 @@ class SendRequest(View):
         return {**data, "input": None, "files": None, "messages": [message]}
 
     @model_validator(mode="after")
-    def _an_answer_comes_alone(self) -> Self:
-        if len(self.messages) > 1 and any(isinstance(message, AnswerInput) for message in self.messages):
-            raise ValueError("an approval or a tool's result must be the only one of the `messages`")
+    def _is_one_request(self) -> Self:
+        if any(isinstance(message, AnswerInput) for message in self.messages[1:]):
+            raise ValueError("an approval or a tool's result must be the first of the `messages`, and the only such")
         if sum(len(each.files) for each in self.messages if isinstance(each, SentMessage)) > MAX_FILES:
             raise ValueError(f"`files`: a request can have {MAX_FILES}")
         if len({tool.name for tool in self.client_tools}) < len(self.client_tools):
