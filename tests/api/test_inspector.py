@@ -106,6 +106,13 @@ def test_an_approval_is_answered_and_the_rules_are_drawn(page, make_agent):
     assert agent.block().value.endswith("Likes tea")
 
 
+def test_an_approval_shows_a_long_number_digit_for_digit(page, make_agent, make_tool):
+    make_tool("def refund(order_id: int):\n    'Refunds.'", default_requires_approval=True)
+    (agent := make_agent(Call("refund", {"order_id": 1234567890123456789}), tools=["refund"])).send()
+    page.goto(f"/#/{agent.id}")
+    expect(page.locator(".approval pre")).to_have_text('{\n  "order_id": 1234567890123456789\n}')
+
+
 def test_a_block_is_edited_compared_and_restored(page, make_agent, letta):
     agent = make_agent()
     make_agent(name="Sharer", memory_blocks=[], block_ids=[agent.block().id])
@@ -155,16 +162,18 @@ def test_a_past_prompt_is_shown_and_forked_and_a_waiting_run_says_why(page, make
     agent.script.wait_for_requests(3)
     page.goto(f"/#/{agent.id}/runs")
     expect(page.locator(".waits")).to_contain_text("Overloaded.")
-    letta.agents.messages.cancel(agent.id)
     assert httpx2.get(page.get_by_text("Open in Temporal").get_attribute("href")).is_success
+    letta.agents.messages.cancel(agent.id)
+    page.reload()
     page.locator(".panel summary", has_text="end turn").click()
-    expect(page.locator(".step")).to_have_count(2)
+    expect(page.locator(".step")).to_have_count(1)
     press(page, "Prompt")
     expect(page.locator("dialog .entry").last).to_contain_text(MARKUP)
     press(page, "Close")
     press(page, "Fork")
-    page.locator("dialog .primary").click()
+    page.locator("dialog .primary").evaluate("button => [button.click(), button.click()]")
     expect(page.locator("h1")).to_have_text(f"{agent.state.name}-fork")
+    assert len(letta.agents.list(name=f"{agent.state.name}-fork").items) == 1
     expect(page.locator(".bubble")).to_have_text([MARKUP])
 
 

@@ -1,5 +1,5 @@
 import { get, paged, post } from "./api.js";
-import { button, dialog, empty, field, fill, form, h, muted } from "./dom.js";
+import { button, dialog, empty, field, fill, form, h, muted, oneAtATime } from "./dom.js";
 
 const MEMORY_TOOLS = ["archival_memory_insert", "archival_memory_search", "fact_assert", "fact_retract", "fact_search"];
 
@@ -16,7 +16,7 @@ async function createAgent() {
     "New agent",
     form(
       ".stack",
-      create,
+      oneAtATime(create),
       field("Name", h("input", { name: "name" })),
       field("Model", h("input", { name: "model", list: "models", required: true, value: models[0]?.handle, placeholder: "provider/model" })),
       h("datalist", { id: "models" }, models.map((model) => h("option", { value: model.handle }))),

@@ -38,7 +38,21 @@ export const reported = (action) => async (...given) => {
   }
 };
 
-export const button = (label, onclick, kind = "quiet") => h(`button.${kind}`, { type: "button", onclick }, label);
+// Ignores an action while it is still under way, so that a double click does it once.
+export function oneAtATime(action) {
+  let isUnderWay = false;
+  return async (...given) => {
+    if (isUnderWay) return;
+    isUnderWay = true;
+    try {
+      await action(...given);
+    } finally {
+      isUnderWay = false;
+    }
+  };
+}
+
+export const button = (label, onclick, kind = "quiet") => h(`button.${kind}`, { type: "button", onclick: oneAtATime(onclick) }, label);
 export const badge = (text, tone = "plain", title) => h(`span.badge.${tone}`, { title }, text);
 export const empty = (text) => h("p.empty", {}, text);
 export const muted = (...children) => h("span.muted", {}, children);
@@ -72,9 +86,11 @@ export function dialog(title, ...children) {
   return box;
 }
 
+// Numbers keep their digits, which a double would round. A browser that cannot do that shows the text as it is.
 export function pretty(text) {
+  const exact = (_, value, context) => (typeof value === "number" ? JSON.rawJSON(context.source) : value);
   try {
-    return JSON.stringify(JSON.parse(text), null, 2);
+    return JSON.stringify(JSON.parse(text, exact), null, 2);
   } catch {
     return text;
   }

@@ -1,5 +1,5 @@
 import { get, paged, post } from "./api.js";
-import { badge, button, dialog, empty, field, fold, form, h, muted, number, when } from "./dom.js";
+import { badge, button, dialog, empty, field, fold, form, h, muted, number, oneAtATime, when } from "./dom.js";
 
 const TONES = { completed: "good", success: "good", failed: "bad", cancelled: "plain" };
 
@@ -37,7 +37,7 @@ function showFork(agent, step) {
     "Fork at this step",
     form(
       ".stack",
-      fork,
+      oneAtATime(fork),
       muted(`A new agent with the blocks, facts and window that ${agent.name} had then.`),
       field("Model", h("input", { name: "model", value: step.model_handle, required: true })),
       field("Other instructions", h("textarea", { name: "system", rows: 4, placeholder: "Leave empty to keep those of that time" })),
