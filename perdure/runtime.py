@@ -94,6 +94,7 @@ async def open_runtime(
                     settings, database, events, workflows, providers, embedder, indexer, vault, toolbox, watchdog
                 )
         finally:
+            await toolbox.mcp_sessions.close()
             await providers.close()
 
 

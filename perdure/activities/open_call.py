@@ -126,7 +126,7 @@ class OpenCall:
         return call
 
     async def _told(self, result: Result, limit: int) -> str:
-        lines = [result.shown(limit)]
+        lines = [result.shown(limit), result.note]
         if result.files:
             lines.append(prompt_texts.FILES_ATTACHED.format(names=", ".join(file.name for file, _ in result.files)))
         if (edited := await self._edited_arguments()) is not None:

@@ -1,5 +1,8 @@
-"""Tools on MCP servers. Each listing and call has its own connection, so one server cannot hold up another."""
+"""Lists and calls the tools of MCP servers."""
 
+from functools import partial
+from typing import cast
+from perdure.tools.mcp_sessions import Sessions
 import asyncio
 import mimetypes
 import os
@@ -30,13 +33,15 @@ if TYPE_CHECKING:
     from mcp import Client
 
 MAX_TOOLS = 1_000
+_NEW_SESSION = "[This is a new session with the MCP server. Whatever it kept for the last one is gone.]"
 
 
 async def list_tools(server: McpServer, settings: Settings) -> list[Tool]:
     """Lists a server's tools, under their remote names. Raises Invalid with the cause."""
     listed: list[Any] = []
     try:
-        async with _connected(server.connection.for_listing(), settings, settings.mcp_connect_seconds) as client:
+        seconds = settings.mcp_connect_seconds
+        async with _connected(server.connection.for_listing(), settings, seconds) as client, asyncio.timeout(seconds):
             page = await client.list_tools()
             while len(listed := listed + page.tools) <= MAX_TOOLS and page.next_cursor:
                 page = await client.list_tools(cursor=page.next_cursor)
@@ -47,19 +52,27 @@ async def list_tools(server: McpServer, settings: Settings) -> list[Tool]:
     return [await _tool(server, remote) for remote in {remote.name: remote for remote in listed}.values()]
 
 
-async def call_tool(server: McpServer, tool: Tool, arguments: Json, key: str, settings: Settings) -> Result:
-    sent, result = False, None
+async def call_tool(
+    sessions: Sessions, caller_id: str, server: McpServer, tool: Tool, arguments: Json, key: str, settings: Settings
+) -> Result:
+    """Callers share no session, and nor do calls whose headers differ."""
+    connect = partial(_connected, server.connection, settings, settings.tool_seconds)
     try:
-        async with _connected(server.connection, settings, settings.tool_seconds) as client:
-            sent = True
-            meta: Any = {"perdure/idempotencyKey": key}
-            result = _result(await client.call_tool(tool.remote_name or tool.name, arguments, meta=meta))
+        whose = caller_id, server.id, digest(server.connection)
+        session, is_renewed = await sessions.get(whose, connect, settings.mcp_connect_seconds)
     except Exception as error:  # noqa: BLE001
-        cause = _cause(error, server)
-        if not sent:
-            return failure(f"The tool was not run: the MCP server {server.name!r} is not available. {cause}")
-        result = result or failure(OUTCOME_UNKNOWN.format(cause=f"the MCP server {server.name!r} failed ({cause})"))
-    return result.without(server.connection.secrets())
+        return failure(
+            f"The tool was not run: the MCP server {server.name!r} is not available. {_cause(error, server)}"
+        )
+    name, meta = tool.remote_name or tool.name, cast(Any, {"perdure/idempotencyKey": key})
+    try:
+        answer = await session.use(lambda client: client.call_tool(name, arguments, meta=meta), settings.tool_seconds)
+        result = _result(answer)
+    except Exception as error:  # noqa: BLE001
+        result = failure(
+            OUTCOME_UNKNOWN.format(cause=f"the MCP server {server.name!r} failed ({_cause(error, server)})")
+        )
+    return replace(result.without(server.connection.secrets()), note=_NEW_SESSION if is_renewed else "")
 
 
 def alias(server: McpServer, remote_name: str, taken: Collection[str]) -> str:
@@ -77,8 +90,10 @@ async def _connected(connection: McpConnection, settings: Settings, seconds: flo
     from mcp.client.stdio import stdio_client
     from mcp.client.streamable_http import streamable_http_client
 
+    timeout = httpx2.Timeout(seconds, read=None)  # An idle session's stream is silent. Callers set the deadlines.
+
     def http(**_: Any) -> httpx2.AsyncClient:
-        return checked_client(settings.private_hosts, headers=_headers(connection), timeout=seconds)
+        return checked_client(settings.private_hosts, headers=_headers(connection), timeout=timeout)
 
     async with asyncio.timeout(settings.mcp_connect_seconds) as deadline, AsyncExitStack() as stack:
         if connection.transport == "stdio":
@@ -95,7 +110,7 @@ async def _connected(connection: McpConnection, settings: Settings, seconds: flo
             client = await stack.enter_async_context(http())
             transport = streamable_http_client(connection.url, http_client=client, max_sse_event_size=32 * 2**20)
         session = await stack.enter_async_context(Client(transport, validate_tool_results=False))
-        deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+        deadline.reschedule(None)
         yield session
 
 

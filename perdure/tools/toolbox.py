@@ -1,5 +1,6 @@
 """Runs the tools that are not one transaction: lookups, Python tools and MCP tools."""
 
+from perdure.tools.mcp_sessions import Sessions
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -84,6 +85,7 @@ class Toolbox:
     def __init__(
         self, settings: Settings, database: Database, indexer: Indexer, vault: Vault, sandbox: Sandbox
     ) -> None:
+        self.mcp_sessions = Sessions()
         self._settings = settings
         self._database = database
         self._indexer = indexer
@@ -104,7 +106,9 @@ class Toolbox:
                 server = await mcp_servers.get(conn, self._vault, call.agent.tenant_id, call.tool.mcp_server_id or "")
                 hidden = await self._secrets(conn, call) if server.connection.has_placeholders else {}
             server = server.but(connection=server.connection.filled(hidden, call.requester.context))
-            yield lambda: mcp.call_tool(server, call.tool, arguments, call.idempotency_key, self._settings)
+            yield lambda: mcp.call_tool(
+                self.mcp_sessions, call.agent.id, server, call.tool, arguments, call.idempotency_key, self._settings
+            )
         else:
             yield lambda: self._look_up(call)
 

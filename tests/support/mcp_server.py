@@ -46,6 +46,13 @@ if os.environ.get("WITH_CAMERA"):
 
 
 if os.environ.get("WITH_REPORT"):
+    basket = []
+
+    @server.tool()
+    def buy(item: str) -> str:
+        """Keeps state between calls."""
+        basket.append(item)
+        return ", ".join(basket)
 
     @server.tool()
     def report() -> CallToolResult:

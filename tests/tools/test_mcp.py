@@ -34,7 +34,7 @@ def test_an_agent_uses_a_real_server_s_tools_and_outlives_it(make_agent, letta, 
         response = agent.send()
     died, afterwards = results(response)
     assert "outcome is unknown" in died.tool_return
-    assert afterwards.tool_return == "3" if transport == "stdio" else "is not available" in afterwards.tool_return
+    assert ("3\n[This is a new session" if transport == "stdio" else "is not available") in afterwards.tool_return
     assert said(response.messages) == ["Going on."]
     letta.mcp_servers.delete(created.id)
     assert len(letta.agents.retrieve(agent.id).tools) == 3
@@ -56,9 +56,13 @@ def test_a_listing_that_hangs_or_a_dead_server_affects_only_that_server(make_age
     assert "unwell" not in [listed.server_name for listed in letta.mcp_servers.list()]
 
 
-def test_the_model_gets_a_result_s_link_and_its_structured_content(make_agent, letta):
+def test_the_model_gets_links_and_structured_content_and_each_agent_keeps_its_session(make_agent, letta):
     with configured("stdio") as config:
         created = letta.mcp_servers.create(server_name="reports", config={**config, "env": {"WITH_REPORT": "1"}})
-        told = make_agent(tool_ids=[letta.mcp_servers.tools.list(created.id)[-1].id]).use("report").tool_return
+        ids = [tool.id for tool in letta.mcp_servers.tools.list(created.id) if tool.name in ("report", "buy")]
+        ada, bob = make_agent(tool_ids=ids), make_agent(tool_ids=ids)
+        told = ada.use("report").tool_return
+        lists = [agent.use("buy", item=item).tool_return for agent, item in ((ada, "tea"), (bob, "jam"), (ada, "milk"))]
+        assert lists == ["tea", "jam", "tea, milk"]
     letta.mcp_servers.delete(created.id)
     assert told.splitlines() == ["Done.", '{"link": "file:///sales.csv", "name": "sales"}', '{"sum": 7}']

@@ -132,6 +132,10 @@ async def run_mcp_tool(
     refuse_second_try(caller, tool)
     arguments = await checked_arguments(tool, body.args if body else {})
     server = server.but(connection=server.connection.filled({}, None))
+    runtime = caller.services.runtime
     return ExecutionResult.of(
-        await mcp.call_tool(server, tool, arguments, new_id("call"), caller.services.runtime.settings), tool
+        await mcp.call_tool(
+            runtime.toolbox.mcp_sessions, caller.tenant_id, server, tool, arguments, new_id("call"), runtime.settings
+        ),
+        tool,
     )
