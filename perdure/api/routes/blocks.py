@@ -89,6 +89,7 @@ async def restore_block(caller: Caller, block_id: BlockId, body: RestoreRequest)
     """Brings back a version's text, as a new version."""
     async with caller.database.transaction() as conn:
         block = await blocks.get(conn, caller.tenant_id, block_id, lock=True)
+        blocks.check_version(block, body.if_version)
         old = await blocks.revision(conn, block.id, body.version)
         return BlockResponse.of(await blocks.revise(conn, block, Author(), value=old.value))
 

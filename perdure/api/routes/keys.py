@@ -7,7 +7,7 @@ from fastapi import HTTPException, Path
 from pydantic import BaseModel, Field, model_validator
 
 from perdure.api import routing
-from perdure.api.dependencies import Caller
+from perdure.api.dependencies import NARROW_KEY, Caller
 from perdure.api.wire.common import Input, Name
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict
@@ -44,6 +44,18 @@ class KeyResponse(BaseModel):
     name: str | None
     agent_id: str | None
     expires_at: datetime
+
+
+class CurrentKey(BaseModel):
+    tenant: str
+    access: KeyAccess
+
+
+@routes.get("/keys/current")
+async def retrieve_current_key(caller: Caller) -> CurrentKey:
+    """Whose key this request has."""
+    narrow = caller.request.scope.get(NARROW_KEY)
+    return CurrentKey(tenant=caller.tenant_id, access=narrow.access if narrow else KeyAccess.FULL)
 
 
 @routes.post("/keys/")

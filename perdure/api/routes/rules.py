@@ -19,6 +19,7 @@ routes = routing.router("agents")
 class RuleState(BaseModel):
     run_id: str | None = Field(description="The running or paused run. Without one, the rest is about the next run.")
     state: str | None = Field(description="The named state that the agent is in, or that its last run ended in.")
+    start_state: str | None = Field(description="The one in which that run began, or the next one will.")
     allowed_tools: list[str]
     must_call: bool
     required_before_exit: list[str]
@@ -53,6 +54,7 @@ async def retrieve_rule_state(caller: Caller, agent_id: AgentId) -> RuleState:
     return RuleState(
         run_id=run_id,
         state=state,
+        start_state=plan.start_state,
         allowed_tools=machine.allowed(),
         must_call=machine.must_call(),
         required_before_exit=machine.outstanding(),

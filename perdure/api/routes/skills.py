@@ -161,7 +161,7 @@ async def restore_skill(caller: Caller, skill_id: SkillId, body: RestoreRequest)
     """Makes a new version with an earlier one's files."""
     async with caller.database.connection() as conn:
         content = await skills.files_of(conn, await skills.get(conn, caller.tenant_id, skill_id), body.version)
-    return await _revised(caller, skill_id, content, None)
+    return await _revised(caller, skill_id, content, body.if_version)
 
 
 async def _revised(scope: Scope, skill_id: str, content: SkillFiles, if_version: int | None) -> Skill:

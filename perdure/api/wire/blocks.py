@@ -41,6 +41,7 @@ class BlockUpdate(BlockFields):
 
 class RestoreRequest(Input):
     version: Version
+    if_version: Version | None = Field(None, description="The change is refused unless it is at this one now.")
 
 
 class BlockCreate(BlockFields):

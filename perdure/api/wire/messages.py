@@ -289,7 +289,10 @@ def _answers(message: Message) -> ApprovalResponseMessage:
     ]
     return ApprovalResponseMessage(
         **envelope(message),
-        approvals=[{**entry, "approver": d.decided_by} for entry, d in zip(entries, decisions, strict=True)],
+        approvals=[
+            entry | given(approver=d.decided_by, edited_arguments=d.arguments)
+            for entry, d in zip(entries, decisions, strict=True)
+        ],
         approve=all(entry.get("approve", True) for entry in entries),
         reason=decisions[0].reason,
     )
