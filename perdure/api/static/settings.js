@@ -1,0 +1,53 @@
+// An agent's instructions, model and tools, and deleting it.
+import { ModelField } from "./agents.js";
+import { get, send } from "./api.js";
+import { shown, useDraft, useList } from "./hooks.js";
+import { bound, button, field, form, h, muted } from "./ui.js";
+
+const TEXTS = ["name", "model", "system"];
+
+export function Settings({ agent }) {
+  const route = `/agents/${agent.id}`;
+  // Only what was changed is kept and sent, so a save undoes nobody's change to another field.
+  const [draft, setDraft] = useDraft(`settings of ${agent.id}`, {});
+  const known = useList((limit, last) => get("/tools/", { limit, after: last?.id }), "tools", { size: 200, seconds: 0 });
+  const text = (name) => bound(draft[name] ?? agent[name], (value) => setDraft({ ...draft, [name]: value }));
+  const attached = new Set(agent.tools.map(({ name }) => name));
+  const wishes = Object.entries(draft.tools ?? {}).filter(([name, isWanted]) => isWanted !== attached.has(name));
+  const named = (wanted) => wishes.filter(([, isWanted]) => isWanted === wanted).map(([name]) => name);
+  const changed = TEXTS.filter((name) => name in draft && draft[name] !== agent[name]);
+  const save = async () => {
+    const texts = Object.fromEntries(changed.map((name) => [name, draft[name]]));
+    await send("PATCH", route, { ...texts, add_tools: named(true), remove_tools: named(false), if_version: agent.version });
+    setDraft((now) => (JSON.stringify(now) === JSON.stringify(draft) ? null : now));
+  };
+  const remove = async () => {
+    if (!confirm(`Delete ${agent.name}, with all that it remembers? This cannot be undone.`)) return;
+    await send("DELETE", route);
+    location.hash = "#/";
+  };
+  const box = ({ name, description }) => {
+    const onChange = ({ target }) => setDraft({ ...draft, tools: { ...draft.tools, [name]: target.checked } });
+    const input = h("input", { type: "checkbox", checked: draft.tools?.[name] ?? attached.has(name), onChange });
+    return h("label.row", { key: name, title: description }, input, h("code", {}, name));
+  };
+  const boxes = ({ items, more }) => {
+    const all = new Map([...agent.tools, ...items].map((tool) => [tool.name, tool]));
+    return [h(".tools", {}, [...all.values()].sort((a, b) => a.name.localeCompare(b.name)).map(box)), more];
+  };
+  const isChanged = changed.length + wishes.length > 0;
+  return [
+    form(
+      ".card",
+      save,
+      agent.template && muted(`It is on the template ${agent.template}. What you change here no longer follows that.`),
+      field("Name", h("input", { required: true, ...text("name") })),
+      h(ModelField, text("model")),
+      field("Instructions", h("textarea", text("system"))),
+      h("strong", {}, "Tools"),
+      shown(known, boxes),
+      h(".row", {}, h("button.primary", { disabled: !isChanged }, "Save"), isChanged && button("Discard", () => setDraft(null))),
+    ),
+    h(".row", {}, button("Delete this agent", remove, "danger")),
+  ];
+}
