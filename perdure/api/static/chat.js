@@ -1,154 +1,119 @@
+// A conversation, with its choice of thread and its composer.
 import { get, post, stream } from "./api.js";
-import { badge, button, fill, fold, form, h, pretty, reported, when } from "./dom.js";
+import { Approval } from "./approvals.js";
+import { ALL, useConversation } from "./conversation.js";
+import { useDraft, useLive, useRef, useState } from "./hooks.js";
+import { callsOf, keyOf, Message } from "./messages.js";
+import { button, empty, form, h, picker, when } from "./ui.js";
+import { useLayoutEffect } from "./vendor/preact-hooks.js";
 
-const PAGE = 50;
-const POLL_MILLISECONDS = 3000;
+const NEAR_THE_END = 80;
 
-const textOf = (content) => (Array.isArray(content) ? content.map((part) => part.text ?? "[image]").join("\n") : content);
-const folded = (selector, label, text) =>
-  fold(selector, [label, h("span.peek", {}, text.slice(0, 200))], () => h("pre", {}, pretty(text)));
-
-function render(message) {
-  const title = when(message.date);
-  switch (message.message_type) {
-    case "user_message":
-      return h(".bubble.user", { title }, message.name && h("small", {}, message.name), textOf(message.content));
-    case "assistant_message":
-      return h(".bubble.assistant", { title }, message.content);
-    case "reasoning_message":
-      return h(".thought", { title }, message.reasoning);
-    case "tool_call_message":
-    case "approval_request_message":
-      return [message.tool_calls].flat().map((call) => folded(".event", h("code", {}, call.name), call.arguments));
-    case "tool_return_message":
-      return message.tool_returns.map(({ status, tool_return }) =>
-        folded(".event.result", status === "success" ? badge("result", "good") : badge("error", "bad"), tool_return),
-      );
-    case "approval_response_message":
-      return h(".divider", {}, `${message.approve ? "Approved" : "Denied"} by ${message.approvals[0].approver}`);
-    case "summary_message":
-      return folded(".event", badge("compacted", "warn"), message.summary);
-    case "system_message":
-      return folded(".event", badge(message.sender_id ? "from an agent" : "system"), message.content);
-  }
+function ending(run) {
+  if (run.metadata.error) return `This run failed. ${run.metadata.error.message}`;
+  return { max_steps: "This run stopped at its limit of steps.", cancelled: "This run was stopped." }[run.stop_reason];
 }
 
-// A stream sends a message in pieces, which share its id and otid.
-function grown(earlier, piece) {
-  if (!earlier) return piece;
-  if (piece.content) earlier.content += piece.content;
-  if (piece.reasoning) earlier.reasoning += piece.reasoning;
-  if (piece.tool_call) earlier.tool_calls.arguments += piece.tool_call.arguments;
-  return earlier;
+// Messages, with a note after the last one of each run that did not end well.
+function transcript(messages, runs) {
+  const calls = new Map(messages.flatMap(callsOf).map((call) => [call.tool_call_id, call]));
+  const notes = Map.groupBy(runs.filter(ending).reverse(), (run) => {
+    const own = messages.findLast((message) => message.run_id === run.id);
+    return own ?? messages.findLast((message) => Date.parse(message.date) <= Date.parse(run.completed_at));
+  });
+  const note = (run) => h("p.note", { key: run.id, class: run.metadata.error && "over" }, ending(run));
+  const notesAfter = (message) => (notes.get(message) ?? []).map(note);
+  if (!messages.length) return notesAfter(undefined);
+  return messages.flatMap((message) => [h(Message, { key: keyOf(message), message, calls }), ...notesAfter(message)]);
 }
 
-export function chat(agent, onChange, leaving) {
-  const own = `/agents/${agent.id}`;
-  const [earlier, stored, live, waiting] = [h(".group"), h(".group"), h(".group"), h(".group")];
-  const log = h(".log", { role: "log" }, earlier, stored, live, waiting);
-  let [newest, asking, busy] = [];
+function Threads({ agent, conversation, choose }) {
+  const further = useLive(() => get("/conversations/", { agent_id: agent.id, limit: 200 }), agent.id, { seconds: 15 }).data ?? [];
+  const named = further.map(({ id, summary, created_at }) => [id, summary || `Begun ${when(created_at)}`]);
+  const options = new Map([["default", "Main conversation"], ...named, [ALL, "All messages, imported ones too"]]);
+  if (!options.has(conversation)) options.set(conversation, conversation);
+  const start = async () => choose((await post(`/conversations/?agent_id=${agent.id}`)).id);
+  const select = { "aria-label": "Conversation", value: conversation, onChange: ({ target }) => choose(target.value) };
+  const list = [...options].map(([value, label]) => h("option", { key: value, value }, label));
+  return h(".row.threads", {}, h("select", select, list), button("New conversation", start));
+}
 
-  const keepingToTheEnd = (change) => {
-    const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 80;
-    change();
-    if (atEnd) log.scrollTop = log.scrollHeight;
-  };
-  const page = (query) => get(`${own}/messages`, { conversation_id: "default", limit: PAGE, ...query });
-  const offerEarlier = (messages) => {
-    const load = async () => {
-      const older = (await page({ after: messages[0].id })).reverse();
-      stored.prepend(...older.flatMap(render).filter(Boolean));
-      offerEarlier(older);
-    };
-    fill(earlier, new Set(messages.map(({ id }) => id)).size === PAGE && button("Show earlier", load));
-  };
+const encoded = (file) =>
+  new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), { onload: () => resolve({ name: file.name, data: reader.result }), onerror: reject });
+    reader.readAsDataURL(file);
+  });
 
-  async function catchUp({ opening } = {}) {
-    const from = newest;
-    const [messages, approvals] = await Promise.all([
-      from ? page({ after: from, order: "asc", limit: 1000 }) : page({}).then((latest) => latest.reverse()),
-      get("/approvals/", { agent_id: agent.id }),
-    ]);
-    if (from !== newest || busy) return;
-    if (!from) offerEarlier(messages);
-    newest = messages.at(-1)?.id ?? newest;
-    const askingNow = approvals.map(({ id }) => id).join();
-    keepingToTheEnd(() => {
-      fill(live);
-      stored.append(...messages.flatMap(render).filter(Boolean));
-      if (askingNow !== asking) fill(waiting, approvals.map(approvalCard));
-    });
-    if (!opening && (messages.length || askingNow !== asking)) onChange();
-    asking = askingNow;
-  }
-
-  async function follow(path, body) {
-    const pieces = new Map();
-    const status = h(".divider.working", {}, "Working");
-    const said = [...live.children];
-    setBusy(true);
-    try {
-      for await (const event of stream(path, body, leaving)) {
-        if (event.message_type === "error_message") throw new Error(event.message);
-        if (event.message_type === "ping") fill(status, event.waiting ? `${event.waiting.faults ? "Retrying" : "Waiting"}: ${event.waiting.message}` : "Working");
-        else if (event.id) {
-          const key = `${event.id} ${event.otid} ${event.message_type}`;
-          pieces.set(key, grown(pieces.get(key), event));
-        }
-        keepingToTheEnd(() => fill(live, said, [...pieces.values()].map(render), status));
-      }
-    } finally {
-      setBusy(false);
-      if (!leaving.aborted) await catchUp();
+function Composer({ agent, conversation, onSent, stop }) {
+  // The otid stays with the text, so sending it again after a failure cannot store it twice.
+  const [draft, setDraft] = useDraft(`message to ${agent.id} ${conversation}`, { text: "" });
+  const [files, setFiles] = useState([]);
+  const say = async ({ text }) => {
+    if (!text.trim() && !files.length) return;
+    const otid = draft.otid ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
+    setDraft({ text, otid });
+    const message = { role: "user", content: text.trim() ? text : [], otid, files: await Promise.all(files.map(encoded)) };
+    const body = { agent_id: agent.id, messages: [message], streaming: true, background: true, stream_tokens: true };
+    for await (const { run_id } of stream(`/conversations/${conversation}/messages`, body)) {
+      setDraft((now) => (now.text === text ? null : { text: now.text.startsWith(text) ? now.text.slice(text.length) : now.text }));
+      setFiles((now) => now.filter((file) => !files.includes(file)));
+      return onSent({ run_id, text });
     }
-  }
-
-  function approvalCard(approval) {
-    const reason = h("input", { placeholder: "Reason, if any", "aria-label": "Reason" });
-    const decide = (approve) => async () => {
-      const { next_run_id } = await post(`/approvals/${approval.id}`, { approve, reason: reason.value || null, approver: "inspector" });
-      card.remove();
-      if (next_run_id && approval.conversation_id === agent.id) await follow(`/runs/${next_run_id}/stream`, {});
-    };
-    const card = h(
-      ".card.approval",
-      {},
-      h("header", {}, badge(approval.for_client ? "waits for its client" : "needs approval", "warn"), h("code", {}, approval.tool)),
-      h("pre", {}, pretty(approval.arguments)),
-      h(".row", {}, reason, button("Deny", decide(false)), !approval.for_client && button("Approve", decide(true), "primary")),
-    );
-    return card;
-  }
-
-  async function say({ text }) {
-    if (busy || !text.trim()) return;
-    const before = newest;
-    input.value = "";
-    fill(live, h(".bubble.user", {}, text));
-    log.scrollTop = log.scrollHeight;
-    try {
-      await follow(`${own}/messages`, { input: text, streaming: true, stream_tokens: true, include_compaction_messages: true });
-    } finally {
-      if (newest === before && !input.value) input.value = text; // It was refused, and must not be lost.
-    }
-  }
-
-  const onkeydown = (event) => {
+  };
+  const onKeyDown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    input.form.requestSubmit();
+    event.target.form.requestSubmit();
   };
-  const input = h("textarea", { name: "text", rows: 1, placeholder: `Message ${agent.name}`, "aria-label": "Message", onkeydown });
-  const sendButton = h("button.primary", {}, "Send");
-  const stopButton = button("Stop", () => post(`/conversations/${agent.id}/cancel`));
-  const setBusy = (now) => {
-    busy = sendButton.hidden = now;
-    stopButton.hidden = !now;
-  };
+  const input = { name: "text", rows: 1, placeholder: `Message ${agent.name}`, "aria-label": "Message", value: draft.text };
+  const chip = (file) => button(`${file.name} ✕`, () => setFiles(files.filter((each) => each !== file)));
+  return form(
+    ".composer",
+    say,
+    h(".row.wrap", {}, files.map(chip)),
+    h(
+      ".row",
+      {},
+      picker("Attach", (chosen) => setFiles([...files, ...chosen]), { multiple: true }),
+      h("textarea", { ...input, onKeyDown, onInput: ({ target }) => setDraft({ text: target.value }) }),
+      stop && button("Stop", stop),
+      h("button.primary", {}, "Send"),
+    ),
+  );
+}
 
-  setBusy(false);
-  reported(catchUp)({ opening: true });
-  const poll = setInterval(() => !busy && !document.hidden && catchUp().catch(() => {}), POLL_MILLISECONDS);
-  leaving.addEventListener("abort", () => clearInterval(poll));
-  return h("section.chat", {}, log, form(".composer", say, input, sendButton, stopButton));
+export function Chat({ agent, conversation, choose }) {
+  const { data, error, pieces, showEarlier } = useConversation(agent, conversation);
+  const { messages = [], runs = [], approvals = [], active, standing, hasEarlier } = data ?? {};
+  const [[sent, setSent], log, atEnd] = [useState([]), useRef(), useRef(true)];
+  useLayoutEffect(() => {
+    if (atEnd.current) log.current.scrollTop = log.current.scrollHeight;
+  });
+  const onScroll = ({ target }) => (atEnd.current = target.scrollHeight - target.scrollTop - target.clientHeight < NEAR_THE_END);
+  const stored = new Set(messages.map(({ id }) => id));
+  const taken = new Set([...messages.map(({ run_id }) => run_id), ...runs.filter((run) => run.completed_at).map(({ id }) => id)]);
+  const queued = sent.filter(({ run_id }) => !taken.has(run_id));
+  const onSent = (message) => {
+    atEnd.current = true;
+    setSent([...queued, message]);
+  };
+  const stop = active && (() => post(`/agents/${agent.id}/messages/cancel`, { run_ids: [active.id] }));
+  const isBlank = data && !runs.length && !queued.length && messages.every(({ message_type }) => message_type === "system_message");
+  return h(
+    "section.chat",
+    {},
+    h(Threads, { agent, conversation, choose }),
+    h(
+      ".log",
+      { role: "log", ref: log, onScroll },
+      hasEarlier && button("Show earlier", showEarlier),
+      transcript([...messages, ...pieces.filter(({ id }) => !stored.has(id))], runs),
+      queued.map(({ run_id, text }) => h(".bubble.user.queued", { key: run_id }, text)),
+      isBlank && conversation !== ALL && empty("Nothing has been said here. Imported history is under “All messages”."),
+      active && h(".working", { role: "status" }, standing.waits_for ? `Waiting for ${standing.waits_for}` : "Working"),
+      approvals.map((approval) => h(Approval, { key: approval.id, approval })),
+      error && h("p.note.over", {}, `${error.message} Trying again…`),
+    ),
+    conversation !== ALL && h(Composer, { agent, conversation, onSent, stop }),
+  );
 }

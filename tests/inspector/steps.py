@@ -1,0 +1,23 @@
+"""What a user does in the inspector."""
+
+from perdure.testing import Call
+
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).last.click()
+
+
+def tab(page, name):
+    page.get_by_role("link", name=name, exact=True).click()
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+
+
+def text_file(name, text):
+    return {"name": name, "mimeType": "text/plain", "buffer": text.encode()}
