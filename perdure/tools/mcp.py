@@ -1,8 +1,5 @@
 """Lists and calls the tools of MCP servers."""
 
-from functools import partial
-from typing import cast
-from perdure.tools.mcp_sessions import Sessions
 import asyncio
 import mimetypes
 import os
@@ -10,9 +7,10 @@ import re
 from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 import httpx2
 
@@ -26,6 +24,7 @@ from perdure.domain.mcp import McpConnection, McpServer
 from perdure.domain.text import clean_json, clean_text, parse_json, to_json_text
 from perdure.domain.tools import Tool, ToolKind
 from perdure.settings import Settings
+from perdure.tools.mcp_sessions import Sessions
 from perdure.tools.network import checked_client
 from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure
 

@@ -1,6 +1,5 @@
 """Runs the tools that are not one transaction: lookups, Python tools and MCP tools."""
 
-from perdure.tools.mcp_sessions import Sessions
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -26,6 +25,7 @@ from perdure.store.secrets import Vault
 from perdure.tools import mcp
 from perdure.tools.builtin.base import Lookup, LookupScope
 from perdure.tools.builtin.registry import BUILTINS
+from perdure.tools.mcp_sessions import Sessions
 from perdure.tools.python import packages
 from perdure.tools.python.call import CallApi, PythonCall
 from perdure.tools.python.sandbox import Sandbox

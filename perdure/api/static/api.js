@@ -1,33 +1,25 @@
-import { button, dialog, field, form, h } from "./dom.js";
+// Requests to the server, with the tab's key.
 
-let askingForKey;
+export const storedKey = () => sessionStorage.getItem("key");
 
-function askForKey() {
-  askingForKey ??= new Promise((resolve, reject) => {
-    const save = ({ key }) => {
-      sessionStorage.setItem("key", key.trim());
-      resolve();
-      box.close();
-    };
-    const input = h("input", { name: "key", type: "password", required: true, autocomplete: "off" });
-    const box = dialog("This server needs its API key", form(".stack", save, field("API key", input), h("button.primary", {}, "Open")));
-    box.addEventListener("close", () => reject(new Error("This server needs its API key.")));
-  }).finally(() => (askingForKey = null));
-  return askingForKey;
-}
+// An integer that a double would round is kept as its digits.
+const exact = (_, value, context) =>
+  typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source) ? JSON.rawJSON(context.source) : value;
 
 async function request(method, path, body, signal) {
   const isJson = body && !(body instanceof FormData);
-  const headers = { authorization: `Bearer ${sessionStorage.getItem("key") ?? ""}` };
-  if (isJson) headers["content-type"] = "application/json";
-  const response = await fetch(`/v1${path}`, { method, headers, signal, body: isJson ? JSON.stringify(body) : body });
-  if (response.status === 401) return askForKey().then(() => request(method, path, body, signal));
+  const headers = { authorization: `Bearer ${storedKey() ?? ""}`, ...(isJson && { "content-type": "application/json" }) };
+  const response = await fetch(`/v1${path}`, { method, headers, signal, body: isJson ? JSON.stringify(body) : body }).catch(() => {
+    throw new Error("The server cannot be reached.");
+  });
   if (response.ok) return response;
+  if (response.status === 401) dispatchEvent(new Event("unauthorized"));
   const { detail, error } = await response.json().catch(() => ({}));
-  throw new Error(detail?.message ?? detail ?? error?.message ?? `The server answered ${response.status}.`);
+  const message = detail?.message ?? detail ?? error?.message ?? `The server answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
 }
 
-export const send = async (method, path, body) => (await request(method, path, body)).json();
+export const send = async (method, path, body) => JSON.parse((await (await request(method, path, body)).text()) || "null", exact);
 export const post = (path, body = {}) => send("POST", path, body);
 
 export function get(path, query = {}) {
@@ -35,27 +27,28 @@ export function get(path, query = {}) {
   return send("GET", `${path}?${new URLSearchParams(given)}`);
 }
 
+export function upload(path, file, fields = {}) {
+  const body = new FormData();
+  Object.entries({ file, ...fields }).forEach(([name, value]) => body.set(name, value));
+  return post(path, body);
+}
+
 export async function download(path, name) {
-  const url = URL.createObjectURL(await (await request("GET", path)).blob());
-  h("a", { href: url, download: name }).click();
-  URL.revokeObjectURL(url);
+  const href = URL.createObjectURL(await (await request("GET", path)).blob());
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  URL.revokeObjectURL(href);
 }
 
 export async function* stream(path, body, signal) {
   const reader = (await request("POST", path, body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
-  for (let chunk; !(chunk = await reader.read()).done; ) {
-    const lines = (unread + chunk.value).split("\n");
-    unread = lines.pop();
-    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
+  try {
+    for (let chunk; !(chunk = await reader.read()).done; ) {
+      const lines = (unread + chunk.value).split("\n");
+      unread = lines.pop();
+      for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
+    }
+  } finally {
+    reader.cancel().catch(() => {});
   }
-}
-
-// Rows from a paged route, with a button for the next page while there may be one.
-export async function paged(path, query, row, limit = 30) {
-  const page = await get(path, { ...query, limit });
-  const more = button("Show more", async () =>
-    more.replaceWith(...(await paged(path, { ...query, after: page.at(-1).id }, row, limit))),
-  );
-  return [...page.map(row), ...(page.length === limit ? [more] : [])];
 }

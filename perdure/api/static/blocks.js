@@ -1,54 +1,56 @@
+// An agent's blocks, to edit, compare and restore.
 import { get, post, send } from "./api.js";
-import { badge, button, diff, empty, fill, fold, h, muted, number, when } from "./dom.js";
+import { Loaded, shown, useDraft, useList, useLive } from "./hooks.js";
+import { badge, bound, button, diff, empty, fold, h, muted, number, when } from "./ui.js";
 
-function card(agent, block) {
+const changes = (block, query) =>
+  h(Loaded, { load: () => get(`/blocks/${block.id}/diff`, query), about: query, draw: (found) => diff(found.diff.split("\n").slice(2)) });
+
+function History({ agent, block }) {
   const route = `/blocks/${block.id}`;
-  const redraw = (changed) => root.replaceWith(card(agent, { ...changed, read_only: block.read_only }));
-  const update = () => {
-    root.classList.toggle("dirty", editor.value !== original);
-    const length = [...editor.value].length;
-    fill(size, `${number(length)} / ${number(block.limit)}`).classList.toggle("over", length > block.limit);
+  const revisions = useList((limit, last) => get(`${route}/revisions`, { limit, before: last?.version }), block.id, { size: 20, seconds: 10 });
+  const row = ({ version, author, created_at }) => {
+    const restore = () => post(`${route}/restore`, { version, if_version: block.version });
+    const summary = [badge(`v${version}`), h("span.grow", {}, author === agent.id ? agent.name : author), muted(when(created_at))];
+    return fold(".line", summary, () => [changes(block, { version }), version < block.version && button("Restore this version", restore)], { key: version });
   };
-  const editor = h("textarea", { "aria-label": `Block ${block.label}`, oninput: update }, block.value);
-  const original = editor.value;
-  const size = h("span.muted.figure");
-  const save = async () => redraw(await send("PATCH", route, { value: editor.value, if_version: block.version }));
+  return shown(revisions, ({ items, more }) => [items.map(row), more]);
+}
 
-  const revision = (each) =>
-    fold(
-      ".line",
-      [badge(`v${each.version}`), h("span.grow", {}, each.author === agent.id ? agent.name : each.author), muted(when(each.created_at))],
-      async () => [
-        diff((await get(`${route}/diff`, { version: each.version })).diff),
-        each.version < block.version && button("Restore this version", async () => redraw(await post(`${route}/restore`, { version: each.version }))),
-      ],
-    );
-  const history = async (before) => {
-    const found = await get(`${route}/revisions`, { before, limit: 20 });
-    const more = button("Show earlier", async () => more.replaceWith(...(await history(found.at(-1).version))));
-    return [...found.map(revision), ...(found.at(-1).version > 1 ? [more] : [])];
+function Block({ agent, block }) {
+  const route = `/blocks/${block.id}`;
+  const [draft, setDraft] = useDraft(block.id); // What has been typed, and the version that it began from.
+  const others = useLive(() => get(`${route}/agents`), block.id, { seconds: 0 }).data?.filter(({ id }) => id !== agent.id) ?? [];
+  const { data: forAll } = useLive(async () => block.read_only && (await get(route)).read_only, [block.id, block.read_only], { seconds: 0 });
+  const lock = block.read_only && `read-only for ${forAll ? "all agents" : "this agent"}`;
+  const isBehind = draft && draft.version < block.version && draft.text !== block.value;
+  const text = draft?.text ?? block.value;
+  const type = (typed) => setDraft({ text: typed, version: isBehind ? draft.version : Math.max(block.version, draft?.version ?? 0) });
+  const save = async () => {
+    if (lock && !confirm(`This block is ${lock}. Change it anyway?`)) return;
+    const { version } = await send("PATCH", route, { value: text, if_version: Math.max(block.version, draft.version) });
+    setDraft((now) => now && { text: now.text, version, isSaved: now.text === text });
   };
-  const sharers = h(".row.wrap");
-  get(`${route}/agents`).then((all) => {
-    const others = all.filter(({ id }) => id !== agent.id);
-    fill(sharers, others.length > 0 && muted("Shared with"), others.map(({ id, name }) => h("a.badge.link", { href: `#/${id}/blocks` }, name)));
-  });
-
-  const root = h(
+  if (draft && (draft.isSaved ? block.version >= draft.version : draft.text === block.value && block.version > draft.version)) setDraft(null);
+  const length = [...text].length;
+  return h(
     ".card.block",
     {},
-    h("header", {}, h("strong.grow", {}, block.label), block.read_only && badge("read-only", "warn", "For the agent"), size),
+    h(
+      "header",
+      {},
+      h("strong.grow", {}, block.label),
+      lock && badge(lock, "warn"),
+      h("span.muted.figure", { class: length > block.limit && "over" }, `${number(length)} / ${number(block.limit)}`),
+    ),
     block.description && muted(block.description),
-    editor,
-    h(".row.when-dirty", {}, button("Save", save, "primary"), button("Discard", async () => redraw(await get(route)))),
-    sharers,
-    fold(".history", `History · version ${block.version}`, () => history()),
+    h("textarea", { "aria-label": `Block ${block.label}`, ...bound(text, type) }),
+    isBehind && [h("p.waits", {}, "Someone has changed it since you began. Work that into your text, or overwrite it."), changes(block, { since: draft.version, version: block.version })],
+    draft && !draft.isSaved && text !== block.value && h(".row", {}, button(isBehind ? "Overwrite" : "Save", save, "primary"), button("Discard", () => setDraft(null))),
+    others.length > 0 && h(".row.wrap", {}, muted("Shared with"), others.map(({ id, name }) => h("a.badge.link", { href: `#/${id}/blocks` }, name))),
+    fold(".history", `History · version ${block.version}`, () => h(History, { agent, block })),
   );
-  update();
-  return root;
 }
 
-export async function blocks(agent) {
-  const attached = (await get(`/agents/${agent.id}`)).blocks;
-  return attached.length ? attached.map((block) => card(agent, block)) : empty("This agent has no blocks.");
-}
+export const Blocks = ({ agent }) =>
+  agent.blocks.length ? agent.blocks.map((block) => h(Block, { key: block.id, agent, block })) : empty("This agent has no blocks.");

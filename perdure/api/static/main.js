@@ -1,70 +1,74 @@
-import { agentList } from "./agents.js";
+// The frame: who is signed in, which page the address names, and an agent's views.
+import { AgentList } from "./agents.js";
 import { download, get } from "./api.js";
-import { blocks } from "./blocks.js";
-import { chat } from "./chat.js";
-import { context } from "./context.js";
-import { button, empty, fill, h, muted, reported } from "./dom.js";
-import { facts } from "./facts.js";
-import { files } from "./files.js";
-import { rules } from "./rules.js";
-import { runs } from "./runs.js";
-import { search } from "./search.js";
+import { Inbox } from "./approvals.js";
+import { Blocks } from "./blocks.js";
+import { Chat } from "./chat.js";
+import { Context } from "./context.js";
+import { Facts } from "./facts.js";
+import { Files } from "./files.js";
+import { Home } from "./home.js";
+import { useDraft, useEffect, useLive, useState } from "./hooks.js";
+import { Rules } from "./rules.js";
+import { Runs } from "./runs.js";
+import { Schedules } from "./schedules.js";
+import { Search } from "./search.js";
+import { Settings } from "./settings.js";
+import { SignIn } from "./sign-in.js";
+import { Skills } from "./skills.js";
+import { button, empty, h, muted } from "./ui.js";
+import { render } from "./vendor/preact.js";
 
-const PANELS = { context, blocks, search, facts, files, runs, rules };
-const main = document.getElementById("agent");
-const showAgents = agentList(document.getElementById("agents"));
-let view;
+const PANELS = { Context, Blocks, Search, Facts, Files, Skills, Runs, Rules, Schedules, Settings };
+const back = h("a.back", { href: "#/", "aria-label": "All agents" }, "‹");
 
-function welcome() {
-  const hint = "Pick an agent to talk to it, and to see exactly what it sees.";
-  fill(main, h(".welcome", {}, h("img", { src: "/inspector/icon.svg", alt: "" }), h("h1", {}, "See inside an agent"), empty(hint)));
+function page(title, content) {
+  document.title = `${title} · Perdure`;
+  return h("main.page", {}, h("header.top", {}, back, h("h1", {}, title)), h("section.panel", {}, content));
 }
 
-function agentView(agent) {
-  const [tabs, panel, leaving] = [h("nav.tabs", { "aria-label": "Views" }), h("section.panel"), new AbortController()];
-  let [current, draws] = [null, 0];
-  // What someone is typing or reading closely is not redrawn under them.
-  const isInUse = () => panel.querySelector(".dirty, details[open]:not(.auto)");
-  const draw = async () => {
-    const [name, mine] = [current in PANELS ? current : "context", ++draws];
-    const content = await PANELS[name](agent).catch((error) => empty(error.message));
-    if (mine === draws && !isInUse()) fill(panel, content);
+function AgentPage({ id, view }) {
+  const { data: agent, error } = useLive(() => get(`/agents/${id}`), id, { seconds: 5 });
+  const [conversation, choose] = useDraft(`conversation of ${id}`, "default");
+  if ([404, 422].includes(error?.status)) return page("No such agent", empty("It may have been deleted. ", h("a", { href: "#/" }, "See all agents")));
+  if (!agent) return page("Agent", empty(error?.message ?? "Loading…"));
+  document.title = `${agent.name} · Perdure`;
+  const tab = (name) => {
+    const own = name.toLowerCase();
+    return h(`a.tab-${own}`, { href: `#/${id}/${own}`, "aria-current": own === view ? "page" : null }, name);
   };
-  const refresh = () => current !== "search" && !isInUse() && draw();
-  const header = h(
-    "header.top",
-    {},
-    h("a.back", { href: "#/", "aria-label": "All agents" }, "‹"),
-    h(".title", {}, h("h1", {}, agent.name), muted(agent.model, h("span.wide", {}, ` · ${agent.id}`))),
-    button("Export", () => download(`/agents/${agent.id}/export`, `${agent.name}.af`)),
+  const [, Panel] = Object.entries(PANELS).find(([name]) => name.toLowerCase() === view) ?? [null, Context];
+  return h(
+    "main.agent",
+    { "data-view": view },
+    h(
+      "header.top",
+      {},
+      back,
+      h(".title", {}, h("h1", {}, agent.name), muted(agent.model, h("span.wide", {}, ` · ${id}`))),
+      button("Export", () => download(`/agents/${id}/export`, `${agent.name}.af`)),
+    ),
+    h("nav.tabs", { "aria-label": "Views" }, ["Chat", ...Object.keys(PANELS)].map(tab)),
+    h(Chat, { key: conversation, agent, conversation, choose }),
+    h("section.panel", {}, h(Panel, { agent, conversation })),
   );
-  fill(main, header, tabs, chat(agent, refresh, leaving.signal), panel);
-  const show = (name) => {
-    main.dataset.view = current = name;
-    const tab = (each) =>
-      h(`a.tab-${each}`, { href: `#/${agent.id}/${each}`, "aria-current": each === name && "page" }, each[0].toUpperCase() + each.slice(1));
-    fill(tabs, ["chat", ...Object.keys(PANELS)].map(tab));
-    fill(panel);
-    return draw();
-  };
-  return { id: agent.id, show, leave: () => leaving.abort() };
 }
 
-async function route() {
-  const [, id, panel = "chat"] = location.hash.match(/^#\/(agent-[\w-]+)(?:\/(\w+))?$/) ?? [];
-  document.body.classList.toggle("has-agent", Boolean(id));
-  if (id !== view?.id || !id) {
-    view?.leave();
-    view = null;
-    welcome();
-    await showAgents(id);
-    const agent = id && (await get(`/agents/${id}`));
-    if (!agent || view || !location.hash.includes(id)) return;
-    document.title = `${agent.name} · Perdure`;
-    view = agentView(agent);
-  }
-  await view.show(panel);
+function App() {
+  const [[hash, setHash], [needsKey, setNeedsKey]] = [useState(location.hash), useState(false)];
+  useEffect(() => {
+    addEventListener("hashchange", () => setHash(location.hash));
+    addEventListener("unauthorized", () => setNeedsKey(true));
+    setHash(location.hash);
+  }, []);
+  if (needsKey) return h(SignIn);
+  const [, place = "", view = "chat"] = hash.match(/^#\/([\w-]+)(?:\/(\w+))?$/) ?? [];
+  const content = place.startsWith("agent-")
+    ? h(AgentPage, { key: place, id: place, view })
+    : place === "approvals"
+      ? page("Approvals", h(Inbox))
+      : page("Overview", h(Home));
+  return h(".frame", { class: place && "has-page" }, h(AgentList, { place }), content);
 }
 
-addEventListener("hashchange", reported(route));
-reported(route)();
+render(h(App), document.getElementById("app"));

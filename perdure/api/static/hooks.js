@@ -1,0 +1,78 @@
+// How views hold state: data that follows the server, and text that outlasts the view.
+import { get } from "./api.js";
+import { button, empty } from "./ui.js";
+import { useEffect, useRef, useState } from "./vendor/preact-hooks.js";
+
+export { useEffect, useRef, useState };
+
+const MOST_AT_ONCE = 1000;
+
+// What `load` gives, read again every few seconds and after any action. The last good value stands while it fails.
+// It is dropped when `about` changes. A change of `more` only has it read again.
+export function useLive(load, about, { seconds = 3, more } = {}) {
+  const [subject, [state, setState]] = [JSON.stringify(about), useState({})];
+  useEffect(() => {
+    let [timer, isLoading, isDue, isOver] = [];
+    const read = async () => {
+      clearTimeout(timer);
+      if ((isDue = isLoading)) return;
+      isLoading = true;
+      const news = await load().then((data) => ({ data, error: null }), (error) => ({ error }));
+      isLoading = false;
+      if (isOver) return;
+      setState((old) => ({ ...(old.subject === subject && old), subject, ...news }));
+      if (isDue) read();
+      else if (seconds || news.error) timer = setTimeout(readIfSeen, 1000 * (news.error ? 2 : seconds));
+    };
+    const readIfSeen = () => !document.hidden && read();
+    const events = seconds ? ["refresh", "visibilitychange"] : [];
+    events.forEach((name) => addEventListener(name, readIfSeen));
+    read();
+    return () => {
+      isOver = true;
+      clearTimeout(timer);
+      events.forEach((name) => removeEventListener(name, readIfSeen));
+    };
+  }, [subject, more]);
+  return state.subject === subject ? state : {};
+}
+
+// Draws live data once it is there, and says so if it has gone stale.
+export function shown({ data, error }, draw) {
+  if (data === undefined) return empty(error?.message ?? "Loading…");
+  return [error && empty(`This may be out of date. ${error.message}`), draw(data)];
+}
+
+export const Loaded = ({ load, about, seconds = 0, draw }) => shown(useLive(load, about, { seconds }), draw);
+
+// A live list whose data is `{items, more}`, where `more` is a button if there may be more.
+// `page(limit, last, count)` gives the items that follow those read so far.
+export function useList(page, about, { size = 30, seconds } = {}) {
+  const [subject, [grown, setGrown]] = [JSON.stringify(about), useState({})];
+  const wanted = grown.subject === subject ? grown.wanted : size;
+  const load = async () => {
+    const items = [];
+    for (let isFull = true; isFull && items.length < wanted; ) {
+      const limit = Math.min(wanted - items.length, MOST_AT_ONCE);
+      isFull = items.length + limit === items.push(...(await page(limit, items.at(-1), items.length)));
+    }
+    return { items, more: items.length === wanted && button("Show more", () => setGrown({ subject, wanted: wanted + size })) };
+  };
+  return useLive(load, about, { seconds, more: wanted });
+}
+
+export const usePaged = (path, query, options) =>
+  useList((limit, last) => get(path, { ...query, limit, after: last?.id }), [path, query], options);
+
+// Like `useState`, but kept in the tab through a change of view or a reload. Null removes it.
+export function useDraft(name, blank = null) {
+  const [key, [, redraw]] = [`draft ${name}`, useState()];
+  const read = () => JSON.parse(sessionStorage.getItem(key)) ?? blank;
+  const set = (change) => {
+    const value = typeof change === "function" ? change(read()) : change;
+    if (value === null) sessionStorage.removeItem(key);
+    else sessionStorage.setItem(key, JSON.stringify(value));
+    redraw({});
+  };
+  return [read(), set];
+}
