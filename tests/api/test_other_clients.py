@@ -1,5 +1,7 @@
 """What programs that were written for Letta send, and what they can read."""
 
+import json
+
 from tests.support.helpers import said
 
 
@@ -38,3 +40,19 @@ def test_a_tool_that_is_uploaded_again_keeps_its_tags(letta):
     source = "def tagged():\n    'Has tags.'"
     letta.tools.upsert(source_code=source, tags=["shop"])
     assert [letta.tools.upsert(source_code=source, **more).tags for more in ({}, {"tags": []})] == [["shop"], []]
+
+
+def test_letta_s_further_conversations_arrive_in_time_order_and_without_their_prompts(model, letta, http):
+    prompt = "Sell tea.\n<memory_blocks>zqcompiled</memory_blocks>"
+    texts = [("system", prompt), ("user", "Old"), ("user", "In view"), ("system", prompt), ("user", "Elsewhere")]
+    messages = [
+        {"id": f"message-{n}", "role": role, "content": text, "created_at": f"2026-01-0{n + 1}T00:00:00Z"}
+        for n, (role, text) in enumerate(texts)
+    ]
+    agent = {"id": "agent-0", "system": "Sell tea.\n{CORE_MEMORY}", "messages": messages}
+    file = json.dumps({"agents": [agent | {"in_context_message_ids": ["message-0", "message-2"]}]})
+    (agent_id,) = http.post("/agents/import", files={"file": file}, data={"model": model.script().handle}).json()[
+        "agent_ids"
+    ]
+    listed = list(letta.agents.messages.list(agent_id, order="asc"))
+    assert (said(listed, "user"), "zqcompiled" in str(listed)) == (["Old", "In view", "Elsewhere"], False)

@@ -32,6 +32,7 @@ def test_a_fleet_moves_with_its_ids_and_its_sharing(model, server, letta):
         old.agents.archives.attach(archive.id, agent_id=first.id)
         old.agents.messages.create(first.id, input="Hello")
         old.agents.messages.compact(first.id)
+        list(old.conversations.messages.create(old.conversations.create(agent_id=first.id).id, input="Elsewhere"))
         command = ["import", "--from-letta", origin.url, "--letta-api-key", "sesame"]
         assert "Nothing was written" in run_cli(server, *command, "--dry-run").stdout
         assert first.id not in [agent.id for agent in letta.agents.list(name="first")]
@@ -56,6 +57,7 @@ def test_a_fleet_moves_with_its_ids_and_its_sharing(model, server, letta):
             kinds(there),
             said(there, "user"),
         )
+        assert (said(here, "user")[0], letta.agents.retrieve(first.id).created_at) == ("Elsewhere", first.created_at)
         in_view = [len(each.agents.retrieve(first.id).message_ids) for each in (old, letta)]
         old.agents.messages.create(first.id, input="Said after the move")
         late = run_cli(server, *command)

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, TypeVar
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from perdure.api.agent_files import long_json
-from perdure.api.wire.common import FROM_FILE, Moment
+from perdure.api.wire.common import FROM_FILE, Moment, UtcMoment
 from perdure.domain.base import Json, Record
 from perdure.domain.blocks import Revision
 from perdure.domain.bundles import ConversationCopy, Many
@@ -77,6 +77,7 @@ class AgentExtras(Entity):
     read_only_blocks: list[str] = []
     approvals: dict[str, bool] = {}
     archive_ids: list[str] = []
+    created_at: UtcMoment | None = None  # Of an agent that is moved, and not copied.
     conversations: list[ConversationCopy] = []
     claims: list[FactClaim] = []
     many_valued: list[str] = []

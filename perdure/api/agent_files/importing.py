@@ -8,7 +8,7 @@ from typing import BinaryIO
 from sqlalchemy.exc import DataError, IntegrityError
 
 from perdure.api.agent_files import tools as file_tools
-from perdure.api.agent_files.format import AgentFile, parse
+from perdure.api.agent_files.format import AgentFile, StoredAgent, parse
 from perdure.api.agent_files.reading import Reader
 from perdure.api.dependencies import Scope, Target
 from perdure.api.use_cases.messaging import next_context
@@ -48,7 +48,8 @@ async def import_file(scope: Scope, data: BinaryIO, options: Options) -> tuple[l
         await scope.services.runtime.embedder.check(options.embedding)
     reader = Reader(scope.services, file, options.model, options.embedding)
     bundle, notes = await reader.bundle(), reader.notes
-    bundle = bundle.but(agents=[_as_asked(copy, index == 0, options) for index, copy in enumerate(bundle.agents)])
+    pairs = enumerate(zip(bundle.agents, file.agents, strict=True))
+    bundle = bundle.but(agents=[_as_asked(copy, stored, index == 0, options) for index, (copy, stored) in pairs])
     bundle = await asyncio.to_thread(renumbered, bundle, _is_ours if options.keep_ids else None)
     try:
         async with scope.database.large_transaction(scope.tenant_id) as conn:
@@ -77,13 +78,14 @@ def _is_ours(old_id: str) -> bool:
     return bool(re.match(id_pattern(r"\w+"), old_id))
 
 
-def _as_asked(copy: AgentCopy, is_first: bool, options: Options) -> AgentCopy:
+def _as_asked(copy: AgentCopy, stored: StoredAgent, is_first: bool, options: Options) -> AgentCopy:
     name = options.name if options.name and is_first else copy.agent.name + "_copy" * options.copy_suffix
     if options.strip_messages:
         empty = copy.conversations[0].conversation.model_copy(update={"window": Window(), "summary_id": None})
         schedules = [each.but(conversation_id=empty.id) for each in copy.schedules]
         copy = copy.but(conversations=[ConversationCopy(conversation=empty, messages=[])], schedules=schedules)
-    return copy.but(agent=copy.agent.but(name=name))
+    since = stored.perdure.created_at if options.keep_ids else None
+    return copy.but(agent=copy.agent.but(name=name, created_at=since or copy.agent.created_at))
 
 
 async def _with_tools(

@@ -21,14 +21,21 @@ from perdure.domain.ids import new_id
 from perdure.domain.messages import Image, Message, Part, Reasoning, Role, Text, ToolCall
 from perdure.domain.text import parse_json, to_json_text
 from perdure.domain.tools import SEND_MESSAGE
+from perdure.memory.recall import imports_id
 from perdure.store.run_lifecycle import result_message
 
 _EVENTS = ("heartbeat", "login", "system_alert", "system_message")
+_PROMPT_CHARS = 200
 _NO_RESULT = StoredReturn(status="error", func_response="The agent file has no result for this call.")
 
 
-def conversation_of(agent: StoredAgent, heartbeats: bool, notes: list[str], taken_ids: set[str]) -> ConversationCopy:
-    """What was out of context goes first, into recall. The first system message, a compiled prompt, is dropped."""
+def conversations_of(
+    agent: StoredAgent, heartbeats: bool, notes: list[str], taken_ids: set[str]
+) -> list[ConversationCopy]:
+    """The main conversation, with what was out of context first. Compiled prompts are dropped.
+
+    What is out of context and yet newer than its start was said in further conversations, and is kept apart.
+    """
     stored = agent.messages[1:] if agent.messages and agent.messages[0].role == "system" else agent.messages
     reader = _Reader(heartbeats, ids=taken_ids)
     groups = [*reader.groups(stored)]
@@ -36,12 +43,25 @@ def conversation_of(agent: StoredAgent, heartbeats: bool, notes: list[str], take
     in_view = [group for old_id, group in groups if agent.in_context_message_ids is None] or [
         group for _, group in sorted((each for each in groups if each[0] in places), key=lambda each: places[each[0]])
     ]
-    shown = {group[0].id for group in in_view}
-    past = [message for _, group in groups if group[0].id not in shown for message in group]
-    ordered = [*past, *(message for group in in_view for message in group)]
+    shown, start = {group[0].id for group in in_view}, min((group[0].created_at for group in in_view), default=now())
+    hidden = [group for _, group in groups if group[0].id not in shown and not _is_prompt(group[0], agent)]
+    past = [message for group in hidden if group[0].created_at <= start for message in group]
+    further = [message for group in hidden if group[0].created_at > start for message in group]
     notes += [f"{agent.name}: {change} ({count})." for change, count in reader.changes.items()]
-    conversation = Conversation(id=agent.id, tenant_id="", agent_id=agent.id, window=Window(start=len(past) + 1))
-    return ConversationCopy(conversation=conversation, messages=[m.but(position=n) for n, m in enumerate(ordered, 1)])
+
+    def copy(unseen: list[Message], seen: list[Message], **fields: Any) -> ConversationCopy:
+        conversation = Conversation(tenant_id="", agent_id=agent.id, window=Window(start=len(unseen) + 1), **fields)
+        numbered = [message.but(position=number) for number, message in enumerate([*unseen, *seen], 1)]
+        return ConversationCopy(conversation=conversation, messages=numbered)
+
+    main = copy(past, [message for group in in_view for message in group], id=agent.id)
+    return [main, copy(further, [], id=imports_id(agent.id), title="Imported", hidden=True)] if further else [main]
+
+
+def _is_prompt(message: Message, agent: StoredAgent) -> bool:
+    """Each of Letta's conversations opens with the agent's instructions, and its memory of the time."""
+    opening = str(agent.rest.get("system") or "").partition("{CORE_MEMORY}")[0].strip()[:_PROMPT_CHARS]
+    return message.role is Role.SYSTEM and bool(opening) and message.text.lstrip().startswith(opening)
 
 
 def _object_in(text: str) -> dict[str, Any]:

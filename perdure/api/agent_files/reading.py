@@ -169,11 +169,9 @@ class Reader:
         if extras.conversations:
             conversations = await asyncio.to_thread(extensions.conversations_of, stored.id, extras)
         else:
-            conversations = [
-                await asyncio.to_thread(
-                    letta_messages.conversation_of, stored, agent.type.heartbeats, self.notes, self.message_ids
-                )
-            ]
+            conversations = await asyncio.to_thread(
+                letta_messages.conversations_of, stored, agent.type.heartbeats, self.notes, self.message_ids
+            )
         for each in conversations:
             if (own := each.conversation.model) and (self.model or not models.is_usable(self.services, own.handle)):
                 self.notes.append(f"{name}: a conversation that used {own.handle} uses the agent's model.")

@@ -151,7 +151,7 @@ def _agent(server: Client, state: Json, archive_ids: list[str]) -> Json:
         "messages": _stored(messages_of(server, state["id"])),
         "in_context_message_ids": state.get("message_ids"),
         "perdure": {
-            **{name: state.get(name) for name in ("key", "flow")},
+            **{name: state.get(name) for name in ("key", "flow", "created_at")},
             "archive_ids": archive_ids,
             "read_only_blocks": [each for each in restricted if not server.get(f"/blocks/{each}")["read_only"]],
             "secret_names": [each["key"] for each in state.get("secrets") or ()],
