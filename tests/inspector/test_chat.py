@@ -91,6 +91,13 @@ def test_each_approval_shows_what_will_run_and_keeps_its_reason_and_its_verdict(
     expect(page.locator(".event.result").last).to_contain_text("1234567890123456787")
 
 
+def test_an_approval_shows_a_character_that_would_turn_its_text_around(page, make_agent):
+    gate = {"type": "requires_approval", "tool_name": REMEMBER.name}
+    (agent := make_agent(Call(REMEMBER.name, {"label": "human", "new_string": "\u202e0001"}), tool_rules=[gate])).send()
+    page.goto(f"/#/{agent.id}")
+    expect(page.locator(".approval pre")).to_contain_text("\\u202e0001")
+
+
 def test_imported_history_and_further_conversations_are_read_and_a_file_is_attached(page, make_agent):
     agent = make_agent()
     agent.import_history([{"role": "user", "content": f"Old {number}"} for number in range(120)])

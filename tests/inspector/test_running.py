@@ -20,7 +20,11 @@ def test_an_agent_is_edited_given_a_skill_and_a_schedule_and_deleted(page, make_
     page.get_by_label("Model").fill(other.handle)
     page.get_by_label("fact_assert").check()
     page.get_by_label("memory_replace", exact=True).uncheck()
-    press(page, "Save")
+    agent.update(system="Someone else's.", name="Renamed")
+    expect(page.locator("h1")).to_have_text("Renamed")
+    with page.expect_event("dialog") as asked:
+        press(page, "Save")
+    assert "changed its system" in asked.value.message
     expect(page.locator(".title")).to_contain_text(other.handle)
     tab(page, "Skills")
     page.locator(".panel input[type=file]").set_input_files(

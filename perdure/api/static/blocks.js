@@ -6,11 +6,13 @@ import { badge, bound, button, diff, empty, fold, h, muted, number, when } from 
 const changes = (block, query) =>
   h(Loaded, { load: () => get(`/blocks/${block.id}/diff`, query), about: query, draw: (found) => diff(found.diff.split("\n").slice(2)) });
 
+const mayChange = (block) => !block.read_only || confirm("This block is read-only for the agent. Change it anyway?");
+
 function History({ agent, block }) {
   const route = `/blocks/${block.id}`;
   const revisions = useList((limit, last) => get(`${route}/revisions`, { limit, before: last?.version }), block.id, { size: 20, seconds: 10 });
   const row = ({ version, author, created_at }) => {
-    const restore = () => post(`${route}/restore`, { version, if_version: block.version });
+    const restore = () => mayChange(block) && post(`${route}/restore`, { version, if_version: block.version });
     const summary = [badge(`v${version}`), h("span.grow", {}, author === agent.id ? agent.name : author), muted(when(created_at))];
     return fold(".line", summary, () => [changes(block, { version }), version < block.version && button("Restore this version", restore)], { key: version });
   };
@@ -27,11 +29,12 @@ function Block({ agent, block }) {
   const text = draft?.text ?? block.value;
   const type = (typed) => setDraft({ text: typed, version: isBehind ? draft.version : Math.max(block.version, draft?.version ?? 0) });
   const save = async () => {
-    if (lock && !confirm(`This block is ${lock}. Change it anyway?`)) return;
+    if (!mayChange(block)) return;
     const { version } = await send("PATCH", route, { value: text, if_version: Math.max(block.version, draft.version) });
     setDraft((now) => now && { text: now.text, version, isSaved: now.text === text });
   };
   if (draft && (draft.isSaved ? block.version >= draft.version : draft.text === block.value && block.version > draft.version)) setDraft(null);
+  const onBlur = () => draft?.text === block.value && draft.version <= block.version && setDraft(null);
   const length = [...text].length;
   return h(
     ".card.block",
@@ -44,7 +47,7 @@ function Block({ agent, block }) {
       h("span.muted.figure", { class: length > block.limit && "over" }, `${number(length)} / ${number(block.limit)}`),
     ),
     block.description && muted(block.description),
-    h("textarea", { "aria-label": `Block ${block.label}`, ...bound(text, type) }),
+    h("textarea", { "aria-label": `Block ${block.label}`, onBlur, ...bound(text, type) }),
     isBehind && [h("p.waits", {}, "Someone has changed it since you began. Work that into your text, or overwrite it."), changes(block, { since: draft.version, version: block.version })],
     draft && !draft.isSaved && text !== block.value && h(".row", {}, button(isBehind ? "Overwrite" : "Save", save, "primary"), button("Discard", () => setDraft(null))),
     others.length > 0 && h(".row.wrap", {}, muted("Shared with"), others.map(({ id, name }) => h("a.badge.link", { href: `#/${id}/blocks` }, name))),

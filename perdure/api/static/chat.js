@@ -85,7 +85,7 @@ function Composer({ agent, conversation, onSent, stop }) {
 export function Chat({ agent, conversation, choose }) {
   const { data, error, pieces, showEarlier } = useConversation(agent, conversation);
   const { messages = [], runs = [], approvals = [], active, standing, hasEarlier } = data ?? {};
-  const [[sent, setSent], log, atEnd] = [useState([]), useRef(), useRef(true)];
+  const [[sent, setSent], log, atEnd] = [useDraft(`sent to ${agent.id} ${conversation}`, []), useRef(), useRef(true)];
   useLayoutEffect(() => {
     if (atEnd.current) log.current.scrollTop = log.current.scrollHeight;
   });
@@ -93,6 +93,8 @@ export function Chat({ agent, conversation, choose }) {
   const stored = new Set(messages.map(({ id }) => id));
   const taken = new Set([...messages.map(({ run_id }) => run_id), ...runs.filter((run) => run.completed_at).map(({ id }) => id)]);
   const queued = sent.filter(({ run_id }) => !taken.has(run_id));
+  if (queued.length < sent.length) setSent(queued);
+  const ofOthers = runs.filter((run) => !taken.has(run.id) && run !== active && !queued.some(({ run_id }) => run_id === run.id));
   const onSent = (message) => {
     atEnd.current = true;
     setSent([...queued, message]);
@@ -108,7 +110,8 @@ export function Chat({ agent, conversation, choose }) {
       { role: "log", ref: log, onScroll },
       hasEarlier && button("Show earlier", showEarlier),
       transcript([...messages, ...pieces.filter(({ id }) => !stored.has(id))], runs),
-      queued.map(({ run_id, text }) => h(".bubble.user.queued", { key: run_id }, text)),
+      data && queued.map(({ run_id, text }) => h(".bubble.user.queued", { key: run_id }, text)),
+      ofOthers.length > 0 && h("p.note", {}, `Runs that wait their turn: ${ofOthers.length}`),
       isBlank && conversation !== ALL && empty("Nothing has been said here. Imported history is under “All messages”."),
       active && h(".working", { role: "status" }, standing.waits_for ? `Waiting for ${standing.waits_for}` : "Working"),
       approvals.map((approval) => h(Approval, { key: approval.id, approval })),

@@ -32,8 +32,8 @@ export function useConversation(agent, conversation) {
     const [approvals, standing] = await Promise.all([
       get("/approvals/", { agent_id: agent.id, limit: 1000 }),
       active && get(`/runs/${active.id}/standing`),
-      catchUp(),
     ]);
+    await catchUp();
     const here = conversation === "default" ? agent.id : conversation;
     return { ...held, runs, active, standing, approvals: approvals.filter((each) => here === ALL || each.conversation_id === here) };
   };

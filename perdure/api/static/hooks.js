@@ -21,8 +21,9 @@ export function useLive(load, about, { seconds = 3, more } = {}) {
       isLoading = false;
       if (isOver) return;
       setState((old) => ({ ...(old.subject === subject && old), subject, ...news }));
+      const mayPass = news.error && !(news.error.status < 500);
       if (isDue) read();
-      else if (seconds || news.error) timer = setTimeout(readIfSeen, 1000 * (news.error ? 2 : seconds));
+      else if (seconds || mayPass) timer = setTimeout(seconds ? readIfSeen : read, 1000 * (mayPass ? 2 : seconds));
     };
     const readIfSeen = () => !document.hidden && read();
     const events = seconds ? ["refresh", "visibilitychange"] : [];

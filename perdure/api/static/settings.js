@@ -11,15 +11,21 @@ export function Settings({ agent }) {
   // Only what was changed is kept and sent, so a save undoes nobody's change to another field.
   const [draft, setDraft] = useDraft(`settings of ${agent.id}`, {});
   const known = useList((limit, last) => get("/tools/", { limit, after: last?.id }), "tools", { size: 200, seconds: 0 });
-  const text = (name) => bound(draft[name] ?? agent[name], (value) => setDraft({ ...draft, [name]: value }));
+  const type = (name) => (value) => {
+    const from = { ...draft.from, [name]: name in draft ? draft.from[name] : agent[name] };
+    setDraft({ ...draft, from, [name]: value === agent[name] ? undefined : value });
+  };
+  const text = (name) => bound(draft[name] ?? agent[name], type(name));
   const attached = new Set(agent.tools.map(({ name }) => name));
   const wishes = Object.entries(draft.tools ?? {}).filter(([name, isWanted]) => isWanted !== attached.has(name));
   const named = (wanted) => wishes.filter(([, isWanted]) => isWanted === wanted).map(([name]) => name);
   const changed = TEXTS.filter((name) => name in draft && draft[name] !== agent[name]);
   const save = async () => {
+    const clashes = changed.filter((name) => draft.from[name] !== agent[name]);
+    if (clashes.length && !confirm(`Someone has changed its ${clashes.join(" and ")} since you began. Overwrite that?`)) return;
     const texts = Object.fromEntries(changed.map((name) => [name, draft[name]]));
     await send("PATCH", route, { ...texts, add_tools: named(true), remove_tools: named(false), if_version: agent.version });
-    setDraft((now) => (JSON.stringify(now) === JSON.stringify(draft) ? null : now));
+    setDraft((now) => (JSON.stringify(now) === JSON.stringify(draft) ? null : { ...now, from: { ...now.from, ...texts } }));
   };
   const remove = async () => {
     if (!confirm(`Delete ${agent.name}, with all that it remembers? This cannot be undone.`)) return;

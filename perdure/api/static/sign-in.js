@@ -13,13 +13,14 @@ export function SignIn() {
   const [problem, setProblem] = useState(storedKey() ? "The server no longer takes this tab's key." : "");
   const open = async ({ key }) => {
     if (!/^[!-~]+$/.test(key.trim())) return setProblem("A key has only plain letters, digits and signs. Remove any quotes or spaces.");
-    sessionStorage.clear();
     sessionStorage.setItem("key", key.trim());
     try {
-      await get("/keys/current");
+      const { tenant } = await get("/keys/current");
+      if (tenant !== sessionStorage.getItem("tenant")) sessionStorage.clear(); // The drafts were another's.
+      Object.entries({ key: key.trim(), tenant }).forEach(([name, value]) => sessionStorage.setItem(name, value));
       location.reload();
     } catch (error) {
-      sessionStorage.clear();
+      sessionStorage.removeItem("key");
       setProblem(error.status === 401 ? "The server does not take that key." : error.message);
     }
   };

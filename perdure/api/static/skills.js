@@ -8,9 +8,11 @@ const FRONT_MATTER_NAME = /^name:\s*["']?([\w-]+)/m;
 export function Skills({ agent }) {
   const own = `/agents/${agent.id}/skills`;
   const add = async ([file]) => {
-    if (!file.name.toLowerCase().endsWith(".md")) return upload(`${own}/upload`, file);
-    const text = await file.text();
-    return send("PUT", `${own}/${text.match(FRONT_MATTER_NAME)?.[1] ?? "unnamed"}`, { files: { "SKILL.md": text } });
+    const text = file.name.toLowerCase().endsWith(".md") ? await file.text() : null;
+    const name = text?.match(FRONT_MATTER_NAME)?.[1] ?? "unnamed";
+    const mayReplace = (await get(own)).some((skill) => text === null || skill.name === name);
+    if (mayReplace && !confirm("This replaces all the files of any skill of the same name, for all who share it. Go on?")) return;
+    await (text === null ? upload(`${own}/upload`, file) : send("PUT", `${own}/${name}`, { files: { "SKILL.md": text } }));
   };
   const row = ({ id, name, description, version }) => {
     const remove = () => confirm(`Remove ${name}? Unless it is shared, it is deleted with its history.`) && send("DELETE", `${own}/${name}`);

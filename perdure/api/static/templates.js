@@ -19,7 +19,11 @@ function comparison(versions) {
 
 function card({ name, version, canary, rollout, agents }) {
   const route = `/templates/${name}`;
-  const moveAll = (to, path, body) => () => confirm(`Put all ${number(agents)} agents of ${name} on version ${to}?`) && post(`${route}/${path}`, body);
+  const moveAll = (to, path, body) => async () => {
+    if (!confirm(`Put all ${number(agents)} agents of ${name} on version ${to}?`)) return;
+    if ((await get(route)).canary !== canary) throw new Error("Its canary has changed meanwhile. Look again.");
+    await post(`${route}/${path}`, body);
+  };
   return h(
     ".card.template",
     { key: name },

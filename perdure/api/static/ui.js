@@ -19,13 +19,17 @@ export const when = (time, timeZone) => new Date(time).toLocaleString([], { date
 export const stat = (value, label) => h(".stat", {}, h("strong", {}, value), muted(label));
 export const bound = (value, set) => ({ value, onInput: ({ target }) => set(target.value) });
 
+// Characters that hide, or that turn the text around them, as JSON's escapes.
+const escaped = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
+const visible = (text) => text.replace(/[\p{Cf}\u2028\u2029]/gu, (found) => found.split("").map(escaped).join(""));
+
 // Numbers keep their digits, which a double would round. A browser that cannot do that shows the text as it is.
 export function pretty(text) {
   const exact = (_, value, context) => (typeof value === "number" ? JSON.rawJSON(context.source) : value);
   try {
-    return JSON.stringify(JSON.parse(text, exact), null, 2);
+    return visible(JSON.stringify(JSON.parse(text, exact), null, 2));
   } catch {
-    return text;
+    return visible(text);
   }
 }
 
@@ -102,8 +106,10 @@ export function Dialog({ title, onClose, large, children }) {
     box.current.showModal();
     box.current.querySelector("input, textarea")?.focus();
   }, []);
-  const header = h("header", {}, h("h2", {}, title), button("Close", onClose));
-  return h("dialog", { ref: box, onClose, class: large && "large" }, header, children);
+  const hasText = () => [...box.current.querySelectorAll("textarea")].some(({ value }) => value);
+  const mayClose = () => !box.current.querySelector('form[aria-busy="true"]') && (!hasText() || confirm("Discard what you have typed?"));
+  const header = h("header", {}, h("h2", {}, title), button("Close", () => mayClose() && onClose()));
+  return h("dialog", { ref: box, onClose, onCancel: (event) => mayClose() || event.preventDefault(), class: large && "large" }, header, children);
 }
 
 // A button that opens a dialog. `body` is given the way to close it.
