@@ -153,7 +153,8 @@ class RuleMachine:
             return StopReason.INVALID_LLM_RESPONSE if self.wrong_formats > FORMAT_RETRIES else None
         if not self.step and self.flaw is Flaw.CUT_OFF:
             return StopReason.MAX_TOKENS_EXCEEDED
-        return None if self.outstanding() or self.awaited() else self._ending()
+        is_ruled_over = self._exit_was_called() or bool(self.state and self.state.final)  # No request outranks that.
+        return None if self.outstanding() or (self.awaited() and not is_ruled_over) else self._ending()
 
     def _ending(self) -> StopReason | None:
         """Applies the reasons to stop or go on, strongest first."""

@@ -96,8 +96,9 @@ class RunOptions(Record):
     def continued_by(self, answer: "RunOptions | None") -> "RunOptions":
         """The options of the run that goes on after a pause. It keeps the model, instructions and format by default."""
         answer = answer or RunOptions(max_steps=self.max_steps, background=True, view=self.view)
-        inherited = {name: getattr(answer, name) or getattr(self, name) for name in ("model", "instructions", "format")}
-        kept = {name: getattr(self, name) for name in ("client_instructions", "client_tools", "reflection", "verdict")}
+        renewable = ("model", "instructions", "client_instructions", "format")
+        inherited = {name: getattr(answer, name) or getattr(self, name) for name in renewable}
+        kept = {name: getattr(self, name) for name in ("client_tools", "reflection", "verdict")}
         return answer.but(**inherited, **kept)
 
 

@@ -198,3 +198,10 @@ def test_a_retry_after_a_timeout_gets_the_reply_that_has_landed_meanwhile(make_a
     agent.context()  # Time for the request that was left to end.
     again = client.chat.completions.create(**request, extra_headers={"x-stainless-retry-count": "1"})
     assert (again.choices[0].message.content, len(agent.runs())) == ("Late.", 1)
+
+
+def test_a_forced_call_does_not_outrank_the_agent_s_exit_rule(make_agent, client):
+    agent = make_agent(REMEMBER, tool_rules=[{"type": "exit_loop", "tool_name": REMEMBER.name}])
+    tools = tools_named("weather")
+    client.chat.completions.create(model=agent.id, messages=[user("Hi")], tools=tools, tool_choice="required")
+    assert len(agent.requests) == 1

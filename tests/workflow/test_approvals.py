@@ -1,4 +1,5 @@
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import letta_client
@@ -82,6 +83,21 @@ def test_an_approval_and_a_message_in_one_request_are_both_served_in_order(payer
     response = letta.agents.messages.create(agent.id, messages=both, streaming=streaming)
     assert said(list(response) if streaming else response.messages) == ["Paid.", "You are welcome."]
     assert said(agent.history(), "user") == ["Hello", "Ta"]
+
+
+def test_a_message_beside_an_approval_does_not_change_who_asked(make_agent, letta, server):
+    agent = make_agent(
+        REMEMBER,
+        Answer(wait=(free := threading.Event())),
+        tool_rules=[{"type": "requires_approval", "tool_name": REMEMBER.name}],
+    )
+    request = letta.agents.messages.create(agent.id, messages=[{"role": "user", "content": "Hi", "name": "Ada"}])
+    answer = {"type": "approval", "approval_request_id": request.messages[-1].id, "approve": True}
+    letta.agents.messages.create_async(agent.id, messages=[answer, {"role": "user", "content": "Ta", "name": "Bob"}])
+    unfinished = "SELECT requester ->> 'sender' FROM runs WHERE agent_id = %s AND completed_at IS NULL ORDER BY ordinal"
+    senders = sql(server, unfinished, agent.id)
+    free.set()
+    assert senders == [("Ada",), ("Bob",)]
 
 
 def test_streams_show_a_request_for_approval_and_the_run_that_goes_on(payer):

@@ -6,6 +6,7 @@ import httpx2
 from fastapi import BackgroundTasks, Response
 
 from perdure.api.dependencies import Scope, Target
+from perdure.api.errors import RunFailed
 from perdure.api.use_cases import streaming, turns
 from perdure.api.wire.approvals import AnswerInput
 from perdure.api.wire.conversations import CompactResponse
@@ -67,11 +68,12 @@ async def _accept_each(scope: Scope, target: Target, body: SendRequest, **delive
         for sent in body.messages
         if isinstance(sent, SentMessage)
     ]
-    requester = turns.requester_of(scope, said, body.context, body.secrets)
     accepted = []
     if isinstance(answer := body.messages[0], AnswerInput):
-        accepted.append(await turns.accept_answer(scope, target, answer, options, webhook, requester))
+        renewed = turns.requester_of(scope, [], body.context, body.secrets)  # Its sender stays whoever asked.
+        accepted.append(await turns.accept_answer(scope, target, answer, options, webhook, renewed))
     if said:
+        requester = turns.requester_of(scope, said, body.context, body.secrets)
         accepted.append(await turns.accept(scope, target, RunKind.TURN, options, said, webhook, requester=requester))
     return accepted
 
@@ -84,8 +86,14 @@ async def send(
     if body.background:
         raise Invalid("`background` needs `streaming`. To send without waiting, use /messages/async.")
     made, taken = list[Message](), list[Step]()
-    for accepted in await _accept_each(scope, target, body):
-        run = await turns.finished(scope, accepted)
+    for accepted in (in_turn := await _accept_each(scope, target, body)):
+        try:
+            run = await turns.finished(scope, accepted)
+        except RunFailed as failed:
+            if accepted is in_turn[-1]:
+                raise
+            told = f"{failed.failure.message} The messages after the answer are stored, and go on as {in_turn[-1].id}."
+            raise RunFailed(failed.run_id, failed.failure.but(message=told)) from None
         async with scope.database.connection() as conn:
             made += filter(is_output, await messages.of_run(conn, run.id))
             taken += await steps.of_run(conn, run.id)
