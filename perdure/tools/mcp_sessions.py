@@ -39,7 +39,7 @@ class Session:
         await self.use(lambda _: asyncio.sleep(0), None)
 
     async def use(self, work: Callable[["Client"], Awaitable[T]], seconds: float | None) -> T:
-        """Raises what ended the connection, if it ends first. Work that is given up on closes it."""
+        """Raises what ended the connection, if it ends first. Giving up closes it, unless others are using it."""
 
         async def do() -> T:
             async with asyncio.timeout(seconds):
@@ -55,7 +55,8 @@ class Session:
                 raise self.holder.result()
             return doing.result()
         except (TimeoutError, asyncio.CancelledError):
-            self.close()
+            if self.users == 1:
+                self.close()
             raise
         finally:
             doing.cancel()
@@ -86,7 +87,8 @@ class Sessions:
             with suppress(Exception):
                 if not old.is_closed:
                     # Asked first, so that a dead session fails no call that a new one would have served.
-                    await old.use(lambda client: client.session.list_tools(), seconds)
+                    if not old.users:
+                        await old.use(lambda client: client.session.list_tools(), seconds)
                     return old, False
             old.close()
         self._make_room()
@@ -96,7 +98,8 @@ class Sessions:
         try:
             await new.opened()
         except BaseException:
-            self._known.pop(key, None)
+            if not old:  # Or else it stays, closed, so that the loss is told once the server is back.
+                self._known.pop(key, None)
             raise
         return new, old is not None
 
