@@ -61,3 +61,10 @@ def test_what_is_not_served_is_refused_by_name_and_failures_are_errors(make_agen
         client.responses.create(model=agent.id, input="Hi", previous_response_id="resp_1")
     with pytest.raises(openai.APIError, match="Wrong key"):
         list(client.responses.create(model=agent.id, input="Hi", stream=True))
+
+
+def test_a_message_past_a_waiting_call_is_remembered(make_agent, client):
+    agent = make_agent(Call("weather"))
+    client.responses.create(model=agent.id, input="Hi", tools=[WEATHER])
+    client.responses.create(model=agent.id, input="Never mind")
+    assert said(agent.history(), "user") == ["Hi", "Never mind"]

@@ -117,10 +117,12 @@ async def _make_way(scope: Scope, target: Target, body: CompletionRequest) -> bo
         if not waiting or not all(each.for_client for each in waiting) or scope.is_resent:
             return True
         paused = await runs.get(conn, scope.tenant_id, waiting[0].run_id)
+    # In the Responses API, a real message comes alone too.
+    is_from_a_chat_app = scope.request.url.path.endswith("/completions")
     is_fresh_chat = not body.tools and all(each.role in ("user", "system", "developer") for each in body.messages)
     # A forced call is how clients get typed output, and they never answer it.
     may_be_answered = not paused.options.tool_choice.one_of and now() - waiting[0].created_at < CLIENT_IS_BUSY_FOR
-    if is_fresh_chat and may_be_answered and not body.follows_a_response:
+    if is_from_a_chat_app and is_fresh_chat and may_be_answered:
         return False
     await messaging.cancel(scope, target, [paused.id])
     return True

@@ -20,6 +20,7 @@ _POLL_SECONDS = 0.2
 _OUT_OF_REACH = [
     "The present values of its blocks, and whatever has repeated it since: later messages, facts and passages.",
     "Its folders, skills and schedules, the titles of its conversations, and what it wrote to other agents.",
+    "Instructions that came with a request, such as a chat client's system prompt, while their runs are kept.",
     "Exports of it, and what was sent to model providers, tools and webhooks.",
     "Temporal's history, if it came in a signal or left in a reply, until the namespace's retention ends.",
     "Backups, and Postgres's own files until it has vacuumed and recycled them.",

@@ -135,8 +135,6 @@ class CompletionRequest(TurnSettings):
     verbosity: Verbosity | None = None
     response_format: TurnFormatInput | None = None
 
-    _previous_id: str | None = None
-
     @model_validator(mode="after")
     def _ends_with_something_new(self) -> Self:
         if not self.news:
@@ -148,14 +146,6 @@ class CompletionRequest(TurnSettings):
         if self.tool_choice not in ("auto", "none") and not self.choice().one_of:
             raise ValueError("`tool_choice` asks for a call, and `tools` has no such tool")
         return self
-
-    def following(self, previous_id: str | None) -> Self:
-        self._previous_id = previous_id
-        return self
-
-    @property
-    def follows_a_response(self) -> bool:
-        return self._previous_id is not None
 
     @property
     def news(self) -> list[ChatMessage]:

@@ -78,7 +78,7 @@ class ResponseRequest(TurnSettings):
             "response_format": self.text.format and self.text.format.as_chat(),
         }
         try:
-            return CompletionRequest.model_validate(fields).following(self.previous_response_id)
+            return CompletionRequest.model_validate(fields)
         except ValidationError as error:
             raise Invalid(describe_violations(error.errors()).replace("messages", "input")) from None
 
