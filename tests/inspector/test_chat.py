@@ -79,6 +79,7 @@ def test_each_approval_shows_what_will_run_and_keeps_its_reason_and_its_verdict(
     tab(page, "Overview")
     page.locator(".places a", has_text="Approvals").click()
     own = page.locator(".approval", has_text=agent.state.name)
+    expect(own).to_have_count(2)  # Each card loads the name by itself.
     own.last.get_by_role("button", name="Edit").click()
     own.get_by_label("Arguments").fill('{"order_id": 1234567890123456787}')
     own.last.get_by_role("button", name="Approve").dblclick()

@@ -2,13 +2,14 @@
 
 import json
 import re
+import threading
 from uuid import uuid4
 
 import httpx2
 from playwright.sync_api import expect
 
-from perdure.testing import Fault
-from tests.inspector.steps import MARKUP, press, tab, text_file
+from perdure.testing import Answer, Fault
+from tests.inspector.steps import MARKUP, press, say, tab, text_file
 from tests.support.helpers import eventually
 from tests.support.tenants import keys, own_server
 
@@ -66,6 +67,50 @@ def test_the_overview_leads_from_a_failure_to_its_prompt_and_promotes_a_canary(p
     )
     card.get_by_role("button", name="Promote").click()
     expect(card.locator(".badge")).to_have_text(["v2"])
+
+
+def test_the_list_of_agents_keeps_its_place_when_a_late_row_is_chosen(page, model, letta):
+    name, handle = str(uuid4()), model.script().handle
+    for number in range(35):
+        letta.agents.create(name=f"{name} {number}", model=handle)
+    page.goto("/")
+    page.get_by_label("Search agents").fill(name)
+    expect(page.locator(".list strong", has_text=name)).to_have_count(30)
+    page.locator(".list").get_by_role("button", name="Show more").click()
+    expect(rows := page.locator(".list a")).to_have_count(35)
+    rows.last.click()
+    expect(page.get_by_label("Message")).to_be_visible()
+    expect(rows).to_have_count(35)
+    expect(rows.last).to_have_attribute("aria-current", "page")
+    expect(rows.last).to_be_in_viewport()
+
+
+def test_a_file_s_progress_resumes_after_a_cut_network(page, make_agent, model, monkeypatch):
+    monkeypatch.setattr(model, "embedding_fault", Fault(500))
+    page.goto(f"/#/{make_agent().id}/files")
+    page.locator(".panel input[type=file]").set_input_files(text_file("jam.txt", f"Quince {uuid4()}"))
+    expect(page.locator(".panel .badge")).to_contain_text("embedding")
+    page.context.set_offline(True)
+    expect(page.locator(".panel")).to_contain_text("out of date")
+    monkeypatch.undo()
+    page.context.set_offline(False)
+    expect(page.get_by_text("1 lines")).to_be_visible()
+
+
+def test_a_message_that_was_accepted_stays_sent_through_a_restart(page, model):
+    script = model.script(Answer("Half", stall=(release := threading.Event())), otherwise="Whole.")
+    with own_server(model) as restarted, page.context.browser.new_page() as own:
+        agent = httpx2.post(f"{restarted.url}/v1/agents/", json={"model": script.handle}).json()
+        own.goto(f"{restarted.url}/#/{agent['id']}")
+        say(own, "Hello")
+        eventually(lambda: script.requests)
+        expect(own.locator(".working")).to_be_visible()
+        restarted.kill(services=False)
+        expect(own.locator(".note")).to_contain_text("Trying again")
+        release.set()
+        restarted.start()
+        expect(own.locator(".bubble")).to_have_text(["Hello", "Whole."], timeout=60_000)
+        expect(own.get_by_label("Message")).to_have_value("")
 
 
 def test_a_key_is_asked_for_checked_and_named_and_leaves_nothing_behind(page, model):
