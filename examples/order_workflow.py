@@ -78,6 +78,7 @@ async def main(model: str, temporal_address: str, perdure_url: str = "http://127
                 await handle.signal(Complaint.decide, typed.strip().lower() == "y")
             await asyncio.wait([result], timeout=0.5)
         print(result.result())
+    await asyncio.sleep(0.2)  # Temporal's SDK can abort a process that exits just as one of its calls returns.
 
 
 if __name__ == "__main__":
