@@ -364,3 +364,11 @@ def test_an_object_in_a_given_schema_is_read_by_attribute_or_by_key(try_tool):
     body, arguments = "return [basket[0].name, basket[0]['name'], basket[0]]", {"basket": [{"name": "tea"}]}
     told = try_tool(body, "basket", arguments, tool={"args_json_schema": schema}).tool_return
     assert json.loads(told) == ["tea", "tea", {"name": "tea"}]
+
+
+def test_an_object_s_omitted_fields_have_their_defaults_and_one_may_be_named_like_a_method_of_dict(try_tool):
+    order = {"properties": {"items": {"type": "array"}, "note": {"type": "string"}, "count": {"default": 1}}}
+    schema = {"properties": {"keys": {"anyOf": [{"$ref": "#/$defs/Order"}]}}, "$defs": {"Order": order}}
+    body = "import json; return [keys.items[0], keys.note, keys.count, json.dumps(keys), keys]"
+    told = try_tool(body, "keys", {"keys": {"items": ["tea"]}}, tool={"args_json_schema": schema}).tool_return
+    assert json.loads(told) == ["tea", None, 1, '{"items": ["tea"]}', {"items": ["tea"]}]

@@ -134,7 +134,7 @@ class PythonCall:
             "source": source,
             "function": entry.function,
             "converts": entry.converts,
-            "has_own_schema": self.tool.schema_given,
+            "own_schema": self.tool.parameters if self.tool.schema_given else None,
             # Ours are removed first, so that the model cannot pose as another agent.
             "arguments": {
                 name: value for name, value in self.arguments.items() if name not in ("agent_id", "agent_state")

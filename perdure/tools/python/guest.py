@@ -96,10 +96,33 @@ class Fields(dict):  # type: ignore[type-arg]
         return self[name]
 
 
-def with_attributes(value: Any) -> Any:
-    if isinstance(value, dict):
-        return Fields({name: with_attributes(item) for name, item in value.items()})
-    return [*map(with_attributes, value)] if isinstance(value, list) else value
+def shapes_of(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+    """A schema, with its alternatives and what it refers to."""
+    if not isinstance(schema, dict):
+        return []
+    definitions = root.get("$defs") or root.get("definitions") or {}
+    others = [definitions.get(schema.get("$ref", "").rpartition("/")[2])]
+    others += [each for keyword in ("anyOf", "oneOf", "allOf") for each in schema.get(keyword, ())]
+    return [schema, *(shape for other in others for shape in shapes_of(other, root))]
+
+
+def with_attributes(value: Any, schema: Any, root: dict[str, Any]) -> Any:
+    if not isinstance(value, list | dict):
+        return value
+    shapes = shapes_of(schema, root)
+    if isinstance(value, list):
+        return [with_attributes(item, {"anyOf": [shape.get("items") for shape in shapes]}, root) for item in value]
+    declared = {name: each for shape in shapes for name, each in shape.get("properties", {}).items()}
+    fields = Fields({name: with_attributes(item, declared.get(name), root) for name, item in value.items()})
+    for name, each in declared.items():
+        if not hasattr(fields, name):
+            vars(fields)[name] = each.get("default") if isinstance(each, dict) else None
+        elif hasattr(dict, name) and isinstance(held := dict.get(fields, name), list | dict | str):
+            # `order.items` must be the field, and `order.items()` still the method, which `json.dumps` calls.
+            both = type(name, (type(held),), {"__call__": getattr(fields, name)})(held)
+            vars(both).update(getattr(held, "__dict__", {}))
+            vars(fields)[name] = fields[name] = both
+    return fields
 
 
 def plain(value: Any) -> Any:
@@ -132,8 +155,8 @@ def invoke(call: dict[str, Any], host: Host, memory: Memory) -> Any:
         vars(module).update({name: getattr(typing, name) for name in typing.__all__})
     exec(compile(call["source"], "<tool>", "exec"), vars(module))  # As in this file, annotations are not evaluated.
     function, arguments = vars(module)[call["function"]], call["arguments"]
-    if call["has_own_schema"]:
-        arguments = dict(with_attributes(arguments))
+    if schema := call["own_schema"]:
+        arguments = dict(with_attributes(arguments, schema, schema))
     if call["converts"]:
         from pydantic import validate_call
 
