@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import any_, bindparam, func, insert, select, update
 
 from perdure.domain.base import now
-from perdure.domain.calls import Call, Reply
+from perdure.domain.calls import Call, Outcome, Reply
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import derived_id
 from perdure.domain.paging import Page
@@ -16,8 +16,9 @@ from perdure.domain.steps import Step, StepKind, StepStatus, Usage
 from perdure.store.database import AnyRow, Connection, columns, load
 from perdure.store.graveyard import is_live
 from perdure.store.paging import fetch_page, tagged
-from perdure.store.schema import calls, steps
+from perdure.store.schema import calls, steps, tools
 
+_LATELY = 200  # Steps.
 _STEPS = select(*columns(steps, Step))
 _LIVE = _STEPS.where(is_live(steps.c.agent_id))
 _OF_RUN = _STEPS.where(steps.c.run_id == bindparam("run")).order_by(steps.c.ordinal)
@@ -152,6 +153,16 @@ async def count_replies(conn: Connection, run_ids: Sequence[str]) -> int:
 async def open_calls(conn: Connection, run_ids: Sequence[str]) -> list[StoredCall]:
     query = _STORED_CALLS.where(steps.c.run_id.in_(run_ids), calls.c.outcome.is_(None))
     return [*map(_stored_call, await conn.execute(query.order_by(calls.c.index)))]
+
+
+async def has_lately_used(conn: Connection, agent_id: str, mcp_server_id: str) -> bool:
+    """Whether any of an agent's latest steps got a result from that server."""
+    latest = select(steps.c.id).filter_by(agent_id=agent_id).order_by(steps.c.ordinal.desc()).limit(_LATELY)
+    names = select(tools.c.name).filter_by(mcp_server_id=mcp_server_id)
+    found = select(calls).where(
+        calls.c.step_id.in_(latest), calls.c.tool.in_(names), calls.c.outcome == Outcome.SUCCESS
+    )
+    return bool(await conn.scalar(select(found.exists())))
 
 
 async def of_run(conn: Connection, run_id: str) -> list[Step]:

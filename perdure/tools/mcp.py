@@ -52,13 +52,21 @@ async def list_tools(server: McpServer, settings: Settings) -> list[Tool]:
 
 
 async def call_tool(
-    sessions: Sessions, caller_id: str, server: McpServer, tool: Tool, arguments: Json, key: str, settings: Settings
+    sessions: Sessions,
+    caller_id: str,
+    server: McpServer,
+    tool: Tool,
+    arguments: Json,
+    key: str,
+    settings: Settings,
+    *,
+    had_session: bool = False,
 ) -> Result:
     """Callers share no session, and nor do calls whose headers differ."""
     connect = partial(_connected, server.connection, settings, settings.tool_seconds)
     try:
         whose = caller_id, server.id, digest(server.connection)
-        session, is_renewed = await sessions.get(whose, connect, settings.mcp_connect_seconds)
+        session, is_renewed = await sessions.get(whose, connect, settings.mcp_connect_seconds, had_session)
     except Exception as error:  # noqa: BLE001
         return failure(
             f"The tool was not run: the MCP server {server.name!r} is not available. {_cause(error, server)}"

@@ -80,7 +80,7 @@ class Sessions:
         self._known: dict[Hashable, Session] = {}
         self._holders: set[asyncio.Task[Exception]] = set()
 
-    async def get(self, key: Hashable, connect: Connect, seconds: float) -> tuple[Session, bool]:
+    async def get(self, key: Hashable, connect: Connect, seconds: float, had_one: bool) -> tuple[Session, bool]:
         """A session that answers, and whether it replaces one that was lost."""
         if old := self._known.pop(key, None):
             self._known[key] = old
@@ -101,7 +101,7 @@ class Sessions:
             if not old:  # Or else it stays, closed, so that the loss is told once the server is back.
                 self._known.pop(key, None)
             raise
-        return new, old is not None
+        return new, had_one or old is not None
 
     def _make_room(self) -> None:
         idle = [key for key, session in self._known.items() if not session.users]

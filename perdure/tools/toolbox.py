@@ -19,7 +19,7 @@ from perdure.domain.tools import ADDED_ARGUMENTS, CROSSING_BYTES, ClientReach, T
 from perdure.memory import blocks
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
-from perdure.store import agents, mcp_servers, secrets
+from perdure.store import agents, mcp_servers, secrets, steps
 from perdure.store.database import Connection, Database
 from perdure.store.secrets import Vault
 from perdure.tools import mcp
@@ -105,9 +105,20 @@ class Toolbox:
             async with self._database.connection() as conn:
                 server = await mcp_servers.get(conn, self._vault, call.agent.tenant_id, call.tool.mcp_server_id or "")
                 hidden = await self._secrets(conn, call) if server.connection.has_placeholders else {}
+                # A session may have been lost with its worker. One for each customer's headers cannot be traced.
+                had_session = not server.connection.has_placeholders and await steps.has_lately_used(
+                    conn, call.agent.id, server.id
+                )
             server = server.but(connection=server.connection.filled(hidden, call.requester.context))
             yield lambda: mcp.call_tool(
-                self.mcp_sessions, call.agent.id, server, call.tool, arguments, call.idempotency_key, self._settings
+                self.mcp_sessions,
+                call.agent.id,
+                server,
+                call.tool,
+                arguments,
+                call.idempotency_key,
+                self._settings,
+                had_session=had_session,
             )
         else:
             yield lambda: self._look_up(call)

@@ -64,5 +64,8 @@ def test_the_model_gets_links_and_structured_content_and_each_agent_keeps_its_se
         told = ada.use("report").tool_return
         lists = [agent.use("buy", item=item).tool_return for agent, item in ((ada, "tea"), (bob, "jam"), (ada, "milk"))]
         assert lists == ["tea", "jam", "tea, milk"]
+        # The worker knows of no session with these settings, as after a restart.
+        letta.mcp_servers.update(created.id, config={**config, "env": {"WITH_REPORT": "2"}})
+        assert ada.use("buy", item="rye").tool_return.startswith("rye\n[This is a new session")
     letta.mcp_servers.delete(created.id)
     assert told.splitlines() == ["Done.", '{"link": "file:///sales.csv", "name": "sales"}', '{"sum": 7}']
