@@ -34,6 +34,8 @@ def refusals(settings: ModelSettings, profile: Profile) -> dict[str, str]:
     reasons = dict.fromkeys((*_NO_FIELD_FOR[profile.dialect], *profile.refused_settings), "")
     if "frequency_penalty" in profile.refused_settings:
         reasons |= dict.fromkeys(("presence_penalty", "stop"), "")
+    if profile.dialect == "messages" and not all(map(str.strip, settings.stop or ())):
+        reasons["stop"] = " if one of them is only whitespace"
     effort = effort_of(settings, profile)
     if not profile.temperature_while_reasoning and (effort != "none" if effort else profile.thinks_by_default):
         can_stop = profile.efforts is None or "none" in profile.efforts

@@ -131,8 +131,10 @@ def tools_named(*names):
     return [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in names]
 
 
-@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
-def test_a_forced_call_is_made_after_the_agent_s_own_work_and_binds_one_request(make_agent, client, choice):
+@pytest.mark.parametrize(
+    ("choice", "then"), [("required", {}), ({"type": "function", "function": {"name": "weather"}}, {"tools": []})]
+)
+def test_a_forced_call_is_made_after_the_agent_s_own_work_and_binds_one_request(make_agent, client, choice, then):
     agent = make_agent("I would rather not.", REMEMBER, Call("weather"), Call("weather"), "Take a coat.")
     ask = partial(client.chat.completions.create, model=agent.id, tools=tools_named("weather", "news"))
     asked = ask(messages=[user("Hi")], tool_choice=choice).choices[0].message
@@ -141,7 +143,7 @@ def test_a_forced_call_is_made_after_the_agent_s_own_work_and_binds_one_request(
         "required",
     )
     result = {"role": "tool", "tool_call_id": asked.tool_calls[0].id, "content": "Rain"}
-    (last,) = ask(messages=[user("Hi"), asked.to_dict(), result], tool_choice="none").choices
+    (last,) = ask(messages=[user("Hi"), asked.to_dict(), result], tool_choice="none", **then).choices
     assert (last.message.content, last.finish_reason) == ("Take a coat.", "stop")
     assert ("Rain" in agent.requests[3].text, "weather" in agent.requests[3].tools) == (True, False)
 
@@ -162,6 +164,12 @@ def test_sampling_settings_are_passed_on_or_named_in_a_header(make_agent, client
         ignored,
         True,
     )
+
+
+def test_a_stop_that_anthropic_would_refuse_is_named_in_the_header(make_agent, client):
+    agent = make_agent(provider="anthropic")
+    answer = client.chat.completions.with_raw_response.create(model=agent.id, messages=[user("Hi")], stop=["\n"])
+    assert (answer.headers["perdure-ignored-settings"], "stop_sequences" in agent.requests[0].body) == ("stop", False)
 
 
 def test_only_the_latest_system_prompt_is_in_view(make_agent, client):

@@ -17,6 +17,7 @@ from perdure.domain.conversations import Conversation, Side
 from perdure.domain.errors import Invalid, describe_violations
 from perdure.domain.ids import new_id
 from perdure.domain.messages import Message, Role, Text
+from perdure.domain.rules import ToolChoice
 from perdure.domain.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
 from perdure.memory.attachments import with_files
 from perdure.store import approvals, conversations, deletion, messages, runs
@@ -78,6 +79,8 @@ async def _accept(scope: Scope, target: Target, body: CompletionRequest, options
     results = [CallAnswer(tool_call_id=m.tool_call_id, tool_return=m.text) for m in body.news if m.role == "tool"]
     if len(results) == len(body.news) and not is_aside:
         requester = turns.requester_of(scope, [], body.context, body.secrets)
+        if body.tool_choice == "none":  # The turn keeps its tools even if this request leaves them out.
+            options = options.but(tool_choice=ToolChoice(barred=await _client_tools(scope, target)))
         return await turns.accept_answer(scope, target, AnswerInput(tool_returns=results), options, None, requester)
     try:
         said = [await _message(target, each) for each in body.news]
@@ -91,6 +94,14 @@ async def _accept(scope: Scope, target: Target, body: CompletionRequest, options
         is_new = (await conversations.get(conn, target.conversation_id)).next_position == 1
     preamble = _transcript(body) if is_new else []
     return await turns.accept(scope, target, RunKind.TURN, options, said, preamble=preamble, requester=requester)
+
+
+async def _client_tools(scope: Scope, target: Target) -> list[str]:
+    async with scope.database.connection() as conn:
+        if not (waiting := await approvals.pending(conn, [target.conversation_id])):
+            return []
+        paused = await runs.get(conn, scope.tenant_id, waiting[0].run_id)
+    return [tool.name for tool in paused.options.client_tools]
 
 
 async def _message(target: Target, sent: ChatMessage) -> Message:

@@ -36,8 +36,7 @@ def body(prompt: Prompt) -> Json:
         # Never forced: the newest models refuse that. The instructions ask, and the workflow enforces.
         tool_choice=given(type="auto", disable_parallel_tool_use=one_call) if tools else None,
         max_tokens=prompt.max_output_tokens,
-        # It refuses one that is only whitespace.
-        stop_sequences=[stop for stop in settings.stop or () if stop.strip()] or None,
+        stop_sequences=settings.stop or None,
         thinking=_thinking(settings, profile, prompt.max_output_tokens),
         output_config=given(effort=nearest_effort(effort, profile), format=_format(prompt.response_format)) or None,
         cache_control=_CACHED if profile.automatic_cache else None,  # A second cache point, which follows the end.
