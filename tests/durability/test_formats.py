@@ -18,7 +18,7 @@ def within(old, new):
     return [within(*pair) for pair in zip(old, new, strict=True)] if isinstance(old, list) else new
 
 
-@pytest.mark.parametrize("name", ["1"])
+@pytest.mark.parametrize("name", ["1", "2"])
 def test_a_stored_format_opens_and_its_agents_carry_on(name):
     folder = ROOT / "tests/formats" / name
     known = json.loads((folder / "known.json").read_text())

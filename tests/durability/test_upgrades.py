@@ -22,7 +22,7 @@ def failed_tasks(history):
     return [failure.failure.message for failure in failures if failure.HasField("failure")]
 
 
-@pytest.mark.parametrize("name", ["1"])
+@pytest.mark.parametrize("name", ["1", "2"])
 def test_work_that_a_released_version_left_goes_on_in_its_own_workflows(name):
     folder = ROOT / f"tests/formats/{name}-running"
     with ScriptedModel() as model:

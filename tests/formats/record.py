@@ -15,6 +15,7 @@ from perdure.testing import Answer, Call, ScriptedModel, Server
 from tests.support.helpers import HUMAN, eventually
 
 A_CENTURY = str(100 * 365 * 24 * 3600)
+SKILL = "---\nname: brew\ndescription: Makes tea.\n---\nWarm the pot."
 TOOL = "def reveal():\n    'Measures a secret.'\n    import os\n    return len(os.environ['KEY'])"
 
 
@@ -52,19 +53,33 @@ def fill(http, model):
     return agents, run["id"]
 
 
+def fill_fleet(http, model):
+    """Returns paths that show an agent on a template, with a skill, a pinned message and a file."""
+    definition = {"model": model.script().handle, "memory_blocks": [HUMAN], "retention": {}}
+    http.put("/templates/support", json={"agent": definition}).raise_for_status()
+    agent = http.post("/agents/", json={"template": "support", "key": "ada"}).raise_for_status().json()["id"]
+    http.put("/templates/support", json={"agent": {**definition, "description": "New"}, "rollout": 0.5})
+    http.put(f"/agents/{agent}/skills/brew", json={"files": {"SKILL.md": SKILL}}).raise_for_status()
+    message = {"role": "user", "content": "Read it.", "files": [{"name": "list.txt", "data": "UXVpbmNl"}]}
+    reply = http.post(f"/agents/{agent}/messages", json={"messages": [message]}).raise_for_status().json()
+    http.put(f"/agents/{agent}/messages/{reply['messages'][0]['id']}/pin").raise_for_status()
+    own = [f"/agents/key:ada/{part}" for part in ("messages", "skills", "skills/brew")]
+    return [*own, "/templates/support", f"/usage?agent_id={agent}"]
+
+
 def record(folder):
     with (
         ScriptedModel() as model,
         Server(model, {"PERDURE_APPROVAL_SECONDS": A_CENTURY}) as server,
         httpx2.Client(base_url=f"{server.url}/v1", timeout=60) as http,
     ):
-        agents, run = fill(http, model)
+        fleet_paths, (agents, run) = fill_fleet(http, model), fill(http, model)
         parts = ("messages", "core-memory/blocks", "facts", "files", "schedule")
         paths = [*(f"/agents/{agents[-1]}/{part}" for part in parts), f"/conversations/?agent_id={agents[-1]}"]
         known = {
             "agents": agents,
             "run": run,
-            "answers": {path: http.get(path).raise_for_status().json() for path in paths},
+            "answers": {path: http.get(path).raise_for_status().json() for path in [*paths, *fleet_paths]},
         }
         folder.mkdir()
         (folder / "known.json").write_text(json.dumps(known) + "\n")
