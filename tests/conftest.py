@@ -13,6 +13,7 @@ from perdure.settings import Settings
 from perdure.testing import Call, ScriptedModel, Server
 from tests.support.helpers import HUMAN, QUICK, connect, database_url, results
 from tests.support.raw_server import raw_server
+from tests.support.replay import record, replay
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -20,6 +21,24 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--record-histories", action="store_true", help="Add this code's histories to tests/histories.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--record-histories"):
+        items[:] = [test for test in items if "check_replay" in test.fixturenames]
+
+
+@pytest.fixture
+def check_replay(request):
+    """Requires that histories replay. With `--record-histories`, it also keeps them for later versions."""
+
+    def check(*histories):
+        assert {replay(history).replay_failure for history in histories} == {None}
+        if request.config.getoption("--record-histories"):
+            for history in histories:
+                record(history)
+
+    return check
 
 
 @pytest.fixture(scope="session")

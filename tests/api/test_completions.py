@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from perdure.testing import Answer, Call, Fault
-from tests.support.helpers import eventually, said, sql, tables_with
+from tests.support.helpers import eventually, histories_of, said, sql, tables_with
 
 REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
 
@@ -134,7 +134,9 @@ def tools_named(*names):
 @pytest.mark.parametrize(
     ("choice", "then"), [("required", {}), ({"type": "function", "function": {"name": "weather"}}, {"tools": []})]
 )
-def test_a_forced_call_is_made_after_the_agent_s_own_work_and_binds_one_request(make_agent, client, choice, then):
+def test_a_forced_call_is_made_after_the_agent_s_own_work_and_binds_one_request(
+    make_agent, client, server, check_replay, choice, then
+):
     agent = make_agent("I would rather not.", REMEMBER, Call("weather"), Call("weather"), "Take a coat.")
     ask = partial(client.chat.completions.create, model=agent.id, tools=tools_named("weather", "news"))
     asked = ask(messages=[user("Hi")], tool_choice=choice).choices[0].message
@@ -146,6 +148,7 @@ def test_a_forced_call_is_made_after_the_agent_s_own_work_and_binds_one_request(
     (last,) = ask(messages=[user("Hi"), asked.to_dict(), result], tool_choice="none", **then).choices
     assert (last.message.content, last.finish_reason) == ("Take a coat.", "stop")
     assert ("Rain" in agent.requests[3].text, "weather" in agent.requests[3].tools) == (True, False)
+    check_replay(*histories_of(server, agent))
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,21 @@ import pytest
 from standardwebhooks import Webhook
 from temporalio.client import WorkflowFailureError
 
+from perdure.domain.protocol import NEXUS_WORKFLOW
 from perdure.testing import Answer, Call, Server
 from tests.support.asking_workflows import Ask, Operation
-from tests.support.helpers import NO_ANTHROPIC, QUICK, effects, eventually, finished, refusals, said, sql, write_line
+from tests.support.helpers import (
+    NO_ANTHROPIC,
+    QUICK,
+    effects,
+    eventually,
+    finished,
+    refusals,
+    said,
+    sql,
+    with_temporal,
+    write_line,
+)
 from tests.support.services import Receiver, temporal_cli
 from tests.support.workers import user_service
 
@@ -63,7 +75,7 @@ def test_a_typed_answer_outlasts_a_kill_in_mid_turn(make_agent, server, shop):
     assert (said(agent.history(), "user"), "A receipt" in agent.requests[-1].text) == (["Well?"], True)
 
 
-def test_plain_json_asks_hears_of_a_pause_and_answers_it(make_agent, make_tool, server, shop):
+def test_plain_json_asks_hears_of_a_pause_and_answers_it(make_agent, make_tool, server, shop, check_replay):
     agent = make_agent(
         Call("write_line", {"text": "a"}), "Done.", tools=[make_tool(write_line).name], tool_rules=[GATED]
     )
@@ -82,6 +94,11 @@ def test_plain_json_asks_hears_of_a_pause_and_answers_it(make_agent, make_tool, 
     assert (done["text"], done["run_id"], effects(server, agent)) == ("Done.", going_on["run_id"], ["b"])
     eventually(lambda: not sql(server, "SELECT 1 FROM outbox"))
     assert refusals(server, agent) == []
+
+    async def asks(client):
+        return [each async for each in client.list_workflows(f"WorkflowType = '{NEXUS_WORKFLOW}'").map_histories()]
+
+    check_replay(*eventually(lambda: with_temporal(server, asks)))
 
 
 def test_the_helper_follows_pauses_and_deferred_calls_and_the_operator_hears_of_each(

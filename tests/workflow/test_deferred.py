@@ -10,7 +10,6 @@ from perdure.starter import Perdure
 from perdure.testing import Answer, Call
 from tests.support.asking_workflows import Ask
 from tests.support.helpers import asked, effects, eventually, finished, histories_of, results, run_cli, said, sql, yes
-from tests.support.replay import replay
 from tests.support.services import Caller, Receiver, signal
 from tests.support.workers import user_service
 
@@ -63,7 +62,7 @@ def decide(http, letta):
     return answer
 
 
-def test_the_chat_goes_on_and_the_verdict_comes_as_a_later_turn(shop, server, waiting, decide, http):
+def test_the_chat_goes_on_and_the_verdict_comes_as_a_later_turn(shop, server, waiting, decide, http, check_replay):
     agent = shop(refund(), "I have asked.", "Not yet.", repeats)
     with Receiver() as receiver:
         asking = {"context": {"user": "ada"}, "secrets": {"TOKEN": "t0ken"}, "callback_url": receiver.url}
@@ -83,7 +82,7 @@ def test_the_chat_goes_on_and_the_verdict_comes_as_a_later_turn(shop, server, wa
     assert http.post(f"/approvals/{approval['id']}", json={"approve": False}).status_code == 409
     held = "SELECT 1 FROM approvals WHERE agent_id = %s AND deferral->>'requester' IS NOT NULL"
     assert sql(server, held, agent.id) == []
-    assert [replay(history).replay_failure for history in histories_of(server, agent)] == [None]
+    check_replay(*histories_of(server, agent))
 
 
 def test_a_denial_an_expiry_and_a_tool_taken_away_are_told_and_run_nothing(shop, server, waiting, decide, letta):

@@ -8,8 +8,6 @@ import pytest
 from perdure.starter import Perdure
 from perdure.testing import Answer, Call
 from tests.support.helpers import eventually, finished, histories_of, prose, results, said, sql, with_temporal
-from tests.support.replay import replay
-from tests.workflow.test_workflow import record
 
 
 def is_task(request):
@@ -20,7 +18,7 @@ def tasks(*texts):
     return Answer(calls=[Call("delegate", {"task": text}) for text in texts])
 
 
-def test_tasks_run_at_once_as_child_workflows_and_only_their_answers_come_back(make_agent, server, http, request):
+def test_tasks_run_at_once_as_child_workflows_and_only_their_answers_come_back(make_agent, server, http, check_replay):
     together = threading.Barrier(3, timeout=20)
 
     def reply(asked):
@@ -45,9 +43,7 @@ def test_tasks_run_at_once_as_child_workflows_and_only_their_answers_come_back(m
     ]
     assert len(children := [*filter(None, started)]) == 3
     assert with_temporal(server, lambda client: client.get_workflow_handle(children[0]).result()) is None
-    assert replay(history).replay_failure is None
-    if request.config.getoption("--record-histories"):
-        record(history)
+    check_replay(history)
 
 
 @pytest.mark.parametrize("kind", ["letta_v1_agent", "memgpt_v2_agent"])

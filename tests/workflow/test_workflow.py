@@ -10,7 +10,7 @@ import pytest
 from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 
-from perdure.domain.ids import digest, new_id
+from perdure.domain.ids import new_id
 from perdure.domain.protocol import ConversationRef
 from perdure.starter.temporal_client import AgentWorkflows
 from perdure.testing import Answer, Call, Fault
@@ -27,7 +27,6 @@ from tests.support.helpers import (
     workflow_of,
     yes,
 )
-from tests.support.replay import RECORDED, replay
 from tests.support.services import Caller, signal
 
 SECRET = "xylophone"
@@ -37,12 +36,7 @@ def raw(history):
     return b"".join(event.SerializeToString() for event in history.events)
 
 
-def record(history):
-    text = re.sub(r'"(\d+)@[^"]*"', r'"\1@worker"', history.to_json())
-    (RECORDED / f"{digest(text)[:8]}.json").write_text(json.dumps(json.loads(text), separators=(",", ":")) + "\n")
-
-
-def test_histories_replay_and_hold_no_text(make_agent, letta, server, request):
+def test_histories_replay_and_hold_no_text(make_agent, letta, server, check_replay):
     edit = Call("memory_insert", {"label": "human", "new_string": SECRET})
     agent = make_agent(summary=SECRET, name=SECRET, system=SECRET, memory_blocks=[{"label": "human", "value": SECRET}])
     agent.script.add(
@@ -68,13 +62,13 @@ def test_histories_replay_and_hold_no_text(make_agent, letta, server, request):
     assert re.search("Take the next run.*Step 1 of run-.*Call 1 of step 1 of run-", summaries)
     for history in histories:
         assert SECRET.encode() not in raw(history)
-        assert replay(history).replay_failure is None
-        if request.config.getoption("--record-histories"):
-            record(history)
+        check_replay(history)
     assert SECRET not in server.log.read_text()
 
 
-def test_rules_approvals_and_secrets_put_no_text_in_histories_either(make_agent, make_tool, letta, server, request):
+def test_rules_approvals_and_secrets_put_no_text_in_histories_either(
+    make_agent, make_tool, letta, server, check_replay
+):
     make_tool(f"def echo(text: str):\n    '{SECRET}'\n    return text", default_requires_approval=True)
     letta.tools.upsert(source_code=None, json_schema={"name": "unserved"}, extra_body={"task_queue": "nobody"})
     rules = [
@@ -95,12 +89,10 @@ def test_rules_approvals_and_secrets_put_no_text_in_histories_either(make_agent,
     assert "no worker on the task queue nobody" in results(agent.answer(yes(call, reason=SECRET)))[1].tool_return
     for history in histories_of(server, agent):
         assert SECRET.encode() not in raw(history)
-        assert replay(history).replay_failure is None
-        if request.config.getoption("--record-histories"):
-            record(history)
+        check_replay(history)
 
 
-def test_histories_with_signals_mail_schedules_and_ingestion_replay(make_agent, letta, server, request):
+def test_histories_with_signals_mail_schedules_and_ingestion_replay(make_agent, letta, server, check_replay):
     other, caller = make_agent(), Caller(server)
     agent = make_agent(Answer(calls=[Call(ASK, {"other_agent_id": other.id, "message": "Hi"})], wait=0.5), tools=[ASK])
     soon = {"type": "one-time", "scheduled_at": (time.time() + 2) * 1000}
@@ -111,10 +103,7 @@ def test_histories_with_signals_mail_schedules_and_ingestion_replay(make_agent, 
     eventually(lambda: len(said(agent.history())) == 3)
     file = letta.folders.files.upload(letta.folders.create(name=agent.id).id, file=("a.txt", b"Text"))
     eventually(lambda: sql(server, "SELECT 1 FROM files WHERE id = %s AND status = 'completed'", file.id))
-    for history in (*histories_of(server, agent), *histories_of(server, file)):
-        assert replay(history).replay_failure is None
-        if request.config.getoption("--record-histories"):
-            record(history)
+    check_replay(*histories_of(server, agent), *histories_of(server, file))
 
 
 def test_the_state_of_the_rules_survives_continue_as_new(make_agent, server):
