@@ -37,12 +37,6 @@ from perdure.tools.builtin.registry import default_tools
 
 _LONGEST_SLEEP_SECONDS = 365 * 24 * 3600  # A schedule can be further off than a timer can.
 _OVER_SHARE = "Its tenant has more queued runs than its share of the worker, so it starts at `retry_at`."
-_FAILURES = {
-    StopReason.ERROR: Failure(type="internal_error", message="Perdure failed. The worker's log says where."),
-    StopReason.INVALID_LLM_RESPONSE: Failure(
-        type="llm_error", message="The model's replies did not fit the response_format."
-    ),
-}
 
 
 class RunActivities:
@@ -134,7 +128,7 @@ class RunActivities:
                 if ending.reason is StopReason.REQUIRES_APPROVAL:
                     await approvals.pause(locked, self._approval_policy)
                 else:
-                    await locked.finish(ending.reason, _FAILURES.get(ending.reason))
+                    await locked.finish(ending.reason, Failure.behind(ending.reason))
             return True
         return False
 

@@ -31,6 +31,7 @@ class RuleMachine:
     flaw: Flaw | None = None
     wrong_formats: int = 0
     replies: int = 0
+    replies_without_calls: int = 0  # In a row.
 
     @property
     def state(self) -> State | None:
@@ -125,7 +126,9 @@ class RuleMachine:
 
     def after_reply(self, reply: Reply) -> "RuleMachine":
         wrong_formats = self.wrong_formats + (reply.flaw is Flaw.WRONG_FORMAT)
-        return replace(self, step=(), flaw=reply.flaw, wrong_formats=wrong_formats, replies=self.replies + 1)
+        counted = replace(self, replies=self.replies + 1, wrong_formats=wrong_formats)
+        without_calls = 0 if reply.calls else self.replies_without_calls + 1
+        return replace(counted, step=(), flaw=reply.flaw, replies_without_calls=without_calls)
 
     def after_call(self, call: Call) -> "RuleMachine":
         if call.tool and call.outcome is Outcome.DEFERRED:
@@ -153,6 +156,8 @@ class RuleMachine:
             return StopReason.INVALID_LLM_RESPONSE if self.wrong_formats > FORMAT_RETRIES else None
         if not self.step and self.flaw is Flaw.CUT_OFF:
             return StopReason.MAX_TOKENS_EXCEEDED
+        if self.replies_without_calls > FORMAT_RETRIES and self.awaited():  # Not every provider can force a call.
+            return StopReason.INVALID_TOOL_CALL
         is_ruled_over = self._exit_was_called() or bool(self.state and self.state.final)  # No request outranks that.
         return None if self.outstanding() or (self.awaited() and not is_ruled_over) else self._ending()
 

@@ -184,6 +184,18 @@ class Failure(Record):
     type: str
     message: str
 
+    @classmethod
+    def behind(cls, reason: StopReason) -> "Failure | None":
+        """What to tell the caller when the workflow ends a run for that reason."""
+        unfit = "The model's replies did not fit the response_format, or were cut off by the limit on their tokens."
+        return {
+            StopReason.ERROR: cls(type="internal_error", message="Perdure failed. The worker's log says where."),
+            StopReason.INVALID_LLM_RESPONSE: cls(type="llm_error", message=unfit),
+            StopReason.INVALID_TOOL_CALL: cls(
+                type="llm_error", message="The model did not make the call that `tool_choice` asks for."
+            ),
+        }.get(reason)
+
 
 class Waiting(Record):
     """Why a run does not go on just now: its provider or database is failing, or its tenant is over its share."""

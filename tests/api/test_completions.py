@@ -151,6 +151,15 @@ def test_a_forced_call_is_made_after_the_agent_s_own_work_and_binds_one_request(
     check_replay(*histories_of(server, agent))
 
 
+def test_a_model_that_will_not_make_a_forced_call_fails_after_three_replies(make_agent, client):
+    agent = make_agent(provider="anthropic", otherwise="I would rather not.")
+    with pytest.raises(openai.InternalServerError, match="tool_choice"):
+        client.chat.completions.create(
+            model=agent.id, messages=[user("Hi")], tools=tools_named("weather"), tool_choice="required"
+        )
+    assert (len(agent.requests), agent.runs()[0].stop_reason) == (3, "invalid_tool_call")
+
+
 @pytest.mark.parametrize(
     ("provider", "sent", "ignored"),
     [

@@ -3,14 +3,15 @@
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from perdure.domain.calls import Call, Consent, Objection, Outcome, Reply
 from perdure.domain.errors import Invalid
 from perdure.domain.rule_checks import check_rules
 from perdure.domain.rule_machine import RuleMachine
-from perdure.domain.rules import Rule, RuleType, label, matched_labels
+from perdure.domain.rules import Rule, RuleType, ToolChoice, label, matched_labels
+from perdure.domain.stop_reasons import StopReason
 
 TOOLS = ["a", "b", "c", "send_message"]
 names = st.sampled_from(TOOLS)
@@ -98,6 +99,14 @@ def test_state_is_a_fold_of_stored_outcomes_whatever_the_order_of_the_rules(rule
     assert RuleMachine(machine.rules, machine.tools, heartbeats).after_all(replies) == machine
     attached = [rule for rule in reversed(rule_set) if rule.tool_name in tools]
     assert play(attached, tools, heartbeats, model)[:2] == (ran, replies)
+
+
+@given(rule_sets, st.booleans())
+def test_prose_never_meets_a_forced_call_and_is_tried_three_times(rule_set, heartbeats):
+    machine = RuleMachine(tuple(rule_set), frozenset([*TOOLS, "own"]), heartbeats, choice=ToolChoice(one_of=["own"]))
+    assume(machine.awaited())
+    reasons = [machine.after_all([Reply()] * count).stop_reason() for count in (1, 2, 3)]
+    assert reasons == [None, None, StopReason.INVALID_TOOL_CALL]
 
 
 @given(rule_sets, st.booleans(), models)

@@ -9,7 +9,7 @@ from perdure.domain.calls import Call, Consent, Flaw, Reply
 from perdure.domain.messages import Message, Text, ToolCall
 from perdure.domain.models import ResponseFormat
 from perdure.domain.protocol import StepRequest, StepResult
-from perdure.domain.runs import RunPlan
+from perdure.domain.runs import Failure, RunPlan
 from perdure.domain.steps import StepStatus
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import REQUEST_HEARTBEAT, ToolKind
@@ -48,8 +48,8 @@ async def store_reply(
         locked.conn, step.id, StepStatus.SUCCESS, usage=step.usage + draft.usage, flaw=reply.flaw, error=None
     )
     await steps.add_calls(locked.conn, step.id, calls)
-    if request.plain_reply_ends and reply == Reply():
-        await locked.finish(request.plain_reply_ends, last_call=(step.model, bill.totals(is_reply=True)))
+    if (reason := request.plain_reply_ends) and reply == Reply():
+        await locked.finish(reason, Failure.behind(reason), last_call=(step.model, bill.totals(is_reply=True)))
         return StepResult(reply=reply, run_ended=True)
     await bill.count_for_the_run(locked.conn, is_reply=True)
     if locked.run.waiting:
