@@ -16,7 +16,7 @@ from perdure.domain.runs import Failure
 from perdure.logs import log_defect
 from perdure.store.database import is_transient
 
-_OPENAI_PATHS = re.compile(r"/v1/(chat/completions|responses.*|models/(?!embedding).+)")
+_OPENAI_PATHS = re.compile(r"(/v1)?/(chat/completions|responses.*|embeddings|files|models/(?!embedding).+)")
 _FAILURE_STATUS = {
     "llm_bad_request": 400,
     "llm_authentication": 400,  # Not 401: it is the server's key that is wrong, not the caller's.

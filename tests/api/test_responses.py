@@ -48,15 +48,19 @@ def test_what_is_not_served_is_refused_by_name_and_failures_are_errors(make_agen
     agent, other = make_agent(otherwise=Fault(401, "Wrong key.")), make_agent()
     for cause, more in {
         "`background`": {"background": True},
-        "tools.0.type": {"tools": [{"type": "web_search"}]},
+        "not `web_search`": {"tools": [{"type": "web_search"}]},
         "computer_call": {"input": [{"type": "computer_call"}]},
-        "file_id": {"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "file-1"}]}]},
+        "`file_id`. Send": {"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "file-1"}]}]},
         "`tool_choice`": {"tool_choice": "required"},
         "another agent's": {"previous_response_id": client.responses.create(model=other.id, input="Hi").id},
         "Wrong key": {},
     }.items():
         with pytest.raises(openai.BadRequestError, match=cause):
             client.responses.create(**{"model": agent.id, "input": "Hi", **more})
+    with pytest.raises(openai.NotFoundError, match="Give an agent's id"):
+        client.responses.create(model="gpt-4o", input="Hi")
+    with pytest.raises(openai.NotFoundError, match="404 - Perdure does not serve POST /v1/embeddings"):
+        client.embeddings.create(model=agent.id, input="Hi")
     with pytest.raises(openai.NotFoundError, match="previous_response_id"):
         client.responses.create(model=agent.id, input="Hi", previous_response_id="resp_1")
     with pytest.raises(openai.APIError, match="Wrong key"):

@@ -14,7 +14,7 @@ from perdure.api.wire.inputs import client_schemas
 from perdure.api.wire.models import model_with
 from perdure.domain.base import now
 from perdure.domain.conversations import Conversation, Side
-from perdure.domain.errors import Invalid, describe_violations
+from perdure.domain.errors import Invalid, NotFound, describe_violations
 from perdure.domain.ids import new_id
 from perdure.domain.messages import Message, Role, Text
 from perdure.domain.rules import ToolChoice
@@ -46,6 +46,8 @@ class ChatTurn:
 
 async def target_of(scope: Scope, model: str) -> Target:
     named = await scope.agent_id(model.removeprefix(ASIDE))
+    if not named.startswith(("agent-", "conv-")):
+        raise NotFound(f"The model {model[:100]!r} was not found. Give an agent's id, as `GET /v1/models` lists them.")
     return await (scope.conversation(named) if named.startswith("conv-") else scope.main(named))
 
 

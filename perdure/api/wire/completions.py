@@ -36,6 +36,8 @@ def _part(part: Any) -> Any:
         case {"type": "image_url"}:
             return {"source": part.get("image_url")}
         case {"type": "file", "file": dict(file)}:
+            if unserved := sorted({"file_id", "file_url"} & file.keys()):
+                raise ValueError(f"Perdure does not support `{unserved[0]}`. Send the file as `file_data`")
             ours = {"filename": "name", "file_data": "data"}
             return {"type": "file", "name": "file", **{ours.get(name, name): value for name, value in file.items()}}
     return part
@@ -65,6 +67,15 @@ class ChatMessage(Input, extra="ignore"):
 
 class Function(ClientTool):
     without_effect = ("strict",)
+
+
+def _is_function(tool: Any) -> Any:
+    if isinstance(tool, dict) and (kind := tool.get("type") or "function") != "function":
+        raise ValueError(f"Perdure takes only `function` tools, not `{str(kind)[:100]}`. Attach others to the agent")
+    return tool
+
+
+OnlyFunctions = BeforeValidator(_is_function)
 
 
 class ChatTool(Input):
@@ -122,7 +133,7 @@ class CompletionRequest(TurnSettings):
 
     messages: list[ChatMessage] = Field(min_length=1)
     stream_options: StreamOptions = StreamOptions()
-    tools: list[ChatTool] = Field([], max_length=1_000)
+    tools: list[Annotated[ChatTool, OnlyFunctions]] = Field([], max_length=1_000)
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     top_k: int | None = Field(None, ge=0, le=MAX_INT)
     frequency_penalty: Penalty | None = None

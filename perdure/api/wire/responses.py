@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError
 
 from perdure.api.wire.common import Document, Input, Name
-from perdure.api.wire.completions import CompletionRequest, Function, TurnSettings
+from perdure.api.wire.completions import CompletionRequest, Function, OnlyFunctions, TurnSettings
 from perdure.api.wire.models import OutputTokens
 from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid, describe_violations
@@ -59,7 +59,7 @@ class ResponseRequest(TurnSettings):
     input: Annotated[list[Json], BeforeValidator(_items, json_schema_input_type=str | list[Json]), Field(min_length=1)]
     instructions: str | None = None
     previous_response_id: Name | None = None
-    tools: list[ResponseTool] = Field([], max_length=1_000)
+    tools: list[Annotated[ResponseTool, OnlyFunctions]] = Field([], max_length=1_000)
     tool_choice: Literal["auto", "none", "required"] | NamedFunction = "auto"
     max_output_tokens: OutputTokens | None = None
     reasoning: ReasoningSettings = ReasoningSettings()
