@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from perdure.testing import Answer, Call, Fault
 from tests.inspector.steps import MARKUP, REMEMBER, press, say, tab, text_file
-from tests.support.helpers import said
+from tests.support.helpers import eventually, said
 
 
 def test_an_agent_is_created_found_and_talked_to(page, model, letta):
@@ -59,11 +59,12 @@ def test_a_running_turn_shows_after_a_reload_in_a_second_tab_and_through_a_cut_n
 
 
 def test_runs_that_fail_or_reach_their_limit_leave_a_note(page, make_agent):
-    agent = make_agent(REMEMBER, Fault(401, "Wrong key."))
+    agent = make_agent(REMEMBER, Answer("Half", cut_off=True), Fault(401, "Wrong key."))
     agent.send(max_steps=1)
+    agent.send()
     agent.enqueue()
     page.goto(f"/#/{agent.id}")
-    expect(page.locator(".note")).to_contain_text(["limit of steps", "Wrong key."])
+    expect(page.locator(".note")).to_contain_text(["limit of steps", "limit of tokens", "Wrong key."])
 
 
 def test_each_approval_shows_what_will_run_and_keeps_its_reason_and_its_verdict(page, make_agent, make_tool):
@@ -92,6 +93,14 @@ def test_each_approval_shows_what_will_run_and_keeps_its_reason_and_its_verdict(
     expect(page.locator(".event.result").last).to_contain_text("1234567890123456787")
 
 
+def test_the_inbox_leads_to_the_conversation_in_which_a_call_waits(page, make_agent, letta):
+    agent = make_agent(REMEMBER, tool_rules=[{"type": "requires_approval", "tool_name": REMEMBER.name}])
+    list(letta.conversations.messages.create(letta.conversations.create(agent_id=agent.id).id, input="On the side"))
+    page.goto("/#/approvals")
+    page.locator(".approval").get_by_role("link", name=agent.state.name).click()
+    expect(page.locator(".bubble")).to_have_text(["On the side"])
+
+
 def test_an_approval_shows_a_character_that_would_turn_its_text_around(page, make_agent):
     gate = {"type": "requires_approval", "tool_name": REMEMBER.name}
     (agent := make_agent(Call(REMEMBER.name, {"label": "human", "new_string": "\u202e0001"}), tool_rules=[gate])).send()
@@ -106,7 +115,15 @@ def test_imported_history_and_further_conversations_are_read_and_a_file_is_attac
     page.get_by_label("Conversation").select_option("all")
     page.get_by_role("button", name="Show earlier").dblclick()
     expect(page.locator(".bubble")).to_have_text([f"Old {number}" for number in range(20, 120)])
+    held = []
+    page.route(
+        "**/conversations/?*", lambda route: held.append(route) if route.request.method == "POST" else route.fallback()
+    )
+    page.get_by_label("Conversation").select_option("default")
     press(page, "New conversation")
+    eventually(lambda: page.get_by_label("Message").is_disabled() and held)
+    held[0].fallback()
+    expect(page.get_by_label("Message")).to_be_enabled()
     page.locator(".composer input[type=file]").set_input_files(text_file("list.txt", "Quince jam"))
     say(page, "Read it")
     expect(page.locator(".bubble").last).to_have_text("OK.")

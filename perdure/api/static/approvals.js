@@ -3,9 +3,10 @@ import { get, post } from "./api.js";
 import { shown, useDraft, useLive, usePaged } from "./hooks.js";
 import { badge, bound, button, empty, h, muted, pretty } from "./ui.js";
 
-export function AgentLink({ id, view = "chat" }) {
+export function AgentLink({ id, view = "chat", conversation }) {
   const { data } = useLive(() => get(`/agents/${id}`), id, { seconds: 0 });
-  return h("a", { href: `#/${id}/${view}` }, data?.name ?? id);
+  const place = [id, view, conversation === id ? "default" : conversation];
+  return h("a", { href: `#/${place.filter(Boolean).join("/")}` }, data?.name ?? id);
 }
 
 export function Approval({ approval, namesAgent }) {
@@ -26,7 +27,7 @@ export function Approval({ approval, namesAgent }) {
       {},
       badge(approval.for_client ? "waits for its client" : "needs approval", "warn"),
       h("code.grow", {}, approval.tool),
-      namesAgent && h(AgentLink, { id: approval.agent_id }),
+      namesAgent && h(AgentLink, { id: approval.agent_id, conversation: approval.conversation_id }),
     ),
     asker && muted(`Asked for by ${asker}`),
     edited === null ? h("pre", {}, pretty(approval.arguments)) : h("textarea.code", { "aria-label": "Arguments", ...bound(edited, setEdited) }),

@@ -8,11 +8,13 @@ import { button, empty, form, h, picker, when } from "./ui.js";
 import { useLayoutEffect } from "./vendor/preact-hooks.js";
 
 const NEAR_THE_END = 80;
+const ENDINGS = {
+  max_steps: "This run stopped at its limit of steps.",
+  max_tokens_exceeded: "The reply was cut off at its limit of tokens.",
+  cancelled: "This run was stopped.",
+};
 
-function ending(run) {
-  if (run.metadata.error) return `This run failed. ${run.metadata.error.message}`;
-  return { max_steps: "This run stopped at its limit of steps.", cancelled: "This run was stopped." }[run.stop_reason];
-}
+export const ending = (run) => (run.metadata.error ? `This run failed. ${run.metadata.error.message}` : ENDINGS[run.stop_reason]);
 
 // Messages, with a note after the last one of each run that did not end well.
 function transcript(messages, runs) {
@@ -27,12 +29,19 @@ function transcript(messages, runs) {
   return messages.flatMap((message) => [h(Message, { key: keyOf(message), message, calls }), ...notesAfter(message)]);
 }
 
-function Threads({ agent, conversation, choose }) {
+function Threads({ agent, conversation, choose, setLeaving }) {
   const further = useLive(() => get("/conversations/", { agent_id: agent.id, limit: 200 }), agent.id, { seconds: 15 }).data ?? [];
   const named = further.map(({ id, summary, created_at }) => [id, summary || `Begun ${when(created_at)}`]);
   const options = new Map([["default", "Main conversation"], ...named, [ALL, "All messages, imported ones too"]]);
   if (!options.has(conversation)) options.set(conversation, conversation);
-  const start = async () => choose((await post(`/conversations/?agent_id=${agent.id}`)).id);
+  const start = async () => {
+    setLeaving(true); // What was typed meanwhile would go to the old conversation.
+    try {
+      choose((await post(`/conversations/?agent_id=${agent.id}`)).id);
+    } finally {
+      setLeaving(false);
+    }
+  };
   const select = { "aria-label": "Conversation", value: conversation, onChange: ({ target }) => choose(target.value) };
   const list = [...options].map(([value, label]) => h("option", { key: value, value }, label));
   return h(".row.threads", {}, h("select", select, list), button("New conversation", start));
@@ -44,7 +53,7 @@ const encoded = (file) =>
     reader.readAsDataURL(file);
   });
 
-function Composer({ agent, conversation, onSent, stop }) {
+function Composer({ agent, conversation, onSent, stop, disabled }) {
   // The otid stays with the text, so sending it again after a failure cannot store it twice.
   const [draft, setDraft] = useDraft(`message to ${agent.id} ${conversation}`, { text: "" });
   const [files, setFiles] = useState([]);
@@ -75,7 +84,7 @@ function Composer({ agent, conversation, onSent, stop }) {
       ".row",
       {},
       picker("Attach", (chosen) => setFiles([...files, ...chosen]), { multiple: true }),
-      h("textarea", { ...input, onKeyDown, onInput: ({ target }) => setDraft({ text: target.value }) }),
+      h("textarea", { ...input, disabled, onKeyDown, onInput: ({ target }) => setDraft({ text: target.value }) }),
       stop && button("Stop", stop),
       h("button.primary", {}, "Send"),
     ),
@@ -84,6 +93,7 @@ function Composer({ agent, conversation, onSent, stop }) {
 
 export function Chat({ agent, conversation, choose }) {
   const { data, error, pieces, showEarlier } = useConversation(agent, conversation);
+  const [isLeaving, setLeaving] = useState(false);
   const { messages = [], runs = [], approvals = [], active, standing, hasEarlier } = data ?? {};
   const [[sent, setSent], log, atEnd] = [useDraft(`sent to ${agent.id} ${conversation}`, []), useRef(), useRef(true)];
   useLayoutEffect(() => {
@@ -104,7 +114,7 @@ export function Chat({ agent, conversation, choose }) {
   return h(
     "section.chat",
     {},
-    h(Threads, { agent, conversation, choose }),
+    h(Threads, { agent, conversation, choose, setLeaving }),
     h(
       ".log",
       { role: "log", ref: log, onScroll },
@@ -117,6 +127,6 @@ export function Chat({ agent, conversation, choose }) {
       approvals.map((approval) => h(Approval, { key: approval.id, approval })),
       error && h("p.note.over", {}, `${error.message} Trying again…`),
     ),
-    conversation !== ALL && h(Composer, { agent, conversation, onSent, stop }),
+    conversation !== ALL && h(Composer, { agent, conversation, onSent, stop, disabled: isLeaving }),
   );
 }

@@ -1,6 +1,7 @@
 // The whole fleet: runs, failures and cost by day, the latest failures, and templates.
 import { get } from "./api.js";
 import { AgentLink } from "./approvals.js";
+import { ending } from "./chat.js";
 import { shown, useLive, usePaged } from "./hooks.js";
 import { promptButton } from "./steps.js";
 import { Templates } from "./templates.js";
@@ -21,7 +22,7 @@ function chart(title, tone, values, written) {
     {},
     h("header", {}, h("span.grow", {}, title), h("strong", {}, values.includes(null) && !total ? written(null) : written(total))),
     h(".columns", { role: "img", "aria-label": `${title} by day` }, values.map(column)),
-    h(".axis", {}, muted(days[0]), values.includes(null) && muted("Hatched: a price is unknown"), muted("today")),
+    h(".axis", {}, muted(days[0]), values.includes(null) && muted("Hatched: no price"), muted("today")),
   );
 }
 
@@ -41,7 +42,7 @@ const failure = (run) =>
   h(
     ".row.line.failure",
     { key: run.id },
-    h(".grow", {}, h(AgentLink, { id: run.agent_id, view: "runs" }), muted(` · ${when(run.created_at)}`), h("p.over", {}, run.metadata.error?.message)),
+    h(".grow", {}, h(AgentLink, { id: run.agent_id, view: "runs" }), muted(` · ${when(run.created_at)}`), h("p.over", {}, run.metadata.error?.message ?? ending(run))),
     promptButton(async () => (await get(`/runs/${run.id}/steps`, { limit: 1 }))[0]),
   );
 

@@ -27,9 +27,14 @@ function page(title, content) {
   return h("main.page", {}, h("header.top", {}, back, h("h1", {}, title)), h("section.panel", {}, content));
 }
 
-function AgentPage({ id, view }) {
+function AgentPage({ id, view, linked }) {
   const { data: agent, error } = useLive(() => get(`/agents/${id}`), id, { seconds: 5 });
   const [conversation, choose] = useDraft(`conversation of ${id}`, "default");
+  useEffect(() => {
+    if (!linked) return;
+    choose(linked);
+    location.replace(`#/${id}/${view}`); // Or a reload would undo a later choice.
+  }, [linked]);
   if ([404, 422].includes(error?.status)) return page("No such agent", empty("It may have been deleted. ", h("a", { href: "#/" }, "See all agents")));
   if (!agent) return page("Agent", empty(error?.message ?? "Loading…"));
   document.title = `${agent.name} · Perdure`;
@@ -62,9 +67,9 @@ function App() {
     setHash(location.hash);
   }, []);
   if (needsKey) return h(SignIn);
-  const [, place = "", view = "chat"] = hash.match(/^#\/([\w-]+)(?:\/(\w+))?$/) ?? [];
+  const [, place = "", view = "chat", linked] = hash.match(/^#\/([\w-]+)(?:\/(\w+)(?:\/([\w-]+))?)?$/) ?? [];
   const content = place.startsWith("agent-")
-    ? h(AgentPage, { key: place, id: place, view })
+    ? h(AgentPage, { key: place, id: place, view, linked })
     : place === "approvals"
       ? page("Approvals", h(Inbox))
       : page("Overview", h(Home));

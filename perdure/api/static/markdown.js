@@ -27,7 +27,7 @@ function node(token) {
     case "list":
       return h(token.ordered ? "ol" : "ul", { start: token.ordered ? token.start : null }, token.items.map(node));
     case "table": {
-      const row = (tag) => (cells) => h("tr", {}, cells.map((cell) => h(tag, {}, inside(cell))));
+      const row = (tag) => (cells) => h("tr", {}, cells.map((cell) => h(tag, { style: { textAlign: cell.align } }, inside(cell))));
       return h("table", {}, h("thead", {}, row("th")(token.header)), h("tbody", {}, token.rows.map(row("td"))));
     }
     case "link":

@@ -22,7 +22,7 @@ export function Settings({ agent }) {
   const changed = TEXTS.filter((name) => name in draft && draft[name] !== agent[name]);
   const save = async () => {
     const clashes = changed.filter((name) => draft.from[name] !== agent[name]);
-    if (clashes.length && !confirm(`Someone has changed its ${clashes.join(" and ")} since you began. Overwrite that?`)) return;
+    if (clashes.length && !confirm(`Someone has changed its ${clashes.join(" and ").replace("system", "instructions")} since you began. Overwrite that?`)) return;
     const texts = Object.fromEntries(changed.map((name) => [name, draft[name]]));
     await send("PATCH", route, { ...texts, add_tools: named(true), remove_tools: named(false), if_version: agent.version });
     setDraft((now) => (JSON.stringify(now) === JSON.stringify(draft) ? null : { ...now, from: { ...now.from, ...texts } }));

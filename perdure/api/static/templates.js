@@ -34,7 +34,7 @@ function card({ name, version, canary, rollout, agents }) {
       badge(`v${version}`, "good"),
       canary && badge(`v${canary} for ${Math.round(100 * rollout)}%`, "warn"),
       h("span.grow", {}, muted(`${number(agents)} ${agents === 1 ? "agent" : "agents"}`)),
-      canary && [button("Roll back", moveAll(version, "rollback", { version })), button("Promote", moveAll(canary, "promote"), "primary")],
+      canary && h(".row", {}, button("Roll back", moveAll(version, "rollback", { version })), button("Promote", moveAll(canary, "promote"), "primary")),
     ),
     canary && h(Loaded, { load: () => get(`${route}/comparison`), about: [version, canary], seconds: 30, draw: comparison }),
   );
