@@ -42,6 +42,7 @@ class Item(Record):
     source: str | None  # A block's label, a fact's message, a message's conversation, or a passage's archive.
     created_at: datetime | None = None
     line: str = Field("", exclude=True)  # As the text shows it.
+    position: int = Field(0, exclude=True)  # A transcript's messages can share one time.
 
 
 class Briefing(Record):
@@ -123,7 +124,8 @@ def _hit_items(
     ) -> Item:
         text = excerpt(whole, question, most)
         line = to_json_text(given(time=rendering.local_time(hit.created_at, timezone), **by, text=text))
-        return Item(kind=kind, id=hit.id, text=text, score=score, source=source, created_at=hit.created_at, line=line)
+        found = Item(kind=kind, id=hit.id, text=text, score=score, source=source, created_at=hit.created_at, line=line)
+        return found.but(position=hit.position) if isinstance(hit, Message) else found
 
     of_messages = (
         item("message", m, m.spoken, score, where, role=m.voice, name=m.name) for (m, _, where), score in said.scored
@@ -149,7 +151,8 @@ def _fitting(items: Iterable[Item], room: int) -> list[Item]:
 def _text(items: list[Item]) -> str:
     """Within a kind, oldest first, so that what has changed reads in its order."""
     sections = [item.line for item in items if item.kind == "block"]
+    in_order = sorted(items, key=lambda item: (item.created_at or now(), item.position))
     for kind, tag in _TAGS.items():
-        if own := sorted((item for item in items if item.kind == kind), key=lambda item: item.created_at or now()):
-            sections.append(markup.element(tag, "\n".join(item.line for item in own)))
+        if lines := [item.line for item in in_order if item.kind == kind]:
+            sections.append(markup.element(tag, "\n".join(lines)))
     return "\n".join(sections)

@@ -90,6 +90,13 @@ def test_recall_keeps_to_its_budget_and_shows_what_matched(make_agent, client, l
     assert "The ferry leaves" in client.search(agent.id, "ferry leaves")[0].excerpt
 
 
+def test_recall_shows_messages_of_one_moment_in_the_order_in_which_they_were_said(make_agent, client):
+    agent, texts = make_agent(), ["I live by the ferry, in a tall and narrow house.", "No, I moved.", "Ferry, ferry!"]
+    agent.import_history([{"role": "user", "content": text} for text in texts])
+    found = client.recall(agent.id, "ferry")
+    assert sorted(texts, key=found.text.index) == texts != [item.text for item in found.items if item.kind == "message"]
+
+
 def test_a_transcript_that_is_not_yet_learned_is_learned_by_an_imported_copy(make_agent, client, http):
     agent = make_agent(Fault(401, "The key is wrong."), LEARN)
     assert client.remember(agent.id, MOVED, wait=30).error
