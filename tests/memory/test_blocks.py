@@ -23,6 +23,7 @@ def append(text, label="human"):
         ("memory_insert", {"new_string": 42, "insert_line": "1"}, "one\n42\ntwo\ntwo too"),
         ("memory_replace", {"old_string": "one", "new_string": "1"}, "1\ntwo\ntwo too"),
         ("memory_replace", {"old_string": "\ntwo too", "new_string": ""}, "one\ntwo"),
+        ("memory_replace", {"old_string": "too\n", "new_string": "more\n"}, "one\ntwo\ntwo more"),
         ("memory_rethink", {"new_memory": "anew"}, "anew"),
         ("core_memory_append", {"content": "end"}, "one\ntwo\ntwo too\nend"),
         ("core_memory_replace", {"old_content": "too", "new_content": "three"}, "one\ntwo\ntwo three"),

@@ -114,6 +114,8 @@ def _replaced(block: Block, old: str, new: str) -> str:
     old = old if old in block.value else markup.unescape(old)
     if (found := block.value.count(old)) == 1:
         return block.value.replace(old, new)
+    if not found and old.strip() and (shown := f"{block.value}\n").endswith(old):  # As the prompt shows its last line.
+        return shown.removesuffix(old) + new.removesuffix("\n")
     if found:
         raise Invalid(f"That text is in block {block.label!r} {found} times. Quote enough around it to single one out.")
     raise Invalid(
