@@ -1,12 +1,13 @@
 """What each run has used and cost. These rows hold no text, and outlive their runs and agents."""
 
+import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Date, bindparam, case, cast, delete, func, null, select, text, update
+from sqlalchemy import ColumnElement, Date, Double, bindparam, case, cast, delete, func, null, select, text, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import Record
@@ -98,7 +99,9 @@ async def report(
 ) -> dict[tuple[str | int | date | None, ...], Totals]:
     """Sums by group. Tokens that had no price when they were used are priced by `price`."""
     keys = [*_GROUPS[group_by], case((usage.c.cost.is_(None), usage.c.model), else_=null())]
-    query = select(*keys, *(func.sum(usage.c[name]) for name in _SUMMED)).where(usage.c.tenant_id == tenant_id)
+    # Postgres sums a bigint as a slow decimal. A double is exact up to 9 * 10**15.
+    summed = [func.sum(cast(usage.c[name], Double) if name in _TOKENS else usage.c[name]) for name in _SUMMED]
+    query = select(*keys, *summed).where(usage.c.tenant_id == tenant_id)
     query = query.where(*within(usage.c.created_at, wanted.since, wanted.until))
     if wanted.agent_id:
         query = query.where(usage.c.agent_id == wanted.agent_id)
@@ -106,13 +109,20 @@ async def report(
         query = query.where(usage.c.template == wanted.template)
     if wanted.tag:
         query = query.where(usage.c.tags.contains([wanted.tag]))
-    found: dict[tuple[Any, ...], Totals] = {}
     # So that a large fleet's groups are summed in a hash table, and only they are sorted, not every run on disk.
     await conn.execute(select(func.set_config("work_mem", "64MB", True)))
     sums = query.group_by(*keys).cte().prefix_with("MATERIALIZED")
-    for row in await conn.execute(select(sums).order_by(*sums.c.values()[: len(keys)])):
-        group, unpriced = row[: len(keys) - 1], row[len(keys) - 1]
-        ran, failed, taken, seconds, *counts, cost = row[len(keys) :]
+    rows = await conn.execute(select(sums).order_by(*sums.c.values()[: len(keys)]))
+    return await asyncio.to_thread(_by_group, rows.all(), price)
+
+
+def _by_group(
+    rows: Iterable[Sequence[Any]], price: Callable[[str, Usage], float | None]
+) -> dict[tuple[Any, ...], Totals]:
+    found: dict[tuple[Any, ...], Totals] = {}
+    for row in rows:
+        *key, unpriced, ran, failed, taken, seconds, prompt, cached, written, completion, cost = row
+        group, counts = tuple(key), (prompt, cached, written, completion)
         part = Totals(ran, failed, taken, seconds, *map(int, counts), cost)  # type: ignore[call-arg]
         if unpriced:
             part.cost = price(unpriced, Usage(**vars(part)))

@@ -1,6 +1,8 @@
 """The route that reports what agents have used and cost."""
 
-from typing import Annotated
+import asyncio
+from operator import attrgetter
+from typing import Annotated, Any
 
 from fastapi import Query, Response
 from pydantic import BaseModel, Field
@@ -10,7 +12,7 @@ from perdure.api import routing
 from perdure.api.dependencies import Caller
 from perdure.api.wire.common import Name, Period
 from perdure.store import agents, usage
-from perdure.store.usage import Grouping, UsageFilter
+from perdure.store.usage import Grouping, Totals, UsageFilter
 
 routes = routing.router("usage")
 
@@ -40,9 +42,14 @@ async def report_usage(caller: Caller, query: Annotated[UsageQuery, Query()]) ->
         payer_id = query.agent_id and await agents.memory_id(conn, caller.tenant_id, query.agent_id)
         wanted = UsageFilter(**dict(query) | {"agent_id": payer_id})
         found = await usage.report(conn, caller.tenant_id, wanted, query.group_by, caller.prices.own_cost)
-    shown = [*UsageRow.model_fields][1:]
+    return Response(await asyncio.to_thread(_as_json, found), media_type="application/json")
+
+
+def _as_json(found: dict[tuple[Any, ...], Totals]) -> bytes:
+    names = [*UsageRow.model_fields]
+    figures = attrgetter(*names[1:])
     rows = [
-        {"group": "@".join(str(part) for part in group if part) or None, **{name: vars(sums)[name] for name in shown}}
+        dict(zip(names, ("@".join(map(str, filter(None, group))) or None, *figures(sums)), strict=True))
         for group, sums in found.items()
     ]
-    return Response(to_json(rows), media_type="application/json")  # A model for each of a fleet's agents is slow.
+    return to_json(rows)  # A model for each of a fleet's agents is slow.
