@@ -111,7 +111,8 @@ def test_each_import_is_light(name, heavy):
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-def test_the_order_workflow_example(server, model):
+def test_the_order_workflow_example(server, model, http):
+    http.delete("/agents/key:customer-4711")  # Another test runs this example too, with another script.
     script = model.script(Call("refund", {"order_id": "A-17"}), "Your money is on its way.")
     said = example("order_workflow.py", script.handle, server.temporal_address, server.url, typed="y\n")
     assert (

@@ -42,7 +42,8 @@ def test_it_has_the_server_s_version_and_the_server_does_not_depend_on_it():
     assert [wanted for wanted in server["dependencies"] if "perdure" in wanted] == []
 
 
-def test_it_runs_a_workflow_that_asks_an_agent_and_serves_its_tool(python, server, model):
+def test_it_runs_a_workflow_that_asks_an_agent_and_serves_its_tool(python, server, model, http):
+    http.delete("/agents/key:customer-4711")  # Another test runs this example too, with another script.
     handle = model.script(Call("refund", {"order_id": "A-17"}), "It is on its way.").handle
     example = ROOT / "examples/order_workflow.py"
     said = output(python, "-I", example, handle, server.temporal_address, server.url, input="y\n")

@@ -25,7 +25,7 @@ def test_an_agent_is_edited_given_a_skill_and_a_schedule_and_deleted(page, make_
     expect(page.locator("h1")).to_have_text("Renamed")
     with page.expect_event("dialog") as asked:
         press(page, "Save")
-    assert "changed its system" in asked.value.message
+    assert "changed its instructions" in asked.value.message
     expect(page.locator(".title")).to_contain_text(other.handle)
     tab(page, "Skills")
     page.locator(".panel input[type=file]").set_input_files(
