@@ -125,10 +125,14 @@ class RuleMachine:
         return replace(self.after_call(call), step=())
 
     def after_reply(self, reply: Reply) -> "RuleMachine":
-        wrong_formats = self.wrong_formats + (reply.flaw is Flaw.WRONG_FORMAT)
-        counted = replace(self, replies=self.replies + 1, wrong_formats=wrong_formats)
-        without_calls = 0 if reply.calls else self.replies_without_calls + 1
-        return replace(counted, step=(), flaw=reply.flaw, replies_without_calls=without_calls)
+        return replace(
+            self,
+            step=(),
+            flaw=reply.flaw,
+            wrong_formats=self.wrong_formats + (reply.flaw is Flaw.WRONG_FORMAT),
+            replies=self.replies + 1,
+            replies_without_calls=0 if reply.calls else self.replies_without_calls + 1,
+        )
 
     def after_call(self, call: Call) -> "RuleMachine":
         if call.tool and call.outcome is Outcome.DEFERRED:
