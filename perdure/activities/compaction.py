@@ -5,16 +5,21 @@ from functools import partial
 
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
+from perdure.activities.model import outages
 from perdure.activities.model.paid import Bill, Payer
 from perdure.activities.model.request import WASTED_REPLIES, Outgoing, record
 from perdure.domain import activities
 from perdure.domain.conversations import Window
+from perdure.domain.errors import RunOver
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role, Span, Text, ToolCall
-from perdure.domain.models import Compaction
+from perdure.domain.models import Compaction, Model
 from perdure.domain.prompts import Snapshot
 from perdure.domain.protocol import CompactRequest
-from perdure.domain.steps import Recipe, StepKind, StepStatus, Usage
+from perdure.domain.runs import RunKind
+from perdure.domain.steps import Recipe, Step, StepKind, StepStatus, Usage
+from perdure.domain.stop_reasons import StopReason
+from perdure.llm.catalog import Catalog
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault
 from perdure.llm.providers import Providers
@@ -36,6 +41,7 @@ class _Pass:
     after: Window
     agent: Snapshot
     settings: Compaction
+    fallback_model: str | None
 
 
 class CompactionActivities:
@@ -45,6 +51,7 @@ class CompactionActivities:
         self._database = database
         self._providers = providers
         self._settings = settings
+        self._catalog = Catalog(providers, None)
 
     @implements(activities.COMPACT)
     async def compact(self, request: CompactRequest) -> bool:
@@ -55,9 +62,12 @@ class CompactionActivities:
                 )
                 next_pass = await _next_pass(locked, target, self._providers)
                 payer = Payer.of(locked, self._settings, self._providers.prices)
+            if isinstance(next_pass, RunOver):
+                raise next_pass
             if next_pass is None:
                 return True
-            await self._summarize(next_pass, payer)
+            if isinstance(next_pass, _Pass):
+                await self._summarize(next_pass, payer)
 
     async def _summarize(self, current: _Pass, payer: Payer) -> None:
         step, draft = current.outgoing.step, Draft()
@@ -68,22 +78,32 @@ class CompactionActivities:
             log.warning("a summarizer call failed", model=step.model, kind=fault.kind.name, status=fault.status)
             if current.outgoing.adapt_to(fault, self._providers):
                 return
-            worth_retrying = fault.kind in (FaultKind.PASSING, FaultKind.USELESS_REPLY)
-            wasted = step.wasted_replies + 1 if worth_retrying else WASTED_REPLIES
+            model = current.outgoing.snapshot.model
+            fallback = await outages.fallback_for(model, current.fallback_model, self._catalog, self._settings)
             bill = Bill(payer, step, draft.usage)
-            await bill.settle(self._database, partial(_note_fault, bill, wasted, str(fault)))
-            if wasted < WASTED_REPLIES:
-                seconds = max(self._settings.retry_first_seconds * wasted, fault.retry_after or 0)
-                raise TryAgain(min(seconds, self._settings.retry_longest_seconds)) from None
-            return
+            store = partial(self._after_fault, bill, current, fault, fallback)
+            raise await bill.settle(self._database, store) from None
         estimate = Usage(prompt_tokens=step.context_window // 2)
         bill = Bill(payer, step, draft.usage, estimate, _summary_id(step.run_id, current.after))
         await bill.settle(self._database, partial(_store_summary, bill, current, summary))
 
-
-async def _note_fault(bill: Bill, wasted: int, error: str, locked: LockedRun) -> None:
-    await bill.count(locked.conn)
-    await steps.change(locked.conn, bill.step.id, wasted_replies=wasted, error=error)
+    async def _after_fault(
+        self, bill: Bill, current: _Pass, fault: ProviderFault, fallback: Model | None, locked: LockedRun
+    ) -> TryAgain | RunOver:
+        """A step that fails uses up some of its model's attempts at this batch, or all if no other would help."""
+        await bill.count(locked.conn)
+        step, stand_in = bill.step, locked.plan.stand_in
+        if fault.kind is FaultKind.PASSING or (stand_in and stand_in.handle == step.model):
+            return await outages.wait_out(locked, fault, step, self._settings, fallback)
+        if fault.kind in (FaultKind.QUOTA, FaultKind.MISCONFIGURED) and step.model == current.agent.model.handle:
+            # The reply would fail in the same way, so evicting would gain nothing.
+            return await outages.fail_for_the_operator(locked, fault)
+        if fault.kind is FaultKind.USELESS_REPLY and step.wasted_replies + 1 < WASTED_REPLIES:
+            await steps.change(locked.conn, step.id, wasted_replies=step.wasted_replies + 1, error=str(fault))
+            return TryAgain(min(self._settings.retry_first_seconds, 1))
+        wasted = 1 if fault.kind is FaultKind.OVERFLOW else WASTED_REPLIES
+        await steps.end(locked.conn, step.id, StepStatus.FAILED, wasted_replies=wasted, error=str(fault))
+        return TryAgain(0.01)
 
 
 async def _store_summary(bill: Bill, current: _Pass, summary: str, locked: LockedRun) -> None:
@@ -91,6 +111,11 @@ async def _store_summary(bill: Bill, current: _Pass, summary: str, locked: Locke
     if locked.conversation.window == current.before:
         await _move(locked, current.after, _fitted(summary, current.agent, current.settings), bill.step.id)
         await steps.end(locked.conn, bill.step.id, StepStatus.SUCCESS, error=None)
+    if locked.run.waiting:
+        await locked.change_run(waiting=None)
+    stand_in = locked.plan.stand_in
+    if current.settings.model and stand_in and stand_in.handle == bill.step.model:
+        await locked.change_run(plan=locked.plan.but(stand_in=None))  # It stood in for the summarizer alone.
 
 
 def _settings_of(locked: LockedRun) -> Compaction:
@@ -108,8 +133,8 @@ async def _pinned_target(locked: LockedRun, providers: Providers) -> Window:
     return locked.plan.compact_to
 
 
-async def _next_pass(locked: LockedRun, target: Window, providers: Providers) -> _Pass | None:
-    """Prepares a call to the summarizer, or finishes the compaction if none is needed or none works."""
+async def _next_pass(locked: LockedRun, target: Window, providers: Providers) -> _Pass | Window | RunOver | None:
+    """Prepares a call to a summarizer. Where none works, it moves the window and returns that. None: all is done."""
     conn, conversation, settings = locked.conn, locked.conversation, _settings_of(locked)
     before = conversation.window
     target = target.but(edition=before.edition, pinned=before.pinned)  # These may have changed since it was planned.
@@ -120,17 +145,17 @@ async def _next_pass(locked: LockedRun, target: Window, providers: Providers) ->
         await _move(locked, target, None)
         return None
     agent = await snapshots.build(conn, Setup.of_run(locked, providers), conversation, basis="")
-    so_far = await messages.summary_of(conn, conversation)
-    profile = providers.profile(locked.agent.id, settings.model or agent.model)
-    summarizer = summaries.summarizer(agent, settings, profile, snapshots.fit_summary(so_far, agent), conversation.id)
+    so_far = snapshots.fit_summary(await messages.summary_of(conn, conversation), agent)
     earlier = await steps.attempts(conn, locked.run.id, StepKind.SUMMARY, before.start)
-    if summarizer is None or sum(step.wasted_replies for step in earlier) >= WASTED_REPLIES:
-        for step in earlier:
-            await steps.end(conn, step.id, StepStatus.FAILED)
-        readable = [message for message in leaving if message.position not in before.withheld]
-        summary = _fitted(summaries.without_a_model(so_far, readable), agent, settings)
-        await _move(locked, target, summary if len(summary) > len(so_far) else None)
-        return None
+    for model in _models_to_try(locked, agent.model, earlier):
+        if (failures := _failures(earlier, model)) >= WASTED_REPLIES:
+            continue
+        profile = providers.profile(locked.agent.id, model)
+        if summarizer := summaries.summarizer(agent, settings, model, profile, so_far, conversation.id):
+            summarizer = summaries.narrowed(summarizer, leaving, failures, conversation.id)
+            break
+    else:
+        return await _without_a_model(locked, agent, so_far, leaving, target, earlier)
     batch = summaries.next_batch(summarizer, leaving)
     recipe = Recipe(
         renderer=rendering.RENDERER,
@@ -140,12 +165,50 @@ async def _next_pass(locked: LockedRun, target: Window, providers: Providers) ->
     )
     await conversations.add_snapshot(conn, conversation, summarizer)
     outgoing = await record(locked, StepKind.SUMMARY, before.start, earlier, summarizer, batch, recipe, {})
-    if len(batch) == len(leaving):
-        return _Pass(outgoing, before, target, agent, settings)
-    start = leaving[len(batch)].position
-    return _Pass(
-        outgoing, before, before.but(start=start, kept=tuple(p for p in target.kept if p < start)), agent, settings
+    after = _window_after(before, target, leaving[len(batch) :])
+    return _Pass(outgoing, before, after, agent, settings, locked.agent.fallback_model)
+
+
+def _models_to_try(locked: LockedRun, own: Model, earlier: list[Step]) -> list[Model]:
+    """The agent's summarizer, and then the run's own model, which is the fallback while that stands in."""
+    chosen = _settings_of(locked).model
+    if chosen is None:
+        return [own]
+    is_down = locked.plan.stand_in and any(step.model == chosen.handle for step in earlier)
+    return [own] if is_down else [chosen, own]
+
+
+def _failures(earlier: list[Step], model: Model) -> int:
+    return sum(
+        step.wasted_replies for step in earlier if (step.model, step.status) == (model.handle, StepStatus.FAILED)
     )
+
+
+def _window_after(before: Window, target: Window, still_to_leave: list[Message]) -> Window:
+    if not still_to_leave:
+        return target
+    start = still_to_leave[0].position
+    return before.but(start=start, kept=tuple(position for position in target.kept if position < start))
+
+
+async def _without_a_model(
+    locked: LockedRun, agent: Snapshot, so_far: str, leaving: list[Message], target: Window, earlier: list[Step]
+) -> Window | RunOver:
+    """Evicts the batch that no model will summarize, and says so in the summary, since a turn needs the room."""
+    if locked.run.kind is RunKind.COMPACT and not locked.run.options.compact_to:
+        cause = earlier[-1].error if earlier else "Its window has no room for a transcript."
+        message = f"The messages stay in view, because the summarizer failed. {cause}"
+        return await outages.fail(locked, StopReason.LLM_API_ERROR, "llm_error", message)
+    log.warning("messages leave the window without a summary", conversation=locked.conversation.id)
+    before, settings = locked.conversation.window, _settings_of(locked)
+    last = earlier[-1].recipe.last_position if earlier else target.start
+    batch = [message for message in leaving if message.position <= last]
+    after = _window_after(before, target, leaving[len(batch) :])
+    readable = [message for message in batch if message.position not in before.withheld]
+    summary = summaries.without_a_model(so_far, readable, partial(_fitted, agent=agent, settings=settings))
+    await _move(locked, after, summary)
+    await locked.change_run(waiting=None)
+    return after
 
 
 def _summary_in(draft: Draft, agent: Snapshot) -> str:

@@ -6,7 +6,7 @@ import pytest
 
 from perdure.llm import tokens
 from perdure.testing import Answer, Call, Fault
-from tests.support.helpers import PROVIDERS, kinds, of_kind, prose, results, said
+from tests.support.helpers import PROVIDERS, eventually, finished, kinds, of_kind, prose, results, said
 
 SMALL = {"context_window_limit": 4000, "window": 4000}
 OVERFLOW = Fault(400, "Too long.", "context_length_exceeded")
@@ -191,18 +191,64 @@ def test_a_huge_reply_and_huge_arguments_do_not_wedge_the_agent(make_agent):
     assert said(agent.send().messages) == ["OK."]
 
 
-@pytest.mark.parametrize(
-    "answer", ["", Answer("The us", cut_off=True), Call("memory_insert"), Fault(500), Fault(400)], ids=str
-)
-def test_a_summarizer_that_fails_is_retried_a_little_and_the_old_summary_is_kept(make_agent, letta, answer):
+@pytest.mark.parametrize("answer", ["", Answer("The us", cut_off=True), Call("memory_insert"), Fault(400)], ids=str)
+def test_what_no_model_will_summarize_is_quoted_and_said_to_be_missing(make_agent, letta, answer):
     agent = make_agent(initial_message_sequence=conversation(2), summary="The old summary.", **SMALL)
     letta.agents.messages.compact(agent.id)
     agent.script.summary = answer
     while len(agent.summary_requests) == 1:
-        assert said(agent.send(prose(700, "Lately")).messages) == ["OK."]
+        assert said(agent.send(prose(700, "Lately") + " Never ship on Fridays.").messages) == ["OK."]
     assert len(agent.summary_requests) - 1 == (1 if answer == Fault(400) else 3)
-    assert "The old summary." in agent.requests[-1].system
-    assert "Lately" in agent.requests[-1].system
+    for kept in ("The old summary.", "could not be summarized", "Lately", "Never ship on Fridays."):
+        assert kept in agent.requests[-1].system
+
+
+def test_a_summarizer_s_outage_is_waited_out_and_the_run_says_so(make_agent, letta):
+    agent = make_agent(initial_message_sequence=conversation(8, 200), summary=Fault(503, "Down."), **SMALL)
+    run = agent.enqueue()
+    eventually(lambda: len(agent.summary_requests) > 3)
+    assert "Down." in letta.runs.retrieve(run.id).metadata["waiting"]["message"]
+    agent.script.summary = "The gist."
+    assert finished(letta, run).status == "completed"
+    assert "The gist." in agent.requests[0].system
+    assert "could not be summarized" not in agent.summary_requests[-1].text + agent.requests[0].system
+
+
+def test_the_fallback_stands_in_for_a_summarizer_that_is_down_and_for_it_alone(make_agent, model):
+    down, spare = model.script(summary=Fault(503)), model.script(summary="The spare's gist.")
+    fields = {"compaction_settings": {"model": down.handle}, "extra_body": {"fallback_model": spare.handle}}
+    agent = make_agent(initial_message_sequence=conversation(8, 200), **fields, **SMALL)
+    assert said(agent.send().messages) == ["OK."]
+    assert "The spare's gist." in agent.requests[0].system
+    assert all(request.is_summary for request in spare.requests)
+
+
+@pytest.mark.parametrize("answer", [Fault(401), ""], ids=str)
+def test_the_agent_s_own_model_takes_over_from_a_summarizer_that_fails_for_good(make_agent, model, answer):
+    settings = {"model": model.script(summary=answer).handle}
+    agent = make_agent(initial_message_sequence=conversation(8, 200), compaction_settings=settings, **SMALL)
+    agent.send()
+    assert "A summary." in agent.requests[0].system
+
+
+def test_a_summarizer_with_less_room_than_it_claimed_reads_everything_in_smaller_batches(make_agent, model, letta):
+    small = model.script(window=2000)
+    settings = {"model": small.handle, "mode": "all", "warn": False}
+    agent = make_agent(initial_message_sequence=conversation(8, 200), compaction_settings=settings)
+    letta.agents.messages.compact(agent.id)
+    assert sum(len(transcript(request)) for request in small.requests) == 16
+    assert agent.summary_requests == []
+
+
+def test_nothing_is_evicted_for_want_of_credit_or_by_a_request_that_cannot_be_summarized(make_agent, letta):
+    agent = make_agent(initial_message_sequence=conversation(8, 200), summary=Fault(402), **SMALL)
+    assert finished(letta, agent.enqueue()).stop_reason == "insufficient_credits"
+    agent.script.summary = ""
+    with pytest.raises(letta_client.APIStatusError, match="stay in view"):
+        letta.agents.messages.compact(agent.id, compaction_settings={"warn": False})
+    agent.script.summary = "The gist."
+    agent.send()
+    assert "user 0." in agent.summary_requests[-1].text
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)

@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
-from perdure.activities.model import budget, consent, faults
+from perdure.activities.model import budget, consent, faults, outages
 from perdure.activities.model.paid import Bill, Payer
 from perdure.activities.model.previews import previewing
 from perdure.activities.model.reply import in_format, store_reply
@@ -18,7 +18,7 @@ from perdure.activities.shares import BackgroundSlots
 from perdure.domain import activities
 from perdure.domain.calls import Consent
 from perdure.domain.conversations import Window
-from perdure.domain.errors import Refusal, RunOver
+from perdure.domain.errors import RunOver
 from perdure.domain.ids import new_id
 from perdure.domain.loops import Loop, loop_in
 from perdure.domain.messages import Message, Preview, Reasoning, Role, ToolResult
@@ -33,7 +33,6 @@ from perdure.llm.catalog import Catalog
 from perdure.llm.draft import Draft
 from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers
-from perdure.logs import log
 from perdure.memory.context import assembly, pressure, prompt_texts, rendering
 from perdure.memory.context.assembly import Context, TooLarge
 from perdure.memory.context.notices import with_notices
@@ -89,7 +88,9 @@ class ModelActivities:
             if attempt.outgoing.adapt_to(fault, self._providers):
                 raise TryAgain(0.01) from None
             bill = Bill(attempt.payer, step, draft.usage)
-            store = partial(self._after_fault, request, attempt, bill, fault, await self._fallback(attempt))
+            model = attempt.context.snapshot.model
+            fallback = await outages.fallback_for(model, attempt.fallback_model, self._catalog, self._settings)
+            store = partial(self._after_fault, request, attempt, bill, fault, fallback)
         else:
             estimate = Usage(prompt_tokens=attempt.context.tokens, completion_tokens=message.tokens)
             bill = Bill(attempt.payer, step, draft.usage, estimate, message.id)
@@ -128,15 +129,6 @@ class ModelActivities:
             return overtaken
         return await store_reply(locked, request, bill, attempt.context, draft, message, violation, consents)
 
-    async def _fallback(self, attempt: _Attempt) -> Model | None:
-        if not (handle := self._settings.fallback_model if attempt.fallback_model is None else attempt.fallback_model):
-            return None
-        try:
-            return await self._catalog.resolve(handle, attempt.context.snapshot.model.settings.portable())
-        except Refusal:
-            log.warning("the fallback model cannot be used", model=handle)
-            return None
-
     async def _prepare(self, locked: LockedRun, request: StepRequest) -> _Attempt | faults.Next:
         earlier = await steps.attempts(locked.conn, locked.run.id, StepKind.REPLY, request.step)
         if answered := await _stored_reply(locked, earlier):
@@ -160,7 +152,7 @@ class ModelActivities:
             compiled, target = await _with_room(locked, setup, compiled, request)
         except TooLarge as error:
             if locked.plan.stand_in:
-                return await faults.leave_the_fallback(locked, error, self._settings)
+                return await outages.leave_the_fallback(locked, error, self._settings)
             await locked.finish(
                 StopReason.CONTEXT_OVERFLOW, Failure(type="context_window_exceeded", message=str(error))
             )

@@ -1,12 +1,12 @@
 """Recursive summarization: each pass folds some evicted messages into the summary so far."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from perdure.domain.conversations import Window
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Image, Message, Role, Text, ToolResult
-from perdure.domain.models import Compaction
+from perdure.domain.models import Compaction, Model
 from perdure.domain.profiles import Profile
 from perdure.domain.prompts import Prompt, Section, Snapshot
 from perdure.domain.steps import Recipe
@@ -16,14 +16,16 @@ from perdure.memory.context import markup, prompt_texts, rendering, snapshots
 
 _FRAME_TOKENS = 60
 _LEAST_TRANSCRIPT = 200
+_MOST_EXCERPTS = 50
+_EXCERPT_CHARS = (4_000, 2_000, 1_000, 500, 250, 120)  # The longest at which all fit is used.
+NOT_SUMMARIZED = "[Some messages could not be summarized. Search recall for them. The user said, newest first:]"
 
 
 def summarizer(
-    agent: Snapshot, settings: Compaction, profile: Profile, summary_so_far: str, conversation_id: str
+    agent: Snapshot, settings: Compaction, model: Model, profile: Profile, summary_so_far: str, conversation_id: str
 ) -> Snapshot | None:
     """The snapshot of a summarizing step, or None if its model has no room for a transcript."""
-    model = settings.model or agent.model
-    context_window = settings.model.window if settings.model else agent.context_window
+    context_window = model.window if model == settings.model else agent.context_window
     words = max(agent.summary_room * 3 // 5, 30)
     instructions = (
         f"{settings.prompt or prompt_texts.SUMMARIZER_INSTRUCTIONS}\n{prompt_texts.SUMMARIZE_NOW.format(words=words)}"
@@ -44,6 +46,18 @@ def summarizer(
     room = context_window - reserved - snapshot.fixed_tokens - summary.tokens - _FRAME_TOKENS
     if room < _LEAST_TRANSCRIPT:
         return None
+    return _with_room(snapshot, room, conversation_id)
+
+
+def narrowed(snapshot: Snapshot, leaving: Sequence[Message], overflows: int, conversation_id: str) -> Snapshot:
+    """The snapshot with a third of the transcript for each time that the provider has found it too long."""
+    if not overflows:
+        return snapshot
+    size = min(snapshot.room, sum(message.tokens for message in leaving))
+    return _with_room(snapshot, max(size // 3**overflows, _LEAST_TRANSCRIPT), conversation_id)
+
+
+def _with_room(snapshot: Snapshot, room: int, conversation_id: str) -> Snapshot:
     snapshot = snapshot.but(room=room, clip_tokens=room // 2)
     # Derived from the content, so that a retry finds the snapshot that the first attempt stored.
     return snapshot.but(id=derived_id("snapshot", conversation_id, snapshot.model_dump_json()))
@@ -85,11 +99,27 @@ def output_tokens(snapshot: Snapshot) -> int:
     return min(snapshots.wanted_output(snapshot.model), snapshot.context_window - prompt)
 
 
-def without_a_model(summary_so_far: str, leaving: Sequence[Message]) -> str:
-    """The old summary, then how the user's latest messages began, for as long as there is room."""
-    said = [to_json_text(m.text[:200]) for m in reversed(leaving) if m.role is Role.USER and m.text][:50]
-    unsummarized = "Not summarized, newest first, the user also said:\n" + "\n".join(said) if said else ""
-    return "\n\n".join(filter(None, [summary_so_far, unsummarized]))
+def without_a_model(summary_so_far: str, leaving: Sequence[Message], fitted: Callable[[str], str]) -> str:
+    """The old summary, a note that messages are missing from it, and as much of the user's words as is `fitted`.
+
+    The next summary that a model writes takes those words in.
+    """
+    sound, _, quoted = summary_so_far.partition(NOT_SUMMARIZED)
+    said = [to_json_text(message.text) for message in reversed(leaving) if message.role is Role.USER and message.text]
+    said = [*said, *filter(None, quoted.split("\n"))][:_MOST_EXCERPTS]
+    sound = sound.strip()
+    while sound and fitted(noted := f"{sound}\n\n{NOT_SUMMARIZED}") != noted:
+        sound = sound[: len(sound) * 9 // 10]  # The note matters more than the end of a summary that fills its room.
+    for chars in _EXCERPT_CHARS:
+        summary = "\n".join([sound, "", NOT_SUMMARIZED, *(_both_ends(text, chars) for text in said)]).lstrip()
+        if fitted(summary) == summary:
+            break
+    return fitted(summary)
+
+
+def _both_ends(text: str, chars: int) -> str:
+    """What is asked of the agent often comes last."""
+    return text if len(text) <= chars else f"{text[: chars // 2]} […] {text[-chars // 2 :]}"
 
 
 def _line(message: Message, snapshot: Snapshot) -> str:

@@ -1,0 +1,97 @@
+"""How a run waits out a provider's outage, and turns to its fallback model, whatever the call was for."""
+
+import random
+from datetime import timedelta
+
+from perdure.activities.interceptor import TryAgain
+from perdure.activities.model.request import WASTED_REPLIES
+from perdure.domain.base import now
+from perdure.domain.errors import Refusal, RunOver
+from perdure.domain.models import Model
+from perdure.domain.runs import Failure, RunKind, Waiting
+from perdure.domain.steps import Step, StepStatus
+from perdure.domain.stop_reasons import StopReason
+from perdure.llm.catalog import Catalog
+from perdure.llm.faults import BadKey, BrokenOff, FaultKind, ProviderFault, Silence
+from perdure.logs import log
+from perdure.settings import Settings
+from perdure.store import steps
+from perdure.store.run_lifecycle import LockedRun
+
+BROKEN_REPLIES = 8  # For one prompt. Each may be billed, so they are not waited out like an outage.
+
+
+async def fallback_for(model: Model, named: str | None, catalog: Catalog, settings: Settings) -> Model | None:
+    """The model that stands in for `model`: the one that the agent has `named`, or else the server's."""
+    if not (handle := settings.fallback_model if named is None else named):
+        return None
+    try:
+        return await catalog.resolve(handle, model.settings.portable())
+    except Refusal:
+        log.warning("the fallback model cannot be used", model=handle)
+        return None
+
+
+async def wait_out(
+    locked: LockedRun, fault: ProviderFault, step: Step, settings: Settings, fallback: Model | None
+) -> TryAgain | RunOver:
+    """Deals with a fault that will pass, or with any fault of the fallback."""
+    if locked.plan.stand_in:
+        await steps.end(locked.conn, step.id, StepStatus.FAILED, error=str(fault))
+        return await leave_the_fallback(locked, fault, settings)
+    if fallback and fallback.handle != step.model and _is_outage(locked, fault, settings):
+        waiting = _waiting(locked, fault).but(retry_at=now() + timedelta(seconds=fault.retry_after or 0))
+        await locked.change_run(plan=locked.plan.but(stand_in=fallback), waiting=waiting)
+        await steps.end(locked.conn, step.id, StepStatus.FAILED, error=str(fault), wasted_replies=0)
+        return TryAgain(0.01)
+    if isinstance(fault, BrokenOff):
+        if step.wasted_replies + 1 >= BROKEN_REPLIES:
+            return await fail(locked, StopReason.LLM_API_ERROR, "llm_error", f"{fault} ({BROKEN_REPLIES} attempts)")
+        await steps.change(locked.conn, step.id, wasted_replies=step.wasted_replies + 1, error=str(fault))
+    return await _wait(locked, fault, settings)
+
+
+async def leave_the_fallback(locked: LockedRun, cause: Exception, settings: Settings) -> TryAgain | RunOver:
+    """Goes back to waiting for the run's own model, so that a fallback's fault never fails a run."""
+    await locked.change_run(plan=locked.plan.but(stand_in=None))
+    still_asked = (locked.run.waiting.retry_at - now()).total_seconds() if locked.run.waiting else 0
+    fault = ProviderFault(FaultKind.PASSING, f"The fallback failed too. {cause}", retry_after=max(still_asked, 0))
+    return await _wait(locked, fault, settings)
+
+
+async def fail(locked: LockedRun, reason: StopReason, kind: str, message: str) -> RunOver:
+    await locked.finish(reason, Failure(type=kind, message=message))
+    return RunOver()
+
+
+async def fail_for_the_operator(locked: LockedRun, fault: ProviderFault) -> RunOver:
+    """Ends a run whose account is out of credit, or whose key, URL, model or setting is wrong."""
+    if fault.kind is FaultKind.QUOTA:
+        return await fail(locked, StopReason.INSUFFICIENT_CREDITS, "llm_insufficient_credits", str(fault))
+    kind = "llm_authentication" if isinstance(fault, BadKey) else "llm_bad_request"
+    return await fail(locked, StopReason.LLM_API_ERROR, kind, str(fault))
+
+
+def _waiting(locked: LockedRun, fault: ProviderFault) -> Waiting:
+    faults, since = (locked.run.waiting.faults + 1, locked.run.waiting.since) if locked.run.waiting else (1, now())
+    return Waiting(faults=faults, since=since, retry_at=now(), message=str(fault))
+
+
+def _is_outage(locked: LockedRun, fault: ProviderFault, settings: Settings) -> bool:
+    waited = (now() - locked.run.waiting.since).total_seconds() if locked.run.waiting else 0
+    return isinstance(fault, Silence) or waited + (fault.retry_after or 0) >= settings.fallback_after_seconds
+
+
+async def _wait(locked: LockedRun, fault: ProviderFault, settings: Settings) -> TryAgain | RunOver:
+    waiting = _waiting(locked, fault)
+    faults, patience = waiting.faults, settings.retry_for_seconds - (now() - waiting.since).total_seconds()
+    # A reset must not wait a day for the chance to save.
+    in_a_hurry = locked.run.kind is RunKind.SAVE and (faults >= WASTED_REPLIES or fault.retry_after)
+    if in_a_hurry or patience <= max(fault.retry_after or 0, 0):
+        kind = "llm_rate_limit" if fault.status == 429 else "llm_error"
+        return await fail(locked, StopReason.LLM_API_ERROR, kind, f"{fault} Gave up after {faults} attempts.")
+    backoff = min(settings.retry_first_seconds * 2 ** min(faults - 1, 30), settings.retry_longest_seconds)
+    # Jitter, so that runs which failed together do not come back together.
+    seconds = max(min(backoff * random.uniform(0.8, 1), patience), fault.retry_after or 0)
+    await locked.change_run(waiting=waiting.but(retry_at=now() + timedelta(seconds=seconds)))
+    return TryAgain(seconds)
