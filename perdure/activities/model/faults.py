@@ -1,21 +1,18 @@
 """What a run does about each kind of provider fault."""
 
-import random
 from collections.abc import Collection
-from datetime import timedelta
 
 from perdure.activities.interceptor import TryAgain
+from perdure.activities.model.outages import fail, fail_for_the_operator, wait_out
 from perdure.activities.model.request import WASTED_REPLIES
-from perdure.domain.base import now
 from perdure.domain.conversations import Window
 from perdure.domain.errors import RunOver
 from perdure.domain.messages import Image, Message
 from perdure.domain.models import Model
 from perdure.domain.protocol import StepRequest, StepResult
-from perdure.domain.runs import Failure, RunKind, Waiting
 from perdure.domain.steps import Step, StepStatus
 from perdure.domain.stop_reasons import StopReason
-from perdure.llm.faults import BadKey, BrokenOff, FaultKind, ProviderFault, Silence
+from perdure.llm.faults import FaultKind, ProviderFault
 from perdure.logs import log
 from perdure.memory.context import rendering
 from perdure.memory.context.assembly import Context
@@ -24,7 +21,6 @@ from perdure.store import conversations, steps
 from perdure.store.run_lifecycle import LockedRun
 
 COMPACTIONS = 5  # For one step.
-BROKEN_REPLIES = 8  # For one prompt. Each may be billed, so they are not waited out like an outage.
 
 # Exceptions are returned, not raised, because the transaction that explains them must commit.
 Next = StepResult | TryAgain | RunOver
@@ -40,91 +36,34 @@ async def after_fault(
     fallback: Model | None,
 ) -> Next:
     log.warning("a model call failed", model=step.model, kind=fault.kind.name, status=fault.status)
-    if locked.plan.stand_in:
-        await steps.end(locked.conn, step.id, StepStatus.FAILED, error=str(fault))
-        return await leave_the_fallback(locked, fault, settings)
+    if locked.plan.stand_in or fault.kind is FaultKind.PASSING:
+        return await wait_out(locked, fault, step, settings, fallback)
     match fault.kind:
-        case FaultKind.PASSING if fallback and fallback.handle != step.model and _is_outage(locked, fault, settings):
-            waiting = _waiting(locked, fault).but(retry_at=now() + timedelta(seconds=fault.retry_after or 0))
-            await locked.change_run(plan=locked.plan.but(stand_in=fallback), waiting=waiting)
-            await steps.end(locked.conn, step.id, StepStatus.FAILED, error=str(fault))
-            return TryAgain(0.01)
-        case FaultKind.PASSING if isinstance(fault, BrokenOff):
-            if step.wasted_replies + 1 >= BROKEN_REPLIES:
-                return await _fail(
-                    locked, StopReason.LLM_API_ERROR, "llm_error", f"{fault} ({BROKEN_REPLIES} attempts)"
-                )
-            await steps.change(locked.conn, step.id, wasted_replies=step.wasted_replies + 1, error=str(fault))
-            return await _wait(locked, fault, settings)
-        case FaultKind.PASSING:
-            return await _wait(locked, fault, settings)
         case FaultKind.OVERFLOW:
             return await _shrink(locked, fault, step, context, request)
         case FaultKind.USELESS_REPLY if step.wasted_replies + 1 < WASTED_REPLIES:
             await steps.change(locked.conn, step.id, wasted_replies=step.wasted_replies + 1, error=str(fault))
             return TryAgain(min(settings.retry_first_seconds, 1))
         case FaultKind.USELESS_REPLY:
-            return await _fail(
+            return await fail(
                 locked, StopReason.INVALID_LLM_RESPONSE, "llm_error", f"{fault} ({WASTED_REPLIES} attempts)"
             )
         case FaultKind.OUT_OF_TOKENS:
             # One inflated usage report may be what left it so few, and only a reply would correct that.
             await conversations.change(locked.conn, locked.conversation, token_ratio=1.0)
-            return await _fail(locked, StopReason.MAX_TOKENS_EXCEEDED, "llm_error", str(fault))
-        case FaultKind.QUOTA:
-            await _put_back(locked, step)
-            return await _fail(locked, StopReason.INSUFFICIENT_CREDITS, "llm_insufficient_credits", str(fault))
+            return await fail(locked, StopReason.MAX_TOKENS_EXCEEDED, "llm_error", str(fault))
         case FaultKind.REJECTED | FaultKind.UNCLEAR:
             return await _withhold(locked, fault, step, context)
-        case FaultKind.MISCONFIGURED:
+        case FaultKind.QUOTA | FaultKind.MISCONFIGURED:
             await _put_back(locked, step)
-            kind = "llm_authentication" if isinstance(fault, BadKey) else "llm_bad_request"
-            return await _fail(locked, StopReason.LLM_API_ERROR, kind, str(fault))
-
-
-async def leave_the_fallback(locked: LockedRun, cause: Exception, settings: Settings) -> Next:
-    """Goes back to waiting for the run's own model, so that a fallback's fault never fails a run."""
-    await locked.change_run(plan=locked.plan.but(stand_in=None))
-    still_asked = (locked.run.waiting.retry_at - now()).total_seconds() if locked.run.waiting else 0
-    fault = ProviderFault(FaultKind.PASSING, f"The fallback failed too. {cause}", retry_after=max(still_asked, 0))
-    return await _wait(locked, fault, settings)
-
-
-def _waiting(locked: LockedRun, fault: ProviderFault) -> Waiting:
-    faults, since = (locked.run.waiting.faults + 1, locked.run.waiting.since) if locked.run.waiting else (1, now())
-    return Waiting(faults=faults, since=since, retry_at=now(), message=str(fault))
-
-
-def _is_outage(locked: LockedRun, fault: ProviderFault, settings: Settings) -> bool:
-    waited = (now() - locked.run.waiting.since).total_seconds() if locked.run.waiting else 0
-    return isinstance(fault, Silence) or waited + (fault.retry_after or 0) >= settings.fallback_after_seconds
-
-
-async def _fail(locked: LockedRun, reason: StopReason, kind: str, message: str) -> RunOver:
-    await locked.finish(reason, Failure(type=kind, message=message))
-    return RunOver()
-
-
-async def _wait(locked: LockedRun, fault: ProviderFault, settings: Settings) -> Next:
-    waiting = _waiting(locked, fault)
-    faults, patience = waiting.faults, settings.retry_for_seconds - (now() - waiting.since).total_seconds()
-    # A reset must not wait a day for the chance to save.
-    in_a_hurry = locked.run.kind is RunKind.SAVE and (faults >= WASTED_REPLIES or fault.retry_after)
-    if in_a_hurry or patience <= max(fault.retry_after or 0, 0):
-        kind = "llm_rate_limit" if fault.status == 429 else "llm_error"
-        return await _fail(locked, StopReason.LLM_API_ERROR, kind, f"{fault} Gave up after {faults} attempts.")
-    backoff = min(settings.retry_first_seconds * 2 ** min(faults - 1, 30), settings.retry_longest_seconds)
-    # Jitter, so that runs which failed together do not come back together.
-    seconds = max(min(backoff * random.uniform(0.8, 1), patience), fault.retry_after or 0)
-    await locked.change_run(waiting=waiting.but(retry_at=now() + timedelta(seconds=seconds)))
-    return TryAgain(seconds)
+            return await fail_for_the_operator(locked, fault)
 
 
 async def _shrink(locked: LockedRun, fault: ProviderFault, step: Step, context: Context, request: StepRequest) -> Next:
     target = context.compacted(locked.agent.compaction, locked.run_ids, halve=True)
     if target == context.snapshot.window or request.compactions >= COMPACTIONS:
         advice = "Evicting and clipping did not help. Set context_window_limit to the model's real window."
-        return await _fail(locked, StopReason.LLM_API_ERROR, "context_window_exceeded", f"{fault} {advice}")
+        return await fail(locked, StopReason.LLM_API_ERROR, "context_window_exceeded", f"{fault} {advice}")
     await steps.end(locked.conn, step.id, StepStatus.FAILED, error=str(fault))
     return StepResult(compact_to=target)
 
@@ -149,7 +88,7 @@ async def _withhold(locked: LockedRun, fault: ProviderFault, step: Step, context
         await steps.end(locked.conn, step.id, StepStatus.FAILED, error=str(fault))
         return TryAgain(0.01)
     await _put_back(locked, step, but_for=unaccepted if fault.kind is FaultKind.REJECTED else ())
-    return await _fail(locked, StopReason.LLM_API_ERROR, "llm_bad_request", str(fault))
+    return await fail(locked, StopReason.LLM_API_ERROR, "llm_bad_request", str(fault))
 
 
 def _without_the_past(window: Window, past: list[Message], unaccepted: set[int]) -> Window | None:
