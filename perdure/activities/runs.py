@@ -124,8 +124,10 @@ class RunActivities:
         with suppress(RunOver):
             async with lock_run(self._database, ending.run_id) as locked:
                 if ending.stuck:
-                    await locked.append([notice(prompt_texts.stuck(locked.plan)).but(name=OUTCOME_NOTICE)])
-                if ending.reason is StopReason.REQUIRES_APPROVAL:
+                    cause = prompt_texts.stuck(locked.plan)
+                    await locked.append([notice(cause).but(name=OUTCOME_NOTICE)])
+                    await locked.finish(ending.reason, Failure(type="rules_stuck", message=cause))
+                elif ending.reason is StopReason.REQUIRES_APPROVAL:
                     await approvals.pause(locked, self._approval_policy)
                 else:
                     await locked.finish(ending.reason, Failure.behind(ending.reason))

@@ -12,6 +12,7 @@ from perdure.domain.approvals import Decision
 from perdure.domain.attachments import PDF, FileLink, MediaType
 from perdure.domain.base import Json, Record, now
 from perdure.domain.ids import new_id
+from perdure.domain.requesters import Audience
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import SEND_MESSAGE
 
@@ -148,6 +149,13 @@ Part = Annotated[
 ]
 
 
+class Closing(Record):
+    """Marks the notice that ends a request which was never finished."""
+
+    first: int  # The position at which the request began.
+    caller: str  # A digest of who made it.
+
+
 class Message(Record):
     """One item of a conversation, in a form that belongs to no provider."""
 
@@ -169,6 +177,8 @@ class Message(Record):
     awaited: bool = False  # The agent that sent it waits for the reply.
     cites: list[str] = Field(default_factory=list)  # The ids of what it quotes: one for each line, or one for all.
     copy_of: str | None = None  # In a fork: the original, which is the one that recall shows.
+    closing: Closing | None = None
+    audience: Audience | None = None  # That of its turn. What was imported, or stored by an older release, has none.
     file_data: list[str] | None = None  # Its files in base64. Most queries leave this out.
 
     @property

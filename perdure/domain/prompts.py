@@ -7,7 +7,7 @@ from pydantic import Field
 
 from perdure.domain.base import Record
 from perdure.domain.conversations import Window
-from perdure.domain.messages import Message
+from perdure.domain.messages import Message, Span
 from perdure.domain.models import Model, ResponseFormat
 from perdure.domain.profiles import Profile
 from perdure.domain.tools import ToolSchema
@@ -45,6 +45,7 @@ class Snapshot(Record):
     summary_id: str | None = None
     block_versions: dict[str, int] = Field(default_factory=dict)
     window: Window
+    left_out: tuple[Span, ...] = ()  # Closed requests of other callers. Each ends at the notice that closed it.
     built_at: int = 0  # Reasoning from before this position was signed for another prompt.
     room: int = 0  # Tokens left for the summary and the messages.
     clip_tokens: int = 0  # No one message is shown larger than this.

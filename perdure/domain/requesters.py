@@ -1,10 +1,13 @@
 """Who a turn is for: what its tools are told, and its model never is."""
 
+import json
+from enum import StrEnum
 from typing import Annotated
 
 from pydantic import Field
 
 from perdure.domain.base import Json, Record, at_most_bytes
+from perdure.domain.ids import digest
 
 MAX_CONTEXT_BYTES = 16 * 1024
 MAX_SECRETS_BYTES = 64 * 1024
@@ -14,13 +17,28 @@ RequestContext = Annotated[Json, at_most_bytes(MAX_CONTEXT_BYTES)]
 RequestSecrets = Annotated[dict[SecretName, str], at_most_bytes(MAX_SECRETS_BYTES)]
 
 
+class Audience(StrEnum):
+    """Who a turn is made for. A talk key is shown only the customer's."""
+
+    CUSTOMER = "customer"
+    INTERNAL = "internal"
+
+
 class Requester(Record):
     """Kept with a run until its turn ends, and no longer."""
 
     sender: str | None = None
     context: Json | None = None
     sealed_secrets: str | None = None
+    secrets_digest: str | None = None  # Keyed. The same secrets are sealed differently each time.
 
     def renewed_by(self, answer: "Requester | None") -> "Requester":
         """The answer to a pause can bring a fresh token."""
         return self.but(**answer.model_dump(exclude_none=True)) if answer else self
+
+
+def caller_digest(requester: Requester | None, audience: Audience) -> str:
+    """The same for two turns only if their tools would act in the same name, with the same powers."""
+    requester = requester or Requester()
+    context = json.dumps(requester.context or {}, sort_keys=True)
+    return digest(audience, requester.sender, context, requester.secrets_digest or requester.sealed_secrets)[:32]

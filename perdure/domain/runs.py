@@ -14,7 +14,7 @@ from perdure.domain.ids import digest, new_id
 from perdure.domain.messages import Message
 from perdure.domain.models import Compaction, Model, TurnFormat
 from perdure.domain.reports import Listener, WebhookAttempt
-from perdure.domain.requesters import Requester
+from perdure.domain.requesters import Audience, Requester, caller_digest
 from perdure.domain.rule_machine import RuleMachine
 from perdure.domain.rules import Flow, Rule, RuleType, ToolChoice
 from perdure.domain.stop_reasons import StopReason
@@ -73,6 +73,7 @@ class RunOptions(Record):
     """What a request asked for, beyond its messages."""
 
     max_steps: int = DEFAULT_MAX_STEPS
+    audience: Audience = Audience.INTERNAL
     model: Model | None = None
     instructions: str | None = None
     client_instructions: str | None = None  # A chat client's system prompt, which follows the agent's own.
@@ -98,7 +99,7 @@ class RunOptions(Record):
         answer = answer or RunOptions(max_steps=self.max_steps, background=True, view=self.view)
         renewable = ("model", "instructions", "client_instructions", "format")
         inherited = {name: getattr(answer, name) or getattr(self, name) for name in renewable}
-        kept = {name: getattr(self, name) for name in ("client_tools", "reflection", "verdict")}
+        kept = {name: getattr(self, name) for name in ("audience", "client_tools", "reflection", "verdict")}
         return answer.but(**inherited, **kept)
 
 
@@ -197,6 +198,9 @@ class Failure(Record):
         }.get(reason)
 
 
+OUT_OF_STEPS = Failure(type="max_steps", message="The agent used all its steps, and may not have finished.")
+
+
 class Waiting(Record):
     """Why a run does not go on just now: its provider or database is failing, or its tenant is over its share."""
 
@@ -243,6 +247,18 @@ class Run(Record):
     def first_run_id(self) -> str:
         """The run of the request that this one goes back to, through pauses and verdicts."""
         return self.options.verdict.first_run_id if self.options.verdict else self.chain[0]
+
+    @property
+    def error(self) -> Failure | None:
+        """The failure that a waiting caller gets as an error.
+
+        Letta's clients expect the messages and the stop reason of a run that its steps or its rules have ended.
+        """
+        return None if self.stop_reason in (StopReason.MAX_STEPS, StopReason.TOOL_RULE) else self.failure
+
+    @property
+    def caller(self) -> str:
+        return caller_digest(self.requester, self.options.audience)
 
     @property
     def is_awaited(self) -> bool:

@@ -75,7 +75,7 @@ async def defer(locked: LockedRun, reply: Message, stored: StoredCall, policy: P
 def _what_it_does(approval: Approval) -> tuple[object, ...]:
     arguments = {name: value for name, value in json.loads(approval.arguments).items() if name not in ADDED_ARGUMENTS}
     requester = approval.deferral and approval.deferral.requester
-    return approval.tool, arguments, (requester or Requester()).but(sealed_secrets=None)
+    return approval.tool, arguments, (requester or Requester()).but(sealed_secrets=None, secrets_digest=None)
 
 
 def _request(locked: LockedRun, reply: Message, stored: StoredCall, policy: Policy) -> Approval:

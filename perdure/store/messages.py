@@ -64,6 +64,14 @@ async def of_run(conn: Connection, run_id: str, after: int = -1) -> list[Message
     return [load(Message, row) for row in await conn.execute(_OF_RUN, {"run": run_id, "after": after})]
 
 
+async def first_position(conn: Connection, run_ids: Sequence[str]) -> int | None:
+    """Where the messages of these runs begin."""
+    position: int | None = await conn.scalar(
+        select(func.min(messages.c.position)).where(messages.c.run_id.in_(run_ids))
+    )
+    return position
+
+
 async def of_step(conn: Connection, run_id: str, step_id: str) -> list[Message]:
     return [load(Message, row) for row in await conn.execute(_OF_STEP, {"run": run_id, "step": step_id})]
 

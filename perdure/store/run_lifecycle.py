@@ -13,15 +13,16 @@ from sqlalchemy import any_, bindparam, func, select, update
 from structlog.contextvars import bind_contextvars
 
 from perdure import metrics, tracing
+from perdure.domain import closing
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, now
 from perdure.domain.calls import Outcome
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.ids import DELETED_TENANT, derived_id
-from perdure.domain.messages import Message, Role, Text, ToolResult
+from perdure.domain.messages import Closing, Message, Role, Text, ToolResult
 from perdure.domain.models import ResponseFormat
-from perdure.domain.runs import Failure, Reflection, Run, RunKind, RunPlan, RunStatus
+from perdure.domain.runs import OUT_OF_STEPS, Failure, Reflection, Run, RunKind, RunPlan, RunStatus
 from perdure.domain.steps import StepStatus
 from perdure.domain.stop_reasons import StopReason
 from perdure.logs import log
@@ -47,7 +48,6 @@ from perdure.store.usage import Totals
 
 _NOT_RUN = "The run ended before this call was made."
 _INTERRUPTED = "The run ended while this tool was running. Its outcome is unknown."
-_CANCELLED = "That request was cancelled. Do not take it up again unless you are asked to."
 _NOTHING_SAVED = Failure(
     type="edits_failed", message="Every edit of this pass was refused. Its messages will be offered again."
 )
@@ -124,7 +124,8 @@ class LockedRun:
         metrics.QUEUED.observe((now() - self.run.created_at).total_seconds())
 
     async def append(self, new: Sequence[Message], **changes: Any) -> list[Message]:
-        mine = [message.but(run_id=self.run.id) for message in new]
+        audience = self.run.options.audience
+        mine = [message.but(run_id=self.run.id, audience=message.audience or audience) for message in new]
         placed = await conversations.append(self.conn, self.conversation, mine, **changes)
         if self.run.options.stream_steps:
             await notifications.announce(self.conn, self.run.id)
@@ -136,7 +137,15 @@ class LockedRun:
         """Ends the run. `last_call` is a model and what it has just used, which is then counted in the same write."""
         if self.run.options.reflection and reason is not StopReason.REQUIRES_APPROVAL:
             reason, failure = await self._end_pass(self.run.options.reflection, reason, failure)
-        status, started = RunStatus.after(reason), self.run.status is RunStatus.RUNNING
+        is_request = self.run.kind is RunKind.TURN and not self.run.options.reflection
+        if is_request and reason is StopReason.MAX_STEPS:
+            failure = OUT_OF_STEPS
+        status = RunStatus.FAILED if failure else RunStatus.after(reason)
+        started = self.run.status is RunStatus.RUNNING
+        # First, since closing its open calls loses which of them had begun.
+        closed = (
+            await self.closing_notice(reason) if is_request and started and status is not RunStatus.COMPLETED else None
+        )
         if (deferred := await deferred_calls.of_verdict(self.conn, self.run)) and not deferred.call.outcome:
             await deferred_calls.change(self.conn, self.run, outcome=Outcome.REFUSED)
             if started:
@@ -147,8 +156,8 @@ class LockedRun:
             await self.stop_waiting()
             ending = StepStatus.CANCELLED if status is RunStatus.CANCELLED else StepStatus.FAILED
             await steps.end_pending(self.conn, self.run.id, ending, failure.message if failure else None)
-        if started and status is RunStatus.CANCELLED and self.run.kind is RunKind.TURN:
-            await self._note(_CANCELLED)
+        if closed:
+            await self.append([closed])
         if started and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
             await sleeptime_cursors.note_run(self.conn, self.agent, self.conversation)
         if started and self.agent.autoclear and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
@@ -166,6 +175,19 @@ class LockedRun:
         )
         if self.run.listeners:
             await run_listeners.tell(self.conn, self.run, self.run.listeners)
+
+    async def closing_notice(self, reason: StopReason) -> Message:
+        """Tells later turns not to take this request up, and which of its calls ran."""
+        calls = [call for reply in await steps.replies(self.conn, self.run_ids) for call in reply.calls]
+        begun = [each.call for each in await steps.open_calls(self.conn, self.run_ids) if each.started_by]
+        if deferred := await deferred_calls.of_verdict(self.conn, self.run):
+            calls.append(deferred.call)
+            if deferred.started_by and not deferred.call.outcome:
+                begun.append(deferred.call)
+        ran = [call for call in calls if call.outcome in (Outcome.SUCCESS, Outcome.ERROR)]
+        first = await messages.first_position(self.conn, self.run_ids) or self.conversation.next_position
+        tools_run = [call.tool for call in (*ran, *begun) if call.tool]
+        return closing.notice(Closing(first=first, caller=self.run.caller), reason, tools_run)
 
     async def stop_waiting(self, call_key: str | None = None) -> None:
         """Drops the questions of one call, or all. A task that nobody waits for any longer is cancelled."""

@@ -11,7 +11,7 @@ from perdure.domain.ids import digest
 from perdure.domain.messages import Role, last_said
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.reports import Asker, Listener, ReplyTo, Report, ReportStatus, WaitingCall, Webhook
-from perdure.domain.runs import Run
+from perdure.domain.runs import OUT_OF_STEPS, Run
 from perdure.domain.stop_reasons import StopReason
 from perdure.domain.tools import CROSSING_BYTES, clipped
 from perdure.store import conversations, deferred_calls, messages, outbox, runs
@@ -69,7 +69,7 @@ async def report_on(conn: Connection, run: Run) -> Report:
         ]
         report = report.but(approvals=asked or None)
     if run.stop_reason is StopReason.MAX_STEPS:
-        return report.but(error="max_steps: The agent used all its steps, and may not have finished.")
+        return report.but(status=ReportStatus.FAILED, error=f"max_steps: {OUT_OF_STEPS.message}")
     if report.status is ReportStatus.FAILED:
         return report.but(error=f"{run.stop_reason}: The run failed. GET /v1/runs/{run.id} has the cause.")
     return report
@@ -137,6 +137,6 @@ def _fitted(text: str, size: int) -> str:
 def _webhook_body(run: Run, report: Report) -> Json:
     # `status` is the run's, as Letta's receivers expect: a pause is `completed`, and `stop_reason` tells it apart.
     about = run.model_dump(mode="json", include={"agent_id", "status", "stop_reason", "completed_at"})
-    error = run.failure.message if run.failure else report.error
+    error = run.error.message if run.error else report.error
     about |= {"verdict_on": run.options.verdict.approval_id} if run.options.verdict else {}
     return {**report.model_dump(mode="json"), **about, "conversation_id": run.further_conversation_id, "error": error}

@@ -1,5 +1,6 @@
 """Secrets, encrypted before they reach Postgres."""
 
+import hmac
 import json
 import os
 import tempfile
@@ -13,6 +14,7 @@ from pathlib import Path
 from cryptography.fernet import Fernet, InvalidToken
 from sqlalchemy import delete, func, insert, select, update
 
+from perdure.domain.base import Json
 from perdure.domain.errors import Invalid
 from perdure.domain.requesters import Requester
 from perdure.settings import SECRET_KEY_FILE, Settings
@@ -39,8 +41,13 @@ class Vault:
                 "A secret was stored under another key. Give every process the same PERDURE_SECRET_KEY."
             ) from None
 
-    def seal_all(self, secrets: Mapping[str, str] | None) -> str | None:
-        return self.seal(json.dumps(secrets)).decode() if secrets else None
+    def requester(self, sender: str | None, context: Json | None, secrets: Mapping[str, str] | None) -> Requester:
+        """A requester with its secrets sealed."""
+        if not secrets:
+            return Requester(sender=sender, context=context)
+        text = json.dumps(secrets, sort_keys=True)
+        signed = hmac.new(self._key, b"secrets of a request " + text.encode(), sha256).hexdigest()
+        return Requester(sender=sender, context=context, sealed_secrets=self.seal(text).decode(), secrets_digest=signed)
 
     def secrets_of(self, requester: Requester | None) -> dict[str, str]:
         sealed = requester and requester.sealed_secrets
@@ -48,9 +55,13 @@ class Vault:
 
     @cached_property
     def _fernet(self) -> Fernet:
+        return Fernet(urlsafe_b64encode(self._key))
+
+    @cached_property
+    def _key(self) -> bytes:
         given = self._settings.secret_key
         key = given.get_secret_value() if given else _generated_key(self._settings.data_dir)
-        return Fernet(urlsafe_b64encode(sha256(key.strip().encode()).digest()))
+        return sha256(key.strip().encode()).digest()
 
 
 def _generated_key(data_dir: Path) -> str:

@@ -12,7 +12,7 @@ from perdure.api.wire.common import Input, Name
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict
 from perdure.domain.ids import id_pattern
-from perdure.domain.requesters import RequestContext, Requester, RequestSecrets
+from perdure.domain.requesters import RequestContext, RequestSecrets
 from perdure.store import keys
 from perdure.store.keys import KeyAccess
 
@@ -67,11 +67,10 @@ async def create_key(caller: Caller, body: KeyCreate) -> KeyResponse:
         raise Conflict(
             "This server lets anyone in, so a narrow key would limit nobody. Run `perdure keys create` first."
         )
-    sealed = caller.services.runtime.vault.seal_all(body.secrets)
     limits = {
         "agent_id": body.agent_id and (await caller.agent(body.agent_id, metadata=False)).id,
         "expires_at": now() + timedelta(seconds=body.expires_in_seconds),
-        "requester": Requester(sender=body.sender, context=body.context, sealed_secrets=sealed),
+        "requester": caller.services.runtime.vault.requester(body.sender, body.context, body.secrets),
     }
     async with caller.database.transaction() as conn:
         made, secret = await keys.create(conn, caller.tenant_id, body.name, KeyAccess(body.access), **limits)

@@ -160,7 +160,10 @@ async def _accept_aside(scope: Scope, target: Target, options: RunOptions, said:
 
 
 async def _less_those_stored(scope: Scope, target: Target, said: list[Message]) -> list[Message]:
-    """After a turn that failed, a client sends its message again, and the agent still has it."""
+    """After a turn that failed, a client sends its message again, and the agent still has it.
+
+    That request is closed, so if nothing new has come, its last message is asked anew.
+    """
     async with scope.database.connection() as conn:
         last = await runs.current(conn, target.conversation_id)
         if not last or last.status not in (RunStatus.FAILED, RunStatus.CANCELLED):
@@ -171,6 +174,5 @@ async def _less_those_stored(scope: Scope, target: Target, said: list[Message]) 
     unanswered = [m.parts for m in since_reply if m.role is Role.USER][::-1]
     for start in range(len(unanswered)):
         if (known := unanswered[start:]) == [message.parts for message in said[: len(known)]]:
-            is_hidden = shown[-1].position in here.window.withheld  # The provider refused it. It gets another try.
-            return said[len(known) :] or said[-1:] * is_hidden
+            return said[len(known) :] or said[-1:]
     return said

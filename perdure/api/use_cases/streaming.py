@@ -156,7 +156,7 @@ async def _events(scope: Scope, run: Run, reader: _Reader, *, tokens: bool) -> A
 
 
 async def _ending(scope: Scope, run: Run) -> list[BaseModel]:
-    if run.failure:
-        return [StopReasonMessage.of(run), _error(run, turns.shown_failure(scope, run.failure))]
+    if run.error:
+        return [StopReasonMessage.of(run), _error(run, turns.shown_failure(scope, run.error))]
     async with scope.database.connection() as conn:
         return [StopReasonMessage.of(run), UsageStatistics.of(await steps.of_run(conn, run.id))]

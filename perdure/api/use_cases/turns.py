@@ -35,8 +35,7 @@ def requester_of(
     if scope.talk_key:
         return scope.talk_key.requester
     sender = next((m.sender_id or m.name for m in reversed(said) if m.role is Role.USER), None)
-    sealed = scope.services.runtime.vault.seal_all(secrets)
-    return Requester(sender=sender, context=context, sealed_secrets=sealed) if sender or context or sealed else None
+    return scope.services.runtime.vault.requester(sender, context, secrets) if sender or context or secrets else None
 
 
 async def accept(
@@ -159,9 +158,9 @@ async def finished(scope: Scope, run: Run) -> Run:
                 run = await reread(scope, run)
             if not run.status.finished and (scope.services.closing or await scope.request.is_disconnected()):
                 raise HTTPException(503, f"The server is stopping. {run.id} is stored, and will finish.")
-    if run.failure:
+    if run.error:
         await note_delivery(scope, run, await scope.request.is_disconnected())
-        raise RunFailed(run.id, shown_failure(scope, run.failure))
+        raise RunFailed(run.id, shown_failure(scope, run.error))
     return run
 
 
@@ -197,7 +196,7 @@ async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: boo
             if report.status not in unsettled or time.monotonic() >= deadline or scope.services.closing:
                 if scope.talk_key:
                     report = report.but(approvals=None)
-                return report.but(error=shown_failure(scope, run.failure).message) if run.failure else report
+                return report.but(error=shown_failure(scope, run.error).message) if run.error else report
             while run.id == watched and not (
                 subscription.take_news() or time.monotonic() >= deadline or scope.services.closing
             ):

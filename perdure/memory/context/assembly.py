@@ -12,7 +12,7 @@ from perdure.domain.messages import Message
 from perdure.domain.models import Compaction, CompactionMode
 from perdure.domain.prompts import Snapshot
 from perdure.domain.tools import CONVERSATION_SEARCH
-from perdure.memory.context import eviction, memory_versions, rendering, snapshots, window_cache
+from perdure.memory.context import closed_requests, eviction, memory_versions, rendering, snapshots, window_cache
 from perdure.memory.context.snapshots import LEAST_ROOM, Setup
 from perdure.memory.context.window_cache import RecentWindows
 from perdure.store import conversations
@@ -142,13 +142,15 @@ async def assemble(
         or bool(current and current.expires_at and current.expires_at <= now())
     )
     snapshot = current
-    if snapshot is None or snapshot.basis != basis or stale or rebuild:
-        snapshot, changed = await snapshots.build(conn, setup, conversation, basis), []
+    left_out = closed_requests.of_others(stored.messages, setup.caller)
+    if snapshot is None or snapshot.basis != basis or snapshot.left_out != left_out or stale or rebuild:
+        snapshot, changed = (await snapshots.build(conn, setup, conversation, basis)).but(left_out=left_out), []
         if current and not rebuild and snapshot.but(id=current.id, built_at=current.built_at) == current:
             snapshot = current
     same_model = current is not None and current.model.handle == snapshot.model.handle
     ratio, rendered = conversation.token_ratio if same_model else 1.0, stored.rendered if snapshot is current else {}
-    return Context(snapshot, stored.messages, ratio, snapshot is current, changed, rendered)
+    shown = closed_requests.without(stored.messages, left_out)
+    return Context(snapshot, shown, ratio, snapshot is current, changed, rendered)
 
 
 def _is_cold(conversation: Conversation, cache_lifetime: timedelta) -> bool:

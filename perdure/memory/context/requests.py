@@ -9,7 +9,7 @@ from perdure.domain.profiles import first_profile
 from perdure.domain.prompts import Snapshot
 from perdure.domain.steps import Recipe, Step, StepKind
 from perdure.llm.dialects.requests import request_for
-from perdure.memory.context import rendering, summaries
+from perdure.memory.context import closed_requests, rendering, summaries
 from perdure.store import conversations, messages
 from perdure.store.database import Connection
 
@@ -36,5 +36,6 @@ async def past_request(conn: Connection, step: Step, conversation_id: str) -> tu
     """The request, and whether it hashes to what was sent."""
     snapshot = await conversations.get_snapshot(conn, step.snapshot_id)
     shown = await messages.in_window(conn, conversation_id, snapshot.window, step.recipe.last_position)
+    shown = closed_requests.without(shown, snapshot.left_out)
     body = request_body(step.kind, snapshot, shown, step.recipe, conversation_id, {})
     return body, digest(body) == step.request_hash

@@ -1,7 +1,7 @@
 """Builds the part of a prompt that stays the same from one request to the next."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from perdure.domain.agents import Agent, AgentType
 from perdure.domain.base import Json, now
@@ -13,6 +13,7 @@ from perdure.domain.paging import Page
 from perdure.domain.passages import ArchiveKind
 from perdure.domain.profiles import Profile
 from perdure.domain.prompts import Section, Snapshot
+from perdure.domain.requesters import Audience, caller_digest
 from perdure.domain.rules import RuleType
 from perdure.domain.runs import RunOptions
 from perdure.domain.skills import SKILL_OPEN, SKILL_WRITE
@@ -47,6 +48,7 @@ class Setup:
     tools: list[PinnedTool]
     options: RunOptions
     profile: Profile
+    caller: str = caller_digest(None, Audience.INTERNAL)
 
     @classmethod
     def of(cls, agent: Agent, tools: list[PinnedTool], options: RunOptions, providers: Providers) -> "Setup":
@@ -56,7 +58,8 @@ class Setup:
     def of_run(cls, locked: LockedRun, providers: Providers) -> "Setup":
         """A run's setup, with its pinned tools, and the fallback model while that stands in."""
         options, stand_in = locked.run.options, locked.plan.stand_in
-        return cls.of(locked.agent, locked.plan.tools, options.but(model=stand_in) if stand_in else options, providers)
+        setup = cls.of(locked.agent, locked.plan.tools, options.but(model=stand_in) if stand_in else options, providers)
+        return replace(setup, caller=locked.run.caller)
 
     @property
     def model(self) -> Model:

@@ -226,6 +226,8 @@ messages = Table(
     required("rejected", Boolean),
     required("awaited", Boolean),
     required("cites", ARRAY(Text)),
+    Column("closing", Document),
+    Column("audience", Text),
     Column("file_data", Document),
     Column("copy_of", Text, ForeignKey("messages.id", ondelete="SET NULL")),
     stamp(),

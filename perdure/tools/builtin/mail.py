@@ -72,7 +72,7 @@ def _answer(question: Question) -> Json:
         return {"error": "Timed out with no reply. The agent has your message, but a later reply will not reach you."}
     if report.status is ReportStatus.CANCELLED:
         return {"error": "Its run was cancelled, or it was deleted."}
-    reply = {"reply": clipped(report.text, RETURN_CHARS)} if report.status is ReportStatus.COMPLETED else {}
+    reply = {"reply": clipped(report.text, RETURN_CHARS)} if report.text or not report.error else {}
     return reply | ({"error": report.error} if report.error else {})
 
 
