@@ -24,7 +24,7 @@ from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault
 from perdure.llm.providers import Providers
 from perdure.logs import log
-from perdure.memory.context import assembly, rendering, snapshots, summaries
+from perdure.memory.context import assembly, closed_requests, rendering, snapshots, summaries
 from perdure.memory.context.snapshots import Setup
 from perdure.settings import Settings
 from perdure.store import conversations, messages, sleeptime_cursors, steps
@@ -141,6 +141,8 @@ async def _next_pass(locked: LockedRun, target: Window, providers: Providers) ->
     if before == target or before.start > target.start:
         return None
     leaving = await messages.in_window(conn, conversation.id, Window(start=before.start), target.start - 1)
+    left_out = closed_requests.of_others(leaving, locked.run.caller)
+    leaving = closed_requests.without(leaving, left_out)
     if not settings.summarize or not leaving:
         await _move(locked, target, None)
         return None
@@ -151,7 +153,7 @@ async def _next_pass(locked: LockedRun, target: Window, providers: Providers) ->
         if (failures := _failures(earlier, model)) >= WASTED_REPLIES:
             continue
         profile = providers.profile(locked.agent.id, model)
-        if summarizer := summaries.summarizer(agent, settings, model, profile, so_far, conversation.id):
+        if summarizer := summaries.summarizer(agent.but(left_out=left_out), settings, model, profile, so_far, conversation.id):
             summarizer = summaries.narrowed(summarizer, leaving, failures, conversation.id)
             break
     else:

@@ -41,6 +41,7 @@ def summarizer(
         summary=summary,
         summary_id=agent.summary_id,
         window=Window(start=agent.window.start, withheld=agent.window.withheld),
+        left_out=agent.left_out,
     )
     reserved = max(agent.summary_room, context_window // 5)
     room = context_window - reserved - snapshot.fixed_tokens - summary.tokens - _FRAME_TOKENS
