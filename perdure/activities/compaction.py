@@ -153,7 +153,9 @@ async def _next_pass(locked: LockedRun, target: Window, providers: Providers) ->
         if (failures := _failures(earlier, model)) >= WASTED_REPLIES:
             continue
         profile = providers.profile(locked.agent.id, model)
-        if summarizer := summaries.summarizer(agent.but(left_out=left_out), settings, model, profile, so_far, conversation.id):
+        if summarizer := summaries.summarizer(
+            agent.but(left_out=left_out), settings, model, profile, so_far, conversation.id
+        ):
             summarizer = summaries.narrowed(summarizer, leaving, failures, conversation.id)
             break
     else:

@@ -15,7 +15,7 @@ from perdure.domain.messages import Message, Role, Text
 from perdure.domain.models import TurnFormat
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.reports import Listener
-from perdure.domain.requesters import Requester
+from perdure.domain.requesters import Audience, Requester
 from perdure.domain.runs import Run, RunKind, RunOptions, request_hash, stored_key
 from perdure.domain.signals import ApprovalBody, MessageBody
 from perdure.logs import log_defect
@@ -34,7 +34,7 @@ async def run_for(
     message = Message(role=Role.USER, parts=[Text(text=body.text)], name=body.sender or None, otid=body.key or None)
     said = await all_measured([await with_files(thread.agent_id, message, body.files or ())])
     own_format = body.response_format and TurnFormat(wanted=await schema_checks.checked_format(body.response_format))
-    options = RunOptions(background=True, format=own_format)
+    options = RunOptions(audience=body.audience or Audience.INTERNAL, background=True, format=own_format)
     requester = Requester(sender=body.sender or None, context=body.context)
     run = Run(
         tenant_id=conversation.tenant_id,

@@ -11,6 +11,7 @@ from perdure.domain.calls import Call, Consent, Objection, Outcome
 from perdure.domain.errors import BadArguments, NotFound
 from perdure.domain.messages import Message, ToolCall
 from perdure.domain.protocol import CallRequest
+from perdure.domain.requesters import Audience
 from perdure.domain.rules import compared_values, matched_labels
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import RETURN_CHARS, Tool
@@ -134,10 +135,10 @@ class OpenCall:
         return "\n".join(filter(None, lines))
 
     def _result_message(self, result: Result, text: str) -> Message:
-        speech = self.written.speech() if result.ok and self.written.in_doubt else None
+        speech = self.written.speech() if result.ok and self.written.in_doubt else result.for_customer
         printed = {"stdout": result.stdout.splitlines() or None, "stderr": result.stderr.splitlines() or None}
         message = result_message(self.reply, self.stored.index, text=text, ok=result.ok, speech=speech, **printed)
-        return message.but(cites=result.cites)
+        return message.but(cites=result.cites, audience=Audience.CUSTOMER if result.for_customer else None)
 
     async def defer(self, policy: approvals.Policy) -> Call:
         """Asks for approval, and answers the call at once."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -17,7 +17,8 @@ from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import KEY_PREFIX
 from perdure.domain.protocol import ConversationRef
-from perdure.domain.runs import Run
+from perdure.domain.requesters import Audience
+from perdure.domain.runs import Run, stored_key
 from perdure.domain.tools import ToolCaller
 from perdure.llm.catalog import Catalog
 from perdure.llm.prices import Prices
@@ -148,6 +149,18 @@ class Scope:
         return not self.talk_key or self.talk_key.agent_id == agent_id
 
     @property
+    def audience(self) -> Audience | None:
+        """The only audience whose turns and messages this request may see. None: it sees all."""
+        return Audience.CUSTOMER if self.talk_key else None
+
+    def sees(self, agent_id: str, audience: Audience | None) -> bool:
+        return self.reaches(agent_id) and self.audience in (None, audience)
+
+    def message_key(self, keys: Sequence[str]) -> str:
+        """A message's key as it is stored. A talk key's stand apart, so it can join or forestall nobody else's."""
+        return stored_key([self.talk_key.allowance.holder, "", *keys] if self.talk_key else keys)
+
+    @property
     def is_resent(self) -> bool:
         """Whether this request is a client's retry.
 
@@ -179,7 +192,7 @@ class Scope:
     async def run(self, run_id: str) -> Run:
         async with self.database.connection() as conn:
             run = await runs.get(conn, self.tenant_id, run_id)
-        if not self.reaches(run.agent_id):
+        if not self.sees(run.agent_id, run.options.audience):
             raise NotFound(f"Run {run_id} was not found.")
         return run
 

@@ -24,6 +24,13 @@ class Audience(StrEnum):
     INTERNAL = "internal"
 
 
+class Allowance(Record):
+    """The tokens that a talk key's turns may use in a day, with all that they set off."""
+
+    holder: str  # The same for all talk keys of one agent and sender, so that logging in again starts no new count.
+    tokens_per_day: int  # 0 is no limit.
+
+
 class Requester(Record):
     """Kept with a run until its turn ends, and no longer."""
 

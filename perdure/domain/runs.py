@@ -14,7 +14,7 @@ from perdure.domain.ids import digest, new_id
 from perdure.domain.messages import Message
 from perdure.domain.models import Compaction, Model, TurnFormat
 from perdure.domain.reports import Listener, WebhookAttempt
-from perdure.domain.requesters import Audience, Requester, caller_digest
+from perdure.domain.requesters import Allowance, Audience, Requester, caller_digest
 from perdure.domain.rule_machine import RuleMachine
 from perdure.domain.rules import Flow, Rule, RuleType, ToolChoice
 from perdure.domain.stop_reasons import StopReason
@@ -74,6 +74,7 @@ class RunOptions(Record):
 
     max_steps: int = DEFAULT_MAX_STEPS
     audience: Audience = Audience.INTERNAL
+    allowance: Allowance | None = None
     model: Model | None = None
     instructions: str | None = None
     client_instructions: str | None = None  # A chat client's system prompt, which follows the agent's own.
@@ -99,7 +100,9 @@ class RunOptions(Record):
         answer = answer or RunOptions(max_steps=self.max_steps, background=True, view=self.view)
         renewable = ("model", "instructions", "client_instructions", "format")
         inherited = {name: getattr(answer, name) or getattr(self, name) for name in renewable}
-        kept = {name: getattr(self, name) for name in ("audience", "client_tools", "reflection", "verdict")}
+        kept = {
+            name: getattr(self, name) for name in ("audience", "allowance", "client_tools", "reflection", "verdict")
+        }
         return answer.but(**inherited, **kept)
 
 
@@ -279,5 +282,7 @@ def request_hash(kind: RunKind, messages: Sequence[Message], options: RunOptions
     """Tells a request that is sent again from another. Secrets are left out, since a retry may bring fresh ones."""
     said = [(message.role, message.parts, message.name, message.sender_id) for message in messages]
     context = requester and requester.context and json.dumps(requester.context, sort_keys=True)
-    more = filter(None, [context, options.format])  # Only if given, so that the hashes which are stored still match.
+    for_customer = options.audience is Audience.CUSTOMER
+    # Only if given, so that the hashes which are stored still match.
+    more = filter(None, [context, options.format, for_customer])
     return digest(kind, said, options.instructions, options.model and options.model.handle, *more)[:32]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
@@ -11,7 +11,7 @@ from perdure.domain.attachments import SentFile
 from perdure.domain.base import Json, Record
 from perdure.domain.errors import Invalid
 from perdure.domain.formats import AskedFormat
-from perdure.domain.requesters import RequestContext
+from perdure.domain.requesters import Audience, RequestContext
 from perdure.domain.text import clean_text, parse_json
 from perdure.domain.tools import CROSSING_BYTES
 
@@ -104,6 +104,7 @@ class MessageBody(_Body):
     key: str | None = Field(None, max_length=256)  # Empty is absent, here and below: Go sends its zero values.
     sender: str | None = Field(None, max_length=256)
     conversation_id: str | None = None
+    audience: Audience | Literal[""] | None = None
     context: RequestContext | None = None
     response_format: AskedFormat | None = None
     files: list[SentFile] | None = None

@@ -11,6 +11,7 @@ from perdure.domain.errors import Conflict
 from perdure.domain.ids import digest
 
 SEND_MESSAGE = "send_message"
+TELL_CUSTOMER = "tell_customer"
 CONVERSATION_SEARCH = "conversation_search"
 DELEGATE = "delegate"
 FINISH_EDITS = "memory_finish_edits"

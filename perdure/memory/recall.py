@@ -75,7 +75,9 @@ async def add(conn: Connection, agent_id: str, conversation_id: str, new: Sequen
     # What only quotes other things is left out, or a search would mostly find earlier searches.
     worthwhile = [m for m in new if m.spoken.strip() and not m.is_erased and not m.cites and not m.copy_of]
     results = [
-        Document(m.spoken[:RESULT_CHARS], m.created_at, None, m.id, conversation_id, role=Role.TOOL)
+        Document(
+            m.spoken[:RESULT_CHARS], m.created_at, None, m.id, conversation_id, role=Role.TOOL, audience=m.audience
+        )
         for m in worthwhile
         if m.voice is Role.TOOL
     ]
@@ -88,7 +90,15 @@ async def add(conn: Connection, agent_id: str, conversation_id: str, new: Sequen
             last_at = message.created_at
             said.append(
                 Document(
-                    message.spoken, last_at, None, message.id, conversation_id, session, message.voice, message.name
+                    message.spoken,
+                    last_at,
+                    None,
+                    message.id,
+                    conversation_id,
+                    session,
+                    message.voice,
+                    message.name,
+                    message.audience,
                 )
             )
     await corpora.add(conn, agent_id, said)

@@ -15,7 +15,7 @@ from typing_extensions import TypedDict
 from perdure.domain.base import Json, given
 from perdure.starter import typed_answers
 from perdure.starter.http import Request
-from perdure.starter.types import Agent, Block, Fact, File, Found, PerdureError, Reply, ReturnedFile, TalkKey
+from perdure.starter.types import Agent, Audience, Block, Fact, File, Found, PerdureError, Reply, ReturnedFile, TalkKey
 
 T = TypeVar("T")
 Name = Annotated[str, Field(min_length=1)]
@@ -39,6 +39,7 @@ class MessageOptions(TypedDict, total=False):
     key: str | None  # The same key again is the same message.
     sender: str | None
     conversation_id: str | None
+    audience: Audience | None  # Talk keys are shown only the customer's turns.
     context: Mapping[str, Any] | None  # This and `secrets` are for tools, and never reach the model.
     secrets: Mapping[str, str] | None
     response_format: Json | None
@@ -68,7 +69,7 @@ def message_body(text: str, options: MessageOptions) -> Json:
         messages=[message | given(files=[file.as_json() for file in files] or None)],
         **{
             name: to_jsonable_python(options.get(name))
-            for name in ("context", "secrets", "response_format", "callback_url")
+            for name in ("audience", "context", "secrets", "response_format", "callback_url")
         },
     )
 
@@ -156,7 +157,10 @@ def wait(run_id: Name, *, timeout: float | timedelta | None = None, through_appr
         if report["status"] != "running" and not (through_approvals and report["status"] == "awaiting_approval"):
             return Reply.from_json(report)
         if time.monotonic() >= deadline:
-            raise TimeoutError(f"{run_id} has not ended after {timeout} s. It goes on, and you can wait again.")
+            waiting = f" It waits for {report['waits_for']}." if report.get("waits_for") else ""
+            raise TimeoutError(
+                f"{run_id} has not ended after {timeout} s.{waiting} It goes on, and you can wait again."
+            )
 
 
 def ask(
@@ -216,11 +220,16 @@ def create_talk_key(
     sender: str | None = None,
     context: Mapping[str, Any] | None = None,
     secrets: Mapping[str, str] | None = None,
+    tokens_per_day: int | None = None,
 ) -> Steps[TalkKey]:
-    """An API key for a browser, which can only talk to this agent. The rest goes with each of its turns."""
+    """An API key for a browser, which can only talk to this agent. Its sender, context and secrets go with each turn.
+
+    `tokens_per_day` replaces the default limit, and 0 takes it off.
+    """
     seconds = expires_in.total_seconds() if isinstance(expires_in, timedelta) else expires_in
     carried = to_jsonable_python({"sender": sender, "context": context, "secrets": secrets})
     body = {"access": "talk", "agent_id": agent_id, "expires_in_seconds": seconds, **carried}
+    body |= given(tokens_per_day=tokens_per_day)
     return _TALK_KEY.validate_python((yield Request("POST", "/keys/", body)))
 
 
@@ -239,6 +248,7 @@ def schedule(
     at: AwareDatetime | None = None,
     cron: str | None = None,
     callback_url: str | None = None,
+    audience: Audience | None = None,
 ) -> Steps[str]:
     """Once `at` a moment, or whenever `cron` matches in the agent's time zone. Returns the schedule's id."""
     timing = {
@@ -247,6 +257,7 @@ def schedule(
         "scheduled_at": at and at.timestamp() * 1000,
     }
     body = {"messages": [{"role": "user", "content": text}], "schedule": timing, "callback_url": callback_url}
+    body |= given(audience=audience)
     return str((yield Request("POST", path("agents", agent_id, "schedule"), body, repeatable=False))["id"])
 
 

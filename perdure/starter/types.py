@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
+Audience = Literal["customer", "internal"]
+
 
 class PerdureError(Exception):
     """The server refused a request, or could not be reached. `status` is HTTP's, or None if there was no answer."""

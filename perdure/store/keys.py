@@ -10,15 +10,16 @@ from typing import Any
 from sqlalchemy import delete, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
-from perdure.domain.base import Record, now
+from perdure.domain.base import Json, Record, now
 from perdure.domain.errors import Invalid, NotFound
-from perdure.domain.ids import new_id
-from perdure.domain.requesters import Requester
+from perdure.domain.ids import digest, new_id
+from perdure.domain.requesters import Allowance, Requester
 from perdure.store.database import Connection, columns, load
-from perdure.store.schema import api_keys, tenants
+from perdure.store.schema import api_keys, talk_spending, tenants
 
 MADE_HERE = re.compile(r"perdure-(read-|talk-)?[0-9a-f]{64}")
 DEFAULT_SECONDS, LONGEST_SECONDS = 3600, 365 * 24 * 3600
+TALK_TOKENS_PER_DAY = 5_000_000
 EXPIRED_KEPT = timedelta(days=1)  # So that its holder is told why it is refused.
 _TENANT = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
 
@@ -44,6 +45,17 @@ class ApiKey(Record):
     agent_id: str | None = None
     expires_at: datetime | None = None
     requester: Requester | None = None  # Of every turn that a talk key asks for.
+    tokens_per_day: int = TALK_TOKENS_PER_DAY  # Of a talk key. 0 is no limit.
+
+    def shown(self) -> Json:
+        """Without what it carries for its turns."""
+        limit = self.tokens_per_day if self.access is KeyAccess.TALK else None
+        return self.model_dump(mode="json", exclude={"requester"}) | {"tokens_per_day": limit}
+
+    @property
+    def allowance(self) -> Allowance:
+        sender = self.requester.sender if self.requester else None
+        return Allowance(holder=digest(self.agent_id, sender)[:32], tokens_per_day=self.tokens_per_day)
 
 
 def hashed(secret: str) -> str:
@@ -82,8 +94,12 @@ async def revoke(conn: Connection, key_id: str, narrow_of_tenant: str | None = N
 
 
 async def forget_old(conn: Connection) -> None:
-    """Drops what expired keys carry, and later the keys. One always stays, or the server would need none."""
+    """Drops past days' counts, what expired keys carry, and later the keys.
+
+    One key always stays, or the server would need none.
+    """
     await conn.execute(update(api_keys).where(api_keys.c.expires_at < now()).values(requester=None))
+    await conn.execute(delete(talk_spending).where(talk_spending.c.day < now().date()))
     spared = select(func.min(api_keys.c.id)).scalar_subquery()
     await conn.execute(delete(api_keys).where(api_keys.c.expires_at < now() - EXPIRED_KEPT, api_keys.c.id != spared))
 

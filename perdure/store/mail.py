@@ -119,7 +119,7 @@ async def send(
             tenant_id=sender.tenant_id,
             agent_id=recipient.id,
             conversation_id=recipient.id,
-            options=RunOptions(background=True),
+            options=RunOptions(allowance=cause.options.allowance if cause else None, background=True),
             listeners=[Asker(question_id=question.id)] if question else [],
             origin_id=origin_id,
             hops=hops,

@@ -25,6 +25,7 @@ from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import NotFound
 from perdure.domain.messages import Image, Message, Role
 from perdure.domain.paging import Page
+from perdure.domain.requesters import Audience
 from perdure.store.database import Connection, columns, load
 from perdure.store.paging import fetch_page, within
 from perdure.store.schema import agents, conversations, messages
@@ -151,9 +152,16 @@ def grouped(ordered: Sequence[Message]) -> list[list[Message]]:
 
 
 async def page_of_groups(
-    conn: Connection, page: Page, since: datetime | None, until: datetime | None, **owners: str
+    conn: Connection,
+    page: Page,
+    since: datetime | None,
+    until: datetime | None,
+    audience: Audience | None,
+    **owners: str,
 ) -> list[list[Message]]:
-    leaders = MESSAGES.where(func.coalesce(messages.c.call_index, 0) == 0, *within(messages.c.created_at, since, until))
+    """With an audience, each of its messages stands alone, since a step's other results may not be for it."""
+    leads = messages.c.audience == audience if audience else func.coalesce(messages.c.call_index, 0) == 0
+    leaders = MESSAGES.where(leads, *within(messages.c.created_at, since, until))
     if "conversation_id" not in owners:  # Further conversations repeat the instructions, and forks their source.
         repeated = (messages.c.role == Role.INSTRUCTIONS) & (messages.c.conversation_id != messages.c.agent_id)
         leaders = leaders.where(messages.c.copy_of.is_(None), ~repeated)
@@ -166,7 +174,8 @@ async def page_of_groups(
         of_tenant = messages.c.agent_id.in_(select(agents.c.id).filter_by(tenant_id=tenant_id))
         leaders = leaders.where(of_tenant, messages.c.role != Role.INSTRUCTIONS)
     rows = await fetch_page(conn, leaders.filter_by(**owners), messages, page)
-    return await with_siblings(conn, [load(Message, row) for row in rows])
+    found = [load(Message, row) for row in rows]
+    return [[message] for message in found] if audience else await with_siblings(conn, found)
 
 
 async def with_siblings(conn: Connection, leaders: Sequence[Message]) -> list[list[Message]]:

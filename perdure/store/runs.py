@@ -14,6 +14,7 @@ from perdure.domain.ids import DELETED_TENANT
 from perdure.domain.messages import Message
 from perdure.domain.paging import Page
 from perdure.domain.protocol import ConversationRef
+from perdure.domain.requesters import Audience
 from perdure.domain.runs import Run, RunKind, RunStatus, Waiting
 from perdure.store.database import Connection, columns, load
 from perdure.store.graveyard import is_live
@@ -104,9 +105,11 @@ async def with_key(conn: Connection, conversation_id: str, key: str) -> Run | No
     return load(Run, row) if row else None
 
 
-async def current(conn: Connection, conversation_id: str) -> Run | None:
-    """The turn in progress, or else the latest."""
+async def current(conn: Connection, conversation_id: str, audience: Audience | None = None) -> Run | None:
+    """The turn in progress, or else the latest. With an audience, only of its turns."""
     turns = RUNS.filter_by(conversation_id=conversation_id, kind=RunKind.TURN).limit(1)
+    if audience:
+        turns = turns.where(runs.c.options["audience"].as_string() == audience)
     for query in (
         turns.where(UNFINISHED).order_by(runs.c.started_at, runs.c.ordinal),
         turns.order_by(runs.c.ordinal.desc()),

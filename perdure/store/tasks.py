@@ -62,6 +62,8 @@ async def start(
         conversation_id=own.id,
         options=RunOptions(
             max_steps=min(MAX_STEPS, parent.options.max_steps),
+            audience=parent.options.audience,
+            allowance=parent.options.allowance,
             instructions=parent.options.instructions,
             background=True,
             is_task=True,

@@ -38,6 +38,7 @@ class Result:
     length: int | None = None  # Of the whole text, if only its start is here.
     ran: bool = True
     note: str = ""  # For the model. Rules do not see it.
+    for_customer: str | None = None  # Words that the customer is shown, whoever the turn is for.
     cites: list[str] = field(default_factory=list)
     unmasked: Any = field(default=None, repr=False)  # The value with its secrets, for rules to compare. Never stored.
     files: list[tuple[File, str]] = field(default_factory=list, repr=False)  # Each with its data.

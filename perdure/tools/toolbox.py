@@ -12,7 +12,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import BadArguments
 from perdure.domain.protocol import Dispatch, ToolInput
-from perdure.domain.requesters import Requester
+from perdure.domain.requesters import Audience, Requester
 from perdure.domain.runs import Run
 from perdure.domain.text import to_json_text
 from perdure.domain.tools import ADDED_ARGUMENTS, CROSSING_BYTES, ClientReach, Tool, ToolCaller, ToolKind
@@ -45,13 +45,15 @@ class Invocation:
     agent: Agent
     idempotency_key: str
     run_id: str | None = None
+    audience: Audience = Audience.INTERNAL
     conversation_id: str | None = None
     requester: Requester = Requester()  # noqa: RUF009
     result_tokens: int = MAX_RESULT_TOKENS
 
     @classmethod
     def in_run(cls, run: Run, tool: Tool, arguments: Json, agent: Agent, idempotency_key: str) -> "Invocation":
-        return cls(tool, arguments, agent, idempotency_key, run.id, run.conversation_id, run.requester or Requester())
+        audience, requester = run.options.audience, run.requester or Requester()
+        return cls(tool, arguments, agent, idempotency_key, run.id, audience, run.conversation_id, requester)
 
 
 async def checked_arguments(tool: Tool, arguments: Json) -> Json:
@@ -156,7 +158,7 @@ class Toolbox:
     async def _look_up(self, call: Invocation) -> Result:
         lookup = BUILTINS[call.tool.name].parse(call.arguments)
         assert isinstance(lookup, Lookup)
-        own = (call.agent, call.run_id, call.result_tokens, self._settings, call.conversation_id)
+        own = (call.agent, call.run_id, call.audience, call.result_tokens, self._settings, call.conversation_id)
         return as_result(
             await lookup.find(LookupScope(self._database, self._indexer, *own, partial(self._run_code, call)))
         )

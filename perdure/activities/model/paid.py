@@ -13,6 +13,7 @@ from perdure.settings import Settings
 from perdure.store import messages, steps, token_usage, usage
 from perdure.store.database import Connection, Database
 from perdure.store.run_lifecycle import LockedRun, lock_run
+from perdure.store.token_usage import DailyLimit
 from perdure.store.usage import Totals
 
 T = TypeVar("T")
@@ -24,12 +25,12 @@ class Payer:
 
     run: Run
     agent_id: str
-    daily_limit: int | None
+    daily_limits: list[DailyLimit]
     prices: Prices
 
     @classmethod
     def of(cls, locked: LockedRun, settings: Settings, prices: Prices) -> "Payer":
-        return cls(locked.run, locked.agent.memory_id, budget.limit_of(locked, settings), prices)
+        return cls(locked.run, locked.agent.memory_id, budget.limits_of(locked, settings), prices)
 
 
 @dataclass(frozen=True)
@@ -76,5 +77,6 @@ class Bill:
         await usage.add(conn, self.payer.run, self.payer.agent_id, self.step.model, self.totals(is_reply=is_reply))
 
     async def count_for_the_day(self, conn: Connection) -> None:
-        if self.payer.daily_limit and (tokens := self.usage.total_tokens or self.estimate.total_tokens):
-            await token_usage.add(conn, self.step.agent_id, tokens)
+        if tokens := self.usage.total_tokens or self.estimate.total_tokens:
+            for limit in self.payer.daily_limits:
+                await token_usage.add(conn, limit, tokens)

@@ -88,7 +88,9 @@ def schedules_of(
         ):
             raise Invalid(f"The agent file is damaged. A message of the schedule {each.id} is malformed.")
         due_at = next_match(each.cron, timezone, now()) if each.cron else each.due_at
-        options = RunOptions(max_steps=min(each.options.max_steps, 1_000), background=True)
+        options = RunOptions(
+            max_steps=min(each.options.max_steps, 1_000), audience=each.options.audience, background=True
+        )
         conversation_id = each.conversation_id if each.conversation_id in further else agent_id
         found.append(each.but(callback_url=None, due_at=due_at, options=options, conversation_id=conversation_id))
     if found:

@@ -33,7 +33,7 @@ from perdure.domain.base import Json, given, now
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import new_id
-from perdure.domain.runs import Run, RunStatus, stored_key
+from perdure.domain.runs import Run, RunStatus
 from perdure.store import conversations, deletion, forks, messages, runs
 from perdure.store.database import Connection
 
@@ -158,6 +158,7 @@ async def list_conversation_messages(
             instructions=target.agent.instructions,
             errors=query.include_err,
             period=query,
+            audience=caller.audience,
             conversation_id=target.conversation_id,
         )
 
@@ -175,10 +176,10 @@ async def resume_conversation_stream(
         if body.run_id:
             run: Run | None = await runs.get(conn, caller.tenant_id, body.run_id)
         elif body.otid:
-            run = await runs.with_key(conn, here, stored_key([body.otid]))
+            run = await runs.with_key(conn, here, caller.message_key([body.otid]))
         else:
-            run = await runs.current(conn, here)
-    if run is None or run.conversation_id != here:
+            run = await runs.current(conn, here, caller.audience)
+    if run is None or run.conversation_id != here or not caller.sees(run.agent_id, run.options.audience):
         raise NotFound("The conversation has no such run.")
     return streaming.resumable(caller, run, after=body.starting_after, pings=body.include_pings)
 

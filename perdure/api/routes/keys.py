@@ -27,12 +27,15 @@ class KeyCreate(Input):
     sender: Name | None = Field(None, description="This, `context` and `secrets` go with each turn of a talk key.")
     context: RequestContext | None = None
     secrets: RequestSecrets | None = None
+    tokens_per_day: int | None = Field(None, ge=0, le=10**15, description="Of a talk key. 0 takes its limit off.")
 
     @model_validator(mode="after")
     def _fits_its_access(self) -> Self:
         if self.access == "talk" and not self.agent_id:
             raise ValueError("a talk key needs an `agent_id`")
-        if self.access == "read" and (given := self.given("agent_id", "sender", "context", "secrets")):
+        if self.access == "read" and (
+            given := self.given("agent_id", "sender", "context", "secrets", "tokens_per_day")
+        ):
             raise ValueError(f"only a talk key has `{min(given)}`")
         return self
 
@@ -44,6 +47,7 @@ class KeyResponse(BaseModel):
     name: str | None
     agent_id: str | None
     expires_at: datetime
+    tokens_per_day: int | None
 
 
 class CurrentKey(BaseModel):
@@ -71,10 +75,11 @@ async def create_key(caller: Caller, body: KeyCreate) -> KeyResponse:
         "agent_id": body.agent_id and (await caller.agent(body.agent_id, metadata=False)).id,
         "expires_at": now() + timedelta(seconds=body.expires_in_seconds),
         "requester": caller.services.runtime.vault.requester(body.sender, body.context, body.secrets),
+        **body.given("tokens_per_day"),
     }
     async with caller.database.transaction() as conn:
         made, secret = await keys.create(conn, caller.tenant_id, body.name, KeyAccess(body.access), **limits)
-    return KeyResponse(**dict(made), key=secret)
+    return KeyResponse(**made.shown(), key=secret)
 
 
 @routes.delete("/keys/{key_id}")

@@ -91,6 +91,7 @@ async def list_messages(
             instructions=target.agent.instructions,
             errors=query.include_err,
             period=query,
+            audience=caller.audience,
             **owner,
         )
 
@@ -125,9 +126,10 @@ async def retrieve_message(caller: Caller, message_id: MessageId) -> list[LettaM
 async def download_file(caller: Caller, message_id: MessageId, number: Annotated[int, Path(ge=0, le=999)]) -> Response:
     """A file that came with a message, or that a tool returned. The `url` in each of `files` leads here."""
     async with caller.database.connection() as conn:
-        if not caller.reaches(agent_id := await messages.owner(conn, caller.tenant_id, message_id)):
-            raise NotFound(f"Message {message_id} was not found.")
+        agent_id = await messages.owner(conn, caller.tenant_id, message_id)
         message = await messages.get(conn, agent_id, message_id)
+        if not caller.sees(agent_id, message.audience):
+            raise NotFound(f"Message {message_id} was not found.")
         if number >= len(message.files) or not (data := await messages.file_data(conn, message.id, number)):
             raise NotFound(f"Message {message_id} has no file {number}.")
     file = message.files[number]

@@ -19,7 +19,7 @@ from perdure.api.wire.steps import StepResponse
 from perdure.domain.errors import Invalid
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.reports import Report
-from perdure.domain.runs import Run, RunStatus, stored_key
+from perdure.domain.runs import Run, RunStatus
 from perdure.store import approvals, mail, run_lifecycle, runs, steps
 from perdure.store.database import Connection
 from perdure.store.steps import StepFilter
@@ -61,7 +61,9 @@ async def list_run_messages(
     run = await caller.run(run_id)
     view = ONLY_SPEECH if caller.talk_key else View(**run.options.view)
     async with caller.database.connection() as conn:
-        return await page_of_messages(conn, query.page(caller.tenant_id, "asc"), view, run_id=run.id)
+        return await page_of_messages(
+            conn, query.page(caller.tenant_id, "asc"), view, audience=caller.audience, run_id=run.id
+        )
 
 
 @routes.post("/runs/{run_id}/stream", response_class=StreamingResponse, responses=EVENT_STREAM)
@@ -69,7 +71,7 @@ async def resume_run_stream(caller: Caller, run_id: RunId, body: ResumeRequest |
     """Streams any run, finished or not, from after a `seq_id`."""
     body = body or ResumeRequest()
     run = await caller.run(run_id)
-    other_key = body.otid and stored_key([body.otid]) != run.idempotency_key
+    other_key = body.otid and caller.message_key([body.otid]) != run.idempotency_key
     if other_key or body.run_id not in (None, run.id) or body.agent_id not in (None, run.agent_id):
         raise Invalid("`run_id`, `agent_id` or `otid` names another run than the path does.")
     return streaming.resumable(caller, run, after=body.starting_after, pings=body.include_pings)

@@ -35,7 +35,10 @@ async def create_schedule(caller: Caller, agent_id: AgentId, body: ScheduleCreat
             conversation_id=agent.id,
             messages=said,
             options=RunOptions(
-                max_steps=body.max_steps, background=True, view=body.given("include_return_message_types")
+                max_steps=body.max_steps,
+                audience=body.audience,
+                background=True,
+                view=body.given("include_return_message_types"),
             ),
             callback_url=body.callback_url or None,
             cron=cron,

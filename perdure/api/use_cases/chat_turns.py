@@ -55,6 +55,7 @@ async def accept(scope: Scope, target: Target, body: CompletionRequest) -> ChatT
     model, ignored = await model_with(scope.services.catalog, target.agent.model, body.settings())
     asked = body.response_format
     options = RunOptions(
+        audience=body.audience,
         model=model,
         client_instructions=body.instructions,
         client_tools=await client_schemas([each.function for each in body.tools]),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from perdure.api.wire.common import Period
 from perdure.api.wire.messages import LettaMessage, View, show
 from perdure.domain.paging import Page
+from perdure.domain.requesters import Audience
 from perdure.store import messages
 from perdure.store.database import Connection
 
@@ -19,6 +20,7 @@ async def page_of_messages(
     instructions: str = "",
     errors: bool = False,
     period: Period | None = None,
+    audience: Audience | None = None,
     **owners: str,
 ) -> list[LettaMessage]:
     """Lists messages in Letta's shapes.
@@ -31,7 +33,9 @@ async def page_of_messages(
     batch, backwards = replace(page, limit=max(page.limit, _LEAST_BATCH)), bool(page.before)
     since, until = (period.since, period.until) if period else (None, None)
     visible: list[list[LettaMessage]] = []
-    while len(visible) < page.limit and (groups := await messages.page_of_groups(conn, batch, since, until, **owners)):
+    while len(visible) < page.limit and (
+        groups := await messages.page_of_groups(conn, batch, since, until, audience, **owners)
+    ):
         nearest_first = groups[::-1] if backwards else groups
         visible += filter(
             None, (show(group, view, instructions=instructions, errors=errors) for group in nearest_first)

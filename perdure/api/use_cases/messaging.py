@@ -18,6 +18,7 @@ from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.messages import Message, Role, Text
 from perdure.domain.models import Compaction
 from perdure.domain.reports import Webhook
+from perdure.domain.requesters import Audience
 from perdure.domain.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
 from perdure.domain.steps import Step
 from perdure.domain.stop_reasons import StopReason
@@ -56,6 +57,7 @@ async def _accept_each(scope: Scope, target: Target, body: SendRequest, **delive
         model, _ = await model_with(scope.services.catalog, model or target.agent.model, {"reasoning": False})
     options = RunOptions(
         max_steps=body.max_steps,
+        audience=body.audience or Audience.INTERNAL,
         model=model,
         instructions=body.override_system,
         view=body.model_dump(include=set(View.model_fields), exclude_defaults=True),
@@ -70,6 +72,8 @@ async def _accept_each(scope: Scope, target: Target, body: SendRequest, **delive
     ]
     accepted = []
     if isinstance(answer := body.messages[0], AnswerInput):
+        if body.audience and not said:
+            raise Invalid("An answer cannot have an `audience`: its turn keeps the one that it began with.")
         renewed = turns.requester_of(scope, [], body.context, body.secrets)  # Its sender stays whoever asked.
         accepted.append(await turns.accept_answer(scope, target, answer, options, webhook, renewed))
     if said:

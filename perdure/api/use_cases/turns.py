@@ -13,15 +13,16 @@ from perdure.api.wire.approvals import AnswerInput
 from perdure.api.wire.runs import RunResponse
 from perdure.domain.approvals import ApprovalPending
 from perdure.domain.base import Json
-from perdure.domain.errors import Conflict, Invalid, NotFound
+from perdure.domain.errors import Conflict, Invalid, NotFound, OverLimit
 from perdure.domain.messages import Message, Role
 from perdure.domain.reports import Report, ReportStatus, Webhook
-from perdure.domain.requesters import Requester
-from perdure.domain.runs import Failure, Run, RunKind, RunOptions, RunPlan, RunStatus, request_hash, stored_key
+from perdure.domain.requesters import Audience, Requester
+from perdure.domain.runs import Failure, Run, RunKind, RunOptions, RunPlan, RunStatus, request_hash
 from perdure.domain.tools import ToolCaller
 from perdure.memory.context.rendering import all_measured
-from perdure.store import approvals, conversations, mail, run_listeners, runs
+from perdure.store import approvals, conversations, mail, run_listeners, runs, token_usage
 from perdure.store.database import Connection, is_transient
+from perdure.store.token_usage import DailyLimit
 from perdure.tools import edited_arguments
 
 MAX_KEY_CHARS = 256
@@ -57,6 +58,8 @@ async def accept(
     if len(header_key := scope.request.headers.get("idempotency-key", "")) > MAX_KEY_CHARS:
         raise Invalid(f"Idempotency-Key is longer than {MAX_KEY_CHARS} characters.")
     keys = [header_key] if header_key else [message.otid for message in messages if message.otid]
+    if scope.talk_key:
+        options = options.but(audience=Audience.CUSTOMER, allowance=scope.talk_key.allowance)
     run = Run(
         tenant_id=scope.tenant_id,
         agent_id=target.agent.id,
@@ -64,7 +67,7 @@ async def accept(
         kind=kind,
         options=options,
         plan=plan,
-        idempotency_key=stored_key(keys) if keys else None,
+        idempotency_key=scope.message_key(keys) if keys else None,
         request_hash=request_hash(kind, messages, options, requester),
         requester=requester,
         listeners=[webhook] if webhook else [],
@@ -85,6 +88,10 @@ async def accept(
 
 
 async def _store(conn: Connection, scope: Scope, run: Run, said: Sequence[Message]) -> Run:
+    if (allowance := run.options.allowance) and allowance.tokens_per_day:
+        is_new = not (run.idempotency_key and await runs.with_key(conn, run.conversation_id, run.idempotency_key))
+        if is_new and (cause := await token_usage.exhausted(conn, DailyLimit.of_talk_key(allowance))):
+            raise OverLimit(cause)
     limit = TALK_INBOX if scope.talk_key else scope.services.runtime.settings.max_inbox
     # A caller who does not wait for the reply can wait for an approval too.
     caller_waits = run.options.stream_steps or not run.options.background
@@ -100,7 +107,8 @@ async def _as_mail(conn: Connection, scope: Scope, tool: ToolCaller, run: Run) -
     await conversations.hold(conn, run.conversation_id)  # Before the mail's lock, as every sender takes them.
     cause = await runs.get(conn, tool.tenant_id, tool.run_id) if tool.run_id else None
     origin_id, hops = await mail.spend(conn, tool.tenant_id, cause, 1, mail.Budget.of(scope.services.runtime.settings))
-    return run.but(origin_id=origin_id, hops=hops)
+    options = run.options.but(allowance=cause.options.allowance if cause else None)
+    return run.but(origin_id=origin_id, hops=hops, options=options)
 
 
 async def accept_answer(

@@ -10,7 +10,7 @@ from perdure.api.wire.models import OutputTokens, Temperature, TurnFormatInput
 from perdure.domain.attachments import MAX_FILES
 from perdure.domain.base import Json, given
 from perdure.domain.models import Effort, Verbosity
-from perdure.domain.requesters import RequestContext, RequestSecrets
+from perdure.domain.requesters import Audience, RequestContext, RequestSecrets
 from perdure.domain.rules import ToolChoice
 
 # What each is when it asks for nothing. Clients often send them so.
@@ -111,6 +111,7 @@ class TurnSettings(Input):
     temperature: Temperature | None = None
     top_p: float | None = Field(None, ge=0, le=1)
     parallel_tool_calls: bool | None = None
+    audience: Audience = Field(Audience.INTERNAL, description="Ours. `customer` shows the turn to talk keys.")
     context: RequestContext | None = Field(None, description="Ours. For this turn's tools, and never for the model.")
     secrets: RequestSecrets | None = Field(None, description="Ours. As `context`, but encrypted.")
 

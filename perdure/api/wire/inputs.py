@@ -16,7 +16,7 @@ from perdure.api.wire.rules import ToolName
 from perdure.domain.attachments import MAX_FILES, SentFile
 from perdure.domain.json_schema import object_schema
 from perdure.domain.messages import Image, Message, Part, Role, Text
-from perdure.domain.requesters import RequestContext, RequestSecrets
+from perdure.domain.requesters import Audience, RequestContext, RequestSecrets
 from perdure.domain.runs import DEFAULT_MAX_STEPS
 from perdure.domain.tools import ToolSchema
 
@@ -181,6 +181,7 @@ class SendRequest(View):
     override_system: Small[str] | None = Field(None, description="Replaces the whole system prompt, memory included.")
     enable_thinking: bool = Field(True, description="False turns the model's reasoning off for this turn.")
     callback_url: CallbackUrl | None = None
+    audience: Audience | None = Field(None, description="Ours. `customer` shows the turn to talk keys.")
     context: RequestContext | None = Field(None, description="Ours. For this turn's tools, and never for the model.")
     secrets: RequestSecrets | None = Field(None, description="Ours. As `context`, but encrypted.")
     response_format: TurnFormatInput | None = Field(None, description="Ours. For this turn, in place of the agent's.")

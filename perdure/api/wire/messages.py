@@ -15,7 +15,7 @@ from perdure.domain.base import Json, given
 from perdure.domain.calls import Consent
 from perdure.domain.messages import OUTCOME_NOTICE, Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import SEND_MESSAGE, THOUGHT_ARGUMENTS
+from perdure.domain.tools import SEND_MESSAGE, TELL_CUSTOMER, THOUGHT_ARGUMENTS
 
 MessageType = Literal[
     "system_message",
@@ -50,6 +50,9 @@ class View(Input):
 
 class _CustomersView(View):
     """No instructions, thoughts, calls or results. A tool's files come on an assistant's message with no words."""
+
+    def speaks(self, tool: str) -> bool:
+        return tool in (SEND_MESSAGE, TELL_CUSTOMER)
 
 
 ONLY_SPEECH = _CustomersView(include_return_message_types=["user_message", "assistant_message"])
@@ -190,6 +193,8 @@ def envelope(message: Message, index: int = 0) -> Json:
 
 def show(group: Sequence[Message], view: View, *, instructions: str = "", errors: bool = False) -> list[LettaMessage]:
     """Presents stored messages in Letta's shapes. `group` is one message, or the results of one step's calls."""
+    if group[1:] and isinstance(view, _CustomersView):  # Its lists have each result alone, and ids must agree.
+        return [item for result in group for item in show([result], view)]
     message = group[0]
     shown: list[LettaMessage] = []
     match message.role:

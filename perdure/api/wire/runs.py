@@ -12,6 +12,7 @@ from perdure.domain.attachments import FileLink
 from perdure.domain.base import Json, now
 from perdure.domain.ids import new_id
 from perdure.domain.reports import Webhook
+from perdure.domain.requesters import Audience
 from perdure.domain.runs import Failure, Run, RunStatus, Waiting
 from perdure.domain.steps import Step, StepKind, StepStatus, Usage
 from perdure.domain.stop_reasons import StopReason
@@ -108,6 +109,7 @@ class RunResponse(BaseModel):
     callback_status_code: int | None
     callback_error: str | None
     request_config: Json
+    audience: Audience = Field(description="Ours. Who it was made for.")
     template: str | None = Field(description="Ours. With the next, what it ran under, once it has begun.")
     template_version: int | None
     metadata: RunMetadata
@@ -122,6 +124,7 @@ class RunResponse(BaseModel):
             callback_status_code=attempt.status_code if attempt else None,
             callback_error=attempt.error if attempt else None,
             background=run.options.background,
+            audience=run.options.audience,
             total_duration_ns=nanoseconds(run.created_at, run.completed_at),
             request_config=run.options.view,
             metadata=RunMetadata(waiting=run.waiting, error=run.failure),

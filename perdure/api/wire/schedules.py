@@ -9,6 +9,7 @@ from perdure.api.wire.common import Input
 from perdure.api.wire.inputs import MAX_MESSAGES, MAX_STEPS, CallbackUrl, MessageInput
 from perdure.api.wire.messages import MessageType, shown_content
 from perdure.domain.base import Json
+from perdure.domain.requesters import Audience
 from perdure.domain.runs import DEFAULT_MAX_STEPS
 from perdure.domain.schedules import Schedule
 
@@ -45,6 +46,7 @@ class ScheduleCreate(Input):
     schedule: Timing
     callback_url: CallbackUrl | None = None
     include_return_message_types: list[MessageType] | None = None
+    audience: Audience = Field(Audience.INTERNAL, description="Ours. `customer` shows its turns to talk keys.")
     max_steps: int = Field(DEFAULT_MAX_STEPS, ge=1, le=MAX_STEPS)
 
 
@@ -61,6 +63,7 @@ class ScheduleResponse(BaseModel):
     next_scheduled_time: str
     by_agent: bool = Field(description="Ours. The agent set it, as a wake-up.")
     last_run_id: str | None = Field(description="Ours.")
+    audience: Audience = Field(description="Ours.")
 
     @classmethod
     def of(cls, schedule: Schedule) -> "ScheduleResponse":
@@ -76,6 +79,7 @@ class ScheduleResponse(BaseModel):
         once = {"type": "one-time", "scheduled_at": (schedule.due_at - _EPOCH) / _MILLISECOND}
         return cls(
             **schedule.model_dump(include={"id", "agent_id", "by_agent", "last_run_id"}),
+            audience=schedule.options.audience,
             message={"messages": said, **options},
             schedule={"type": "recurring", "cron_expression": schedule.cron} if schedule.cron else once,
             next_scheduled_time=schedule.due_at.isoformat(),

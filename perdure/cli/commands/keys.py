@@ -25,18 +25,23 @@ def create(
     expires_in: Annotated[
         int | None, typer.Option(min=1, max=10**9, metavar="SECONDS", help="By default never, or with --agent an hour.")
     ] = None,
+    tokens_per_day: Annotated[
+        int | None, typer.Option(min=0, max=10**15, help="With --agent: in place of the default limit. 0 is none.")
+    ] = None,
     as_json: AsJson = False,
     data_dir: DataDir = None,
 ) -> None:
     """Print a new key. From the first one on, every request needs a key."""
     from perdure.cli.database import in_transaction
-    from perdure.domain.base import now
+    from perdure.domain.base import given, now
     from perdure.store import agents, keys
     from perdure.store.keys import KeyAccess
     from perdure.tools.builtin import registry
 
     if read_only and agent:
         raise typer.BadParameter("give either --read-only or --agent.")
+    if tokens_per_day is not None and not agent:
+        raise typer.BadParameter("--tokens-per-day needs --agent.")
     access = KeyAccess.TALK if agent else KeyAccess.READ if read_only else KeyAccess.FULL
     seconds = expires_in or (keys.DEFAULT_SECONDS if agent else None)
     if seconds and access is KeyAccess.FULL:
@@ -45,13 +50,14 @@ def create(
     async def make(conn: "Connection") -> tuple["ApiKey", str]:
         agent_id = agent and (await agents.get(conn, tenant, await agents.id_of(conn, tenant, agent))).id
         expires_at = now() + timedelta(seconds=seconds) if seconds else None
-        made = await keys.create(conn, tenant, name, access, agent_id=agent_id, expires_at=expires_at)
+        limits = given(agent_id=agent_id, expires_at=expires_at, tokens_per_day=tokens_per_day)
+        made = await keys.create(conn, tenant, name, access, **limits)
         await registry.install_for(conn, tenant)
         return made
 
     key, secret = in_transaction(data_dir, make)
     if as_json:
-        print_json({**key.model_dump(mode="json", exclude={"requester"}), "key": secret})
+        print_json({**key.shown(), "key": secret})
     else:
         aside(f"Made {key.id} for the tenant {tenant}. Keep this key, since it cannot be shown again:")
         say(secret)
@@ -63,7 +69,7 @@ def list_keys(as_json: AsJson = False, data_dir: DataDir = None) -> None:
     from perdure.cli.database import in_transaction
     from perdure.store import keys
 
-    found = [key.model_dump(mode="json", exclude={"requester"}) for key in in_transaction(data_dir, keys.every)]
+    found = [key.shown() for key in in_transaction(data_dir, keys.every)]
     if as_json:
         print_json(found)
     else:

@@ -64,6 +64,7 @@ class Document:
     session: int | None = None  # The same for messages that follow each other closely.
     role: str | None = None
     speaker: str | None = None
+    audience: str | None = None
 
 
 SPACES = select(*columns(spaces, Space)).order_by(spaces.c.id)

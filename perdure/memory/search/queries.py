@@ -8,6 +8,7 @@ from sqlalchemy import select
 
 from perdure.domain.messages import Message, Role
 from perdure.domain.passages import Passage
+from perdure.domain.requesters import Audience
 from perdure.memory import recall
 from perdure.memory.archival import PASSAGES
 from perdure.memory.search.hybrid import Query, search
@@ -44,12 +45,18 @@ async def find_messages(
     roles: Collection[Role] = (),
     conversation_id: str | None = None,
     asking_run_id: str | None = None,
+    audience: Audience = Audience.INTERNAL,
 ) -> Results[Recalled]:
-    """Leaves out the asking run's own input, which would match best and tell the agent nothing."""
+    """Leaves out the asking run's own input, which would match best and tell the agent nothing.
+
+    A customer's turn finds no internal ones, since the model might repeat what it finds.
+    """
     await (indexer.index_all(agent_ids[0]) if len(agent_ids) == 1 else indexer.index_some())
     keys = [*agent_ids, *(map(recall.tools_key, agent_ids) if Role.TOOL in roles else ())]
     conditions: list[Condition] = [entries.c.role.in_(roles)] if roles else []
     conditions += [entries.c.conversation_id == conversation_id] if conversation_id else []
+    if audience is Audience.CUSTOMER:
+        conditions.append(entries.c.audience.is_distinct_from(Audience.INTERNAL))
     async with indexer.database.connection() as conn:
         own_input = select(messages.c.id).filter_by(run_id=asking_run_id, role=Role.USER)
         but_for = set(await conn.scalars(own_input)) if asking_run_id else set()

@@ -46,6 +46,7 @@ from perdure.store.schema.run_tables import (
     snapshots,
     spending,
     steps,
+    talk_spending,
     usage,
 )
 from perdure.store.schema.search_tables import corpora, entries, postings, spaces, vectors
@@ -97,6 +98,7 @@ __all__ = [
     "spaces",
     "spending",
     "steps",
+    "talk_spending",
     "template_versions",
     "templates",
     "tenants",

@@ -302,6 +302,14 @@ spending = Table(
     required("tokens", BigInteger),
 )
 
+talk_spending = Table(
+    "talk_spending",
+    metadata,
+    Column("holder", Text, primary_key=True),
+    required("day", Date),
+    required("tokens", BigInteger),
+)
+
 # No foreign keys: what an agent has cost outlives it.
 usage = Table(
     "usage",

@@ -42,6 +42,7 @@ entries = Table(
     Column("session", Integer),
     Column("role", Text),
     Column("speaker", Text),
+    Column("audience", Text),
     required("terms", JSONB),
     required("length", Integer),
     stamp(),

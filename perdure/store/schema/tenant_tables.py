@@ -20,6 +20,7 @@ api_keys = Table(
     Column("agent_id", Text),  # No foreign key: deleting an agent must not take the server's last key with it.
     moment("expires_at"),
     Column("requester", Document),
+    required("tokens_per_day", BigInteger, server_default="5000000"),
 )
 
 provider_shares = Table(

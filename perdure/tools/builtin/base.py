@@ -16,6 +16,7 @@ from perdure.domain.errors import BadArguments, describe_violations
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import File
 from perdure.domain.prompts import Snapshot
+from perdure.domain.requesters import Audience
 from perdure.domain.runs import Run
 from perdure.domain.tools import ADDED_ARGUMENTS, Occasion, Tool, ToolKind, Trait
 from perdure.memory.search.indexer import Indexer
@@ -47,6 +48,7 @@ class LookupScope:
     indexer: Indexer
     agent: Agent
     run_id: str | None
+    audience: Audience
     result_tokens: int  # A longer result would be clipped.
     settings: Settings
     conversation_id: str | None

@@ -47,7 +47,12 @@ class ConversationSearch(Lookup):
         query = query_of(scope, self.query, self.limit, self.offset, self.start_date, self.end_date)
         roles = [Role(role) for role in self.roles]
         found = await queries.find_messages(
-            scope.indexer, [scope.agent.memory_id], query, roles=roles, asking_run_id=scope.run_id
+            scope.indexer,
+            [scope.agent.memory_id],
+            query,
+            roles=roles,
+            asking_run_id=scope.run_id,
+            audience=scope.audience,
         )
         hits = [
             (

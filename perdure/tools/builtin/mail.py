@@ -1,4 +1,4 @@
-"""The tools with which an agent reaches other agents, and its own future."""
+"""The tools with which an agent reaches other agents, its customer, and its own future."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from perdure.domain.messages import Message, Role, Text
 from perdure.domain.reports import ReportStatus
 from perdure.domain.runs import RunOptions
 from perdure.domain.schedules import Schedule
-from perdure.domain.tools import RETURN_CHARS, clipped
+from perdure.domain.tools import RETURN_CHARS, TELL_CUSTOMER, clipped
 from perdure.memory.context import rendering
 from perdure.store import mail, schedules, tools
 from perdure.store.mail import Budget, Question, Recipient
@@ -113,6 +113,18 @@ class AskTaggedAgents(_Letter):
         return Result([{"agent_id": each.recipient_id, "name": each.recipient_name, **_answer(each)} for each in asked])
 
 
+class TellCustomer(Edit):
+    """Show a message to the customer. They see nothing else of a turn that a service, schedule or agent began."""
+
+    name = TELL_CUSTOMER
+    text: Said
+
+    async def apply(self, scope: EditScope) -> Result:
+        if not scope.run or (scope.conversation and scope.conversation.side):
+            raise BadArguments("Not shown: the customer does not read here.")
+        return Result("Shown to the customer.", for_customer=self.text)
+
+
 class ScheduleWakeup(Edit):
     """Have a note to yourself start a new turn later. Give either a time or a delay."""
 
@@ -124,12 +136,13 @@ class ScheduleWakeup(Edit):
     async def apply(self, scope: EditScope) -> str:
         agent, due_at = scope.agent, self._due_at(scope)
         note = Message(role=Role.SYSTEM, parts=[Text(text=self.message)], name="your own wake-up note")
+        asked = scope.run.options if scope.run else RunOptions()  # A reminder is for whoever asked for it.
         schedule = Schedule(
             tenant_id=agent.tenant_id,
             agent_id=agent.id,
             conversation_id=scope.conversation.id if scope.conversation else agent.id,
             messages=[note],
-            options=RunOptions(background=True),
+            options=RunOptions(audience=asked.audience, allowance=asked.allowance, background=True),
             due_at=due_at,
             by_agent=True,
         )

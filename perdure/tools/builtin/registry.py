@@ -19,7 +19,7 @@ from perdure.tools.builtin.delegate import Delegate
 from perdure.tools.builtin.external_memory import ArchivalMemoryInsert, ArchivalMemorySearch, ConversationSearch
 from perdure.tools.builtin.facts import FactAssert, FactRetract, FactSearch
 from perdure.tools.builtin.files import GrepFiles, OpenFiles, SemanticSearchFiles
-from perdure.tools.builtin.mail import AskAgent, AskTaggedAgents, ScheduleWakeup, SendToAgent
+from perdure.tools.builtin.mail import AskAgent, AskTaggedAgents, ScheduleWakeup, SendToAgent, TellCustomer
 from perdure.tools.builtin.skills import SkillOpen, SkillWrite
 from perdure.tools.builtin.turn_ends import FinishEdits, SendMessage
 from perdure.tools.builtin.web import FetchWebpage
@@ -55,6 +55,7 @@ _ALL: tuple[type[Builtin], ...] = (
     RunCode,
     WebSearch,
     Delegate,
+    TellCustomer,
 )
 BUILTINS = {builtin.name: builtin for builtin in _ALL}
 

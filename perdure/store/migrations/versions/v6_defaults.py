@@ -49,4 +49,12 @@ def upgrade() -> None:
     op.execute(_FIND_UNFINISHED)  # First: it takes longest, and until a table is altered nobody waits for us.
     op.add_column("messages", sa.Column("closing", sa.JSON()))
     op.add_column("messages", sa.Column("audience", sa.Text()))
+    op.add_column("entries", sa.Column("audience", sa.Text()))
+    op.add_column("api_keys", sa.Column("tokens_per_day", sa.BigInteger(), server_default="5000000", nullable=False))
+    op.create_table(
+        "talk_spending",
+        sa.Column("holder", sa.Text(), primary_key=True),
+        sa.Column("day", sa.Date(), nullable=False),
+        sa.Column("tokens", sa.BigInteger(), nullable=False),
+    )
     op.execute(sa.text(_CLOSE_THEM).bindparams(parts=json.dumps([{"kind": "text", "text": _NOTICE}])))
