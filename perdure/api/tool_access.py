@@ -12,6 +12,10 @@ _OWN_AGENT = re.compile(
     r"|PATCH /v1/agents/\{agent_id\}/core-memory/blocks/\{label.*"
     r"|\w+ /v1/agents/\{agent_id\}/(archival-memory|facts).*"
 )
+_NOT_ITS_OWN = (
+    "This tool's `client` reaches only its own agent's memory and messages. "
+    'To let it reach the whole tenant, save the tool with `client: "tenant"`.'
+)
 
 
 def check(tool: ToolCaller, route: str, request: Request) -> None:
@@ -19,4 +23,4 @@ def check(tool: ToolCaller, route: str, request: Request) -> None:
         raise HTTPException(403, "This tool has no `client`.")
     is_own = _OWN_AGENT.fullmatch(route) and request.path_params["agent_id"] == tool.agent_id
     if tool.reach is ClientReach.AGENT and not is_own:
-        raise HTTPException(403, "This tool's `client` reaches only its own agent's memory and messages.")
+        raise HTTPException(403, _NOT_ITS_OWN)

@@ -111,9 +111,9 @@ class Tool(ToolSchema):
     return_chars: int = RETURN_CHARS
     tags: list[str] = Field(default_factory=list)
     metadata: Json | None = None
+    client: ClientReach = ClientReach.AGENT  # Always stored: an older release takes its absence for the tenant.
     # Left out when empty, so that the revisions of users' tools do not change.
     locked: bool = Field(False, exclude_if=lambda locked: not locked)
-    client: ClientReach = Field(ClientReach.TENANT, exclude_if=lambda reach: reach is ClientReach.TENANT)
     traits: list[Trait] = Field(default_factory=list, exclude_if=lambda traits: not traits)
     # Of a built-in tool, for a small model: when to call it, and what it is not offered, since it fills in all it sees.
     occasion: Occasion | None = Field(None, exclude_if=lambda occasion: not occasion)

@@ -1,9 +1,11 @@
 """Stores a file's tools. Their source is parsed, and never run."""
 
+import re
+
 from perdure.api.agent_files.format import StoredTool, as_far_as_valid, some
 from perdure.api.wire.tools import ToolUpdate
 from perdure.domain.errors import Refusal
-from perdure.domain.tools import Tool, ToolKind
+from perdure.domain.tools import ClientReach, Tool, ToolKind
 from perdure.store import tools
 from perdure.store.database import Connection
 
@@ -38,12 +40,16 @@ async def install(conn: Connection, tenant_id: str, stored: StoredTool, replace:
         return None
     if new.task_queue and not (old and old.task_queue == new.task_queue):
         notes.append(f"{where}: its calls will go to whichever worker serves the task queue {new.task_queue}.")
+    # Exports name the reach of every tool, so a file's is no sign that anyone has asked for it.
+    reach = new.client.within(old.client if old else ClientReach.AGENT)
+    if reach is ClientReach.AGENT and re.search(r"\bclient\.", new.source or ""):
+        notes.append(f'{where}: its `client` reaches only its own agent. For more, update it with `client: "tenant"`.')
+    new = new.but(client=reach)
     if old is None:
         await tools.save(conn, tenant_id, new)
         return new
     # A file must not quietly lift a safeguard.
-    gated, reach = old.requires_approval or new.requires_approval, new.client.within(old.client)
-    new = new.but(id=old.id, requires_approval=gated, client=reach, locked=old.locked)
+    new = new.but(id=old.id, requires_approval=old.requires_approval or new.requires_approval, locked=old.locked)
     if new.but(schema_given=old.schema_given) == old:
         return old
     if not replace or old.locked or old.kind not in (ToolKind.PYTHON, ToolKind.WORKER):

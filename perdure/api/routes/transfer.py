@@ -65,6 +65,7 @@ class ForkRequest(Input):
     name: Name | None = None
     model: Handle | None = None
     system: Small[str] | None = None
+    secrets: Secrets = Field({}, description="It gets none of the original's.")
     run: bool = Field(False, description="Have it take the step again at once. Its tools really run.")
 
 
@@ -140,7 +141,7 @@ async def fork_at_step(caller: Caller, step_id: StepId, body: ForkRequest | None
     )
     async with caller.database.large_transaction(caller.tenant_id) as conn:
         (agent,) = await unpack(conn, caller.tenant_id, bundle, [])
-        await secrets.replace(conn, vault, agent.id, await secrets.of_agent(conn, vault, step.agent_id))
+        await secrets.replace(conn, vault, agent.id, body.secrets)
         if body.run:
             options = RunOptions(
                 background=True,
