@@ -20,7 +20,7 @@ from perdure.domain.calls import Consent
 from perdure.domain.conversations import Window
 from perdure.domain.errors import RunOver
 from perdure.domain.ids import new_id
-from perdure.domain.loops import Loop, loop_in
+from perdure.domain.loops import Loop, failures_in, repeats_in
 from perdure.domain.messages import Message, Preview, Reasoning, Role, ToolResult
 from perdure.domain.models import Model, ResponseFormat
 from perdure.domain.protocol import StepRequest, StepResult
@@ -42,6 +42,8 @@ from perdure.settings import Settings
 from perdure.store import messages, steps
 from perdure.store.database import Database
 from perdure.store.run_lifecycle import LockedRun, lock_run
+
+_RECENT_MESSAGES = 60  # Enough to hold a loop, and few enough that a step costs the same however long its turn is.
 
 
 @dataclass(frozen=True)
@@ -245,8 +247,8 @@ async def _loop(locked: LockedRun, shown: list[Message]) -> Loop | None:
     """Reads the whole turn only after a failure, since its start may have left the window."""
     latest = takewhile(lambda message: message.role is Role.TOOL, reversed(shown))
     if all(part.ok for message in latest for part in message.parts if isinstance(part, ToolResult)):
-        return None
-    return loop_in([message for run_id in locked.run_ids for message in await messages.of_run(locked.conn, run_id)])
+        return repeats_in([message for message in shown[-_RECENT_MESSAGES:] if message.run_id in locked.run_ids])
+    return failures_in([message for run_id in locked.run_ids for message in await messages.of_run(locked.conn, run_id)])
 
 
 def _returned(result: faults.Next) -> StepResult:

@@ -34,7 +34,8 @@ async def with_notices(
     seen = {"seen_blocks": locked.conversation.seen_blocks | versions, "outdated": True} if news else {}
     new = [*news, *_news_of_rules(locked, context, request), *_news_of_format(locked, context)]
     if loop and loop.steps_left == STEPS_OF_WARNING:
-        new.insert(0, notice(prompt_texts.REPEATED_FAILURE.format(tool=loop.result.tool)))
+        warning = prompt_texts.REPEATED_CALL if loop.result.ok else prompt_texts.REPEATED_FAILURE
+        new.insert(0, notice(warning.format(tool=loop.result.tool)))
     if context.messages and context.messages[-1].role is Role.ASSISTANT:
         if request.remind_to_call:
             new.insert(0, notice(prompt_texts.CALL_A_TOOL.format(tools=", ".join(request.allowed))))

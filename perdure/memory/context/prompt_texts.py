@@ -35,6 +35,9 @@ CALL_A_TOOL = "Text alone does not end this turn. Answer with a tool call. You m
 REPEATED_FAILURE = """\
 {tool} keeps failing, and the same call will fail again. Do what its error says, try another way, or tell the user \
 what went wrong."""
+REPEATED_CALL = """\
+You keep calling {tool}, and keep getting the same result. Use that result, try another way, or tell the user where \
+things stand. If you are waiting for it to change, pause between calls."""
 NO_RULES = "You may call any of your tools again, or none."
 IN_PROSE = "Answer in ordinary words now, not in JSON."
 WRONG_FORMAT = "That reply was not delivered, because it does not fit the required format: {violation}. Try again."
@@ -146,6 +149,11 @@ def verdict(call: ToolCall, lines: Sequence[str], *, ran: bool, ok: bool) -> str
 
 def gave_up(loop: Loop) -> str:
     """Does not quote the error, which may hold text that is erased later."""
+    if loop.result.ok:
+        return (
+            f"The turn was ended, because the model repeated its calls in {loop.steps} steps and got nothing new, "
+            f"last from {loop.result.tool}."
+        )
     return (
         f"The turn was ended, because the model's calls failed in {loop.steps} steps without any progress, last to "
         f"{loop.result.tool}. The run's messages have the errors."
