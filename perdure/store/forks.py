@@ -10,7 +10,9 @@ from perdure.domain.errors import NotFound
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role
 from perdure.domain.prompts import Snapshot
-from perdure.store import conversations, messages, schema
+from perdure.domain.runs import RunStatus
+from perdure.domain.stop_reasons import StopReason
+from perdure.store import closing, conversations, messages, runs, schema
 from perdure.store.database import Connection
 
 
@@ -22,6 +24,17 @@ async def fork(conn: Connection, source: Conversation, new: Conversation, throug
         if last < window.start:
             window, summary_id = await _window_at(conn, source, last)
     await copy_window(conn, source, new, window, summary_id, last)
+    await _close_turn_in_progress(conn, source, new, last)
+
+
+async def _close_turn_in_progress(conn: Connection, source: Conversation, new: Conversation, last: int) -> None:
+    """It goes on in the source, so the fork must not carry it out a second time."""
+    paused = source.paused_run_id
+    run = await (runs.get(conn, source.tenant_id, paused) if paused else runs.current(conn, source.id))
+    if run and (paused or run.status is RunStatus.RUNNING):
+        notice = await closing.notice(conn, run, source, StopReason.CANCELLED)
+        if notice.closing and notice.closing.first <= last:
+            await conversations.append(conn, new, [notice])
 
 
 async def copy_window(

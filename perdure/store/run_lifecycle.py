@@ -13,20 +13,20 @@ from sqlalchemy import any_, bindparam, func, select, update
 from structlog.contextvars import bind_contextvars
 
 from perdure import metrics, tracing
-from perdure.domain import closing
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, now
 from perdure.domain.calls import Outcome
 from perdure.domain.conversations import Conversation
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.ids import DELETED_TENANT, derived_id
-from perdure.domain.messages import Closing, Message, Role, Text, ToolResult
+from perdure.domain.messages import Message, Role, Text, ToolResult
 from perdure.domain.models import ResponseFormat
 from perdure.domain.runs import OUT_OF_STEPS, Failure, Reflection, Run, RunKind, RunPlan, RunStatus
 from perdure.domain.steps import StepStatus
 from perdure.domain.stop_reasons import StopReason
 from perdure.logs import log
 from perdure.store import (
+    closing,
     conversations,
     deferred_calls,
     mail,
@@ -142,10 +142,10 @@ class LockedRun:
             failure = OUT_OF_STEPS
         status = RunStatus.FAILED if failure else RunStatus.after(reason)
         started = self.run.status is RunStatus.RUNNING
-        # First, since closing its open calls loses which of them had begun.
-        closed = (
-            await self.closing_notice(reason) if is_request and started and status is not RunStatus.COMPLETED else None
-        )
+        closed = None
+        if is_request and started and status is not RunStatus.COMPLETED:
+            # First, since giving its open calls their results loses which of them had begun.
+            closed = await closing.notice(self.conn, self.run, self.conversation, reason)
         if (deferred := await deferred_calls.of_verdict(self.conn, self.run)) and not deferred.call.outcome:
             await deferred_calls.change(self.conn, self.run, outcome=Outcome.REFUSED)
             if started:
@@ -175,19 +175,6 @@ class LockedRun:
         )
         if self.run.listeners:
             await run_listeners.tell(self.conn, self.run, self.run.listeners)
-
-    async def closing_notice(self, reason: StopReason) -> Message:
-        """Tells later turns not to take this request up, and which of its calls ran."""
-        calls = [call for reply in await steps.replies(self.conn, self.run_ids) for call in reply.calls]
-        begun = [each.call for each in await steps.open_calls(self.conn, self.run_ids) if each.started_by]
-        if deferred := await deferred_calls.of_verdict(self.conn, self.run):
-            calls.append(deferred.call)
-            if deferred.started_by and not deferred.call.outcome:
-                begun.append(deferred.call)
-        ran = [call for call in calls if call.outcome in (Outcome.SUCCESS, Outcome.ERROR)]
-        first = await messages.first_position(self.conn, self.run_ids) or self.conversation.next_position
-        tools_run = [call.tool for call in (*ran, *begun) if call.tool]
-        return closing.notice(Closing(first=first, caller=self.run.caller), reason, tools_run)
 
     async def stop_waiting(self, call_key: str | None = None) -> None:
         """Drops the questions of one call, or all. A task that nobody waits for any longer is cancelled."""
@@ -273,7 +260,7 @@ async def upcoming(conn: Connection, conversation_id: str) -> Upcoming:
     """Finds a conversation's next run and alarm. Nothing is popped, so a repeat is safe."""
     row = (await conn.execute(_PEEK, {"conversation": conversation_id})).first()
     if row is None:
-        raise NotFound(f"Conversation {conversation_id} was not found.")
+        raise conversations.not_found(conversation_id)
     return Upcoming(*row)
 
 
