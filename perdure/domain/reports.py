@@ -72,3 +72,4 @@ class Report(Record):
     error: str | None = None  # Never a provider's own words, which may quote a key or a prompt.
     approvals: list[WaitingCall] | None = None
     files: list[FileLink] | None = None  # Those that its tools returned.
+    waits_for: str | None = Field(None, exclude_if=lambda reason: reason is None)  # While it has not ended.

@@ -71,9 +71,7 @@ async def ask_agent(
             reply = await _last_reply(replies, options, deadline)
         return typed_answers.parsed(reply, output) if output else reply
     except TimeoutError:
-        raise TimeoutError(
-            f"{agent_id} has not answered after {seconds} s. It may be waiting for an approval."
-        ) from None
+        raise TimeoutError(f"{agent_id} has not answered after {seconds} s. {replies.standing}") from None
     except PerdureError as error:  # Temporal would retry the workflow's task for ever.
         raise ApplicationError(str(error), type="PerdureError", non_retryable=True) from None
 
@@ -134,6 +132,13 @@ class _Replies:
     def __init__(self) -> None:
         self.unread: list[Reply] = []
         self.fetching: asyncio.Future[None] | None = None
+        self.asked: list[WaitingCall] = []  # What the latest reply that has been read waits for.
+
+    @property
+    def standing(self) -> str:
+        if self.asked:
+            return f"It has asked for approval of {', '.join(call.name for call in self.asked)}."
+        return "Its run is still queued or at work, and goes on."
 
     @property
     def have_failed(self) -> bool:
@@ -210,6 +215,7 @@ async def _last_reply(replies: _Replies, options: AskOptions, deadline: float | 
                 continue
             if _is_last(reply := replies.unread.pop(0), options):
                 return reply
+            replies.asked = reply.approvals
             if (on_approval := options.get("on_approval")) and not replies.unread:
                 deciding.append(asyncio.ensure_future(on_approval(reply.approvals)))
     finally:

@@ -51,8 +51,15 @@ async def create(conn: Connection, conversation: Conversation, opening: Sequence
 async def get(conn: Connection, conversation_id: str, *, lock: bool = False) -> Conversation:
     row = (await conn.execute(_LOCK if lock else _GET, {"id": conversation_id})).first()
     if row is None:
-        raise NotFound(f"Conversation {conversation_id} was not found.")
+        raise not_found(conversation_id)
     return load(Conversation, row)
+
+
+def not_found(conversation_id: str) -> NotFound:
+    """An agent's main conversation has the agent's id, and goes only with the agent."""
+    if conversation_id.startswith("agent-"):
+        return NotFound(f"Agent {conversation_id} was not found. It may have been deleted.")
+    return NotFound(f"Conversation {conversation_id} was not found.")
 
 
 async def hold(conn: Connection, conversation_id: str) -> None:

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from perdure.api import routing
 from perdure.api.dependencies import Caller
-from perdure.api.use_cases import streaming, turns
+from perdure.api.use_cases import standing, streaming, turns
 from perdure.api.use_cases.history import page_of_messages
 from perdure.api.wire.common import EVENT_STREAM, LongPageQuery, RunId, order_from
 from perdure.api.wire.conversations import ResumeRequest
@@ -19,9 +19,7 @@ from perdure.api.wire.steps import StepResponse
 from perdure.domain.errors import Invalid
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.reports import Report
-from perdure.domain.runs import Run, RunStatus
-from perdure.store import approvals, mail, run_lifecycle, runs, steps
-from perdure.store.database import Connection
+from perdure.store import runs, steps
 from perdure.store.steps import StepFilter
 
 routes = routing.router("runs")
@@ -94,7 +92,7 @@ async def retrieve_run_standing(caller: Caller, run_id: RunId) -> Standing:
     settings = caller.services.runtime.settings
     async with caller.database.snapshot() as conn:
         run = await runs.get(conn, caller.tenant_id, run_id)
-        reason = await _waits_for(conn, run)
+        reason = await standing.waits_for(conn, run)
     workflow_id = ConversationRef(agent_id=run.agent_id, conversation_id=run.conversation_id).workflow_id
     path = f"/namespaces/{quote(settings.temporal_namespace, safe='')}/workflows/{quote(workflow_id, safe='')}"
     return Standing(
@@ -102,27 +100,6 @@ async def retrieve_run_standing(caller: Caller, run_id: RunId) -> Standing:
         workflow_id=workflow_id,
         workflow_url=settings.temporal_ui_url and settings.temporal_ui_url + path,
     )
-
-
-async def _waits_for(conn: Connection, run: Run) -> str | None:
-    asked = await approvals.pending(conn, [run.conversation_id])
-    if asked and (asked[0].run_id == run.id or not run.status.finished):
-        return f"an answer about {', '.join(each.tool for each in asked)}"
-    if run.status.finished:
-        return None
-    if run.waiting and run.waiting.faults:
-        return f"its provider, which has failed {run.waiting.faults} times: {run.waiting.message}"
-    if run.waiting:
-        return run.waiting.message
-    if run.status is RunStatus.CREATED:
-        return (
-            "a worker"
-            if (await run_lifecycle.upcoming(conn, run.conversation_id)).run_id == run.id
-            else "the runs before it"
-        )
-    if silent := [each.recipient_name for each in await mail.questions_of(conn, run.id) if not each.report]:
-        return f"a reply from {', '.join(silent)}"
-    return next((f"the tool {each.call.tool}" for each in await steps.open_calls(conn, run.chain)), "the model")
 
 
 @routes.get("/runs/{run_id}/steps")

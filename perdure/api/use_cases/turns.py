@@ -9,6 +9,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from perdure.api.dependencies import Scope, Target
 from perdure.api.errors import RunFailed
+from perdure.api.use_cases import standing
 from perdure.api.wire.approvals import AnswerInput
 from perdure.api.wire.runs import RunResponse
 from perdure.domain.approvals import ApprovalPending
@@ -204,6 +205,9 @@ async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: boo
             if report.status not in unsettled or time.monotonic() >= deadline or scope.services.closing:
                 if scope.talk_key:
                     report = report.but(approvals=None)
+                elif report.status in unsettled:
+                    async with scope.database.snapshot() as conn:
+                        report = report.but(waits_for=await standing.waits_for(conn, run))
                 return report.but(error=shown_failure(scope, run.error).message) if run.error else report
             while run.id == watched and not (
                 subscription.take_news() or time.monotonic() >= deadline or scope.services.closing
