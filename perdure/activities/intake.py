@@ -21,8 +21,9 @@ from perdure.domain.signals import ApprovalBody, MessageBody
 from perdure.logs import log_defect
 from perdure.memory.attachments import with_files
 from perdure.memory.context.rendering import all_measured
-from perdure.store import approvals, conversations
-from perdure.store.database import Database
+from perdure.setup import asides
+from perdure.store import approvals, conversations, runs
+from perdure.store.database import Connection, Database
 from perdure.tools import edited_arguments
 
 
@@ -34,7 +35,12 @@ async def run_for(
     message = Message(role=Role.USER, parts=[Text(text=body.text)], name=body.sender or None, otid=body.key or None)
     said = await all_measured([await with_files(thread.agent_id, message, body.files or ())])
     own_format = body.response_format and TurnFormat(wanted=await schema_checks.checked_format(body.response_format))
-    options = RunOptions(audience=body.audience or Audience.INTERNAL, background=True, format=own_format)
+    options = RunOptions(
+        audience=body.audience or Audience.INTERNAL,
+        aside_of=conversation.id if body.aside else None,
+        background=True,
+        format=own_format,
+    )
     requester = Requester(sender=body.sender or None, context=body.context)
     run = Run(
         tenant_id=conversation.tenant_id,
@@ -47,6 +53,12 @@ async def run_for(
         listeners=list(listeners),
     )
     return run, said
+
+
+async def accept(conn: Connection, run: Run, said: Sequence[Message], limit: int) -> Run:
+    if run.options.aside_of:
+        return await asides.accept(conn, run, said)
+    return await runs.accept(conn, run, said, limit=limit)
 
 
 async def decision_for(

@@ -19,7 +19,7 @@ from perdure.domain.signals import REPLY_SIGNAL, NexusApproval, NexusMessage, Si
 from perdure.domain.text import to_json_text
 from perdure.settings import Settings
 from perdure.starter.temporal_client import WORKFLOW_TASK_TIMEOUT
-from perdure.store import agents, approvals, conversations, outbox, run_listeners, runs
+from perdure.store import agents, approvals, conversations, outbox, run_listeners
 from perdure.store.database import Database, is_transient
 
 Body = TypeVar("Body", NexusMessage, NexusApproval)
@@ -73,10 +73,10 @@ class NexusService:
             listener = ReplyTo(workflow_id=ask.message.id, signal=REPLY_SIGNAL, key=key, may_be_gone=True)
             run, said = await intake.run_for(self._database, thread, body, key, [listener])
             async with self._database.transaction() as conn:
-                first = await runs.accept(conn, run, said, limit=self._settings.max_inbox)
+                first = await intake.accept(conn, run, said, self._settings.max_inbox)
                 if first.id != run.id:  # As with a signal, the key alone names the message.
                     await run_listeners.listen(conn, first, listener)
-                thread = ConversationRef(agent_id=run.agent_id, conversation_id=run.conversation_id)
+                thread = ConversationRef(agent_id=run.agent_id, conversation_id=first.conversation_id)
                 await outbox.wake(conn, ask.tenant_id, [thread])
         except Exception as error:
             if is_transient(error):

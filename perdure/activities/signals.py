@@ -14,7 +14,7 @@ from perdure.domain.reports import ReplyTo, Report, ReportStatus
 from perdure.domain.signals import APPROVAL_SIGNAL, MESSAGE_SIGNAL, ApprovalBody, Envelope, MessageSignal, Signal
 from perdure.logs import log
 from perdure.settings import Settings
-from perdure.store import approvals, outbox, refusals, run_listeners, runs, signal_receipts
+from perdure.store import approvals, outbox, refusals, run_listeners, signal_receipts
 from perdure.store.database import Connection, Database, is_transient
 from perdure.store.refusals import Refused
 
@@ -63,14 +63,14 @@ class SignalActivities:
         async with self._database.transaction() as conn:
             if not await signal_receipts.take(conn, signal.id):
                 return
-            first = await runs.accept(conn, run, said, limit=self._max_inbox)
+            first = await intake.accept(conn, run, said, self._max_inbox)
             if first.request_hash != run.request_hash:
                 await _record(
                     conn, thread, signal, f"Its key was used for another message, and it was joined to {first.id}."
                 )
             for listener in listeners if first.id != run.id else ():
                 await run_listeners.listen(conn, first, listener)
-            await _wake_if_other(conn, thread, run.tenant_id, run.conversation_id)
+            await _wake_if_other(conn, thread, run.tenant_id, first.conversation_id)
 
 
 async def _wake_if_other(conn: Connection, thread: ConversationRef, tenant_id: str, conversation_id: str) -> None:

@@ -192,7 +192,7 @@ class Scope:
     async def run(self, run_id: str) -> Run:
         async with self.database.connection() as conn:
             run = await runs.get(conn, self.tenant_id, run_id)
-        if not self.sees(run.agent_id, run.options.audience):
+        if not self.sees(run.agent_id, run.shown_to):
             raise NotFound(f"Run {run_id} was not found.")
         return run
 

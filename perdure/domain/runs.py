@@ -85,6 +85,7 @@ class RunOptions(Record):
     client_tools: list[ToolSchema] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     format: TurnFormat | None = None
+    aside_of: str | None = None  # The conversation beside which it is answered.
     is_task: bool = False  # A delegated task or an aside. It comes with its plan, and its workflow ends with it.
     background: bool = False
     stream_steps: bool = False
@@ -264,6 +265,11 @@ class Run(Record):
         return caller_digest(self.requester, self.options.audience)
 
     @property
+    def shown_to(self) -> Audience:
+        """A task that is done for a customer searches as their turn would, but they are not shown it."""
+        return Audience.INTERNAL if self.options.is_task else self.options.audience
+
+    @property
     def is_awaited(self) -> bool:
         """Whether a caller, another service's workflow or another agent waits for it."""
         options = self.options
@@ -284,5 +290,5 @@ def request_hash(kind: RunKind, messages: Sequence[Message], options: RunOptions
     context = requester and requester.context and json.dumps(requester.context, sort_keys=True)
     for_customer = options.audience is Audience.CUSTOMER
     # Only if given, so that the hashes which are stored still match.
-    more = filter(None, [context, options.format, for_customer])
+    more = filter(None, [context, options.format, for_customer, options.aside_of])
     return digest(kind, said, options.instructions, options.model and options.model.handle, *more)[:32]

@@ -105,6 +105,7 @@ class MessageBody(_Body):
     sender: str | None = Field(None, max_length=256)
     conversation_id: str | None = None
     audience: Audience | Literal[""] | None = None
+    aside: StrictBool | None = None
     context: RequestContext | None = None
     response_format: AskedFormat | None = None
     files: list[SentFile] | None = None

@@ -39,6 +39,7 @@ class AskOptions(Route, total=False):
     sender: str | None
     conversation_id: str | None
     audience: Audience | None
+    aside: bool | None
     context: Mapping[str, Any] | None
     response_format: Json | None
     files: Sequence[File]
@@ -108,6 +109,7 @@ def _check_names(options: Mapping[str, Any], known: type) -> None:
 def _message(text: str, output: type[BaseModel] | None, options: AskOptions) -> Json:
     return {"text": text, **{name: options.get(name) for name in ("key", "sender", "conversation_id")}} | given(
         audience=options.get("audience"),
+        aside=options.get("aside"),
         context=to_jsonable_python(options.get("context")),
         response_format=typed_answers.format_for(output, options.get("response_format")),
         files=[file.as_json() for file in options.get("files", ())] or None,

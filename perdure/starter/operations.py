@@ -40,6 +40,7 @@ class MessageOptions(TypedDict, total=False):
     sender: str | None
     conversation_id: str | None
     audience: Audience | None  # Talk keys are shown only the customer's turns.
+    aside: bool | None  # Answered at once, and no later turn sees it.
     context: Mapping[str, Any] | None  # This and `secrets` are for tools, and never reach the model.
     secrets: Mapping[str, str] | None
     response_format: Json | None
@@ -69,7 +70,7 @@ def message_body(text: str, options: MessageOptions) -> Json:
         messages=[message | given(files=[file.as_json() for file in files] or None)],
         **{
             name: to_jsonable_python(options.get(name))
-            for name in ("audience", "context", "secrets", "response_format", "callback_url")
+            for name in ("audience", "aside", "context", "secrets", "response_format", "callback_url")
         },
     )
 

@@ -10,13 +10,16 @@ from perdure.domain.stop_reasons import StopReason
 from perdure.store import deferred_calls, messages, steps
 from perdure.store.database import Connection
 
-_ENDINGS = {StopReason.CANCELLED: "was cancelled", StopReason.MAX_STEPS: "ran out of steps"}
+_ENDINGS = {StopReason.CANCELLED: "was cancelled", StopReason.MAX_STEPS: "ran out of steps", None: "goes on elsewhere"}
 _MOST_TOOLS = 20
 _FRAME_TOKENS, _CHARS_IN_A_TOKEN = 20, 3
 
 
-async def notice(conn: Connection, run: Run, conversation: Conversation, reason: StopReason) -> Message:
-    """Names tools and never their arguments, since other callers' turns are shown it too."""
+async def notice(conn: Connection, run: Run, conversation: Conversation, reason: StopReason | None) -> Message:
+    """With no reason, it is for a fork of a turn in progress.
+
+    Names tools and never their arguments, since other callers' turns are shown it too.
+    """
     counts = Counter(await _tools_run(conn, run)).most_common(_MOST_TOOLS)
     listed = ", ".join(tool if count == 1 else f"{tool} ({count} times)" for tool, count in counts)
     calls = f"These of its calls have already run: {listed}." if listed else "None of its calls ran."

@@ -11,7 +11,6 @@ from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role
 from perdure.domain.prompts import Snapshot
 from perdure.domain.runs import RunStatus
-from perdure.domain.stop_reasons import StopReason
 from perdure.store import closing, conversations, messages, runs, schema
 from perdure.store.database import Connection
 
@@ -32,7 +31,7 @@ async def _close_turn_in_progress(conn: Connection, source: Conversation, new: C
     paused = source.paused_run_id
     run = await (runs.get(conn, source.tenant_id, paused) if paused else runs.current(conn, source.id))
     if run and (paused or run.status is RunStatus.RUNNING):
-        notice = await closing.notice(conn, run, source, StopReason.CANCELLED)
+        notice = await closing.notice(conn, run, source, reason=None)
         if notice.closing and notice.closing.first <= last:
             await conversations.append(conn, new, [notice])
 

@@ -124,7 +124,7 @@ class LockedRun:
         metrics.QUEUED.observe((now() - self.run.created_at).total_seconds())
 
     async def append(self, new: Sequence[Message], **changes: Any) -> list[Message]:
-        audience = self.run.options.audience
+        audience = self.run.shown_to
         mine = [message.but(run_id=self.run.id, audience=message.audience or audience) for message in new]
         placed = await conversations.append(self.conn, self.conversation, mine, **changes)
         if self.run.options.stream_steps:

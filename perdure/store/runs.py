@@ -132,7 +132,7 @@ async def undelivered_duplicate(conn: Connection, run: Run) -> Run | None:
     recent = RUNS.where(runs.c.agent_id == run.agent_id).order_by(runs.c.ordinal.desc()).limit(1000)
     twins = RUNS.where(
         runs.c.id.in_(recent.with_only_columns(runs.c.id)),
-        runs.c.conversation_id == run.conversation_id,
+        func.coalesce(runs.c.options["aside_of"].as_string(), runs.c.conversation_id) == run.conversation_id,
         runs.c.request_hash == run.request_hash,
         runs.c.idempotency_key.is_(None),
         ~runs.c.delivered,

@@ -179,7 +179,7 @@ async def resume_conversation_stream(
             run = await runs.with_key(conn, here, caller.message_key([body.otid]))
         else:
             run = await runs.current(conn, here, caller.audience)
-    if run is None or run.conversation_id != here or not caller.sees(run.agent_id, run.options.audience):
+    if run is None or run.conversation_id != here or not caller.sees(run.agent_id, run.shown_to):
         raise NotFound("The conversation has no such run.")
     return streaming.resumable(caller, run, after=body.starting_after, pings=body.include_pings)
 

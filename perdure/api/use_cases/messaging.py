@@ -58,6 +58,7 @@ async def _accept_each(scope: Scope, target: Target, body: SendRequest, **delive
     options = RunOptions(
         max_steps=body.max_steps,
         audience=body.audience or Audience.INTERNAL,
+        aside_of=target.conversation_id if body.aside else None,
         model=model,
         instructions=body.override_system,
         view=body.model_dump(include=set(View.model_fields), exclude_defaults=True),

@@ -21,6 +21,7 @@ from perdure.domain.requesters import Audience, Requester
 from perdure.domain.runs import Failure, Run, RunKind, RunOptions, RunPlan, RunStatus, request_hash
 from perdure.domain.tools import ToolCaller
 from perdure.memory.context.rendering import all_measured
+from perdure.setup import asides
 from perdure.store import approvals, conversations, mail, run_listeners, runs, token_usage
 from perdure.store.database import Connection, is_transient
 from perdure.store.token_usage import DailyLimit
@@ -74,7 +75,7 @@ async def accept(
         listeners=[webhook] if webhook else [],
     )
     said = await all_measured([*preamble, *messages])
-    async with scope.database.transaction() if scope.tool else scope.database.connection() as conn:
+    async with scope.database.transaction() if scope.tool or options.aside_of else scope.database.connection() as conn:
         if scope.tool:
             run = await _as_mail(conn, scope, scope.tool, run)
         accepted = await runs.undelivered_duplicate(conn, run) if scope.is_resent and not keys else None
@@ -84,11 +85,13 @@ async def accept(
     if webhook and webhook not in accepted.listeners:
         async with scope.database.transaction() as conn:
             await run_listeners.listen(conn, accepted, webhook)
-    scope.services.waker.wake(target.thread, only_input=True)
+    scope.services.waker.wake(target.thread.but(conversation_id=accepted.conversation_id), only_input=True)
     return accepted
 
 
 async def _store(conn: Connection, scope: Scope, run: Run, said: Sequence[Message]) -> Run:
+    if run.options.aside_of:
+        return await asides.accept(conn, run, said)
     if (allowance := run.options.allowance) and allowance.tokens_per_day:
         is_new = not (run.idempotency_key and await runs.with_key(conn, run.conversation_id, run.idempotency_key))
         if is_new and (cause := await token_usage.exhausted(conn, DailyLimit.of_talk_key(allowance))):

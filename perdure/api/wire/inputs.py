@@ -182,6 +182,7 @@ class SendRequest(View):
     enable_thinking: bool = Field(True, description="False turns the model's reasoning off for this turn.")
     callback_url: CallbackUrl | None = None
     audience: Audience | None = Field(None, description="Ours. `customer` shows the turn to talk keys.")
+    aside: bool = Field(False, description="Ours. It is answered at once, and no later turn sees it.")
     context: RequestContext | None = Field(None, description="Ours. For this turn's tools, and never for the model.")
     secrets: RequestSecrets | None = Field(None, description="Ours. As `context`, but encrypted.")
     response_format: TurnFormatInput | None = Field(None, description="Ours. For this turn, in place of the agent's.")
@@ -206,6 +207,8 @@ class SendRequest(View):
             raise ValueError("an approval or a tool's result must be the first of the `messages`, and the only such")
         if sum(len(each.files) for each in self.messages if isinstance(each, SentMessage)) > MAX_FILES:
             raise ValueError(f"`files`: a request can have {MAX_FILES}")
+        if self.aside and (self.client_tools or isinstance(self.messages[0], AnswerInput)):
+            raise ValueError("an `aside` never pauses, so it can have neither `client_tools` nor an answer")
         if len({tool.name for tool in self.client_tools}) < len(self.client_tools):
             raise ValueError("two `client_tools` have the same name")
         return self

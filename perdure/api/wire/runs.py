@@ -124,7 +124,7 @@ class RunResponse(BaseModel):
             callback_status_code=attempt.status_code if attempt else None,
             callback_error=attempt.error if attempt else None,
             background=run.options.background,
-            audience=run.options.audience,
+            audience=run.shown_to,
             total_duration_ns=nanoseconds(run.created_at, run.completed_at),
             request_config=run.options.view,
             metadata=RunMetadata(waiting=run.waiting, error=run.failure),

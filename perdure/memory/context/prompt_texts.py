@@ -67,6 +67,9 @@ REUSE_PREDICATES = "Where a predicate in use means the same as yours, use that o
 TASK = """\
 You have handed yourself the side task below. Nobody reads along or can answer a question, and you cannot edit your \
 memory here. Do it, and reply with the answer alone: that reply is all that goes back."""
+ASIDE = """\
+The next message is asked on the side, and is no part of the conversation above. Only its sender sees your answer. You \
+will not remember either, and you cannot edit your memory here."""
 NO_TEXT_IN_FILE = "[No text could be read from this file. It may be a scan.]"
 FILES_ATTACHED = "[Attached to your reply, for the user to download: {names}]"
 ARGUMENTS_EDITED = "[The approver changed your arguments to {arguments}]"
