@@ -34,3 +34,21 @@ def test_a_success_that_only_repeats_does_not_hide_a_loop(make_agent):
 def test_a_call_may_fail_again_and_again_while_the_turn_gets_somewhere(make_agent):
     agent = make_agent(*(step for n in range(6) for step in (insert("notes"), insert("human", str(n)))), "Done.")
     assert said(agent.send().messages) == ["Done."]
+
+
+def test_a_call_that_keeps_bringing_the_same_result_gets_a_warning_and_then_ends_the_turn(make_agent):
+    agent = make_agent(otherwise=Call("conversation_search", {"query": "zebra"}))
+    with pytest.raises(letta_client.InternalServerError, match="got nothing new, last from conversation_search"):
+        agent.send()
+    assert ["the same result" in request.last.text for request in agent.requests] == [False] * 5 + [True, False]
+
+
+def test_polling_with_a_pause_between_calls_goes_on(make_agent, make_tool):
+    def pause():
+        """Waits a moment."""
+        __import__("time").sleep(1)
+
+    poll = Call("conversation_search", {"query": "zebra"})
+    agent = make_agent(*[poll, poll, poll, Call("pause")] * 3, "Done.", tools=[make_tool(pause).name])
+    assert said(agent.send().messages) == ["Done."]
+    assert "the same result" not in agent.requests[-1].text
