@@ -15,6 +15,7 @@ from perdure.domain.tools import FINISH_EDITS
 # The fields of an agent that follow its template. The others are only what a new agent starts with.
 FOLLOWED = (
     *("instructions", "model", "fallback_model", "tokens_per_day", "context_window_limit", "compaction"),
+    "memory_instructions",
     *("response_format", "rules", "flow", "autoclear", "max_open_files", "open_file_chars", "retention"),
 )
 FOLLOWED_PARTS = ("tools", "blocks", "folders", "sleeptime")
@@ -74,6 +75,7 @@ class Agent(Record):
     description: str | None = None
     type: AgentType = AgentType.LETTA_V1
     instructions: str
+    memory_instructions: bool = True  # Whether ours on using its memory tools follow its own.
     model: Model
     fallback_model: str | None = None
     tokens_per_day: int | None = None

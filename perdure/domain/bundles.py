@@ -70,6 +70,8 @@ class AgentCopy(Record):
     archive_ids: list[str] = Field(default_factory=list)
     claims: list[FactClaim] = Field(default_factory=list)
     many_valued: list[str] = Field(default_factory=list)
+    single_valued: list[str] = Field(default_factory=list)
+    kept_gates: list[str] = Field(default_factory=list)  # The tools that need approval if it gets them again.
     schedules: list[Schedule] = Field(default_factory=list)
     open_files: list[OpenFile] = Field(default_factory=list)
     secret_names: list[str] = Field(default_factory=list)

@@ -30,6 +30,7 @@ agents = Table(
     Column("description", Text),
     required("type"),
     required("instructions"),
+    required("memory_instructions", Boolean, server_default="true"),
     required("model", Document),
     Column("fallback_model", Text),
     Column("tokens_per_day", BigInteger),
@@ -130,6 +131,14 @@ agent_tools = Table(
     owner("agent_id", "agents", primary_key=True),
     owner("tool_id", "tools", primary_key=True, index=True),
     Column("requires_approval", Boolean),  # Null: as the tool says.
+)
+
+# The tools that needed approval when an agent lost them, and will again if it gets one of that name.
+kept_gates = Table(
+    "kept_gates",
+    metadata,
+    owner("agent_id", "agents", primary_key=True),
+    Column("tool_name", Text, primary_key=True),
 )
 
 agent_secrets = Table(

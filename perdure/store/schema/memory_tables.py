@@ -67,6 +67,14 @@ agent_blocks = Table(
     UniqueConstraint("agent_id", "label", name="one_block_for_each_label"),
 )
 
+# The blocks that were read-only for an agent when they were detached, and will be again if they come back.
+kept_restrictions = Table(
+    "kept_restrictions",
+    metadata,
+    owner("agent_id", "agents", primary_key=True),
+    owner("block_id", "blocks", primary_key=True, index=True),
+)
+
 block_revisions = Table(
     "block_revisions",
     metadata,
@@ -224,6 +232,7 @@ claims = Table(
     ordinal(),
     required("predicate_key"),
     required("retracts", Boolean),
+    Column("replaces", Boolean),
     Index("claims_of_topic", "agent_id", "topic"),
     Index("claims_in_time", "agent_id", "topic", "valid_from"),
 )
@@ -233,7 +242,7 @@ facts = Table(
     metadata,
     *_statement(),
     required("ordinal", BigInteger),
-    required("slot"),  # Its object if the predicate is many-valued, or else empty.
+    required("slot"),  # Empty if its predicate is single-valued, or else a hash of its object.
     moment("valid_to"),
     required("terms", ARRAY(Text)),
     required("version", Integer),
@@ -252,6 +261,13 @@ fact_ledgers = Table("fact_ledgers", metadata, owner("agent_id", "agents", prima
 
 many_valued = Table(
     "many_valued",
+    metadata,
+    owner("agent_id", "agents", primary_key=True),
+    Column("predicate_key", Text, primary_key=True),
+)
+
+single_valued = Table(
+    "single_valued",
     metadata,
     owner("agent_id", "agents", primary_key=True),
     Column("predicate_key", Text, primary_key=True),
