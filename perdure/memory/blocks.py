@@ -14,7 +14,7 @@ from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.paging import Page
 from perdure.store.database import Connection, columns, load, violated_constraint
 from perdure.store.paging import delete_rows, fetch_page, tagged
-from perdure.store.schema import agent_blocks, agents, block_revisions, blocks
+from perdure.store.schema import agent_blocks, agents, block_revisions, blocks, kept_restrictions
 
 _BLOCKS = select(*columns(blocks, Block))
 _READ_ONLY = (blocks.c.read_only | agent_blocks.c.read_only).label("read_only")
@@ -139,9 +139,16 @@ async def _with_helper(conn: Connection, agent_id: str) -> list[str]:
 
 
 async def attach(conn: Connection, agent_id: str, block: Block, read_only: bool | None = None) -> None:
-    """Gives an agent a block. Attaching again is harmless, and changes the restriction only if one is given."""
+    """Gives an agent a block. Attaching again is harmless, and changes the restriction only if one is given.
+
+    That holds too for a block that has been detached in between.
+    """
+    pair = await _with_helper(conn, agent_id)
+    kept = delete(kept_restrictions).filter_by(block_id=block.id).where(kept_restrictions.c.agent_id.in_(pair))
+    if (await conn.execute(kept)).rowcount and read_only is None:
+        read_only = True
     fields = {"block_id": block.id, "label": block.label, "read_only": bool(read_only)}
-    row = insert(agent_blocks).values([{"agent_id": each, **fields} for each in await _with_helper(conn, agent_id)])
+    row = insert(agent_blocks).values([{"agent_id": each, **fields} for each in pair])
     restriction = agent_blocks.c.read_only if read_only is None else read_only
     try:
         await conn.execute(
@@ -154,11 +161,16 @@ async def attach(conn: Connection, agent_id: str, block: Block, read_only: bool 
 
 
 async def detach(conn: Connection, agent_id: str, block_id: str) -> None:
-    await conn.execute(
-        delete(agent_blocks).where(
-            agent_blocks.c.agent_id.in_(await _with_helper(conn, agent_id)), agent_blocks.c.block_id == block_id
-        )
-    )
+    links = (agent_blocks.c.agent_id.in_(await _with_helper(conn, agent_id)), agent_blocks.c.block_id == block_id)
+    restricted = select(agent_blocks.c.agent_id, agent_blocks.c.block_id).where(*links, agent_blocks.c.read_only)
+    kept = insert(kept_restrictions).from_select(["agent_id", "block_id"], restricted)
+    await conn.execute(kept.on_conflict_do_nothing())
+    await conn.execute(delete(agent_blocks).where(*links))
+
+
+async def was_locked_with(conn: Connection, block_id: str, value: str) -> bool:
+    found = select(block_revisions).filter_by(block_id=block_id, read_only=True, value=value)
+    return bool(await conn.scalar(select(found.exists())))
 
 
 async def restrict(conn: Connection, agent_id: str, block: Block, read_only: bool) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sqlalchemy import any_, bindparam, delete, exc, func, or_, select, update
+from sqlalchemy import ColumnElement, any_, bindparam, delete, exc, func, literal, or_, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.errors import Conflict, Invalid, NotFound
@@ -12,7 +12,7 @@ from perdure.domain.paging import Page
 from perdure.domain.tools import PinnedTool, Tool, ToolKind
 from perdure.store.database import Connection, load
 from perdure.store.paging import delete_rows, fetch_page
-from perdure.store.schema import agent_tools, tool_revisions, tools
+from perdure.store.schema import agent_tools, agents, kept_gates, tool_revisions, tools
 
 YIELDING_NAMES = ("run_code", "web_search", "delegate", "skill_open", "skill_write")
 _TOOLS = select(tool_revisions.c.content).select_from(
@@ -56,6 +56,7 @@ async def save(conn: Connection, tenant_id: str, tool: Tool) -> None:
         **tool.model_dump(include={"name", "kind", "requires_approval", "mcp_server_id"}),
         "revision": tool.revision,
     }
+    await _rename_kept_gates(conn, tenant_id, tool)
     row = insert(tools).values(id=tool.id, tenant_id=tenant_id, **values)
     try:
         await conn.execute(row.on_conflict_do_update(index_elements=["id"], set_=values))
@@ -63,6 +64,14 @@ async def save(conn: Connection, tenant_id: str, tool: Tool) -> None:
         raise Conflict(f"Another tool is already named {tool.name}.") from None
     revision = insert(tool_revisions).values(id=tool.revision, tool_id=tool.id, content=tool)
     await conn.execute(revision.on_conflict_do_nothing())
+
+
+async def _rename_kept_gates(conn: Connection, tenant_id: str, tool: Tool) -> None:
+    old_name = await conn.scalar(select(tools.c.name).filter_by(id=tool.id))
+    if old_name not in (None, tool.name):
+        kept = select(kept_gates.c.agent_id, literal(tool.name)).join(agents)
+        kept = kept.where(agents.c.tenant_id == tenant_id, kept_gates.c.tool_name == old_name)
+        await conn.execute(insert(kept_gates).from_select(["agent_id", "tool_name"], kept).on_conflict_do_nothing())
 
 
 async def lock_names(conn: Connection, tenant_id: str) -> None:
@@ -84,6 +93,7 @@ async def make_way(conn: Connection, tenant_id: str, name: str) -> None:
 
 
 async def remove(conn: Connection, ids: Sequence[str]) -> None:
+    await _keep_gates_of(conn, tools.c.id.in_(ids), _GATED)
     await delete_rows(conn, tools, tools.c.id.in_(ids))
 
 
@@ -138,19 +148,51 @@ async def search(conn: Connection, tenant_id: str, wanted: ToolFilter, page: Pag
 
 
 async def attach(conn: Connection, agent_id: str, new: Sequence[Tool]) -> None:
-    if new:
-        rows = [{"agent_id": agent_id, "tool_id": tool.id} for tool in new]
-        await conn.execute(insert(agent_tools).values(rows).on_conflict_do_nothing())
+    """A tool that needed approval when the agent lost it needs approval again."""
+    if not new:
+        return
+    returning = delete(kept_gates).filter_by(agent_id=agent_id).where(kept_gates.c.tool_name.in_([t.name for t in new]))
+    gated = set(await conn.scalars(returning.returning(kept_gates.c.tool_name)))
+    rows = [
+        {"agent_id": agent_id, "tool_id": tool.id, "requires_approval": True if tool.name in gated else None}
+        for tool in new
+    ]
+    await conn.execute(insert(agent_tools).values(rows).on_conflict_do_nothing())
 
 
 async def detach(conn: Connection, agent_id: str, tool: Tool) -> None:
-    await conn.execute(delete(agent_tools).filter_by(agent_id=agent_id, tool_id=tool.id))
+    await _detach(conn, agent_id, agent_tools.c.tool_id == tool.id)
 
 
 async def attach_only(conn: Connection, agent_id: str, wanted: Sequence[Tool]) -> None:
-    others = agent_tools.c.tool_id.not_in([tool.id for tool in wanted])
-    await conn.execute(delete(agent_tools).where(agent_tools.c.agent_id == agent_id, others))
+    await _detach(conn, agent_id, agent_tools.c.tool_id.not_in([tool.id for tool in wanted]))
     await attach(conn, agent_id, wanted)
+
+
+async def _detach(conn: Connection, agent_id: str, which: ColumnElement[bool]) -> None:
+    await _keep_gates_of(conn, agent_tools.c.agent_id == agent_id, which, agent_tools.c.requires_approval)
+    await conn.execute(delete(agent_tools).where(agent_tools.c.agent_id == agent_id, which))
+
+
+async def _keep_gates_of(conn: Connection, *attachments: ColumnElement[bool]) -> None:
+    gated = select(agent_tools.c.agent_id, tools.c.name).join(tools).where(*attachments)
+    await conn.execute(insert(kept_gates).from_select(["agent_id", "tool_name"], gated).on_conflict_do_nothing())
+
+
+async def keep_gates(conn: Connection, agent_id: str, names: Sequence[str]) -> None:
+    """Has tools of those names need approval when the agent gets them."""
+    if names:
+        rows = [{"agent_id": agent_id, "tool_name": name} for name in names]
+        await conn.execute(insert(kept_gates).on_conflict_do_nothing(), rows)
+
+
+async def gates_kept(conn: Connection, agent_id: str) -> list[str]:
+    name = kept_gates.c.tool_name
+    return list(await conn.scalars(select(name).filter_by(agent_id=agent_id).order_by(name)))
+
+
+async def of_agent(conn: Connection, agent_id: str) -> list[Tool]:
+    return [tool for tool, _ in (await of_agents(conn, [agent_id]))[agent_id]]
 
 
 async def is_in_use(conn: Connection, tool: Tool) -> bool:
