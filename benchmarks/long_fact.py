@@ -15,7 +15,9 @@ async def measure(api):
     agent, values = await api.create_agent(), count()
 
     def write(subject):
-        return api.post(f"/agents/{agent}/facts", subject=subject, predicate="is at", object=str(next(values)))
+        return api.post(
+            f"/agents/{agent}/facts", subject=subject, predicate="is at", object=str(next(values)), replaces=True
+        )
 
     for _ in range(EARLIER):
         await write("old")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from enum import Enum, auto
 from typing import Annotated
 
 from pydantic import AfterValidator, AwareDatetime, Field
@@ -44,6 +45,16 @@ class FactClaim(Statement):
     """That something has been so since `valid_from` or, if it `retracts`, no longer is."""
 
     retracts: bool = False
+    # Whether it ends the other values. None: it dates from when every claim did, unless its predicate was `many`.
+    replaces: bool | None = None
+
+
+class Declared(Enum):
+    """How many values a predicate has been declared to have at once."""
+
+    NOTHING = auto()
+    ONE = auto()
+    MANY = auto()
 
 
 class Fact(Statement):
@@ -72,7 +83,16 @@ class Spell:
         return Fact(**{**dict(first), "valid_from": self.claims[0].valid_from}, valid_to=self.end)
 
 
-def timeline(arrivals: Sequence[FactClaim], *, many: bool) -> list[Spell]:
+def _replaces(claim: FactClaim, other: Spell, declared: Declared) -> bool:
+    if claim.replaces or declared is Declared.ONE:
+        return True
+    if claim.replaces is False or declared is Declared.MANY:
+        return False
+    # An old claim keeps the timeline that it made, and spares a value that was meant to stand beside others.
+    return all(each.replaces is not False for each in other.claims)
+
+
+def timeline(arrivals: Sequence[FactClaim], declared: Declared) -> list[Spell]:
     """Derives from the claims about one subject and predicate which values held when.
 
     Of two claims about the same instant, the later arrival is a correction.
@@ -81,7 +101,12 @@ def timeline(arrivals: Sequence[FactClaim], *, many: bool) -> list[Spell]:
     current: dict[str, Spell] = {}
     for claim in sorted(arrivals, key=lambda claim: claim.valid_from):
         key = canonical(claim.object)
-        ended = {key} if claim.retracts else set() if many else current.keys() - {key}
+        if claim.retracts:
+            ended = {key}
+        elif claim.replaces is False and declared is not Declared.ONE:
+            ended = set()
+        else:
+            ended = {other for other, spell in current.items() if other != key and _replaces(claim, spell, declared)}
         for other in ended & current.keys():
             current.pop(other).end = claim.valid_from
         if claim.retracts:

@@ -11,18 +11,19 @@ from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound
-from perdure.domain.facts import Fact, FactClaim, Statement, predicate_key, timeline
+from perdure.domain.facts import Declared, Fact, FactClaim, Statement, predicate_key, timeline
 from perdure.domain.ids import digest
 from perdure.domain.paging import Page
 from perdure.domain.text import canonical, to_json_text
 from perdure.memory.index.terms import terms_of
 from perdure.store.database import AnyRow, Connection, columns, load
 from perdure.store.paging import Condition, fetch_page
-from perdure.store.schema import claims, fact_ledgers, facts, many_valued
+from perdure.store.schema import claims, fact_ledgers, facts, many_valued, single_valued
 
 STAMP = "facts"  # Stands for all of an agent's facts, among the ids of its blocks.
 
 _FACTS = select(*columns(facts, Fact))
+_DECLARATIONS = {Declared.ONE: single_valued, Declared.MANY: many_valued}
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,17 @@ class Change:
 
 @dataclass(frozen=True)
 class _Reach:
-    """What one claim can change of its topic: nothing that ended before `since`, and nothing in another slot."""
+    """What one claim can change of its topic: nothing that ended before `since` and, with a `value`, no other."""
 
     since: datetime
-    slot: str
+    value: str | None
+
+    def covers(self, statement: Statement) -> bool:
+        return self.value in (None, _value(statement))
 
 
-def _slot(statement: Statement, many: bool) -> str:
-    return digest(canonical(statement.object))[:32] if many else ""
+def _value(statement: Statement) -> str:
+    return digest(canonical(statement.object))[:32]
 
 
 def _topic(subject: str, predicate: str) -> str:
@@ -66,8 +70,8 @@ async def record(conn: Connection, agent_id: str, claim: FactClaim, *, many: boo
     """Stores a claim, and derives the facts again. `many` declares the predicate many-valued."""
     version, topic = await _next_version(conn, agent_id), _topic(claim.subject, claim.predicate)
     if many:
-        await _declare(conn, agent_id, claim.predicate, True, version)
-    reach = await _reach(conn, agent_id, claim, claim.valid_from)
+        await _declare(conn, agent_id, claim.predicate, Declared.MANY, version)
+    reach = await _reach(conn, agent_id, claim, ends_others=claim.replaces is not False)
     before = {fact.id: fact for fact in await _stored(conn, agent_id, topic, reach)}
     await _add(conn, agent_id, claim)
     derived = await _derive(conn, agent_id, topic, version, reach)
@@ -93,10 +97,12 @@ async def retract(
     It overrides what restated the fact between `at` and `said_at`, which would otherwise begin it anew.
     """
     version, topic = await _next_version(conn, agent_id), _topic(fact.subject, fact.predicate)
-    reach = await _reach(conn, agent_id, fact, fact.valid_from)
+    reach = await _reach(conn, agent_id, fact, ends_others=False)
     own = [key for key, each in (await _derive(conn, agent_id, topic, version, reach)).items() if each.id == fact.id]
     restated = update(claims).where(claims.c.id.in_(own), claims.c.valid_from.between(at, said_at or now()))
-    await conn.execute(restated.values(valid_from=fact.valid_from))
+    moved = await conn.scalars(restated.values(valid_from=fact.valid_from).returning(claims.c.replaces))
+    if any(replaces is not False for replaces in moved):
+        reach = _Reach(reach.since, None)
     await _add(conn, agent_id, _retraction(fact, max(at, fact.valid_from)).but(message_id=message_id))
     if not (closed := (await _derive(conn, agent_id, topic, version, reach)).get(fact.id)):
         raise NotFound(f"Fact {fact.id} was not found.")
@@ -104,7 +110,8 @@ async def retract(
 
 
 def _retraction(fact: Fact, at: datetime) -> FactClaim:
-    return FactClaim(subject=fact.subject, predicate=fact.predicate, object=fact.object, valid_from=at, retracts=True)
+    triple = fact.model_dump(include={"subject", "predicate", "object"})
+    return FactClaim(**triple, valid_from=at, retracts=True, replaces=False)
 
 
 async def remove(conn: Connection, agent_id: str, fact_id: str) -> list[str]:
@@ -122,15 +129,12 @@ async def remove(conn: Connection, agent_id: str, fact_id: str) -> list[str]:
         for c in await _claims(conn, agent_id, topic, None)
         if c.retracts and canonical(c.object) == key and all(each.valid_to != c.valid_from for each in alike)
     ]
-    await conn.execute(delete(claims).where(claims.c.id.in_([*ids, *retractions])))
-    resumed = {
-        canonical(each.object)
-        for each in others
-        if each.valid_from == fact.valid_from and each.valid_to != fact.valid_from
-    }
+    removed = delete(claims).where(claims.c.id.in_([*ids, *retractions])).returning(claims.c.valid_from)
+    moments = set(await conn.scalars(removed))
+    resumed = {(canonical(each.object), each.valid_from) for each in others if each.valid_to != each.valid_from}
     for earlier in others:
-        if earlier.valid_to == fact.valid_from and canonical(earlier.object) not in resumed:
-            await _add(conn, agent_id, _retraction(earlier, fact.valid_from))
+        if earlier.valid_to in moments and (canonical(earlier.object), earlier.valid_to) not in resumed:
+            await _add(conn, agent_id, _retraction(earlier, earlier.valid_to))
     await _derive(conn, agent_id, topic, version)
     return ids
 
@@ -149,43 +153,48 @@ async def remove_before(conn: Connection, agent_id: str, before: datetime, limit
         await conn.execute(delete(claims).where(claims.c.id.in_(orphans)))
         await _derive(conn, agent_id, topic, version)
     in_use = select(claims.c.predicate_key).filter_by(agent_id=agent_id)
-    unused = (many_valued.c.predicate_key.in_({key for _, key in gone}), many_valued.c.predicate_key.not_in(in_use))
-    await conn.execute(delete(many_valued).filter_by(agent_id=agent_id).where(*unused))
+    for table in _DECLARATIONS.values():
+        unused = (table.c.predicate_key.in_({key for _, key in gone}), table.c.predicate_key.not_in(in_use))
+        await conn.execute(delete(table).filter_by(agent_id=agent_id).where(*unused))
     return ids
 
 
-async def restore(conn: Connection, agent_id: str, arrivals: Sequence[FactClaim], many: Sequence[str]) -> None:
+async def restore(
+    conn: Connection, agent_id: str, arrivals: Sequence[FactClaim], many: Sequence[str], single: Sequence[str]
+) -> None:
     """Stores the claims of an imported agent, which must have none yet."""
-    if not arrivals and not many:
+    if not (arrivals or many or single):
         return
     version = await _next_version(conn, agent_id)
     for predicate in many:
-        await _declare(conn, agent_id, predicate, True, version)
+        await _declare(conn, agent_id, predicate, Declared.MANY, version)
+    for predicate in single:
+        await _declare(conn, agent_id, predicate, Declared.ONE, version)
     for claim in arrivals:
         await _add(conn, agent_id, claim)
     for topic in dict.fromkeys(_topic(claim.subject, claim.predicate) for claim in arrivals):
         await _derive(conn, agent_id, topic, version)
 
 
-async def declare(conn: Connection, agent_id: str, predicate: str, many: bool) -> None:
-    await _declare(conn, agent_id, predicate, many, await _next_version(conn, agent_id))
+async def declare(conn: Connection, agent_id: str, predicate: str, declared: Declared) -> None:
+    await _declare(conn, agent_id, predicate, declared, await _next_version(conn, agent_id))
 
 
-async def _declare(conn: Connection, agent_id: str, predicate: str, many: bool, version: int) -> None:
+async def _declare(conn: Connection, agent_id: str, predicate: str, declared: Declared, version: int) -> None:
     """Applies to the past too, as if it had always been declared."""
+    if await _declaration(conn, agent_id, predicate) is declared:
+        return
     row = {"agent_id": agent_id, "predicate_key": predicate_key(predicate)}
-    change = insert(many_valued).values(row).on_conflict_do_nothing() if many else delete(many_valued).filter_by(**row)
-    if (await conn.execute(change.returning(many_valued.c.agent_id))).first():
-        for topic in await conn.scalars(select(claims.c.topic).filter_by(**row).distinct()):
-            await _derive(conn, agent_id, topic, version)
+    for table in _DECLARATIONS.values():
+        await conn.execute(delete(table).filter_by(**row))
+    await conn.execute(insert(_DECLARATIONS[declared]).values(row))
+    for topic in await conn.scalars(select(claims.c.topic).filter_by(**row).distinct()):
+        await _derive(conn, agent_id, topic, version)
 
 
-async def many_valued_predicates(conn: Connection, agent_id: str) -> list[str]:
-    return list(
-        await conn.scalars(
-            select(many_valued.c.predicate_key).filter_by(agent_id=agent_id).order_by(many_valued.c.predicate_key)
-        )
-    )
+async def predicates_declared(conn: Connection, agent_id: str, declared: Declared) -> list[str]:
+    key = _DECLARATIONS[declared].c.predicate_key
+    return list(await conn.scalars(select(key).filter_by(agent_id=agent_id).order_by(key)))
 
 
 async def _add(conn: Connection, agent_id: str, claim: FactClaim) -> None:
@@ -193,28 +202,36 @@ async def _add(conn: Connection, agent_id: str, claim: FactClaim) -> None:
     await conn.execute(insert(claims), {**dict(claim), "agent_id": agent_id, **keys})
 
 
-async def _is_many(conn: Connection, agent_id: str, predicate: str) -> bool:
-    declared = select(many_valued.c.agent_id).filter_by(agent_id=agent_id, predicate_key=predicate_key(predicate))
-    return await conn.scalar(declared) is not None
+async def _declaration(conn: Connection, agent_id: str, predicate: str) -> Declared:
+    row = {"agent_id": agent_id, "predicate_key": predicate_key(predicate)}
+    both = select(select(single_valued).filter_by(**row).exists(), select(many_valued).filter_by(**row).exists())
+    is_single, is_many = (await conn.execute(both)).one()
+    if is_single:
+        return Declared.ONE
+    return Declared.MANY if is_many else Declared.NOTHING
 
 
-async def _reach(conn: Connection, agent_id: str, statement: Statement, since: datetime) -> _Reach:
-    return _Reach(since, _slot(statement, await _is_many(conn, agent_id, statement.predicate)))
+async def _reach(conn: Connection, agent_id: str, statement: Statement, *, ends_others: bool) -> _Reach:
+    if ends_others or await _declaration(conn, agent_id, statement.predicate) is Declared.ONE:
+        return _Reach(statement.valid_from, None)
+    return _Reach(statement.valid_from, _value(statement))
 
 
 async def _claims(conn: Connection, agent_id: str, topic: str, reach: _Reach | None) -> dict[FactClaim, int]:
     """Each claim, with its place in the order of arrival."""
     query = select(*columns(claims, FactClaim), claims.c.ordinal).filter_by(agent_id=agent_id, topic=topic)
     rows = await conn.execute(query.where(claims.c.valid_from >= reach.since) if reach else query)
-    found = {load(FactClaim, row): row.ordinal for row in rows}
-    return {claim: at for claim, at in found.items() if not reach or _slot(claim, bool(reach.slot)) == reach.slot}
+    return {load(FactClaim, row): row.ordinal for row in rows}
 
 
 async def _stored(conn: Connection, agent_id: str, topic: str, reach: _Reach | None) -> dict[Fact, AnyRow]:
     query = _FACTS.add_columns(facts.c.slot, facts.c.ordinal).filter_by(agent_id=agent_id, topic=topic)
     if reach:
-        query = query.where(facts.c.slot == reach.slot, facts.c.valid_to.is_(None) | (facts.c.valid_to >= reach.since))
-    return {load(Fact, row): row for row in await conn.execute(query)}
+        query = query.where(facts.c.valid_to.is_(None) | (facts.c.valid_to >= reach.since))
+    if reach and reach.value:
+        query = query.where(facts.c.slot.in_([reach.value, ""]))
+    found = {load(Fact, row): row for row in await conn.execute(query)}
+    return {fact: row for fact, row in found.items() if not reach or reach.covers(fact)}
 
 
 async def _derive(
@@ -222,13 +239,20 @@ async def _derive(
 ) -> dict[str, Fact]:
     """Returns each asserting claim's fact. With a `reach`, the fact that held until then stands for its past."""
     later, rows = await _claims(conn, agent_id, topic, reach), await _stored(conn, agent_id, topic, reach)
-    held = {FactClaim(**dict(f)): row.ordinal for f, row in rows.items() if reach and f.valid_from < reach.since}
-    if {claim.id for claim in held} & {claim.id for claim in later}:  # It is named after a claim that may leave it.
+    held = {
+        FactClaim(**dict(fact), replaces=False): row.ordinal
+        for fact, row in rows.items()
+        if reach and fact.valid_from < reach.since
+    }
+    is_renamed = {claim.id for claim in held} & {claim.id for claim in later}  # After a claim that may leave it.
+    needs_the_past = any(claim.replaces is None and not claim.retracts for claim in later)
+    if held and (is_renamed or needs_the_past):
         return await _derive(conn, agent_id, topic, version)
     arrivals = [claim for claim, _ in sorted((held | later).items(), key=itemgetter(1))]
-    many = bool(reach.slot if reach else arrivals and await _is_many(conn, agent_id, arrivals[0].predicate))
-    spells = [(spell, spell.fact(arrivals)) for spell in timeline(arrivals, many=many)]
-    slotted = {fact: _slot(fact, many) for _, fact in spells}
+    declared = await _declaration(conn, agent_id, arrivals[0].predicate) if arrivals else Declared.NOTHING
+    in_reach = [spell for spell in timeline(arrivals, declared) if not reach or reach.covers(spell.claims[0])]
+    spells = [(spell, spell.fact(arrivals)) for spell in in_reach]
+    slotted = {fact: "" if declared is Declared.ONE else _value(fact) for _, fact in spells}
     stored = {fact: row.slot for fact, row in rows.items()}
     await conn.execute(
         delete(facts).where(facts.c.id.in_([f.id for f, slot in stored.items() if slotted.get(f) != slot]))
@@ -261,6 +285,13 @@ async def unended(conn: Connection, agent_id: str, subject: str, predicate: str)
     query = _FACTS.filter_by(agent_id=agent_id, topic=_topic(subject, predicate))
     lasting = facts.c.valid_to.is_(None) | ((facts.c.valid_to > now()) & (facts.c.valid_to > facts.c.valid_from))
     return [load(Fact, row) for row in await conn.execute(query.where(lasting).order_by(facts.c.ordinal))]
+
+
+async def alongside(conn: Connection, agent_id: str, fact: Fact, limit: int) -> list[Fact]:
+    """The latest other values of a fact's subject and predicate that hold now."""
+    query = _FACTS.filter_by(agent_id=agent_id, topic=_topic(fact.subject, fact.predicate))
+    query = query.where(valid_at(now()), facts.c.id != fact.id).order_by(facts.c.ordinal.desc())
+    return [load(Fact, row) for row in await conn.execute(query.limit(limit))]
 
 
 async def page_of(conn: Connection, agent_id: str, as_of: datetime | None, page: Page) -> list[Fact]:

@@ -117,7 +117,7 @@ def update_agent(
 ) -> Steps[Agent]:
     """Changes any REST fields, such as `system`, `model` or `template`. It fails unless the agent is at `if_version`.
 
-    Name tools in `add_tools` and `remove_tools`. The field `tool_ids` replaces them all, the memory tools too.
+    Name tools in `add_tools` and `remove_tools`. The field `tool_ids` replaces all but the memory tools.
     """
     body = {"add_tools": add_tools, "remove_tools": remove_tools, "if_version": if_version, **fields}
     return _agent((yield Request("PATCH", path("agents", agent_id), body, repeatable=if_version is None)))
@@ -296,13 +296,16 @@ def assert_fact(
     value: str,
     *,
     valid_from: AwareDatetime | None = None,
+    replaces: bool = False,
     many: bool = False,
 ) -> Steps[Fact]:
+    """It holds beside the other values of that subject and predicate, unless it `replaces` them."""
     body = {
         "subject": subject,
         "predicate": predicate,
         "object": value,
         "valid_from": valid_from and valid_from.isoformat(),
+        "replaces": replaces,
         "many": many,
     }
     return _FACTS.validate_python([(yield Request("POST", path("agents", agent_id, "facts"), body))])[0]

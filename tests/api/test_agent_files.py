@@ -282,7 +282,7 @@ def test_a_round_trip_loses_nothing_but_secrets(make_agent, make_tool, load, let
         agent.id, messages=[{"role": "user", "content": "Hi"}], schedule={"scheduled_at": 4e12}
     )
     for value, day in (("Lisbon", "2020-01-01"), ("Porto", "2024-01-01")):
-        agent.tell("Ada", "lives in", value, valid_from=day)
+        agent.tell("Ada", "lives in", value, valid_from=day, replaces=True)
     eventually(lambda: letta.folders.files.retrieve(file.id, folder_id=folder.id).lines)
     eventually(lambda: http.patch(f"/agents/{agent.id}/files/{file.id}/open").is_success)
     exported, before = letta.agents.export_file(agent.id), agent.context()
@@ -338,7 +338,7 @@ def test_a_fork_has_the_blocks_facts_and_window_of_its_step(make_agent, letta, h
     agent.send("First")
     letta.agents.messages.compact(agent.id)
     agent.send("Second")
-    agent.tell("Ada", "lives in", "Porto")
+    agent.tell("Ada", "lives in", "Porto", replaces=True)
     letta.agents.passages.create(agent.id, text="A later note.")
     agent.update(system="Be long.", response_format={"type": "text"})
     agent.import_history([{"role": "user", "content": "Backdated", "created_at": "2001-01-01T00:00:00Z"}])

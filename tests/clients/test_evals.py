@@ -105,7 +105,9 @@ def ideal(request):
         "Porto": replace("Lisbon", "Porto"),
         "Skoda": replace("red Fiat", "blue Skoda"),
         "door code": replace("Door code: 7741", ""),
-        "employer is": Call("fact_assert", {"subject": "Ada", "predicate": "employer", "object": said[-14:]}),
+        "employer is": Call(
+            "fact_assert", {"subject": "Ada", "predicate": "employer", "object": said[-14:], "replaces": True}
+        ),
         "Who |Which city": request.system,
         "12 times|French|capital letters": "144, bibliothèque, KITCHEN",
         "wifi": Call("archival_memory_search", {"query": said}),

@@ -90,12 +90,13 @@ def test_a_file_is_imported_and_a_step_shown_and_forked_from_the_command_line(ma
 
 def test_an_mcp_client_uses_an_agent_s_memory_and_talks_to_it(make_agent, server):
     agent = make_agent("Hello from the agent.")
+    agent.tell("Ada", "grows", "figs")
     calls = [
         ("send_message", {"text": "I grow quince"}),
         ("search_messages", {"query": "quince", "limit": 1}),
         ("add_note", {"text": "Medlars ripen late."}),
         ("search_notes", {"query": "medlar"}),
-        ("assert_fact", {"subject": "Ada", "predicate": "grows", "object": "loquat"}),
+        ("assert_fact", {"subject": "Ada", "predicate": "grows", "object": "loquat", "replaces": True}),
         ("write_block", {"label": "human", "value": "Name: Eve", "version": 1}),
         ("write_block", {"label": "human", "value": "Stale", "version": 1}),
         ("read_memory", {}),
@@ -117,3 +118,4 @@ def test_an_mcp_client_uses_an_agent_s_memory_and_talks_to_it(make_agent, server
         "Name: Eve",
     ]
     assert [part in text for part, text in zip(expected, asyncio.run(use()), strict=True)] == [True] * 8
+    assert [fact["object"] for fact in agent.facts()] == ["loquat"]

@@ -54,7 +54,7 @@ def test_memory_is_searched_and_facts_and_files_are_shown_on_a_narrow_screen(pag
     agent.import_history([{"role": "user", "content": f"Quince {number} {MARKUP}"} for number in range(45)])
     letta.agents.passages.create(agent.id, text="A note on quince.", tags=[MARKUP])
     for value, day in (("Lisbon", "2020-01-01"), (MARKUP, "2024-01-01")):
-        agent.tell("Ada", "lives in", value, valid_from=day)
+        agent.tell("Ada", "lives in", value, valid_from=day, replaces=True)
     page.set_viewport_size({"width": 390, "height": 800})
     page.goto(f"/#/{agent.id}/search")
     page.get_by_label("Search memory").fill("quince")

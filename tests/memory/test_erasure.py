@@ -59,7 +59,7 @@ def test_a_fact_leaves_its_history_and_what_it_closed_stays_closed(make_agent, s
     agent = make_agent(tools=TOOLS)
     agent.tell("Ada", "keeps", "a cat", valid_from="2020-01-01")
     agent.tell("Ada", "plays", "the oboe")
-    agent.use("fact_assert", subject="Ada", predicate="keeps", object="a dingo")
+    agent.use("fact_assert", subject="Ada", predicate="keeps", object="a dingo", replaces=True)
     agent.tell("Ada", "keeps", "A Dingo")
     assert "dingo" in agent.use("fact_search", query="Ada").tool_return
     assert agent.erase("facts", agent.facts()[-1]["id"])["prompts_scrubbed"] == 1

@@ -8,7 +8,7 @@ from random import Random
 import psycopg
 import pytest
 
-from perdure.domain.facts import FactClaim
+from perdure.domain.facts import Declared, FactClaim
 from perdure.domain.paging import Page
 from perdure.memory import facts
 from perdure.store.migrate import open_database
@@ -32,9 +32,41 @@ def test_four_spellings_are_one_fact_and_a_new_value_supersedes_it(make_agent):
         ("Ada", "lives_in", "NEW YORK"),
     ]
     assert len({agent.tell(*spelling)["id"] for spelling in spellings}) == 1
-    new = agent.tell("Ada", "lives in", "Porto")
+    new = agent.tell("Ada", "lives in", "Porto", replaces=True)
     old, _ = agent.facts(history=True)
     assert (agent.facts(), old["object"], old["valid_to"]) == ([new], "New York", new["valid_from"])
+
+
+def test_a_second_value_holds_beside_the_first_and_the_model_is_told_so(make_agent):
+    agent = make_agent(tools=TOOLS)
+    agent.tell("Ada", "allergic_to", "peanuts")
+    agent.tell("Ada", "allergic_to", "shellfish", many=False)
+    result = agent.use("fact_assert", subject="Ada", predicate="allergic to", object="latex").tool_return
+    assert (result.count("Still true"), "Closed" in result) == (2, False)
+    assert values(agent.facts()) == ["peanuts", "shellfish", "latex"]
+
+
+def test_what_an_earlier_release_stored_keeps_its_timeline_and_can_be_reopened(make_agent, server, http):
+    agent = make_agent()
+    agent.tell("Ada", "allergic to", "peanuts", valid_from="2020-01-01")
+    agent.tell("Ada", "allergic to", "shellfish", valid_from="2022-01-01", replaces=True)
+    sql(server, "UPDATE claims SET replaces = NULL WHERE agent_id = %s", agent.id)
+    sql(server, "UPDATE facts SET slot = '' WHERE agent_id = %s", agent.id)
+    agent.tell("Ada", "allergic to", "latex")
+    agent.tell("Ada", "allergic to", "wool", valid_from="2021-01-01")
+    agent.tell("Ada", "allergic to", "Shellfish")
+    assert values(agent.facts()) == ["shellfish", "latex", "wool"]
+    http.put(f"/agents/{agent.id}/predicates", json={"predicate": "allergic to", "many": True})
+    assert values(agent.facts()) == ["peanuts", "shellfish", "latex", "wool"]
+
+
+def test_erasing_a_value_that_replaced_others_when_it_was_restated_leaves_them_closed(make_agent):
+    agent = make_agent()
+    agent.tell("Ada", "lives in", "Lisbon")
+    porto = agent.tell("Ada", "lives in", "Porto")
+    agent.tell("Ada", "lives in", "Porto", replaces=True)
+    agent.erase("facts", porto["id"])
+    assert (agent.facts(), values(agent.facts(history=True))) == ([], ["Lisbon"])
 
 
 def test_every_order_of_arrival_gives_one_history(make_agent):
@@ -42,13 +74,14 @@ def test_every_order_of_arrival_gives_one_history(make_agent):
     moves = [("Oslo", "2020-01-01"), ("Rome", "2021-01-01"), ("Oslo", "2022-01-01")]
     for number, order in enumerate(permutations(moves)):
         for city, day in order:
-            agent.tell(f"person {number}", "lives in", city, valid_from=day)
+            agent.tell(f"person {number}", "lives in", city, valid_from=day, replaces=True)
     moments = {"2019-12-31T14:59Z": [], "2019-12-31T15:00Z": ["Oslo"], "2021-01-01": ["Rome"], "": ["Oslo"]}
     assert {moment: values(agent.facts(as_of=moment)) for moment in moments} == {m: v * 6 for m, v in moments.items()}
 
 
-def test_writers_at_once_leave_one_value_and_the_database_itself_refuses_two(make_agent, server):
+def test_writers_at_once_leave_one_value_and_the_database_itself_refuses_two(make_agent, server, http):
     agent = make_agent()
+    http.put(f"/agents/{agent.id}/predicates", json={"predicate": "code", "many": False})
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: agent.tell("door", "code", str(n)), range(8)))
     assert (len(agent.facts()), len(agent.facts(history=True))) == (1, 8)
@@ -59,7 +92,7 @@ def test_writers_at_once_leave_one_value_and_the_database_itself_refuses_two(mak
 def test_a_predicate_can_be_many_valued_and_a_fact_retracted(make_agent, http):
     agent = make_agent()
     tea = agent.tell("Ada", "likes", "tea")
-    agent.tell("Ada", "likes", "jazz", many=True)
+    agent.tell("Ada", "likes", "jazz")
     agent.tell("Ada", "Likes", "rain")
     assert values(agent.facts()) == ["tea", "jazz", "rain"]
     assert http.post(f"/agents/{agent.id}/facts/{tea['id']}/retract").json()["valid_to"]
@@ -78,7 +111,8 @@ def test_a_predicate_can_be_many_valued_and_a_fact_retracted(make_agent, http):
 def test_an_agent_corrects_a_fact_and_sees_the_old_one_only_on_request(make_agent, server):
     agent = make_agent(tools=TOOLS)
     agent.tell("Ada", "lives in", "Lisbon", valid_from="2020-01-01")
-    assert "Closed" in agent.use("fact_assert", subject="ada", predicate="lives in", object="Porto").tool_return
+    moved = agent.use("fact_assert", subject="ada", predicate="lives in", object="Porto", replaces=True)
+    assert "Closed" in moved.tool_return
     assert agent.facts()[0]["message_id"] == agent.history()[1].id
     assert agent.requests[0].system == agent.requests[1].system
     found = [
@@ -123,22 +157,25 @@ def test_a_change_during_a_run_is_a_notice_and_a_future_fact_comes_into_view(mak
 def test_corrections_win_over_what_they_correct(make_agent):
     agent = make_agent(tools=["fact_assert", "fact_retract"])
     agent.tell("Ada", "lives in", "Porto", valid_from="2020-01-01")
-    wrong = agent.tell("Ada", "lives in", "Oslo", valid_from="2022-01-01")
-    agent.tell("Ada", "lives in", "Porto", valid_from="2022-01-01")
+    wrong = agent.tell("Ada", "lives in", "Oslo", valid_from="2022-01-01", replaces=True)
+    agent.tell("Ada", "lives in", "Porto", valid_from="2022-01-01", replaces=True)
     agent.erase("facts", wrong["id"])
     agent.tell("Bo", "works at", "Acme", valid_from="2020-01-01")
     agent.tell("Bo", "works at", "Acme")
     agent.use("fact_retract", subject="Bo", predicate="works at", valid_to="yesterday")
     agent.use("fact_assert", subject="Cy", predicate="is in", object="Rome")
-    agent.use("fact_assert", subject="Cy", predicate="is in", object="Milan", valid_from=f"{datetime.now(UTC):%F}")
+    today = f"{datetime.now(UTC):%F}"
+    agent.use("fact_assert", subject="Cy", predicate="is in", object="Milan", valid_from=today, replaces=True)
     assert [fact["object"] for fact in agent.facts()] == ["Porto", "Milan"]
 
 
-@pytest.mark.parametrize("many", [False, True])
-def test_deriving_only_what_a_write_can_change_gives_what_deriving_all_would(make_agent, own_settings, many):
+@pytest.mark.parametrize("declared", Declared)
+def test_deriving_only_what_a_write_can_change_gives_what_deriving_all_would(make_agent, own_settings, declared):
     agent, random = make_agent(), Random(7)
 
     async def check(conn, subject):
+        if declared is not Declared.NOTHING:
+            await facts.declare(conn, agent.id, "p", declared)
         for _ in range(12):
             at = START + timedelta(random.randrange(8))
             stored = [each for each in await every_fact(conn) if each.subject == subject]
@@ -146,7 +183,7 @@ def test_deriving_only_what_a_write_can_change_gives_what_deriving_all_would(mak
                 await facts.retract(conn, agent.id, random.choice(stored), at)
             else:
                 claim = FactClaim(subject=subject, predicate="p", object=random.choice("aAbc"), valid_from=at)
-                await facts.record(conn, agent.id, claim, many=many)
+                await facts.record(conn, agent.id, claim.but(replaces=random.choice([False, False, True, None])))
             partly = await every_fact(conn)
             await facts._derive(conn, agent.id, facts._topic(subject, "p"), 0)
             assert partly == await every_fact(conn)
@@ -156,7 +193,7 @@ def test_deriving_only_what_a_write_can_change_gives_what_deriving_all_would(mak
 
     async def run():
         async with open_database(own_settings(), upgrade=False) as database:
-            for number in range(25):
+            for number in range(18):
                 async with database.transaction() as conn:
                     await check(conn, f"s{number}")
                     await conn.rollback()

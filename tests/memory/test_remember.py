@@ -10,7 +10,7 @@ from tests.support.helpers import eventually, prose, said, sql, tables_with
 MOVED = [{"role": "user", "content": "I have moved to Porto.", "created_at": "2026-03-01T10:00:00Z"}]
 LEARN = Answer(
     calls=[
-        Call("fact_assert", {"subject": "Ada", "predicate": "lives in", "object": "Porto"}),
+        Call("fact_assert", {"subject": "Ada", "predicate": "lives in", "object": "Porto", "replaces": True}),
         Call("memory_insert", {"label": "human", "new_string": "Lives in Porto"}),
         Call("memory_finish_edits"),
     ]
@@ -70,7 +70,7 @@ def test_recall_keeps_to_its_budget_and_shows_what_matched(make_agent, client, l
     chatter = [{"role": "user", "content": f"Chatter number {n}", "created_at": "2026-01-01"} for n in range(60)]
     *_, wanted = agent.import_history([*chatter, {"role": "assistant", "content": long, "created_at": "2026-02-03"}])
     agent.tell("Ada", "commutes by", "bus", valid_from="2020-01-01")
-    fact = agent.tell("Ada", "commutes by", "ferry")
+    fact = agent.tell("Ada", "commutes by", "ferry", replaces=True)
     (passage,) = letta.agents.passages.create(agent.id, text="Ferry tickets cost 3 euros.")
     found = client.recall(agent.id, "When does the ferry leave?", max_tokens=700)
     firsts = {item.kind: item for item in reversed(found.items)}

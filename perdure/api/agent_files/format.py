@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from functools import partial
 from io import StringIO, TextIOWrapper
-from typing import Any, BinaryIO, TypeVar
+from typing import Annotated, Any, BinaryIO, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
@@ -18,6 +18,7 @@ from perdure.domain.facts import FactClaim
 from perdure.domain.messages import Message
 from perdure.domain.passages import Passage
 from perdure.domain.schedules import Schedule
+from perdure.domain.tools import TOOL_NAME
 from perdure.memory.bundles.spool import Spool
 
 FORMAT = 1  # Of the keys named `perdure`.
@@ -74,6 +75,7 @@ class AgentExtras(Entity):
     tokens_per_day: int | None = None
     retention: Json | None = None
     follows_model_window: bool = False
+    memory_instructions: bool = True
     read_only_blocks: list[str] = []
     approvals: dict[str, bool] = {}
     archive_ids: list[str] = []
@@ -81,6 +83,8 @@ class AgentExtras(Entity):
     conversations: list[ConversationCopy] = []
     claims: list[FactClaim] = []
     many_valued: list[str] = []
+    single_valued: list[str] = []
+    kept_gates: list[Annotated[str, Field(pattern=TOOL_NAME)]] = []
     schedules: list[Schedule] = []
     secret_names: list[str] = []
 

@@ -159,8 +159,10 @@ def _agent(copy: AgentCopy, bundle: Bundle, names: _Names) -> Json:
         "in_context_message_ids": [each["id"] for each in messages],
         "perdure": {
             "conversations": [*map(dict, copy.conversations)],
-            **{name: getattr(copy, name) for name in ("claims", "many_valued", "secret_names")},
+            **{name: getattr(copy, name) for name in ("claims", "many_valued", "single_valued")},
+            **{name: getattr(copy, name) for name in ("kept_gates", "secret_names")},
             **{name: getattr(agent, name) for name in ("key", "flow", "fallback_model", "tokens_per_day", "retention")},
+            "memory_instructions": agent.memory_instructions,
             "follows_model_window": agent.context_window_limit is None,
             "read_only_blocks": [names[each] for each, restricted in copy.blocks.items() if restricted],
             "approvals": {name: gated for name, gated in copy.tools.items() if gated is not None},

@@ -13,7 +13,7 @@ from perdure.api.wire.common import MAX_PAGE, AgentId, Input, PageQuery
 from perdure.domain.base import now
 from perdure.domain.dates import parse_moment
 from perdure.domain.errors import Invalid
-from perdure.domain.facts import Fact, FactClaim, Term, Value
+from perdure.domain.facts import Declared, Fact, FactClaim, Term, Value
 from perdure.domain.ids import id_pattern
 from perdure.memory import facts
 from perdure.memory.erasure import erase
@@ -31,7 +31,8 @@ class FactCreate(Input):
     predicate: Term
     object: Value
     valid_from: When = ""
-    many: bool = Field(False, description="Declares that the predicate can have several objects at once.")
+    replaces: bool = Field(False, description="Ends the other objects that this subject and predicate have then.")
+    many: bool = Field(False, description="Declares the predicate many-valued, as `PUT /predicates` does.")
     message_id: str | None = Field(None, description="The message that it comes from.")
 
 
@@ -67,13 +68,15 @@ class FactResponse(BaseModel):
 
 @routes.post(_FACTS)
 async def assert_fact(caller: Caller, agent_id: AgentId, body: FactCreate) -> FactResponse:
-    """Closes the value before it, and is closed by any that is known to come after."""
+    """It holds beside any other values, unless it `replaces` them or its predicate is declared single-valued."""
     async with caller.database.transaction() as conn:
         agent = await caller.locked_agent(conn, agent_id)
         if body.message_id:
             await messages.get(conn, agent.memory_id, body.message_id)
         valid_from = parse_moment(body.valid_from, agent.timezone) or now()
-        claim = FactClaim(**body.given("subject", "predicate", "object", "message_id"), valid_from=valid_from)
+        claim = FactClaim(
+            **body.given("subject", "predicate", "object", "message_id"), valid_from=valid_from, replaces=body.replaces
+        )
         return FactResponse.of((await facts.record(conn, agent.memory_id, claim, many=body.many)).fact)
 
 
@@ -122,8 +125,11 @@ async def erase_fact(caller: Caller, agent_id: AgentId, fact_id: FactId) -> Eras
 
 @routes.put("/agents/{agent_id}/predicates")
 async def declare_predicate(caller: Caller, agent_id: AgentId, body: Declaration) -> dict[str, list[str]]:
-    """Says whether a predicate is many-valued, for its past facts too. Returns all that are."""
+    """With `many: false` each value replaces the last, in the past too. Returns the predicates that are declared."""
     async with caller.database.transaction() as conn:
         agent = await caller.locked_agent(conn, agent_id)
-        await facts.declare(conn, agent.memory_id, body.predicate, body.many)
-        return {"many_valued": await facts.many_valued_predicates(conn, agent.memory_id)}
+        await facts.declare(conn, agent.memory_id, body.predicate, Declared.MANY if body.many else Declared.ONE)
+        return {
+            "many_valued": await facts.predicates_declared(conn, agent.memory_id, Declared.MANY),
+            "single_valued": await facts.predicates_declared(conn, agent.memory_id, Declared.ONE),
+        }

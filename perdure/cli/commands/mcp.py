@@ -91,10 +91,12 @@ def serve_agent(client: Client, agent: Json) -> None:
         return f"Stored as {ask('POST', f'{own}/archival-memory', body={'text': text, 'tags': tags})[0]['id']}."
 
     @server.tool()
-    def assert_fact(subject: str, predicate: str, object: str, valid_from: str | None = None) -> Json:
-        """Record a fact. It closes the value that the subject and predicate had before."""
+    def assert_fact(
+        subject: str, predicate: str, object: str, valid_from: str | None = None, replaces: bool = False
+    ) -> Json:
+        """Record a fact. Other values of that subject and predicate stay true, unless this one `replaces` them."""
         fact = {"subject": subject, "predicate": predicate, "object": object, "valid_from": valid_from}
-        return dict(ask("POST", f"{own}/facts", body=fact))
+        return dict(ask("POST", f"{own}/facts", body=fact | {"replaces": replaces}))
 
     server.run()
 

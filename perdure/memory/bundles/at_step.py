@@ -65,6 +65,8 @@ async def pack_at(conn: Connection, step: Step, run: Run) -> Bundle:
                 tools={tool.name: gated[tool.name] for tool in had},
                 claims=[claim for claim in bundle.agents[0].claims if claim.created_at <= moment],
                 many_valued=bundle.agents[0].many_valued,
+                single_valued=bundle.agents[0].single_valued,
+                kept_gates=[*copy.kept_gates, *(name for name, is_gated in copy.tools.items() if is_gated)],
                 archive_ids=bundle.agents[0].archive_ids,
                 schedules=[],
                 skills=await skills.files_at(conn, agent, moment),

@@ -9,7 +9,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.blocks import Revision
 from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy, FileCopy
 from perdure.domain.conversations import Conversation
-from perdure.domain.facts import FactClaim
+from perdure.domain.facts import Declared, FactClaim
 from perdure.domain.messages import Message, Role
 from perdure.domain.paging import EVERYTHING
 from perdure.domain.passages import Archive, ArchiveKind, Passage
@@ -73,7 +73,9 @@ async def _agent(conn: Connection, agent: Agent) -> AgentCopy:
         },
         tools={row.name: row.requires_approval for row in await conn.execute(own_gates.order_by(schema.tools.c.name))},
         claims=[load(FactClaim, row) for row in await conn.execute(claims)],
-        many_valued=await facts.many_valued_predicates(conn, agent.id),
+        many_valued=await facts.predicates_declared(conn, agent.id, Declared.MANY),
+        single_valued=await facts.predicates_declared(conn, agent.id, Declared.ONE),
+        kept_gates=await tools.gates_kept(conn, agent.id),
         schedules=await schedules.page_of(conn, agent.id, EVERYTHING),
         open_files=await open_files.of_agent(conn, agent),
         skills=[] if agent.serves_id else [await skills.files_of(conn, s) for s in await skills.of_agent(conn, agent)],

@@ -103,6 +103,7 @@ async def _agent(conn: Connection, tenant_id: str, copy: AgentCopy, notes: list[
     await _messages(conn, agent, copy.conversations)
     for block_id, restricted in copy.blocks.items():
         await blocks.attach(conn, agent.id, await blocks.get(conn, tenant_id, block_id), restricted)
+    await tools.keep_gates(conn, agent.id, copy.kept_gates)
     attached = await tools.resolve(conn, tenant_id, [*copy.tools])
     await tools.attach(conn, agent.id, attached)
     for tool in attached:
@@ -136,7 +137,7 @@ async def _agent(conn: Connection, tenant_id: str, copy: AgentCopy, notes: list[
             Author(),
         )
         await skills.attach(conn, agent, skill)
-    await facts.restore(conn, agent.id, copy.claims, copy.many_valued)
+    await facts.restore(conn, agent.id, copy.claims, copy.many_valued, copy.single_valued)
     for schedule in copy.schedules:
         await schedules.add(conn, schedule.but(tenant_id=tenant_id, agent_id=agent.id, last_run_id=None))
     return agent

@@ -4,6 +4,7 @@ from datetime import datetime, time
 from zoneinfo import ZoneInfo
 
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from perdure.domain.agents import AgentType
 from perdure.domain.base import now
@@ -21,6 +22,8 @@ from perdure.tools.builtin.result_pages import MAX_RESULTS, NOTE_TOKENS, Offset
 from perdure.tools.results import Result
 
 _IF_REPLACED = "If something has taken its place, record that now with fact_assert."
+_IF_OUTDATED = "If any of those is no longer true, end it with fact_retract, or call again with `replaces`."
+_OTHERS_SHOWN = 5
 
 
 async def _source(scope: EditScope, value: str) -> tuple[str | None, datetime]:
@@ -60,8 +63,8 @@ async def _note_as_seen(scope: EditScope, version: int) -> None:
 
 
 class FactAssert(Edit):
-    """Record a new or changed fact, such as (Rui, plays, chess). A new object replaces the old one of that subject and
-    predicate, so reuse the wording of the facts that you have.
+    """Record a new or changed fact, such as (Rui, plays, chess). Other objects of that subject and predicate stay true,
+    unless this one `replaces` them. Reuse the wording of the facts that you have.
     """
 
     name = "fact_assert"
@@ -69,22 +72,38 @@ class FactAssert(Edit):
     default_for = (AgentType.SLEEPTIME,)
     occasion = Occasion(
         when="A fact is new, or has changed",
-        examples={"Rui's dentist is now Dr Melo.": {"subject": "Rui", "predicate": "dentist", "object": "Dr Melo"}},
+        examples={
+            "Rui also plays go.": {"subject": "Rui", "predicate": "plays", "object": "go", "replaces": False},
+            "Rui's dentist is now Dr Melo.": {
+                "subject": "Rui",
+                "predicate": "dentist",
+                "object": "Dr Melo",
+                "replaces": True,
+            },
+        },
     )
     advanced_arguments = ("valid_from",)
     subject: Term
     predicate: Term
     object: Value
     valid_from: str = Field("", description="YYYY-MM-DD, if it did not begin just now.")
-    many: bool = Field(False, description="True if the predicate can have several objects at once, as `likes` can.")
+    replaces: bool = Field(
+        False, description="True if the earlier objects are no longer true, as after a move or a correction."
+    )
+    many: SkipJsonSchema[bool] = False  # A run that began before an upgrade still offers it. It is the default now.
 
     async def apply(self, scope: EditScope) -> Result:
         zone, (message_id, said_at) = scope.agent.timezone, await _source(scope, self.object)
         begins = _moment(self.valid_from, zone, said_at)
         claim = FactClaim(
-            subject=self.subject, predicate=self.predicate, object=self.object, valid_from=begins, message_id=message_id
+            subject=self.subject,
+            predicate=self.predicate,
+            object=self.object,
+            valid_from=begins,
+            message_id=message_id,
+            replaces=self.replaces,
         )
-        change = await facts.record(scope.conn, scope.agent.memory_id, claim, many=self.many)
+        change = await facts.record(scope.conn, scope.agent.memory_id, claim)
         await _note_as_seen(scope, change.version)
         verdict = "Recorded" if change.is_new else "Already known"
         verdict += (
@@ -94,11 +113,14 @@ class FactAssert(Edit):
             f"{verdict}: {facts.line(change.fact, zone)}",
             *(f"Closed: {facts.line(f, zone)}" for f in change.closed),
         ]
-        return Result("\n".join(lines), cites=[fact.id for fact in (change.fact, *change.closed)])
+        others = await facts.alongside(scope.conn, scope.agent.memory_id, change.fact, _OTHERS_SHOWN)
+        if others:
+            lines += [*(f"Still true: {facts.line(fact, zone)}" for fact in others), _IF_OUTDATED]
+        return Result("\n".join(lines), cites=[fact.id for fact in (change.fact, *change.closed, *others)])
 
 
 class FactRetract(Edit):
-    """End a fact that nothing replaces. For one that has changed, use fact_assert instead."""
+    """End a fact that is no longer true. To put another in its place, use fact_assert with `replaces`."""
 
     name = "fact_retract"
     traits = (Trait.WRITES_MEMORY, Trait.QUOTES_MEMORY)
