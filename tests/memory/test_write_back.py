@@ -45,13 +45,21 @@ def test_a_reset_or_a_compact_lets_the_agent_save_first(make_agent, letta, actio
     assert (agent.block().value.endswith("Keeps bees"), said(agent.history()), len(agent.runs())) == (True, ["Hi"], 1)
 
 
-def test_saving_never_blocks_a_reset_or_gets_round_a_rule(make_agent, letta):
+def test_saving_never_blocks_a_reset_or_gets_round_a_rule(make_agent, letta, server):
     agent = make_agent(
         "Hi", otherwise=Fault(500), tool_rules=[{"type": "requires_approval", "tool_name": "memory_replace"}]
     )
     agent.send()
     assert len(letta.agents.messages.reset(agent.id).message_ids) == 1
-    assert [request.tools for request in agent.requests[1:]] == [["memory_insert"]] * 3
+    assert [request.tools for request in agent.requests[1:]] == [["memory_insert"]] * 6
+    assert "saved nothing" in refusals(server, agent)[0]["reason"]
+
+
+def test_saving_waits_out_a_short_outage(make_agent, letta):
+    agent = make_agent("Hi", Fault(503), Fault(503), Fault(503), otherwise=save_when_warned)
+    agent.send("I keep bees.")
+    letta.agents.messages.reset(agent.id)
+    assert agent.block().value.endswith("Keeps bees")
 
 
 def test_block_history_is_diffed_and_restored_and_a_stale_write_refused(make_agent, letta, http, server):
@@ -186,7 +194,8 @@ def test_sleep_time_is_turned_on_and_off_and_blocks_stay_shared(make_agent, lett
 
 
 def test_within_a_pass_the_later_call_wins(sleeping):
-    moves = [Call("fact_assert", {"subject": "Ada", "predicate": "lives in", "object": o}) for o in ("Lisbon", "Porto")]
+    home = {"subject": "Ada", "predicate": "lives in", "replaces": True}
+    moves = [Call("fact_assert", home | {"object": city}) for city in ("Lisbon", "Porto")]
     agent = sleeping(Answer(calls=moves), settings={"frequency": 3})
     for text in ("I live in Lisbon.", "I have moved to Porto.", "I miss Lisbon."):
         agent.send(text)

@@ -4,7 +4,6 @@ import random
 from datetime import timedelta
 
 from perdure.activities.interceptor import TryAgain
-from perdure.activities.model.request import WASTED_REPLIES
 from perdure.domain.base import now
 from perdure.domain.errors import Refusal, RunOver
 from perdure.domain.models import Model
@@ -15,10 +14,15 @@ from perdure.llm.catalog import Catalog
 from perdure.llm.faults import BadKey, BrokenOff, FaultKind, ProviderFault, Silence
 from perdure.logs import log
 from perdure.settings import Settings
-from perdure.store import steps
+from perdure.store import refusals, steps
+from perdure.store.refusals import Refused
 from perdure.store.run_lifecycle import LockedRun
 
 BROKEN_REPLIES = 8  # For one prompt. Each may be billed, so they are not waited out like an outage.
+# A reset must not wait a day for the chance to save. With the usual backoff, these allow about half a minute.
+SAVING_ATTEMPTS = 6
+SAVING_RETRY_AFTER_SECONDS = 10
+_NOT_SAVED = "Its model failed, so it saved nothing before a compaction or a reset. The messages are still in recall."
 
 
 async def fallback_for(model: Model, named: str | None, catalog: Catalog, settings: Settings) -> Model | None:
@@ -60,6 +64,8 @@ async def leave_the_fallback(locked: LockedRun, cause: Exception, settings: Sett
 
 
 async def fail(locked: LockedRun, reason: StopReason, kind: str, message: str) -> RunOver:
+    if locked.run.kind is RunKind.SAVE:  # Nobody waits for this run, and no list shows it.
+        await refusals.record(locked.conn, Refused(agent_id=locked.agent.id, what="saving", reason=_NOT_SAVED))
     await locked.finish(reason, Failure(type=kind, message=message))
     return RunOver()
 
@@ -85,8 +91,8 @@ def _is_outage(locked: LockedRun, fault: ProviderFault, settings: Settings) -> b
 async def _wait(locked: LockedRun, fault: ProviderFault, settings: Settings) -> TryAgain | RunOver:
     waiting = _waiting(locked, fault)
     faults, patience = waiting.faults, settings.retry_for_seconds - (now() - waiting.since).total_seconds()
-    # A reset must not wait a day for the chance to save.
-    in_a_hurry = locked.run.kind is RunKind.SAVE and (faults >= WASTED_REPLIES or fault.retry_after)
+    is_long = faults >= SAVING_ATTEMPTS or (fault.retry_after or 0) > SAVING_RETRY_AFTER_SECONDS
+    in_a_hurry = locked.run.kind is RunKind.SAVE and is_long
     if in_a_hurry or patience <= max(fault.retry_after or 0, 0):
         kind = "llm_rate_limit" if fault.status == 429 else "llm_error"
         return await fail(locked, StopReason.LLM_API_ERROR, kind, f"{fault} Gave up after {faults} attempts.")
