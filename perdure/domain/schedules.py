@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
 from perdure.domain.base import Record
 from perdure.domain.errors import Invalid
@@ -25,7 +25,7 @@ class Schedule(Record):
     options: RunOptions
     callback_url: str | None = None
     cron: str | None = None
-    due_at: datetime
+    due_at: AwareDatetime
     by_agent: bool = False
     last_run_id: str | None = None
 

@@ -48,6 +48,7 @@ class Catalog:
         self._providers = providers
         self._preferred = preferred
         self._listings: dict[str, tuple[float, dict[str, Json]]] = {}
+        self._silent: set[str] = set()  # The endpoints whose last listing did not come in time.
 
     async def resolve(self, handle: str, settings: ModelSettings, carried: ModelSettings | None = None) -> Model:
         """Accepts any id of a known provider, and refuses a setting that the model does not take.
@@ -76,6 +77,8 @@ class Catalog:
             raise Invalid(f"This server cannot call {handle}, since {endpoint.needs} is not set.")
         if endpoint.name == "local" or model_id in await self._listing(endpoint):
             return True
+        if endpoint.name in self._silent:
+            return False
         self._listings.pop(endpoint.name, None)  # It may have been added since.
         if not (listing := await self._listing(endpoint)) or endpoint.provider.cloud:
             return False
@@ -124,10 +127,14 @@ class Catalog:
     async def _listing(self, endpoint: Endpoint) -> dict[str, Json]:
         expiry, listing = self._listings.get(endpoint.name, (0.0, {}))
         if endpoint.configured and time.monotonic() > expiry:
+            asked_at = time.monotonic()
             try:
                 entries = await self._providers.list_models(endpoint, LISTING_SECONDS)
             except ProviderFault:
                 entries = []  # Many servers have no such route, and an agent can be made during an outage.
+            self._silent.discard(endpoint.name)
+            if time.monotonic() - asked_at >= LISTING_SECONDS:
+                self._silent.add(endpoint.name)
             if endpoint.dialect == "ollama":
                 entries = [await self._described(endpoint, entry) for entry in entries]
             listing = {entry["id"].removeprefix("models/"): entry for entry in entries}  # Gemini's prefix.

@@ -93,6 +93,4 @@ def schedules_of(
         )
         conversation_id = each.conversation_id if each.conversation_id in further else agent_id
         found.append(each.but(callback_url=None, due_at=due_at, options=options, conversation_id=conversation_id))
-    if found:
-        notes.append(f"{name}: its {len(found)} schedules will fire here too.")
     return found

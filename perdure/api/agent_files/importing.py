@@ -13,6 +13,7 @@ from perdure.api.agent_files.reading import Reader
 from perdure.api.dependencies import Scope, Target
 from perdure.api.use_cases.messaging import next_context
 from perdure.domain.agents import Agent
+from perdure.domain.base import now
 from perdure.domain.bundles import AgentCopy, Bundle, ConversationCopy
 from perdure.domain.conversations import Window
 from perdure.domain.errors import Conflict, Invalid
@@ -50,6 +51,7 @@ async def import_file(scope: Scope, data: BinaryIO, options: Options) -> tuple[l
     bundle, notes = await reader.bundle(), reader.notes
     pairs = enumerate(zip(bundle.agents, file.agents, strict=True))
     bundle = bundle.but(agents=[_as_asked(copy, stored, index == 0, options) for index, (copy, stored) in pairs])
+    bundle = bundle.but(agents=[_with_schedules(copy, options, notes) for copy in bundle.agents])
     bundle = await asyncio.to_thread(renumbered, bundle, _is_ours if options.keep_ids else None)
     try:
         async with scope.database.large_transaction(scope.tenant_id) as conn:
@@ -86,6 +88,16 @@ def _as_asked(copy: AgentCopy, stored: StoredAgent, is_first: bool, options: Opt
         copy = copy.but(conversations=[ConversationCopy(conversation=empty, messages=[])], schedules=schedules)
     since = stored.perdure.created_at if options.keep_ids else None
     return copy.but(agent=copy.agent.but(name=name, created_at=since or copy.agent.created_at))
+
+
+def _with_schedules(copy: AgentCopy, options: Options, notes: list[str]) -> AgentCopy:
+    """An agent that is moved still owes what fell due on the way. A copy would only do it a second time."""
+    kept = [each for each in copy.schedules if options.keep_ids or each.cron or each.due_at > now()]
+    if past := len(copy.schedules) - len(kept):
+        notes.append(f"{copy.agent.name}: {past} one-time schedules were left out, since their time is past.")
+    if kept:
+        notes.append(f"{copy.agent.name}: its {len(kept)} schedules will fire here too.")
+    return copy.but(schedules=kept)
 
 
 async def _with_tools(

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 from perdure.api.agent_files.format import StoredAgent, as_far_as_valid, some
 from perdure.api.dependencies import Services
-from perdure.api.wire.models import LlmConfigInput, ModelSettingsInput, resolve_model
+from perdure.api.wire.models import LlmConfigInput, ModelSettingsInput, with_settings
 from perdure.domain.base import Json
-from perdure.domain.errors import Invalid, NotFound
+from perdure.domain.errors import Invalid, NotFound, Refusal
 from perdure.domain.models import Model
 from perdure.llm.endpoints import ANTHROPIC_URL, OPENAI_URL
 from perdure.settings import LOCAL_EMBEDDING
@@ -25,11 +25,19 @@ _SETTINGS = (
 )
 
 
-def is_usable(services: Services, handle: str) -> bool:
-    with suppress(NotFound):
+async def is_usable(services: Services, handle: str) -> bool:
+    with suppress(Refusal):
+        await services.catalog.confirms(handle)
         endpoint = services.runtime.providers.endpoints.of(handle)
-        return endpoint.configured or (endpoint.needs is None and endpoint.name != "ollama")
+        return endpoint.configured or endpoint.name != "ollama"
     return False
+
+
+async def fallback(services: Services, named: str | None, notes: list[str], where: str) -> str | None:
+    if not named or await is_usable(services, named):
+        return named
+    notes.append(f"{where}: its fallback model was left out, since {named} is not set up on this server.")
+    return None
 
 
 async def chat_model(services: Services, stored: StoredAgent, override: str | None, notes: list[str]) -> Model:
@@ -37,6 +45,8 @@ async def chat_model(services: Services, stored: StoredAgent, override: str | No
     named = str(
         config.get("handle") or stored.rest.get("model") or f"{config.get('model_endpoint_type')}/{config.get('model')}"
     )
+    if override:
+        await services.catalog.confirms(override)
     handle = override or await _nearest(services, named, stored.name, notes)
     if str(config.get("model_endpoint") or "").rstrip("/").removesuffix("/v1") not in (
         "",
@@ -50,15 +60,15 @@ async def chat_model(services: Services, stored: StoredAgent, override: str | No
         wanted = some(wanted, *_PORTABLE)
     for name, value in wanted.items():
         try:
-            await resolve_model(services.catalog, handle, {**accepted, name: value})
+            await with_settings(services.catalog, handle, {**accepted, name: value})
             accepted[name] = value
         except Invalid as refusal:
             notes.append(f"{stored.name}: left out {name}. {refusal}")
-    return await resolve_model(services.catalog, handle, accepted)
+    return await with_settings(services.catalog, handle, accepted)
 
 
 async def _nearest(services: Services, named: str, agent: str, notes: list[str]) -> str:
-    if is_usable(services, named):
+    if await is_usable(services, named):
         return named
     for default in (await services.catalog.chat_models())[:1]:
         notes.append(f"{agent}: {named} is not set up on this server, so it uses {default.handle}.")

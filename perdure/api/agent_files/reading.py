@@ -196,6 +196,8 @@ class Reader:
             archive_ids=archive_ids,
             claims=extras.claims,
             many_valued=extras.many_valued,
+            single_valued=extras.single_valued,
+            kept_gates=extras.kept_gates,
             schedules=extensions.schedules_of(
                 stored.id, name, agent.timezone, extras, [c.conversation.id for c in conversations[1:]], self.notes
             ),
@@ -237,7 +239,8 @@ class Reader:
             else stored.rest.get("context_window_limit") or stored.llm_config.get("context_window")
         )
         fields = some(stored.rest, *_SAME) | given(name=name, flow=extras.flow, context_window_limit=window)
-        fields |= given(fallback_model=extras.fallback_model, tokens_per_day=extras.tokens_per_day or None)
+        fallback = await models.fallback(self.services, extras.fallback_model, self.notes, name)
+        fields |= given(fallback_model=fallback, tokens_per_day=extras.tokens_per_day or None)
         fields |= given(retention=extras.retention)
         body, model = (
             as_far_as_valid(AgentUpdate, fields, self.notes, name),
@@ -261,6 +264,7 @@ class Reader:
             key=extras.key and extras.key[:256],
             type=AgentType(stored.agent_type) if stored.agent_type in set(AgentType) else AgentType.LETTA_V1,
             instructions=prompt_texts.DEFAULT_INSTRUCTIONS if body.system is None else body.system,
+            memory_instructions=extras.memory_instructions,
             model=model,
             embedding=models.embedding(self.services, stored.embedding_config, self.embedding, self.notes, name),
             compaction=await self._compaction(stored, model),
@@ -290,7 +294,9 @@ class Reader:
         if not isinstance(settings := stored.rest.get("compaction_settings"), dict):
             return NEW_COMPACTION
         fields = some(settings, *CompactionInput.model_fields)
-        if (summarizer := fields.get("model")) and (self.model or not models.is_usable(self.services, str(summarizer))):
+        if (summarizer := fields.get("model")) and (
+            self.model or not await models.is_usable(self.services, str(summarizer))
+        ):
             self.notes.append(f"{stored.name}: its own model summarizes, instead of {summarizer}.")
             fields |= {"model": None, "model_settings": None}
         try:

@@ -129,10 +129,17 @@ class EmbeddingConfigInput(Input):
 
 
 async def resolve_model(catalog: Catalog, handle: str, settings: Json, last: Model | None = None) -> Model:
-    """Drops settings that only restate what happens anyway, since some providers take no such parameter.
+    """A model that a caller has chosen. One that is known not to exist, or that has no key, is refused.
 
     `last` is the model that an agent comes from. It keeps those of its settings that mean the same to the new one.
     """
+    if not last or last.handle != handle:
+        await catalog.confirms(handle)
+    return await with_settings(catalog, handle, settings, last)
+
+
+async def with_settings(catalog: Catalog, handle: str, settings: Json, last: Model | None = None) -> Model:
+    """Drops settings that only restate what happens anyway, since some providers take no such parameter."""
     neutral = {"frequency_penalty": 0, "reasoning_budget": 0}
     meant = {name: value for name, value in settings.items() if value != neutral.get(name)}
     carried = last.settings if last else ModelSettings()

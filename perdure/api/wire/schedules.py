@@ -8,26 +8,29 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 from perdure.api.wire.common import Input
 from perdure.api.wire.inputs import MAX_MESSAGES, MAX_STEPS, CallbackUrl, MessageInput
 from perdure.api.wire.messages import MessageType, shown_content
-from perdure.domain.base import Json
+from perdure.domain.base import Json, now
 from perdure.domain.requesters import Audience
 from perdure.domain.runs import DEFAULT_MAX_STEPS
 from perdure.domain.schedules import Schedule
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MILLISECOND = timedelta(milliseconds=1)
+_ON_ITS_WAY = timedelta(seconds=2)  # A request for the present moment takes time to arrive.
 _PLAUSIBLE_MILLISECONDS = (10**11, 10**14)  # The years 1973 to 5138. Seconds and microseconds fall outside.
 
 
 class Timing(Input):
     type: Literal["one-time", "recurring"] = "one-time"
-    scheduled_at: float | None = Field(None, description="Unix time in milliseconds. A past one fires at once.")
+    scheduled_at: float | None = Field(None, description="Unix time in milliseconds. It must not be past.")
     cron_expression: str | None = Field(None, max_length=256, description="In the agent's time zone.")
 
     @field_validator("scheduled_at")
     @classmethod
-    def _is_in_milliseconds(cls, value: float) -> float:
+    def _is_a_time_to_come(cls, value: float) -> float:
         if not _PLAUSIBLE_MILLISECONDS[0] <= value <= _PLAUSIBLE_MILLISECONDS[1]:
             raise ValueError("must be a Unix time in milliseconds, such as 1798761600000")
+        if (moment := _EPOCH + value * _MILLISECOND) < now() - _ON_ITS_WAY:
+            raise ValueError(f"{moment:%F %T} UTC is in the past. It is now {now():%F %T} UTC")
         return value
 
     @model_validator(mode="after")
