@@ -4,13 +4,15 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 
 from perdure.domain.agents import Agent, Overrides
-from perdure.domain.blocks import Author
+from perdure.domain.blocks import Author, Block
 from perdure.domain.errors import Invalid, Refusal
 from perdure.domain.ids import new_id
 from perdure.domain.passages import ArchiveKind
+from perdure.domain.rules import RuleType
 from perdure.domain.skills import SKILL_OPEN
 from perdure.domain.templates import Definition
 from perdure.memory import archives, blocks
+from perdure.memory.context.instructions import is_for_memory
 from perdure.memory.skills import store as skills
 from perdure.setup import sleeptime
 from perdure.setup.folders import set_folders
@@ -36,10 +38,28 @@ async def join(conn: Connection, agent: Agent, name: str) -> Agent:
     if agent.serves_id:
         raise Invalid("A sleep-time agent is on the template of the agent that it serves.")
     number = (await templates.get(conn, agent.tenant_id, name)).version_for(agent.id)
-    if (wanted := (await templates.version(conn, agent.tenant_id, name, number)).definition.agent.type) != agent.type:
+    definition = (await templates.version(conn, agent.tenant_id, name, number)).definition
+    if (wanted := definition.agent.type) != agent.type:
         raise Invalid(f"The template {name} is for the type {wanted}, and this agent is a {agent.type}.")
     agent = await _linked(conn, agent, name)
-    return await follow(conn, agent.overriding(gates=await tools.own_gates(conn, agent.id)), number)
+    gates = await tools.own_gates(conn, agent.id) | dict.fromkeys(_ruled(agent) - _ruled(definition.agent), True)
+    kept = dict.fromkeys(await _further_memory_tools(conn, agent, definition), True)
+    return await follow(conn, agent.overriding(tools=kept, gates=gates), number)
+
+
+def _ruled(agent: Agent) -> set[str]:
+    """The tools that its rules ask approval for."""
+    return {rule.tool_name for rule in agent.rules if rule.type is RuleType.APPROVAL}
+
+
+async def _further_memory_tools(conn: Connection, agent: Agent, definition: Definition) -> list[str]:
+    """Those that the agent was given by name, and that the template neither has nor turns off."""
+    if not definition.base_tools:
+        return []
+    settled = {*definition.tools, *default_tools(agent.type)}
+    if definition.sleeptime:
+        settled.update(default_tools(agent.type, with_sleeptime=True))
+    return [t.name for t in await tools.of_agent(conn, agent.id) if is_for_memory(t) and t.name not in settled]
 
 
 async def leave(conn: Connection, agent: Agent) -> Agent:
@@ -79,6 +99,7 @@ async def follow(conn: Connection, agent: Agent, number: int, *, afresh: Collect
         agent = await _follow_sleeptime(conn, agent, new)
     if not agent.has_own("blocks"):
         await _follow_blocks(conn, agent, None if "blocks" in afresh else old, new, overwrite="blocks" in afresh)
+    await _follow_locks(conn, agent, old, new)
     if not agent.has_own("folders"):
         await _follow_folders(conn, agent, None if "folders" in afresh else old, new)
     await _follow_skills(conn, agent, old, new)
@@ -138,12 +159,14 @@ async def _follow_blocks(
     shared_before = old.block_ids if old else []
     for block_id in set(shared_before) - set(new.block_ids):
         await blocks.detach(conn, agent.id, block_id)
-    author = Author(name=f"template {agent.template}@{agent.template_version}")
+    author = _author(agent)
     before, after = ({block.label: block for block in each.blocks} if each else {} for each in (old, new))
     held = {block.label for block in await blocks.of_agent(conn, agent.id)}
     for block in await blocks.own_read_only(conn, agent.id):
         last, wanted = before.get(block.label), after.get(block.label)
         if not overwrite and not (last and last.read_only and last.value == block.value):
+            if last and last.read_only and wanted and not wanted.read_only and await _is_template_s_lock(conn, block):
+                await blocks.revise(conn, block, author, read_only=False)
             continue  # Someone has set it for this agent, or the agent wrote it before it was locked.
         if wanted:
             await blocks.revise(conn, block, author, **wanted.model_dump(include=_BLOCK_FIELDS))
@@ -155,6 +178,40 @@ async def _follow_blocks(
     for block_id in (each for each in new.block_ids if each not in shared_before):
         async with _if_possible(conn, agent):
             await blocks.attach(conn, agent.id, await blocks.get(conn, agent.tenant_id, block_id))
+
+
+async def _follow_locks(conn: Connection, agent: Agent, old: Definition | None, new: Definition) -> None:
+    """Locks each block that is read-only in this version and was not in the last."""
+    before = {block.label: block for block in old.blocks} if old else {}
+    writable = {block.label: block for block in await blocks.of_agent(conn, agent.id) if not block.read_only}
+    for wanted in new.blocks:
+        last, block = before.get(wanted.label), writable.get(wanted.label)
+        if not (block and wanted.read_only) or (last and last.read_only):
+            continue
+        if block.id in await blocks.shared_ids(conn, agent.id):
+            await blocks.attach(conn, agent.id, block, read_only=True)
+        else:
+            await _lock(conn, agent, await blocks.get(conn, agent.tenant_id, block.id, lock=True), last, wanted)
+
+
+async def _lock(conn: Connection, agent: Agent, block: Block, last: Block | None, wanted: Block) -> None:
+    """What the agent has learned stays. But a text that had been locked before comes back, as in a rollback."""
+    is_untouched = last is not None and last.value == block.value
+    if not (is_untouched or await blocks.was_locked_with(conn, block.id, wanted.value)):
+        await blocks.revise(conn, block, _author(agent), read_only=True)
+        return
+    await blocks.revise(conn, block, _author(agent), **wanted.model_dump(include=_BLOCK_FIELDS))
+    if not is_untouched and block.value != wanted.value:
+        undone = f"The block {block.label!r} is locked again. Its version {block.version} has what was written to it."
+        await _note(conn, agent, undone)
+
+
+async def _is_template_s_lock(conn: Connection, block: Block) -> bool:
+    return any(revision.author.startswith("template ") for revision in await blocks.revisions(conn, block.id, 1))
+
+
+def _author(agent: Agent) -> Author:
+    return Author(name=f"template {agent.template}@{agent.template_version}")
 
 
 @asynccontextmanager

@@ -172,7 +172,7 @@ def test_blocks_and_folders_come_and_go_with_versions(fleet, client, letta, serv
     )
     assert "grep_files" in tools_in(fleet.prompt(agent_id))
     values = {label: (block.value, block.read_only) for label, block in client.blocks(agent_id).items()}
-    assert values == {"human": ("x", False), "notes": ("", False), "policy": ("p", True), "news": ("Sale!", False)}
+    assert values == {"human": ("y", True), "notes": ("", False), "policy": ("p", True), "news": ("Sale!", False)}
     letta.blocks.delete(shared.id)
     assert "grep_files" in tools_in(fleet.prompt(late))
     assert shared.id in refusals(server, client.get_agent(late))[0]["reason"]
@@ -206,6 +206,7 @@ def test_a_sleep_time_agent_comes_follows_and_goes(fleet, client, model):
 def test_a_template_is_made_from_an_agent_which_joins_and_leaves_it(fleet, client, make_agent, kind):
     flow = {"states": [{"name": "start", "instruction": "Go.", "tools": ["fetch_webpage", "send_message"]}]}
     fields = {"agent_type": kind, "system": "Mine.", "tools": ["fetch_webpage"], "model_settings": {"temperature": 0.5}}
+    fields["memory_blocks"] = [{"label": "human", "value": "Name: Ada"}, {"label": "persona", "value": "A tea seller."}]
     agent = make_agent(**fields, compaction_settings={"clip_chars": 500}, extra_body={"flow": flow, "retention": 900})
     client.set_block(agent.id, "human", "Name: Ada. Has diabetes.")
     definition = client.agent_definition(agent.id)
@@ -213,7 +214,7 @@ def test_a_template_is_made_from_an_agent_which_joins_and_leaves_it(fleet, clien
     twin, original = fleet.state(fleet.add()), fleet.state(agent.id)
     same = ("system", "llm_config", "tools", "tool_rules", "flow", "compaction_settings", "retention")
     assert [twin[name] for name in same] == [original[name] for name in same]
-    assert twin["blocks"][0]["value"] == "Name: Ada"
+    assert [block["value"] for block in twin["blocks"]] == ["", "A tea seller."]
     assert client.update_agent(agent.id, template=fleet.name).template_version == 1
     client.apply_template(fleet.name, definition | {"system": "Two."})
     with pytest.raises(PerdureError, match="2 agents are on"):
@@ -280,7 +281,8 @@ def test_an_update_adds_and_removes_tools_by_name_at_a_version(client, make_agen
     with pytest.raises(PerdureError, match="no tool refnud"):
         client.update_agent(agent.id, system="Lost.", add_tools=["refnud"])
     assert client.get_agent(agent.id) == after
-    assert client.update_agent(agent.id, tool_ids=["fetch_webpage"]).tools == ["fetch_webpage"]
+    only = client.update_agent(agent.id, tool_ids=["fetch_webpage"], include_base_tools=False)
+    assert only.tools == ["fetch_webpage"]
 
 
 def test_a_plain_rollback_passes_over_a_canary_that_was_rejected(fleet, client):

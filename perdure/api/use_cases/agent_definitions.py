@@ -39,7 +39,8 @@ async def definition_of(conn: Connection, agent: Agent) -> Json:
         model=agent.model.handle,
         model_settings=_settings(agent.model) or None,
         system=None if agent.instructions == prompt_texts.DEFAULT_INSTRUCTIONS else agent.instructions,
-        memory_blocks=[await _as_at_first(conn, block) for block in own] or None,
+        memory_instructions=None if agent.memory_instructions else False,
+        memory_blocks=[await _for_any_customer(conn, block) for block in own] or None,
         block_ids=shared or None,
         folder_ids=folder_ids or None,
         skill_ids=[s.id for s in await skills.of_agent(conn, agent) if not await skills.is_own(conn, agent, s)] or None,
@@ -69,10 +70,10 @@ def _settings(model: Model) -> Json:
     return {name: value for name, value in shown.items() if name not in implied}
 
 
-async def _as_at_first(conn: Connection, block: Block) -> Json:
-    """What an agent has written since is about one customer, and must not be given to the others."""
+async def _for_any_customer(conn: Connection, block: Block) -> Json:
+    """What an agent can write is about one customer, often from the start, and must not be given to the others."""
     value = block.value if block.read_only else ""
-    if not block.read_only:
+    if block.label == "persona" and not block.read_only:
         with suppress(NotFound):
             value = (await blocks.revision(conn, block.id, 1)).value
     limit = None if block.limit == DEFAULT_BLOCK_LIMIT else block.limit

@@ -126,11 +126,13 @@ def compared(old: Definition, new: Definition) -> list[str]:
     changed = [f"`{name}`" for name in _FOR_NEW_AGENTS if getattr(old.agent, name) != getattr(new.agent, name)]
     wanted = {block.label: block for block in new.blocks}
     for block in (each for each in old.blocks if not each.read_only):
+        if block.label in wanted and wanted[block.label].read_only:
+            continue
         if block.label not in wanted or wanted[block.label].but(id=block.id) != block:
             changed.append(f"the block `{block.label}`, which agents can write")
     notes = [f"Only new agents get the change to {what}." for what in changed]
     for block in (each for each in old.blocks if each.read_only and not wanted.get(each.label, each).read_only):
-        notes.append(f"Agents can then write the block `{block.label}`, so no later version or rollback changes it.")
+        notes.append(f"Agents can then write the block `{block.label}`, and a rollback undoes what they write there.")
     if new.agent.retention and new.agent.retention != old.agent.retention:
         notes.append("What this `retention` deletes does not come back with a rollback.")
     if old.sleeptime and not new.sleeptime:
