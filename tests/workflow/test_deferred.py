@@ -120,6 +120,21 @@ def test_only_arguments_that_fit_when_need_approval(shop, server, waiting, defer
     assert [rule.model_extra["when"] for rule in agent.state.tool_rules] == [OVER_50]
 
 
+@pytest.mark.parametrize(
+    ("condition", "amount", "asks"),
+    [
+        ({"type": "number", "minimum": 50}, "80 euros", True),
+        ({"type": "number", "minimum": 50}, 20, False),
+        ({"enum": [80]}, "80", True),
+        ({"const": True}, "true", True),
+        ({"const": True}, "false", False),
+    ],
+)
+def test_a_value_of_another_type_does_not_slip_past_a_condition(shop, condition, amount, asks):
+    agent = shop(refund(amount), rules=[{**DEFERRED, "deferred": False, "when": {"properties": {"amount": condition}}}])
+    assert (agent.send().stop_reason.stop_reason == "requires_approval") == asks
+
+
 def test_a_condition_that_cannot_be_checked_asks(shop, waiting):
     agent = shop(refund(1), rules=[{**DEFERRED, "when": {"$ref": "#/nowhere"}}])
     agent.send()
@@ -134,12 +149,15 @@ def test_a_condition_that_cannot_be_checked_asks(shop, waiting):
         ({**DEFERRED, "when": {"properties": {"amount": {"gt": 50}}}}, "`when` has `gt`"),
         ({**DEFERRED, "when": {"required": ["amout"]}}, "`amout`, which is no argument"),
         ({**DEFERRED, "type": "exit_loop"}, "no `deferred`"),
+        ({**DEFERRED, "tool_name": "payBack"}, "Did you mean pay_back"),
         ({**DEFERRED, "tool_name": "send_message"}, "cannot be `deferred`"),
     ],
 )
 def test_a_bad_rule_is_refused_by_name(shop, rule, cause):
     with pytest.raises(letta_client.APIStatusError, match=cause):
         shop(rules=[rule])
+    with pytest.raises(letta_client.APIStatusError, match=cause):
+        shop().update(tool_rules=[rule])
 
 
 @pytest.mark.parametrize("deferred", [True, False])
