@@ -77,6 +77,7 @@ class RunOptions(Record):
     allowance: Allowance | None = None
     model: Model | None = None
     instructions: str | None = None
+    include_memory: bool = True  # False: `instructions` are the whole system prompt.
     client_instructions: str | None = None  # A chat client's system prompt, which follows the agent's own.
     compaction: Compaction | None = None
     compact_to: Window | None = None
@@ -101,10 +102,10 @@ class RunOptions(Record):
         answer = answer or RunOptions(max_steps=self.max_steps, background=True, view=self.view)
         renewable = ("model", "instructions", "client_instructions", "format")
         inherited = {name: getattr(answer, name) or getattr(self, name) for name in renewable}
-        kept = {
-            name: getattr(self, name) for name in ("audience", "allowance", "client_tools", "reflection", "verdict")
-        }
-        return answer.but(**inherited, **kept)
+        lasting = ("audience", "allowance", "client_tools", "reflection", "verdict")
+        kept = {name: getattr(self, name) for name in lasting}
+        include_memory = (answer if answer.instructions else self).include_memory
+        return answer.but(**inherited, **kept, include_memory=include_memory)
 
 
 class RunPlan(Record):

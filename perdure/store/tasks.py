@@ -65,6 +65,7 @@ async def start(
             audience=parent.options.audience,
             allowance=parent.options.allowance,
             instructions=parent.options.instructions,
+            include_memory=parent.options.include_memory,
             background=True,
             is_task=True,
         ),

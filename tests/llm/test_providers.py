@@ -89,9 +89,9 @@ def test_override_model_lasts_for_one_request(make_agent, model):
     assert "Guest." in agent.requests[0].text
 
 
-def test_override_system_replaces_the_whole_system_prompt_for_one_request(make_agent):
+def test_override_system_without_memory_is_the_whole_system_prompt_for_one_request(make_agent):
     agent = make_agent()
-    agent.send(override_system="Be a pirate.")
+    agent.send(override_system="Be a pirate.", extra_body={"include_memory": False})
     agent.send()
     assert agent.requests[0].system == "Be a pirate."
     assert "Name: Ada" in agent.requests[1].system

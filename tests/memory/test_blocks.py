@@ -218,7 +218,8 @@ def test_a_change_too_large_for_a_notice_rebuilds_the_prompt(make_agent, letta):
 
 def test_a_block_that_was_never_shown_cannot_be_rewritten(make_agent):
     agent = make_agent(Call("memory_rethink", {"label": "human", "new_memory": ""}), tools=EDITING)
-    assert results(agent.send(override_system="No memory here."))[0].status == "error"
+    response = agent.send(override_system="No memory here.", extra_body={"include_memory": False})
+    assert results(response)[0].status == "error"
 
 
 def test_escaping_takes_linear_time(make_agent):

@@ -216,7 +216,7 @@ def test_a_run_keeps_the_tools_that_it_started_with(make_agent, letta):
     agent = make_agent(Answer(calls=[REMEMBER], wait=release), "Done.", "Next.")
     run = agent.enqueue()
     agent.script.wait_for_requests(1)
-    agent.update(tool_ids=[])
+    agent.update(tool_ids=[], extra_body={"include_base_tools": False})
     release.set()
     finished(letta, run)
     agent.send()

@@ -149,6 +149,7 @@ async def fork_at_step(caller: Caller, step_id: StepId, body: ForkRequest | None
                 max_steps=run.options.max_steps,
                 client_tools=run.options.client_tools,
                 instructions=None if body.system else run.options.instructions,
+                include_memory=bool(body.system) or run.options.include_memory,
             )
             await runs.accept(
                 conn, Run(tenant_id=agent.tenant_id, agent_id=agent.id, conversation_id=agent.id, options=options), []

@@ -50,6 +50,8 @@ async def _new_agent(scope: Scope, body: AgentCreate) -> Agent:
         if body.tool_rules or body.flow:
             await agent_fields.check_rules_of(conn, definition.agent)
         agent = await store(conn, definition, agent_id)
+        if body.tool_rules:
+            await agent_fields.check_approval_names(conn, agent)
         if given_secrets := body.given_secrets():
             await secrets.replace(conn, scope.services.runtime.vault, agent.id, given_secrets)
         if version and agent.sleeptime and body.sleeptime and body.sleeptime.model:

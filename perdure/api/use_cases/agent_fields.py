@@ -1,6 +1,8 @@
 """Reads an agent's fields from a request, and checks its rules. Creating, updating and templates share this."""
 
 import asyncio
+from collections.abc import Collection
+from difflib import get_close_matches
 
 from perdure import schema_checks
 from perdure.api.dependencies import Scope
@@ -12,6 +14,7 @@ from perdure.domain.errors import Invalid
 from perdure.domain.json_schema import unknown_keywords
 from perdure.domain.models import NEW_COMPACTION, Model
 from perdure.domain.rule_checks import check_rules
+from perdure.domain.rules import Rule, RuleType
 from perdure.store import tools
 from perdure.store.database import Connection
 
@@ -20,6 +23,7 @@ async def changes(scope: Scope, body: AgentSettings, current: Agent | None) -> J
     """The Agent fields that a request sets."""
     fields = body.given("name", "description", "timezone", "tags", "metadata") | given(
         instructions=body.system,
+        memory_instructions=body.memory_instructions,
         autoclear=body.message_buffer_autoclear,
         embedding=body.embedding_handle(),
         max_open_files=body.max_files_open,
@@ -30,8 +34,8 @@ async def changes(scope: Scope, body: AgentSettings, current: Agent | None) -> J
     fields |= {name: value or None for name, value in body.given("tokens_per_day").items()}
     if body.fallback_model is not None:
         fields["fallback_model"] = handle = None if body.fallback_model == "default" else body.fallback_model
-        if handle:
-            scope.services.runtime.providers.endpoints.of(handle)
+        if handle and handle != (current and current.fallback_model):
+            await scope.services.catalog.confirms(handle)
     if body.flow:
         fields["flow"] = body.flow.flow()
     for holder in (body.llm_config, body.model_settings, body):
@@ -82,6 +86,19 @@ async def check_rules_of(conn: Connection, agent: Agent) -> None:
         partial = {"additionalProperties": False, **known[name].parameters, "required": []}
         if violation := await schema_checks.violation(arguments, partial):
             raise Invalid(f"A rule's arguments do not fit {name}. {violation}")
+
+
+async def check_approval_names(conn: Connection, agent: Agent, known_rules: Collection[Rule] = ()) -> None:
+    """A rule may come before its tool. But one that misspells a tool would leave that tool without approval."""
+    named = {rule.tool_name for rule in agent.rules if rule.type is RuleType.APPROVAL}
+    new = named - {rule.tool_name for rule in known_rules}
+    unguarded = [tool.name for tool in await tools.of_agent(conn, agent.id) if tool.name not in named]
+    for name in sorted(new - await tools.names(conn, agent.tenant_id)):
+        if near := get_close_matches(name.lower(), unguarded, 1, cutoff=0.8):
+            raise Invalid(
+                f"A rule asks approval for {name}, and there is no such tool. Did you mean {near[0]}? "
+                f"If not, create {name} first."
+            )
 
 
 async def _check_conditions(conn: Connection, agent: Agent) -> None:

@@ -62,6 +62,7 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
                 overrides=_overrides(agent),
                 agent_type=agent.type,
                 system=agent.instructions,
+                memory_instructions=agent.memory_instructions,
                 model=agent.model.handle,
                 fallback_model=agent.fallback_model,
                 tokens_per_day=agent.tokens_per_day,

@@ -13,6 +13,7 @@ from perdure.memory.index import corpora
 from perdure.setup import sleeptime
 from perdure.setup import templates as following
 from perdure.setup.folders import set_folders
+from perdure.setup.memory_tools import memory_tools
 from perdure.store import agents, conversations, outbox, schedules, secrets, templates, tools
 from perdure.store.database import Connection
 from perdure.tools.builtin.registry import default_tools
@@ -30,16 +31,22 @@ async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
         agent = await agents.get(conn, scope.tenant_id, agent_id, lock=True)
         if body.if_version not in (None, agent.version):
             raise Conflict(f"The agent is at version {agent.version}, not {body.if_version}. Read it again.")
+        rules_before = agent.rules
         agent = await _with_template(conn, agent, body)
         agent = agent.revised(**changes).overriding([*changes, *body.overridden_parts()])
         await agents.save(conn, agent)
+        if body.enable_sleeptime and not agent.sleeptime:
+            await sleeptime.hand_over_editing(conn, agent)
         await _update_parts(conn, agent, body, changes)
         if (given_secrets := body.given_secrets()) is not None:
             await secrets.replace(conn, scope.services.runtime.vault, agent.id, given_secrets)
         if body.tool_rules or body.flow:
             await agent_fields.check_rules_of(conn, agent)
         agent = await _update_sleeptime(conn, agent, body, helper_model)
-        return await _add_and_remove_tools(conn, agent, body)
+        agent = await _add_and_remove_tools(conn, agent, body)
+        if body.tool_rules:
+            await agent_fields.check_approval_names(conn, agent, rules_before)
+        return agent
 
 
 async def _with_template(conn: Connection, agent: Agent, body: AgentUpdate) -> Agent:
@@ -67,7 +74,8 @@ async def _update_parts(conn: Connection, agent: Agent, body: AgentUpdate, chang
     if (folder_ids := body.given_folders()) is not None:
         await set_folders(conn, agent, folder_ids)
     if body.tool_ids is not None:
-        await tools.attach_only(conn, agent.id, await tools.resolve(conn, agent.tenant_id, body.tool_ids))
+        kept = [] if body.include_base_tools is False else await memory_tools(conn, agent)
+        await tools.attach_only(conn, agent.id, [*kept, *await tools.resolve(conn, agent.tenant_id, body.tool_ids)])
     if body.block_ids is not None:
         for block in await blocks.of_agent(conn, agent.id):
             if block.id not in body.block_ids:
@@ -79,8 +87,6 @@ async def _update_parts(conn: Connection, agent: Agent, body: AgentUpdate, chang
 async def _update_sleeptime(conn: Connection, agent: Agent, body: AgentUpdate, model: Model | None) -> Agent:
     if body.enable_sleeptime is False:
         return await sleeptime.turn_off(conn, agent)
-    if body.enable_sleeptime and not agent.sleeptime and body.tool_ids is None:
-        await sleeptime.hand_over_editing(conn, agent)
     if body.timezone and agent.sleeptime:
         helper = await agents.get(conn, agent.tenant_id, agent.sleeptime.helper_id, lock=True)
         await agents.save(conn, helper.but(timezone=agent.timezone))

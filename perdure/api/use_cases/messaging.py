@@ -61,6 +61,7 @@ async def _accept_each(scope: Scope, target: Target, body: SendRequest, **delive
         aside_of=target.conversation_id if body.aside else None,
         model=model,
         instructions=body.override_system,
+        include_memory=body.include_memory,
         view=body.model_dump(include=set(View.model_fields), exclude_defaults=True),
         client_tools=await client_schemas(body.client_tools),
         format=body.response_format and await body.response_format.turn_format(),

@@ -110,6 +110,9 @@ class AgentSettings(ChoosesEmbedding):
     name: Name | None = None
     description: str | None = Field(None, max_length=10_000)
     system: Small[str] | None = Field(None, description="The agent's instructions. Its memory is shown after them.")
+    memory_instructions: bool | None = Field(
+        None, description="Ours. False leaves out the lines on using its memory tools, which follow a `system`."
+    )
     model: Handle | None = None
     model_settings: ModelSettingsInput | None = None
     fallback_model: Handle | Literal["", "default"] | None = Field(
@@ -131,7 +134,7 @@ class AgentSettings(ChoosesEmbedding):
     tool_ids: list[str] | None = Field(
         None,
         max_length=MAX_TOOLS,
-        description="In an update, it replaces all tools, the memory tools too. See `add_tools`.",
+        description="In an update, it replaces all but the memory tools. See `add_tools`.",
     )
     tool_rules: list[ToolRule] | None = Field(None, max_length=MAX_RULES)
     flow: FlowInput | None = Field(None, description="Ours. Named states, each with its instruction and tools.")
@@ -162,7 +165,9 @@ class AgentSettings(ChoosesEmbedding):
 class AgentUpdate(AgentSettings):
     if_version: Version | None = Field(None, description="Ours. The change is refused unless the agent is at this one.")
     add_tools: list[str] = Field([], max_length=MAX_TOOLS, description="Ours. Names or ids. Its other tools stay.")
-    include_base_tools: bool = Field(False, description="True attaches any of its type's own tools that it lacks.")
+    include_base_tools: bool | None = Field(
+        None, description="True attaches any of its type's own tools that it lacks. False: `tool_ids` are all it keeps."
+    )
     remove_tools: list[str] = Field([], max_length=MAX_TOOLS, description="Ours. Names or ids.")
     template: TemplateName | Literal[""] | None = Field(None, description="Ours. One to join. Empty: leave its own.")
     drop_overrides: list[Annotated[str, AfterValidator(_overridable)]] = Field(
@@ -269,6 +274,7 @@ class AgentState(BaseModel):
     description: str | None
     agent_type: AgentType
     system: str
+    memory_instructions: bool
     model: str
     model_settings: Json
     fallback_model: str | None

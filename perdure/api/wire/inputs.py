@@ -178,7 +178,8 @@ class SendRequest(View):
     files: list[SentFile] | None = Field(None, description="Ours. Those of the message in `input`.")
     max_steps: int = Field(DEFAULT_MAX_STEPS, ge=1, le=MAX_STEPS)
     override_model: Handle | None = None
-    override_system: Small[str] | None = Field(None, description="Replaces the whole system prompt, memory included.")
+    override_system: Small[str] | None = Field(None, description="Replaces the agent's `system` for this turn.")
+    include_memory: bool = Field(True, description="Ours. False makes `override_system` the whole system prompt.")
     enable_thinking: bool = Field(True, description="False turns the model's reasoning off for this turn.")
     callback_url: CallbackUrl | None = None
     audience: Audience | None = Field(None, description="Ours. `customer` shows the turn to talk keys.")
@@ -200,6 +201,12 @@ class SendRequest(View):
             return data
         message = {"role": "user", "content": data["input"], "files": data.get("files")}
         return {**data, "input": None, "files": None, "messages": [message]}
+
+    @model_validator(mode="after")
+    def _has_a_system_prompt(self) -> Self:
+        if not (self.include_memory or self.override_system):
+            raise ValueError("`include_memory: false` needs `override_system`")
+        return self
 
     @model_validator(mode="after")
     def _is_one_request(self) -> Self:

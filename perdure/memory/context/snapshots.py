@@ -24,6 +24,7 @@ from perdure.llm.providers import Providers
 from perdure.llm.schemas import adapted
 from perdure.memory import archival, archives, blocks, facts, recall
 from perdure.memory.context import markup, memory_versions, open_files, prompt_texts, skill_list
+from perdure.memory.context.instructions import about_memory, less_about_memory
 from perdure.memory.context.rendering import RENDERER
 from perdure.memory.skills import store as skills
 from perdure.store import messages, tools
@@ -75,6 +76,7 @@ class Setup:
         configured = (
             agent.type,
             agent.instructions,
+            agent.memory_instructions,
             agent.rules,
             agent.response_format,
             agent.timezone,
@@ -82,7 +84,7 @@ class Setup:
             agent.open_file_chars,
         )
         attached = [(stamp.id, stamp.restricted) for stamp in stamped]
-        instructions = self.options.instructions or self.options.client_instructions
+        instructions = (self.options.instructions, self.options.client_instructions, self.options.include_memory)
         run = (self.model, self.context_window, instructions, self.tools, self.options.client_tools)
         return digest(RENDERER, self.profile, configured, attached, run, conversation.window, conversation.summary_id)
 
@@ -108,7 +110,6 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
     attached = await blocks.of_agent(conn, agent.id)
     own_tools = await tools.pinned(conn, setup.tools)
     schemas = [_schema(tool, setup, attached) for tool in [*own_tools, *setup.options.client_tools]]
-    instructions = _instructions(agent), setup.options.client_instructions
     snapshot = Snapshot(
         id=new_id("snapshot"),
         basis=basis,
@@ -120,13 +121,13 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
         timezone=agent.timezone,
         tools=schemas,
         tool_tokens=sum(tokens.count(to_json_text(schema.model_dump())) + _TOOL_FRAME_TOKENS for schema in schemas),
-        instructions=section(setup.options.instructions or "\n\n".join(filter(None, instructions))),
+        instructions=section(_instructions(setup, own_tools)),
         block_versions=versions | {block.id: block.version for block in attached},
         summary_id=conversation.summary_id,
         window=conversation.window,
         built_at=conversation.next_position,
     )
-    if not setup.options.instructions:
+    if setup.options.include_memory:
         external = await _external_memory(conn, agent, conversation)
         snapshot = snapshot.but(core_memory=section(core_memory(attached)), external_memory=section(external))
         if setup.profile.guided_calls and agent.type is not AgentType.SLEEPTIME:
@@ -144,7 +145,7 @@ async def build(conn: Connection, setup: Setup, conversation: Conversation, basi
             snapshot = snapshot.but(files=section(await open_files.section(conn, agent, budget)))
     room = prompt_limit(setup.model, setup.context_window) - snapshot.fixed_tokens
     snapshot = snapshot.but(room=room, clip_tokens=max(room, LEAST_ROOM) * 2 // 5)
-    if conversation.summary_id and not setup.options.instructions:
+    if conversation.summary_id and setup.options.include_memory:
         summary = fit_summary(await messages.summary_of(conn, conversation), snapshot)
         snapshot = snapshot.but(summary=section(markup.element("conversation_summary", summary)))
     return snapshot
@@ -190,17 +191,28 @@ def core_memory(attached: Sequence[Block]) -> str:
     return "\n".join(["<core_memory>", *shown, "</core_memory>"])
 
 
-def _instructions(agent: Agent) -> str:
+def _instructions(setup: Setup, own_tools: Sequence[Tool]) -> str:
+    agent, options = setup.agent, setup.options
+    own = (options.instructions or agent.instructions).replace(_MEMORY_PLACEHOLDER, "")
+    if not options.include_memory:
+        return own
+    parts = [own, about_memory(agent, own, own_tools), _how_to_answer(agent), options.client_instructions]
+    return "\n\n".join(filter(None, parts))
+
+
+def _how_to_answer(agent: Agent) -> str:
     protocol = prompt_texts.HEARTBEAT_PROTOCOL if agent.type.heartbeats else ""
     shape = prompt_texts.format_instructions(agent.response_format) if agent.response_format else ""
-    return "\n\n".join(filter(None, [agent.instructions.replace(_MEMORY_PLACEHOLDER, ""), protocol, shape]))
+    return "\n\n".join(filter(None, [protocol, shape]))
 
 
 def own_instructions(agent: Agent, snapshot: Snapshot) -> str:
     """The agent's instructions as a past snapshot had them, less what Perdure adds."""
-    added = _instructions(agent.but(instructions=""))
-    text = snapshot.instructions.text.replace(prompt_texts.FIRST_HEARTBEAT_PROTOCOL, prompt_texts.HEARTBEAT_PROTOCOL)
-    return text.removesuffix(added).removesuffix("\n\n") if added else snapshot.instructions.text
+    text = snapshot.instructions.text
+    if added := _how_to_answer(agent):
+        text = text.replace(prompt_texts.FIRST_HEARTBEAT_PROTOCOL, prompt_texts.HEARTBEAT_PROTOCOL)
+        text = text.removesuffix(added).removesuffix("\n\n")
+    return less_about_memory(text)
 
 
 async def _external_memory(conn: Connection, agent: Agent, conversation: Conversation) -> str:
