@@ -1,7 +1,6 @@
 """Reads an uploaded file, and embeds it. Progress is in Postgres, so either goes on from where it stopped."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -12,8 +11,9 @@ from temporalio import activity
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
 from perdure.domain import activities
-from perdure.domain.errors import NotFound
+from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.files import File, FileStatus
+from perdure.domain.text import clean_text
 from perdure.llm.faults import ProviderFault
 from perdure.memory import files, reader_process
 from perdure.memory.index import corpora
@@ -48,31 +48,32 @@ class Ingestion:
     async def _read(self, file: File) -> str | None:
         """Returns why the file cannot be read, if it cannot."""
         number = file.pages_read
-        async with self._reader(file) as process:
-            assert process.stdout
-            try:
-                while line := await asyncio.wait_for(process.stdout.readline(), PAGE_SECONDS):
-                    if "error" in (page := json.loads(line)):
-                        return str(page["error"])
+        try:
+            async with self._reader(file) as pages:
+                while page := await asyncio.wait_for(anext(pages, None), PAGE_SECONDS):
                     started = time.monotonic()
                     async with self._database.transaction() as conn:
-                        await files.add_page(conn, file.id, number, page["pages"], page["text"])
+                        await files.add_page(conn, file.id, number, *page)
                     await asyncio.sleep((time.monotonic() - started) * REST_PER_WORK)
                     number += 1
-            except TimeoutError:
-                return f"Page {number + 1} took more than {PAGE_SECONDS} seconds to read."
-            if await process.wait() and activity.info().attempt < 5:
-                raise TryAgain(1)  # A deploy may have killed it.
-            return f"The reader crashed on page {number + 1}." if process.returncode else None
+        except Invalid as error:
+            return clean_text(str(error))
+        except TimeoutError:
+            return f"Page {number + 1} took more than {PAGE_SECONDS} seconds to read."
+        except reader_process.Crashed:
+            if activity.info().attempt < 5:
+                raise TryAgain(1) from None  # A deploy may have killed it.
+            return f"The reader crashed on page {number + 1}."
+        return None
 
     @asynccontextmanager
-    async def _reader(self, file: File) -> AsyncIterator[asyncio.subprocess.Process]:
+    async def _reader(self, file: File) -> AsyncIterator[AsyncIterator[tuple[int, str]]]:
         # Unnamed, so that a killed worker leaves no copy behind.
         with TemporaryFile() as copy:
             async for piece in files.upload_of(self._database, file):
                 await asyncio.to_thread(copy.write, piece)
-            async with reader_process.reading(copy, file.media_type, file.pages_read) as process:
-                yield process
+            async with reader_process.reading(copy, file.media_type, file.pages_read) as pages:
+                yield pages
 
     @implements(activities.EMBED_FILE)
     async def embed_file(self, file_id: str) -> bool:
