@@ -5,8 +5,9 @@ from sqlalchemy.dialects.postgresql import array
 
 from perdure.domain.agents import Agent
 from perdure.domain.protocol import ConversationRef
-from perdure.store import approvals, graveyard, outbox, sleeptime_cursors
+from perdure.store import approvals, graveyard, leftovers, outbox, sleeptime_cursors
 from perdure.store.database import Connection, load
+from perdure.store.leftovers import Leftover
 from perdure.store.paging import Condition, delete_rows
 from perdure.store.schema import (
     agent_archives,
@@ -24,6 +25,7 @@ from perdure.store.schema import (
 async def remove_agent(conn: Connection, agent: Agent) -> None:
     """Deletes an agent, and the blocks, skills and archives that were made for it and that nobody else uses."""
     await _wind_up(conn, agent.tenant_id, conversations.c.agent_id == agent.id)
+    await _note_leftovers(conn, agent)
     if agent.sleeptime:
         await remove_helper(conn, agent)
     mine = select(agent_blocks.c.block_id).where(agent_blocks.c.agent_id == agent.id)
@@ -37,9 +39,27 @@ async def remove_agent(conn: Connection, agent: Agent) -> None:
         await graveyard.remove_archive(conn, archive_id)
 
 
+async def _note_leftovers(conn: Connection, agent: Agent) -> None:
+    tenant_id = agent.tenant_id
+    await leftovers.note(conn, tenant_id, agent.id, Leftover.AGENT, [agent.id])
+    if agent.key:
+        await leftovers.note_key(conn, tenant_id, agent.id, agent.key)
+    for ancestor_id in agent.ancestors:
+        await leftovers.note(conn, tenant_id, ancestor_id, Leftover.FORK, [agent.id])
+    for kind, table, link in (
+        (Leftover.ARCHIVE, archives, agent_archives.c.archive_id),
+        (Leftover.BLOCK, blocks, agent_blocks.c.block_id),
+        (Leftover.SKILL, skills, agent_skills.c.skill_id),
+    ):
+        used = select(link).where(link.table.c.agent_id.in_(agent.with_helper))
+        made = select(table.c.id).where(table.c.created_with.in_(agent.with_helper))
+        await leftovers.note(conn, tenant_id, agent.id, kind, await conn.scalars(used.union(made)))
+
+
 async def remove_helper(conn: Connection, agent: Agent) -> None:
     assert agent.sleeptime
     await _wind_up(conn, agent.tenant_id, conversations.c.agent_id == agent.sleeptime.helper_id)
+    await leftovers.note(conn, agent.tenant_id, agent.id, Leftover.AGENT, [agent.sleeptime.helper_id])
     await sleeptime_cursors.remove(conn, agent.id)
     await graveyard.remove_agent(conn, agent.sleeptime.helper_id)
 

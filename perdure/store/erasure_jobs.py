@@ -12,7 +12,9 @@ from sqlalchemy.dialects.postgresql import insert
 from perdure.domain.base import Record, now
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import new_id
+from perdure.store import erasure_log
 from perdure.store.database import Connection, columns, load
+from perdure.store.erasure_log import Entry, Erasable
 from perdure.store.schema import erasure_jobs, erasures
 
 RECEIPT_LIFETIME = timedelta(days=90)
@@ -62,6 +64,10 @@ _IS_DUE = (erasure_jobs.c.completed_at.is_(None), erasure_jobs.c.due_at <= func.
 async def add(conn: Connection, job: Job) -> None:
     """An agent has at most one job for its retention."""
     await conn.execute(insert(erasure_jobs).on_conflict_do_nothing(), dict(job))
+    if job.kind is not JobKind.RETENTION:
+        kind = Erasable.AGENT if job.kind is JobKind.PURGE else Erasable.PAST
+        asked = job.model_dump(include={"id", "before", "keep_learned", "created_at"})
+        await erasure_log.add(conn, Entry(kind=kind, item_id=job.agent_id, **asked))
 
 
 async def get(conn: Connection, tenant_id: str, job_id: str) -> Job:
