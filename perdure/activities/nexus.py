@@ -11,16 +11,17 @@ from perdure.activities import intake
 from perdure.activities.definition import implements
 from perdure.domain import activities
 from perdure.domain.base import Json
-from perdure.domain.errors import NotFound
+from perdure.domain.errors import NotFound, Refusal
 from perdure.domain.ids import derived_id
 from perdure.domain.protocol import NEXUS_SERVICE, NEXUS_WORKFLOW, AgentByKey, ConversationRef, NexusAsk, Taken
 from perdure.domain.reports import ReplyTo
 from perdure.domain.signals import REPLY_SIGNAL, NexusApproval, NexusMessage, Signal
-from perdure.domain.text import to_json_text
+from perdure.domain.text import clean_text, to_json_text
 from perdure.settings import Settings
 from perdure.starter.temporal_client import WORKFLOW_TASK_TIMEOUT
-from perdure.store import agents, approvals, conversations, outbox, run_listeners
+from perdure.store import agents, approvals, conversations, leftovers, outbox, run_listeners
 from perdure.store.database import Database, is_transient
+from perdure.store.leftovers import Leftover
 
 Body = TypeVar("Body", NexusMessage, NexusApproval)
 
@@ -68,6 +69,7 @@ class NexusService:
     @implements(activities.TAKE_ASK)
     async def take_ask(self, ask: NexusAsk) -> Taken:
         try:
+            await self._note_history(ask)
             body, thread = await self._read(NexusMessage, ask.tenant_id, ask.message)
             key = body.key or ask.message.id
             listener = ReplyTo(workflow_id=ask.message.id, signal=REPLY_SIGNAL, key=key, may_be_gone=True)
@@ -102,6 +104,15 @@ class NexusService:
             async with self._database.connection() as conn:
                 return await agents.id_of(conn, wanted.tenant_id, wanted.named)
         return ""
+
+    async def _note_history(self, ask: NexusAsk) -> None:
+        """So that purging the agent finds this workflow, which holds the message even if that is refused."""
+        with suppress(Refusal):
+            named = clean_text(str(ask.message.parsed().get("agent_id")))
+            async with self._database.connection() as conn:
+                agent_id = await agents.id_of(conn, ask.tenant_id, named)
+                agent = await agents.get(conn, ask.tenant_id, agent_id, metadata=False)
+                await leftovers.note(conn, ask.tenant_id, agent.memory_id, Leftover.WORKFLOW, [ask.message.id])
 
     def _tenant(self) -> str:
         if tenant_id := self._settings.nexus_endpoints.get(endpoint := nexus.info().endpoint):

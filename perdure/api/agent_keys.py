@@ -8,7 +8,9 @@ from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from perdure.api.dependencies import scope_of
+from perdure.domain.errors import NotFound
 from perdure.domain.ids import KEY_PREFIX
+from perdure.store import leftovers
 
 _FIELDS = ("agent_id", "agent_ids")
 _IN_PATH = re.compile(r"(/v1/(?:agents|conversations)/)key(?::|%3[Aa])([^/]*)(.*)")
@@ -29,7 +31,7 @@ def keep_keys_whole(app: ASGIApp) -> ASGIApp:
 async def resolve_in_url(request: Request) -> None:
     for name, value in (in_path := request.scope.get("path_params", {})).items():
         if name in ("agent_id", "conversation_id") and value.startswith(KEY_PREFIX):
-            in_path[name] = await _resolved(request, unquote(value))
+            in_path[name] = await _resolved_in_path(request, unquote(value))
     if b"=key" in request.scope["query_string"]:
         pairs = request.query_params.multi_items()
         query = [(name, await _resolved(request, value) if name in _FIELDS else value) for name, value in pairs]
@@ -44,3 +46,16 @@ async def resolve_in_body(request: Request, body: Any) -> Any:
 
 async def _resolved(request: Request, id_or_key: str) -> str:
     return await scope_of(request).agent_id(id_or_key)
+
+
+async def _resolved_in_path(request: Request, named: str) -> str:
+    """A purge can name a deleted agent by the key that it had."""
+    try:
+        return await _resolved(request, named)
+    except NotFound:
+        if request.method == "DELETE" and "purge" in request.query_params:
+            scope = scope_of(request)
+            async with scope.database.connection() as conn:
+                if agent_id := await leftovers.last_with_key(conn, scope.tenant_id, named.removeprefix(KEY_PREFIX)):
+                    return agent_id
+        raise

@@ -6,6 +6,7 @@ from uuid import uuid4
 import pytest
 from standardwebhooks import Webhook
 from temporalio.client import WorkflowFailureError
+from temporalio.service import RPCError
 
 from perdure.domain.protocol import NEXUS_WORKFLOW
 from perdure.testing import Answer, Call, Server
@@ -162,6 +163,24 @@ def test_an_endpoint_reaches_only_its_tenant_and_bad_input_is_named(make_agent, 
         shop.run(Operation, "unbound", "ask", hello)
     assert "PERDURE_NEXUS_ENDPOINTS" in causes(refused)
     assert agent.runs() == []
+
+
+def test_a_purge_takes_the_histories_of_asks_that_were_refused_or_whose_runs_have_gone(make_agent, server, shop, http):
+    async def holding_it(client):
+        asks = client.list_workflows(f"WorkflowType = '{NEXUS_WORKFLOW}'").map_histories()
+        return [ask.workflow_id async for ask in asks if any(b"zq55" in e.SerializeToString() for e in ask.events)]
+
+    hello = {"agent_id": (agent := make_agent()).id, "text": "zq55"}
+    replies = [shop.run(Operation, "support", "ask", body) for body in (hello, {**hello, "misspelt": 1})]
+    assert [reply["status"] for reply in replies] == ["completed", "failed"]
+    asks = eventually(lambda: len(found := with_temporal(server, holding_it)) == 2 and found)
+    agent.erase_before("2100-01-01")
+    receipt = http.delete(f"/agents/{agent.id}", params={"purge": True}).json()
+    receipt = http.get(f"/erasures/{receipt['id']}", params={"wait_seconds": 50}).json()
+    assert (receipt["status"], receipt["removed_ids"]["workflows"]) == ("completed", sorted([agent.id, *asks]))
+    for workflow_id in asks:
+        with pytest.raises(RPCError, match="not found"):
+            with_temporal(server, lambda client, each=workflow_id: client.get_workflow_handle(each).describe())
 
 
 def test_a_deferred_call_and_its_secrets_outlast_kills_and_it_runs_at_most_once(

@@ -321,8 +321,11 @@ def test_a_purge_leaves_nothing_but_what_others_use(world, server, letta, http):
         assert agent.id in [row.group for row in client.usage(tag="plan", group_by="agent")]
     assert tables_with(server, mark) == []
     removed = receipt["removed_ids"]
-    assert (removed["forks"], receipt["kept_ids"]["shared_archives_and_folders"]) == ([second], [shared.id])
-    assert removed["workflows"] == sorted([agent.id, f"{agent.id}/{gone.id}", second])
+    assert (removed["forks"], receipt["kept_ids"]["shared_archives_and_folders"]) == (
+        sorted([fork, second]),
+        [shared.id],
+    )
+    assert removed["workflows"] == sorted([agent.id, f"{agent.id}/{gone.id}", fork, second])
     for workflow_id in removed["workflows"]:
         with pytest.raises(RPCError, match="not found"):
             with_temporal(server, lambda client, each=workflow_id: client.get_workflow_handle(each).fetch_history())

@@ -1,27 +1,38 @@
 """Deletes an agent with all that was its alone. A job then sees to what is large, and to Temporal's histories."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from sqlalchemy import Column, Table, delete, func, select, update
 
-from perdure.domain.agents import Agent
 from perdure.domain.base import now
+from perdure.domain.errors import NotFound
 from perdure.domain.ids import DELETED_TENANT
 from perdure.domain.messages import ERASED
 from perdure.domain.protocol import ConversationRef
-from perdure.memory import archives, blocks
-from perdure.store import agents, conversations, deletion, forks, graveyard, schema, templates, usage
+from perdure.store import (
+    agents,
+    conversations,
+    deletion,
+    erasure_jobs,
+    forks,
+    graveyard,
+    leftovers,
+    schema,
+    templates,
+    usage,
+)
 from perdure.store.database import Connection
 from perdure.store.erasure_jobs import Job, JobKind, Receipt
-from perdure.store.paging import delete_rows
-from perdure.store.schema import agent_archives, agent_blocks, agent_skills, api_keys, outbox, runs
+from perdure.store.leftovers import Leftover
+from perdure.store.paging import Condition, delete_rows
+from perdure.store.schema import agent_archives, agent_blocks, agent_skills, api_keys, outbox
 
 _OUT_OF_REACH = [
     "What it wrote to other agents, and to blocks and archives that they or a template use.",
     "Exports of it, and agents that were imported from one.",
     "What was sent to model providers, tools and webhooks.",
     "The histories of your own workflows, with what they sent it and heard back, and Temporal's archive if it has one.",
-    "The histories of a sleep-time agent that it had earlier, and of Nexus operations whose runs had expired.",
     "Its tools' files under PERDURE_TOOL_FILES_DIR, on machines that do not share that folder.",
     "Its counts of runs, tokens and cost, which stay under its id.",
     "Logs and traces, which hold its id.",
@@ -29,32 +40,34 @@ _OUT_OF_REACH = [
 ]
 
 
-async def purge(conn: Connection, agent: Agent) -> Job:
-    """Returns the job that finishes the work, not yet stored."""
-    fork_ids = await forks.descendants(conn, agent)
-    threads = [each for one in sorted([agent.id, *fork_ids]) for each in await conversations.of_agent(conn, one)]
-    doomed = [await agents.get(conn, agent.tenant_id, each) for each in (agent.id, *fork_ids)]
-    ids = [each for one in doomed for each in one.with_helper]
-    workflow_ids = [*ids, *(ConversationRef.of(each).workflow_id for each in threads), *await _nexus_ids(conn, ids)]
-    archive_ids = await _used(conn, agent_archives.c.archive_id, ids) | {
-        *await conn.scalars(archives.unshared_ids(ids))
-    }
-    block_ids = await _used(conn, agent_blocks.c.block_id, ids) | {*await conn.scalars(blocks.unshared_ids(ids))}
-    skill_ids = await _used(conn, agent_skills.c.skill_id, ids)
-    for each in doomed:
-        await deletion.remove_agent(conn, each)
-    named = await templates.named_ids(conn, agent.tenant_id)
+async def purge(conn: Connection, tenant_id: str, agent_id: str) -> Job:
+    """Purges an agent, which may have been deleted already. Returns the job that finishes the work, stored."""
+    live = await _live_with_forks(conn, tenant_id, agent_id)
+    threads = [each for one in sorted(live) for each in await conversations.of_agent(conn, one)]
+    for each in live:
+        await deletion.remove_agent(conn, await agents.get(conn, tenant_id, each))
+    left = await leftovers.take(conn, tenant_id, [agent_id, *live])
+    # An import can give an agent the id of one that was deleted.
+    reborn = select(schema.agents.c.id).where(
+        schema.agents.c.id.in_(left[Leftover.AGENT]), schema.agents.c.tenant_id != DELETED_TENANT
+    )
+    ids = sorted(left[Leftover.AGENT] - set(await conn.scalars(reborn)), key=lambda each: (each != agent_id, each))
+    fork_ids = sorted({*live, *left[Leftover.FORK]}.intersection(ids) - {agent_id})
+    workflow_ids = [*ids, *(ConversationRef.of(each).workflow_id for each in threads), *left[Leftover.WORKFLOW]]
+    archive_ids, block_ids, skill_ids = left[Leftover.ARCHIVE], left[Leftover.BLOCK], left[Leftover.SKILL]
+    named = await templates.named_ids(conn, tenant_id)
     kept_archives = named & archive_ids | await _still_used(
         conn, schema.archives, agent_archives.c.archive_id, archive_ids
     )
     kept_blocks = named & block_ids | await _still_used(conn, schema.blocks, agent_blocks.c.block_id, block_ids)
     kept_skills = named & skill_ids | await _still_used(conn, schema.skills, agent_skills.c.skill_id, skill_ids)
-    await delete_rows(conn, schema.skills, schema.skills.c.id.in_(skill_ids - kept_skills))
-    for archive_id in archive_ids - kept_archives:
+    await delete_rows(conn, schema.skills, _of_tenant(schema.skills, tenant_id, skill_ids - kept_skills))
+    unused = select(schema.archives.c.id).where(_of_tenant(schema.archives, tenant_id, archive_ids - kept_archives))
+    for archive_id in await conn.scalars(unused):
         await graveyard.remove_archive(conn, archive_id)
-    await delete_rows(conn, schema.blocks, schema.blocks.c.id.in_(block_ids - kept_blocks))
+    await delete_rows(conn, schema.blocks, _of_tenant(schema.blocks, tenant_id, block_ids - kept_blocks))
     await _scrub_deliveries(conn, ids)
-    await usage.forget_tags(conn, agent.tenant_id, ids)
+    await usage.forget_tags(conn, tenant_id, ids)
     revoked = update(api_keys).where(api_keys.c.agent_id.in_(ids))
     await conn.execute(
         revoked.values(revoked_at=func.coalesce(api_keys.c.revoked_at, now()), name=None, requester=None)
@@ -76,11 +89,20 @@ async def purge(conn: Connection, agent: Agent) -> Job:
         not_reached=_OUT_OF_REACH,
     )
     unique = [*dict.fromkeys(workflow_ids)]
-    return Job(tenant_id=agent.tenant_id, agent_id=agent.id, kind=JobKind.PURGE, workflow_ids=unique, receipt=receipt)
+    job = Job(tenant_id=tenant_id, agent_id=agent_id, kind=JobKind.PURGE, workflow_ids=unique, receipt=receipt)
+    await erasure_jobs.add(conn, job)
+    return job
 
 
-async def _used(conn: Connection, link: Column[str], agent_ids: Sequence[str]) -> set[str]:
-    return set(await conn.scalars(select(link).where(link.table.c.agent_id.in_(agent_ids))))
+async def _live_with_forks(conn: Connection, tenant_id: str, agent_id: str) -> list[str]:
+    with suppress(NotFound):
+        return [agent_id, *await forks.descendants(conn, await agents.get(conn, tenant_id, agent_id))]
+    of_tenant = select(schema.agents.c.id).filter_by(tenant_id=tenant_id)
+    return list(await conn.scalars(of_tenant.where(schema.agents.c.ancestors.contains([agent_id]))))
+
+
+def _of_tenant(table: Table, tenant_id: str, ids: set[str]) -> Condition:
+    return table.c.id.in_(ids) & (table.c.tenant_id == tenant_id)
 
 
 async def _still_used(conn: Connection, table: Table, link: Column[str], ids: set[str]) -> set[str]:
@@ -88,19 +110,6 @@ async def _still_used(conn: Connection, table: Table, link: Column[str], ids: se
     unused = ~select(link).where(link == table.c.id).exists()
     await conn.execute(select(table.c.id).where(table.c.id.in_(ids), unused).with_for_update())
     return set(await conn.scalars(select(table.c.id).where(table.c.id.in_(ids), ~unused)))
-
-
-async def _nexus_ids(conn: Connection, agent_ids: Sequence[str]) -> list[str]:
-    """The workflows that have stood behind a Nexus `ask`. They hold its message and the reply."""
-    listened_to = select(runs.c.listeners).where(
-        runs.c.agent_id.in_(agent_ids), func.json_array_length(runs.c.listeners) > 0
-    )
-    return [
-        listener["workflow_id"]
-        for listeners in await conn.scalars(listened_to)
-        for listener in listeners
-        if listener.get("may_be_gone")
-    ]
 
 
 async def _scrub_deliveries(conn: Connection, agent_ids: Sequence[str]) -> None:
