@@ -19,7 +19,7 @@ from perdure.domain.protocol import ConversationRef
 from perdure.domain.runs import Run, RunKind, RunOptions
 from perdure.domain.tools import Trait, names_with
 from perdure.memory.context.rendering import measured
-from perdure.memory.erasure import redaction, run_records
+from perdure.memory.erasure import redaction, request_texts, run_records
 from perdure.store import conversations, outbox, run_lifecycle, runs, schema, tools
 from perdure.store.database import Connection, load
 from perdure.store.deferred_calls import IS_DEFERRED
@@ -158,6 +158,8 @@ class Erasure:
             await self.conn.execute(insert(schema.erasures).on_conflict_do_nothing(), [{"id": each} for each in wholly])
         for conversation_id, changed in self.rewritten.items():
             await run_records.scrub(self.conn, self.locked[conversation_id], changed.values(), errors_until)
+            if changed:
+                self.snapshot_ids.update(await request_texts.scrub(self.conn, conversation_id, changed.values()))
 
     def _rewritten_ids(self) -> list[str]:
         return [message_id for of_one in self.rewritten.values() for message_id in of_one]

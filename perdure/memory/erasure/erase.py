@@ -9,12 +9,14 @@ from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role
 from perdure.domain.passages import Passage
+from perdure.domain.runs import Run
 from perdure.memory import archives, facts
-from perdure.memory.erasure import redaction, run_records
+from perdure.memory.erasure import redaction, request_texts, run_records
 from perdure.memory.erasure.cascade import Erased, Erasure
 from perdure.memory.index import corpora
-from perdure.store import conversations, deferred_calls, messages, schema, steps, tasks
+from perdure.store import conversations, deferred_calls, erasure_log, messages, schema, steps, tasks
 from perdure.store.database import Connection
+from perdure.store.erasure_log import Entry, Erasable
 from perdure.store.paging import delete_rows
 
 _MESSAGES = schema.messages.c
@@ -35,9 +37,14 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
     asked = await deferred_calls.following(conn, [message.run_id]) if message.calls and message.run_id else []
     if any(each.is_open and each.message_id == message.id for each in asked):
         raise Conflict("A call in that message is waiting for approval. Deny it first.")
+    instructed = await request_texts.runs_with_texts(conn, [message])
+    if await _goes_on(erasure, instructed):
+        raise Conflict("Its turn goes on, under instructions or tools that came with it. Let it finish, or cancel it.")
+    await erasure_log.add(conn, Entry(kind=Erasable.MESSAGE, item_id=message.id))
     (group,) = [[message]] if message.call_index else await messages.with_siblings(conn, [message])
     ids = [each.id for each in group]
     ids += await erasure.scrub_decisions(message) + await _of_tasks(erasure, group)
+    ids += await request_texts.format_notices(conn, instructed)
     for conversation_id, each in await erasure.find(or_(_MESSAGES.id.in_(ids), _MESSAGES.copy_of.in_(ids))):
         await erasure.rewrite(conversation_id, redaction.erased(each))
     in_run = select(schema.steps.c.id).filter_by(run_id=message.run_id)
@@ -53,6 +60,14 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
     if message.name:
         await corpora.forget_speaker(conn, agent.id, message.name)
     return erased.but(**derived)
+
+
+async def _goes_on(erasure: Erasure, instructed: Sequence[Run]) -> bool:
+    """Whether the turn of these runs has yet to end."""
+    paused = {conversation.paused_run_id for conversation in erasure.locked.values()}
+    if any(run.id in paused or not run.status.finished for run in instructed):
+        return True
+    return any(each.is_open for each in await deferred_calls.following(erasure.conn, [run.id for run in instructed]))
 
 
 async def _of_tasks(erasure: Erasure, group: Sequence[Message]) -> list[str]:
@@ -73,6 +88,7 @@ async def _of_tasks(erasure: Erasure, group: Sequence[Message]) -> list[str]:
 
 async def erase_passage(conn: Connection, passage: Passage) -> Erased:
     erasure = await Erasure.begin(conn, await archives.agent_ids(conn, passage.archive_id))
+    await erasure_log.add(conn, Entry(kind=Erasable.PASSAGE, item_id=passage.id))
     await remove_passages(erasure, [passage])
     return await erasure.finish(passage.id, [passage.id])
 
@@ -95,6 +111,7 @@ async def remove_passages(erasure: Erasure, passages: Sequence[Passage]) -> None
 async def erase_fact(conn: Connection, agent: Agent, fact_id: str) -> Erased:
     erasure = await Erasure.begin(conn, [agent.memory_id])
     ids = await facts.remove(conn, agent.memory_id, fact_id)
+    await erasure_log.add(conn, Entry(kind=Erasable.FACT, item_id=fact_id))
     await erasure.scrub_snapshots(erasure.locked, "fact_ids", ids)
     return await erasure.finish(fact_id, ids)
 
