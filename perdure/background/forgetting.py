@@ -16,7 +16,7 @@ from perdure.domain.base import now
 from perdure.domain.errors import NotFound
 from perdure.memory.erasure import past, purge
 from perdure.memory.erasure.past import Cutoffs
-from perdure.store import agents, conversations, erasure_jobs, templates
+from perdure.store import agents, asides, conversations, erasure_jobs, templates
 from perdure.store.database import Connection
 from perdure.store.erasure_jobs import Job, JobKind
 
@@ -38,7 +38,18 @@ class Forgetting(Paced):
     def loops(self) -> dict[str, watchdog.Loop]:
         often, seldom = self._settings.index_seconds, self._settings.wake_sweep_seconds * 6
         paces = [(often, self.erase_pasts), (often, self.finish_purges), (seldom, self.find_expired)]
+        paces.append((self._settings.wake_sweep_seconds, self.remove_asides))
         return {sweep.__name__: partial(self._every, seconds, sweep) for seconds, sweep in paces}
+
+    async def remove_asides(self) -> None:
+        """Covers an API process that was killed before it could delete a request that is not to be remembered."""
+        grace = timedelta(seconds=self._settings.wake_sweep_seconds * 6)
+        await self._until_done(partial(asides.abandoned, grace=grace), self._remove_aside)
+
+    async def _remove_aside(self, conversation_id: str) -> bool:
+        async with self._database.transaction() as conn:
+            await asides.remove(conn, conversation_id)
+        return False
 
     async def find_expired(self) -> None:
         """Gives a job to each agent that holds something older than its retention allows."""
@@ -74,7 +85,10 @@ class Forgetting(Paced):
                 waiting = job.but(receipt=job.receipt.but(waits_for=_HELD))
                 await erasure_jobs.save(conn, waiting, self._settings.wake_sweep_seconds)
                 return False
-            if not (agent and cutoffs) or (counts := await past.erase_batch(conn, agent, cutoffs)) is None:
+            counts = None
+            if agent and cutoffs:
+                counts = await past.erase_batch(conn, agent, cutoffs, is_first=not any(job.receipt.removed.values()))
+            if counts is None:
                 await erasure_jobs.complete(conn, job)
                 return False
             await erasure_jobs.save(conn, job.but(receipt=job.receipt.plus(counts).but(waits_for=None)))
@@ -135,7 +149,7 @@ async def _what_to_erase(conn: Connection, job: Job) -> tuple[Agent | None, Cuto
     except NotFound:
         return None, None
     if job.before:
-        return agent, Cutoffs(job.before, job.before, job.before, None if job.keep_learned else job.before)
+        return agent, Cutoffs.at(job.before, job.keep_learned)
     return agent, Cutoffs.of(agent.retention) if agent.retention else None
 
 

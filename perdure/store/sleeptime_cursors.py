@@ -14,11 +14,15 @@ from perdure.domain.runs import Reflection, Run
 from perdure.domain.tools import FINISH_EDITS, ToolKind
 from perdure.store import steps
 from perdure.store.database import Connection, columns, load
-from perdure.store.schema import agents, reflections
+from perdure.store.schema import agents, erasure_jobs, reflections
 
 FIRST_PAUSE, LONGEST_PAUSE = timedelta(minutes=1), timedelta(days=1)  # Between passes that fail.
 _ROW = reflections.c
-_IS_DUE = (_ROW.due_at <= bindparam("now", callable_=now), _ROW.run_id.is_(None))
+# A pass waits for an erasure, or it would copy into memory what is about to be erased.
+_IS_BEING_ERASED = select(erasure_jobs.c.id).where(
+    erasure_jobs.c.agent_id == _ROW.agent_id, erasure_jobs.c.before.is_not(None), erasure_jobs.c.completed_at.is_(None)
+)
+_IS_DUE = (_ROW.due_at <= bindparam("now", callable_=now), _ROW.run_id.is_(None), ~_IS_BEING_ERASED.exists())
 
 
 class Cursor(Record):

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from uuid import uuid4
 
 from perdure.testing import Answer, Call
-from tests.support.helpers import asked, eventually, finished, run_cli, said, sql, tables_with, yes
+from tests.support.helpers import asked, eventually, run_cli, said, sql, tables_with, yes
 
 NO_WARNING = {"compaction_settings": {"warn": False}}
 
@@ -83,7 +83,7 @@ def test_a_turn_from_before_is_waited_for_and_an_approval_must_be_answered(make_
     assert "still waiting" in http.post(f"/agents/{agent.id}/erase", json={"before": now()}).text
     agent.script.add(Answer("Done.", wait=(free := threading.Event())))
     before = now()
-    run = letta.agents.messages.create_async(agent.id, messages=[{"type": "approval", "approvals": [yes(call)]}])
+    letta.agents.messages.create_async(agent.id, messages=[{"type": "approval", "approvals": [yes(call)]}])
     (erasing := threading.Thread(target=agent.erase_before, args=[before])).start()
     eventually(
         lambda: sql(server, "SELECT 1 FROM erasure_jobs WHERE agent_id = %s AND receipt->>'waits_for' <> ''", agent.id)
@@ -91,8 +91,8 @@ def test_a_turn_from_before_is_waited_for_and_an_approval_must_be_answered(make_
     assert said(agent.history(), "user") == ["Secret"]
     free.set()
     erasing.join()
-    assert finished(letta, run).status == "completed"
-    assert (said(agent.history(), "user"), said(agent.history())) == ([], ["Done."])
+    assert (said(agent.history(), "user"), said(agent.history())) == ([], [])
+    assert agent.runs() == []
     assert said(agent.send().messages) == ["OK."]
 
 

@@ -11,16 +11,16 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.memory import archives, blocks
-from perdure.memory.erasure import purge
-from perdure.store import approvals, erasure_jobs, forks
+from perdure.memory.erasure import past, purge
+from perdure.memory.skills import store as skills
+from perdure.store import approvals, erasure_jobs, forks, leftovers
 from perdure.store.erasure_jobs import Job, JobKind, Receipt
 
 WAIT_SECONDS = 25  # Within the timeouts of common clients and proxies.
 _POLL_SECONDS = 0.2
 _OUT_OF_REACH = [
-    "The present values of its blocks, and whatever has repeated it since: later messages, facts and passages.",
-    "Its folders, skills and schedules, the titles of its conversations, and what it wrote to other agents.",
-    "Instructions that came with a request, such as a chat client's system prompt, while their runs are kept.",
+    "What its blocks held at that time and still hold, and whatever has repeated it since, such as a later reply.",
+    "Its folders and skills, the schedules that you gave it, and what it wrote to other agents.",
     "Exports of it, and what was sent to model providers, tools and webhooks.",
     "Temporal's history, if it came in a signal or left in a reply, until the namespace's retention ends.",
     "Backups, and Postgres's own files until it has vacuumed and recycled them.",
@@ -42,9 +42,21 @@ async def erase_before(scope: Scope, agent: Agent, body: EraseRequest) -> Job:
             "archives": [
                 each for each in await archives.ids_of_agent(conn, agent) if body.keep_learned or each not in own
             ],
+            "skills": [skill.id for skill in await skills.of_agent(conn, agent)],
+            "schedules": await past.schedules_kept(conn, agent, min(body.before, now()), body.keep_learned),
             "forks": await forks.descendants(conn, agent),
         }
-        kinds = ("messages", "summaries", "runs", "prompts", "block_revisions", "passages", "facts")
+        kinds = (
+            "messages",
+            "summaries",
+            "runs",
+            "prompts",
+            "block_revisions",
+            "passages",
+            "facts",
+            "wake_ups",
+            "titles",
+        )
         begun = Receipt(removed=dict.fromkeys(kinds, 0), kept_ids=kept, not_reached=_OUT_OF_REACH)
         await erasure_jobs.add(
             conn, job := Job(tenant_id=scope.tenant_id, kind=JobKind.BEFORE, receipt=begun, **wanted)
@@ -53,17 +65,17 @@ async def erase_before(scope: Scope, agent: Agent, body: EraseRequest) -> Job:
 
 
 async def purge_agent(scope: Scope, agent_id: str) -> Job:
-    """The same request again finds the first one's job."""
+    """The agent may have been deleted already. The same request again finds the first one's job."""
     async with scope.database.large_transaction(scope.tenant_id) as conn:
         try:
-            agent = await scope.locked_agent(conn, agent_id)
+            _refuse_helper(await scope.locked_agent(conn, agent_id))
         except NotFound:
+            if await leftovers.was_deleted(conn, scope.tenant_id, agent_id):
+                return await purge.purge(conn, scope.tenant_id, agent_id)
             if first := await erasure_jobs.alike(conn, scope.tenant_id, agent_id=agent_id, kind=JobKind.PURGE):
                 return first
             raise
-        _refuse_helper(agent)
-        await erasure_jobs.add(conn, job := await purge.purge(conn, agent))
-    return job
+        return await purge.purge(conn, scope.tenant_id, agent_id)
 
 
 def _refuse_helper(agent: Agent) -> None:

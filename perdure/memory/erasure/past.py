@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from sqlalchemy import delete, or_, select, text, tuple_
+from sqlalchemy import delete, or_, select, text, tuple_, update
 
 from perdure.domain.agents import Agent, Retention
 from perdure.domain.base import now
@@ -11,7 +11,7 @@ from perdure.domain.messages import Message, Role
 from perdure.domain.passages import ArchiveKind, Passage
 from perdure.domain.runs import Run
 from perdure.memory import archival, archives, blocks, facts
-from perdure.memory.erasure import redaction
+from perdure.memory.erasure import late_turns, redaction
 from perdure.memory.erasure.cascade import IS_ERASED, Erasure
 from perdure.memory.erasure.erase import remove_passages
 from perdure.memory.index import corpora
@@ -20,7 +20,7 @@ from perdure.store.database import Connection, load
 from perdure.store.messages import MESSAGES
 from perdure.store.paging import Condition, delete_rows
 from perdure.store.runs import RUNS
-from perdure.store.schema import UNFINISHED, approvals, block_revisions, runs, snapshots
+from perdure.store.schema import UNFINISHED, approvals, block_revisions, runs, schedules, snapshots
 
 BATCH = 200
 _MESSAGES = schema.messages.c
@@ -42,6 +42,10 @@ class Cutoffs:
     def of(cls, retention: Retention) -> "Cutoffs":
         moments = {name: days and now() - timedelta(days=days) for name, days in retention}
         return cls(**moments, is_retention=True)
+
+    @classmethod
+    def at(cls, cut: datetime, keep_learned: bool) -> "Cutoffs":
+        return cls(cut, cut, cut, None if keep_learned else cut)
 
     @property
     def summary_from(self) -> datetime | None:
@@ -76,11 +80,22 @@ async def held_conversations(conn: Connection, agent: Agent, before: datetime) -
     return {*await conn.scalars(old.where(open_run)), *await conn.scalars(old.where(runs.c.id.in_(first_ids)))}
 
 
-async def erase_batch(conn: Connection, agent: Agent, cutoffs: Cutoffs) -> Counts | None:
+async def schedules_kept(conn: Connection, agent: Agent, before: datetime, keep_learned: bool) -> list[str]:
+    """The schedules from before a time that erasing leaves. The agent's own wake-up notes count as learned."""
+    old = select(schedules.c.id).where(schedules.c.agent_id == agent.id, schedules.c.created_at < before)
+    return list(await conn.scalars(old if keep_learned else old.filter_by(by_agent=False)))
+
+
+async def erase_batch(conn: Connection, agent: Agent, cutoffs: Cutoffs, *, is_first: bool) -> Counts | None:
     """Erases a little, and says how much. None if all that can go has gone."""
     erasure = await Erasure.begin(conn, [agent.id])
     latest = max(filter(None, [cutoffs.messages, cutoffs.runs]), default=None)
     held = await held_conversations(conn, agent, latest) if latest else set()
+    if latest and not cutoffs.is_retention:
+        if held:
+            return {}
+        if is_first:
+            await late_turns.date_back(erasure, agent, latest, with_learned=cutoffs.learned is not None)
     batch = _Batch(conn, agent, cutoffs, erasure, [each for each in erasure.locked if each not in held])
     # Summaries come after all that can taint one, so that each is written again only once.
     for stage in (
@@ -91,6 +106,8 @@ async def erase_batch(conn: Connection, agent: Agent, cutoffs: Cutoffs) -> Count
         batch.runs,
         batch.prompts,
         batch.revisions,
+        batch.wake_ups,
+        batch.titles,
     ):
         if (counts := await stage()) is not None:
             return counts
@@ -217,6 +234,8 @@ class _Batch:
         if not (ids := list(await self.conn.scalars(old.where(runs.c.conversation_id.in_(self.free)).limit(BATCH)))):
             return None
         await self.conn.execute(delete(approvals).where(approvals.c.run_id.in_(ids)))
+        fired = update(schedules).where(schedules.c.agent_id == self.agent.id, schedules.c.last_run_id.in_(ids))
+        await self.conn.execute(fired.values(last_run_id=None))
         return {"runs": await delete_rows(self.conn, runs, runs.c.id.in_(ids))}
 
     async def prompts(self) -> Counts | None:
@@ -246,3 +265,30 @@ class _Batch:
             await self.erasure.scrub_blocks(dict(found))
             await self._spread([])
         return {"block_revisions": len(found)}
+
+    async def wake_ups(self) -> Counts | None:
+        """The notes that the agent has left for itself."""
+        if not self.cutoffs.learned:
+            return None
+        own = (schedules.c.agent_id == self.agent.id, schedules.c.by_agent.is_(True))
+        count = await delete_rows(self.conn, schedules, *own, schedules.c.created_at < self.cutoffs.learned)
+        return {"wake_ups": count} if count else None
+
+    async def titles(self) -> Counts | None:
+        """Of the conversations that have nothing left. A chat app makes a title from the first message."""
+        if self.cutoffs.is_retention:
+            return None
+        table = schema.conversations.c
+        left = select(_MESSAGES.id).where(
+            _MESSAGES.conversation_id == table.id, _MESSAGES.role != Role.INSTRUCTIONS, ~IS_ERASED
+        )
+        emptied = update(schema.conversations).where(
+            table.agent_id == self.agent.id,
+            table.side.is_(None),
+            table.updated_at < self.cutoffs.messages,
+            table.next_position > 1,
+            table.title.is_not(None) | table.description.is_not(None),
+            ~left.exists(),
+        )
+        count = (await self.conn.execute(emptied.values(title=None, description=None))).rowcount
+        return {"titles": count} if count else None
