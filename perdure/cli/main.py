@@ -4,7 +4,6 @@ import gc
 import signal
 import sys
 from io import TextIOWrapper
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +11,7 @@ import typer
 from perdure.cli.commands import (
     agents,
     approvals,
+    backups,
     blocks,
     files,
     keys,
@@ -167,28 +167,6 @@ def doctor(
 
 
 @app.command()
-def backup(file: Path, data_dir: DataDir = None) -> None:
-    """Write the local data to a file. Perdure can keep running."""
-    from perdure.embedded.backups import back_up
-    from perdure.settings import load_settings
-
-    back_up(settings := load_settings(data_dir=data_dir), file)
-    print(f"Wrote {file}. It holds every conversation and secret, so keep it private.")
-    if settings.secret_key:
-        print("PERDURE_SECRET_KEY is not in it. Keep that too, or the secrets cannot be opened.")
-
-
-@app.command()
-def restore(file: Path, data_dir: DataDir = None) -> None:
-    """Fill a new data folder from a backup."""
-    from perdure.embedded import backups
-    from perdure.settings import load_settings
-
-    backups.restore(settings := load_settings(data_dir=data_dir), file)
-    print(f"Restored {settings.data_dir}. Its agents carry on once `perdure serve` runs there.")
-
-
-@app.command()
 def mcp(agent: AgentName, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None) -> None:
     """Serve an agent's memory and messaging to an MCP client, over standard input and output."""
     from perdure.cli.commands.mcp import serve_agent
@@ -197,6 +175,8 @@ def mcp(agent: AgentName, url: Url = None, api_key: ApiKey = None, data_dir: Dat
         serve_agent(client, client.agent(agent))
 
 
+app.command()(backups.backup)
+app.command()(backups.restore)
 app.command()(templates.apply)
 app.command()(usage.usage)
 app.command()(transfer.export)

@@ -1,6 +1,7 @@
 """One server, as its operator sees it: logs, metrics, traces, probes, the doctor, deploys and backups."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -26,6 +27,7 @@ from tests.support.helpers import (
     results,
     said,
     sql,
+    tables_with,
     workflow_exists,
     write_line,
 )
@@ -147,6 +149,9 @@ def test_from_a_backup_every_agent_run_and_schedule_carries_on(make_agent, make_
     tomorrow = {"type": "one-time", "scheduled_at": (time.time() + 86_400) * 1000}
     letta.agents.schedule.create(scheduled.id, messages=[{"role": "user", "content": "Due"}], schedule=tomorrow)
     busy.script.wait_for_requests(1)
+    asked_aside = make_agent(Answer(wait=threading.Event()))
+    threading.Thread(target=ask_aside_until_killed, args=[server, asked_aside, "zq55aside"]).start()
+    asked_aside.script.wait_for_requests(1)
     backup = tmp_path / "backup.tar"
     assert perdure(server, "backup", backup).returncode == 0
     with tarfile.open(backup) as archive:
@@ -157,7 +162,7 @@ def test_from_a_backup_every_agent_run_and_schedule_carries_on(make_agent, make_
     server.data_dir.rename(tmp_path / "lost")
     (cut := tmp_path / "cut.tar").write_bytes(backup.read_bytes()[:before_its_last_file])
     assert ("not a whole backup" in perdure(server, "restore", cut).stderr, server.data_dir.exists()) == (True, False)
-    assert perdure(server, "restore", backup).returncode == 0
+    assert perdure(server, "restore", backup, "--replaces", tmp_path / "lost").returncode == 0
     server.start()
     sql(server, "UPDATE schedules SET due_at = now()")
     eventually(lambda: workflow_exists(server, idle))
@@ -165,3 +170,77 @@ def test_from_a_backup_every_agent_run_and_schedule_carries_on(make_agent, make_
     eventually(lambda: said(scheduled.history()) == ["OK."])
     with pytest.raises(letta_client.NotFoundError):
         letta.agents.retrieve(later.id)
+    eventually(lambda: len(asked_aside.requests) == 2 and not tables_with(server, "zq55aside"))
+
+
+def ask_aside_until_killed(server, agent, text):
+    body = {"model": f"aside:{agent.id}", "messages": [{"role": "user", "content": text}]}
+    with pytest.raises(httpx2.TransportError):
+        httpx2.post(f"{server.url}/v1/chat/completions", json=body, timeout=None)
+
+
+def test_a_restore_repeats_revocations_and_erasures_but_no_tool_and_never_opens_the_server(
+    make_agent, make_tool, letta, server, http, tmp_path
+):
+    """Keep this last: the server needs a key from here on."""
+    talker, past, purged, deleted = (make_agent() for _ in range(4))
+    busy = make_agent(Answer(wait=(free := threading.Event())))
+    make_tool(write_line)
+    write = Call("write_line", {"text": "once"})
+    acting = make_agent(Answer(calls=[write], wait=free), tools=["write_line"])
+    gate = {"type": "requires_approval", "tool_name": "write_line"}
+    asking = make_agent(write, tools=["write_line"], tool_rules=[gate])
+    acted = acting.enqueue()
+    asking.send()
+    tomorrow = {"type": "one-time", "scheduled_at": (time.time() + 86_400) * 1000}
+    letta.agents.schedule.create(acting.id, messages=[{"role": "user", "content": "Due"}], schedule=tomorrow)
+    talker.send("Said zq55")
+    fact_id = talker.tell("Ada", "card", "zq55")["id"]
+    (passage,) = http.post(f"/agents/{talker.id}/archival-memory", json={"text": "Note zq55"}).json()
+    for agent in (past, purged):
+        agent.send("Said zq55")
+    busy.enqueue("Running zq55")
+    busy.script.wait_for_requests(1)
+    keyless, keyed = tmp_path / "keyless.tar", tmp_path / "keyed.tar"
+    assert perdure(server, "backup", keyless).returncode == 0
+    leaked, kept = (json.loads(perdure(server, "keys", "create", "--json").stdout) for _ in range(2))
+    with connect(server) as holder:  # So that the schedule is due, and has not fired, in the backup.
+        holder.execute("SELECT FROM conversations WHERE id = %s FOR NO KEY UPDATE", [acting.id])
+        sql(server, "UPDATE schedules SET due_at = now() - interval '1 minute' WHERE agent_id = %s", acting.id)
+        assert perdure(server, "backup", keyed).returncode == 0
+    http.headers["authorization"] = f"Bearer {kept['key']}"
+    free.set()
+    (approval,) = http.get("/approvals/", params={"agent_id": asking.id}).json()
+    http.post(f"/approvals/{approval['id']}", json={"approve": True}).raise_for_status()
+    eventually(lambda: effects(server, acting) and effects(server, asking))
+    eventually(lambda: not sql(server, "SELECT 1 FROM schedules WHERE agent_id = %s", acting.id))
+    assert perdure(server, "keys", "revoke", leaked["id"]).returncode == 0
+    message_id = next(m["id"] for m in http.get(f"/agents/{talker.id}/messages").json() if "zq55" in str(m))
+    for kind, item_id in [("messages", message_id), ("facts", fact_id), ("archival-memory", passage["id"])]:
+        talker.erase(kind, item_id)
+    for agent in (past, busy):
+        agent.erase_before("2100-01-01")
+    http.delete(f"/agents/{purged.id}", params={"purge": True}).raise_for_status()
+    http.delete(f"/agents/{deleted.id}").raise_for_status()
+
+    elsewhere = perdure(server, "restore", keyless, "--data-dir", tmp_path / "elsewhere").stdout
+    assert "Newer keys brought along: 2" in elsewhere
+    server.stop()
+    in_place = perdure(server, "restore", keyed).stdout
+    for told in ("Keys revoked again: 1.", "purges repeated: 6.", "acted since: 2.", "due: 0.", "are back: 1."):
+        assert told in in_place
+    (set_aside,) = server.data_dir.parent.glob(f"{server.data_dir.name}.replaced-*")
+    shutil.rmtree(set_aside)
+    server.data_dir.rename(tmp_path / "away")
+    unknown = perdure(server, "restore", keyless, "--data-dir", tmp_path / "alone").stdout
+    assert ("is back" in unknown, unknown.splitlines()[-1].startswith("perdure-")) == (True, True)
+    (tmp_path / "away").rename(server.data_dir)
+    server.start()
+    assert tables_with(server, "zq55") == []
+    for headers in ({}, {"authorization": f"Bearer {leaked['key']}"}):
+        assert httpx2.get(f"{server.url}/v1/agents/", headers=headers).status_code == 401
+    assert [http.get(f"/agents/{agent.id}").status_code for agent in (purged, deleted)] == [404, 200]
+    assert [(run["id"], run["status"]) for run in http.get("/runs/", params={"agent_id": acting.id}).json()] == [
+        (acted.id, "cancelled")
+    ]
+    assert http.get("/approvals/", params={"agent_id": asking.id}).json() == []
