@@ -251,6 +251,16 @@ def without_ids(exported):
     return walk({**file, "created_at": None})
 
 
+def test_a_file_replaces_the_tool_of_other_agents_only_if_that_is_asked_for(make_agent, make_tool, load, letta, http):
+    name = f"tool_{uuid4().hex}"
+    tool = make_tool(f"def {name}():\n    'Doc.'\n    return 'ours'")
+    file = http.get(f"/agents/{make_agent(tools=[name]).id}/export").content.replace(b"'ours'", b"'theirs'")
+    assert any("already has is used" in note for note in load(file).notes)
+    assert "'ours'" in letta.tools.retrieve(tool.id).source_code
+    load(file, override_existing_tools=True)
+    assert "'theirs'" in letta.tools.retrieve(tool.id).source_code
+
+
 def test_a_round_trip_loses_nothing_but_secrets(make_agent, make_tool, load, letta, http):
     make_tool("def weigh(item: str):\n    'Weighs.'\n    return 3")
     folder = letta.folders.create(name=str(uuid4()))

@@ -38,7 +38,7 @@ class Options:
     copy_suffix: bool = True
     secrets: dict[str, str] = field(default_factory=dict)
     strip_messages: bool = False
-    replace_tools: bool = True
+    replace_tools: bool = False
     keep_ids: bool = False
 
 

@@ -48,7 +48,7 @@ class ImportForm(Input):
     secrets: Json[Secrets] | None = None
     append_copy_suffix: bool = True
     strip_messages: bool = False
-    override_existing_tools: bool = True
+    override_existing_tools: bool = False
     keep_ids: bool = Field(False, description="Ours. Blocks, archives and folders that are already here are shared.")
     override_model_handle: Handle | None = None
     override_embedding_handle: Handle | None = None
