@@ -6,6 +6,7 @@ from contextlib import suppress
 from difflib import unified_diff
 from typing import Any
 
+from perdure.cli import waits
 from perdure.cli.client import Client
 from perdure.cli.screen import aside, print_table, say
 from perdure.domain.base import Json
@@ -63,13 +64,11 @@ class TurnView:
         return succeeded
 
     def _show_wait(self, ping: Json) -> None:
+        is_first = self._run_id is None  # That one only names the run.
+        is_printing = self._line is not None
         note = None
-        if waiting := ping.get("waiting"):
-            note = (
-                f"Waiting for the model (attempt {waiting['faults']}). " * bool(waiting["faults"]) + waiting["message"]
-            )
-        elif self._run_id and ping["status"] == "created":
-            note = "Waiting behind an earlier run. `perdure agents cancel` ends them all."
+        if ping.get("waiting") or not (is_first or is_printing):
+            note = waits.reason(self._client, ping["run_id"])
         if note and note != self._wait:
             self._note(note, "yellow")
         self._wait = note

@@ -1,13 +1,15 @@
-"""What waits, across the whole deployment."""
+"""What waits, across the whole deployment or for one agent."""
 
 from typing import NamedTuple
 
 from sqlalchemy import Table, extract, func, select, true
 
+from perdure.domain.runs import Run
 from perdure.store import graveyard
-from perdure.store.database import Connection
+from perdure.store.database import Connection, load
 from perdure.store.paging import Condition
-from perdure.store.schema import UNFINISHED, approvals, outbox, runs, tombstones
+from perdure.store.runs import RUNS
+from perdure.store.schema import UNFINISHED, approvals, conversations, outbox, runs, tombstones
 
 
 class Backlog(NamedTuple):
@@ -38,3 +40,11 @@ async def measure(conn: Connection) -> dict[str, Backlog]:
     size, seconds = (await conn.execute(buried)).one()
     found["deletions"] = Backlog(size, float(seconds or 0))
     return found
+
+
+async def of_agent(conn: Connection, agent_id: str, limit: int) -> list[Run]:
+    """An agent's unfinished runs of every kind: those that are running first, and then the oldest."""
+    own = select(conversations.c.id).filter_by(agent_id=agent_id)
+    unfinished = RUNS.where(runs.c.conversation_id.in_(own), UNFINISHED)
+    rows = await conn.execute(unfinished.order_by(runs.c.started_at, runs.c.ordinal).limit(limit))
+    return [load(Run, row) for row in rows]

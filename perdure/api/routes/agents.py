@@ -11,8 +11,9 @@ from perdure.api.use_cases.agent_states import state_of, states_of
 from perdure.api.wire.agents import AgentCreate, AgentQuery, AgentState, AgentUpdate, IncludeQuery
 from perdure.api.wire.common import AgentId, PageQuery, order_from
 from perdure.api.wire.erasures import ErasureResponse
+from perdure.api.wire.runs import RunResponse
 from perdure.setup import sleeptime as sleeptime_setup
-from perdure.store import agents, deletion, refusals
+from perdure.store import agents, backlog, deletion, refusals
 from perdure.store.refusals import Refused
 
 routes = routing.router("agents")
@@ -48,6 +49,7 @@ async def delete_agent(
     """Also deletes its conversations, schedules and archive, and the blocks made with it that no other agent uses.
 
     `purge` adds its forks, all that only it used, and its workflows' histories, and answers with a receipt.
+    It also works on an agent that has been deleted already.
     """
     if purge:
         return await forgetting.receipt(caller, (await forgetting.purge_agent(caller, agent_id)).id, response)
@@ -66,3 +68,11 @@ async def list_refusals(caller: Caller, agent_id: AgentId, query: Annotated[Page
     agent = await caller.agent(agent_id)
     async with caller.database.connection() as conn:
         return await refusals.page_of(conn, agent.id, query.page(caller.tenant_id, "desc"))
+
+
+@routes.get("/agents/{agent_id}/inbox")
+async def list_unfinished_runs(caller: Caller, agent_id: AgentId) -> list[RunResponse]:
+    """The first 100 of its unfinished runs, with why each waits. Unlike `/runs/`, it has compactions and resets."""
+    agent = await caller.agent(agent_id, metadata=False)
+    async with caller.database.connection() as conn:
+        return [RunResponse.of(run) for run in await backlog.of_agent(conn, agent.id, 100)]

@@ -97,13 +97,15 @@ def message(
     data_dir: DataDir = None,
 ) -> None:
     """Send one message, and print the turn."""
+    from perdure.cli import waits
     from perdure.cli.views import TurnView, print_approvals
 
     text = sys.stdin.read() if text == "-" else text
     with connected(url, api_key, data_dir, worker=True) as client:
         agent_id = client.agent(agent)["id"]
         if as_json:
-            print_json(client.post(f"/agents/{agent_id}/messages", input=text))
+            with waits.explained(client, agent_id):
+                print_json(client.post(f"/agents/{agent_id}/messages", input=text))
         elif not TurnView(client, agent_id).send(input=text):
             raise typer.Exit(1)
         elif waiting := client.get("/approvals/", agent_id=agent_id):
@@ -176,14 +178,15 @@ def delete(
 ) -> None:
     """Delete an agent and all that it remembers."""
     from perdure.cli.views import completed_receipt, print_receipt
+    from perdure.domain.ids import KEY_PREFIX
+    from perdure.starter.operations import path
 
     with connected(url, api_key, data_dir, worker=purge) as client:
-        found = client.agent(agent)
+        # An agent that has been deleted can still be purged, by its id or its key.
+        named = agent if purge and agent.startswith(KEY_PREFIX) else client.agent_id(agent)
         if not yes:
-            typer.confirm(
-                f"Delete {found['id']}{', its forks' * purge} and all that it remembers?", abort=True, err=True
-            )
-        answer = client.request("DELETE", f"/agents/{found['id']}", query={"purge": purge or None})
+            typer.confirm(f"Delete {named}{', its forks' * purge} and all that it remembers?", abort=True, err=True)
+        answer = client.request("DELETE", path("agents", named), query={"purge": purge or None})
         answer = completed_receipt(client, answer) if purge else answer
     print_json(answer) if as_json else print_receipt(answer) if purge else say(answer["message"])
 

@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+from perdure.cli import waits
 from perdure.cli.approval_prompt import answer_waiting_calls
 from perdure.cli.client import Client
 from perdure.cli.local_tools import SCHEMAS
@@ -56,7 +57,8 @@ def run_chat(client: Client, name_or_id: str | None, model: str | None, local_to
         elif text == "/context":
             print_context(client.get(f"/agents/{agent['id']}/context"), text=False)
         elif text == "/compact":
-            compacted = client.post(f"/agents/{agent['id']}/summarize", compaction_settings={"mode": "all"})
+            with waits.explained(client, agent["id"]):
+                compacted = client.post(f"/agents/{agent['id']}/summarize", compaction_settings={"mode": "all"})
             say(f"Summary: {compacted['summary'] or 'none, as nothing has been said.'}", "dim")
         elif text and re.fullmatch(r"/\w+", text):
             say(HELP, "dim")

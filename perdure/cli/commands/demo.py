@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from perdure.cli import waits
 from perdure.cli.client import Client, has_model, start_server
 from perdure.cli.commands.chat import create_companion
 from perdure.cli.screen import say
@@ -109,10 +110,11 @@ class _Story:
 
     def _await(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + LONGEST_TURN_SECONDS
-        while not condition():
-            if time.monotonic() > deadline:
-                raise SetupError(f"The turn did not finish within {LONGEST_TURN_SECONDS} seconds.")
-            time.sleep(0.02)
+        with waits.explained(self._client, self._path.removeprefix("/agents/")):
+            while not condition():
+                if time.monotonic() > deadline:
+                    raise SetupError(f"The turn did not finish within {LONGEST_TURN_SECONDS} seconds.")
+                time.sleep(0.02)
 
 
 def _heading(text: str) -> None:

@@ -8,6 +8,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from typing_extensions import TypedDict
 
+from perdure.cli import waits
 from perdure.cli.client import Client
 from perdure.domain.base import Json
 from perdure.starter.types import PerdureError
@@ -39,7 +40,8 @@ def serve_agent(client: Client, agent: Json) -> None:
     @server.tool()
     def send_message(text: str) -> str:
         """Send the agent a message, and get its reply."""
-        turn = ask("POST", f"{own}/messages", body={"input": text})
+        with waits.explained(client, agent["id"]):
+            turn = ask("POST", f"{own}/messages", body={"input": text})
         said = [message["content"] for message in turn["messages"] if message["message_type"] == "assistant_message"]
         reason = turn["stop_reason"]["stop_reason"]
         return "\n\n".join(said + ([] if reason == "end_turn" else [f"[The turn ended with {reason}.]"]))

@@ -145,14 +145,17 @@ def erase(
 
 
 def _erase_before(client: "Client", agent_id: str, before: str, keep_learned: bool, yes: bool) -> None:
+    from perdure.cli import waits
     from perdure.cli.views import completed_receipt, print_receipt
 
     what = (
         "messages, runs and old block revisions"
         if keep_learned
-        else "messages, runs, old block revisions, facts and passages"
+        else "messages, runs, old block revisions, facts, passages and wake-up notes"
     )
     if not yes:
         typer.confirm(f"Erase its {what} from before {when(before)}, for good?", abort=True, err=True)
-    receipt = client.post(f"/agents/{agent_id}/erase", before=before, keep_learned=keep_learned)
-    print_receipt(completed_receipt(client, receipt))
+    with waits.explained(client, agent_id):
+        receipt = client.post(f"/agents/{agent_id}/erase", before=before, keep_learned=keep_learned)
+        receipt = completed_receipt(client, receipt)
+    print_receipt(receipt)

@@ -120,7 +120,7 @@ def from_agent(agent: AgentName, url: Url = None, api_key: ApiKey = None, data_d
 
     with connected(url, api_key, data_dir) as client:
         definition = client.get(f"/agents/{client.agent(agent)['id']}/definition")
-    aside("Check that no block is about one customer. Those that the agent can write have their first values.")
+    aside("The blocks that the agent can write are left empty, except that `persona` has its first value.")
     say(as_yaml({"agent": definition}), end="")
 
 

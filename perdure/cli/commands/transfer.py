@@ -84,6 +84,9 @@ def eval_(
         Path | None, typer.Option(help="Keep the transcript of each case that does not pass in this folder.")
     ] = None,
     only: Annotated[str, typer.Option(help="Run only the cases with this in their names.")] = "",
+    patience: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="Give up on a case whose model has failed for this long.")
+    ] = 120,
     url: Url = None,
     api_key: ApiKey = None,
     data_dir: DataDir = None,
@@ -104,7 +107,7 @@ def eval_(
             cases = [case for case in suite.cases_of(loaded, start) if only in case.name]
             verdicts = []
             for number, case in enumerate(bars.track(cases, description="Running"), 1):
-                verdicts.append(running.run_case(client, case, model))
+                verdicts.append(running.run_case(client, case, model, patience))
                 if transcripts:
                     reporting.write_transcript(verdicts[-1], number, transcripts)
         reporting.print_verdicts(verdicts)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.cli import template_files
+from perdure.cli import template_files, waits
 from perdure.cli.client import Client
 from perdure.cli.evals import checks
 from perdure.cli.evals.suite import Case, Step, Stub
@@ -43,13 +43,15 @@ def agent_of_template(client: Client, file: Path) -> Json:
     return agent | {"memory_blocks": [*agent.get("memory_blocks", ()), *copies], "tags": []}
 
 
-def run_case(client: Client, case: Case, model: str | None) -> Verdict:
+def run_case(client: Client, case: Case, model: str | None, patience: float) -> Verdict:
+    """A case ends in an error once its model has failed for `patience` seconds."""
     started, failures, error, transcript = time.monotonic(), list[str](), None, None
     try:
         with _throwaway(client, case, model) as agent_id:
             try:
                 for number, step in enumerate(case.steps, 1):
-                    turn = _take(client, agent_id, step, case.stubs)
+                    with waits.explained(client, agent_id, patience):
+                        turn = _take(client, agent_id, step, case.stubs)
                     unmet = checks.unmet(client, agent_id, step.expect, turn, case.stubs)
                     failures += [f"step {number}: {each}" for each in unmet]
             except PerdureError as refusal:
