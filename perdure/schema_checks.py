@@ -61,6 +61,14 @@ async def check(schemas: Mapping[str, Json]) -> None:
         raise Invalid(f"`{next(iter(schemas))}` is too large: checking took over {SCHEMA_SECONDS} seconds.") from None
 
 
+async def checkable(schema: Json) -> Json:
+    """Another's schema, less the keywords that cannot be checked."""
+    try:
+        return await _in_helper(SCHEMA_SECONDS, json_schema.checkable, schema)
+    except _OutOfTime:
+        raise Invalid(f"The schema is too large: checking took over {SCHEMA_SECONDS} seconds.") from None
+
+
 async def checked_format(asked: AskedFormat) -> ResponseFormat | None:
     if (wanted := asked.unchecked()) and wanted.json_schema:
         await check({"response_format.json_schema": wanted.json_schema})

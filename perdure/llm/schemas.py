@@ -22,6 +22,8 @@ _NOT_AT_ROOT = ("anyOf", "oneOf", "allOf", "not", "enum", "const", "if", "then",
 _SIMPLE = ("type", "description", "enum", "properties", "required", "items", "anyOf")
 _WORTH_TELLING = re.compile(r"enum|format|pattern|default|multipleOf|uniqueItems|(min|max|exclusiveM).*")
 _PLAIN_KEY = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+# Unicode classes and named groups. Providers check patterns with Python's `re`, which has neither.
+_JAVASCRIPT_ONLY = re.compile(r"\\[pP]\{|\(\?<\w")
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
@@ -82,7 +84,7 @@ class _Rewriter:
             schema, inside = self._resolved(schema, inside)
         if self._simple and schema.get("allOf"):
             schema = self._all_of(schema, inside)
-        node = _current_draft(schema)
+        node = _with_plain_pattern(_current_draft(schema))
         for name, value in node.items():
             if name in _BY_NAME and isinstance(value, dict) and (name == "properties" or not self._simple):
                 node[name] = {key: self._node(each, inside) for key, each in value.items() if each is not False}
@@ -130,6 +132,13 @@ def _current_draft(schema: Json) -> Json:
     if (types == "array" or (isinstance(types, list) and "array" in types)) and not isinstance(node.get("items"), dict):
         node["items"] = {"anyOf": node["prefixItems"]} if node.get("prefixItems") else {}  # OpenAI demands it.
     return node
+
+
+def _with_plain_pattern(node: Json) -> Json:
+    """Moves a pattern that providers refuse into the description."""
+    if not _JAVASCRIPT_ONLY.search(pattern := str(node.get("pattern", ""))):
+        return node
+    return _noted({name: value for name, value in node.items() if name != "pattern"}, f"(pattern: {pattern})")
 
 
 def _with_plain_keys(node: Json) -> Json:
