@@ -9,6 +9,7 @@ from typing import Any
 import httpx2
 
 from perdure.domain.base import given
+from perdure.domain.hosts import is_loopback
 from perdure.llm.endpoints import Endpoint
 from perdure.llm.faults import BadKey, FaultKind, ProviderFault
 
@@ -40,7 +41,12 @@ def load(endpoint: Endpoint, timeout: httpx2.Timeout) -> Sdk:
     # Always a key: without one the SDK would send its vendor's, from the environment, to any endpoint.
     key = endpoint.api_key or "none"
     common = given(base_url=endpoint.url or None, timeout=timeout, max_retries=0, default_headers=headers)
-    common["http_client"] = module.DefaultAsyncHttpxClient(event_hooks={"response": [_refuse_other_hosts]})
+    # A proxy cannot reach this machine's loopback, and must not be shown what was meant to stay on it.
+    address = httpx2.URL(endpoint.url)
+    direct = {f"all://{address.netloc.decode()}": None} if is_loopback(address.host) else {}
+    common["http_client"] = module.DefaultAsyncHttpxClient(
+        mounts=direct, event_hooks={"response": [_refuse_other_hosts]}
+    )
     if vendor == "openai":
         client = module.AsyncOpenAI(api_key=_entra(endpoint) or key, **common)
         if not endpoint.uses_sdk_variables:

@@ -3,15 +3,21 @@
 import asyncio
 import socket
 from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cache
 from ipaddress import IPv6Address, ip_address, ip_network
 from typing import Any
+from urllib.request import getproxies, proxy_bypass
 
 import httpx2
 
 from perdure.domain.errors import Invalid
 
 _NAT64 = ip_network("64:ff9b::/96")
+_PRIVATE_DOMAINS = {
+    *("localhost", "local", "localdomain", "internal", "intranet", "private", "corp", "home", "lan", "arpa"),
+    *("svc", "consul"),
+}
 
 
 def is_public(address: str) -> bool:
@@ -21,45 +27,94 @@ def is_public(address: str) -> bool:
     return ip.is_global and not ip.is_multicast
 
 
-async def checked_address(url: httpx2.URL, private_hosts: Collection[str]) -> str | None:
-    """The public address to connect to, or None for a host that the operator has named."""
+@dataclass(frozen=True)
+class Route:
+    """How a request gets to its host."""
+
+    address: str | None = None  # The one that was checked. None leaves the name to be looked up again.
+    proxy: str | None = None
+
+
+async def checked_route(url: httpx2.URL, private_hosts: Collection[str]) -> Route:
+    """Raises Invalid for a private host that the operator has not named. No private host is asked of a proxy."""
     if url.scheme not in ("http", "https") or not url.host:
         raise Invalid("The URL must start with http:// or https://.")
     if not 0 < (port := url.port or (443 if url.scheme == "https" else 80)) < 2**16:
         raise Invalid(f"{port} is not a port.")
-    if {url.host, f"{url.host}:{port}", "*"} & set(private_hosts):
+    is_named, proxy = bool({url.host, f"{url.host}:{port}", "*"} & set(private_hosts)), _proxy_for(url)
+    if is_named and not proxy:
+        return Route()
+    addresses = await _addresses(url, port)
+    if not all(map(is_public, addresses)):
+        if is_named:
+            return Route()
+        raise Invalid(f"{url.host} is a private address. The server's operator can add it to PERDURE_PRIVATE_HOSTS.")
+    # Proxies allow hosts by name, and often only they can look public names up. If a name then leads the proxy to a
+    # private address, no service there has its certificate. Plain HTTP has no such proof, so it goes by address.
+    if proxy and (is_named or (url.scheme == "https" and (addresses or _is_public_name(url.host)))):
+        return Route(proxy=proxy)
+    if not addresses:
+        raise Invalid(f"The host {url.host} was not found.")
+    return Route(addresses[0], proxy)
+
+
+def _proxy_for(url: httpx2.URL) -> str | None:
+    """The one that HTTPS_PROXY, HTTP_PROXY or ALL_PROXY names, unless NO_PROXY lists the host."""
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(url.netloc.decode()):
         return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+async def _addresses(url: httpx2.URL, port: int) -> list[str]:
     try:
         found = await asyncio.get_running_loop().getaddrinfo(url.raw_host.decode(), port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        raise Invalid(f"The host {url.host} was not found.") from None
-    addresses = [str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0] != socket.AF_INET)]
-    if not all(map(is_public, addresses)):
-        raise Invalid(f"{url.host} is a private address. The server's operator can add it to PERDURE_PRIVATE_HOSTS.")
-    return addresses[0]
+        return []
+    return [str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0] != socket.AF_INET)]
+
+
+def _is_public_name(host: str) -> bool:
+    rest, _, last = host.rstrip(".").rpartition(".")
+    return bool(rest) and last[:1].isalpha() and last not in _PRIVATE_DOMAINS
 
 
 certificates = cache(httpx2.create_ssl_context)  # They take as long to load as a turn.
 
 
-class _CheckedTransport(httpx2.AsyncHTTPTransport):
-    """Checks every request, redirects included, and connects to the very address that it checked."""
+class _CheckedTransport(httpx2.AsyncBaseTransport):
+    """Checks every request, redirects included, and sends it by the route that it checked."""
 
     def __init__(self, allowed: Collection[str]) -> None:
-        # Connections are pooled by address, and one host's certificate must not vouch for another.
-        super().__init__(verify=certificates(), limits=httpx2.Limits(max_keepalive_connections=0))
         self._allowed = allowed
+        self._by_proxy: dict[str | None, httpx2.AsyncHTTPTransport] = {}
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        if (address := await checked_address(request.url, self._allowed)) is None:
-            return await super().handle_async_request(request)
-        extensions = {**request.extensions, "sni_hostname": request.url.raw_host.decode()}
-        pinned = request.url.copy_with(host=address)
-        return await super().handle_async_request(
-            httpx2.Request(
+        route = await checked_route(request.url, self._allowed)
+        if route.address:
+            extensions = {**request.extensions, "sni_hostname": request.url.raw_host.decode()}
+            pinned = request.url.copy_with(host=route.address)
+            request = httpx2.Request(
                 request.method, pinned, headers=request.headers, stream=request.stream, extensions=extensions
             )
-        )
+        return await self._transport(route.proxy).handle_async_request(request)
+
+    def _transport(self, proxy: str | None) -> httpx2.AsyncHTTPTransport:
+        if proxy not in self._by_proxy:
+            # Connections are pooled by address, and one host's certificate must not vouch for another.
+            limits = httpx2.Limits(max_keepalive_connections=0)
+            try:
+                self._by_proxy[proxy] = httpx2.AsyncHTTPTransport(verify=certificates(), limits=limits, proxy=proxy)
+            except (ValueError, ImportError, httpx2.InvalidURL):  # Its words would quote the proxy's password.
+                raise Invalid(
+                    "The server's proxy cannot be used. Its URL must start with http:// or https://."
+                ) from None
+        return self._by_proxy[proxy]
+
+    async def aclose(self) -> None:
+        for transport in self._by_proxy.values():
+            await transport.aclose()
 
 
 def checked_client(private_hosts: Collection[str], **options: Any) -> httpx2.AsyncClient:

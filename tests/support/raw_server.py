@@ -19,7 +19,7 @@ class Request:
 
 
 @contextmanager
-def raw_server(answer):
+def raw_server(answer, tls=None):
     """`answer` takes a Request, and gives a status, headers, and bytes or an iterator of them."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -41,7 +41,9 @@ def raw_server(answer):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.requests = f"http://127.0.0.1:{server.server_port}", []
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        server.url, server.requests = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}", []
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.shutdown()

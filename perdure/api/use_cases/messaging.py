@@ -28,7 +28,7 @@ from perdure.memory.context.assembly import Context
 from perdure.memory.context.snapshots import Setup
 from perdure.store import approvals, conversations, messages, run_lifecycle, runs, steps, tools
 from perdure.store.database import Connection
-from perdure.tools.network import checked_address
+from perdure.tools.network import checked_route
 
 SAVING_STEPS = 4
 
@@ -38,7 +38,7 @@ async def checked_webhook(scope: Scope, url: str | None) -> Webhook | None:
     if not url:
         return None
     try:
-        await checked_address(httpx2.URL(url), scope.services.runtime.settings.private_hosts)
+        await checked_route(httpx2.URL(url), scope.services.runtime.settings.private_hosts)
     except (Invalid, httpx2.InvalidURL, UnicodeError) as error:
         raise Invalid(f"`callback_url` cannot be used. {error}") from None
     return Webhook(url=url)

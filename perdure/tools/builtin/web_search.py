@@ -15,7 +15,7 @@ from perdure.llm import tokens
 from perdure.settings import Settings
 from perdure.tools.builtin.base import Lookup, LookupScope
 from perdure.tools.builtin.result_pages import NOTE_TOKENS, Count
-from perdure.tools.network import certificates
+from perdure.tools.network import checked_client
 
 SEARCH_SECONDS = 30
 MAX_RESULTS = 20
@@ -55,7 +55,7 @@ class WebSearch(Lookup):
         try:
             async with (
                 asyncio.timeout(SEARCH_SECONDS),
-                httpx2.AsyncClient(verify=certificates(), timeout=None) as client,
+                checked_client(["*"], timeout=None) as client,  # The operator chose the host, so it may be private.
             ):
                 answer = await client.request(url=url, headers=headers, **self._request(service))
             if not answer.is_success:
