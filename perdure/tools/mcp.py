@@ -37,18 +37,30 @@ _NEW_SESSION = "[This is a new session with the MCP server. Whatever it kept for
 
 async def list_tools(server: McpServer, settings: Settings) -> list[Tool]:
     """Lists a server's tools, under their remote names. Raises Invalid with the cause."""
-    listed: list[Any] = []
     try:
         seconds = settings.mcp_connect_seconds
         async with _connected(server.connection.for_listing(), settings, seconds) as client, asyncio.timeout(seconds):
-            page = await client.list_tools()
-            while len(listed := listed + page.tools) <= MAX_TOOLS and page.next_cursor:
-                page = await client.list_tools(cursor=page.next_cursor)
+            listed = await _all_pages(client)
     except Exception as error:  # noqa: BLE001
         raise Invalid(f"The MCP server {server.name!r} could not be listed: {_cause(error, server)}") from None
     if len(listed) > MAX_TOOLS:
         raise Invalid(f"The MCP server {server.name!r} has more than {MAX_TOOLS} tools.")
-    return [await _tool(server, remote) for remote in {remote.name: remote for remote in listed}.values()]
+    return [await _tool(server, remote) for remote in listed]
+
+
+async def _all_pages(client: "Client") -> list[Any]:
+    """Each tool once. It stops where a server goes round in a circle, whatever its cursor says."""
+    found: dict[str, Any] = {}
+    cursor, cursors_seen = None, set[str]()
+    while len(found) <= MAX_TOOLS:
+        page = await client.list_tools(cursor=cursor)
+        new = {remote.name: remote for remote in page.tools if remote.name not in found}
+        found |= new
+        cursor = page.next_cursor
+        if not cursor or (not new and (page.tools or cursor in cursors_seen)):
+            break
+        cursors_seen.add(cursor)
+    return [*found.values()]
 
 
 async def call_tool(
@@ -68,18 +80,24 @@ async def call_tool(
         whose = caller_id, server.id, digest(server.connection)
         session, is_renewed = await sessions.get(whose, connect, settings.mcp_connect_seconds, had_session)
     except Exception as error:  # noqa: BLE001
-        return failure(
-            f"The tool was not run: the MCP server {server.name!r} is not available. {_cause(error, server)}"
-        )
+        return _not_run(f"the MCP server {server.name!r} is not available: {_cause(error, server)}")
+    from perdure.tools.mcp_refusals import did_not_run
+
     name, meta = tool.remote_name or tool.name, cast(Any, {"perdure/idempotencyKey": key})
     try:
         answer = await session.use(lambda client: client.call_tool(name, arguments, meta=meta), settings.tool_seconds)
         result = _result(answer)
     except Exception as error:  # noqa: BLE001
-        result = failure(
-            OUTCOME_UNKNOWN.format(cause=f"the MCP server {server.name!r} failed ({_cause(error, server)})")
-        )
+        cause = _cause(error, server)
+        if did_not_run(error):
+            result = _not_run(f"the MCP server {server.name!r} refused the call: {cause}")
+        else:
+            result = failure(OUTCOME_UNKNOWN.format(cause=f"the MCP server {server.name!r} failed ({cause})"))
     return replace(result.without(server.connection.secrets()), note=_NEW_SESSION if is_renewed else "")
+
+
+def _not_run(cause: str) -> Result:
+    return Result(f"The tool was not run: {cause}", ok=False, ran=False)
 
 
 def alias(server: McpServer, remote_name: str, taken: Collection[str]) -> str:
@@ -91,16 +109,19 @@ def alias(server: McpServer, remote_name: str, taken: Collection[str]) -> str:
 
 @asynccontextmanager
 async def _connected(connection: McpConnection, settings: Settings, seconds: float) -> AsyncIterator["Client"]:
-    await asyncio.to_thread(import_module, "mcp")  # It takes over a second.
+    await asyncio.to_thread(import_module, "perdure.tools.mcp_refusals")  # With the SDK, it takes over a second.
     from mcp import Client, StdioServerParameters
     from mcp.client.sse import sse_client
     from mcp.client.stdio import stdio_client
     from mcp.client.streamable_http import streamable_http_client
 
+    from perdure.tools.mcp_refusals import raise_if_turned_away
+
     timeout = httpx2.Timeout(seconds, read=None)  # An idle session's stream is silent. Callers set the deadlines.
 
     def http(**_: Any) -> httpx2.AsyncClient:
-        return checked_client(settings.private_hosts, headers=_headers(connection), timeout=timeout)
+        hooks = {"response": [raise_if_turned_away]}
+        return checked_client(settings.private_hosts, headers=_headers(connection), timeout=timeout, event_hooks=hooks)
 
     async with asyncio.timeout(settings.mcp_connect_seconds) as deadline, AsyncExitStack() as stack:
         if connection.transport == "stdio":
@@ -137,17 +158,21 @@ def _headers(connection: McpConnection) -> dict[str, str]:
 def _cause(error: BaseException, server: McpServer) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    said = "it did not answer in time." if isinstance(error, TimeoutError) else f"{type(error).__name__}: {error}"
-    return str(redacted(clean_text(str(error) if isinstance(error, Refusal) else said), server.connection.secrets()))[
-        :500
-    ]
+    from perdure.tools.mcp_refusals import TurnedAway
+
+    if isinstance(error, TimeoutError):
+        said = "it did not answer in time."
+    elif isinstance(error, Refusal | TurnedAway):
+        said = str(error)
+    else:
+        said = f"{type(error).__name__}: {error}"
+    return str(redacted(clean_text(said), server.connection.secrets()))[:500]
 
 
 async def _tool(server: McpServer, remote: Any) -> Tool:
     hints = remote.annotations
     try:
-        parameters = object_schema(clean_json(remote.input_schema or {}), remote.name)
-        await schema_checks.check({remote.name: parameters})
+        parameters = object_schema(await schema_checks.checkable(clean_json(remote.input_schema or {})), remote.name)
     except (Invalid, ValueError):
         parameters = object_schema({}, remote.name)  # Its server still checks the arguments.
     return Tool(

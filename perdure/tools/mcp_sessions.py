@@ -73,6 +73,17 @@ class Session:
         return self.holder.done() or bool(self.holder.cancelling())
 
 
+async def _probe(client: "Client") -> None:
+    """Raises unless the session is alive. One that is only told to slow down keeps its state."""
+    from perdure.tools.mcp_refusals import is_throttled
+
+    try:
+        await client.session.list_tools()
+    except Exception as error:
+        if not is_throttled(error):
+            raise
+
+
 class Sessions:
     """The open sessions of one process, least recently used first."""
 
@@ -88,7 +99,7 @@ class Sessions:
                 if not old.is_closed:
                     # Asked first, so that a dead session fails no call that a new one would have served.
                     if not old.users:
-                        await old.use(lambda client: client.session.list_tools(), seconds)
+                        await old.use(_probe, seconds)
                     return old, False
             old.close()
         self._make_room()
