@@ -49,7 +49,7 @@ class ToolContext:
 class _Options:
     name: str | None
     idempotent: bool
-    requires_approval: bool
+    requires_approval: bool | None
     locked: bool
 
 
@@ -57,7 +57,7 @@ class _Options:
 def tool(function: F, /) -> F: ...
 @overload
 def tool(
-    *, name: str | None = None, idempotent: bool = False, requires_approval: bool = False, locked: bool = False
+    *, name: str | None = None, idempotent: bool = False, requires_approval: bool | None = None, locked: bool = False
 ) -> Callable[[F], F]: ...
 def tool(
     function: F | None = None,
@@ -65,13 +65,13 @@ def tool(
     *,
     name: str | None = None,
     idempotent: bool = False,
-    requires_approval: bool = False,
+    requires_approval: bool | None = None,
     locked: bool = False,
 ) -> F | Callable[[F], F]:
     """Marks a function or method, sync or async, as a tool. It stays callable as it was.
 
-    Only an `idempotent` tool is run again after its worker is lost. A `locked` one cannot be registered again on
-    another task queue, or without its need for approval.
+    Only an `idempotent` tool is run again after its worker is lost. A tool that needs approval goes on needing it
+    until `requires_approval` is False. A `locked` one cannot be registered again with that, or on another task queue.
     """
 
     def mark(function: F) -> F:

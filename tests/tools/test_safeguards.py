@@ -1,7 +1,10 @@
 """What stands between a model and a tool cannot be lifted by accident, or from inside a tool."""
 
+import asyncio
+
 import pytest
 
+from perdure import starter
 from perdure.testing import Call
 from tests.support.helpers import asked, effects, eventually, results, write_line, yes
 
@@ -42,6 +45,22 @@ def test_registering_a_tool_again_with_fewer_safeguards_is_warned_of(http, serve
         "pay_out: its calls go to elsewhere, and went to billing.",
     ]
     assert [line for line in server.log.read_text().splitlines() if "fewer safeguards" in line and first["id"] in line]
+
+
+def test_a_worker_s_restart_keeps_an_approval_that_its_code_does_not_mention(http, server):
+    def start_worker(**options):
+        @starter.tool(**options)
+        def wire_money():
+            """Wire it."""
+
+        (tool_id,) = asyncio.run(starter.WorkerTools("billing", [wire_money]).register(server.url))
+        return http.get(f"/tools/{tool_id}").json()
+
+    first = start_worker()
+    assert first["default_requires_approval"] is False
+    http.patch(f"/tools/{first['id']}", json={"default_requires_approval": True}).raise_for_status()
+    assert start_worker()["default_requires_approval"] is True
+    assert start_worker(requires_approval=False)["default_requires_approval"] is False
 
 
 def test_a_locked_tool_is_loosened_only_by_its_id(http):
