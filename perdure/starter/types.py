@@ -130,6 +130,9 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     cost: float | None  # US dollars. None if any part of it is unknown.
+    known_cost: float  # That of the tokens which have a price.
+    unpriced_tokens: int
+    unpriced_models: list[str]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, datetime
 from typing import Any, Literal
 
@@ -56,6 +56,26 @@ class Totals:
         return Totals(*(None if None in pair else sum(pair) for pair in pairs))  # type: ignore[arg-type]
 
 
+@dataclass
+class Sums(Totals):
+    """A group's totals, with as much of its cost as is known, and what has no price."""
+
+    known_cost: float = 0
+    unpriced_tokens: int = 0
+    unpriced_models: list[str] = field(default_factory=list)
+
+    def include(self, part: Totals, unpriced_model: str) -> None:
+        for name in _SUMMED:
+            if name != "cost":
+                setattr(self, name, getattr(self, name) + getattr(part, name))
+        if part.cost is None:
+            self.unpriced_tokens += part.prompt_tokens + part.completion_tokens
+            self.unpriced_models.append(unpriced_model)
+        else:
+            self.known_cost += part.cost
+        self.cost = None if self.unpriced_models else self.known_cost
+
+
 class UsageFilter(Record):
     """Which runs to sum. A run belongs to the moment at which it was accepted."""
 
@@ -96,7 +116,7 @@ async def report(
     wanted: UsageFilter,
     group_by: Grouping | None,
     price: Callable[[str, Usage], float | None],
-) -> dict[tuple[str | int | date | None, ...], Totals]:
+) -> dict[tuple[str | int | date | None, ...], Sums]:
     """Sums by group. Tokens that had no price when they were used are priced by `price`."""
     keys = [*_GROUPS[group_by], case((usage.c.cost.is_(None), usage.c.model), else_=null())]
     # Postgres sums a bigint as a slow decimal. A double is exact up to 9 * 10**15.
@@ -118,15 +138,15 @@ async def report(
 
 def _by_group(
     rows: Iterable[Sequence[Any]], price: Callable[[str, Usage], float | None]
-) -> dict[tuple[Any, ...], Totals]:
-    found: dict[tuple[Any, ...], Totals] = {}
+) -> dict[tuple[Any, ...], Sums]:
+    found: dict[tuple[Any, ...], Sums] = {}
     for row in rows:
         *key, unpriced, ran, failed, taken, seconds, prompt, cached, written, completion, cost = row
         group, counts = tuple(key), (prompt, cached, written, completion)
         part = Totals(ran, failed, taken, seconds, *map(int, counts), cost)  # type: ignore[call-arg]
         if unpriced:
             part.cost = price(unpriced, Usage(**vars(part)))
-        found[group] = found[group] + part if group in found else part
+        found.setdefault(group, Sums()).include(part, unpriced)
     return found
 
 

@@ -54,6 +54,9 @@ def test_a_total_has_summaries_and_passes_and_outlives_its_agent(make_agent, let
         "cached_tokens": sum(step["cached_input_tokens"] for step in steps),
         "completion_tokens": sum(step["completion_tokens"] for step in steps),
         "cost": pytest.approx(sum(step["cost"] for step in steps)),
+        "known_cost": pytest.approx(sum(step["cost"] for step in steps)),
+        "unpriced_tokens": 0,
+        "unpriced_models": [],
     }
     assert total["cost"] > 0
     assert report(http, agent_id=helper_id) == [total]
@@ -61,7 +64,7 @@ def test_a_total_has_summaries_and_passes_and_outlives_its_agent(make_agent, let
     assert report(http, agent_id=agent.id) == report(http, tag=tag) == [total]
 
 
-def test_groups_and_periods_and_an_unknown_cost(make_agent, http):
+def test_groups_and_periods_and_an_unknown_cost(make_agent, http, server):
     tag = str(uuid4())
     priced, unpriced = make_agent(**PRICED, tags=[tag]), make_agent(tags=[tag])
     priced.send()
@@ -77,6 +80,10 @@ def test_groups_and_periods_and_an_unknown_cost(make_agent, http):
     assert [(row["group"], row["runs"], row["cost"]) for row in report(http, tag=tag, group_by="day")] == [
         (between[:10], 3, None)
     ]
+    (day,), without_price = report(http, tag=tag, group_by="day"), by_agent[unpriced.id]
+    assert (day["known_cost"], day["unpriced_models"]) == (by_agent[priced.id]["cost"], [unpriced.script.handle])
+    assert day["unpriced_tokens"] == without_price["prompt_tokens"] + without_price["completion_tokens"]
+    assert f"${day['known_cost']:.4f} + unknown" in run_cli(server, "usage", "--tag", tag).stdout
     assert report(http, tag=tag, until=between, group_by="agent") == [by_agent[priced.id]]
     assert report(http, tag=tag, since=between, group_by="agent") == [by_agent[unpriced.id]]
     assert "`since` is after `until`" in http.get("/usage", params={"since": now(), "until": "2020-01-01"}).text
@@ -97,7 +104,9 @@ def test_runs_that_an_older_release_stored_are_counted_once(make_agent, http, se
     forget = "WITH gone AS (DELETE FROM usage WHERE agent_id = %s AND failed_runs = 0) "
     sql(server, forget + "UPDATE runs SET counted = false WHERE agent_id = %s", agent.id, agent.id)
     eventually(lambda: not sql(server, "SELECT 1 FROM runs WHERE NOT counted"))
-    assert report(http, agent_id=agent.id) == [before | {"cost": pytest.approx(before["cost"])}]
+    assert report(http, agent_id=agent.id) == [
+        before | dict.fromkeys(("cost", "known_cost"), pytest.approx(before["cost"]))
+    ]
 
 
 def test_the_operator_s_prices_win_and_the_package_knows_the_rest():

@@ -12,7 +12,7 @@ from perdure.api import routing
 from perdure.api.dependencies import Caller
 from perdure.api.wire.common import Name, Period
 from perdure.store import agents, usage
-from perdure.store.usage import Grouping, Totals, UsageFilter
+from perdure.store.usage import Grouping, Sums, UsageFilter
 
 routes = routing.router("usage")
 
@@ -32,6 +32,9 @@ class UsageRow(BaseModel):
     cached_tokens: int = Field(description="Part of the prompt's.")
     completion_tokens: int
     cost: float | None = Field(description="US dollars. Null if a model that was used has no known price.")
+    known_cost: float = Field(description="That of the tokens which have a price.")
+    unpriced_tokens: int
+    unpriced_models: list[str]
 
 
 @routes.get("/usage", response_model=list[UsageRow])
@@ -45,7 +48,7 @@ async def report_usage(caller: Caller, query: Annotated[UsageQuery, Query()]) ->
     return Response(await asyncio.to_thread(_as_json, found), media_type="application/json")
 
 
-def _as_json(found: dict[tuple[Any, ...], Totals]) -> bytes:
+def _as_json(found: dict[tuple[Any, ...], Sums]) -> bytes:
     names = [*UsageRow.model_fields]
     figures = attrgetter(*names[1:])
     rows = [

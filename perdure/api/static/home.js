@@ -11,30 +11,36 @@ const [DAYS, DAY_MILLISECONDS] = [30, 86_400_000];
 
 const lastDays = () => Array.from({ length: DAYS }, (_, n) => new Date(Date.now() - (DAYS - 1 - n) * DAY_MILLISECONDS).toISOString().slice(0, 10));
 
-// `values` has one for each day. Null is a day whose value is unknown.
-function chart(title, tone, values, written) {
+// `values` has one for each day. `unpriced` has, for each, the models whose cost that value leaves out.
+function chart(title, tone, values, written, unpriced = values.map(() => [])) {
   const [days, most] = [lastDays(), Math.max(...values)];
   const total = values.reduce((sum, value) => sum + value, 0);
-  const column = (value, index) =>
-    h("div", { title: `${days[index]}: ${written(value)}` }, h("div", { class: value === null && "unknown", style: { height: `${value === null ? 100 : most && (100 * value) / most}%` } }));
+  const allUnpriced = [...new Set(unpriced.flat())].sort();
+  const figure = (value, models) => (models.length ? (value ? `at least ${written(value)}` : written(null)) : written(value));
+  const column = (value, index) => {
+    const models = unpriced[index];
+    const height = models.length && !value ? 100 : most && (100 * value) / most;
+    return h("div", { title: `${days[index]}: ${figure(value, models)}` }, h("div", { class: models.length > 0 && "unknown", style: { height: `${height}%` } }));
+  };
   return h(
     `.card.chart.${tone}`,
     {},
-    h("header", {}, h("span.grow", {}, title), h("strong", {}, values.includes(null) && !total ? written(null) : written(total))),
+    h("header", {}, h("span.grow", {}, title), h("strong", {}, figure(total, allUnpriced))),
     h(".columns", { role: "img", "aria-label": `${title} by day` }, values.map(column)),
-    h(".axis", {}, muted(days[0]), values.includes(null) && muted("Hatched: no price"), muted("today")),
+    h(".axis", {}, muted(days[0]), muted("today")),
+    allUnpriced.length > 0 && muted(`Hatched: no price for ${allUnpriced.join(", ")}`),
   );
 }
 
 function charts(rows) {
   const byDay = new Map(rows.map((row) => [row.group, row]));
-  const series = (name) => lastDays().map((day) => (byDay.has(day) ? byDay.get(day)[name] : 0));
+  const series = (name, otherwise = 0) => lastDays().map((day) => byDay.get(day)?.[name] ?? otherwise);
   return h(
     ".charts",
     {},
     chart("Runs", "good", series("runs"), number),
     chart("Failed runs", "bad", series("failed_runs"), number),
-    chart("Cost", "warn", series("cost"), dollars),
+    chart("Cost", "warn", series("known_cost"), dollars, series("unpriced_models", [])),
   );
 }
 

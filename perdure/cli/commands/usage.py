@@ -2,7 +2,7 @@
 
 import csv
 import sys
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -27,7 +27,9 @@ def usage(
         Literal["agent", "model", "day", "template_version"] | None, typer.Option(help="By default, one total.")
     ] = None,
     as_json: AsJson = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV. An unknown cost is an empty cell.")] = False,
+    as_csv: Annotated[
+        bool, typer.Option("--csv", help="Print CSV. `cost` is empty unless all of it is known.")
+    ] = False,
     url: Url = None,
     api_key: ApiKey = None,
     data_dir: DataDir = None,
@@ -39,20 +41,29 @@ def usage(
         agent_id = agent and client.agent_id(agent)
         wanted = {"since": since, "until": until, "agent_id": agent_id, "template": template, "tag": tag}
         rows = client.get("/usage", **wanted, group_by=group_by)
-        by_model = client.get("/usage", **wanted, group_by="model") if any(r["cost"] is None for r in rows) else []
     if as_json:
         print_json(rows)
     elif as_csv:
-        (writer := csv.DictWriter(sys.stdout, ["group", *_COUNTS, "cost"], lineterminator="\n")).writeheader()
-        writer.writerows(rows)
+        columns = ["group", *_COUNTS, "cost", "known_cost", "unpriced_tokens", "unpriced_models"]
+        (writer := csv.DictWriter(sys.stdout, columns, lineterminator="\n")).writeheader()
+        writer.writerows(row | {"unpriced_models": ";".join(row["unpriced_models"])} for row in rows)
     else:
         unnamed = "none" if group_by else "all"
         print_table(
             [(group_by or "").replace("_", " "), "runs", "failed", "prompt", "cached", "completion", "cost"],
-            [[row["group"] or unnamed, *(f"{row[name]:,}" for name in _COUNTS), dollars(row["cost"])] for row in rows],
+            [[row["group"] or unnamed, *(f"{row[name]:,}" for name in _COUNTS), _cost(row)] for row in rows],
         )
-    if unpriced := [row["group"] for row in by_model if row["cost"] is None]:
-        aside(f"No price is known for {', '.join(unpriced)}. Set one in the server's PERDURE_PRICES.", "yellow")
+    if unpriced := ", ".join(sorted({model for row in rows for model in row["unpriced_models"]})):
+        tokens = sum(row["unpriced_tokens"] for row in rows)
+        aside(
+            f"No price is known for {unpriced} ({tokens:,} tokens). Set one in the server's PERDURE_PRICES.", "yellow"
+        )
+
+
+def _cost(row: dict[str, Any]) -> str:
+    if row["cost"] is None and row["known_cost"]:
+        return f"{dollars(row['known_cost'])} + unknown"
+    return dollars(row["cost"])
 
 
 @runs_app.command("list")
