@@ -14,7 +14,13 @@ from perdure.domain.requesters import Audience, RequestContext, RequestSecrets
 from perdure.domain.rules import ToolChoice
 
 # What each is when it asks for nothing. Clients often send them so.
-_ONLY = {"n": 1, "service_tier": "auto", "modalities": ["text"]}
+_ONLY: dict[str, list[Any]] = {
+    "n": [1],
+    "service_tier": ["auto", "default"],
+    "modalities": [["text"]],
+    "access_programs": [{}, {"cyber": "standard"}],
+}
+_CACHE_MARKS = ("prompt_cache_breakpoint", "cache_control")  # The agent places its own.
 _NEUTRAL = {"top_p": 1, "presence_penalty": 0, "frequency_penalty": 0, "parallel_tool_calls": True, "stop": []}
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -32,7 +38,11 @@ def _parts(content: Any) -> Any:
 
 
 def _part(part: Any) -> Any:
+    if isinstance(part, dict):
+        part = {name: value for name, value in part.items() if name not in _CACHE_MARKS}
     match part:
+        case {"type": "image_url", "image_url": {"detail": "original"}}:  # The nearest that every model has.
+            return {"source": part["image_url"] | {"detail": "high"}}
         case {"type": "image_url"}:
             return {"source": part.get("image_url")}
         case {"type": "file", "file": dict(file)}:
@@ -98,6 +108,29 @@ class NamedTool(Input):
     function: FunctionName
 
 
+class AllowedFunction(FunctionName):
+    without_effect = ("description", "parameters", "strict")  # Some clients repeat the whole tool.
+
+
+class AllowedTool(NamedTool):
+    function: AllowedFunction
+
+
+class AllowedTools(Input):
+    mode: Literal["auto", "required"]
+    tools: list[Annotated[AllowedTool, OnlyFunctions]] = Field(max_length=1_000)
+
+
+class AllowedToolChoice(Input):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class CacheOptions(Input):
+    unsupported = ("prewarm",)  # It asks for no reply, and an agent would take its turn all the same.
+    without_effect = ("mode", "ttl", "comparison_response_id")
+
+
 class TurnSettings(Input):
     """What both of OpenAI's APIs send alike."""
 
@@ -112,6 +145,7 @@ class TurnSettings(Input):
     top_p: float | None = Field(None, ge=0, le=1)
     parallel_tool_calls: bool | None = None
     audience: Audience = Field(Audience.INTERNAL, description="Ours. `customer` shows the turn to talk keys.")
+    prompt_cache_options: CacheOptions | None = None
     context: RequestContext | None = Field(None, description="Ours. For this turn's tools, and never for the model.")
     secrets: RequestSecrets | None = Field(None, description="Ours. As `context`, but encrypted.")
 
@@ -121,21 +155,21 @@ class TurnSettings(Input):
         if not isinstance(data, dict):
             return data
         for name, neutral in _ONLY.items():
-            if data.get(name) not in (None, neutral):
-                raise ValueError(f"Perdure supports `{name}` only as {neutral!r}")
+            if data.get(name) not in (None, *neutral):
+                raise ValueError(f"Perdure supports `{name}` only as {' or '.join(map(repr, neutral))}")
         return {name: value for name, value in data.items() if name not in _ONLY}
 
 
 class CompletionRequest(TurnSettings):
     unsupported = (
         *("logprobs", "top_logprobs", "logit_bias", "audio", "prediction"),
-        *("functions", "function_call", "web_search_options"),
+        *("functions", "function_call", "web_search_options", "moderation"),
     )
 
     messages: list[ChatMessage] = Field(min_length=1)
     stream_options: StreamOptions = StreamOptions()
     tools: list[Annotated[ChatTool, OnlyFunctions]] = Field([], max_length=1_000)
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedToolChoice = "auto"
     top_k: int | None = Field(None, ge=0, le=MAX_INT)
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
@@ -155,7 +189,8 @@ class CompletionRequest(TurnSettings):
             raise ValueError(f"a request can have {MAX_FILES} new files")
         if len((self.instructions or "").encode()) > MAX_DOCUMENT_BYTES:
             raise ValueError(f"the system `messages` can take {MAX_DOCUMENT_BYTES:,} bytes")
-        if self.tool_choice not in ("auto", "none") and not self.choice().one_of:
+        allowed, must_call = self._allowed()
+        if (must_call and not allowed) or set(allowed) - {tool.function.name for tool in self.tools}:
             raise ValueError("`tool_choice` asks for a call, and `tools` has no such tool")
         return self
 
@@ -171,10 +206,20 @@ class CompletionRequest(TurnSettings):
 
     def choice(self) -> ToolChoice:
         names = [tool.function.name for tool in self.tools]
-        if isinstance(self.tool_choice, NamedTool):
-            wanted = self.tool_choice.function.name
-            return ToolChoice(one_of=[n for n in names if n == wanted], barred=[n for n in names if n != wanted])
-        return ToolChoice(one_of=names * (self.tool_choice == "required"), barred=names * (self.tool_choice == "none"))
+        allowed, must_call = self._allowed()
+        return ToolChoice(one_of=allowed if must_call else [], barred=[name for name in names if name not in allowed])
+
+    def _allowed(self) -> tuple[list[str], bool]:
+        """Which of the client's tools may be called, and whether one must be."""
+        match self.tool_choice:
+            case NamedTool(function=function):
+                return [function.name], True
+            case AllowedToolChoice(allowed_tools=allowed):
+                return [tool.function.name for tool in allowed.tools], allowed.mode == "required"
+            case "none":
+                return [], False
+            case mode:
+                return [tool.function.name for tool in self.tools], mode == "required"
 
     def settings(self) -> Json:
         """Less those that ask for nothing."""

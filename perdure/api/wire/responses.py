@@ -5,22 +5,44 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError
 
 from perdure.api.wire.common import Document, Input, Name
-from perdure.api.wire.completions import CompletionRequest, Function, OnlyFunctions, TurnSettings
+from perdure.api.wire.completions import AllowedFunction, CompletionRequest, Function, OnlyFunctions, TurnSettings
 from perdure.api.wire.models import OutputTokens
 from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid, describe_violations
 from perdure.domain.models import Effort, Verbosity
 
 _OURS = ("function_call", "item_reference", "reasoning")  # The client's copies of what the agent has made.
+_NOT_OF_THE_FILE = ("type", "detail", "prompt_cache_breakpoint")
 
 
 class ResponseTool(Function):
+    unsupported = ("defer_loading", "async")
+    without_effect = (*Function.without_effect, "output_schema")  # Only a program that calls the tool would read it.
+
+    allowed_callers: list[Literal["direct"]] = Field([], exclude=True)
     type: Literal["function"] = Field("function", description="Hosted tools are not served. Attach the agent's own.")
 
 
 class NamedFunction(Input):
     type: Literal["function"]
     name: Name
+
+    def as_chat(self) -> Json:
+        return {"function": {"name": self.name}}
+
+
+class AllowedResponseTool(NamedFunction, AllowedFunction):
+    pass
+
+
+class AllowedFunctions(Input):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[Annotated[AllowedResponseTool, OnlyFunctions]] = Field(max_length=1_000)
+
+    def as_chat(self) -> Json:
+        allowed = {"mode": self.mode, "tools": [tool.as_chat() for tool in self.tools]}
+        return {"type": self.type, "allowed_tools": allowed}
 
 
 class TextFormat(Input):
@@ -42,9 +64,18 @@ class TextSettings(Input):
 
 
 class ReasoningSettings(Input):
-    without_effect = ("summary", "generate_summary")  # A model is free to give none.
+    unsupported = ("experimental",)
+    # A model is free to give no summary, and the agent keeps its own reasoning.
+    without_effect = ("summary", "generate_summary", "context")
 
     effort: Effort | None = None
+    mode: Literal["standard"] = "standard"
+
+
+class BackgroundOptions(Input):
+    without_effect = ("continuation_id",)
+
+    completion_window: Literal["soonest"] = "soonest"
 
 
 def _items(sent: Any) -> Any:
@@ -52,15 +83,19 @@ def _items(sent: Any) -> Any:
 
 
 class ResponseRequest(TurnSettings):
-    unsupported = ("background", "conversation", "max_tool_calls", "prompt", "top_logprobs", "context_management")
+    unsupported = (
+        *("background", "conversation", "max_tool_calls", "prompt", "top_logprobs", "context_management"),
+        *("moderation", "storage_routing"),
+    )
     # The agent keeps its own window, and has no encrypted reasoning or hosted tools' results to include.
-    without_effect = (*TurnSettings.without_effect, "include", "truncation", "stream_options")
+    without_effect = (*TurnSettings.without_effect, "include", "truncation", "image", "stream_options")
 
     input: Annotated[list[Json], BeforeValidator(_items, json_schema_input_type=str | list[Json]), Field(min_length=1)]
     instructions: str | None = None
     previous_response_id: Name | None = None
     tools: list[Annotated[ResponseTool, OnlyFunctions]] = Field([], max_length=1_000)
-    tool_choice: Literal["auto", "none", "required"] | NamedFunction = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedFunction | AllowedFunctions = "auto"
+    background_options: BackgroundOptions | None = None
     max_output_tokens: OutputTokens | None = None
     reasoning: ReasoningSettings = ReasoningSettings()
     text: TextSettings = TextSettings()
@@ -71,7 +106,7 @@ class ResponseRequest(TurnSettings):
         fields = self.given(*TurnSettings.model_fields) | {
             "messages": [*opening, *map(_message, self.input)],
             "tools": [{"function": tool.model_dump(exclude={"type"})} for tool in self.tools],
-            "tool_choice": choice if isinstance(choice, str) else {"function": {"name": choice.name}},
+            "tool_choice": choice if isinstance(choice, str) else choice.as_chat(),
             "max_tokens": self.max_output_tokens,
             "reasoning_effort": self.reasoning.effort,
             "verbosity": self.text.verbosity,
@@ -118,5 +153,6 @@ def _part(part: Any) -> Any:
             source = given(url=part.get("image_url"), file_id=part.get("file_id"), detail=part.get("detail"))
             return {"type": "image_url", "image_url": source}
         case {"type": "input_file"}:
-            return {"type": "file", "file": given(**{name: value for name, value in part.items() if name != "type"})}
+            file = {name: value for name, value in part.items() if name not in _NOT_OF_THE_FILE}
+            return {"type": "file", "file": given(**file)}
     return part
