@@ -44,6 +44,7 @@ class Profile(Record):
     response_format: Literal["json_schema", "json_object", "none"] = "json_schema"
     format_with_tools: bool = True
     images: bool = True
+    image_links: bool = True
     pdfs: bool = False
     instructions_as_input: bool = False
     automatic_cache: bool = True

@@ -48,6 +48,7 @@ _LOW_TO_HIGH = ("low", "medium", "high")
 _LOW_TO_MAX = (*_LOW_TO_HIGH, "xhigh", "max")
 _REASONER = {"output_limit_field": "max_completion_tokens", "temperature_while_reasoning": False, "inline_tags": False}
 _NO_VERBOSITY = {"refused_settings": ("verbosity",)}
+_NO_IMAGE_LINKS = {"image_links": False}
 _THINKING_OFF = {"no_reasoning_body": {"thinking": {"type": "disabled"}}}
 _THINKS_BETWEEN_CALLS = {"forced_calls": False, "reasoning_back": "always"}
 _MISTRAL = {"short_call_ids": True, "user_after_tool": False}
@@ -112,7 +113,13 @@ PROVIDERS = {
         key_variable="OPENAI_API_KEY",
     ),
     "ollama": Provider(
-        {**_SELF_HOSTED, "schemas": "simple", "short_call_ids": False, "reasoning_back": "with_calls"},
+        {
+            **_SELF_HOSTED,
+            **_NO_IMAGE_LINKS,
+            "schemas": "simple",
+            "short_call_ids": False,
+            "reasoning_back": "with_calls",
+        },
         dialect="ollama",
         hosts=r".*:11434|ollama\.com",
         url="http://127.0.0.1:11434",
@@ -160,7 +167,13 @@ PROVIDERS = {
         key_variable="DEEPSEEK_API_KEY",
     ),
     "kimi": Provider(
-        {**_THINKS_BETWEEN_CALLS, **_NO_VERBOSITY, "schemas": "simple", "response_format": "json_object"},
+        {
+            **_THINKS_BETWEEN_CALLS,
+            **_NO_VERBOSITY,
+            **_NO_IMAGE_LINKS,
+            "schemas": "simple",
+            "response_format": "json_object",
+        },
         (
             Family(r"kimi", {"efforts": (*_LOW_TO_HIGH, "max")}),
             Family(r"kimi-k2\.[56]", _THINKING_OFF),
@@ -203,10 +216,12 @@ PROVIDERS = {
         path="/anthropic",
         cloud="foundry",
     ),
-    "bedrock": Provider({**_CLAUDE, "automatic_cache": False}, dialect="messages", cloud="bedrock"),
-    "vertex": Provider({**_CLAUDE, "automatic_cache": False}, dialect="messages", cloud="vertex"),
+    "bedrock": Provider({**_CLAUDE, **_NO_IMAGE_LINKS, "automatic_cache": False}, dialect="messages", cloud="bedrock"),
+    "vertex": Provider({**_CLAUDE, **_NO_IMAGE_LINKS, "automatic_cache": False}, dialect="messages", cloud="vertex"),
     "vllm": Provider(_SELF_HOSTED, owner="vllm"),
-    "lmstudio": Provider({**_SELF_HOSTED, "schemas": "simple"}, hosts=r".*:1234", owner="organization_owner"),
+    "lmstudio": Provider(
+        {**_SELF_HOSTED, **_NO_IMAGE_LINKS, "schemas": "simple"}, hosts=r".*:1234", owner="organization_owner"
+    ),
     "llamacpp": Provider({**_SELF_HOSTED, "schemas": "simple"}, owner="llamacpp"),
     "generic": Provider(),
 }

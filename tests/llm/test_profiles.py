@@ -9,6 +9,7 @@ from base64 import b64encode
 import letta_client
 import pytest
 
+from perdure.domain.providers import PROVIDERS
 from perdure.llm.providers import Providers
 from perdure.settings import Settings
 from perdure.testing import Answer, Call, Fault, ScriptedModel, Server
@@ -276,3 +277,15 @@ def test_a_pdf_goes_whole_through_chat_completions_only_where_it_is_taken(make_a
     agent.send(extra_body={"files": [{"name": "a.pdf", "data": b64encode(pdf(["One page"])).decode()}]})
     (request,), is_taken = agent.requests, provider == "openrouter"
     assert (len(request.last.pdfs), "One page" in request.text) == (is_taken, not is_taken)
+
+
+def test_an_image_s_link_is_refused_where_it_is_not_fetched_and_an_earlier_one_becomes_text(make_agent, model):
+    link = {"type": "image", "source": {"type": "url", "url": "https://images.invalid/cat.png"}}
+    agent, script = make_agent(), model.script(provider="kimi", model=MODELS["kimi"], otherwise="OK.")
+    agent.send([link])
+    agent.update(model=script.handle)
+    with pytest.raises(letta_client.BadRequestError, match="does not fetch an image by its `url`"):
+        agent.send([link])
+    agent.send()
+    assert (script.requests[0].turns[0].images, "cat.png" in script.requests[0].text) == ((), True)
+    assert [PROVIDERS[name].facts["image_links"] for name in ("vertex", "bedrock")] == [False, False]

@@ -10,6 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from perdure.api.dependencies import Scope, Target
 from perdure.api.errors import RunFailed
 from perdure.api.use_cases import standing
+from perdure.api.use_cases.image_links import check_image_links
 from perdure.api.wire.approvals import AnswerInput
 from perdure.api.wire.runs import RunResponse
 from perdure.domain.approvals import ApprovalPending
@@ -74,6 +75,7 @@ async def accept(
         requester=requester,
         listeners=[webhook] if webhook else [],
     )
+    check_image_links(scope, options.model or target.agent.model, messages)
     said = await all_measured([*preamble, *messages])
     async with scope.database.transaction() if scope.tool or options.aside_of else scope.database.connection() as conn:
         if scope.tool:

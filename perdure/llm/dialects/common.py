@@ -4,9 +4,10 @@ import re
 from typing import Any, Protocol
 
 from perdure.domain.base import Json
-from perdure.domain.messages import Message, Role, ToolResult
+from perdure.domain.messages import Image, Message, Role, ToolResult
 from perdure.domain.models import ResponseFormat
 from perdure.domain.prompts import Prompt
+from perdure.domain.steps import Usage
 from perdure.llm.draft import Draft
 
 MAX_COUNTED_TOKENS = 100_000_000
@@ -30,9 +31,32 @@ def counted(usage: Any, *path: str) -> int:
     return min(max(usage, 0), MAX_COUNTED_TOKENS) if isinstance(usage, int) else 0
 
 
+def adding_up_to(total: int, usage: Usage) -> Usage:
+    """The usage with the tokens that a server bills, and counts only in its total.
+
+    xAI and Gemini leave reasoning out of the completion. Some gateways leave the cache out of the prompt.
+    """
+    if not total and usage.reasoning_tokens > usage.completion_tokens:
+        return usage.but(completion_tokens=usage.completion_tokens + usage.reasoning_tokens)
+    missing = total - usage.total_tokens
+    if missing <= 0:
+        return usage
+    is_the_cache = missing == usage.cached_tokens + usage.cache_write_tokens and missing != usage.reasoning_tokens
+    if is_the_cache or not usage.prompt_tokens:
+        return usage.but(prompt_tokens=usage.prompt_tokens + missing)
+    return usage.but(
+        completion_tokens=usage.completion_tokens + missing, reasoning_tokens=max(usage.reasoning_tokens, missing)
+    )
+
+
 def result_text(result: ToolResult) -> str:
     """A result's text, marked if it is an error, for APIs with no flag for that."""
     return result.text if result.ok else f"Error: {result.text}"
+
+
+def unfetched(image: Image) -> str:
+    """What stands for an image's link, where the provider follows none."""
+    return f"[An image that you cannot fetch: {image.url}]"
 
 
 def format_name(wanted: ResponseFormat) -> str:

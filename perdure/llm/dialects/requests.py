@@ -11,7 +11,7 @@ from perdure.domain.models import ResponseFormat
 from perdure.domain.profiles import DialectName, Profile
 from perdure.domain.prompts import Prompt
 from perdure.llm.dialects import anthropic_messages, chat_completions, ollama_chat, openai_responses
-from perdure.llm.dialects.common import Dialect
+from perdure.llm.dialects.common import Dialect, unfetched
 from perdure.llm.dialects.guided_calls import is_guided
 from perdure.llm.model_settings import taken
 
@@ -60,7 +60,8 @@ def _format(prompt: Prompt) -> ResponseFormat | None:
 
 
 def _messages(messages: list[Message], profile: Profile) -> Iterator[Message]:
-    changes_parts, last = profile.short_call_ids or profile.control_tokens or not profile.images, None
+    changes_parts = profile.short_call_ids or profile.control_tokens or not (profile.images and profile.image_links)
+    last = None
     for message in messages:
         if last is Role.TOOL and message.role is Role.USER and not profile.user_after_tool:
             yield _ACKNOWLEDGEMENT
@@ -69,6 +70,8 @@ def _messages(messages: list[Message], profile: Profile) -> Iterator[Message]:
 
 
 def _part(part: Part, profile: Profile) -> Part:
+    if isinstance(part, Image) and profile.images and not (profile.image_links or part.inline()):
+        part = Text(text=unfetched(part))
     if isinstance(part, Text | ToolResult) and profile.control_tokens and _CONTROL_TOKEN.search(part.text):
         part = part.but(text=_defused(part.text))
     if isinstance(part, ToolCall) and profile.short_call_ids:
