@@ -19,6 +19,7 @@ MAX_PARTS = 10_000
 MAX_REPLY_CHARS = 8_000_000
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _HIGH_SURROGATES = range(0xD800, 0xDC00)
+_OUTPUT_LIMITS = ("length", "max_tokens", "max_output_tokens")
 
 Kind = Literal["text", "reasoning", "call"]
 
@@ -43,11 +44,16 @@ class Draft:
     on_delta: Callable[[Delta], None] | None = None
     usage: Usage = field(default_factory=Usage)
     complete: bool = False  # The provider said that it had finished.
-    cut_off: bool = False  # It finished because it reached its output limit.
+    cut_off_by: str | None = None  # The provider's word for what ended it before the model had, such as a limit.
+    fault: ProviderFault | None = None  # What spoils it. Not raised at once, since its usage is still to come.
     progress: int = 0  # Grows with whatever is written, and not with keep-alives.
     reader: TextReader | None = None  # Set for a model that writes its reasoning or its calls into its text.
     _pieces: dict[Hashable, _Piece] = field(default_factory=dict)
     _calls: int = 0
+
+    @property
+    def cut_off(self) -> bool:
+        return self.cut_off_by is not None
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._pieces
@@ -122,14 +128,20 @@ class Draft:
                 self.write(found[0], "reasoning" if found[0] == "reasoning" else "text", found[1])
 
     def parts(self) -> list[Part]:
+        if self.fault:
+            raise self.fault
         if not self.complete:
             said = "The provider's stream ended before the reply did."
             raise ProviderFault(FaultKind.PASSING, said) if self.is_empty() else BrokenOff(said)
         parts = list(self._finished_parts())
         if not all(isinstance(part, Reasoning) for part in parts):
             return parts
-        if self.cut_off:
+        if self.cut_off_by in _OUTPUT_LIMITS:
             raise ProviderFault(FaultKind.OUT_OF_TOKENS, "The model used up its output tokens before it replied.")
+        if self.cut_off:
+            raise ProviderFault(
+                FaultKind.OUT_OF_TOKENS, f"The model was stopped before it replied ({self.cut_off_by})."
+            )
         raise ProviderFault(FaultKind.USELESS_REPLY, "The model's reply was empty.")
 
     def _piece(self, key: Hashable, kind: Kind) -> _Piece:
@@ -153,9 +165,12 @@ class Draft:
         self.progress += len(text)
 
     def _finished_parts(self) -> Iterable[Part]:
+        last = next(reversed(self._pieces.values()), None)
         for piece in self._pieces.values():
             text = piece.text + clean_text(piece.locked)
-            if piece.kind == "call":
+            if piece.kind == "call" and piece is last and self.cut_off and not text.strip():
+                yield _call(piece, "{")  # Its arguments had yet to come, so it must not run without them.
+            elif piece.kind == "call":
                 yield _call(piece, text)
             elif piece.kind == "reasoning" and (text or piece.opaque):
                 yield Reasoning(text=text, opaque=piece.opaque)

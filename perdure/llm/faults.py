@@ -30,6 +30,23 @@ _OVERFLOW = _any_of(
 _QUOTA = _any_of(
     r"insufficient.(quota|balance|credits)|billing_error|credit balance|spend(ing)?[ _]limit",
     r"exceeded_current_quota|specified (workspace )?API usage limits",
+    r"billing.(hard.limit|not.active)|usage_limit_(exceeded|reached)|quota exceeded for metric.{0,200}limit: 0\b",
+)
+# The account or the endpoint is barred. These come under any status, or inside a stream.
+_BARRED = _any_of(
+    r"data_residency|unsupported_country|(user )?location is not supported|ip_not_authorized|model_not_found",
+    r"account_deactivated|access_terminated|no (available|allowed) .{0,30}providers? .{0,30}(routing|selected model)",
+)
+_STALE_REASONING = _any_of(
+    r"invalid_encrypted_content|encrypted.content.{0,200}(could not be|invalid)|item .{0,100} of type .reasoning",
+    r"item with id .rs_|invalid .?(signature|data).? in .?(redacted_)?thinking|thinking\.signature",
+    r"thinking.{0,40}blocks?.{0,80}(cannot be modified|bound to)|(corrupted|invalid) thought.signature",
+    r"(thought|thinking).signature.{0,20}(not valid|invalid)",
+)
+# The provider cannot make a grammar of the response format's schema.
+_UNCOMPILED = _any_of(
+    r"schemas? contains? too many|compiled grammar|grammar compilation|schema.{0,40}too complex|too many states",
+    r"invalid json schema in format|required for format|not supported by xgrammar|failed to parse grammar",
 )
 _OVER_RATE = _any_of("request too large")  # A 429 that no wait will cure.
 _MODEL_SLIP = _any_of(
@@ -43,7 +60,7 @@ _KEY = _any_of(
 _CONTENT = _any_of(
     r"content.?(policy|filter|management)|_policy|moderation|flagged|invalid_prompt|high risk|content exists risk",
     r"support image|images? (input )?(is|are) not supported|(invalid|unsupported|process|download\w*|fetch\w*).image",
-    r"image_|image\.source|image: unknown format|unsupported_file|file_data|content blocks are expected",
+    r"image_|base64_image|image\.source|image: unknown format|unsupported_file|file_data|content blocks are expected",
 )
 _SETTING = _any_of(
     r"model_not_found|not_found_error|(invalid|unknown|not a valid).model|model.(identifier is invalid|not exist)",
@@ -60,6 +77,7 @@ _LASTING = _any_of(
 )
 # A complaint about the shape of a request, and the fields of the profile that avoid it.
 _REMEDIES: tuple[tuple[re.Pattern[str], Json], ...] = (
+    (_UNCOMPILED, {"response_format": "none"}),
     (_any_of(r"use 'max_completion_tokens'"), {"output_limit_field": "max_completion_tokens"}),
     (_any_of(r"max_completion_tokens.{0,40}(not permitted|unsupported)"), {"output_limit_field": "max_tokens"}),
     (_any_of(r"tool.choice"), {"forced_calls": False}),
@@ -82,6 +100,10 @@ _REMEDIES: tuple[tuple[re.Pattern[str], Json], ...] = (
         {"schemas": "simple"},
     ),
     (_any_of(r"/v1/responses|responses api"), {"dialect": "responses"}),
+)
+# With no status to go by, an error's label says that the request is at fault.
+_BAD_REQUEST_LABEL = re.compile(
+    r"\((\w+ )?\w*(invalid_|validation|unsupported_|unknown_param|not_?found|bad_?request)", re.I
 )
 _CONTENT_PARAMETERS = ("input", "messages", "prompt")
 
@@ -124,6 +146,13 @@ class BadKey(ProviderFault):
         super().__init__(FaultKind.MISCONFIGURED, message, status)
 
 
+class StaleReasoning(ProviderFault):
+    """The provider no longer accepts the signed or sealed reasoning of an earlier reply, as after a change of key."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(FaultKind.MISCONFIGURED, message, status)
+
+
 class BrokenOff(ProviderFault):
     """The provider began a reply, and ended it unfinished. It may bill each such attempt."""
 
@@ -149,6 +178,10 @@ def classify(
     message = f"The provider answered {status}: {said}" if status else f"The provider failed mid-reply: {said}"
     if status == 402 or _QUOTA.search(said):
         return ProviderFault(FaultKind.QUOTA, f"The account's quota is exhausted. {message}", status)
+    if _BARRED.search(said):
+        return ProviderFault(FaultKind.MISCONFIGURED, message, status)
+    if _STALE_REASONING.search(said):
+        return StaleReasoning(message, status)
     overflow = (_OVER_RATE if status == 429 else _OVERFLOW).search(said)
     if status == 413 or overflow or (overflow_wording and re.search(overflow_wording, said, re.IGNORECASE)):
         return ProviderFault(FaultKind.OVERFLOW, message, status)
@@ -164,6 +197,8 @@ def classify(
 def _kind(said: str, status: int | None, parameter: str) -> FaultKind:
     if _MODEL_SLIP.search(said):
         return FaultKind.USELESS_REPLY
+    if _UNCOMPILED.search(said) or status == 505:
+        return FaultKind.MISCONFIGURED
     if status in (408, 409, 424, 425, 429, 498, 499) or (status or 0) > 501:
         return FaultKind.PASSING
     if (
@@ -174,7 +209,7 @@ def _kind(said: str, status: int | None, parameter: str) -> FaultKind:
         return FaultKind.REJECTED if parameter == "url" else FaultKind.MISCONFIGURED
     if _CONTENT.search(said):
         return FaultKind.REJECTED
-    if status in (400, 422) or (status is None and re.search(r"\(\w*(invalid_|validation)", said)):
+    if status in (400, 422) or (status is None and _BAD_REQUEST_LABEL.search(said)):
         # A complaint that points into the messages may be about what they say, however it is worded.
         in_messages = re.search(r"\b(messages|input|contents)[.\[]\d", said) and not parameter.endswith(".role")
         return FaultKind.MISCONFIGURED if _SETTING.search(said) and not in_messages else FaultKind.UNCLEAR

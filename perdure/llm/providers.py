@@ -6,6 +6,7 @@ window is not walked again by their per-field conversion.
 
 import asyncio
 import json
+import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
@@ -35,6 +36,7 @@ from perdure.settings import Settings
 CONNECT_SECONDS = 10
 WAIT_SECONDS = 0.1  # For a slot. Less is only the trip to ask for one.
 REMEMBERED_REMEDIES = 10_000
+_EXPIRED_CERTIFICATE = 10  # OpenSSL's code. Its owner will renew it, so it is an outage like any other.
 
 # Given a provider's name and whether the call is background work, waits until its limits allow one.
 Slot = Callable[[str, bool], AbstractAsyncContextManager[None]]
@@ -59,8 +61,11 @@ class Providers:
     def adapt(self, agent_id: str, model: Model, used: Profile, fault: ProviderFault) -> bool:
         """Takes up a fault's remedy in the agent's later requests. Returns whether there was one left to try."""
         known = self._remedies.get((agent_id, model.handle), {})
-        if not fault.remedy or fault.remedy.keys() & known.keys():
+        if not fault.remedy:
             return False
+        if fault.remedy.keys() & known.keys():  # Another of its conversations may have met the same fault meanwhile.
+            current = self.endpoints.profile(model, known)
+            return current.but(**fault.remedy) == current and used.but(**fault.remedy) != used
         if self.endpoints.profile(model, known | fault.remedy) == used:
             return False
         self._remedies[agent_id, model.handle] = known | fault.remedy
@@ -124,7 +129,8 @@ class Providers:
                             deadline.reschedule(clock() + patience)
                         progress = draft.progress
                 except sdk.module.APIError:
-                    if not draft.cut_off:  # OpenRouter follows a reply that has reached its limit with an error.
+                    # OpenRouter follows a reply that was stopped, as at its limit, with an error.
+                    if not (draft.cut_off or draft.fault):
                         raise
             draft.finish()
         if profile.dialect == "chat" and draft.is_empty() and not draft.complete:
@@ -233,6 +239,8 @@ def _fault_from(error: Exception, endpoint: Endpoint, profile: Profile, module: 
     if isinstance(error, module.APITimeoutError | httpx2.TimeoutException | TimeoutError):
         return Silence(FaultKind.PASSING, f"{endpoint.name} said nothing for too long.")
     if isinstance(error, module.APIConnectionError | httpx2.TransportError):
+        if lasting := _lasting_cause(error):
+            return ProviderFault(FaultKind.MISCONFIGURED, f"{endpoint.name} cannot be reached: {lasting}")
         return ProviderFault(FaultKind.PASSING, f"The connection to {endpoint.name} failed ({type(cause).__name__}).")
     if isinstance(error, module.APIError):
         response = getattr(error, "response", None)
@@ -246,6 +254,20 @@ def _fault_from(error: Exception, endpoint: Endpoint, profile: Profile, module: 
         said = f"{endpoint.name} sent an answer that its API does not allow ({type(error).__name__})."
         return ProviderFault(FaultKind.USELESS_REPLY, said)
     return None
+
+
+def _lasting_cause(error: BaseException) -> str | None:
+    """Why a connection will fail however often it is tried, if it will."""
+    if isinstance(error, ssl.SSLCertVerificationError) and error.verify_code != _EXPIRED_CERTIFICATE:
+        return f"its certificate is not trusted ({error.verify_message}). Check its URL, or set SSL_CERT_FILE."
+    if isinstance(error, ssl.SSLError) and error.reason == "WRONG_VERSION_NUMBER":
+        return "it does not speak TLS. Its URL should start with http://."
+    if isinstance(error, httpx2.ProxyError) and str(error).startswith(("403", "407")):
+        return f"the proxy answered {error}."
+    if isinstance(error, httpx2.LocalProtocolError) and "Illegal header" in str(error):  # It quotes the key.
+        return "its key or a header holds a line break, or a space at one end."
+    cause = error.__cause__ or error.__context__
+    return _lasting_cause(cause) if cause else None
 
 
 def _native(endpoint: Endpoint, path: str) -> str:

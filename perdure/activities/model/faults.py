@@ -7,12 +7,12 @@ from perdure.activities.model.outages import fail, fail_for_the_operator, wait_o
 from perdure.activities.model.request import WASTED_REPLIES
 from perdure.domain.conversations import Window
 from perdure.domain.errors import RunOver
-from perdure.domain.messages import Image, Message
+from perdure.domain.messages import Image, Message, Reasoning, ToolCall
 from perdure.domain.models import Model
 from perdure.domain.protocol import StepRequest, StepResult
 from perdure.domain.steps import Step, StepStatus
 from perdure.domain.stop_reasons import StopReason
-from perdure.llm.faults import FaultKind, ProviderFault
+from perdure.llm.faults import FaultKind, ProviderFault, StaleReasoning
 from perdure.logs import log
 from perdure.memory.context import rendering
 from perdure.memory.context.assembly import Context
@@ -36,6 +36,11 @@ async def after_fault(
     fallback: Model | None,
 ) -> Next:
     log.warning("a model call failed", model=step.model, kind=fault.kind.name, status=fault.status)
+    # Before anything is hidden: that drops the reasoning too, and the hidden message would get the blame.
+    if (isinstance(fault, StaleReasoning) or fault.kind is FaultKind.UNCLEAR) and _sends_reasoning(context):
+        await conversations.change(locked.conn, locked.conversation, snapshot_id=None)  # The next one leaves it out.
+        await steps.end(locked.conn, step.id, StepStatus.FAILED, error=str(fault))
+        return TryAgain(0.01)
     if locked.plan.stand_in or fault.kind is FaultKind.PASSING:
         return await wait_out(locked, fault, step, settings, fallback)
     match fault.kind:
@@ -57,6 +62,12 @@ async def after_fault(
         case FaultKind.QUOTA | FaultKind.MISCONFIGURED:
             await _put_back(locked, step)
             return await fail_for_the_operator(locked, fault)
+
+
+def _sends_reasoning(context: Context) -> bool:
+    """Whether the prompt gives a provider's own reasoning or signatures back to it."""
+    recent = (message for message in context.messages if message.position >= context.snapshot.built_at)
+    return any(isinstance(part, Reasoning | ToolCall) and part.opaque for message in recent for part in message.parts)
 
 
 async def _shrink(locked: LockedRun, fault: ProviderFault, step: Step, context: Context, request: StepRequest) -> Next:

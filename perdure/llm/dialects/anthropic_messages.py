@@ -18,6 +18,7 @@ PATH = "/v1/messages"
 _CACHED = {"type": "ephemeral"}
 _ADAPTIVE = {"type": "adaptive", "display": "summarized"}
 _LEAST_THINKING, _USUAL_THINKING = 1_024, 4_096
+_PROPER_ENDS = ("end_turn", "tool_use", "stop_sequence", "stop")
 
 
 def body(prompt: Prompt) -> Json:
@@ -142,7 +143,8 @@ def read(event: Json, draft: Draft) -> None:
                 raise ProviderFault(
                     FaultKind.USELESS_REPLY, "The model's reply did not fit the schema that it was given."
                 )
-            draft.cut_off = reason in ("max_tokens", "model_context_window_exceeded")
+            if reason and reason not in _PROPER_ENDS:
+                draft.cut_off_by = str(reason)
         case "message_stop":
             draft.complete = True
 

@@ -1,12 +1,14 @@
 """Chat Completions, as OpenAI-compatible servers speak it."""
 
+import re
+
 from perdure.domain.base import Json, given
 from perdure.domain.messages import Image, Message, Pdf, Reasoning, Role, Text, ToolResult
 from perdure.domain.models import ResponseFormat
 from perdure.domain.profiles import Profile
 from perdure.domain.prompts import Prompt
 from perdure.domain.steps import Usage
-from perdure.llm.dialects.common import counted, format_name, joined, result_text
+from perdure.llm.dialects.common import adding_up_to, counted, format_name, joined, result_text
 from perdure.llm.draft import Draft
 from perdure.llm.faults import BrokenOff, FaultKind, ProviderFault, classify
 from perdure.llm.model_settings import effort_of
@@ -17,6 +19,9 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _DETAILS = "reasoning_details"
 _NO_REASONING = " "  # Servers that demand some refuse an empty text.
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}  # Gemini's own placeholder.
+# Servers have many words for the end of a reply. Any that is not known as a proper one means that it was cut off.
+_PROPER_END = re.compile(r"stop|eos|end(_|$)|tool|function.?call|complete|finish|normal|success|unknown|null|none")
+_FILTERED = re.compile(r"content.?filter|sensitive|safety|recitation|prohibited|blocklist|guardrail|refusal")
 
 
 def body(prompt: Prompt) -> Json:
@@ -106,7 +111,7 @@ def _content(part: Text | Image | Pdf) -> Json:
 def read(event: Json, draft: Draft) -> None:
     choices = event.get("choices") or []
     if usage := event.get("usage") or (event.get("x_groq") or {}).get("usage"):
-        draft.usage = Usage(
+        reported = Usage(
             prompt_tokens=counted(usage, "prompt_tokens"),
             completion_tokens=counted(usage, "completion_tokens"),
             cached_tokens=counted(usage, "prompt_tokens_details", "cached_tokens")
@@ -115,6 +120,7 @@ def read(event: Json, draft: Draft) -> None:
             cache_write_tokens=counted(usage, "prompt_tokens_details", "cache_write_tokens"),
             reasoning_tokens=counted(usage, "completion_tokens_details", "reasoning_tokens"),
         )
+        draft.usage = adding_up_to(counted(usage, "total_tokens"), reported)
         # Usage on its own is a stream's last chunk, and the only sign of the end that some servers give.
         draft.complete |= not choices and not draft.is_empty()
     for choice in choices[:1]:
@@ -122,15 +128,21 @@ def read(event: Json, draft: Draft) -> None:
             raise classify(choice)
         _read_delta(choice.get("delta") or {}, draft)
         if reason := choice.get("finish_reason"):
-            _finish(reason, draft)
+            _finish(reason.lower(), draft)
 
 
 def _finish(reason: str, draft: Draft) -> None:
-    if reason.startswith(("content_filter", "sensitive")):
-        raise ProviderFault(FaultKind.REJECTED, "The provider's content filter stopped the reply.")
-    if reason in ("error", "abort", "network_error", "insufficient_system_resource"):
+    if "error" in reason or reason in ("abort", "insufficient_system_resource"):
         raise BrokenOff(f"The provider failed mid-reply ({reason}).")
-    draft.complete, draft.cut_off = True, reason in ("length", "model_length")
+    draft.complete = True
+    if _FILTERED.match(reason):
+        draft.fault = ProviderFault(FaultKind.REJECTED, "The provider's content filter stopped the reply.")
+    elif "malformed" in reason:
+        draft.fault = ProviderFault(
+            FaultKind.USELESS_REPLY, f"The provider could not read the model's call ({reason})."
+        )
+    elif not _PROPER_END.match(reason):
+        draft.cut_off_by = reason
 
 
 def _read_delta(delta: Json, draft: Draft) -> None:

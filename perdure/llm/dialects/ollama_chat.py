@@ -5,7 +5,7 @@ from perdure.domain.messages import Image, Message, Reasoning, Role, ToolResult
 from perdure.domain.prompts import Prompt
 from perdure.domain.steps import Usage
 from perdure.llm.dialects import guided_calls
-from perdure.llm.dialects.common import counted, joined, result_text
+from perdure.llm.dialects.common import counted, joined, result_text, unfetched
 from perdure.llm.draft import Draft
 from perdure.llm.faults import classify
 from perdure.llm.model_settings import effort_of
@@ -52,7 +52,7 @@ def _message(message: Message, guided: bool) -> Json:
             "content": result_text(result),
         }
     images = [part for part in message.parts if isinstance(part, Image)]
-    links = [f"[An image that you cannot fetch: {image.url}]" for image in images if not image.inline()]
+    links = [unfetched(image) for image in images if not image.inline()]
     calls = [{"id": call.id, "function": {"name": call.name, "arguments": call.parsed()}} for call in message.calls]
     return given(
         role=message.role.value,
@@ -80,7 +80,9 @@ def read(event: Json, draft: Draft) -> None:
         draft.open_call(key, call.get("id"), call["function"].get("name"))
         draft.write_arguments(key, call["function"].get("arguments"))
     if event.get("done"):
-        draft.complete, draft.cut_off = True, event.get("done_reason") == "length"
+        draft.complete = True
+        if (reason := event.get("done_reason")) and reason != "stop":
+            draft.cut_off_by = str(reason)
         draft.usage = Usage(
             prompt_tokens=counted(event, "prompt_eval_count"), completion_tokens=counted(event, "eval_count")
         )

@@ -7,7 +7,7 @@ from perdure.domain.messages import Image, Message, Pdf, Reasoning, Role, Text, 
 from perdure.domain.models import ResponseFormat
 from perdure.domain.prompts import Prompt
 from perdure.domain.steps import Usage
-from perdure.llm.dialects.common import counted, format_name, result_text
+from perdure.llm.dialects.common import adding_up_to, counted, format_name, result_text
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault, classify
 from perdure.llm.model_settings import effort_of
@@ -104,9 +104,12 @@ def read(event: Json, draft: Draft) -> None:
             draft.write_arguments(index, event["delta"])
         case "response.output_item.done":
             _finish_item(index, event["item"], draft)
-        case "response.completed" | "response.incomplete":
+        case "response.completed":
             _finish(event["response"], draft)
+        case "response.incomplete":
+            _finish(event["response"] | {"status": "incomplete"}, draft)
         case "response.failed":
+            draft.usage = _usage(event["response"].get("usage"))
             raise classify(event["response"].get("error"))
         case "error":
             raise classify(event)
@@ -137,15 +140,20 @@ def _finish_item(key: object, item: Json, draft: Draft) -> None:
 
 def _finish(response: Json, draft: Draft) -> None:
     reason = (response.get("incomplete_details") or {}).get("reason")
-    usage = response.get("usage")
     draft.unsign_last_reasoning()
-    draft.complete, draft.cut_off = True, reason == "max_output_tokens"
-    draft.usage = Usage(
+    draft.complete, draft.usage = True, _usage(response.get("usage"))
+    if reason == "content_filter":
+        raise ProviderFault(FaultKind.REJECTED, "The provider's content filter stopped the reply.")
+    if reason or response.get("status") in ("incomplete", "cancelled", "failed"):
+        draft.cut_off_by = str(reason or response["status"])
+
+
+def _usage(usage: Json | None) -> Usage:
+    reported = Usage(
         prompt_tokens=counted(usage, "input_tokens"),
         completion_tokens=counted(usage, "output_tokens"),
         cached_tokens=counted(usage, "input_tokens_details", "cached_tokens"),
         cache_write_tokens=counted(usage, "input_tokens_details", "cache_write_tokens"),
         reasoning_tokens=counted(usage, "output_tokens_details", "reasoning_tokens"),
     )
-    if reason == "content_filter":
-        raise ProviderFault(FaultKind.REJECTED, "The provider's content filter stopped the reply.")
+    return adding_up_to(counted(usage, "total_tokens"), reported)
