@@ -10,46 +10,27 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import psycopg
-from psycopg.abc import PQGen
-from psycopg.pq import TransactionStatus
 from psycopg.types.json import set_json_dumps, set_json_loads
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 from sqlalchemy import Column, Row, Table, event, exc
-from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.engine import AdaptedConnection, ExceptionContext
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+
+from perdure.store.connections import Session
 
 Connection = AsyncConnection
 AnyRow = Row[*tuple[Any, ...]]
 M = TypeVar("M", bound=BaseModel)
-T = TypeVar("T")
 
 # Connection, rollback, resources, locks, shutdown, system, read-only standby, idle for too long.
 _PASSING_STATES = ("08", "40", "53", "55", "57", "58", "25006", "25P03")
-_UNWRITABLE = {"53100": "its disk is full", "25006": "it is read-only"}
+_READ_ONLY = "25006"
+_UNWRITABLE = {"53100": "its disk is full", _READ_ONLY: "it is read-only"}
 _UNWRITABLE_SECONDS = 10  # How long one refused write counts. A full disk still takes a write that fits in a page.
-# A frozen process must not hold its locks for ever.
-_SESSION = "SET TimeZone = 'UTC'; SET idle_in_transaction_session_timeout = '20s'; SET jit = off"
 LARGE_CONNECTIONS = 4
 LARGE_SECONDS = 3600
 _LARGE_IDLE_SECONDS = 120
-
-
-class _ConnectionWithDeadline(psycopg.AsyncConnection[Any]):
-    """Closes itself when an answer is overdue. Postgres's own timeouts cannot help once the line has gone silent."""
-
-    seconds: float
-
-    async def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:  # noqa: ASYNC109
-        if timeout is not None:
-            return await super().wait(gen, interval, timeout)
-        try:
-            return await super().wait(gen, interval, self.seconds)
-        except psycopg.OperationalError as error:
-            if error.sqlstate or self.pgconn.transaction_status != TransactionStatus.ACTIVE:
-                raise
-            self.pgconn.finish()
-            raise psycopg.OperationalError(f"Postgres gave no answer within {self.seconds:g} seconds.") from None
 
 
 class Database:
@@ -60,9 +41,8 @@ class Database:
         self._url = re.sub(r"^postgres(ql)?\+\w+:", "postgresql:", url)
         self._query_seconds = query_seconds
         self._refused_write: tuple[str, float] | None = None
+        self._read_only_at = 0.0
         self._engine = self._pool(connections, query_seconds)
-        self._autocommit = self._engine.execution_options(isolation_level="AUTOCOMMIT")
-        self._repeatable = self._engine.execution_options(isolation_level="REPEATABLE READ")
         self._large = self._pool(LARGE_CONNECTIONS, LARGE_SECONDS, pool_recycle=10)
         self._large_shares = WeakValueDictionary[str, asyncio.Semaphore]()
 
@@ -71,11 +51,11 @@ class Database:
 
     def connection(self) -> AbstractAsyncContextManager[Connection]:
         """Lends a connection with no transaction, for reads and for writes of one statement."""
-        return self._autocommit.connect()
+        return _isolated(self._engine, "AUTOCOMMIT")
 
     def snapshot(self) -> AbstractAsyncContextManager[Connection]:
         """Begins a transaction whose reads all see the same moment."""
-        return self._repeatable.begin()
+        return _snapshot(self._engine)
 
     @asynccontextmanager
     async def large_transaction(self, tenant_id: str = "", *, snapshot: bool = False) -> AsyncIterator[Connection]:
@@ -83,22 +63,26 @@ class Database:
 
         It has a long deadline, and a pool of its own, of which one tenant can take half.
         """
-        engine = self._large.execution_options(isolation_level="REPEATABLE READ") if snapshot else self._large
         share = self._large_shares.setdefault(tenant_id, asyncio.Semaphore(LARGE_CONNECTIONS // 2))
-        async with share, engine.begin() as conn:
+        async with share, _snapshot(self._large) if snapshot else self._large.begin() as conn:
             await conn.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = '{_LARGE_IDLE_SECONDS}s'")
             yield conn
 
-    async def dedicated_connection(self, seconds: float | None = None) -> psycopg.AsyncConnection[Any]:
+    async def dedicated_connection(self, seconds: float | None = None) -> Session:
         """Opens a connection outside the pools, whose statements may each take that long."""
-        seconds = seconds or self._query_seconds
-        connection = await _ConnectionWithDeadline.connect(self._url, autocommit=True, connect_timeout=10)
-        # In this order, so that the error tells a held lock from a slow statement, and that from a dead line.
-        for_lock, for_statement, connection.seconds = seconds * 0.8, seconds, seconds * 1.2
-        await connection.execute(
-            f"{_SESSION}; SET lock_timeout = '{for_lock:f}s'; SET statement_timeout = '{for_statement:f}s'"
-        )
-        return connection
+        session = await self.bare_connection()
+        try:
+            await session.limit(seconds or self._query_seconds)
+        except BaseException:
+            await session.close()
+            raise
+        if self.why_unwritable == _UNWRITABLE[_READ_ONLY] and not session.is_read_only:
+            self._refused_write = None  # That was the former primary.
+        return session
+
+    async def bare_connection(self) -> Session:
+        """Opens a connection, and sets nothing on it."""
+        return await Session.open(self._url)
 
     @property
     def why_unwritable(self) -> str | None:
@@ -122,18 +106,41 @@ class Database:
             **options,
         )
         event.listen(engine.sync_engine, "handle_error", self._note_refused_write)
+        event.listen(engine.sync_engine, "checkout", self._check_before_lending)
         return engine
 
-    def _note_refused_write(self, context: ExceptionContext) -> None:
-        if cause := _UNWRITABLE.get(sqlstate(context.original_exception)):
-            self._refused_write = cause, time.monotonic()
+    def _check_before_lending(self, adapted: AdaptedConnection, *_: object) -> None:
+        """What has ended one connection has most likely ended all, so the pool then replaces them all."""
+        session: Session = adapted.driver_connection
+        if not adapted.run_async(Session.is_alive) or session.should_move(self._read_only_at):
+            raise exc.InvalidatePoolError
 
-    async def _connect_for_pool(self, seconds: float) -> psycopg.AsyncConnection[Any]:
+    def _note_refused_write(self, context: ExceptionContext) -> None:
+        if cause := _UNWRITABLE.get(code := sqlstate(context.original_exception)):
+            self._refused_write = cause, time.monotonic()
+        if code == _READ_ONLY:
+            self._read_only_at = time.monotonic()
+
+    async def _connect_for_pool(self, seconds: float) -> Session:
         connection = await self.dedicated_connection(seconds)
         set_json_dumps(to_json, connection)
         set_json_loads(from_json, connection)
         await connection.set_autocommit(False)
         return connection
+
+
+@asynccontextmanager
+async def _isolated(engine: AsyncEngine, level: str) -> AsyncIterator[Connection]:
+    # An engine with the level as its option would set it before `async with` holds the connection, and a task that
+    # is cancelled just then would never give the connection back.
+    async with engine.connect() as conn:
+        yield await conn.execution_options(isolation_level=level)
+
+
+@asynccontextmanager
+async def _snapshot(engine: AsyncEngine) -> AsyncIterator[Connection]:
+    async with _isolated(engine, "REPEATABLE READ") as conn, conn.begin():
+        yield conn
 
 
 def sqlstate(error: BaseException) -> str:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import psycopg
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
@@ -16,6 +17,7 @@ from sqlalchemy.schema import CreateIndex
 from perdure.domain.errors import SetupError
 from perdure.logs import log
 from perdure.settings import Settings
+from perdure.store import requirements
 from perdure.store.database import Database, sqlstate
 from perdure.store.schema import metadata
 
@@ -43,8 +45,11 @@ async def _prepare_schema(database: Database, *, upgrade: bool) -> None:
     """Brings the schema up to date or, without `upgrade`, checks that it is."""
     while True:
         try:
+            await requirements.require_own_sessions(database)
             async with database.large_transaction() as connection:
                 return await connection.run_sync(_prepare, upgrade)
+        except psycopg.Error as error:
+            raise SetupError(f"Cannot prepare the database: {error}") from None
         except exc.DBAPIError as error:
             if sqlstate(error) not in _LOCK_REFUSED:
                 raise SetupError(f"Cannot prepare the database: {error.orig}") from None
@@ -76,11 +81,15 @@ def _prepare(connection: Connection, upgrade: bool) -> None:
     connection.execute(select(func.pg_advisory_xact_lock(func.hashtext(VERSION_TABLE))))
     current = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE}).get_current_revision()
     if current == known[0]:
+        requirements.require_pgvector(connection)
         return
     if current is not None and current not in known:
         raise SetupError(f"The database has schema {current}, from a newer Perdure than this one. Upgrade Perdure.")
     if not upgrade:
         raise SetupError("The database's schema is not up to date. Run `perdure migrate`.")
+    requirements.require_utf8(connection)
+    requirements.create_extensions(connection)
+    requirements.require_pgvector(connection)
     # While it waits for a table, every query on that table waits behind it. So it soon gives way, and tries again.
     connection.execute(select(func.set_config("lock_timeout", f"{_LOCK_SECONDS}s", True)))
     command.upgrade(config, "head")

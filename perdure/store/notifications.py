@@ -111,7 +111,7 @@ class Notifications:
                 async with await self._database.dedicated_connection() as connection:
                     await connection.execute(f"LISTEN {CHANNEL}")
                     self.hint_all()
-                    while True:
+                    while not connection.should_move():
                         watchdog.progressed()
                         async for notification in connection.notifies(timeout=_LINE_CHECK_SECONDS):
                             run_id, _, preview = notification.payload.partition(" ")
