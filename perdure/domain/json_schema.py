@@ -42,7 +42,8 @@ def _is_pattern(expression: object) -> bool:
 def check_schemas(schemas: Mapping[str, Json]) -> None:
     for name, schema in schemas.items():
         try:
-            validator_for(schema, Draft202012Validator).check_schema(schema, format_checker=_FORMATS)
+            draft: Any = validator_for(schema, Draft202012Validator)  # Its stub lacks `format_checker`.
+            draft.check_schema(schema, format_checker=_FORMATS)
         except (SchemaError, TypeError, AttributeError) as error:
             cause = str(getattr(error, "message", error))[:300]
             raise Invalid(f"`{name}` is not a valid JSON Schema: {cause}") from None

@@ -133,8 +133,9 @@ async def remove(conn: Connection, agent_id: str, fact_id: str) -> list[str]:
     moments = set(await conn.scalars(removed))
     resumed = {(canonical(each.object), each.valid_from) for each in others if each.valid_to != each.valid_from}
     for earlier in others:
-        if earlier.valid_to in moments and (canonical(earlier.object), earlier.valid_to) not in resumed:
-            await _add(conn, agent_id, _retraction(earlier, earlier.valid_to))
+        ended = earlier.valid_to
+        if ended and ended in moments and (canonical(earlier.object), ended) not in resumed:
+            await _add(conn, agent_id, _retraction(earlier, ended))
     await _derive(conn, agent_id, topic, version)
     return ids
 

@@ -11,7 +11,8 @@ from perdure.api.wire.responses import ReasoningSettings, ResponseRequest, Respo
 from perdure.testing import Call
 
 MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
-PIXEL = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+PIXEL = "data:image/png;base64,"
+PIXEL += "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 NOTE = {"filename": "note.txt", "file_data": "data:text/plain;base64,VGVh"}
 HINTS = {"service_tier": "default", "prompt_cache_options": {"mode": "explicit", "ttl": "30m"}}
 

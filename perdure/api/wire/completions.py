@@ -76,7 +76,7 @@ class ChatMessage(Input, extra="ignore"):
 
 
 class Function(ClientTool):
-    without_effect = ("strict",)
+    without_effect: ClassVar[tuple[str, ...]] = ("strict",)
 
 
 def _is_function(tool: Any) -> Any:
