@@ -33,8 +33,8 @@ CHECK_SECONDS = 5
 CHECK_LIFETIME_SECONDS = 300
 MAX_WIDTH = 16_000  # pgvector's.
 _NO_LOCAL_RUNTIME = (
-    f"{LOCAL_EMBEDDING} needs the package fastembed, which is left out from Python 3.15 on until onnxruntime is built "
-    "for it. Use Python 3.14, or set PERDURE_EMBEDDING to a provider's model."
+    f"{LOCAL_EMBEDDING} needs the package fastembed, which has no build for Python 3.15 or for an Intel Mac. "
+    "Set PERDURE_EMBEDDING to a provider's model."
 )
 
 
