@@ -11,6 +11,7 @@ from perdure.domain.errors import Conflict
 from perdure.domain.ids import digest
 
 SEND_MESSAGE = "send_message"
+HANDED_BACK = "HandedBack"  # The type of failure with which a worker that is stopping gives a call up.
 TELL_CUSTOMER = "tell_customer"
 CONVERSATION_SEARCH = "conversation_search"
 DELEGATE = "delegate"

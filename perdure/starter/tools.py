@@ -20,6 +20,7 @@ from perdure.domain.masking import redacted
 from perdure.domain.protocol import ToolInput
 from perdure.domain.text import clean_json, clean_text, to_json_text
 from perdure.domain.tools import CROSSING_BYTES, worker_activity
+from perdure.starter.deploys import outlasting_deploys
 from perdure.starter.types import File, PerdureError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -152,6 +153,9 @@ class _Tool:
 
     def activity(self, about_call: Callable[..., Awaitable[Any]]) -> Callable[[Json], Awaitable[Json]]:
         @activity.defn(name=worker_activity(self.name))
+        async def serve(sent: Json) -> Json:
+            return await outlasting_deploys(run(sent), idempotent=self._options.idempotent)
+
         async def run(sent: Json) -> Json:
             call = ToolInput.model_validate(sent)
             context = ToolContext(**call.model_dump(exclude={"arguments", "has_secrets"}))
@@ -173,7 +177,7 @@ class _Tool:
             finally:
                 heartbeats.cancel()
 
-        return run
+        return serve
 
     async def _call(self, arguments: Json, context: ToolContext) -> Any:
         parsed = self._arguments.model_validate(arguments)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from temporalio import workflow
@@ -12,7 +13,7 @@ from temporalio.exceptions import ActivityError, ApplicationError
 from perdure.workflows.activity_calls import locally, start_slow
 from perdure.workflows.signal_buffer import Signals
 from perdure.workflows.tasks import gives_a_task, start_tasks
-from perdure.workflows.worker_tools import outcome_of, start_worker_tool
+from perdure.workflows.worker_tools import call_worker_tool
 
 with workflow.unsafe.imports_passed_through():
     from perdure.domain import activities
@@ -157,9 +158,8 @@ class AgentWorkflow:
         fenced = await locally(activities.FENCE_CALL, request.but(owner=workflow.info().run_id))
         if fenced.dispatch is None:
             return fenced.call
-        activity = start_worker_tool(fenced.dispatch)
-        await self._attend(run, activity)
-        return await locally(activities.SETTLE_CALL, request.but(returned=await outcome_of(activity)))
+        returned = await call_worker_tool(fenced.dispatch, partial(self._attend, run))
+        return await locally(activities.SETTLE_CALL, request.but(returned=returned))
 
     async def _ask_agents(self, request: CallRequest) -> Call:
         while True:  # Each reply wakes us. So does a cancel, after which the activity fails.

@@ -1,5 +1,6 @@
 """Calls to tools that run as activities in users' own workers."""
 
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import Any
 
@@ -9,14 +10,30 @@ from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError,
 
 with workflow.unsafe.imports_passed_through():
     from perdure.domain.protocol import TOOL_WORKFLOW, Dispatch, Returned
-    from perdure.domain.tools import worker_activity
+    from perdure.domain.tools import HANDED_BACK, worker_activity
 
 _ONCE = RetryPolicy(maximum_attempts=1)
 _A_FEW_TIMES = RetryPolicy(maximum_attempts=5)  # A tool that kills its worker must not do so for ever.
 _AS_LONG_AS_IT_NEEDS = timedelta(days=3650)
+_LONGEST_PAUSE_SECONDS = 5
+
+Attend = Callable[[workflow.ActivityHandle[Any]], Awaitable[None]]
 
 
-def start_worker_tool(dispatch: Dispatch) -> workflow.ActivityHandle[Any]:
+async def call_worker_tool(dispatch: Dispatch, attend: Attend | None = None) -> Returned:
+    """Offers the call again whenever a worker hands it back, so that a deploy uses up no attempt."""
+    pause = 0.1
+    while True:
+        activity = _start(dispatch)
+        if attend:
+            await attend(activity)
+        if returned := await _outcome_of(activity):
+            return returned
+        await workflow.sleep(pause)  # The worker that is stopping may take it again.
+        pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
+
+
+def _start(dispatch: Dispatch) -> workflow.ActivityHandle[Any]:
     return workflow.start_activity(
         worker_activity(dispatch.tool),
         dispatch.input,
@@ -29,13 +46,16 @@ def start_worker_tool(dispatch: Dispatch) -> workflow.ActivityHandle[Any]:
     )
 
 
-async def outcome_of(activity: workflow.ActivityHandle[Any]) -> Returned:
+async def _outcome_of(activity: workflow.ActivityHandle[Any]) -> Returned | None:
+    """None if it was handed back."""
     try:
         return Returned.model_validate(await activity)
     except ValueError:
         return Returned(failure="lost")
     except ActivityError as error:
         cause = error.cause
+        if isinstance(cause, ApplicationError) and cause.type == HANDED_BACK:
+            return None
         unclaimed = isinstance(cause, TimeoutError) and cause.type is TimeoutType.SCHEDULE_TO_START
         unknown_to_worker = isinstance(cause, ApplicationError) and cause.type == "NotFoundError"
         return Returned(failure="no_worker" if unclaimed or unknown_to_worker else "lost")
@@ -47,4 +67,4 @@ class ToolWorkflow:
 
     @workflow.run
     async def run(self, dispatch: Dispatch) -> Returned:
-        return await outcome_of(start_worker_tool(dispatch))
+        return await call_worker_tool(dispatch)

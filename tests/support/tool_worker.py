@@ -41,8 +41,23 @@ def report(json: str, seconds: float = 0):
     return json * 1_000_000
 
 
+@tool(idempotent=True)
+async def migrate(name: str):
+    """Hangs six times."""
+    await asyncio.sleep(600 if note(name, "began") <= 6 else 0)
+    return "migrated"
+
+
+@tool
+async def pay(name: str):
+    """Takes two seconds."""
+    note(name, "paid")
+    await asyncio.sleep(2)
+    return "paid"
+
+
 async def main():
-    tools = WorkerTools("unruly", [charge, synchronize, report])
+    tools = WorkerTools("unruly", [charge, synchronize, report, migrate, pay])
     await tools.register(url)
     print("Ready.", flush=True)
     await Worker(await Client.connect(address), task_queue="unruly", activities=tools.activities).run()

@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ def worker(server, script, *more):
     ) as process:
         try:
             assert process.stdout.readline()
-            yield
+            yield process
         finally:
             process.kill()
 
@@ -66,6 +67,21 @@ def test_when_a_user_s_worker_dies_only_an_idempotent_tool_runs_again(make_agent
     assert (lines(tmp_path / "charge"), "outcome is unknown" in once.requests[1].last.text) == (["charged"], True)
     first, second = lines(tmp_path / "synchronize")
     assert (first, safe.requests[1].last.text) == (second, "synchronized")
+
+
+def test_a_deploy_of_a_user_s_worker_uses_up_no_attempt_and_cuts_no_call(make_agent, letta, server, tmp_path):
+    with worker(server, "tests/support/tool_worker.py", tmp_path):
+        safe, once = (make_agent(Call(name, {"name": name}), tools=[name]) for name in ("migrate", "pay"))
+    runs = [safe.enqueue(), once.enqueue()]
+    for deploy in range(1, 7):
+        with worker(server, "tests/support/tool_worker.py", tmp_path) as process:
+            eventually(lambda count=deploy: len(lines(tmp_path / "migrate")) == count and lines(tmp_path / "pay"))
+            process.send_signal(signal.SIGTERM if deploy % 2 else signal.SIGINT)  # The second shuts the worker down.
+            process.wait(30)
+    with worker(server, "tests/support/tool_worker.py", tmp_path):
+        assert [finished(letta, run).status for run in runs] == ["completed"] * 2
+    assert [agent.requests[-1].last.text for agent in (safe, once)] == ["migrated", "paid"]
+    assert lines(tmp_path / "pay") == ["paid"]
 
 
 def test_a_tool_may_take_long_and_say_much_and_is_asked_to_stop_by_a_cancel(make_agent, letta, server, tmp_path):
