@@ -7,13 +7,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
-from sqlalchemy.exc import SQLAlchemyError
 from temporalio.client import Client, TLSConfig
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, TelemetryConfig
 from temporalio.runtime import Runtime as TemporalRuntime
 from temporalio.service import RPCError
 
+from perdure.codec import TolerantCodec
 from perdure.domain.errors import NotFound, Refusal, SetupError
 from perdure.llm import tokens
 from perdure.llm.embeddings import Embedder
@@ -22,7 +22,6 @@ from perdure.logs import log
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
 from perdure.starter.temporal_client import AgentWorkflows
-from perdure.store import secrets
 from perdure.store.database import Database, is_transient
 from perdure.store.migrate import open_database
 from perdure.store.notifications import Notifications
@@ -53,16 +52,6 @@ class Runtime:
         """Loads what is slow to load, off the event loop, so that the first turn need not."""
         await asyncio.to_thread(tokens.encoding)
         await self.providers.warm_up()
-        try:
-            async with self.database.connection() as conn:
-                for sealed in await secrets.sample(conn):
-                    self.vault.open(sealed)
-        except Refusal as refusal:
-            log.warning(
-                "stored secrets cannot be opened, so tools and webhooks that need them fail", cause=str(refusal)
-            )
-        except SQLAlchemyError as error:  # It is serving already, and must outlast an outage.
-            log.warning("stored secrets could not be checked", error=type(error).__name__)
         try:
             await self.embedder.check(self.settings.embedding)
         except Refusal as refusal:  # The agents that exist must go on, so this does not stop the server.
@@ -124,6 +113,7 @@ def _temporal_runtime() -> TemporalRuntime:
 
 async def connect_temporal(settings: Settings) -> AgentWorkflows:
     assert settings.temporal_address, "the embedded stack fills this in"
+    codec = TolerantCodec(settings.temporal_codec) if settings.temporal_codec else None
     try:
         client = await Client.connect(
             settings.temporal_address,
@@ -131,7 +121,7 @@ async def connect_temporal(settings: Settings) -> AgentWorkflows:
             tls=_tls(settings),
             runtime=_temporal_runtime(),
             api_key=settings.temporal_api_key.get_secret_value() if settings.temporal_api_key else None,
-            data_converter=replace(pydantic_data_converter, payload_codec=settings.temporal_codec),
+            data_converter=replace(pydantic_data_converter, payload_codec=codec),
         )
         await (workflows := AgentWorkflows(client, settings.task_queue)).ping()  # Finds a misspelt namespace.
     except (RuntimeError, ValueError, OSError, RPCError) as error:

@@ -18,6 +18,7 @@ from perdure.domain.tools import CROSSING_BYTES
 MESSAGE_SIGNAL = "message"
 APPROVAL_SIGNAL = "approval"
 REPLY_SIGNAL = "reply"  # To the workflow behind a Nexus operation.
+UNDECODABLE = b'"undecodable"'  # Stands for a payload that the operator's codec cannot decode.
 _QUOTED_BYTES = 10_000
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
@@ -41,6 +42,8 @@ class Signal(Record):
         quoted = cls(id=signal_id, name=clean_text(name), body=data[:_QUOTED_BYTES].decode(errors="replace"))
         if len(arguments) != 1:
             return quoted.but(flaw=f"It must have one argument, a JSON object, and it has {len(arguments)}.")
+        if data == UNDECODABLE:
+            return quoted.but(flaw="PERDURE_TEMPORAL_CODEC cannot decode it. Give its sender the same codec.")
         if len(data) > CROSSING_BYTES:
             flaw = f"It takes {len(data)} bytes, and the limit is {CROSSING_BYTES}. Send a longer text over REST."
             return quoted.but(body=_address_in(data) or quoted.body, flaw=flaw)
