@@ -11,6 +11,7 @@ from temporalio.service import RPCError
 from perdure import watchdog
 from perdure.background.pacing import LISTING_GAP_SECONDS, PATIENCE, SOME, Paced
 from perdure.domain.errors import NotFound
+from perdure.domain.ids import new_id
 from perdure.domain.protocol import ConversationRef, Upload
 from perdure.llm.faults import ProviderFault
 from perdure.memory import files, recall, sleeptime
@@ -30,6 +31,7 @@ from perdure.store import (
     schedules,
     signal_receipts,
     sleeptime_cursors,
+    sweep_leases,
     usage,
 )
 from perdure.store.database import LARGE_SECONDS
@@ -37,6 +39,7 @@ from perdure.watchdog import for_each
 
 _RESTORE_BATCH = 100
 _BUSY_BACKLOG = 10
+_RESTORE, _CHECK_BEGUN = "restore", "check_begun"
 
 
 class Sweeps(Paced):
@@ -46,7 +49,8 @@ class Sweeps(Paced):
         super().__init__(runtime)
         self._indexer = runtime.indexer
         self._prices = runtime.providers.prices
-        self._restored_through = ""  # The last agent that the restoring sweep has looked at.
+        self._name = new_id("worker")  # On its leases. Temporal limits listings for all workers together.
+        self._has_just_started = True
         self._listing = asyncio.Lock()
 
     def loops(self) -> dict[str, watchdog.Loop]:
@@ -54,7 +58,8 @@ class Sweeps(Paced):
         paces = [
             (often, [self.wake_overdue, self.expire_approvals, self.fire_late_schedules, self.remove_deleted]),
             (often * 6, [self.resume_ingestion, self.build_vector_indexes, self.count_old_runs]),
-            (seldom, [self.forget_old_records, self.restore_workflows]),
+            (often * 6, [self.restore_workflows]),
+            (seldom, [self.forget_old_records]),
             (self._settings.index_seconds, [self.index, self.embed, self.start_sleeptime_passes]),
         ]
         return {sweep.__name__: partial(self._every, seconds, sweep) for seconds, sweeps in paces for sweep in sweeps}
@@ -68,7 +73,13 @@ class Sweeps(Paced):
         # Waking these too would give a worker that has fallen behind still more to do.
         begun = [thread for thread, is_fresh in threads.items() if is_fresh]
         for start in range(0, len(begun), _RESTORE_BATCH):
+            if await self._lease(_CHECK_BEGUN) is None:
+                return
             await self._wake_missing(begun[start : start + _RESTORE_BATCH])
+
+    async def _lease(self, sweep: str) -> str | None:
+        async with self._database.connection() as conn:
+            return await sweep_leases.take(conn, sweep, self._name, self._settings.wake_sweep_seconds * 3)
 
     async def _wake_missing(self, threads: Sequence[ConversationRef]) -> None:
         async with self._listing:
@@ -114,16 +125,20 @@ class Sweeps(Paced):
     async def restore_workflows(self) -> None:
         """Covers the loss of Temporal's database, for agents that have nothing to do but may be signalled.
 
-        After a failure it goes on where it stopped.
+        One worker at a time does it. After a failure, it or another goes on where it stopped.
         """
-        while True:
+        if self._has_just_started:
             async with self._database.connection() as conn:
-                ids = await agents.ids_after(conn, self._restored_through, _RESTORE_BATCH)
-            if not ids:
-                self._restored_through = ""
-                return
+                await sweep_leases.start_over(conn, _RESTORE)
+            self._has_just_started = False
+        while (last_id := await self._lease(_RESTORE)) is not None:
+            async with self._database.connection() as conn:
+                if not (ids := await agents.ids_after(conn, last_id, _RESTORE_BATCH)):
+                    await sweep_leases.finish(conn, _RESTORE, self._name, self._settings.restore_sweep_seconds)
+                    return
             await self._wake_missing([*map(ConversationRef.main, ids)])
-            self._restored_through = ids[-1]
+            async with self._database.connection() as conn:
+                await sweep_leases.advance(conn, _RESTORE, self._name, ids[-1])
 
     async def forget_old_records(self) -> None:
         watchdog.allow(LARGE_SECONDS)

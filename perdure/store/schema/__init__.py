@@ -53,7 +53,14 @@ from perdure.store.schema.run_tables import (
     usage,
 )
 from perdure.store.schema.search_tables import corpora, entries, postings, spaces, vectors
-from perdure.store.schema.tenant_tables import api_keys, provider_shares, signal_receipts, tenants, tombstones
+from perdure.store.schema.tenant_tables import (
+    api_keys,
+    provider_shares,
+    signal_receipts,
+    sweep_leases,
+    tenants,
+    tombstones,
+)
 
 __all__ = [
     "UNFINISHED",
@@ -104,6 +111,7 @@ __all__ = [
     "spaces",
     "spending",
     "steps",
+    "sweep_leases",
     "talk_spending",
     "template_versions",
     "templates",

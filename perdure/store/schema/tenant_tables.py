@@ -46,3 +46,7 @@ tombstones = Table(
     stamp(),
     stamp("deleted_at"),
 )
+
+sweep_leases = Table(
+    "sweep_leases", metadata, id_column(), Column("holder", Text), required("position"), stamp("free_at")
+)
