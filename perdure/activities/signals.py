@@ -39,6 +39,11 @@ class SignalActivities:
                         await _refuse(conn, batch.thread, signal, intake.cause_of(error))
         return True
 
+    @implements(activities.HAS_RECEIPT)
+    async def has_receipt(self, receipt_id: str) -> bool:
+        async with self._database.connection() as conn:
+            return await signal_receipts.is_taken(conn, receipt_id)
+
     async def _honour(self, thread: ConversationRef, signal: Signal) -> None:
         if signal.name == MESSAGE_SIGNAL:
             await self._take_message(thread, signal, MessageSignal.model_validate(signal.checked()))

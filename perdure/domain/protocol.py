@@ -21,6 +21,7 @@ AGENT_WORKFLOW = "Agent"
 TOOL_WORKFLOW = "ToolCall"
 INGESTION_WORKFLOW = "Ingestion"
 NEXUS_WORKFLOW = "NexusAsk"
+SAME_DATABASE_WORKFLOW = "SameDatabase"
 NEXUS_SERVICE = "perdure"
 WAKE_SIGNAL = "wake"
 

@@ -1,7 +1,7 @@
 """How the server starts and wakes its workflows."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -15,7 +15,7 @@ from temporalio.api.workflowservice.v1 import (
     DescribeTaskQueueResponse,
     SignalWorkflowExecutionRequest,
 )
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowFailureError
 from temporalio.client import WorkflowExecution as Execution
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
@@ -24,6 +24,7 @@ from perdure.domain.base import Json
 from perdure.domain.protocol import (
     AGENT_WORKFLOW,
     INGESTION_WORKFLOW,
+    SAME_DATABASE_WORKFLOW,
     TOOL_WORKFLOW,
     WAKE_SIGNAL,
     ConversationRef,
@@ -99,6 +100,18 @@ class AgentWorkflows:
     async def workers(self) -> int:
         """How many have polled in the last few minutes."""
         return len((await self._describe_queue()).pollers)
+
+    async def workers_lack(self, receipt_id: str) -> bool:
+        """Whether a worker answers that its database has no such receipt."""
+        with suppress(WorkflowFailureError):  # Those that polled lately have stopped.
+            return not await self.client.execute_workflow(
+                SAME_DATABASE_WORKFLOW,
+                receipt_id,
+                id=receipt_id,
+                task_queue=self.task_queue,
+                execution_timeout=WORKFLOW_TASK_TIMEOUT,
+            )
+        return False
 
     async def backlog(self) -> int:
         """About how many workflows wait for a worker."""

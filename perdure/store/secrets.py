@@ -19,9 +19,10 @@ from perdure.domain.errors import Invalid
 from perdure.domain.requesters import Requester
 from perdure.settings import SECRET_KEY_FILE, Settings
 from perdure.store.database import Connection
-from perdure.store.schema import agent_secrets, mcp_servers, tenants
+from perdure.store.schema import UNFINISHED, agent_secrets, api_keys, mcp_servers, runs, tenants
 
 MASK = "********"  # Shown in place of a value. Sent back, it keeps the value.
+_SAMPLED = 100
 
 
 class Vault:
@@ -40,6 +41,12 @@ class Vault:
             raise Invalid(
                 "A secret was stored under another key. Give every process the same PERDURE_SECRET_KEY."
             ) from None
+
+    def can_open(self, sealed: bytes) -> bool:
+        with suppress(InvalidToken):
+            self._fernet.decrypt(sealed)
+            return True
+        return False
 
     def requester(self, sender: str | None, context: Json | None, secrets: Mapping[str, str] | None) -> Requester:
         """A requester with its secrets sealed."""
@@ -116,6 +123,18 @@ async def names(conn: Connection, agent_ids: Sequence[str]) -> dict[str, list[st
 
 
 async def sample(conn: Connection) -> list[bytes]:
-    """One encrypted value of each kind that is stored, to try a key on."""
-    kinds = (agent_secrets.c.sealed, mcp_servers.c.sealed, tenants.c.sealed_webhook_secret)
-    return [sealed for kind in kinds for sealed in await conn.scalars(select(kind).where(kind.is_not(None)).limit(1))]
+    """Some encrypted values of each kind that is stored, to try a key on."""
+    found: list[bytes] = []
+    for kind in (agent_secrets.c.sealed, mcp_servers.c.sealed, tenants.c.sealed_webhook_secret):
+        found += await conn.scalars(select(kind).where(kind.is_not(None)).limit(_SAMPLED))
+    for table, which in ((api_keys, api_keys.c.revoked_at.is_(None)), (runs, UNFINISHED)):
+        text = table.c.requester["sealed_secrets"].as_string()
+        found += map(str.encode, await conn.scalars(select(text).where(which, text.is_not(None)).limit(_SAMPLED)))
+    return found
+
+
+async def abandon_old_key(conn: Connection, vault: Vault) -> None:
+    """Gives each tenant a webhook secret that this key opens, after which a server starts with it."""
+    for tenant_id, sealed in await conn.execute(select(tenants.c.id, tenants.c.sealed_webhook_secret)):
+        if not (sealed and vault.can_open(sealed)):
+            await webhook_secret(conn, vault, tenant_id, rotate=True)

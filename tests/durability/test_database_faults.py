@@ -1,14 +1,18 @@
 """A database that is up, but full, silent or slow."""
 
+import asyncio
 import threading
 from functools import partial
+from itertools import product
 
 import httpx2
 import pytest
 
+from perdure.domain.errors import SetupError
+from perdure.store.migrate import open_database
 from perdure.testing import Answer, Server
 from tests.support.database_faults import failing_writes, full_disk, silent_connections
-from tests.support.helpers import NO_ANTHROPIC, QUICK, connect, eventually, finished, said, sql
+from tests.support.helpers import NO_ANTHROPIC, QUICK, connect, eventually, finished, perdure, said, sql
 from tests.support.services import Receiver
 
 
@@ -84,11 +88,41 @@ def test_a_loop_that_cannot_work_shows_in_the_probe_and_the_metrics(server):
     assert "perdure_event_loop_lag_seconds_count" in shown
 
 
-def test_a_key_that_does_not_open_the_secrets_is_named_at_start(make_agent, server):
+def test_a_request_is_served_after_every_idle_connection_was_dropped(make_agent, http, server):
+    agent = make_agent()
+    others = "FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+    for _ in range(3):
+        sql(server, f"SELECT pg_terminate_backend(pid, 5000) {others} AND state = 'idle'")
+        assert http.get(f"/agents/{agent.id}").status_code == 200
+
+
+def test_a_task_that_is_cancelled_at_any_point_gives_its_connection_back(own_settings):
+    async def lend(borrow):
+        async with borrow() as conn:
+            await conn.exec_driver_sql("SELECT 1")
+
+    async def cancel_at_each_point():
+        async with open_database(own_settings(), upgrade=False) as database:
+            for borrow, laps in product((database.connection, database.snapshot, database.transaction), range(25)):
+                await lend(borrow)
+                task = asyncio.create_task(lend(borrow))
+                for _ in range(laps):
+                    await asyncio.sleep(0)
+                task.cancel()
+                await asyncio.wait([task])
+                await asyncio.sleep(0.01)
+                assert database._engine.pool.checkedout() == 0
+
+    asyncio.run(cancel_at_each_point())
+
+
+def test_another_secret_key_is_refused_until_the_old_one_is_abandoned(make_agent, server):
     make_agent(secrets={"TOKEN": "sealed"})
-    warning = "stored secrets cannot be opened"
-    assert warning not in server.log.read_text()
     server.stop()
     server.environment["PERDURE_SECRET_KEY"] = "another key, and long enough to be taken"
+    with pytest.raises(SetupError, match="sealed with another key"):
+        server.start()
+    abandoned = perdure("keys", "abandon-secret-key", "--data-dir", server.data_dir, **server.environment)
+    assert "again" in abandoned.stdout
     server.start()
-    eventually(lambda: warning in server.log.read_text())
+    assert ready(server).is_success

@@ -1,5 +1,8 @@
 """Servers that are set up differently from the shared one."""
 
+import asyncio
+import re
+from functools import partial
 from urllib.parse import urlsplit
 
 import httpx2
@@ -12,11 +15,25 @@ from sqlalchemy import create_engine, text
 
 from perdure.embedded.server import ServerProcess
 from perdure.embedded.service import free_port
-from perdure.store.migrate import VERSION_TABLE
+from perdure.settings import Settings
+from perdure.store import sweep_leases
+from perdure.store.migrate import VERSION_TABLE, open_database
 from perdure.store.schema import metadata
 from perdure.testing import Call, ScriptedModel
 from perdure.testing.server import isolated_environment
-from tests.support.helpers import NO_ANTHROPIC, ROOT, eventually, histories_of, perdure, said
+from tests.support.helpers import (
+    NO_ANTHROPIC,
+    ROOT,
+    connect,
+    eventually,
+    histories_of,
+    perdure,
+    refusals,
+    said,
+    with_temporal,
+    workflow_exists,
+)
+from tests.support.services import signal
 from tests.support.tls import mutual_tls
 
 PROBE = """
@@ -93,6 +110,58 @@ def test_the_operator_can_open_the_sandbox(own_services, model, tmp_path, settin
             model=script.handle, embedding="openai/e", tool_ids=[letta.tools.create(source_code=PROBE).id]
         )
         assert letta.agents.messages.create(agent.id, input="Hi").messages[1].tool_return == '["connected", null]'
+
+
+def test_a_signal_that_the_codec_cannot_decode_is_refused_and_the_agent_goes_on(own_services, model, server, tmp_path):
+    environment = {**isolated_environment(), **own_services, **model.environment, **NO_ANTHROPIC}
+    environment |= {"PERDURE_TEMPORAL_CODEC": "tests.support.codec:REVERSED", "PYTHONPATH": str(ROOT)}
+    with ServerProcess(tmp_path, free_port(), environment) as own, Letta(base_url=own.url, api_key="x") as letta:
+        agent = letta.agents.create(model=model.script(otherwise="OK.").handle, embedding="openai/e")
+        eventually(lambda: workflow_exists(server, agent))
+        signal(server, agent, "message", {"text": "Not encoded."})
+        assert "cannot decode it" in eventually(lambda: refusals(own, agent))[0]["reason"]
+        assert said(letta.agents.messages.create(agent.id, input="Hi").messages) == ["OK."]
+
+
+def test_neither_another_task_queue_nor_a_copy_of_the_database_can_start(own_services, model, server, tmp_path):
+    environment = {**isolated_environment(), **own_services, **model.environment, **NO_ANTHROPIC}
+    name = own_services["PERDURE_TASK_QUEUE"]
+    original = ServerProcess(tmp_path, free_port(), environment)
+    with original, Letta(base_url=original.url, api_key="x") as letta:
+        agent = letta.agents.create(model=model.script(otherwise="OK.").handle, embedding="openai/e")
+        eventually(lambda: workflow_exists(server, agent))
+    with connect(server, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}_copy TEMPLATE {name}")
+    moved = environment | {"PERDURE_TASK_QUEUE": f"{name}_new"}
+    assert f"agents run on the task queue {name}." in perdure("worker", **moved).stderr
+    with original:
+        copy = environment | {"PERDURE_DATABASE_URL": f"{own_services['PERDURE_DATABASE_URL']}_copy"}
+        assert "served by a Perdure with another database" in perdure("worker", **copy).stderr
+    with_temporal(server, lambda client: client.get_workflow_handle(agent.id).terminate())
+    with ServerProcess(tmp_path, free_port(), moved) as own, Letta(base_url=own.url, api_key="x") as letta:
+        assert said(letta.agents.messages.create(agent.id, input="Hi").messages) == ["OK."]
+
+
+def test_one_worker_at_a_time_sweeps_and_another_goes_on_where_it_stopped(own_settings):
+    async def sweep():
+        async with open_database(own_settings(), upgrade=False) as database, database.connection() as conn:
+            take = partial(sweep_leases.take, conn, "test")
+            assert [await take(f"worker {n}", 60) for n in range(8)] == [""] + [None] * 7
+            await sweep_leases.advance(conn, "test", "worker 0", "agent-7")
+            assert (await take("worker 0", 0), await take("worker 1", 60)) == ("agent-7", "agent-7")
+            await sweep_leases.finish(conn, "test", "worker 1", 60)
+            assert await take("worker 1", 60) is None
+            await sweep_leases.start_over(conn, "test")
+            assert await take("worker 2", 60) == ""
+
+    asyncio.run(sweep())
+
+
+def test_the_compose_file_s_grace_outlasts_a_tool_and_its_image_has_every_extra():
+    defaults = {name: field.default for name, field in Settings.model_fields.items()}
+    grace = int(re.search(r"STOP_GRACE_SECONDS:-(\d+)", (ROOT / "docker-compose.yml").read_text())[1])
+    assert grace > max(defaults["tool_seconds"] + defaults["mcp_connect_seconds"], defaults["drain_seconds"])
+    assert all("--all-extras" in line for line in re.findall(r"uv sync.*", (ROOT / "Dockerfile").read_text()))
 
 
 def test_migrations_give_the_schema_and_a_newer_schema_is_left_alone(own_services):

@@ -18,6 +18,7 @@ from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers
 from perdure.runtime import check_handle, connect_temporal
 from perdure.settings import Settings, load_settings, unknown_variables
+from perdure.setup import installation
 from perdure.store import backlog, keys, secrets
 from perdure.store.migrate import open_database
 from perdure.tools.python.sandbox import Sandbox
@@ -42,7 +43,8 @@ class _Doctor:
 
     async def examine(self) -> bool:
         sound = [await report("Settings", self._variables), await report("Postgres", self._postgres)]
-        if sound[-1]:
+        self._has_database = sound[-1]
+        if self._has_database:
             checks = {"Access": self._access, "Secrets": self._secrets, "Runs": self._runs}
             sound += [await report(name, check) for name, check in checks.items()]
         if self._is_local:
@@ -89,8 +91,9 @@ class _Doctor:
     async def _secrets(self) -> str:
         async with open_database(self._settings, upgrade=False) as database, database.connection() as conn:
             sealed = await secrets.sample(conn)
-        for each in sealed:
-            secrets.Vault(self._settings).open(each)
+            await installation.check_secret_key(database, vault := secrets.Vault(self._settings))
+        if not all(map(vault.can_open, sealed)):
+            raise Doubt("Some were sealed with an earlier key, and must be set again.")
         return "the key opens what is stored" if sealed else "none is stored"
 
     async def _runs(self) -> str:
@@ -114,9 +117,13 @@ class _Doctor:
         settings = self._settings
         try:
             async with asyncio.timeout(SECONDS):
-                workers = await (await connect_temporal(settings)).workers()
+                workflows = await connect_temporal(settings)
+                workers = await workflows.workers()
         except (RPCError, TimeoutError) as error:
             raise SetupError(f"{settings.temporal_address} did not answer as it should: {error}") from None
+        if self._has_database:
+            async with open_database(settings, upgrade=False) as database:
+                await installation.check_task_queue(database, workflows)
         if not workers:
             raise Doubt(
                 f"No worker has polled the queue {settings.task_queue} lately. Start `perdure serve` or `worker`."

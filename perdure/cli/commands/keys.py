@@ -89,3 +89,15 @@ def revoke(key_id: Annotated[str, typer.Argument(metavar="ID")], data_dir: DataD
 
     in_transaction(data_dir, lambda conn: keys.revoke(conn, key_id))
     say(f"Revoked {key_id}.")
+
+
+@app.command("abandon-secret-key")
+def abandon_secret_key(data_dir: DataDir = None) -> None:
+    """Let servers start with the present secret key, when the one that sealed the stored secrets is lost."""
+    from perdure.cli.database import in_transaction
+    from perdure.settings import load_settings
+    from perdure.store import secrets
+
+    vault = secrets.Vault(load_settings(data_dir=data_dir))
+    in_transaction(data_dir, lambda conn: secrets.abandon_old_key(conn, vault))
+    print("Set the secrets of agents, talk keys and MCP servers again, and give webhooks' receivers their new secret.")
