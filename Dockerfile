@@ -3,10 +3,10 @@ RUN pip install --no-cache-dir uv==0.13.15
 WORKDIR /source
 ENV UV_PROJECT_ENVIRONMENT=/opt/perdure UV_COMPILE_BYTECODE=1 UV_PYTHON_DOWNLOADS=never
 COPY pyproject.toml uv.lock ./
-RUN uv sync --locked --no-dev --no-install-project
+RUN uv sync --locked --no-dev --all-extras --no-install-project
 COPY README.md LICENSE ./
 COPY perdure perdure
-RUN uv sync --locked --no-dev --no-editable
+RUN uv sync --locked --no-dev --all-extras --no-editable
 
 FROM python:3.11.14-slim-trixie
 RUN apt-get update \

@@ -14,10 +14,12 @@ x-perdure: &perdure
     PERDURE_TEMPORAL_UI_URL: http://127.0.0.1:8233
     PERDURE_API_KEY: ${PERDURE_API_KEY:?set it in .env}
     PERDURE_SECRET_KEY: ${PERDURE_SECRET_KEY:?set it in .env}
-    PERDURE_DRAIN_SECONDS: ${PERDURE_DRAIN_SECONDS:-60}
   volumes:
     - cache:/var/cache/perdure
-  stop_grace_period: ${STOP_GRACE_SECONDS:-70}s # Keep it above the drain.
+  stop_grace_period: ${STOP_GRACE_SECONDS:-220}s # Keep it above the longest tool. An idle process stops at once.
+  # The sandbox of Python tools makes namespaces and mounts its own /proc, which Docker's defaults forbid.
+  security_opt: [seccomp=unconfined, apparmor=unconfined, systempaths=unconfined, no-new-privileges=true]
+  cap_drop: [ALL]
   restart: unless-stopped
   depends_on:
     migrate: { condition: service_completed_successfully }

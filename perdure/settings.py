@@ -241,7 +241,7 @@ class Settings(BaseSettings):
     stall_seconds: PositiveFloat = 120
     index_seconds: PositiveFloat = 2
     ping_seconds: PositiveFloat = 15
-    drain_seconds: PositiveFloat = 5
+    drain_seconds: PositiveFloat = 60
     concurrent_activities: PositiveInt = 1000
     tenant_runs_per_second: PositiveFloat = 5
     cached_workflows: int = Field(600, ge=16)

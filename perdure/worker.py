@@ -1,5 +1,6 @@
 """Wires stores and providers into activities, and runs the Temporal worker."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
@@ -7,6 +8,7 @@ from datetime import timedelta
 from temporalio.worker import FixedSizeSlotSupplier, UnsandboxedWorkflowRunner, Worker, WorkerTuner
 
 from perdure.activities.compaction import CompactionActivities
+from perdure.activities.drain import drain
 from perdure.activities.ingestion import Ingestion
 from perdure.activities.interceptor import ActivityInterceptor
 from perdure.activities.model.call import ModelActivities
@@ -23,9 +25,10 @@ from perdure.tools.python.call import CallApi
 from perdure.workflows.agent import AgentWorkflow
 from perdure.workflows.ingestion import IngestionWorkflow
 from perdure.workflows.nexus_ask import NexusAskWorkflow
+from perdure.workflows.same_database import SameDatabaseWorkflow
 from perdure.workflows.worker_tools import ToolWorkflow
 
-WORKFLOWS = [AgentWorkflow, ToolWorkflow, IngestionWorkflow, NexusAskWorkflow]
+WORKFLOWS = [AgentWorkflow, ToolWorkflow, IngestionWorkflow, NexusAskWorkflow, SameDatabaseWorkflow]
 # How long a dead worker's workflows wait before any other worker may take them.
 STICKY_TIMEOUT = timedelta(seconds=2)
 # With more at once, a burst makes each outlast its timeout, and then none ever finishes. The rest wait in Temporal.
@@ -35,11 +38,11 @@ NEXUS_TASKS = 16
 
 
 @asynccontextmanager
-async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[None]:
+async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Event) -> AsyncIterator[None]:
     settings, database = runtime.settings, runtime.database
     inbox, tools = RunActivities(database, settings), ToolActivities(database, runtime.toolbox, call_api, settings)
     ingestion, supervision = Ingestion(database, runtime.indexer), ActivityInterceptor(inbox.is_live, inbox.fail)
-    nexus = NexusService(database, settings)
+    nexus, signals = NexusService(database, settings), SignalActivities(database, settings)
     worker = Worker(
         runtime.workflows.client,
         task_queue=settings.task_queue,
@@ -57,7 +60,8 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
             tools.fence_call,
             tools.run_tool,
             tools.ask_agents,
-            SignalActivities(database, settings).store_signals,
+            signals.store_signals,
+            signals.has_receipt,
             ingestion.read_file,
             ingestion.embed_file,
             nexus.take_ask,
@@ -75,11 +79,11 @@ async def running_worker(runtime: Runtime, call_api: CallApi) -> AsyncIterator[N
         max_cached_workflows=settings.cached_workflows,
         sticky_queue_schedule_to_start_timeout=STICKY_TIMEOUT,
         max_heartbeat_throttle_interval=timedelta(seconds=settings.heartbeat_seconds * 0.3),
-        graceful_shutdown_timeout=timedelta(seconds=settings.drain_seconds),
+        graceful_shutdown_timeout=timedelta(days=1),  # `drain` decides what is cut, and when.
     )
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(supervision.abandon_all)
         await stack.enter_async_context(worker)
+        stack.push_async_callback(drain, worker, supervision, settings.drain_seconds, hurry)
         loops = Sweeps(runtime).loops() | Forgetting(runtime).loops() | OutboxSender(runtime).loops()
         await stack.enter_async_context(runtime.watchdog.running(loops))
         yield

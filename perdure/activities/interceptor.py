@@ -57,7 +57,7 @@ class ActivityInterceptor(Interceptor):
     async def attempt(self, work: Callable[[], Coroutine[Any, Any, Any]], run_id: str | None) -> Any:
         info = activity.info()
         if (key := (info.workflow_run_id, info.activity_id)) not in self._under_way:
-            self._under_way[key] = asyncio.create_task(work())
+            self._under_way[key] = asyncio.create_task(work(), name=info.activity_type)
             self._under_way[key].add_done_callback(lambda _: self._forget(key))
         task = self._under_way[key]
         try:
@@ -101,10 +101,10 @@ class ActivityInterceptor(Interceptor):
                 await self._fail(run_id, f"Perdure failed: {info.activity_type} {how}. The worker's log says where.")
         return ApplicationError("See the worker's log.", type=name, non_retryable=is_final)
 
-    async def abandon_all(self) -> None:
-        for task in (tasks := [*self._under_way.values()]):
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+    @property
+    def under_way(self) -> list[asyncio.Task[Any]]:
+        """The work of slow activities, each task named for its activity."""
+        return [*self._under_way.values()]
 
 
 class _Supervised(ActivityInboundInterceptor):

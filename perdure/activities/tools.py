@@ -4,8 +4,11 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from uuid import uuid4
 
+from temporalio import activity
+
 from perdure import schema_checks, tracing
 from perdure.activities.definition import implements
+from perdure.activities.interceptor import TryAgain
 from perdure.activities.keeping import until_stored
 from perdure.activities.open_call import OpenCall
 from perdure.activities.verdict_call import find_call
@@ -141,6 +144,8 @@ class ToolActivities:
 
     async def _run_fenced(self, request: CallRequest, call: Invocation) -> Result:
         async with self._toolbox.prepared(call, self._call_api) as run:
+            if activity.is_worker_shutdown():  # It has waited for a slot, and might outlast the grace period.
+                raise TryAgain(0.1)
             if not call.tool.kind.built_in:
                 async with lock_run(self._database, request.run_id) as locked:
                     found = await find_call(locked, request)
@@ -182,7 +187,7 @@ async def _refuse(found: OpenCall, error: Exception) -> Call:
 
 
 def _as_result(error: Exception, request: CallRequest) -> Result:
-    if is_transient(error) or isinstance(error, RunOver):
+    if is_transient(error) or isinstance(error, RunOver | TryAgain):
         raise error
     if isinstance(error, Refusal):
         return refused(error)

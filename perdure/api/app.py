@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from importlib.metadata import version
@@ -97,7 +96,9 @@ async def open_api(runtime: Runtime) -> AsyncIterator[Services]:
 
 
 @asynccontextmanager
-async def serving(services: Services, listener: socket.socket, *, only_probes: bool) -> AsyncIterator[None]:
+async def serving(
+    services: Services, listener: socket.socket, hurry: asyncio.Event, *, only_probes: bool
+) -> AsyncIterator[None]:
     drain = services.runtime.settings.drain_seconds
     config = uvicorn.Config(
         create_app(services, only_probes=True) if only_probes else services.app,
@@ -112,7 +113,10 @@ async def serving(services: Services, listener: socket.socket, *, only_probes: b
     try:
         yield
     finally:
-        services.closes_at = time.monotonic() + drain
-        asyncio.get_running_loop().call_later(drain + 0.01, services.runtime.events.hint_all)
-        server.should_exit = True
+        services.accepting, server.should_exit = False, True
+        hurried = asyncio.create_task(hurry.wait())
+        await asyncio.wait([running, hurried], timeout=drain, return_when=asyncio.FIRST_COMPLETED)
+        hurried.cancel()
+        services.closing = True
+        services.runtime.events.hint_all()
         await running

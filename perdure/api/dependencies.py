@@ -1,7 +1,6 @@
 """What routes are given."""
 
 import asyncio
-import time
 from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -84,16 +83,13 @@ class Services:
     catalog: Catalog = field(init=False)
     waker: Waker = field(init=False)
     app: ASGIApp = field(init=False)
-    closes_at: float = float("inf")
+    accepting: bool = True
+    closing: bool = False  # The drain is over, so whoever still waits is sent away.
 
     def __post_init__(self) -> None:
         self.access = Access(self.runtime.settings, self.runtime.database)
         self.catalog = Catalog(self.runtime.providers, self.runtime.settings.model)
         self.waker = Waker(self.runtime.workflows, self.runtime.database)
-
-    @property
-    def closing(self) -> bool:
-        return time.monotonic() > self.closes_at
 
     async def call_api(self, tool: ToolCaller, method: str, target: str, body: str) -> Json:
         """A request from a Python tool's `client`. It passes through no socket, and can act for no other tenant."""

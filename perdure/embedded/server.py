@@ -16,7 +16,7 @@ from perdure.domain.errors import SetupError
 
 HOST = "127.0.0.1"
 START_SECONDS = 900  # The first start downloads Postgres and Temporal.
-STOP_SECONDS = 60
+STOP_SECONDS = 300  # Longer than a tool may take.
 _URL_FILE = "api.url"
 
 
@@ -53,7 +53,7 @@ class ServerProcess:
         self.data_dir = data_dir
         self.url = f"http://{HOST}:{port}"
         self.log = data_dir / "logs" / f"{command}.log"
-        self.environment = dict(environment)
+        self.environment = {"PERDURE_DRAIN_SECONDS": "5", **environment}  # A person or a test waits for it to stop.
         self.program = [sys.executable, "-P", "-m", "perdure"]
         self._arguments = [command, "--data-dir", str(data_dir), "--until-stdin-closes", "--port", str(port)]
         self._process: subprocess.Popen[bytes] | None = None

@@ -48,7 +48,7 @@ def server(model, collector, tmp_path_factory):
     own = {
         "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": collector.url,
         "OTEL_BSP_SCHEDULE_DELAY": "200",
-        "PERDURE_DRAIN_SECONDS": "20",
+        "PERDURE_DRAIN_SECONDS": "4",
         "PERDURE_TOOL_FILES_DIR": str(tmp_path_factory.mktemp("files")),
     }
     with Server(model, QUICK | NO_ANTHROPIC | own) as server:
@@ -113,7 +113,7 @@ def test_the_doctor_passes_a_sound_server_and_names_what_is_wrong(make_agent, se
     }
     sick = perdure(server, "doctor", **wrong)
     verdicts = {name: verdict for verdict, name, *_ in map(str.split, sick.stdout.splitlines())}
-    assert (sick.returncode, verdicts["Secrets"], verdicts["Temporal"]) == (1, "FAIL", "warn")
+    assert (sick.returncode, verdicts["Secrets"], verdicts["Temporal"]) == (1, "FAIL", "FAIL")
     assert "ignored: PERDURE_MAX_INBX." in sick.stdout
     misspelt = perdure(server, "doctor", PERDURE_FALLBACK_MODEL="opnai/x", PERDURE_TEMPORAL_NAMESPACE="nope").stdout
     assert [line.split()[1] for line in misspelt.splitlines() if line.startswith("FAIL")] == ["Settings", "Temporal"]
@@ -126,9 +126,12 @@ def test_metrics_come_without_the_backlog_while_postgres_does_not_give_it(server
     assert ("perdure_request_seconds" in scraped, "perdure_backlog{" in scraped) == (True, False)
 
 
-def test_sigterm_lets_a_tool_and_its_caller_finish(make_agent, make_tool, letta, server):
+def test_sigterm_lets_a_caller_finish_and_a_tool_that_outlasts_the_drain(make_agent, make_tool, letta, server):
     make_tool(write_line)
-    agent = make_agent(Call("write_line", {"text": "once", "then_sleep": 2}), "Done.", tools=["write_line"])
+    slow = make_agent(Call("write_line", {"text": "slow", "then_sleep": 13}), "Done.", tools=["write_line"])
+    slow_run = slow.enqueue()
+    eventually(lambda: effects(server, slow))
+    agent = make_agent(Call("write_line", {"text": "once", "then_sleep": 1}), "Done.", tools=["write_line"])
     with ThreadPoolExecutor(1) as pool:
         turn = pool.submit(agent.send)
         eventually(lambda: effects(server, agent))
@@ -139,6 +142,7 @@ def test_sigterm_lets_a_tool_and_its_caller_finish(make_agent, make_tool, letta,
         )
     server.start()
     assert (effects(server, agent), len(agent.requests)) == (["once"], 2)
+    assert (finished(letta, slow_run).status, slow.requests[-1].last.text) == ("completed", "written")
 
 
 def test_from_a_backup_every_agent_run_and_schedule_carries_on(make_agent, make_tool, letta, server, tmp_path):

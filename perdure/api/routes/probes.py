@@ -50,7 +50,7 @@ async def ready(request: Request, response: Response) -> Readiness:
     checks = {
         "postgres": postgres and not unwritable,
         "temporal": temporal,
-        "accepting": services.closes_at == float("inf"),
+        "accepting": services.accepting,
         "loops": "stalled" not in troubles.values(),
     }
     response.status_code = 200 if all(checks.values()) else 503

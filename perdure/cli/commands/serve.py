@@ -71,19 +71,22 @@ async def _host(
 ) -> None:
     from perdure.api.app import open_api, serving
     from perdure.runtime import open_runtime
+    from perdure.setup import installation
     from perdure.worker import running_worker
 
-    stop = _stop_signal(leashed)
+    stop, hurry = _stop_signals(leashed)
     async with AsyncExitStack() as stack:
         runtime = await stack.enter_async_context(
             open_runtime(settings, upgrade=upgrade, find_bubblewrap=lambda: bubblewraps(settings))
         )
+        await installation.check_secret_key(runtime.database, runtime.vault)
+        await installation.check_task_queue(runtime.database, runtime.workflows)
         # A worker has the API too, though on no port: it is what its Python tools' `client` talks to.
         services = await stack.enter_async_context(open_api(runtime))
         if "worker" in roles:
-            await stack.enter_async_context(running_worker(runtime, services.call_api))
+            await stack.enter_async_context(running_worker(runtime, services.call_api, hurry))
         if listener:
-            await stack.enter_async_context(serving(services, listener, only_probes="api" not in roles))
+            await stack.enter_async_context(serving(services, listener, hurry, only_probes="api" not in roles))
         if listener and "api" in roles:
             stack.enter_context(announcing(settings.data_dir, _url(listener)))
         _print_banner(settings, _url(listener) if listener else None, roles)
@@ -92,10 +95,12 @@ async def _host(
         await stop.wait()
 
 
-def _stop_signal(leashed: bool) -> asyncio.Event:
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+def _stop_signals(leashed: bool) -> tuple[asyncio.Event, asyncio.Event]:
+    """The first begins the drain. The second, which is Ctrl-C during the drain, cuts it short."""
+    loop, stop, hurry = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGHUP):
         loop.add_signal_handler(number, stop.set)
+    loop.add_signal_handler(signal.SIGINT, lambda: hurry.set() if stop.is_set() else stop.set())
 
     def read_stdin() -> None:
         if not os.read(0, 1024):
@@ -104,7 +109,7 @@ def _stop_signal(leashed: bool) -> asyncio.Event:
 
     if leashed:
         loop.add_reader(0, read_stdin)
-    return stop
+    return stop, hurry
 
 
 def _url(listener: socket.socket) -> str:
