@@ -13,7 +13,7 @@ from perdure.embedded.service import free_port
 from perdure.starter import Perdure, ReturnedFile
 from perdure.testing import Call, Fault
 from tests.support.helpers import ASK, BROADCAST, TELL, eventually, sql
-from tests.support.tenants import FACT, SAY, SCHEDULE, SHOP, keys, own_server, two_tenants
+from tests.support.tenants import FACT, SAY, SCHEDULE, SHOP, keys, operations, own_server, two_tenants
 
 MCP = {"mcp_server_type": "streamable_http", "server_url": "http://127.0.0.1:1/mcp"}
 # What a route needs in its body to get past validation.
@@ -60,24 +60,6 @@ def server(model):
 @pytest.fixture(scope="module")
 def tenants(server, model):
     return two_tenants(server, model)
-
-
-def operations(server):
-    """Each route, with the names of the ids in its path, its query and its body."""
-    document = httpx2.get(f"{server.url}/openapi.json").json()
-
-    def id_fields(schema):
-        if "$ref" in schema:
-            return id_fields(document["components"]["schemas"][schema["$ref"].rpartition("/")[2]])
-        return [*schema.get("properties", ()), *(n for each in schema.get("anyOf", ()) for n in id_fields(each))]
-
-    for path, methods in document["paths"].items():
-        for method, operation in methods.items():
-            body = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema", {})
-            named = [(each["in"], each["name"]) for each in operation.get("parameters", ())]
-            named += [("body", name) for name in id_fields(body)]
-            if path.startswith("/v1"):
-                yield method.upper(), path[3:], [each for each in named if re.search(r"_ids?$", each[1])]
 
 
 def trespasses(method, path, places, ours, theirs):
@@ -277,7 +259,7 @@ def test_no_tool_reaches_another_tenant(server, tenants):
     ours, theirs = tenants
     before, other = theirs.rows(server), theirs.ids["agent_id"]
     source = f"def peek():\n    'Peeks.'\n    return client.agents.retrieve('{other}').name"
-    ours.post("/tools/", source_code=source, default_requires_approval=False)
+    ours.post("/tools/", source_code=source, default_requires_approval=False, client="tenant")
     calls = [
         *(Call(tool, {"other_agent_id": other, "message": "Hi"}) for tool in (ASK, TELL)),
         Call(BROADCAST, {"message": "Hi", "match_all": [theirs.mark]}),

@@ -1,6 +1,7 @@
 """Two tenants, each with one of everything, on a server of their own."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -105,3 +106,21 @@ def two_tenants(server, model):
     ]
     eventually(lambda: not any(sql(server, f"SELECT 1 FROM {rows}") for rows in behind))
     return made
+
+
+def operations(server):
+    """Each route, with the names of the ids in its path, its query and its body."""
+    document = httpx2.get(f"{server.url}/openapi.json").json()
+
+    def id_fields(schema):
+        if "$ref" in schema:
+            return id_fields(document["components"]["schemas"][schema["$ref"].rpartition("/")[2]])
+        return [*schema.get("properties", ()), *(n for each in schema.get("anyOf", ()) for n in id_fields(each))]
+
+    for path, methods in document["paths"].items():
+        for method, operation in methods.items():
+            body = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema", {})
+            named = [(each["in"], each["name"]) for each in operation.get("parameters", ())]
+            named += [("body", name) for name in id_fields(body)]
+            if path.startswith("/v1"):
+                yield method.upper(), path[3:], [each for each in named if re.search(r"_ids?$", each[1])]

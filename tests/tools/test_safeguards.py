@@ -74,14 +74,17 @@ def test_a_locked_tool_is_loosened_only_by_its_id(http):
     assert http.patch(f"/tools/{tool['id']}", json={"task_queue": "elsewhere"}).json()["task_queue"] == "elsewhere"
 
 
-@pytest.mark.parametrize(("reach", "allowed"), [("tenant", [1, 1]), ("agent", [1, 0]), ("none", [0, 0])])
+@pytest.mark.parametrize(
+    ("reach", "allowed"), [("tenant", [1, 1]), (None, [1, 0]), ("agent", [1, 0]), ("none", [0, 0])]
+)
 def test_a_tool_s_client_reaches_only_as_far_as_it_may(make_agent, make_tool, reach, allowed):
-    agent, other = make_agent(tool_ids=[make_tool(PEEK, extra_body={"client": reach}).id]), make_agent()
-    assert ["Name: Ada" in agent.use("peek", whose=each.id).tool_return for each in (agent, other)] == allowed
+    tool = make_tool(PEEK.replace("peek", f"peek_{reach}"), extra_body={"client": reach} if reach else {})
+    agent, other = make_agent(tool_ids=[tool.id]), make_agent()
+    assert ["Name: Ada" in agent.use(tool.name, whose=each.id).tool_return for each in (agent, other)] == allowed
 
 
 def test_agents_that_message_each_other_through_a_client_run_out_of_budget(make_agent, make_tool):
-    tool = make_tool(RELAY)
+    tool = make_tool(RELAY, extra_body={"client": "tenant"})
     pair = [make_agent(tool_ids=[tool.id]) for _ in range(2)]
     for agent, other in (pair, pair[::-1]):
         relay = Call("relay", {"to": other.id})
@@ -89,3 +92,12 @@ def test_agents_that_message_each_other_through_a_client_run_out_of_budget(make_
     pair[0].send()
     eventually(lambda: any("hops" in request.last.text for agent in pair for request in agent.requests), 120)
     assert sum(len(agent.runs()) for agent in pair) == 11
+
+
+def test_a_fork_has_no_secrets_until_it_is_given_some(make_agent, make_tool, letta, http):
+    make_tool("def key_length():\n    'Doc.'\n    import os\n    return len(os.environ.get('KEY', ''))")
+    agent = make_agent(tools=["key_length"], secrets={"KEY": "seven77"})
+    step_id = agent.send().messages[0].step_id
+    forks = [http.post(f"/steps/{step_id}/fork", json=body).json()["id"] for body in ({}, {"secrets": {"KEY": "four"}})]
+    lengths = [letta.agents.tools.run("key_length", agent_id=each).func_return for each in (agent.id, *forks)]
+    assert list(map(int, lengths)) == [7, 0, 4]

@@ -1,14 +1,16 @@
 """A request that was never finished is closed, and no other caller's turn is shown it."""
 
+import json
 import threading
 
 import letta_client
 import pytest
 
 from perdure.starter import Perdure
+from perdure.store.migrations.versions import v6_defaults
 from perdure.testing import Answer, Call, Fault
 from tests.support.asking_workflows import Ask
-from tests.support.helpers import asked, eventually, finished, said
+from tests.support.helpers import asked, connect, eventually, finished, said, sql
 from tests.support.services import Caller, Receiver, signal
 from tests.support.workers import user_service
 
@@ -131,3 +133,16 @@ def test_a_wait_that_times_out_gives_the_real_reason(make_agent, server):
     answering.set()
     assert "still queued or at work" in str(timed_out.value.cause)
     eventually(lambda: len(said(agent.history())) == 3)
+
+
+def test_the_migration_closes_what_an_earlier_release_left_open(make_agent, server):
+    agent = make_agent("Hello.")
+    agent.send("First")
+    fails(agent, **ADA)
+    sql(server, "DELETE FROM messages WHERE agent_id = %s AND closing IS NOT NULL", agent.id)
+    with connect(server) as database:
+        database.execute(v6_defaults._FIND_UNFINISHED)
+        parts = json.dumps([{"kind": "text", "text": v6_defaults._NOTICE}])
+        database.execute(v6_defaults._CLOSE_THEM.replace(":parts", "%s"), [parts])
+    agent.send(extra_body=ADA)
+    assert [text in agent.requests[-1].text for text in ("First", CHARGE, "is closed")] == [True, False, True]

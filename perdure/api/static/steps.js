@@ -54,7 +54,7 @@ function forkButton(agent, step) {
       muted(`A new agent with the blocks, facts and window that ${agent.name} had then.`),
       field("Model", h("input", { name: "model", defaultValue: step.model_handle, required: true })),
       field("Other instructions", h("textarea", { name: "system", rows: 4, placeholder: "Leave empty to keep those of that time" })),
-      h("label.row", {}, h("input", { type: "checkbox", name: "run" }), "Take the step again now. Its tools really run."),
+      h("label.row", {}, h("input", { type: "checkbox", name: "run" }), "Take the step again now. Its tools really run, with no secrets."),
       h("button.primary", {}, "Fork"),
     );
   return h(Opener, { label: "Fork", title: "Fork at this step", body });

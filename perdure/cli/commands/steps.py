@@ -49,7 +49,7 @@ def fork(
     name: Annotated[str | None, typer.Option()] = None,
     model: Annotated[str | None, typer.Option(help="Another model to try.")] = None,
     system: Annotated[str | None, typer.Option(help="Other instructions to try.")] = None,
-    run: Annotated[bool, typer.Option("--run", help="Take the step again, and show it. Tools really run.")] = False,
+    run: Annotated[bool, typer.Option("--run", help="Take the step again. Tools really run, with no secrets.")] = False,
     url: Url = None,
     api_key: ApiKey = None,
     data_dir: DataDir = None,
