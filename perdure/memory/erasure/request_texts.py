@@ -93,8 +93,9 @@ def _blank_tool(tool: ToolSchema) -> ToolSchema:
 
 def _without_texts(snapshot: Snapshot, options: RunOptions) -> Snapshot:
     shown = snapshot.instructions.text
-    sent = options.instructions or options.client_instructions
-    if sent and shown.endswith(sent):
+    if options.instructions:  # They took the place of the agent's own, so the rest is only what Perdure adds.
+        shown = ERASED if shown.startswith(options.instructions.partition("{CORE_MEMORY}")[0]) else shown
+    elif (sent := options.client_instructions) and shown.endswith(sent):
         shown = shown.removesuffix(sent) + ERASED
     offered = {tool.name for tool in options.client_tools}
     tools = [_blank_tool(tool) if tool.name in offered else tool for tool in snapshot.tools]
