@@ -144,7 +144,8 @@ class ToolActivities:
 
     async def _run_fenced(self, request: CallRequest, call: Invocation) -> Result:
         async with self._toolbox.prepared(call, self._call_api) as run:
-            if activity.is_worker_shutdown():  # It has waited for a slot, and might outlast the grace period.
+            # It may have waited long for a slot, and could now outlast the grace period.
+            if activity.in_activity() and activity.is_worker_shutdown():
                 raise TryAgain(0.1)
             if not call.tool.kind.built_in:
                 async with lock_run(self._database, request.run_id) as locked:

@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from perdure.domain.base import Json
 from perdure.domain.tools import HANDED_BACK
@@ -81,4 +81,5 @@ async def outlasting_deploys(call: Coroutine[Any, Any, Json], *, idempotent: boo
 
 
 def _handed_back() -> ApplicationError:
-    return ApplicationError("The worker is stopping. Another takes the call.", type=HANDED_BACK, non_retryable=True)
+    said = "The worker is stopping. Another takes the call."
+    return ApplicationError(said, type=HANDED_BACK, non_retryable=True, category=ApplicationErrorCategory.BENIGN)

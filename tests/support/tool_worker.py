@@ -1,6 +1,7 @@
 """A user's worker whose tools misbehave: `python tool_worker.py TEMPORAL_ADDRESS PERDURE_URL FOLDER`."""
 
 import asyncio
+import signal
 import sys
 import time
 from pathlib import Path
@@ -59,8 +60,11 @@ async def pay(name: str):
 async def main():
     tools = WorkerTools("unruly", [charge, synchronize, report, migrate, pay])
     await tools.register(url)
+    shutdown = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, shutdown.set)
     print("Ready.", flush=True)
-    await Worker(await Client.connect(address), task_queue="unruly", activities=tools.activities).run()
+    async with Worker(await Client.connect(address), task_queue="unruly", activities=tools.activities):
+        await shutdown.wait()
 
 
 asyncio.run(main())

@@ -76,7 +76,7 @@ def test_a_deploy_of_a_user_s_worker_uses_up_no_attempt_and_cuts_no_call(make_ag
     for deploy in range(1, 7):
         with worker(server, "tests/support/tool_worker.py", tmp_path) as process:
             eventually(lambda count=deploy: len(lines(tmp_path / "migrate")) == count and lines(tmp_path / "pay"))
-            process.send_signal(signal.SIGTERM if deploy % 2 else signal.SIGINT)  # The second shuts the worker down.
+            process.send_signal(signal.SIGTERM if deploy % 2 else signal.SIGUSR1)
             process.wait(30)
     with worker(server, "tests/support/tool_worker.py", tmp_path):
         assert [finished(letta, run).status for run in runs] == ["completed"] * 2
