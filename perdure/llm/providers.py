@@ -264,8 +264,6 @@ def _lasting_cause(error: BaseException) -> str | None:
         return "it does not speak TLS. Its URL should start with http://."
     if isinstance(error, httpx2.ProxyError) and str(error).startswith(("403", "407")):
         return f"the proxy answered {error}."
-    if isinstance(error, httpx2.LocalProtocolError) and "Illegal header" in str(error):  # It quotes the key.
-        return "its key or a header holds a line break, or a space at one end."
     cause = error.__cause__ or error.__context__
     return _lasting_cause(cause) if cause else None
 

@@ -116,7 +116,7 @@ def test_an_agent_is_created_changed_and_read_back(make_agent, letta):
     state = letta.agents.retrieve(agent.id, include=["agent.blocks"])
     assert {name: getattr(state, name) for name in fields} == {**fields, "description": "E"}
     assert (state.llm_config.context_window, state.last_stop_reason, len(state.message_ids)) == (5000, "end_turn", 3)
-    assert agent.requests[0].system.startswith("S\n\n<core_memory>")
+    assert agent.requests[0].system.startswith("S\n\nAbout your memory")
     assert agent.history()[0].content == "S"
 
 

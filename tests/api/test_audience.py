@@ -67,7 +67,7 @@ def all_that_it_can_get(server, browser, agent):
 
 
 def test_a_mark_that_is_sent_down_every_path_is_on_no_route_of_a_talk_key(server, backend, model):
-    script = model.script(otherwise=repeat_the_mark)
+    script = model.script("Hello.", otherwise=repeat_the_mark)
     said = [{"role": "user", "content": MARK}]
     agent = backend.create_agent(model=script.handle, tools=["delegate"], initial_message_sequence=said)
     own, further = f"/agents/{agent.id}", backend.create_conversation(agent.id)
@@ -93,8 +93,9 @@ def test_a_mark_that_is_sent_down_every_path_is_on_no_route_of_a_talk_key(server
     script.add(Call("delegate", {"task": MARK}), f"It is {MARK}.", "Done.")
     browser.post(f"{own}/messages", json={"messages": [{"role": "user", "content": "Hi", "otid": "question"}]})
 
-    shown = "".join(answer.text for answer in all_that_it_can_get(server, browser, agent))
-    assert ("My own words" in shown, "Done." in shown, MARK in shown) == (True, True, False)
+    answers = all_that_it_can_get(server, browser, agent)
+    assert [(answer.url, answer.text) for answer in answers if MARK in answer.text] == []
+    assert all(any(words in answer.text for answer in answers) for words in ("My own words", "Done."))
 
 
 def test_the_sender_or_the_agent_can_address_the_customer(server, backend, model):

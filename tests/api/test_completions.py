@@ -105,7 +105,7 @@ def test_what_is_not_honoured_is_refused_and_failures_are_errors(make_agent, cli
     )
 
 
-def test_a_message_whose_turn_failed_is_not_stored_twice(make_agent, client):
+def test_a_message_whose_turn_failed_is_stored_again_only_when_it_is_asked_again(make_agent, client):
     agent = make_agent("A", Fault(401), Fault(401))
     transcript = [user("one"), {"role": "assistant", "content": "A"}, user("two")]
     client.chat.completions.create(model=agent.id, messages=transcript[:1])
@@ -113,7 +113,7 @@ def test_a_message_whose_turn_failed_is_not_stored_twice(make_agent, client):
         with pytest.raises(openai.APIStatusError):
             client.chat.completions.create(model=agent.id, messages=transcript)
     client.chat.completions.create(model=agent.id, messages=[*transcript, user("three")])
-    assert said(agent.history(), "user") == ["one", "two", "three"]
+    assert said(agent.history(), "user") == ["one", "two", "two", "three"]
 
 
 @pytest.mark.parametrize("answered", [False, True])

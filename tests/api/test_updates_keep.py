@@ -162,7 +162,7 @@ def test_a_model_that_is_misspelt_or_has_no_key_is_refused_wherever_it_is_named(
             assert cause in http.post("/agents/", json={"model": real, **fields}).text
             assert cause in http.patch(f"/agents/{agent.id}", json=fields).text
         assert cause in http.post("/conversations/", params={"agent_id": agent.id}, json={"model": handle}).text
-    assert "is not set" in http.patch(f"/agents/{agent.id}", json={"embedding": "azure/embed"}).text
+    assert "needs AZURE" in http.patch(f"/agents/{agent.id}", json={"embedding": "azure/embed"}).text
     monkeypatch.undo()
     assert agent.update(model=f"{real}x").model == f"{real}x"  # With no listing, nothing is known.
 

@@ -26,7 +26,7 @@ def test_a_chat_says_why_it_waits(make_agent, server, letta, typed):
     down = Fault(500, CRASH)
     agent = make_agent("Hi.", otherwise=down, summary=down, compaction_settings={"warn": False})
     agent.send()
-    command = [sys.executable, "-m", "perdure", "chat", agent.id, "--url", server.url]
+    command = [sys.executable, "-m", "perdure", "chat", "--agent", agent.id, "--url", server.url]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, text=True, **pipes) as chat:
         chat.stdin.write(f"{typed}\n")

@@ -81,7 +81,7 @@ def test_the_api_and_a_worker_run_apart_on_the_user_s_own_services(own_services,
             # An idle agent continues as new, once, and has next to nothing to replay.
             eventually(lambda: len(histories_of(server, agent)) == 2)
             assert len(histories_of(server, agent)[-1].events) < 8
-            with pytest.raises(letta_client.BadRequestError, match="needs ANTHROPIC_API_KEY"):
+            with pytest.raises(letta_client.BadRequestError, match="ANTHROPIC_API_KEY is not set"):
                 letta.agents.messages.create(agent.id, input="Hi", override_model="anthropic/claude-sonnet-5-6")
             letta.agents.tools.attach(letta.tools.create(source_code=PROBE).id, agent_id=agent.id)
             refused = letta.agents.tools.run("probe", agent_id=agent.id, args={"port": 0}).func_return

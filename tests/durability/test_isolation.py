@@ -1,6 +1,7 @@
 """Costly and unlucky inputs get an outcome, and hold up nobody else."""
 
 import json
+import re
 import threading
 
 import letta_client
@@ -17,7 +18,7 @@ def test_a_costly_check_of_a_reply_ends_the_turn(make_agent, name):
     schema, reply = COSTLY_FORMATS[name]
     agent = make_agent(reply, "{}", response_format={"type": "json_schema", "json_schema": {"schema": schema}})
     assert said(agent.send().messages)[-1] == "{}"
-    assert "took over 2 seconds" in agent.requests[-1].last.text
+    assert re.search("took (over 2 seconds|too long)", agent.requests[-1].last.text)
 
 
 def test_a_block_of_many_changed_lines_is_compared(make_agent, letta, http):

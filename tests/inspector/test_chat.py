@@ -64,7 +64,7 @@ def test_runs_that_fail_or_reach_their_limit_leave_a_note(page, make_agent):
     agent.send()
     agent.enqueue()
     page.goto(f"/#/{agent.id}")
-    expect(page.locator(".note")).to_contain_text(["limit of steps", "limit of tokens", "Wrong key."])
+    expect(page.locator(".note")).to_contain_text(["used all its steps", "limit of tokens", "Wrong key."])
 
 
 def test_each_approval_shows_what_will_run_and_keeps_its_reason_and_its_verdict(page, make_agent, make_tool):

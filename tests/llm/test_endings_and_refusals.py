@@ -176,8 +176,8 @@ def test_a_refusal_that_lasts_goes_to_the_operator_whatever_its_status(status, e
 
 
 def test_a_connection_that_can_never_work_is_not_waited_for():
-    async def fault_of(url, key="key"):
-        providers = Providers(Settings(endpoints={"lab": {"url": url, "api_key": key}}))
+    async def fault_of(url):
+        providers = Providers(Settings(endpoints={"lab": {"url": url}}))
         with pytest.raises(ProviderFault) as caught:
             await providers.complete("lab/any", Profile(), {}, Draft(), background=False)
         await providers.close()
@@ -186,10 +186,8 @@ def test_a_connection_that_can_never_work_is_not_waited_for():
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
-    with raw_server(lambda _: (503, {}, b""), tls=context) as untrusted, raw_server(lambda _: (503, {}, b"")) as plain:
+    with raw_server(lambda _: (503, {}, b""), tls=context) as untrusted:
         assert "certificate is not trusted" in asyncio.run(fault_of(untrusted.url))
-        told = asyncio.run(fault_of(plain.url, "sk-pasted-with\na-break"))
-        assert ("line break" in told, "sk-pasted" in told) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import json
 
 COSTLY_FORMATS = {
     "pattern": (
-        {"type": "object", "patternProperties": {"^([a-z]+_?)+$": {"type": "string"}}},
-        json.dumps({"a" * 37 + "!": "x"}),
+        {"type": "object", "patternProperties": {"^(a|aa)+$": {"type": "string"}}},
+        json.dumps({"a" * 60 + "!": "x"}),
     ),
     "unique": (
         {"type": "object", "properties": {"rows": {"type": "array", "uniqueItems": True}}},

@@ -290,7 +290,8 @@ def test_a_tool_s_client_sees_only_its_tenant(try_tool, letta, server):
     sql(server, "INSERT INTO tenants (id) VALUES ('other') ON CONFLICT DO NOTHING")
     sql(server, "UPDATE blocks SET tenant_id = 'other' WHERE id = %s", foreign.id)
     assert try_tool("return client.agents.retrieve(os.environ['LETTA_AGENT_ID']).name", name="Kit").tool_return == "Kit"
-    assert "NotFoundError" in try_tool(f"return client.blocks.retrieve('{foreign.id}')").tool_return
+    widest = {"extra_body": {"client": "tenant"}}
+    assert "NotFoundError" in try_tool(f"return client.blocks.retrieve('{foreign.id}')", tool=widest).tool_return
 
 
 def test_after_a_cancel_a_running_tool_is_stopped_and_no_other_starts(make_agent, make_tool, letta, server):

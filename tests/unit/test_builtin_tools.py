@@ -70,6 +70,6 @@ def test_each_type_of_agent_gets_the_tools_that_declare_it():
     assert len(default_tools(AgentType.SLEEPTIME)) == 9
 
 
-def test_a_user_s_tool_keeps_the_revision_that_format_1_gave_it():
-    tool = Tool(id="tool-1", name="a", description="A.", parameters={}, kind=ToolKind.PYTHON)
-    assert tool.revision == "ed46273d7e7ddc051cfc3793"
+def test_a_tool_that_was_stored_with_no_reach_gets_its_own_agent():
+    stored = {"id": "tool-1", "name": "a", "description": "A.", "parameters": {}, "kind": ToolKind.PYTHON}
+    assert Tool.model_validate(stored).model_dump()["client"] == "agent"

@@ -33,7 +33,7 @@ KINDS = {
     "unsupported_file": FaultKind.REJECTED,
     "Invalid file data": FaultKind.REJECTED,
     "No tool output found": FaultKind.UNCLEAR,
-    "without its required following item": FaultKind.UNCLEAR,
+    "without its required following item": FaultKind.MISCONFIGURED,
     "rate-limited upstream": FaultKind.PASSING,
     "Token limit reached": FaultKind.OUT_OF_TOKENS,
 }

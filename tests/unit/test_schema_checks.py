@@ -8,7 +8,7 @@ from tests.support.costly import COSTLY_FORMATS
 
 
 def test_a_check_outlasts_its_helper():
-    schema, reply = COSTLY_FORMATS["pattern"]
+    schema, reply = COSTLY_FORMATS["unique"]
 
     async def check_and_kill():
         before = set(psutil.Process().children())

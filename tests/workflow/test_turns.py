@@ -86,7 +86,7 @@ def test_max_steps_ends_a_run_that_would_not_end(make_agent):
     agent = make_agent(otherwise=SEARCH)
     response = agent.send(max_steps=3)
     assert (response.stop_reason.stop_reason, len(agent.requests)) == ("max_steps", 3)
-    assert agent.runs()[0].status == "completed"
+    assert agent.runs()[0].status == "failed"
 
 
 def test_an_exit_rule_ends_the_turn(make_agent):

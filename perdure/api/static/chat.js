@@ -9,7 +9,6 @@ import { useLayoutEffect } from "./vendor/preact-hooks.js";
 
 const NEAR_THE_END = 80;
 const ENDINGS = {
-  max_steps: "This run stopped at its limit of steps.",
   max_tokens_exceeded: "The reply was cut off at its limit of tokens.",
   cancelled: "This run was stopped.",
 };
