@@ -12,7 +12,8 @@ from perdure.store.database import Connection
 
 _ENDINGS = {StopReason.CANCELLED: "was cancelled", StopReason.MAX_STEPS: "ran out of steps", None: "goes on elsewhere"}
 _MOST_TOOLS = 20
-_FRAME_TOKENS, _CHARS_IN_A_TOKEN = 20, 3
+_FRAME_TOKENS = 45  # With the acknowledgement that a prompt shows after it.
+_CHARS_IN_A_TOKEN = 3
 
 
 async def notice(conn: Connection, run: Run, conversation: Conversation, reason: StopReason | None) -> Message:

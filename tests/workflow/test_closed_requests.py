@@ -56,6 +56,7 @@ def test_only_its_own_caller_sees_a_closed_request(make_agent, ending):
     assert CHARGE in agent.requests[-1].text
     for request in agent.requests[-2:]:
         assert "is closed. These of its calls have already run: conversation_search." in request.text
+        assert any(turn.role == "assistant" and "I have dropped it" in turn.text for turn in request.turns)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,11 @@ _FRAME_TOKENS = {Role.USER: 26, Role.SYSTEM: 32, Role.AGENT: 90, Role.NOTICE: 14
 _CALL_TOKENS = 12
 _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")  # Not strftime's, which follow the locale.
 _SHORT_CHARS = 20_000
+# Follows the notice that closes a request. A small model takes up whatever it has not yet answered, notice or not.
+_ACKNOWLEDGEMENT = Message(
+    role=Role.ASSISTANT,
+    parts=[Text(text="Sorry, that request was not finished. I have dropped it. What else can I do?")],
+)
 
 
 def measured(message: Message) -> Message:
@@ -102,7 +107,11 @@ def render(
     `rendered` holds what this snapshot has made of messages before, and gains the rest.
     """
     rendered.update({message.id: as_shown(message, snapshot) for message in messages if message.id not in rendered})
-    shown = [rendered[message.id] for message in messages]
+    shown = []
+    for message in messages:
+        shown.append(rendered[message.id])
+        if message.closing and message is not messages[-1]:
+            shown.append(_ACKNOWLEDGEMENT)
     if not shown or shown[0].role is not Role.USER:  # Providers want the user to speak first.
         shown.insert(0, _framed(Message(role=Role.NOTICE, parts=[Text(text=prompt_texts.EARLIER_MESSAGES)]), "UTC"))
     return Prompt(

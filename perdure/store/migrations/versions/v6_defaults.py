@@ -40,7 +40,7 @@ INSERT INTO messages (
     tokens, reasoning_tokens, monologue, rejected, awaited, cites
 )
 SELECT 'message-' || gen_random_uuid(), agent_id, id, next_position, 'notice', CAST(:parts AS json),
-    json_build_object('first', first, 'caller', ''), 60, 0, false, false, false, '{}'
+    json_build_object('first', first, 'caller', ''), 85, 0, false, false, false, '{}'
 FROM moved
 """
 
