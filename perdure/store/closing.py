@@ -12,7 +12,7 @@ from perdure.store.database import Connection
 
 _ENDINGS = {StopReason.CANCELLED: "was cancelled", StopReason.MAX_STEPS: "ran out of steps", None: "goes on elsewhere"}
 _MOST_TOOLS = 20
-_FRAME_TOKENS = 45  # With the acknowledgement that a prompt shows after it.
+_FRAME_TOKENS = 45  # With the apology that a prompt shows after it.
 _CHARS_IN_A_TOKEN = 3
 
 

@@ -182,7 +182,7 @@ def test_cancel_stops_a_model_call_and_the_agent_goes_on(make_agent, letta):
     agent.script.wait_for_requests(1)
     assert letta.agents.messages.cancel(agent.id) == {running.id: "cancelled", queued.id: "cancelled"}
     assert said(agent.send("three").messages) == ["Here again."]
-    assert "was cancelled" in agent.requests[-1].last.text
+    assert "was cancelled" in agent.requests[-1].text
     release.set()
     assert [(run.status, run.stop_reason) for run in agent.runs()[:2]] == [("cancelled", "cancelled")] * 2
     assert [step.status for step in letta.runs.steps.list(running.id)] == ["cancelled"]

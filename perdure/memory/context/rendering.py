@@ -41,10 +41,7 @@ _CALL_TOKENS = 12
 _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")  # Not strftime's, which follow the locale.
 _SHORT_CHARS = 20_000
 # Follows the notice that closes a request. A small model takes up whatever it has not yet answered, notice or not.
-_ACKNOWLEDGEMENT = Message(
-    role=Role.ASSISTANT,
-    parts=[Text(text="Sorry, that request was not finished. I have dropped it. What else can I do?")],
-)
+_APOLOGY = "Sorry, that request was not finished. I have dropped it. What else can I do?"
 
 
 def measured(message: Message) -> Message:
@@ -111,7 +108,7 @@ def render(
     for message in messages:
         shown.append(rendered[message.id])
         if message.closing and message is not messages[-1]:
-            shown.append(_ACKNOWLEDGEMENT)
+            shown.append(Message(role=Role.ASSISTANT, parts=[Text(text=_APOLOGY)]))
     if not shown or shown[0].role is not Role.USER:  # Providers want the user to speak first.
         shown.insert(0, _framed(Message(role=Role.NOTICE, parts=[Text(text=prompt_texts.EARLIER_MESSAGES)]), "UTC"))
     return Prompt(
