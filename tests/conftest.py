@@ -1,6 +1,10 @@
 import inspect
+import os
+import shutil
+import tempfile
 import textwrap
 from functools import partial
+from pathlib import Path
 from urllib.parse import urlsplit, urlunsplit
 
 import httpx2
@@ -17,6 +21,13 @@ from tests.support.replay import record, replay
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Keeps the servers' data in memory, where there is room. The tests kill processes, and cut no power."""
+    memory = Path("/dev/shm")
+    if "TMPDIR" not in os.environ and memory.is_dir() and shutil.disk_usage(memory).free > 4 * 2**30:
+        os.environ["TMPDIR"] = tempfile.tempdir = str(memory)
 
 
 def pytest_addoption(parser):

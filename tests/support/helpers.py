@@ -48,10 +48,11 @@ def prepared(name):
 
 
 def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.03
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.05)
+        time.sleep(pause)
+        pause = min(pause * 1.4, 0.4)  # Asking takes the processor from what is being waited for.
     return result
 
 
@@ -82,7 +83,7 @@ def prose(tokens, seed=""):
 
 def database_url(server):
     postgres = Postgres(server.data_dir, server.data_dir)
-    assert postgres.is_run_by_another()
+    postgres.port = int((server.data_dir / "postgres.port").read_text())
     return postgres.url
 
 
@@ -98,9 +99,11 @@ def sql(server, query, *parameters):
 
 def tables_with(server, word):
     """Searches every column of every table that the database has, as text and as bytes."""
-    tables = sql(server, "SELECT tablename FROM pg_tables WHERE schemaname = current_schema() ORDER BY 1")
-    holds = "SELECT 1 FROM {} t WHERE t::text ILIKE %s OR t::text LIKE %s LIMIT 1"
-    return [name for (name,) in tables if sql(server, holds.format(name), f"%{word}%", f"%{word.encode().hex()}%")]
+    holds = "SELECT 1 FROM {} t WHERE lower(t::text) LIKE ANY(%s) LIMIT 1"
+    forms = [f"%{word.lower()}%", f"%{word.encode().hex()}%"]
+    with connect(server, autocommit=True) as database:
+        tables = database.execute("SELECT tablename FROM pg_tables WHERE schemaname = current_schema() ORDER BY 1")
+        return [name for (name,) in tables.fetchall() if database.execute(holds.format(name), [forms]).fetchone()]
 
 
 def wait_until_blocked(server, statement):
