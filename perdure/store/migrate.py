@@ -42,12 +42,18 @@ async def open_database(settings: Settings, *, upgrade: bool) -> AsyncIterator[D
 
 
 async def _prepare_schema(database: Database, *, upgrade: bool) -> None:
-    """Brings the schema up to date or, without `upgrade`, checks that it is."""
+    """Brings the schema up to date or, without `upgrade`, checks that it is.
+
+    Each migration commits alone, so that no table stays locked while a later one reads.
+    """
     while True:
         try:
             await requirements.require_own_sessions(database)
-            async with database.large_transaction() as connection:
-                return await connection.run_sync(_prepare, upgrade)
+            is_current = False
+            while not is_current:
+                async with database.large_transaction() as connection:
+                    is_current = await connection.run_sync(_take_a_step, upgrade)
+            return
         except psycopg.Error as error:
             raise SetupError(f"Cannot prepare the database: {error}") from None
         except exc.DBAPIError as error:
@@ -74,7 +80,8 @@ async def _build_indexes(database: Database) -> None:
             await session.execute(statement.replace("INDEX", "INDEX CONCURRENTLY", 1))
 
 
-def _prepare(connection: Connection, upgrade: bool) -> None:
+def _take_a_step(connection: Connection, upgrade: bool) -> bool:
+    """Runs the next migration. Returns True if there is none."""
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
     known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
@@ -82,7 +89,7 @@ def _prepare(connection: Connection, upgrade: bool) -> None:
     current = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE}).get_current_revision()
     if current == known[0]:
         requirements.require_pgvector(connection)
-        return
+        return True
     if current is not None and current not in known:
         raise SetupError(f"The database has schema {current}, from a newer Perdure than this one. Upgrade Perdure.")
     if not upgrade:
@@ -92,4 +99,5 @@ def _prepare(connection: Connection, upgrade: bool) -> None:
     requirements.require_pgvector(connection)
     # While it waits for a table, every query on that table waits behind it. So it soon gives way, and tries again.
     connection.execute(select(func.set_config("lock_timeout", f"{_LOCK_SECONDS}s", True)))
-    command.upgrade(config, "head")
+    command.upgrade(config, "+1")
+    return False

@@ -31,6 +31,7 @@ SELECT id, version, label, value, description, "limit", read_only, author FROM l
 
 
 def upgrade() -> None:
+    op.execute(_LOCK_AGAIN)  # First, since nobody waits for us until a table is altered.
     # Null for the claims that are stored: they keep the timelines that they made, and no new one ends a value unasked.
     op.add_column("claims", sa.Column("replaces", sa.Boolean()))
     op.add_column("agents", sa.Column("memory_instructions", sa.Boolean(), server_default="true", nullable=False))
@@ -41,7 +42,6 @@ def upgrade() -> None:
         _agent_id(),
         sa.Column("block_id", sa.Text(), sa.ForeignKey("blocks.id", ondelete="CASCADE"), primary_key=True),
     )
-    op.execute(_LOCK_AGAIN)
 
 
 def _agent_id() -> sa.Column[str]:
