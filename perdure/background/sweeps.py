@@ -9,7 +9,7 @@ from functools import partial
 from temporalio.service import RPCError
 
 from perdure import watchdog
-from perdure.background.pacing import LISTING_GAP_SECONDS, PATIENCE, SOME, Paced
+from perdure.background.pacing import LISTING_GAP_SECONDS, PATIENCE, Paced
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import new_id
 from perdure.domain.protocol import ConversationRef, Upload
@@ -32,7 +32,6 @@ from perdure.store import (
     signal_receipts,
     sleeptime_cursors,
     sweep_leases,
-    usage,
 )
 from perdure.store.database import LARGE_SECONDS
 from perdure.watchdog import for_each
@@ -48,7 +47,6 @@ class Sweeps(Paced):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self._indexer = runtime.indexer
-        self._prices = runtime.providers.prices
         self._name = new_id("worker")  # On its leases. Temporal limits listings for all workers together.
         self._has_just_started = True
         self._listing = asyncio.Lock()
@@ -57,8 +55,7 @@ class Sweeps(Paced):
         often, seldom = self._settings.wake_sweep_seconds, self._settings.restore_sweep_seconds
         paces = [
             (often, [self.wake_overdue, self.expire_approvals, self.fire_late_schedules, self.remove_deleted]),
-            (often * 6, [self.resume_ingestion, self.build_vector_indexes, self.count_old_runs]),
-            (often * 6, [self.restore_workflows]),
+            (often * 6, [self.resume_ingestion, self.build_vector_indexes, self.restore_workflows]),
             (seldom, [self.forget_old_records]),
             (self._settings.index_seconds, [self.index, self.embed, self.start_sleeptime_passes]),
         ]
@@ -153,13 +150,6 @@ class Sweeps(Paced):
     async def _remove_batch(self, owner_id: str) -> bool:
         async with self._gently() as conn:
             return await graveyard.remove_batch(conn, owner_id)
-
-    async def count_old_runs(self) -> None:
-        """Enters in `usage` the runs from before that table, and those that an older process stores during a deploy."""
-        while True:
-            async with self._gently() as conn:
-                if not await usage.count_old_runs(conn, self._prices.cost, SOME):
-                    return
 
     async def resume_ingestion(self) -> None:
         """Covers an upload whose workflow was never started, or has been lost."""

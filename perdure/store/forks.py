@@ -108,16 +108,5 @@ async def _window_at(conn: Connection, source: Conversation, position: int) -> t
 async def descendants(conn: Connection, agent: Agent) -> list[str]:
     """The agents that were forked at a step of this one, and their own forks."""
     table = schema.agents.c
-    # Forks that an older release made have no `ancestors`.
-    unmarked = select(schema.steps.c.agent_id, table.id).where(
-        table.tenant_id == agent.tenant_id,
-        table.ancestors == [],
-        schema.steps.c.id == table.metadata["forked_from"].as_string(),
-    )
-    found = [*agent.with_helper]
-    for source, fork_id in await conn.execute(unmarked.order_by(table.ordinal)):
-        found += [fork_id] * (source in found)
-    found += await conn.scalars(
-        select(table.id).where(table.tenant_id == agent.tenant_id, table.ancestors.overlap(found))
-    )
-    return [each for each in dict.fromkeys(found) if each not in agent.with_helper]
+    forked = select(table.id).where(table.tenant_id == agent.tenant_id, table.ancestors.overlap(agent.with_helper))
+    return list(await conn.scalars(forked.order_by(table.ordinal)))

@@ -39,7 +39,7 @@ class Question(Record):
     agent_id: str
     conversation_id: str
     run_id: str
-    call_key: str | None = None  # An older release stored none, and had one call open at a time.
+    call_key: str
     recipient_id: str  # An agent, or a task's conversation.
     recipient_name: str
     deadline: datetime
@@ -175,10 +175,10 @@ async def _waiting_for(conn: Connection, run: Run) -> set[str]:
 
 
 def _of_call(run_id: str, call_key: str | None) -> list[Condition]:
-    return [
-        questions.c.run_id == run_id,
-        *([func.coalesce(questions.c.call_key, call_key) == call_key] if call_key else []),
-    ]
+    conditions = [questions.c.run_id == run_id]
+    if call_key:
+        conditions.append(questions.c.call_key == call_key)
+    return conditions
 
 
 async def questions_of(conn: Connection, run_id: str, call_key: str | None = None) -> list[Question]:

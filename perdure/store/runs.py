@@ -43,7 +43,7 @@ _INBOX = (
     .with_for_update(read=True, key_share=True)
     .cte()
 )
-_NEW = {name: bindparam(name, type_=runs.c[name].type) for name in (*Run.model_fields, "input", "counted")}
+_NEW = {name: bindparam(name, type_=runs.c[name].type) for name in (*Run.model_fields, "input")}
 _INSERT = (
     insert(runs)
     .from_select([*_NEW], select(*_NEW.values()).where(~_INBOX.c.is_full, ~_INBOX.c.is_paused))
@@ -85,7 +85,7 @@ async def accept(
 
     Refuses it if the inbox holds `limit` unfinished runs.
     """
-    row = {**dict(run), "input": messages, "counted": True, "traceparent": run.traceparent or current_traceparent()}
+    row = {**dict(run), "input": messages, "traceparent": run.traceparent or current_traceparent()}
     row |= {"inbox": run.conversation_id, "others": limit and limit - 1, "unless_paused": unless_paused}
     try:
         is_stored, is_full, is_paused = (await conn.execute(_ACCEPT, row)).one()

@@ -1,21 +1,20 @@
 """What each run has used and cost. These rows hold no text, and outlive their runs and agents."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Date, Double, bindparam, case, cast, delete, func, null, select, text, update
+from sqlalchemy import ColumnElement, Date, Double, bindparam, case, cast, func, null, select, text, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import Record
 from perdure.domain.runs import Run, RunKind, RunStatus
-from perdure.domain.steps import Step, StepKind, StepStatus, Usage
-from perdure.store.database import Connection, columns, load
+from perdure.domain.steps import Usage
+from perdure.store.database import Connection
 from perdure.store.paging import within
-from perdure.store.schema import agents, runs, steps, usage
+from perdure.store.schema import agents, usage
 
 Grouping = Literal["agent", "model", "day", "template_version"]
 
@@ -158,27 +157,3 @@ async def forget_tags(conn: Connection, tenant_id: str, agent_ids: Sequence[str]
             select(agents.c.id).filter_by(tenant_id=tenant_id).where(agents.c.tags.contains([tag])).limit(1)
         ):
             await conn.execute(update(usage).where(*theirs).values(tags=func.array_remove(usage.c.tags, tag)))
-
-
-async def count_old_runs(conn: Connection, price: Callable[[str, Usage, datetime], float | None], limit: int) -> bool:
-    """Enters some of the runs that a release without this table has stored. Returns whether there may be more."""
-    old = select(*columns(runs, Run), agents.c.serves_id, agents.c.model).join(agents, agents.c.id == runs.c.agent_id)
-    old = old.where(text("NOT counted"), runs.c.completed_at.is_not(None)).limit(limit)
-    rows = list(await conn.execute(old.with_for_update(of=runs, key_share=True, skip_locked=True)))
-    ids = [row.id for row in rows]
-    if not ids:
-        return False
-    used = defaultdict[str, defaultdict[str, Totals]](lambda: defaultdict(Totals))
-    for row in await conn.execute(select(*columns(steps, Step)).where(steps.c.run_id.in_(ids))):
-        step = load(Step, row)
-        is_reply = (step.kind, step.status) == (StepKind.REPLY, StepStatus.SUCCESS)
-        cost = price(step.model, step.usage, step.created_at)
-        used[step.run_id][step.model] += Totals.of_call(step.usage, cost, is_reply=is_reply)
-    await conn.execute(delete(usage).where(usage.c.run_id.in_(ids)))  # Of those that were in flight at the upgrade.
-    for row in rows:
-        run = load(Run, row)
-        used[run.id][next(iter(used[run.id]), row.model["handle"])] += Totals.of_ending(run)
-        for model, totals in used[run.id].items():
-            await add(conn, run, row.serves_id or run.agent_id, model, totals)
-    await conn.execute(update(runs).where(runs.c.id.in_(ids)).values(counted=True))
-    return len(ids) == limit

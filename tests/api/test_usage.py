@@ -7,13 +7,17 @@ from uuid import uuid4
 
 import letta_client
 import pytest
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
+from sqlalchemy import create_engine
 
 from perdure.domain.steps import Usage
 from perdure.llm.endpoints import Endpoints
 from perdure.llm.prices import Prices
 from perdure.settings import Settings
+from perdure.store.migrations.versions import v10_old_rows
 from perdure.testing import Call, Fault
-from tests.support.helpers import eventually, run_cli, said, sql
+from tests.support.helpers import database_url, eventually, run_cli, said, sql
 
 PRICED = {"provider": "anthropic"}  # The shared server has a price for these, of $3 in and $15 out.
 
@@ -96,14 +100,17 @@ def test_a_price_that_is_set_later_applies_to_what_had_none(make_agent, http, se
     assert report(http, agent_id=agent.id)[0]["cost"] == pytest.approx(before["cost"])
 
 
-def test_runs_that_an_older_release_stored_are_counted_once(make_agent, http, server):
+def test_the_migration_counts_an_older_release_s_runs_once(make_agent, http, server):
     agent = make_agent(**PRICED)
     agent.use("conversation_search", query="tea")
     fail_once(agent)
     (before,) = report(http, agent_id=agent.id)
     forget = "WITH gone AS (DELETE FROM usage WHERE agent_id = %s AND failed_runs = 0) "
     sql(server, forget + "UPDATE runs SET counted = false WHERE agent_id = %s", agent.id, agent.id)
-    eventually(lambda: not sql(server, "SELECT 1 FROM runs WHERE NOT counted"))
+    engine = create_engine(database_url(server).replace("postgresql:", "postgresql+psycopg:"))
+    with engine.begin() as connection, Operations.context(MigrationContext.configure(connection)):
+        v10_old_rows.upgrade()
+    engine.dispose()
     assert report(http, agent_id=agent.id) == [
         before | dict.fromkeys(("cost", "known_cost"), pytest.approx(before["cost"]))
     ]

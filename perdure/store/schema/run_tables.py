@@ -101,7 +101,7 @@ runs = Table(
     Column("waiting", Document),
     Column("template", Text),
     Column("template_version", Integer),
-    required("counted", Boolean, server_default="false"),  # In `usage`. Older releases leave it false.
+    required("counted", Boolean, server_default="true"),  # Unused. Drop it once no process of format 2 can run.
     stamp("woken_at"),
     stamp(),
     moment("started_at"),
@@ -268,7 +268,7 @@ questions = Table(
     required("agent_id"),
     required("conversation_id"),
     owner("run_id", "runs", index=True),
-    Column("call_key", Text),
+    required("call_key"),
     required("recipient_id"),
     required("recipient_name"),
     required("deadline", DateTime(timezone=True)),
