@@ -10,6 +10,7 @@ from standardwebhooks import Webhook as Signer
 from temporalio.service import RPCError, RPCStatusCode
 
 from perdure import watchdog
+from perdure.domain.backoff import backoff
 from perdure.domain.base import now
 from perdure.domain.errors import Refusal
 from perdure.domain.reports import ReplyTo, Webhook, WebhookAttempt
@@ -95,7 +96,7 @@ class OutboxSender:
 
     async def _post(self, delivery: Delivery, target: Webhook, seconds: float) -> None:
         settings, attempt = self._runtime.settings, await self._request(delivery, target, seconds)
-        gap = min(settings.retry_first_seconds * 2 ** min(delivery.attempts, 30), LONGEST_WEBHOOK_GAP)
+        gap = backoff(delivery.attempts + 1, settings.retry_first_seconds, LONGEST_WEBHOOK_GAP)
         out_of_time = (now() - delivery.created_at).total_seconds() > settings.webhook_retry_seconds
         hopeless = out_of_time or attempt.status_code == httpx2.codes.GONE
         async with self._database.connection() as conn:

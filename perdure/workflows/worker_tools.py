@@ -9,28 +9,29 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError, TimeoutType
 
 with workflow.unsafe.imports_passed_through():
+    from perdure.domain.backoff import backoff
     from perdure.domain.protocol import TOOL_WORKFLOW, Dispatch, Returned
     from perdure.domain.tools import HANDED_BACK, worker_activity
 
 _ONCE = RetryPolicy(maximum_attempts=1)
 _A_FEW_TIMES = RetryPolicy(maximum_attempts=5)  # A tool that kills its worker must not do so for ever.
 _AS_LONG_AS_IT_NEEDS = timedelta(days=3650)
-_LONGEST_PAUSE_SECONDS = 5
 
 Attend = Callable[[workflow.ActivityHandle[Any]], Awaitable[None]]
 
 
 async def call_worker_tool(dispatch: Dispatch, attend: Attend | None = None) -> Returned:
     """Offers the call again whenever a worker hands it back, so that a deploy uses up no attempt."""
-    pause = 0.1
+    handed_back = 0
     while True:
         activity = _start(dispatch)
         if attend:
             await attend(activity)
         if returned := await _outcome_of(activity):
             return returned
-        await workflow.sleep(pause)  # The worker that is stopping may take it again.
-        pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
+        handed_back += 1
+        # A pause, since the worker that is stopping may take it again.
+        await workflow.sleep(backoff(handed_back, first=0.1, longest=5))
 
 
 def _start(dispatch: Dispatch) -> workflow.ActivityHandle[Any]:

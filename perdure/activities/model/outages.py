@@ -4,6 +4,7 @@ import random
 from datetime import timedelta
 
 from perdure.activities.interceptor import TryAgain
+from perdure.domain.backoff import backoff
 from perdure.domain.base import now
 from perdure.domain.errors import Refusal, RunOver
 from perdure.domain.models import Model
@@ -96,8 +97,8 @@ async def _wait(locked: LockedRun, fault: ProviderFault, settings: Settings) -> 
     if in_a_hurry or patience <= max(fault.retry_after or 0, 0):
         kind = "llm_rate_limit" if fault.status == 429 else "llm_error"
         return await fail(locked, StopReason.LLM_API_ERROR, kind, f"{fault} Gave up after {faults} attempts.")
-    backoff = min(settings.retry_first_seconds * 2 ** min(faults - 1, 30), settings.retry_longest_seconds)
+    pause = backoff(faults, settings.retry_first_seconds, settings.retry_longest_seconds)
     # Jitter, so that runs which failed together do not come back together.
-    seconds = max(min(backoff * random.uniform(0.8, 1), patience), fault.retry_after or 0)
+    seconds = max(min(pause * random.uniform(0.8, 1), patience), fault.retry_after or 0)
     await locked.change_run(waiting=waiting.but(retry_at=now() + timedelta(seconds=seconds)))
     return TryAgain(seconds)
