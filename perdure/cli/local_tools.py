@@ -55,9 +55,9 @@ def _files(start: Path) -> Iterator[Path]:
 
 def _some(lines: Iterator[str]) -> str:
     shown = list(islice(lines, MAX_LINES + 1))
-    return (
-        "\n".join(shown[:MAX_LINES] + [f"[Stopped after {MAX_LINES} lines.]"] * (len(shown) > MAX_LINES)) or "Nothing."
-    )
+    if len(shown) > MAX_LINES:
+        shown[-1] = f"[Stopped after {MAX_LINES} lines.]"
+    return "\n".join(shown) or "Nothing."
 
 
 class ListFiles(LocalTool):

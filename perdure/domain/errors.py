@@ -46,5 +46,7 @@ def describe_violations(violations: Iterable[Mapping[str, Any]]) -> str:
 def _cause(violation: Mapping[str, Any]) -> str:
     pattern = violation.get("ctx", {}).get("pattern", "")
     if kind := re.match(r"\^(\w+)-\[0-9a-f\]", pattern):
-        return f"must be an id of the form {kind[1]}-<uuid>" + ", or key:<key>" * (kind[1] == "agent")
+        if kind[1] == "agent":
+            return "must be an id of the form agent-<uuid>, or key:<key>"
+        return f"must be an id of the form {kind[1]}-<uuid>"
     return "must not be blank" if pattern == r"\S" else str(violation["msg"]).removeprefix("Value error, ")

@@ -171,7 +171,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _stream(self, events: Iterable[Json], answer: Answer, api: Any) -> None:
         endless = events if isinstance(answer.events, Iterator) else ()
-        frames = [_frame(event, api) for event in (() if endless else events)] + ["data: [DONE]\n\n"] * (api is chat)
+        frames = [_frame(event, api) for event in (() if endless else events)]
+        if api is chat:
+            frames.append("data: [DONE]\n\n")
         half = len(frames) // 2 if answer.stall or answer.drop else 0
         _wait(answer.wait)
         self._head(

@@ -81,7 +81,11 @@ def _is_ours(old_id: str) -> bool:
 
 
 def _as_asked(copy: AgentCopy, stored: StoredAgent, is_first: bool, options: Options) -> AgentCopy:
-    name = options.name if options.name and is_first else copy.agent.name + "_copy" * options.copy_suffix
+    name = copy.agent.name
+    if options.name and is_first:
+        name = options.name
+    elif options.copy_suffix:
+        name += "_copy"
     if options.strip_messages:
         empty = copy.conversations[0].conversation.model_copy(update={"window": Window(), "summary_id": None})
         schedules = [each.but(conversation_id=empty.id) for each in copy.schedules]

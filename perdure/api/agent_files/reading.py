@@ -180,9 +180,10 @@ class Reader:
         archive_ids = [*self._present([*extras.archive_ids, *stored.source_ids, *stored.folder_ids], known, name)]
         tool_names = {each.id: each.name for each in self.file.tools}
         tools = [tool_names[each] for each in self._present(stored.tool_ids, tool_names.keys(), name)]
-        tools += [SEND_MESSAGE] * agent.type.heartbeats + FILE_TOOLS * bool(
-            {*stored.source_ids, *stored.folder_ids} & known
-        )
+        if agent.type.heartbeats:
+            tools.append(SEND_MESSAGE)
+        if {*stored.source_ids, *stored.folder_ids} & known:
+            tools += FILE_TOOLS
         hidden = [
             *extras.secret_names,
             *(key for kind in ("secrets", "tool_exec_environment_variables") for key in _names(stored.rest.get(kind))),

@@ -40,8 +40,12 @@ class ChatTurn:
 
     @property
     def headers(self) -> dict[str, str]:
-        told = {IGNORED_HEADER: ", ".join(self.ignored), ASIDE_HEADER: "true" * self.is_aside}
-        return {name: value for name, value in told.items() if value}
+        headers = {}
+        if self.ignored:
+            headers[IGNORED_HEADER] = ", ".join(self.ignored)
+        if self.is_aside:
+            headers[ASIDE_HEADER] = "true"
+        return headers
 
 
 async def target_of(scope: Scope, model: str) -> Target:

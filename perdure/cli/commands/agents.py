@@ -185,7 +185,8 @@ def delete(
         # An agent that has been deleted can still be purged, by its id or its key.
         named = agent if purge and agent.startswith(KEY_PREFIX) else client.agent_id(agent)
         if not yes:
-            typer.confirm(f"Delete {named}{', its forks' * purge} and all that it remembers?", abort=True, err=True)
+            doomed = f"{named}, its forks" if purge else named
+            typer.confirm(f"Delete {doomed} and all that it remembers?", abort=True, err=True)
         answer = client.request("DELETE", path("agents", named), query={"purge": purge or None})
         answer = completed_receipt(client, answer) if purge else answer
     print_json(answer) if as_json else print_receipt(answer) if purge else say(answer["message"])

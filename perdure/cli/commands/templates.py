@@ -164,7 +164,7 @@ def compare(
         template, found = client.get(_route(name)), client.get(_route(name, "comparison"), since=since)
     if as_json:
         return print_json(found)
-    heads = [f"version {each['version']}" + " (canary)" * (each["version"] == template["canary"]) for each in found]
+    heads = [_heading(each["version"], template["canary"]) for each in found]
     rows = ["runs", "failed", "steps a run", "tokens a run", "cached", "cost a run", "seconds a run"]
     return print_table(["", *heads], [[*row] for row in zip(rows, *map(_figures, found), strict=True)])
 
@@ -204,3 +204,7 @@ def delete(name: Name, url: Url = None, api_key: ApiKey = None, data_dir: DataDi
     """Delete a template that no agent is on, with all its versions."""
     with connected(url, api_key, data_dir) as client:
         say(client.request("DELETE", _route(name))["message"])
+
+
+def _heading(version: int, canary: int | None) -> str:
+    return f"version {version} (canary)" if version == canary else f"version {version}"

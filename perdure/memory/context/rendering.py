@@ -185,7 +185,12 @@ def _frame(message: Message) -> int:
 
 
 def _pieces(message: Message) -> int:
-    return max(len(message.calls) + len(message.files) * (message.role is Role.USER) + bool(message.text), 1)
+    pieces = len(message.calls)
+    if message.role is Role.USER:
+        pieces += len(message.files)
+    if message.text:
+        pieces += 1
+    return max(pieces, 1)
 
 
 def _unsigned(part: Part) -> Part:

@@ -76,7 +76,8 @@ async def _of_tasks(erasure: Erasure, group: Sequence[Message]) -> list[str]:
     places += [(m.step_id, index) for m in group for index in range(len(m.calls))]
     threads = {tasks.conversation_id(derived_id("call", step_id or "", index or 0)) for step_id, index in places}
     for each in erasure.locked.values():  # Oldest first, so a task comes after the one that gave it.
-        threads |= {each.id} if each.side and each.side.parent_id in threads else set()
+        if each.side and each.side.parent_id in threads:
+            threads.add(each.id)
     if not (threads := threads & erasure.locked.keys()):
         return []
     if threads.intersection(await conversations.busy(erasure.conn, erasure.locked[min(threads)].agent_id)):

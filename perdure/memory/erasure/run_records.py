@@ -89,5 +89,6 @@ async def forks_since(conn: Connection, tenant_id: str, agent_id: str, message: 
     )
     found = [agent_id]
     for source, fork in await conn.execute(pairs.order_by(agents.c.ordinal)):
-        found += [fork] * (source in found)
+        if source in found:
+            found.append(fork)
     return found[1:]

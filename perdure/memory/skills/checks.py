@@ -30,8 +30,10 @@ def described(content: SkillFiles, wanted_name: str | None = None) -> tuple[str,
         raise Invalid(f"The skill's files take {size:,} bytes, and the limit is {MAX_BYTES:,}.")
     if SKILL_FILE not in content.files:
         near = ", ".join([path for path in content.paths if path.lower().endswith(SKILL_FILE.lower())][:5])
-        hint = f" It has {near}. Send one skill at a time, with that file as text and in those capitals." * bool(near)
-        raise Invalid(f"A skill needs a {SKILL_FILE} at its top.{hint}")
+        cause = f"A skill needs a {SKILL_FILE} at its top."
+        if near:
+            cause += f" It has {near}. Send one skill at a time, with that file as text and in those capitals."
+        raise Invalid(cause)
     fields = _front_matter(content.files[SKILL_FILE])
     name, description = fields.get("name"), fields.get("description")
     if not (isinstance(name, str) and SKILL_NAME.fullmatch(name)):

@@ -34,7 +34,9 @@ class SkillOpen(Lookup):
                 raise NotFound(self._suggestions(await skills.of_agent(conn, scope.agent)))
             content = await skills.files_of(conn, skill)
         path, others = self.file.removeprefix("./") or SKILL_FILE, [p for p in content.paths if p != SKILL_FILE]
-        listed = ", ".join(others[:_LISTED_FILES]) + " and more" * (len(others) > _LISTED_FILES)
+        listed = ", ".join(others[:_LISTED_FILES])
+        if len(others) > _LISTED_FILES:
+            listed += " and more"
         if path in content.binary_files:
             raise Invalid(f"{path} is not text. Code in run_code can read it, as skills/{skill.name}/{path}.")
         if path not in content.files:

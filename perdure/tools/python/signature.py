@@ -70,7 +70,8 @@ def schema_of(source: str, name: str | None = None, given_description: str | Non
         properties[field.name] = (
             types.schema(argument.annotation) | _described(described.get(argument.arg)) | field.schema
         )
-        required += [field.name] * field.required
+        if field.required:
+            required.append(field.name)
     parameters = {"type": "object", "properties": properties, "required": required}
     return ToolSchema(name=function.name, description=description, parameters=clean_json(parameters))
 
@@ -206,6 +207,7 @@ class _Types:
             if isinstance(member, ast.AnnAssign) and (name := _name(member.target)):
                 field = _Field.of(name, member.value)
                 properties[field.name] = self.schema(member.annotation, depth + 1) | field.schema
-                required += [field.name] * field.required
+                if field.required:
+                    required.append(field.name)
         self._open.pop()
         return {"type": "object", "properties": properties, "required": list(dict.fromkeys(required))}
