@@ -28,12 +28,12 @@ from perdure.tools import edited_arguments
 
 
 async def run_for(
-    database: Database, thread: ConversationRef, body: MessageBody, key: str, listeners: Sequence[Listener]
+    database: Database, ref: ConversationRef, body: MessageBody, key: str, listeners: Sequence[Listener]
 ) -> tuple[Run, list[Message]]:
     """A message's run and input, ready to be stored. Reading its files and checking its schema hold no lock."""
-    conversation = await _conversation(database, thread, body.conversation_id)
+    conversation = await _conversation(database, ref, body.conversation_id)
     message = Message(role=Role.USER, parts=[Text(text=body.text)], name=body.sender or None, otid=body.key or None)
-    said = await all_measured([await with_files(thread.agent_id, message, body.files or ())])
+    said = await all_measured([await with_files(ref.agent_id, message, body.files or ())])
     own_format = body.response_format and TurnFormat(wanted=await schema_checks.checked_format(body.response_format))
     options = RunOptions(
         audience=body.audience or Audience.INTERNAL,
@@ -61,12 +61,10 @@ async def accept(conn: Connection, run: Run, said: Sequence[Message], limit: int
     return await runs.accept(conn, run, said, limit=limit)
 
 
-async def decision_for(
-    database: Database, thread: ConversationRef, body: ApprovalBody
-) -> tuple[Conversation, Decision]:
+async def decision_for(database: Database, ref: ConversationRef, body: ApprovalBody) -> tuple[Conversation, Decision]:
     async with database.connection() as conn:
-        named = body.conversation_id or await approvals.conversation_of_call(conn, thread.agent_id, body.tool_call_id)
-    conversation = await _conversation(database, thread, named)
+        named = body.conversation_id or await approvals.conversation_of_call(conn, ref.agent_id, body.tool_call_id)
+    conversation = await _conversation(database, ref, named)
     decision = Decision(
         call_id=body.tool_call_id,
         consent=Consent.APPROVED if body.approve else Consent.DENIED,
@@ -78,20 +76,16 @@ async def decision_for(
     return conversation, decision
 
 
-async def _conversation(database: Database, thread: ConversationRef, named: str | None) -> Conversation:
-    wanted = thread.agent_id if named == "default" else named or thread.conversation_id
+async def _conversation(database: Database, ref: ConversationRef, named: str | None) -> Conversation:
+    wanted = ref.agent_id if named == "default" else named or ref.conversation_id
     with suppress(NotFound):
         async with database.connection() as conn:
             conversation = await conversations.get(conn, wanted)
-        if (
-            conversation.agent_id == thread.agent_id
-            and conversation.tenant_id != DELETED_TENANT
-            and not conversation.side
-        ):
+        if conversation.agent_id == ref.agent_id and conversation.tenant_id != DELETED_TENANT and not conversation.side:
             return conversation
-    if wanted == thread.agent_id:
+    if wanted == ref.agent_id:
         raise NotFound(f"Agent {wanted} has been deleted.")
-    raise NotFound(f"Agent {thread.agent_id} has no conversation {wanted[:256]}.")
+    raise NotFound(f"Agent {ref.agent_id} has no conversation {wanted[:256]}.")
 
 
 def cause_of(error: Exception) -> str:

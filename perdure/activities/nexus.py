@@ -54,8 +54,8 @@ class NexusService:
         """Ends once the answer is stored. The same answer again changes nothing."""
         tenant_id = self._tenant()
         try:
-            answer, thread = await self._read(NexusApproval, tenant_id, _as_signal("", body))
-            conversation, decision = await intake.decision_for(self._database, thread, answer)
+            answer, ref = await self._read(NexusApproval, tenant_id, _as_signal("", body))
+            conversation, decision = await intake.decision_for(self._database, ref, answer)
             async with self._database.transaction() as conn:
                 run = await approvals.decide(conn, conversation.id, [decision])
                 await outbox.wake(conn, tenant_id, [ConversationRef.of(conversation)])
@@ -70,21 +70,21 @@ class NexusService:
     async def take_ask(self, ask: NexusAsk) -> Taken:
         try:
             await self._note_history(ask)
-            body, thread = await self._read(NexusMessage, ask.tenant_id, ask.message)
+            body, ref = await self._read(NexusMessage, ask.tenant_id, ask.message)
             key = body.key or ask.message.id
             listener = ReplyTo(workflow_id=ask.message.id, signal=REPLY_SIGNAL, key=key, may_be_gone=True)
-            run, said = await intake.run_for(self._database, thread, body, key, [listener])
+            run, said = await intake.run_for(self._database, ref, body, key, [listener])
             async with self._database.transaction() as conn:
                 first = await intake.accept(conn, run, said, self._settings.max_inbox)
                 if first.id != run.id:  # As with a signal, the key alone names the message.
                     await run_listeners.listen(conn, first, listener)
-                thread = ConversationRef(agent_id=run.agent_id, conversation_id=first.conversation_id)
-                await outbox.wake(conn, ask.tenant_id, [thread])
+                ref = ConversationRef(agent_id=run.agent_id, conversation_id=first.conversation_id)
+                await outbox.wake(conn, ask.tenant_id, [ref])
         except Exception as error:
             if is_transient(error):
                 raise
             return Taken(refusal=intake.cause_of(error))
-        return Taken(run_id=first.id, thread=thread, **body.model_dump(include={"through_approvals", "known_calls"}))
+        return Taken(run_id=first.id, thread=ref, **body.model_dump(include={"through_approvals", "known_calls"}))
 
     @implements(activities.CANCEL_ASK)
     async def cancel_ask(self, taken: Taken) -> bool:

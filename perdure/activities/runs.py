@@ -53,10 +53,10 @@ class RunActivities:
         )
 
     @implements(activities.CLAIM)
-    async def claim(self, thread: ConversationRef) -> Claim:
+    async def claim(self, ref: ConversationRef) -> Claim:
         while True:
             try:
-                run_id, alarm, has_more, is_task = await self._upcoming(thread)
+                run_id, alarm, has_more, is_task = await self._upcoming(ref)
             except NotFound:
                 return Claim(pace=self._pace, agent_deleted=True)
             if run_id is None and is_task:
@@ -92,14 +92,14 @@ class RunActivities:
             await locked.change_run(waiting=waiting, woken_at=start)  # So that no sweep wakes it before.
         return seconds
 
-    async def _upcoming(self, thread: ConversationRef) -> Upcoming:
+    async def _upcoming(self, ref: ConversationRef) -> Upcoming:
         async with self._database.connection() as conn:
-            upcoming = await run_lifecycle.upcoming(conn, thread.conversation_id)
+            upcoming = await run_lifecycle.upcoming(conn, ref.conversation_id)
         if upcoming.alarm is None or upcoming.alarm > now():
             return upcoming
         async with self._database.transaction() as conn:
-            await schedules.fire_due(conn, thread.conversation_id)
-            return await run_lifecycle.upcoming(conn, thread.conversation_id)
+            await schedules.fire_due(conn, ref.conversation_id)
+            return await run_lifecycle.upcoming(conn, ref.conversation_id)
 
     @implements(activities.IS_LIVE)
     async def is_live(self, run_id: str) -> bool:

@@ -44,55 +44,55 @@ class SignalActivities:
         async with self._database.connection() as conn:
             return await signal_receipts.is_taken(conn, receipt_id)
 
-    async def _honour(self, thread: ConversationRef, signal: Signal) -> None:
+    async def _honour(self, ref: ConversationRef, signal: Signal) -> None:
         if signal.name == MESSAGE_SIGNAL:
-            await self._take_message(thread, signal, MessageSignal.model_validate(signal.checked()))
+            await self._take_message(ref, signal, MessageSignal.model_validate(signal.checked()))
         elif signal.name == APPROVAL_SIGNAL:
             body = ApprovalBody.model_validate(signal.checked())
-            conversation, decision = await intake.decision_for(self._database, thread, body)
+            conversation, decision = await intake.decision_for(self._database, ref, body)
             async with self._database.transaction() as conn:
                 if await signal_receipts.take(conn, signal.id):
                     await approvals.decide(conn, conversation.id, [decision])
-                    await _wake_if_other(conn, thread, conversation.tenant_id, conversation.id)
+                    await _wake_if_other(conn, ref, conversation.tenant_id, conversation.id)
         else:
             raise Invalid(f"An agent takes the signals `{MESSAGE_SIGNAL}` and `{APPROVAL_SIGNAL}`.")
 
-    async def _take_message(self, thread: ConversationRef, signal: Signal, body: MessageSignal) -> None:
+    async def _take_message(self, ref: ConversationRef, signal: Signal, body: MessageSignal) -> None:
         if body.files:  # Reading them again at each retry could keep a batch from ever ending.
             async with self._database.connection() as conn:
                 if await signal_receipts.is_taken(conn, signal.id):
                     return
         key = body.key or signal.id
         listeners = [ReplyTo(**dict(body.reply_to), key=key)] if body.reply_to else []
-        run, said = await intake.run_for(self._database, thread, body, key, listeners)
+        run, said = await intake.run_for(self._database, ref, body, key, listeners)
         async with self._database.transaction() as conn:
             if not await signal_receipts.take(conn, signal.id):
                 return
             first = await intake.accept(conn, run, said, self._max_inbox)
             if first.request_hash != run.request_hash:
                 await _record(
-                    conn, thread, signal, f"Its key was used for another message, and it was joined to {first.id}."
+                    conn, ref, signal, f"Its key was used for another message, and it was joined to {first.id}."
                 )
             for listener in listeners if first.id != run.id else ():
                 await run_listeners.listen(conn, first, listener)
-            await _wake_if_other(conn, thread, run.tenant_id, first.conversation_id)
+            await _wake_if_other(conn, ref, run.tenant_id, first.conversation_id)
 
 
-async def _wake_if_other(conn: Connection, thread: ConversationRef, tenant_id: str, conversation_id: str) -> None:
-    if conversation_id != thread.conversation_id:
-        await outbox.wake(conn, tenant_id, [thread.but(conversation_id=conversation_id)])
+async def _wake_if_other(conn: Connection, ref: ConversationRef, tenant_id: str, conversation_id: str) -> None:
+    if conversation_id != ref.conversation_id:
+        await outbox.wake(conn, tenant_id, [ref.but(conversation_id=conversation_id)])
 
 
-async def _refuse(conn: Connection, thread: ConversationRef, signal: Signal, cause: str) -> None:
-    await _record(conn, thread, signal, cause)
+async def _refuse(conn: Connection, ref: ConversationRef, signal: Signal, cause: str) -> None:
+    await _record(conn, ref, signal, cause)
     with suppress(ValidationError, Invalid):
         envelope = Envelope.model_validate(signal.parsed())
         to = ReplyTo(**dict(envelope.reply_to), key=envelope.key or signal.id)
         report = Report(run_id=None, status=ReportStatus.FAILED, error=f"refused: {cause[: refusals.QUOTED_CHARS]}")
-        await run_listeners.reply(conn, DEFAULT_TENANT, thread.agent_id, to, report)
+        await run_listeners.reply(conn, DEFAULT_TENANT, ref.agent_id, to, report)
 
 
-async def _record(conn: Connection, thread: ConversationRef, signal: Signal, cause: str) -> None:
-    log.warning("a signal was refused", agent=thread.agent_id, see=f"perdure agents refusals {thread.agent_id}")
-    refused = Refused(agent_id=thread.agent_id, what=f"signal {signal.name}", reason=cause, content=signal.quotable())
+async def _record(conn: Connection, ref: ConversationRef, signal: Signal, cause: str) -> None:
+    log.warning("a signal was refused", agent=ref.agent_id, see=f"perdure agents refusals {ref.agent_id}")
+    refused = Refused(agent_id=ref.agent_id, what=f"signal {signal.name}", reason=cause, content=signal.quotable())
     await refusals.record(conn, refused)

@@ -45,33 +45,33 @@ class Waker:
         self._wanted: dict[ConversationRef, bool] = {}
         self._sending: dict[ConversationRef, asyncio.Task[None]] = {}
 
-    def wake(self, thread: ConversationRef, *, only_input: bool = False) -> None:
-        self._wanted[thread] = only_input and self._wanted.get(thread, True)
-        if thread not in self._sending:
-            self._sending[thread] = asyncio.create_task(self._send(thread))
+    def wake(self, ref: ConversationRef, *, only_input: bool = False) -> None:
+        self._wanted[ref] = only_input and self._wanted.get(ref, True)
+        if ref not in self._sending:
+            self._sending[ref] = asyncio.create_task(self._send(ref))
 
-    async def start(self, tenant_id: str, thread: ConversationRef) -> None:
+    async def start(self, tenant_id: str, ref: ConversationRef) -> None:
         """Waits for a new agent's workflow, since other services may signal it as soon as they know its id."""
         try:
             async with asyncio.timeout(START_SECONDS):
-                await self._workflows.wake(thread)
+                await self._workflows.wake(ref)
         except (RPCError, TimeoutError):
             async with self._database.connection() as conn:
-                await outbox.wake(conn, tenant_id, [thread])
+                await outbox.wake(conn, tenant_id, [ref])
 
     async def flush(self) -> None:
         if self._sending:
             await asyncio.wait(self._sending.values(), timeout=1)
 
-    async def _send(self, thread: ConversationRef) -> None:
+    async def _send(self, ref: ConversationRef) -> None:
         try:
-            while thread in self._wanted:  # All that were asked for during one signal become one more.
+            while ref in self._wanted:  # All that were asked for during one signal become one more.
                 try:
-                    await self._workflows.wake(thread, only_input=self._wanted.pop(thread))
+                    await self._workflows.wake(ref, only_input=self._wanted.pop(ref))
                 except RPCError as error:
-                    log.warning("could not wake an agent", agent=thread.agent_id, status=error.status.name)
+                    log.warning("could not wake an agent", agent=ref.agent_id, status=error.status.name)
         finally:
-            del self._sending[thread]
+            del self._sending[ref]
 
 
 @dataclass
@@ -111,7 +111,7 @@ class Target:
     conversation_id: str
 
     @property
-    def thread(self) -> ConversationRef:
+    def ref(self) -> ConversationRef:
         return ConversationRef(agent_id=self.agent.id, conversation_id=self.conversation_id)
 
 

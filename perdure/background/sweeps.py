@@ -65,10 +65,10 @@ class Sweeps(Paced):
         """Covers a crash between a run's commit and its wake, and a workflow that was lost in mid-run."""
         await self._let_backlog_clear()
         async with self._database.connection() as conn:
-            threads = await runs.overdue_threads(conn, timedelta(seconds=self._settings.wake_sweep_seconds))
-        await for_each((thread for thread, is_fresh in threads.items() if not is_fresh), self._workflows.wake)
+            refs = await runs.overdue_conversations(conn, timedelta(seconds=self._settings.wake_sweep_seconds))
+        await for_each((ref for ref, is_fresh in refs.items() if not is_fresh), self._workflows.wake)
         # Waking these too would give a worker that has fallen behind still more to do.
-        begun = [thread for thread, is_fresh in threads.items() if is_fresh]
+        begun = [ref for ref, is_fresh in refs.items() if is_fresh]
         for start in range(0, len(begun), _RESTORE_BATCH):
             if await self._lease(_CHECK_BEGUN) is None:
                 return
@@ -78,10 +78,10 @@ class Sweeps(Paced):
         async with self._database.connection() as conn:
             return await sweep_leases.take(conn, sweep, self._name, self._settings.wake_sweep_seconds * 3)
 
-    async def _wake_missing(self, threads: Sequence[ConversationRef]) -> None:
+    async def _wake_missing(self, refs: Sequence[ConversationRef]) -> None:
         async with self._listing:
             await watchdog.rest(LISTING_GAP_SECONDS)
-            missing = await self._workflows.missing(threads)
+            missing = await self._workflows.missing(refs)
         await for_each(missing, self._workflows.wake)
 
     async def _let_backlog_clear(self) -> None:
@@ -110,14 +110,14 @@ class Sweeps(Paced):
     async def fire_late_schedules(self) -> None:
         """Covers a workflow that is busy, or has lost its timer."""
         async with self._database.connection() as conn:
-            late = await schedules.overdue_threads(conn, timedelta(seconds=self._settings.wake_sweep_seconds))
+            late = await schedules.overdue_conversations(conn, timedelta(seconds=self._settings.wake_sweep_seconds))
         await for_each(late, self._fire)
 
-    async def _fire(self, thread: ConversationRef) -> None:
+    async def _fire(self, ref: ConversationRef) -> None:
         with suppress(NotFound):
             async with self._database.transaction() as conn:
-                await schedules.fire_due(conn, thread.conversation_id)
-            await self._workflows.wake(thread)
+                await schedules.fire_due(conn, ref.conversation_id)
+            await self._workflows.wake(ref)
 
     async def restore_workflows(self) -> None:
         """Covers the loss of Temporal's database, for agents that have nothing to do but may be signalled.

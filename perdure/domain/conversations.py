@@ -54,7 +54,7 @@ class Side(Record):
 
 
 class Conversation(BaseModel):
-    """One serial thread of messages. An agent's main conversation has the agent's id.
+    """Ordered messages with one context window. An agent's main conversation has the agent's id.
 
     Mutable: the store keeps it in step with the row, whose lock the reader holds.
     """

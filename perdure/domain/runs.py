@@ -52,7 +52,7 @@ class RunStatus(StrEnum):
         return cls.CANCELLED if reason is StopReason.CANCELLED else cls.FAILED
 
 
-class Reflection(Record):
+class SleepTimePass(Record):
     """The positions in another agent's conversation that a sleep-time agent's pass reads."""
 
     conversation_id: str
@@ -81,7 +81,7 @@ class RunOptions(Record):
     client_instructions: str | None = None  # A chat client's system prompt, which follows the agent's own.
     compaction: Compaction | None = None
     compact_to: Window | None = None
-    reflection: Reflection | None = None
+    reflection: SleepTimePass | None = None
     verdict: Verdict | None = None
     client_tools: list[ToolSchema] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()

@@ -10,7 +10,7 @@ from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role, Text
 from perdure.domain.paging import Page
 from perdure.domain.protocol import ConversationRef
-from perdure.domain.runs import Reflection, Run, RunOptions
+from perdure.domain.runs import Run, RunOptions, SleepTimePass
 from perdure.domain.text import to_json_text
 from perdure.llm import tokens
 from perdure.memory import facts, recall
@@ -34,16 +34,16 @@ async def start_pass(conn: Connection, conversation_id: str) -> bool:
     if not (reader := await _reader(conn, cursor)):  # It was turned off just as another conversation's turn ended.
         await sleeptime_cursors.remove(conn, cursor.agent_id)
         return False
-    helper, thread = reader
+    helper, ref = reader
     # Others lock the reader's conversation before the cursor, so waiting for it here could deadlock.
-    free = select(schema.conversations.c.id).filter_by(id=thread.conversation_id).with_for_update(skip_locked=True)
+    free = select(schema.conversations.c.id).filter_by(id=ref.conversation_id).with_for_update(skip_locked=True)
     if not await conn.scalar(free):
         return False
     table = schema.messages.c
     unread = MESSAGES.where(table.conversation_id == cursor.conversation_id, table.position >= cursor.read_until)
     batch = [load(Message, row) for row in await conn.execute(unread.order_by(table.position).limit(MAX_MESSAGES))]
     lines, taken = _transcript(batch, helper)
-    read = Reflection(
+    read = SleepTimePass(
         conversation_id=cursor.conversation_id,
         first=cursor.read_until,
         end=batch[taken - 1].position + 1 if taken else cursor.read_until,
@@ -61,10 +61,10 @@ async def start_pass(conn: Connection, conversation_id: str) -> bool:
         cites=[*lines],
     )
     options = RunOptions(max_steps=MAX_STEPS, background=True, reflection=read)
-    run = Run(tenant_id=helper.tenant_id, agent_id=helper.id, conversation_id=thread.conversation_id, options=options)
+    run = Run(tenant_id=helper.tenant_id, agent_id=helper.id, conversation_id=ref.conversation_id, options=options)
     await runs.accept(conn, run, [transcript])
     await sleeptime_cursors.begin(conn, cursor, run)
-    await outbox.wake(conn, helper.tenant_id, [thread])
+    await outbox.wake(conn, helper.tenant_id, [ref])
     return True
 
 

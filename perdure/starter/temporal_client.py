@@ -46,12 +46,12 @@ class AgentWorkflows:
     client: Client
     task_queue: str
 
-    async def wake(self, thread: ConversationRef, *, only_input: bool = False) -> None:
+    async def wake(self, ref: ConversationRef, *, only_input: bool = False) -> None:
         """Has the workflow look in Postgres, and starts it if it is not running."""
         await self.client.start_workflow(
             AGENT_WORKFLOW,
-            thread,
-            id=thread.workflow_id,
+            ref,
+            id=ref.workflow_id,
             task_queue=self.task_queue,
             task_timeout=WORKFLOW_TASK_TIMEOUT,
             start_signal=WAKE_SIGNAL,
@@ -126,12 +126,12 @@ class AgentWorkflows:
         )
         return await self.client.workflow_service.describe_task_queue(request)
 
-    async def missing(self, threads: Sequence[ConversationRef]) -> list[ConversationRef]:
+    async def missing(self, refs: Sequence[ConversationRef]) -> list[ConversationRef]:
         """Those with no running workflow."""
-        ids = ", ".join(to_json_text(thread.workflow_id) for thread in threads)
+        ids = ", ".join(to_json_text(ref.workflow_id) for ref in refs)
         found = self.client.list_workflows(f"ExecutionStatus = 'Running' AND WorkflowId IN ({ids})")
         running = {execution.id async for execution in found}
-        return [thread for thread in threads if thread.workflow_id not in running]
+        return [ref for ref in refs if ref.workflow_id not in running]
 
     async def executions_of(self, agent_ids: Sequence[str], limit: int) -> list[Execution]:
         """Some of the executions, open or closed, of these agents and their conversations and direct tool calls."""

@@ -102,7 +102,7 @@ async def _hand_over_originals(conn: Connection, conversation_id: str) -> None:
 async def _wind_up(conn: Connection, tenant_id: str, which: Condition) -> None:
     # Conversations first, as every writer locks them, so that work in flight ends before the rows go.
     doomed = select(conversations.c.agent_id, conversations.c.id).where(which).order_by(conversations.c.ordinal)
-    threads = [load(ConversationRef, row) for row in await conn.execute(doomed.with_for_update())]
-    for thread in threads:
-        await approvals.cancel_everything(conn, thread.conversation_id)
-    await outbox.wake(conn, tenant_id, threads)  # Each workflow finds no conversation, and completes.
+    refs = [load(ConversationRef, row) for row in await conn.execute(doomed.with_for_update())]
+    for ref in refs:
+        await approvals.cancel_everything(conn, ref.conversation_id)
+    await outbox.wake(conn, tenant_id, refs)  # Each workflow finds no conversation, and completes.

@@ -22,12 +22,12 @@ def is_live(agent_id: ColumnElement[str]) -> Condition:
 
 def _bulk(owner_id: str) -> list[tuple[Table, Condition]]:
     """The rows of an agent or an archive that can be many, in the order in which they are removed."""
-    threads = select(conversations.c.id).filter_by(agent_id=owner_id)
+    its_conversations = select(conversations.c.id).filter_by(agent_id=owner_id)
     if owner_id.startswith("agent-"):
         own = (schema.messages, schema.runs, schema.facts, schema.claims, schema.refusals)
         return [
             *((table, table.c.agent_id == owner_id) for table in own),
-            (schema.snapshots, schema.snapshots.c.conversation_id.in_(threads)),
+            (schema.snapshots, schema.snapshots.c.conversation_id.in_(its_conversations)),
             (conversations, conversations.c.agent_id == owner_id),
         ]
     return [
@@ -50,8 +50,8 @@ async def remove_agent(conn: Connection, agent_id: str) -> None:
     links = (schema.agent_blocks, schema.agent_archives, schema.agent_tools, schema.agent_secrets, schema.open_files)
     for table in (*links, schema.agent_skills, schema.schedules, schema.approvals, schema.reflections):
         await conn.execute(delete(table).filter_by(agent_id=agent_id))
-    threads = update(conversations).filter_by(agent_id=agent_id)
-    await conn.execute(threads.values(tenant_id=DELETED_TENANT, indexed_until=conversations.c.next_position))
+    its_conversations = update(conversations).filter_by(agent_id=agent_id)
+    await conn.execute(its_conversations.values(tenant_id=DELETED_TENANT, indexed_until=conversations.c.next_position))
     unlinked = dict.fromkeys(["key", "serves_id", "template", "retention"])
     await conn.execute(update(agents).filter_by(id=agent_id).values(tenant_id=DELETED_TENANT, **unlinked))
 

@@ -28,7 +28,7 @@ class Wake(Record):
     """A workflow to wake."""
 
     kind: Literal["wake"] = "wake"
-    thread: ConversationRef
+    thread: ConversationRef  # Stored under this name.
 
 
 class Delivery(Record):
@@ -55,10 +55,10 @@ async def post(conn: Connection, deliveries: Sequence[Delivery]) -> None:
         await notifications.announce(conn, channel)
 
 
-async def wake(conn: Connection, tenant_id: str, threads: Sequence[ConversationRef]) -> None:
+async def wake(conn: Connection, tenant_id: str, refs: Sequence[ConversationRef]) -> None:
     wakes = [
         Delivery(tenant_id=tenant_id, agent_id=each.agent_id, lane=each.workflow_id, target=Wake(thread=each))
-        for each in threads
+        for each in refs
     ]
     await post(conn, wakes)
 

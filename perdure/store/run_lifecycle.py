@@ -21,7 +21,7 @@ from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.ids import DELETED_TENANT, derived_id
 from perdure.domain.messages import Message, Role, Text, ToolResult
 from perdure.domain.models import ResponseFormat
-from perdure.domain.runs import OUT_OF_STEPS, Failure, Reflection, Run, RunKind, RunPlan, RunStatus
+from perdure.domain.runs import OUT_OF_STEPS, Failure, Run, RunKind, RunPlan, RunStatus, SleepTimePass
 from perdure.domain.steps import StepStatus
 from perdure.domain.stop_reasons import StopReason
 from perdure.logs import log
@@ -189,7 +189,7 @@ class LockedRun:
         await self.append([Message(role=Role.NOTICE, parts=[Text(text=text)], tokens=_FIXED_TEXT_TOKENS)])
 
     async def _end_pass(
-        self, read: Reflection, reason: StopReason, failure: Failure | None
+        self, read: SleepTimePass, reason: StopReason, failure: Failure | None
     ) -> tuple[StopReason, Failure | None]:
         if RunStatus.after(reason) is RunStatus.COMPLETED and await sleeptime_cursors.all_edits_failed(
             self.conn, self.run

@@ -205,7 +205,7 @@ async def last_finished(conn: Connection, agent_ids: Sequence[str]) -> dict[str,
     return {row.agent_id: load(Run, row) for row in await conn.execute(query)}
 
 
-async def overdue_threads(conn: Connection, interval: timedelta) -> dict[ConversationRef, bool]:
+async def overdue_conversations(conn: Connection, interval: timedelta) -> dict[ConversationRef, bool]:
     """Conversations whose next run is due a look, and whether a workflow has lately begun on it.
 
     The gaps double, up to twelve intervals, since a wake adds to a workflow's history.

@@ -88,6 +88,6 @@ async def _send(conn: Connection, schedule: Schedule) -> Run:
     return await runs.accept(conn, run, [m.but(id=new_id("message"), created_at=now()) for m in schedule.messages])
 
 
-async def overdue_threads(conn: Connection, by: timedelta) -> list[ConversationRef]:
+async def overdue_conversations(conn: Connection, by: timedelta) -> list[ConversationRef]:
     late = select(schedules.c.agent_id, schedules.c.conversation_id).where(schedules.c.due_at < now() - by)
     return [load(ConversationRef, row) for row in await conn.execute(late.distinct())]

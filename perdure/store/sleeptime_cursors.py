@@ -10,7 +10,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Record, now
 from perdure.domain.calls import Outcome
 from perdure.domain.conversations import Conversation
-from perdure.domain.runs import Reflection, Run
+from perdure.domain.runs import Run, SleepTimePass
 from perdure.domain.tools import FINISH_EDITS, ToolKind
 from perdure.store import steps
 from perdure.store.database import Connection, columns, load
@@ -103,14 +103,14 @@ async def all_edits_failed(conn: Connection, run: Run) -> bool:
     return bool(edits) and all(call.outcome is not Outcome.SUCCESS for call in edits)
 
 
-async def move_on(conn: Connection, read: Reflection) -> None:
+async def move_on(conn: Connection, read: SleepTimePass) -> None:
     done = update(reflections).filter_by(conversation_id=read.conversation_id)
     await conn.execute(
         done.values(read_until=read.end, run_id=None, failures=0, due_at=now() if read.more else _ROW.due_at)
     )
 
 
-async def offer_again(conn: Connection, read: Reflection) -> None:
+async def offer_again(conn: Connection, read: SleepTimePass) -> None:
     """Has a failed pass repeated, after a pause that doubles or with the next that falls due anyway."""
     pause = func.least(
         literal(FIRST_PAUSE).op("*", return_type=Interval)(func.power(2, func.least(_ROW.failures, 20))), LONGEST_PAUSE
@@ -121,7 +121,7 @@ async def offer_again(conn: Connection, read: Reflection) -> None:
     )
 
 
-async def skip(conn: Connection, read: Reflection) -> None:
+async def skip(conn: Connection, read: SleepTimePass) -> None:
     """Moves a cursor past messages in which nothing was said."""
     done = update(reflections).filter_by(conversation_id=read.conversation_id)
     await conn.execute(done.values(read_until=read.end, runs=0, due_at=now() if read.more else None))

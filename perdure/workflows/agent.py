@@ -44,13 +44,13 @@ class AgentWorkflow:
     """Claims runs one at a time, and drives each through its steps."""
 
     @workflow.init
-    def __init__(self, thread: ConversationRef) -> None:
-        self._thread = thread
+    def __init__(self, ref: ConversationRef) -> None:
+        self._ref = ref
         self._woken = False
         self._may_be_cancelled = False
         self._inbox_in_doubt = False  # Whether work may have been stored since the last claim.
         self._idle_timer: asyncio.Task[None] | None = None
-        self._signals = Signals(thread)
+        self._signals = Signals(ref)
         self._pace: WorkflowSettings
         self._ended_run: str | None = None
 
@@ -66,12 +66,12 @@ class AgentWorkflow:
         self._signals.receive(name, arguments)
 
     @workflow.run
-    async def run(self, thread: ConversationRef) -> None:
+    async def run(self, ref: ConversationRef) -> None:
         self._storing = asyncio.create_task(self._signals.keep_storing(lambda: self.wake(only_input=True)))
         has_worked = False
         while True:
             self._woken = self._may_be_cancelled = self._inbox_in_doubt = False
-            claim = await locally(activities.CLAIM, thread)
+            claim = await locally(activities.CLAIM, ref)
             self._pace = claim.pace
             if claim.agent_deleted:
                 return await self._signals.all_stored()
@@ -79,11 +79,11 @@ class AgentWorkflow:
                 await self._serve(claim.run)
                 has_worked = True
                 if claim.is_last and not self._inbox_in_doubt:  # Another claim would find nothing.
-                    await self._renew_if_long()
+                    await self._continue_as_new_if_long()
                     await self._rest(has_worked, None)
             else:
                 await self._rest(has_worked, claim.alarm_seconds)
-            await self._renew_if_long()
+            await self._continue_as_new_if_long()
 
     async def _serve(self, run: ClaimedRun) -> None:
         ending = Ending(run_id=run.id, reason=StopReason.END_TURN)
@@ -92,7 +92,7 @@ class AgentWorkflow:
                 case RunKind.TURN | RunKind.SAVE:
                     ending = await self._drive(run)
                 case RunKind.COMPACT:
-                    await self._slowly(run, activities.COMPACT, CompactRequest(run_id=run.id))
+                    await self._run_activity(run, activities.COMPACT, CompactRequest(run_id=run.id))
                 case RunKind.RESET:
                     await locally(activities.RESET, run.id)
         except (ActivityError, ApplicationError):
@@ -125,17 +125,17 @@ class AgentWorkflow:
             if step >= len(run.replies) - 1 and (stop := machine.stop_reason()):
                 return Ending(run_id=run.id, reason=stop)
             if not taken:
-                await self._renew_if_long()
+                await self._continue_as_new_if_long()
         return Ending(run_id=run.id, reason=StopReason.MAX_STEPS)
 
     async def _call_model(self, run: ClaimedRun, step: int, machine: RuleMachine) -> Reply:
         request = StepRequest.asked_by(machine, run.id, step)
         while True:  # The activity fails the run once compacting has stopped helping.
-            result = await self._slowly(run, activities.CALL_MODEL, request)
+            result = await self._run_activity(run, activities.CALL_MODEL, request)
             if result.reply:
                 self._ended_run = run.id if result.run_ended else None
                 return result.reply
-            await self._slowly(run, activities.COMPACT, CompactRequest(run_id=run.id, target=result.compact_to))
+            await self._run_activity(run, activities.COMPACT, CompactRequest(run_id=run.id, target=result.compact_to))
             request = request.but(compactions=request.compactions + 1)
 
     async def _call(self, run: ClaimedRun, request: CallRequest, call: Call) -> Call:
@@ -151,14 +151,14 @@ class AgentWorkflow:
             case ToolKind.ASK:
                 return await self._ask_agents(request)
             case _:
-                return await self._slowly(run, activities.RUN_TOOL, request)
+                return await self._run_activity(run, activities.RUN_TOOL, request)
 
     async def _call_worker(self, run: ClaimedRun, request: CallRequest) -> Call:
         # This execution schedules the activity once however often its fence runs. Another must not.
         fenced = await locally(activities.FENCE_CALL, request.but(owner=workflow.info().run_id))
         if fenced.dispatch is None:
             return fenced.call
-        returned = await call_worker_tool(fenced.dispatch, partial(self._attend, run))
+        returned = await call_worker_tool(fenced.dispatch, partial(self._wait_unless_cancelled, run))
         return await locally(activities.SETTLE_CALL, request.but(returned=returned))
 
     async def _ask_agents(self, request: CallRequest) -> Call:
@@ -168,14 +168,14 @@ class AgentWorkflow:
             if asked.call.outcome:
                 return asked.call
             await self._sleep(asked.seconds_left)
-            await self._renew_if_long()
+            await self._continue_as_new_if_long()
 
-    async def _slowly(self, run: ClaimedRun, signature: Activity[A, R], argument: A) -> R:
+    async def _run_activity(self, run: ClaimedRun, signature: Activity[A, R], argument: A) -> R:
         activity = start_slow(signature, argument, self._pace.heartbeat_seconds)
-        await self._attend(run, activity)
+        await self._wait_unless_cancelled(run, activity)
         return await activity
 
-    async def _attend(self, run: ClaimedRun, activity: workflow.ActivityHandle[Any]) -> None:
+    async def _wait_unless_cancelled(self, run: ClaimedRun, activity: workflow.ActivityHandle[Any]) -> None:
         """Waits for slow work. A wake meanwhile may mean that the run was cancelled, which Postgres knows."""
         while True:
             await workflow.wait_condition(lambda: activity.done() or self._woken)
@@ -186,7 +186,7 @@ class AgentWorkflow:
                 activity.cancel()
                 return
             if workflow.info().get_current_history_length() > HISTORY_CEILING:
-                await self._renew()
+                await self._continue_as_new()
 
     async def _rest(self, has_worked: bool, alarm_seconds: float | None) -> None:
         idles_first = has_worked and (alarm_seconds is None or alarm_seconds > self._pace.idle_seconds)
@@ -195,7 +195,7 @@ class AgentWorkflow:
         else:
             await self._sleep(self._pace.idle_seconds if idles_first else alarm_seconds)
         if idles_first and not self._woken:
-            await self._renew()  # A dormant agent then has next to nothing to replay.
+            await self._continue_as_new()  # A dormant agent then has next to nothing to replay.
 
     async def _idle(self) -> None:
         """Waits for a wake, or for the idle time. A wake leaves the timer running, since each timer is billed."""
@@ -213,12 +213,12 @@ class AgentWorkflow:
         with suppress(TimeoutError):
             await workflow.wait_condition(lambda: self._woken, timeout=seconds)
 
-    async def _renew_if_long(self) -> None:
+    async def _continue_as_new_if_long(self) -> None:
         info = workflow.info()
         if info.is_continue_as_new_suggested() or info.get_current_history_length() > self._pace.history_events:
-            await self._renew()
+            await self._continue_as_new()
 
-    async def _renew(self) -> None:
+    async def _continue_as_new(self) -> None:
         # Nothing is carried over: the next execution starts with a claim, which finds the run where it stood.
         await self._signals.all_stored()
-        workflow.continue_as_new(self._thread)
+        workflow.continue_as_new(self._ref)

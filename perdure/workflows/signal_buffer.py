@@ -20,8 +20,8 @@ BATCH = 25
 class Signals:
     """Holds signals in order until an activity has stored them."""
 
-    def __init__(self, thread: ConversationRef) -> None:
-        self._thread = thread
+    def __init__(self, ref: ConversationRef) -> None:
+        self._ref = ref
         self._unstored: list[Signal] = []
         self._received = 0
 
@@ -36,7 +36,7 @@ class Signals:
             await workflow.wait_condition(lambda: bool(self._unstored))
             sizes = accumulate(len(signal.body.encode()) for signal in self._unstored[:BATCH])
             batch = self._unstored[: sum(size <= CROSSING_BYTES for size in sizes)]
-            await locally(activities.STORE_SIGNALS, SignalBatch(thread=self._thread, signals=batch))
+            await locally(activities.STORE_SIGNALS, SignalBatch(thread=self._ref, signals=batch))
             del self._unstored[: len(batch)]
             after_each_batch()
 

@@ -17,16 +17,16 @@ _ONCE = RetryPolicy(maximum_attempts=1)
 _A_FEW_TIMES = RetryPolicy(maximum_attempts=5)  # A tool that kills its worker must not do so for ever.
 _AS_LONG_AS_IT_NEEDS = timedelta(days=3650)
 
-Attend = Callable[[workflow.ActivityHandle[Any]], Awaitable[None]]
+WaitFor = Callable[[workflow.ActivityHandle[Any]], Awaitable[None]]
 
 
-async def call_worker_tool(dispatch: Dispatch, attend: Attend | None = None) -> Returned:
+async def call_worker_tool(dispatch: Dispatch, wait_for: WaitFor | None = None) -> Returned:
     """Offers the call again whenever a worker hands it back, so that a deploy uses up no attempt."""
     handed_back = 0
     while True:
         activity = _start(dispatch)
-        if attend:
-            await attend(activity)
+        if wait_for:
+            await wait_for(activity)
         if returned := await _outcome_of(activity):
             return returned
         handed_back += 1

@@ -63,7 +63,7 @@ async def _shown(conn: Connection, conversation: Conversation) -> ConversationRe
 async def create_conversation(
     caller: Caller, agent_id: str, body: ConversationCreate | None = None
 ) -> ConversationResponse:
-    """A further thread, with a window of its own and the agent's memory. It runs beside the others."""
+    """A further conversation, with a window of its own and the agent's memory. It runs beside the others."""
     agent, body = await caller.agent(agent_id), body or ConversationCreate()
     fields = await _changes(caller, agent, body)
     conversation = Conversation(

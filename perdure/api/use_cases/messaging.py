@@ -127,7 +127,7 @@ async def cancel(scope: Scope, target: Target, run_ids: list[str] | None) -> dic
     async with scope.database.transaction() as conn:
         cancelled = await approvals.cancel_runs_and_pause(conn, target.conversation_id, run_ids)
     if cancelled:
-        scope.services.waker.wake(target.thread)
+        scope.services.waker.wake(target.ref)
     return dict.fromkeys(cancelled, RunStatus.CANCELLED)
 
 

@@ -87,7 +87,7 @@ async def accept(
     if webhook and webhook not in accepted.listeners:
         async with scope.database.transaction() as conn:
             await run_listeners.listen(conn, accepted, webhook)
-    scope.services.waker.wake(target.thread.but(conversation_id=accepted.conversation_id), only_input=True)
+    scope.services.waker.wake(target.ref.but(conversation_id=accepted.conversation_id), only_input=True)
     return accepted
 
 
@@ -146,7 +146,7 @@ async def accept_answer(
             raise Invalid("`client_tools` cannot change in the middle of a turn. Send the same ones, or none.")
         if webhook and webhook not in run.listeners:
             await run_listeners.listen(conn, run, webhook)
-    scope.services.waker.wake(target.thread)
+    scope.services.waker.wake(target.ref)
     return run
 
 

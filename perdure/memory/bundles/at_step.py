@@ -55,12 +55,12 @@ async def pack_at(conn: Connection, step: Step, run: Run) -> Bundle:
         ancestors=[*dict.fromkeys([*agent.ancestors, agent.memory_id])],
     )
     ends = await _ends(conn, step, run)
-    threads = await asyncio.to_thread(_conversations_at, copy.conversations, step, run, snapshot, ends)
+    copies = await asyncio.to_thread(_conversations_at, copy.conversations, step, run, snapshot, ends)
     return Bundle(
         agents=[
             copy.but(
                 agent=was,
-                conversations=threads,
+                conversations=copies,
                 blocks={each.block.id: copy.blocks.get(each.block.id, False) for each in then},
                 tools={tool.name: gated[tool.name] for tool in had},
                 claims=[claim for claim in bundle.agents[0].claims if claim.created_at <= moment],

@@ -179,9 +179,9 @@ async def _messages(conn: Connection, agent: Agent, copies: Sequence[Conversatio
 
     Interleaved by time, since the order of storing is the order in which all of an agent's are listed.
     """
-    threads = [zip(repeat(number), each.messages) for number, each in enumerate(copies)]
+    numbered = [zip(repeat(number), each.messages) for number, each in enumerate(copies)]
     stored = set[str]()
-    for number, stretch in groupby(merge(*threads, key=lambda each: each[1].created_at), key=itemgetter(0)):
+    for number, stretch in groupby(merge(*numbered, key=lambda each: each[1].created_at), key=itemgetter(0)):
         into = copies[number].conversation.model_copy(update={"agent_id": agent.id})
         for batch in batches(message for _, message in stretch):
             linked = [m.but(run_id=None, copy_of=m.copy_of if m.copy_of in stored else None) for m in batch]

@@ -74,16 +74,17 @@ async def _of_tasks(erasure: Erasure, group: Sequence[Message]) -> list[str]:
     """All that was said in the tasks that these calls gave, or whose answers these results are, and in their own."""
     places = [(m.step_id, m.call_index) for m in group if m.role is Role.TOOL]
     places += [(m.step_id, index) for m in group for index in range(len(m.calls))]
-    threads = {tasks.conversation_id(derived_id("call", step_id or "", index or 0)) for step_id, index in places}
+    task_ids = {tasks.conversation_id(derived_id("call", step_id or "", index or 0)) for step_id, index in places}
     for each in erasure.locked.values():  # Oldest first, so a task comes after the one that gave it.
-        if each.side and each.side.parent_id in threads:
-            threads.add(each.id)
-    if not (threads := threads & erasure.locked.keys()):
+        if each.side and each.side.parent_id in task_ids:
+            task_ids.add(each.id)
+    if not (task_ids := task_ids & erasure.locked.keys()):
         return []
-    if threads.intersection(await conversations.busy(erasure.conn, erasure.locked[min(threads)].agent_id)):
+    if task_ids.intersection(await conversations.busy(erasure.conn, erasure.locked[min(task_ids)].agent_id)):
         raise Conflict("A task that this message gave is still running. Let it finish, or cancel the run, first.")
     return [
-        m.id for _, m in await erasure.find(_MESSAGES.conversation_id.in_(threads), _MESSAGES.role != Role.INSTRUCTIONS)
+        m.id
+        for _, m in await erasure.find(_MESSAGES.conversation_id.in_(task_ids), _MESSAGES.role != Role.INSTRUCTIONS)
     ]
 
 
