@@ -57,7 +57,7 @@ async def _agent(conn: Connection, agent: Agent) -> AgentCopy:
         .filter_by(agent_id=agent.id)
     )
     claims = select(*columns(schema.claims, FactClaim)).filter_by(agent_id=agent.id).order_by(schema.claims.c.ordinal)
-    its_conversations = (
+    held = (
         select(*columns(schema.conversations, Conversation))
         .filter_by(agent_id=agent.id)
         .where(schema.conversations.c.side.is_(None))
@@ -65,9 +65,7 @@ async def _agent(conn: Connection, agent: Agent) -> AgentCopy:
     )
     return AgentCopy(
         agent=agent,
-        conversations=[
-            await _conversation(conn, load(Conversation, row)) for row in await conn.execute(its_conversations)
-        ],
+        conversations=[await _conversation(conn, load(Conversation, row)) for row in await conn.execute(held)],
         blocks={
             stamp.id: stamp.restricted
             for stamp in await memory_versions.of_agent(conn, agent)

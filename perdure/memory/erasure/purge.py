@@ -43,7 +43,7 @@ _OUT_OF_REACH = [
 async def purge(conn: Connection, tenant_id: str, agent_id: str) -> Job:
     """Purges an agent, which may have been deleted already. Returns the job that finishes the work, stored."""
     live = await _live_with_forks(conn, tenant_id, agent_id)
-    its_conversations = [each for one in sorted(live) for each in await conversations.of_agent(conn, one)]
+    doomed = [each for one in sorted(live) for each in await conversations.of_agent(conn, one)]
     for each in live:
         await deletion.remove_agent(conn, await agents.get(conn, tenant_id, each))
     left = await leftovers.take(conn, tenant_id, [agent_id, *live])
@@ -55,7 +55,7 @@ async def purge(conn: Connection, tenant_id: str, agent_id: str) -> Job:
     fork_ids = sorted({*live, *left[Leftover.FORK]}.intersection(ids) - {agent_id})
     workflow_ids = [
         *ids,
-        *(ConversationRef.of(each).workflow_id for each in its_conversations),
+        *(ConversationRef.of(each).workflow_id for each in doomed),
         *left[Leftover.WORKFLOW],
     ]
     archive_ids, block_ids, skill_ids = left[Leftover.ARCHIVE], left[Leftover.BLOCK], left[Leftover.SKILL]
