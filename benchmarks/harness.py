@@ -20,7 +20,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from perdure.embedded.postgres import Postgres
 from perdure.embedded.server import ServerProcess
-from perdure.store.schema import metadata
+from perdure.store.db.schema import metadata
 from perdure.testing import Server
 
 BLOCKS = [{"label": "persona", "value": "I am helpful."}, {"label": "human", "value": "Name: Ada"}]

@@ -22,11 +22,11 @@ from perdure.logs import log
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
 from perdure.starter.temporal_client import AgentWorkflows
-from perdure.store.database import Database, is_transient
-from perdure.store.migrate import open_database
-from perdure.store.notifications import Notifications
-from perdure.store.rate_limits import Throttle
-from perdure.store.secrets import Vault
+from perdure.store.agents.secrets import Vault
+from perdure.store.db.database import Database, is_transient
+from perdure.store.db.migrate import open_database
+from perdure.store.db.notifications import Notifications
+from perdure.store.runs.rate_limits import Throttle
 from perdure.tools.builtin import registry
 from perdure.tools.python.sandbox import FindBubblewrap, Sandbox
 from perdure.tools.toolbox import Toolbox

@@ -6,7 +6,7 @@ from dataclasses import replace
 from perdure.activities.open_call import OpenCall
 from perdure.cli.main import main
 from perdure.domain.ids import new_id
-from perdure.store import run_lifecycle, steps
+from perdure.store.runs import run_lifecycle, steps
 
 
 def without_the_fence():

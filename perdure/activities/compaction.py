@@ -27,9 +27,9 @@ from perdure.logs import log
 from perdure.memory.context import assembly, closed_requests, rendering, snapshots, summaries
 from perdure.memory.context.snapshots import Setup
 from perdure.settings import Settings
-from perdure.store import conversations, messages, sleeptime_cursors, steps
-from perdure.store.database import Database
-from perdure.store.run_lifecycle import LockedRun, lock_run
+from perdure.store.db.database import Database
+from perdure.store.runs import conversations, messages, sleeptime_cursors, steps
+from perdure.store.runs.run_lifecycle import LockedRun, lock_run
 
 
 @dataclass(frozen=True)

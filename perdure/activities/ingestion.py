@@ -18,7 +18,7 @@ from perdure.llm.faults import ProviderFault
 from perdure.memory import files, reader_process
 from perdure.memory.index import corpora
 from perdure.memory.search.indexer import REST_SECONDS, Indexer
-from perdure.store.database import Database
+from perdure.store.db.database import Database
 
 PAGE_SECONDS = 300
 REST_PER_WORK = 2  # Storing a page takes the event loop that turns run on.

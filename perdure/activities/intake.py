@@ -22,8 +22,8 @@ from perdure.logs import log_defect
 from perdure.memory.attachments import with_files
 from perdure.memory.context.rendering import all_measured
 from perdure.setup import asides
-from perdure.store import approvals, conversations, runs
-from perdure.store.database import Connection, Database
+from perdure.store.db.database import Connection, Database
+from perdure.store.runs import approvals, conversations, runs
 from perdure.tools import edited_arguments
 
 

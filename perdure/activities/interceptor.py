@@ -16,7 +16,7 @@ from perdure import metrics
 from perdure.domain import activities
 from perdure.domain.errors import RunOver
 from perdure.logs import log, log_defect
-from perdure.store.database import is_transient, took_too_long
+from perdure.store.db.database import is_transient, took_too_long
 
 # The workflow has no way on without these, so even a defect in one is retried until a fix is deployed.
 _INDISPENSABLE = (

@@ -12,8 +12,8 @@ from perdure.activities.interceptor import OWN_FAILURES, KeptOverrunning
 from perdure.domain.base import now
 from perdure.domain.runs import Waiting
 from perdure.logs import log
-from perdure.store import runs
-from perdure.store.database import Database, is_transient, took_too_long
+from perdure.store.db.database import Database, is_transient, took_too_long
+from perdure.store.runs import runs
 
 T = TypeVar("T")
 _PAUSE_SECONDS = 0.5

@@ -19,9 +19,10 @@ from perdure.domain.signals import REPLY_SIGNAL, NexusApproval, NexusMessage, Si
 from perdure.domain.text import clean_text, to_json_text
 from perdure.settings import Settings
 from perdure.starter.temporal_client import WORKFLOW_TASK_TIMEOUT
-from perdure.store import agents, approvals, conversations, leftovers, outbox, run_listeners
-from perdure.store.database import Database, is_transient
-from perdure.store.leftovers import Leftover
+from perdure.store.agents import agents, leftovers
+from perdure.store.agents.leftovers import Leftover
+from perdure.store.db.database import Database, is_transient
+from perdure.store.runs import approvals, conversations, outbox, run_listeners
 
 Body = TypeVar("Body", NexusMessage, NexusApproval)
 

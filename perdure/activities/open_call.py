@@ -18,10 +18,11 @@ from perdure.domain.tools import RETURN_CHARS, Tool
 from perdure.memory.context import prompt_texts, rendering
 from perdure.memory.erasure import erase
 from perdure.settings import Settings
-from perdure.store import approvals, conversations, messages, refusals, steps, tools
-from perdure.store.refusals import Refused
-from perdure.store.run_lifecycle import LockedRun, result_message
-from perdure.store.steps import StoredCall
+from perdure.store.agents import tools
+from perdure.store.runs import approvals, conversations, messages, refusals, steps
+from perdure.store.runs.refusals import Refused
+from perdure.store.runs.run_lifecycle import LockedRun, result_message
+from perdure.store.runs.steps import StoredCall
 from perdure.tools.builtin.base import EditScope
 from perdure.tools.results import Result
 from perdure.tools.toolbox import Invocation

@@ -20,7 +20,9 @@ from perdure.memory.context.rendering import measured, notice
 from perdure.memory.erasure import erase
 from perdure.settings import Settings
 from perdure.setup.templates import catch_up
-from perdure.store import (
+from perdure.store.agents import templates, tools
+from perdure.store.db.database import Database, is_transient
+from perdure.store.runs import (
     approvals,
     conversations,
     deferred_calls,
@@ -28,11 +30,8 @@ from perdure.store import (
     schedules,
     sleeptime_cursors,
     steps,
-    templates,
-    tools,
 )
-from perdure.store.database import Database, is_transient
-from perdure.store.run_lifecycle import LockedRun, Upcoming, lock_run
+from perdure.store.runs.run_lifecycle import LockedRun, Upcoming, lock_run
 from perdure.tools.builtin.registry import default_tools
 
 _LONGEST_SLEEP_SECONDS = 365 * 24 * 3600  # A schedule can be further off than a timer can.

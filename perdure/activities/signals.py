@@ -14,9 +14,9 @@ from perdure.domain.reports import ReplyTo, Report, ReportStatus
 from perdure.domain.signals import APPROVAL_SIGNAL, MESSAGE_SIGNAL, ApprovalBody, Envelope, MessageSignal, Signal
 from perdure.logs import log
 from perdure.settings import Settings
-from perdure.store import approvals, outbox, refusals, run_listeners, signal_receipts
-from perdure.store.database import Connection, Database, is_transient
-from perdure.store.refusals import Refused
+from perdure.store.db.database import Connection, Database, is_transient
+from perdure.store.runs import approvals, outbox, refusals, run_listeners, signal_receipts
+from perdure.store.runs.refusals import Refused
 
 
 class SignalActivities:

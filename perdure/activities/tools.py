@@ -21,9 +21,9 @@ from perdure.domain.tools import RETURN_CHARS
 from perdure.logs import log_defect
 from perdure.memory.context import prompt_texts
 from perdure.settings import Settings
-from perdure.store import approvals, mail
-from perdure.store.database import Database, is_transient
-from perdure.store.run_lifecycle import lock_run
+from perdure.store.db.database import Database, is_transient
+from perdure.store.runs import approvals, mail
+from perdure.store.runs.run_lifecycle import lock_run
 from perdure.tools.builtin.base import Ask
 from perdure.tools.builtin.core_memory import apply_changes
 from perdure.tools.builtin.registry import BUILTINS, edit

@@ -8,8 +8,8 @@ from perdure.domain.calls import Objection
 from perdure.domain.messages import OUTCOME_NOTICE, Message, Role, Text
 from perdure.domain.protocol import CallRequest
 from perdure.memory.context import prompt_texts
-from perdure.store import deferred_calls, messages
-from perdure.store.run_lifecycle import LockedRun
+from perdure.store.runs import deferred_calls, messages
+from perdure.store.runs.run_lifecycle import LockedRun
 from perdure.tools.results import Result
 
 

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from perdure.api.dependencies import scope_of
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import KEY_PREFIX
-from perdure.store import leftovers
+from perdure.store.agents import leftovers
 
 _FIELDS = ("agent_id", "agent_ids")
 _IN_PATH = re.compile(r"(/v1/(?:agents|conversations)/)key(?::|%3[Aa])([^/]*)(.*)")

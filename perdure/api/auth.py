@@ -10,9 +10,9 @@ from perdure.domain.base import now
 from perdure.domain.hosts import is_loopback
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.settings import Settings
-from perdure.store import keys
-from perdure.store.database import Database
-from perdure.store.keys import ApiKey, KeyAccess
+from perdure.store.agents import keys
+from perdure.store.agents.keys import ApiKey, KeyAccess
+from perdure.store.db.database import Database
 
 TRUSTED_SECONDS = 1  # How long an answer from Postgres is used. Making or revoking a key takes effect within this.
 

@@ -26,9 +26,10 @@ from perdure.memory import recall
 from perdure.runtime import Runtime
 from perdure.setup.templates import catch_up
 from perdure.starter.temporal_client import AgentWorkflows
-from perdure.store import agents, conversations, outbox, runs, templates
-from perdure.store.database import Connection, Database
-from perdure.store.keys import ApiKey, KeyAccess
+from perdure.store.agents import agents, templates
+from perdure.store.agents.keys import ApiKey, KeyAccess
+from perdure.store.db.database import Connection, Database
+from perdure.store.runs import conversations, outbox, runs
 
 START_SECONDS = 5
 TENANT_KEY = "perdure.tenant"  # In the ASGI scope, once the gate knows it or if the request was made in this process.

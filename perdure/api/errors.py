@@ -14,7 +14,7 @@ from perdure.domain.base import Json
 from perdure.domain.errors import Conflict, NotFound, OverLimit, Refusal, describe_violations
 from perdure.domain.runs import Failure
 from perdure.logs import log_defect
-from perdure.store.database import is_transient
+from perdure.store.db.database import is_transient
 
 _OPENAI_PATHS = re.compile(r"(/v1)?/(chat/completions|responses.*|embeddings|files|models/(?!embedding).+)")
 _FAILURE_STATUS = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import HTTPException
 
-from perdure.store.keys import ApiKey, KeyAccess
+from perdure.store.agents.keys import ApiKey, KeyAccess
 
 _RESUME = r"POST /v1/(runs|conversations)/\{\w+\}/stream"
 _ROUTES = {

@@ -16,9 +16,10 @@ from perdure.domain.base import now
 from perdure.domain.errors import NotFound
 from perdure.memory.erasure import past, purge
 from perdure.memory.erasure.past import Cutoffs
-from perdure.store import agents, asides, conversations, erasure_jobs, templates
-from perdure.store.database import Connection
-from perdure.store.erasure_jobs import Job, JobKind
+from perdure.store.agents import agents, erasure_jobs, templates
+from perdure.store.agents.erasure_jobs import Job, JobKind
+from perdure.store.db.database import Connection
+from perdure.store.runs import asides, conversations
 
 _AGENTS_AT_ONCE = 50
 _REST = 50  # Times as long as it took to look at some agents, so that a large fleet takes 2% of a worker's time.

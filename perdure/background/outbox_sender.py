@@ -17,10 +17,11 @@ from perdure.domain.reports import ReplyTo, Webhook, WebhookAttempt
 from perdure.domain.text import to_json_text
 from perdure.logs import log, log_defect
 from perdure.runtime import Runtime
-from perdure.store import outbox, refusals, runs, secrets
-from perdure.store.database import is_transient
-from perdure.store.outbox import Channel, Delivery, Wake
-from perdure.store.refusals import Refused
+from perdure.store.agents import secrets
+from perdure.store.db.database import is_transient
+from perdure.store.runs import outbox, refusals, runs
+from perdure.store.runs.outbox import Channel, Delivery, Wake
+from perdure.store.runs.refusals import Refused
 from perdure.tools.network import checked_client
 
 IN_FLIGHT = 400  # For each channel.

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from perdure import watchdog
 from perdure.runtime import Runtime
-from perdure.store.database import Connection
+from perdure.store.db.database import Connection
 from perdure.watchdog import Item, for_each, items_set_aside
 
 SOME = 64

@@ -17,13 +17,11 @@ from perdure.llm.faults import ProviderFault
 from perdure.memory import files, recall, sleeptime
 from perdure.memory.index import vector_indexes
 from perdure.runtime import Runtime
-from perdure.store import (
-    agents,
+from perdure.store.agents import agents, erasure_jobs, graveyard, keys
+from perdure.store.db import paging, sweep_leases
+from perdure.store.db.database import LARGE_SECONDS
+from perdure.store.runs import (
     approvals,
-    erasure_jobs,
-    graveyard,
-    keys,
-    paging,
     previews,
     rate_limits,
     refusals,
@@ -31,9 +29,7 @@ from perdure.store import (
     schedules,
     signal_receipts,
     sleeptime_cursors,
-    sweep_leases,
 )
-from perdure.store.database import LARGE_SECONDS
 from perdure.watchdog import for_each
 
 _RESTORE_BATCH = 100

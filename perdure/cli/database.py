@@ -9,8 +9,8 @@ from perdure.cli.screen import aside
 from perdure.domain.errors import Refusal, SetupError
 from perdure.embedded.stack import lacks_database, local_services
 from perdure.settings import load_settings
-from perdure.store.database import Connection
-from perdure.store.migrate import open_database
+from perdure.store.db.database import Connection
+from perdure.store.db.migrate import open_database
 
 T = TypeVar("T")
 

@@ -20,7 +20,7 @@ from perdure.embedded import programs, since_backup
 from perdure.embedded.since_backup import Knowledge, Outcome
 from perdure.embedded.stack import lacks_database, local_services
 from perdure.settings import SECRET_KEY_FILE, Settings
-from perdure.store.migrate import open_database
+from perdure.store.db.migrate import open_database
 
 _DUMP = "postgres.dump"
 _ORIGIN = "origin"  # The path of the data folder, where a restore looks for what has happened since.

@@ -16,10 +16,12 @@ from perdure.domain.ids import DEFAULT_TENANT, DELETED_TENANT
 from perdure.domain.runs import Run
 from perdure.memory.erasure import again
 from perdure.settings import Settings
-from perdure.store import approvals, erasure_log, keys, runs, schema
-from perdure.store.database import Connection, load
-from perdure.store.erasure_log import Entry
-from perdure.store.keys import KeyAccess
+from perdure.store.agents import erasure_log, keys
+from perdure.store.agents.erasure_log import Entry
+from perdure.store.agents.keys import KeyAccess
+from perdure.store.db import schema
+from perdure.store.db.database import Connection, load
+from perdure.store.runs import approvals, runs
 from perdure.tools.builtin import registry
 
 _STARTED_CALLS = """

@@ -14,9 +14,9 @@ from perdure.llm import tokens
 from perdure.llm.embeddings import Vector
 from perdure.memory.index import corpora
 from perdure.memory.index.corpora import Document
-from perdure.store.database import Connection, columns, load
-from perdure.store.paging import fetch_page
-from perdure.store.schema import entries, passages, spaces, vectors
+from perdure.store.db.database import Connection, columns, load
+from perdure.store.db.paging import fetch_page
+from perdure.store.db.schema import entries, passages, spaces, vectors
 
 MAX_PASSAGE_TOKENS = 8_192
 # An overview goes into every snapshot, so its cost must not grow with the archive.

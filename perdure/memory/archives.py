@@ -13,10 +13,10 @@ from perdure.domain.ids import new_id
 from perdure.domain.paging import Page
 from perdure.domain.passages import Archive, ArchiveKind
 from perdure.memory.index import corpora
-from perdure.store import graveyard
-from perdure.store.database import Connection, columns, load
-from perdure.store.paging import fetch_page
-from perdure.store.schema import agent_archives, archives
+from perdure.store.agents import graveyard
+from perdure.store.db.database import Connection, columns, load
+from perdure.store.db.paging import fetch_page
+from perdure.store.db.schema import agent_archives, archives
 
 _ARCHIVES = select(*columns(archives, Archive))
 

@@ -12,9 +12,9 @@ from perdure.domain.blocks import Author, Block, Revision
 from perdure.domain.diffs import hunks
 from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.paging import Page
-from perdure.store.database import Connection, columns, load, violated_constraint
-from perdure.store.paging import delete_rows, fetch_page, tagged
-from perdure.store.schema import agent_blocks, agents, block_revisions, blocks, kept_restrictions
+from perdure.store.db.database import Connection, columns, load, violated_constraint
+from perdure.store.db.paging import delete_rows, fetch_page, tagged
+from perdure.store.db.schema import agent_blocks, agents, block_revisions, blocks, kept_restrictions
 
 _BLOCKS = select(*columns(blocks, Block))
 _READ_ONLY = (blocks.c.read_only | agent_blocks.c.read_only).label("read_only")

@@ -16,9 +16,9 @@ from perdure.domain.ids import digest
 from perdure.domain.paging import Page
 from perdure.domain.text import canonical, to_json_text
 from perdure.memory.index.terms import terms_of
-from perdure.store.database import AnyRow, Connection, columns, load
-from perdure.store.paging import Condition, fetch_page
-from perdure.store.schema import claims, fact_ledgers, facts, many_valued, single_valued
+from perdure.store.db.database import AnyRow, Connection, columns, load
+from perdure.store.db.paging import Condition, fetch_page
+from perdure.store.db.schema import claims, fact_ledgers, facts, many_valued, single_valued
 
 STAMP = "facts"  # Stands for all of an agent's facts, among the ids of its blocks.
 

@@ -14,10 +14,10 @@ from perdure.domain.paging import Page
 from perdure.domain.passages import Passage
 from perdure.memory import archival, archives
 from perdure.memory.file_reader import CSV, PDF, tables
-from perdure.store import schema
-from perdure.store.database import Connection, Database, columns, load
-from perdure.store.paging import delete_rows, fetch_page
-from perdure.store.schema import entries, file_pages, files, passages, uploads
+from perdure.store.db import schema
+from perdure.store.db.database import Connection, Database, columns, load
+from perdure.store.db.paging import delete_rows, fetch_page
+from perdure.store.db.schema import entries, file_pages, files, passages, uploads
 
 PIECE_BYTES = 2**20
 _CHARS_PER_TOKEN = 4

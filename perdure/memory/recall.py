@@ -12,10 +12,10 @@ from perdure.domain.ids import derived_id
 from perdure.domain.messages import Message, Role
 from perdure.memory.index import corpora
 from perdure.memory.index.corpora import Document
-from perdure.store import conversations as stored_conversations
-from perdure.store.database import Connection, load
-from perdure.store.messages import MESSAGES
-from perdure.store.schema import UNFINISHED, agents, conversations, entries, messages, runs
+from perdure.store.db.database import Connection, load
+from perdure.store.db.schema import UNFINISHED, agents, conversations, entries, messages, runs
+from perdure.store.runs import conversations as stored_conversations
+from perdure.store.runs.messages import MESSAGES
 
 BATCH = 500
 LEAST_BUSY_BATCH = 16

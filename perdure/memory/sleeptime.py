@@ -15,11 +15,12 @@ from perdure.domain.text import to_json_text
 from perdure.llm import tokens
 from perdure.memory import facts, recall
 from perdure.memory.context import prompt_texts, rendering
-from perdure.store import conversations, outbox, runs, schema, sleeptime_cursors
-from perdure.store.database import Connection, columns, load
-from perdure.store.messages import MESSAGES
-from perdure.store.runs import RunFilter
-from perdure.store.sleeptime_cursors import Cursor
+from perdure.store.db import schema
+from perdure.store.db.database import Connection, columns, load
+from perdure.store.runs import conversations, outbox, runs, sleeptime_cursors
+from perdure.store.runs.messages import MESSAGES
+from perdure.store.runs.runs import RunFilter
+from perdure.store.runs.sleeptime_cursors import Cursor
 
 MAX_STEPS = 20
 MAX_MESSAGES = 300

@@ -10,8 +10,9 @@ from perdure.domain.requesters import Audience
 from perdure.domain.runs import Run, RunPlan
 from perdure.memory.context import prompt_texts, rendering
 from perdure.setup.templates import catch_up
-from perdure.store import agents, conversations, forks, runs, tools
-from perdure.store.database import Connection
+from perdure.store.agents import agents, tools
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations, forks, runs
 
 
 async def accept(conn: Connection, run: Run, said: Sequence[Message]) -> Run:

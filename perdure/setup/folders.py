@@ -6,8 +6,8 @@ from perdure.domain.agents import Agent
 from perdure.domain.errors import Invalid
 from perdure.domain.passages import ArchiveKind
 from perdure.memory import archives
-from perdure.store import tools
-from perdure.store.database import Connection
+from perdure.store.agents import tools
+from perdure.store.db.database import Connection
 from perdure.tools.builtin.files import FILE_TOOLS
 
 

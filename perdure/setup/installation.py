@@ -6,9 +6,10 @@ from temporalio.service import RPCError
 from perdure.domain.errors import SetupError
 from perdure.domain.ids import new_id
 from perdure.starter.temporal_client import AgentWorkflows
-from perdure.store import agents, secrets, signal_receipts
-from perdure.store.database import Database
-from perdure.store.secrets import Vault
+from perdure.store.agents import agents, secrets
+from perdure.store.agents.secrets import Vault
+from perdure.store.db.database import Database
+from perdure.store.runs import signal_receipts
 
 _AGENTS_SAMPLED = 5
 _IF_A_COPY = "If this database is a copy, give it a Temporal namespace of its own."

@@ -7,8 +7,8 @@ from perdure.domain.tools import Tool
 from perdure.memory import archives
 from perdure.memory.context.instructions import is_for_memory
 from perdure.memory.skills import store as skills
-from perdure.store import tools
-from perdure.store.database import Connection
+from perdure.store.agents import tools
+from perdure.store.db.database import Connection
 from perdure.tools.builtin.files import FILE_TOOLS
 from perdure.tools.builtin.registry import default_tools
 

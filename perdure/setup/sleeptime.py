@@ -9,8 +9,9 @@ from perdure.domain.models import Model
 from perdure.domain.protocol import ConversationRef
 from perdure.memory import blocks, recall
 from perdure.memory.context import memory_versions, prompt_texts
-from perdure.store import agents, conversations, deletion, outbox, tools
-from perdure.store.database import Connection
+from perdure.store.agents import agents, deletion, tools
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations, outbox
 from perdure.tools.builtin.registry import default_tools
 
 

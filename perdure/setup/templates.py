@@ -16,9 +16,10 @@ from perdure.memory.context.instructions import is_for_memory
 from perdure.memory.skills import store as skills
 from perdure.setup import sleeptime
 from perdure.setup.folders import set_folders
-from perdure.store import agents, conversations, refusals, templates, tools
-from perdure.store.database import Connection
-from perdure.store.refusals import Refused
+from perdure.store.agents import agents, templates, tools
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations, refusals
+from perdure.store.runs.refusals import Refused
 from perdure.tools.builtin.files import FILE_TOOLS
 from perdure.tools.builtin.registry import default_tools
 

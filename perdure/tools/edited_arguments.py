@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from perdure.domain.approvals import Decision
 from perdure.domain.errors import BadArguments, Invalid
 from perdure.domain.tools import ADDED_ARGUMENTS
-from perdure.store import approvals, messages, runs, tools
-from perdure.store.database import Database
+from perdure.store.agents import tools
+from perdure.store.db.database import Database
+from perdure.store.runs import approvals, messages, runs
 from perdure.tools.builtin.registry import BUILTINS
 from perdure.tools.toolbox import checked_arguments
 

@@ -19,9 +19,10 @@ from perdure.domain.tools import ADDED_ARGUMENTS, CROSSING_BYTES, ClientReach, T
 from perdure.memory import blocks
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
-from perdure.store import agents, mcp_servers, secrets, steps
-from perdure.store.database import Connection, Database
-from perdure.store.secrets import Vault
+from perdure.store.agents import agents, mcp_servers, secrets
+from perdure.store.agents.secrets import Vault
+from perdure.store.db.database import Connection, Database
+from perdure.store.runs import steps
 from perdure.tools import mcp
 from perdure.tools.builtin.base import Lookup, LookupScope
 from perdure.tools.builtin.registry import BUILTINS

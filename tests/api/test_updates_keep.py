@@ -8,7 +8,7 @@ import letta_client
 import pytest
 
 from perdure.starter import Perdure
-from perdure.store.migrations.versions import v7_memory
+from perdure.store.db.migrations.versions import v7_memory
 from perdure.testing import Call
 from tests.support.helpers import connect, refusals, sql
 

@@ -15,7 +15,7 @@ from perdure.domain.steps import Usage
 from perdure.llm.endpoints import Endpoints
 from perdure.llm.prices import Prices
 from perdure.settings import Settings
-from perdure.store.migrations.versions import v10_old_rows
+from perdure.store.db.migrations.versions import v10_old_rows
 from perdure.testing import Call, Fault
 from tests.support.helpers import database_url, eventually, run_cli, said, sql
 

@@ -9,7 +9,7 @@ import httpx2
 import pytest
 
 from perdure.domain.errors import SetupError
-from perdure.store.migrate import open_database
+from perdure.store.db.migrate import open_database
 from perdure.testing import Answer, Server
 from tests.support.database_faults import failing_writes, full_disk, silent_connections
 from tests.support.helpers import NO_ANTHROPIC, QUICK, connect, eventually, finished, perdure, said, sql

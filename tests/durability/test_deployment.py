@@ -16,9 +16,9 @@ from sqlalchemy import create_engine, text
 from perdure.embedded.server import ServerProcess
 from perdure.embedded.service import free_port
 from perdure.settings import Settings
-from perdure.store import sweep_leases
-from perdure.store.migrate import VERSION_TABLE, open_database
-from perdure.store.schema import metadata
+from perdure.store.db import sweep_leases
+from perdure.store.db.migrate import VERSION_TABLE, open_database
+from perdure.store.db.schema import metadata
 from perdure.testing import Call, ScriptedModel
 from perdure.testing.server import isolated_environment
 from tests.support.helpers import (

@@ -11,7 +11,7 @@ import pytest
 from perdure.domain.facts import Declared, FactClaim
 from perdure.domain.paging import Page
 from perdure.memory import facts
-from perdure.store.migrate import open_database
+from perdure.store.db.migrate import open_database
 from perdure.testing import Answer, Call
 from tests.support.helpers import eventually, finished, refusals, sql
 

@@ -7,7 +7,7 @@ import sys
 
 import httpx2
 
-from perdure.store.schema import metadata
+from perdure.store.db.schema import metadata
 from perdure.testing import Call, Server
 from tests.support.helpers import NO_ANTHROPIC, QUICK, eventually, sql
 from tests.support.mcp_configs import configured

@@ -7,7 +7,7 @@ import letta_client
 import pytest
 
 from perdure.starter import Perdure
-from perdure.store.migrations.versions import v6_defaults
+from perdure.store.db.migrations.versions import v6_defaults
 from perdure.testing import Answer, Call, Fault
 from tests.support.asking_workflows import Ask
 from tests.support.helpers import asked, connect, eventually, finished, said, sql

@@ -2,9 +2,9 @@
 
 from perdure.domain.runs import Failure
 from perdure.settings import Settings
-from perdure.store import token_usage
-from perdure.store.run_lifecycle import LockedRun
-from perdure.store.token_usage import DailyLimit
+from perdure.store.runs import token_usage
+from perdure.store.runs.run_lifecycle import LockedRun
+from perdure.store.runs.token_usage import DailyLimit
 
 
 def limits_of(locked: LockedRun, settings: Settings) -> list[DailyLimit]:

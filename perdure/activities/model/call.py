@@ -39,9 +39,9 @@ from perdure.memory.context.notices import with_notices
 from perdure.memory.context.snapshots import Setup
 from perdure.memory.context.window_cache import RecentWindows
 from perdure.settings import Settings
-from perdure.store import messages, steps
-from perdure.store.database import Database
-from perdure.store.run_lifecycle import LockedRun, lock_run
+from perdure.store.db.database import Database
+from perdure.store.runs import messages, steps
+from perdure.store.runs.run_lifecycle import LockedRun, lock_run
 
 _RECENT_MESSAGES = 60  # Enough to hold a loop, and few enough that a step costs the same however long its turn is.
 

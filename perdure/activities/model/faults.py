@@ -17,8 +17,8 @@ from perdure.logs import log
 from perdure.memory.context import rendering
 from perdure.memory.context.assembly import Context
 from perdure.settings import Settings
-from perdure.store import conversations, steps
-from perdure.store.run_lifecycle import LockedRun
+from perdure.store.runs import conversations, steps
+from perdure.store.runs.run_lifecycle import LockedRun
 
 COMPACTIONS = 5  # For one step.
 

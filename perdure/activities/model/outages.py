@@ -15,9 +15,9 @@ from perdure.llm.catalog import Catalog
 from perdure.llm.faults import BadKey, BrokenOff, FaultKind, ProviderFault, Silence
 from perdure.logs import log
 from perdure.settings import Settings
-from perdure.store import refusals, steps
-from perdure.store.refusals import Refused
-from perdure.store.run_lifecycle import LockedRun
+from perdure.store.runs import refusals, steps
+from perdure.store.runs.refusals import Refused
+from perdure.store.runs.run_lifecycle import LockedRun
 
 BROKEN_REPLIES = 8  # For one prompt. Each may be billed, so they are not waited out like an outage.
 # A reset must not wait a day for the chance to save. With the usual backoff, these allow about half a minute.

@@ -10,11 +10,11 @@ from perdure.domain.runs import Run
 from perdure.domain.steps import Step, Usage
 from perdure.llm.prices import Prices
 from perdure.settings import Settings
-from perdure.store import messages, steps, token_usage, usage
-from perdure.store.database import Connection, Database
-from perdure.store.run_lifecycle import LockedRun, lock_run
-from perdure.store.token_usage import DailyLimit
-from perdure.store.usage import Totals
+from perdure.store.db.database import Connection, Database
+from perdure.store.runs import messages, steps, token_usage, usage
+from perdure.store.runs.run_lifecycle import LockedRun, lock_run
+from perdure.store.runs.token_usage import DailyLimit
+from perdure.store.runs.usage import Totals
 
 T = TypeVar("T")
 

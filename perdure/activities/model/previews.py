@@ -9,9 +9,10 @@ from sqlalchemy import exc
 from perdure.domain.errors import RunOver
 from perdure.domain.messages import Delta, Preview
 from perdure.domain.runs import Run
-from perdure.store import notifications, previews
-from perdure.store.database import Database
-from perdure.store.run_lifecycle import lock_run
+from perdure.store.db import notifications
+from perdure.store.db.database import Database
+from perdure.store.runs import previews
+from perdure.store.runs.run_lifecycle import lock_run
 
 FLUSH_SECONDS = 0.03
 KEPT_FLUSH_SECONDS = 0.1  # Each is a transaction.

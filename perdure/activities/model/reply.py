@@ -16,8 +16,8 @@ from perdure.domain.tools import REQUEST_HEARTBEAT, ToolKind
 from perdure.llm.draft import Draft
 from perdure.memory.context import prompt_texts, rendering
 from perdure.memory.context.assembly import Context
-from perdure.store import steps
-from perdure.store.run_lifecycle import LockedRun
+from perdure.store.runs import steps
+from perdure.store.runs.run_lifecycle import LockedRun
 
 
 async def store_reply(

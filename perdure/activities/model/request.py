@@ -15,9 +15,9 @@ from perdure.llm.draft import Draft
 from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers
 from perdure.memory.context.requests import request_body
-from perdure.store import steps
-from perdure.store.database import Database
-from perdure.store.run_lifecycle import LockedRun, lock_run
+from perdure.store.db.database import Database
+from perdure.store.runs import steps
+from perdure.store.runs.run_lifecycle import LockedRun, lock_run
 
 WASTED_REPLIES = 3  # How often one prompt is sent while its answers are of no use.
 

@@ -22,8 +22,8 @@ from perdure.domain.protocol import ConversationRef
 from perdure.memory.bundles.importing import unpack
 from perdure.memory.bundles.new_ids import renumbered
 from perdure.setup import sleeptime as sleeptime_setup
-from perdure.store import agents, secrets, tools
-from perdure.store.database import Connection, violated_constraint
+from perdure.store.agents import agents, secrets, tools
+from perdure.store.db.database import Connection, violated_constraint
 
 LEAST_ROOM = 2_000  # Tokens that an imported agent's blocks must leave for its conversation.
 

@@ -22,7 +22,7 @@ from perdure.domain.messages import Image, Message, Part, Reasoning, Role, Text,
 from perdure.domain.text import parse_json, to_json_text
 from perdure.domain.tools import SEND_MESSAGE
 from perdure.memory.recall import imports_id
-from perdure.store.run_lifecycle import result_message
+from perdure.store.runs.run_lifecycle import result_message
 
 _EVENTS = ("heartbeat", "login", "system_alert", "system_message")
 _PROMPT_CHARS = 200

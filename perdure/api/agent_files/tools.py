@@ -6,8 +6,8 @@ from perdure.api.agent_files.format import StoredTool, as_far_as_valid, some
 from perdure.api.wire.tools import ToolUpdate
 from perdure.domain.errors import Refusal
 from perdure.domain.tools import ClientReach, Tool, ToolKind
-from perdure.store import tools
-from perdure.store.database import Connection
+from perdure.store.agents import tools
+from perdure.store.db.database import Connection
 
 _FIELDS = (
     "source_code",

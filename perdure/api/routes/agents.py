@@ -13,8 +13,9 @@ from perdure.api.wire.common import AgentId, PageQuery, order_from
 from perdure.api.wire.erasures import ErasureResponse
 from perdure.api.wire.runs import RunResponse
 from perdure.setup import sleeptime as sleeptime_setup
-from perdure.store import agents, backlog, deletion, refusals
-from perdure.store.refusals import Refused
+from perdure.store.agents import agents, deletion
+from perdure.store.runs import backlog, refusals
+from perdure.store.runs.refusals import Refused
 
 routes = routing.router("agents")
 

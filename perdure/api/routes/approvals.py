@@ -11,7 +11,7 @@ from perdure.api.wire.common import PageQuery
 from perdure.domain.calls import Consent
 from perdure.domain.ids import id_pattern
 from perdure.domain.protocol import ConversationRef
-from perdure.store import approvals
+from perdure.store.runs import approvals
 from perdure.tools import edited_arguments
 
 routes = routing.router("approvals")

@@ -12,8 +12,8 @@ from perdure.api.wire.blocks import BlockCreate, BlockQuery, BlockResponse, Bloc
 from perdure.api.wire.common import MAX_INT, MAX_PAGE, AgentId, BlockId, LongPageQuery
 from perdure.domain.blocks import Author, Revision
 from perdure.memory import blocks
-from perdure.store import agents
-from perdure.store.agents import AgentFilter
+from perdure.store.agents import agents
+from perdure.store.agents.agents import AgentFilter
 
 routes = routing.router("blocks")
 

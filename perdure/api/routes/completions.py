@@ -16,8 +16,8 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.paging import Page
 from perdure.domain.text import to_json_text
-from perdure.store import agents
-from perdure.store.agents import AgentFilter
+from perdure.store.agents import agents
+from perdure.store.agents.agents import AgentFilter
 
 routes = routing.router("agents as models")
 

@@ -9,7 +9,7 @@ from perdure.api.wire.common import AgentId, MessageId
 from perdure.domain.base import Json
 from perdure.memory import archival, archives, blocks
 from perdure.memory.context import pins, rendering
-from perdure.store import messages
+from perdure.store.runs import messages
 
 routes = routing.router("agents")
 

@@ -34,8 +34,9 @@ from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import new_id
 from perdure.domain.runs import Run, RunStatus
-from perdure.store import conversations, deletion, forks, messages, runs
-from perdure.store.database import Connection
+from perdure.store.agents import deletion
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations, forks, messages, runs
 
 routes = routing.router("conversations")
 _ONE = "/conversations/{conversation_id}"

@@ -18,7 +18,7 @@ from perdure.domain.ids import id_pattern
 from perdure.memory import facts
 from perdure.memory.erasure import erase
 from perdure.memory.erasure.cascade import Erased
-from perdure.store import messages
+from perdure.store.runs import messages
 
 routes = routing.router("facts")
 _FACTS = "/agents/{agent_id}/facts"

@@ -15,8 +15,8 @@ from perdure.domain.files import File, OpenFile
 from perdure.domain.passages import ArchiveKind
 from perdure.memory import archives, files
 from perdure.memory.context import open_files
-from perdure.store import schema
-from perdure.store.database import Connection
+from perdure.store.db import schema
+from perdure.store.db.database import Connection
 
 routes = routing.router("folders")
 _FOLDER, _OF_AGENT = "/folders/{folder_id}", "/agents/{agent_id}/files"

@@ -14,8 +14,8 @@ from perdure.api.wire.common import AgentId, LongPageQuery
 from perdure.domain.passages import ArchiveKind
 from perdure.memory import archives
 from perdure.setup.folders import other_folders, set_folders
-from perdure.store import agents
-from perdure.store.agents import AgentFilter
+from perdure.store.agents import agents
+from perdure.store.agents.agents import AgentFilter
 
 routes = routing.router("folders")
 _ONE, _KIND = "/folders/{folder_id}", ArchiveKind.FOLDER

@@ -13,8 +13,8 @@ from perdure.domain.base import now
 from perdure.domain.errors import Conflict
 from perdure.domain.ids import id_pattern
 from perdure.domain.requesters import RequestContext, RequestSecrets
-from perdure.store import keys
-from perdure.store.keys import KeyAccess
+from perdure.store.agents import keys
+from perdure.store.agents.keys import KeyAccess
 
 routes = routing.router("keys")
 

@@ -15,9 +15,9 @@ from perdure.domain.ids import id_pattern, new_id
 from perdure.domain.mcp import McpServer
 from perdure.domain.paging import Page
 from perdure.domain.tools import Tool
-from perdure.store import mcp_servers, tools
-from perdure.store.database import Connection
-from perdure.store.tools import ToolFilter
+from perdure.store.agents import mcp_servers, tools
+from perdure.store.agents.tools import ToolFilter
+from perdure.store.db.database import Connection
 from perdure.tools import mcp
 from perdure.tools.toolbox import checked_arguments
 

@@ -23,7 +23,8 @@ from perdure.domain.errors import NotFound
 from perdure.domain.runs import RunKind, RunOptions, RunStatus
 from perdure.memory.erasure import erase
 from perdure.memory.erasure.cascade import Erased
-from perdure.store import agents, conversations, messages
+from perdure.store.agents import agents
+from perdure.store.runs import conversations, messages
 
 routes = routing.router("messages")
 _A_FILE: dict[int | str, dict[str, Any]] = {200: {"content": {"*/*": {}}}}

@@ -13,9 +13,9 @@ from perdure import metrics
 from perdure.api import routing
 from perdure.api.dependencies import Caller
 from perdure.domain.ids import DEFAULT_TENANT
-from perdure.store import backlog
-from perdure.store.database import Database
-from perdure.store.schema import tenants
+from perdure.store.db.database import Database
+from perdure.store.db.schema import tenants
+from perdure.store.runs import backlog
 
 routes = routing.router("probes", prefix="")
 PROBE_SECONDS = 2

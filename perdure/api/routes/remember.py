@@ -18,8 +18,8 @@ from perdure.domain.errors import Invalid
 from perdure.domain.messages import Message
 from perdure.memory import recall, sleeptime
 from perdure.memory.briefing import Item, briefing
-from perdure.store import messages
-from perdure.store.database import Connection
+from perdure.store.db.database import Connection
+from perdure.store.runs import messages
 
 routes = routing.router("memory")
 _POLL_SECONDS = 0.25

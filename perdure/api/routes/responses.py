@@ -17,7 +17,7 @@ from perdure.api.wire.responses import ResponseRequest
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.text import to_json_text
-from perdure.store import runs
+from perdure.store.runs import runs
 
 routes = routing.router("agents as models")
 _PREFIX = "resp_"  # Some clients look for it.

@@ -11,7 +11,8 @@ from perdure.domain.calls import Outcome
 from perdure.domain.rule_diagram import Graph, graph
 from perdure.domain.rules import Flow
 from perdure.domain.runs import RunOptions, RunPlan, RunStatus
-from perdure.store import conversations, deferred_calls, run_lifecycle, runs, steps, tools
+from perdure.store.agents import tools
+from perdure.store.runs import conversations, deferred_calls, run_lifecycle, runs, steps
 
 routes = routing.router("agents")
 

@@ -19,8 +19,8 @@ from perdure.api.wire.steps import StepResponse
 from perdure.domain.errors import Invalid
 from perdure.domain.protocol import ConversationRef
 from perdure.domain.reports import Report
-from perdure.store import runs, steps
-from perdure.store.steps import StepFilter
+from perdure.store.runs import runs, steps
+from perdure.store.runs.steps import StepFilter
 
 routes = routing.router("runs")
 

@@ -16,7 +16,7 @@ from perdure.domain.protocol import ConversationRef
 from perdure.domain.runs import RunOptions
 from perdure.domain.schedules import Schedule, next_match
 from perdure.memory.context.rendering import all_measured
-from perdure.store import schedules
+from perdure.store.runs import schedules
 
 routes = routing.router("schedules")
 _SCHEDULES = "/agents/{agent_id}/schedule"

@@ -21,7 +21,7 @@ from perdure.memory import archives, recall
 from perdure.memory.search import queries
 from perdure.memory.search.excerpts import excerpt
 from perdure.memory.search.hybrid import Mode, Query
-from perdure.store import agents
+from perdure.store.agents import agents
 
 routes = routing.router("search")
 EXCERPT_TOKENS = 200

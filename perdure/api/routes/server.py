@@ -9,7 +9,7 @@ from perdure.api.dependencies import Caller
 from perdure.api.wire.common import Input, PageQuery
 from perdure.api.wire.models import EmbeddingConfig, LlmConfig, provider_type
 from perdure.settings import LOCAL_EMBEDDING
-from perdure.store import agents, secrets
+from perdure.store.agents import agents, secrets
 
 routes = routing.router("server")
 

@@ -17,7 +17,7 @@ from perdure.domain.ids import id_pattern
 from perdure.domain.skills import Skill, SkillFiles, SkillRevision
 from perdure.memory.skills import checks
 from perdure.memory.skills import store as skills
-from perdure.store.database import Connection
+from perdure.store.db.database import Connection
 
 routes = routing.router("skills")
 SkillId = Annotated[str, Path(pattern=id_pattern("skill"))]

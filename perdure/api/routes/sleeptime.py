@@ -13,8 +13,8 @@ from perdure.domain.agents import Agent, Sleeptime
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import id_pattern
 from perdure.setup import sleeptime as sleeptime_setup
-from perdure.store import runs
-from perdure.store.runs import RunFilter
+from perdure.store.runs import runs
+from perdure.store.runs.runs import RunFilter
 
 routes = routing.router("sleep-time")
 GroupId = Annotated[str, Path(pattern=id_pattern("group"))]

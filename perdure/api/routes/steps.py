@@ -16,7 +16,7 @@ from perdure.api.wire.steps import Feedback, StepQuery, StepResponse
 from perdure.domain.base import Json
 from perdure.domain.messages import Role
 from perdure.memory.context.requests import past_request
-from perdure.store import messages, runs, steps
+from perdure.store.runs import messages, runs, steps
 
 routes = routing.router("steps")
 

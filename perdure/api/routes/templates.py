@@ -23,9 +23,10 @@ from perdure.api.wire.templates import (
 from perdure.domain.base import Json
 from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.templates import Template, Version
-from perdure.store import templates, usage
-from perdure.store.database import Connection
-from perdure.store.usage import Totals, UsageFilter
+from perdure.store.agents import templates
+from perdure.store.db.database import Connection
+from perdure.store.runs import usage
+from perdure.store.runs.usage import Totals, UsageFilter
 
 routes = routing.router("templates")
 _ONE = "/templates/{name}"

@@ -16,8 +16,8 @@ from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.rules import RuleType
 from perdure.domain.tools import ToolKind
 from perdure.logs import log
-from perdure.store import agents, tools
-from perdure.store.tools import ToolFilter
+from perdure.store.agents import agents, tools
+from perdure.store.agents.tools import ToolFilter
 from perdure.tools.builtin.registry import install_for
 
 routes = routing.router("tools")

@@ -25,7 +25,8 @@ from perdure.domain.text import clean_text
 from perdure.memory.bundles import at_step, exporting
 from perdure.memory.bundles.importing import unpack
 from perdure.memory.bundles.new_ids import renumbered
-from perdure.store import conversations, runs, secrets, steps
+from perdure.store.agents import secrets
+from perdure.store.runs import conversations, runs, steps
 
 routes = routing.router("agents")
 

@@ -11,8 +11,9 @@ from pydantic_core import to_json
 from perdure.api import routing
 from perdure.api.dependencies import Caller
 from perdure.api.wire.common import Name, Period
-from perdure.store import agents, usage
-from perdure.store.usage import Grouping, Sums, UsageFilter
+from perdure.store.agents import agents
+from perdure.store.runs import usage
+from perdure.store.runs.usage import Grouping, Sums, UsageFilter
 
 routes = routing.router("usage")
 

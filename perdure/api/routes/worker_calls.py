@@ -11,8 +11,8 @@ from perdure.domain.attachments import SentFile
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.messages import Message, Role
 from perdure.memory.attachments import returned_by_a_tool
-from perdure.store import deferred_calls, run_lifecycle, steps
-from perdure.store.run_lifecycle import LockedRun
+from perdure.store.runs import deferred_calls, run_lifecycle, steps
+from perdure.store.runs.run_lifecycle import LockedRun
 
 routes = routing.router("worker tools")
 

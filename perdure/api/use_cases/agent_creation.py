@@ -19,8 +19,9 @@ from perdure.memory.context import prompt_texts, rendering
 from perdure.memory.skills import store as skills
 from perdure.setup import sleeptime
 from perdure.setup.folders import set_folders
-from perdure.store import agents, conversations, secrets, templates, tools
-from perdure.store.database import Connection
+from perdure.store.agents import agents, secrets, templates, tools
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations
 from perdure.tools.builtin.registry import BUILTINS, default_tools
 
 

@@ -15,8 +15,8 @@ from perdure.domain.skills import SKILL_OPEN
 from perdure.memory import archives, blocks
 from perdure.memory.context import prompt_texts
 from perdure.memory.skills import store as skills
-from perdure.store import agents, tools
-from perdure.store.database import Connection
+from perdure.store.agents import agents, tools
+from perdure.store.db.database import Connection
 from perdure.tools.builtin.files import FILE_TOOLS
 from perdure.tools.builtin.registry import default_tools
 

@@ -15,8 +15,8 @@ from perdure.domain.json_schema import unknown_keywords
 from perdure.domain.models import NEW_COMPACTION, Model
 from perdure.domain.rule_checks import check_rules
 from perdure.domain.rules import Rule, RuleType
-from perdure.store import tools
-from perdure.store.database import Connection
+from perdure.store.agents import tools
+from perdure.store.db.database import Connection
 
 
 async def changes(scope: Scope, body: AgentSettings, current: Agent | None) -> Json:

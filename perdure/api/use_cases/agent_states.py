@@ -21,9 +21,10 @@ from perdure.domain.tools import Tool
 from perdure.memory import archives, blocks
 from perdure.memory.index import corpora
 from perdure.setup.templates import tool_names
-from perdure.store import approvals, conversations, messages, runs, secrets, templates, tools
-from perdure.store.database import Connection
-from perdure.store.secrets import MASK
+from perdure.store.agents import secrets, templates, tools
+from perdure.store.agents.secrets import MASK
+from perdure.store.db.database import Connection
+from perdure.store.runs import approvals, conversations, messages, runs
 
 _SAME_NAMES = {"id", "key", "name", "description", "timezone", "tags", "metadata", "created_at", "updated_at"}
 _SAME_NAMES |= {"retention", "version", "template", "template_version"}

@@ -14,8 +14,9 @@ from perdure.setup import sleeptime
 from perdure.setup import templates as following
 from perdure.setup.folders import set_folders
 from perdure.setup.memory_tools import memory_tools
-from perdure.store import agents, conversations, outbox, schedules, secrets, templates, tools
-from perdure.store.database import Connection
+from perdure.store.agents import agents, secrets, templates, tools
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations, outbox, schedules
 from perdure.tools.builtin.registry import default_tools
 
 

@@ -20,7 +20,8 @@ from perdure.domain.messages import Message, Role, Text
 from perdure.domain.rules import ToolChoice
 from perdure.domain.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
 from perdure.memory.attachments import with_files
-from perdure.store import approvals, conversations, deletion, messages, runs
+from perdure.store.agents import deletion
+from perdure.store.runs import approvals, conversations, messages, runs
 
 ASIDE = "aside:"
 IGNORED_HEADER, ASIDE_HEADER = "perdure-ignored-settings", "perdure-aside"

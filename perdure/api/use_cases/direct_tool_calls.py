@@ -9,8 +9,9 @@ from perdure.domain.ids import new_id
 from perdure.domain.runs import RunOptions
 from perdure.domain.tools import Tool, ToolKind
 from perdure.memory.context import snapshots
-from perdure.store import conversations, tools
-from perdure.store.database import Connection
+from perdure.store.agents import tools
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations
 from perdure.tools.builtin.base import EditScope
 from perdure.tools.builtin.core_memory import apply_changes
 from perdure.tools.builtin.registry import edit

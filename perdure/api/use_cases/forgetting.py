@@ -13,8 +13,9 @@ from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.memory import archives, blocks
 from perdure.memory.erasure import past, purge
 from perdure.memory.skills import store as skills
-from perdure.store import approvals, erasure_jobs, forks, leftovers
-from perdure.store.erasure_jobs import Job, JobKind, Receipt
+from perdure.store.agents import erasure_jobs, leftovers
+from perdure.store.agents.erasure_jobs import Job, JobKind, Receipt
+from perdure.store.runs import approvals, forks
 
 WAIT_SECONDS = 25  # Within the timeouts of common clients and proxies.
 _POLL_SECONDS = 0.2

@@ -6,8 +6,8 @@ from perdure.api.wire.common import Period
 from perdure.api.wire.messages import LettaMessage, View, show
 from perdure.domain.paging import Page
 from perdure.domain.requesters import Audience
-from perdure.store import messages
-from perdure.store.database import Connection
+from perdure.store.db.database import Connection
+from perdure.store.runs import messages
 
 _LEAST_BATCH = 50
 

@@ -26,8 +26,9 @@ from perdure.memory.attachments import with_files
 from perdure.memory.context import assembly, pressure, prompt_texts
 from perdure.memory.context.assembly import Context
 from perdure.memory.context.snapshots import Setup
-from perdure.store import approvals, conversations, messages, run_lifecycle, runs, steps, tools
-from perdure.store.database import Connection
+from perdure.store.agents import tools
+from perdure.store.db.database import Connection
+from perdure.store.runs import approvals, conversations, messages, run_lifecycle, runs, steps
 from perdure.tools.network import checked_route
 
 SAVING_STEPS = 4

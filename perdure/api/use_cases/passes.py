@@ -8,8 +8,8 @@ from perdure.domain.messages import ToolResult
 from perdure.domain.runs import Run, RunStatus
 from perdure.domain.tools import Trait
 from perdure.memory import blocks
-from perdure.store import messages
-from perdure.store.database import Connection
+from perdure.store.db.database import Connection
+from perdure.store.runs import messages
 from perdure.tools.builtin.registry import has_trait
 
 

@@ -1,8 +1,8 @@
 """Why a run has not ended."""
 
 from perdure.domain.runs import Run, RunStatus
-from perdure.store import approvals, mail, run_lifecycle, steps
-from perdure.store.database import Connection
+from perdure.store.db.database import Connection
+from perdure.store.runs import approvals, mail, run_lifecycle, steps
 
 
 async def waits_for(conn: Connection, run: Run) -> str | None:

@@ -17,8 +17,8 @@ from perdure.domain.errors import Conflict, NotFound
 from perdure.domain.messages import Message, Preview, Role, ToolResult
 from perdure.domain.runs import Failure, Run
 from perdure.domain.stop_reasons import StopReason
-from perdure.store import messages, previews, steps
-from perdure.store.database import is_transient
+from perdure.store.db.database import is_transient
+from perdure.store.runs import messages, previews, steps
 
 KEEP_ALIVE = ": keep-alive\n\n"
 DONE = "data: [DONE]\n\n"

@@ -16,8 +16,8 @@ from perdure.domain.skills import SKILL_OPEN
 from perdure.domain.templates import Definition
 from perdure.memory import archives, blocks
 from perdure.memory.skills import store as skills
-from perdure.store import tools
-from perdure.store.database import Connection
+from perdure.store.agents import tools
+from perdure.store.db.database import Connection
 from perdure.tools.builtin.files import FILE_TOOLS
 
 _FOR_NEW_AGENTS = ("name", "description", "tags", "metadata", "timezone", "embedding")

@@ -23,9 +23,9 @@ from perdure.domain.runs import Failure, Run, RunKind, RunOptions, RunPlan, RunS
 from perdure.domain.tools import ToolCaller
 from perdure.memory.context.rendering import all_measured
 from perdure.setup import asides
-from perdure.store import approvals, conversations, mail, run_listeners, runs, token_usage
-from perdure.store.database import Connection, is_transient
-from perdure.store.token_usage import DailyLimit
+from perdure.store.db.database import Connection, is_transient
+from perdure.store.runs import approvals, conversations, mail, run_listeners, runs, token_usage
+from perdure.store.runs.token_usage import DailyLimit
 from perdure.tools import edited_arguments
 
 MAX_KEY_CHARS = 256

@@ -17,7 +17,7 @@ from perdure.domain.passages import ArchiveKind
 from perdure.domain.protocol import Upload
 from perdure.domain.text import clean_text
 from perdure.memory import archives, file_reader, files
-from perdure.store.database import Connection
+from perdure.store.db.database import Connection
 
 Duplicates = Literal["skip", "error", "suffix", "replace"]
 MAX_NAME_CHARS = 512

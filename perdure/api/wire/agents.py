@@ -33,7 +33,7 @@ from perdure.domain.rules import Flow
 from perdure.domain.skills import MAX_SKILLS
 from perdure.domain.stop_reasons import StopReason
 from perdure.domain.templates import TEMPLATE_NAME
-from perdure.store.agents import AgentFilter, AgentOrder
+from perdure.store.agents.agents import AgentFilter, AgentOrder
 
 MAX_BLOCKS = MAX_TOOLS = MAX_RULES = 1_000
 

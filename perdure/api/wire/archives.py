@@ -16,7 +16,7 @@ from perdure.domain.passages import CHUNK_TOKENS, Archive, Passage
 from perdure.memory import archival
 from perdure.memory.index import corpora
 from perdure.memory.search.hybrid import MAX_QUERY_CHARS
-from perdure.store.database import Connection
+from perdure.store.db.database import Connection
 
 ArchiveId = Annotated[str, Path(pattern=id_pattern("archive"))]
 FolderId = Annotated[str, Path(pattern=id_pattern("source"))]

@@ -13,7 +13,7 @@ from perdure.api.wire.models import CompactionInput, ContextWindow, Handle, Mode
 from perdure.domain.base import Json
 from perdure.domain.conversations import Conversation
 from perdure.domain.ids import id_pattern
-from perdure.store.conversations import ConversationFilter, ConversationOrder
+from perdure.store.runs.conversations import ConversationFilter, ConversationOrder
 
 ConversationId = Annotated[str, Path(pattern=id_pattern("conv"))]
 AnyConversationId = Annotated[

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from perdure.api.wire.common import Input, UtcMoment
-from perdure.store.erasure_jobs import Job
+from perdure.store.agents.erasure_jobs import Job
 
 
 class EraseRequest(Input):

@@ -9,7 +9,7 @@ from perdure.api.wire.common import Input, Name, Small
 from perdure.domain.base import given
 from perdure.domain.errors import Invalid
 from perdure.domain.mcp import McpConnection, McpServer, Transport
-from perdure.store.secrets import MASK
+from perdure.store.agents.secrets import MASK
 
 _REMOTE_FIELDS = ("server_url", "auth_header", "auth_token", "custom_headers")
 _LOCAL_FIELDS = ("command", "args", "env")

@@ -16,7 +16,7 @@ from perdure.domain.requesters import Audience
 from perdure.domain.runs import Failure, Run, RunStatus, Waiting
 from perdure.domain.steps import Step, StepKind, StepStatus, Usage
 from perdure.domain.stop_reasons import StopReason
-from perdure.store.runs import RunFilter
+from perdure.store.runs.runs import RunFilter
 
 
 def nanoseconds(start: datetime | None, end: datetime | None) -> int | None:

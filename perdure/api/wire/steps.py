@@ -9,7 +9,7 @@ from perdure.api.wire.common import PageQuery, UtcMoment
 from perdure.domain.base import Json
 from perdure.domain.steps import Step, StepKind, StepStatus
 from perdure.llm.prices import Prices
-from perdure.store.steps import StepFilter
+from perdure.store.runs.steps import StepFilter
 
 Feedback = Literal["positive", "negative"]
 

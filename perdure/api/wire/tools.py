@@ -15,7 +15,7 @@ from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
 from perdure.domain.json_schema import object_schema
 from perdure.domain.tools import TOOL_NAME, ClientReach, Requirement, Tool, ToolKind, ToolSchema
-from perdure.store.tools import ToolFilter
+from perdure.store.agents.tools import ToolFilter
 from perdure.tools.python import signature
 from perdure.tools.results import Result
 

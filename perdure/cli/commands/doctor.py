@@ -19,8 +19,9 @@ from perdure.llm.providers import Providers
 from perdure.runtime import check_handle, connect_temporal
 from perdure.settings import Settings, load_settings, unknown_variables
 from perdure.setup import installation
-from perdure.store import backlog, keys, secrets
-from perdure.store.migrate import open_database
+from perdure.store.agents import keys, secrets
+from perdure.store.db.migrate import open_database
+from perdure.store.runs import backlog
 from perdure.tools.python.sandbox import Sandbox
 
 SECONDS = 10

@@ -10,8 +10,8 @@ from perdure.cli.screen import aside, print_json, print_table, say, when
 from perdure.domain.ids import DEFAULT_TENANT
 
 if TYPE_CHECKING:
-    from perdure.store.database import Connection
-    from perdure.store.keys import ApiKey
+    from perdure.store.agents.keys import ApiKey
+    from perdure.store.db.database import Connection
 
 app = typer.Typer(help="Make, list and revoke API keys.", no_args_is_help=True)
 
@@ -34,8 +34,8 @@ def create(
     """Print a new key. From the first one on, every request needs a key."""
     from perdure.cli.database import in_transaction
     from perdure.domain.base import given, now
-    from perdure.store import agents, keys
-    from perdure.store.keys import KeyAccess
+    from perdure.store.agents import agents, keys
+    from perdure.store.agents.keys import KeyAccess
     from perdure.tools.builtin import registry
 
     if read_only and agent:
@@ -67,7 +67,7 @@ def create(
 def list_keys(as_json: AsJson = False, data_dir: DataDir = None) -> None:
     """List the keys, without their secrets."""
     from perdure.cli.database import in_transaction
-    from perdure.store import keys
+    from perdure.store.agents import keys
 
     found = [key.shown() for key in in_transaction(data_dir, keys.every)]
     if as_json:
@@ -85,7 +85,7 @@ def list_keys(as_json: AsJson = False, data_dir: DataDir = None) -> None:
 def revoke(key_id: Annotated[str, typer.Argument(metavar="ID")], data_dir: DataDir = None) -> None:
     """Refuse a key from now on. Its tenant's agents carry on."""
     from perdure.cli.database import in_transaction
-    from perdure.store import keys
+    from perdure.store.agents import keys
 
     in_transaction(data_dir, lambda conn: keys.revoke(conn, key_id))
     say(f"Revoked {key_id}.")
@@ -96,7 +96,7 @@ def abandon_secret_key(data_dir: DataDir = None) -> None:
     """Let servers start with the present secret key, when the one that sealed the stored secrets is lost."""
     from perdure.cli.database import in_transaction
     from perdure.settings import load_settings
-    from perdure.store import secrets
+    from perdure.store.agents import secrets
 
     vault = secrets.Vault(load_settings(data_dir=data_dir))
     in_transaction(data_dir, lambda conn: secrets.abandon_old_key(conn, vault))

@@ -46,7 +46,7 @@ def host_until_stopped(
 
 def _has_stored_keys(data_dir: Path | None, upgrade: bool) -> bool:
     from perdure.cli.database import in_transaction
-    from perdure.store import keys
+    from perdure.store.agents import keys
 
     return in_transaction(data_dir, keys.ever_made, upgrade=upgrade)
 

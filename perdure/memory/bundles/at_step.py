@@ -19,8 +19,10 @@ from perdure.memory.bundles import exporting
 from perdure.memory.bundles.spool import Spool
 from perdure.memory.context import snapshots
 from perdure.memory.skills import store as skills
-from perdure.store import agents, conversations, schema, tools
-from perdure.store.database import Connection
+from perdure.store.agents import agents, tools
+from perdure.store.db import schema
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations
 
 
 async def pack_at(conn: Connection, step: Step, run: Run) -> Bundle:

@@ -18,10 +18,12 @@ from perdure.memory.bundles.spool import Spool
 from perdure.memory.context import memory_versions, open_files
 from perdure.memory.index import corpora
 from perdure.memory.skills import store as skills
-from perdure.store import agents, schedules, schema, secrets, tools
-from perdure.store.database import Connection, columns, load
-from perdure.store.messages import WITH_FILES
-from perdure.store.run_lifecycle import result_message
+from perdure.store.agents import agents, secrets, tools
+from perdure.store.db import schema
+from perdure.store.db.database import Connection, columns, load
+from perdure.store.runs import schedules
+from perdure.store.runs.messages import WITH_FILES
+from perdure.store.runs.run_lifecycle import result_message
 
 _UNANSWERED = "This call had no result yet when the agent was copied."
 

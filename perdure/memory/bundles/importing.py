@@ -24,8 +24,10 @@ from perdure.memory.bundles.spool import batches
 from perdure.memory.context.rendering import all_measured
 from perdure.memory.skills import checks
 from perdure.memory.skills import store as skills
-from perdure.store import agents, conversations, outbox, schedules, schema, tools
-from perdure.store.database import Connection
+from perdure.store.agents import agents, tools
+from perdure.store.db import schema
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations, outbox, schedules
 
 
 async def unpack(conn: Connection, tenant_id: str, bundle: Bundle, notes: list[str]) -> list[Agent]:

@@ -10,8 +10,8 @@ from pydantic_core import to_json
 
 from perdure.domain.base import Record
 from perdure.domain.bundles import LongList
-from perdure.store.database import Connection, load
-from perdure.store.paging import AnySelect
+from perdure.store.db.database import Connection, load
+from perdure.store.db.paging import AnySelect
 
 R = TypeVar("R", bound=Record)
 _IN_MEMORY_BYTES = 64 * 1024

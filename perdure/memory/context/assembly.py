@@ -15,8 +15,8 @@ from perdure.domain.tools import CONVERSATION_SEARCH
 from perdure.memory.context import closed_requests, eviction, memory_versions, rendering, snapshots, window_cache
 from perdure.memory.context.snapshots import LEAST_ROOM, Setup
 from perdure.memory.context.window_cache import RecentWindows
-from perdure.store import conversations
-from perdure.store.database import Connection
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations
 
 _LEAST_OUTPUT = 200
 _SLACK_TOKENS = 16  # Counts in a snapshot gain digits when it is rebuilt.

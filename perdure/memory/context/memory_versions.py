@@ -7,8 +7,8 @@ from sqlalchemy import Text, bindparam, cast, false, func, literal, select, unio
 from perdure.domain.agents import Agent
 from perdure.domain.passages import ArchiveKind
 from perdure.memory import facts
-from perdure.store.database import Connection
-from perdure.store.schema import agent_archives, agent_blocks, agent_skills, archives, blocks, fact_ledgers, skills
+from perdure.store.db.database import Connection
+from perdure.store.db.schema import agent_archives, agent_blocks, agent_skills, archives, blocks, fact_ledgers, skills
 
 SKILLS = "skills"
 _FACTS_VERSION = select(fact_ledgers.c.version).filter_by(agent_id=bindparam("owner")).scalar_subquery()

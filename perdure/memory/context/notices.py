@@ -11,7 +11,7 @@ from perdure.memory.context import memory_versions, prompt_texts
 from perdure.memory.context.assembly import Context, assemble
 from perdure.memory.context.rendering import notice
 from perdure.memory.context.snapshots import Setup
-from perdure.store.run_lifecycle import LockedRun
+from perdure.store.runs.run_lifecycle import LockedRun
 
 _MOST_FACTS = 30
 _RULES = "rules"  # The name on notices that say what the rules allow. The latest one holds.

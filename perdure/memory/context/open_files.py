@@ -13,9 +13,9 @@ from perdure.domain.text import to_json_text
 from perdure.llm import tokens
 from perdure.memory import archives, files
 from perdure.memory.context import markup
-from perdure.store import schema
-from perdure.store.database import Connection, columns, load
-from perdure.store.schema import agent_archives, open_files
+from perdure.store.db import schema
+from perdure.store.db.database import Connection, columns, load
+from perdure.store.db.schema import agent_archives, open_files
 
 LISTED = 100
 _TAG_TOKENS = 40

@@ -6,8 +6,9 @@ from perdure.domain.agents import Agent
 from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.messages import Message, Role
-from perdure.store import conversations, messages, schema
-from perdure.store.database import Connection, load
+from perdure.store.db import schema
+from perdure.store.db.database import Connection, load
+from perdure.store.runs import conversations, messages
 
 MAX_PINNED = 50
 SHARE = 0.25  # Of the context window, for all of a conversation's together.

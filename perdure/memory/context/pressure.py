@@ -10,8 +10,8 @@ from perdure.domain.tools import Trait, names_with
 from perdure.memory.context import prompt_texts
 from perdure.memory.context.assembly import Context
 from perdure.memory.context.rendering import notice
-from perdure.store import tools
-from perdure.store.run_lifecycle import LockedRun
+from perdure.store.agents import tools
+from perdure.store.runs.run_lifecycle import LockedRun
 
 THRESHOLD = 0.7  # Of the room for messages.
 _PRESSURE = "memory pressure"

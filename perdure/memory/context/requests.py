@@ -10,8 +10,8 @@ from perdure.domain.prompts import Snapshot
 from perdure.domain.steps import Recipe, Step, StepKind
 from perdure.llm.dialects.requests import request_for
 from perdure.memory.context import closed_requests, rendering, summaries
-from perdure.store import conversations, messages
-from perdure.store.database import Connection
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations, messages
 
 
 def request_body(

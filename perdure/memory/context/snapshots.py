@@ -27,9 +27,10 @@ from perdure.memory.context import markup, memory_versions, open_files, prompt_t
 from perdure.memory.context.instructions import about_memory, less_about_memory
 from perdure.memory.context.rendering import RENDERER
 from perdure.memory.skills import store as skills
-from perdure.store import messages, tools
-from perdure.store.database import Connection
-from perdure.store.run_lifecycle import LockedRun
+from perdure.store.agents import tools
+from perdure.store.db.database import Connection
+from perdure.store.runs import messages
+from perdure.store.runs.run_lifecycle import LockedRun
 
 LEAST_ROOM = 400  # Tokens of conversation, without which a turn is not worth starting.
 FACT_TOKENS = 2_000

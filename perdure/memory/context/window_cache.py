@@ -11,8 +11,8 @@ from cachetools import TTLCache
 from perdure.domain.conversations import Conversation, Window
 from perdure.domain.messages import Image, Message
 from perdure.domain.prompts import Snapshot
-from perdure.store import conversations, messages
-from perdure.store.database import Connection
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations, messages
 
 BYTES = 48 * 2**20
 SECONDS = 300

@@ -8,10 +8,12 @@ from perdure.domain.ids import DELETED_TENANT
 from perdure.memory import archival
 from perdure.memory.erasure import erase, past, purge
 from perdure.memory.erasure.past import Cutoffs
-from perdure.store import agents, approvals, conversations, erasure_log, leftovers, run_lifecycle, schema
-from perdure.store.database import Connection
-from perdure.store.erasure_log import Entry, Erasable
-from perdure.store.schema import UNFINISHED, runs
+from perdure.store.agents import agents, erasure_log, leftovers
+from perdure.store.agents.erasure_log import Entry, Erasable
+from perdure.store.db import schema
+from perdure.store.db.database import Connection
+from perdure.store.db.schema import UNFINISHED, runs
+from perdure.store.runs import approvals, conversations, run_lifecycle
 
 
 async def repeat(conn: Connection, entry: Entry) -> None:

@@ -20,11 +20,13 @@ from perdure.domain.runs import Run, RunKind, RunOptions
 from perdure.domain.tools import Trait, names_with
 from perdure.memory.context.rendering import measured
 from perdure.memory.erasure import redaction, request_texts, run_records
-from perdure.store import conversations, outbox, run_lifecycle, runs, schema, tools
-from perdure.store.database import Connection, load
-from perdure.store.deferred_calls import IS_DEFERRED
-from perdure.store.messages import MESSAGES
-from perdure.store.paging import Condition
+from perdure.store.agents import tools
+from perdure.store.db import schema
+from perdure.store.db.database import Connection, load
+from perdure.store.db.paging import Condition
+from perdure.store.runs import conversations, outbox, run_lifecycle, runs
+from perdure.store.runs.deferred_calls import IS_DEFERRED
+from perdure.store.runs.messages import MESSAGES
 
 RESUMMARIZED = 2_000  # The most messages that are read again for a new summary.
 _MESSAGES = schema.messages.c

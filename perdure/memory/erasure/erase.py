@@ -14,10 +14,12 @@ from perdure.memory import archives, facts
 from perdure.memory.erasure import redaction, request_texts, run_records
 from perdure.memory.erasure.cascade import Erased, Erasure
 from perdure.memory.index import corpora
-from perdure.store import conversations, deferred_calls, erasure_log, messages, schema, steps, tasks
-from perdure.store.database import Connection
-from perdure.store.erasure_log import Entry, Erasable
-from perdure.store.paging import delete_rows
+from perdure.store.agents import erasure_log
+from perdure.store.agents.erasure_log import Entry, Erasable
+from perdure.store.db import schema
+from perdure.store.db.database import Connection
+from perdure.store.db.paging import delete_rows
+from perdure.store.runs import conversations, deferred_calls, messages, steps, tasks
 
 _MESSAGES = schema.messages.c
 

@@ -18,10 +18,12 @@ from perdure.domain.tools import DELEGATE, Trait, names_with
 from perdure.memory import blocks
 from perdure.memory.erasure.cascade import Erasure
 from perdure.memory.skills import store as skills
-from perdure.store import schema, tasks, tools
-from perdure.store.database import Connection
-from perdure.store.paging import Condition, delete_rows
-from perdure.store.schema import approvals, block_revisions, calls, claims, messages, runs, schedules, steps
+from perdure.store.agents import tools
+from perdure.store.db import schema
+from perdure.store.db.database import Connection
+from perdure.store.db.paging import Condition, delete_rows
+from perdure.store.db.schema import approvals, block_revisions, calls, claims, messages, runs, schedules, steps
+from perdure.store.runs import tasks
 
 
 async def date_back(erasure: Erasure, agent: Agent, cut: datetime, *, with_learned: bool) -> None:

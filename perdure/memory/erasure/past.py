@@ -15,12 +15,13 @@ from perdure.memory.erasure import late_turns, redaction
 from perdure.memory.erasure.cascade import IS_ERASED, Erasure
 from perdure.memory.erasure.erase import remove_passages
 from perdure.memory.index import corpora
-from perdure.store import conversations, schema
-from perdure.store.database import Connection, load
-from perdure.store.messages import MESSAGES
-from perdure.store.paging import Condition, delete_rows
-from perdure.store.runs import RUNS
-from perdure.store.schema import UNFINISHED, approvals, block_revisions, runs, schedules, snapshots
+from perdure.store.db import schema
+from perdure.store.db.database import Connection, load
+from perdure.store.db.paging import Condition, delete_rows
+from perdure.store.db.schema import UNFINISHED, approvals, block_revisions, runs, schedules, snapshots
+from perdure.store.runs import conversations
+from perdure.store.runs.messages import MESSAGES
+from perdure.store.runs.runs import RUNS
 
 BATCH = 200
 _MESSAGES = schema.messages.c

@@ -10,23 +10,14 @@ from perdure.domain.errors import NotFound
 from perdure.domain.ids import DELETED_TENANT
 from perdure.domain.messages import ERASED
 from perdure.domain.protocol import ConversationRef
-from perdure.store import (
-    agents,
-    conversations,
-    deletion,
-    erasure_jobs,
-    forks,
-    graveyard,
-    leftovers,
-    schema,
-    templates,
-    usage,
-)
-from perdure.store.database import Connection
-from perdure.store.erasure_jobs import Job, JobKind, Receipt
-from perdure.store.leftovers import Leftover
-from perdure.store.paging import Condition, delete_rows
-from perdure.store.schema import agent_archives, agent_blocks, agent_skills, api_keys, outbox
+from perdure.store.agents import agents, deletion, erasure_jobs, graveyard, leftovers, templates
+from perdure.store.agents.erasure_jobs import Job, JobKind, Receipt
+from perdure.store.agents.leftovers import Leftover
+from perdure.store.db import schema
+from perdure.store.db.database import Connection
+from perdure.store.db.paging import Condition, delete_rows
+from perdure.store.db.schema import agent_archives, agent_blocks, agent_skills, api_keys, outbox
+from perdure.store.runs import conversations, forks, usage
 
 _OUT_OF_REACH = [
     "What it wrote to other agents, and to blocks and archives that they or a template use.",

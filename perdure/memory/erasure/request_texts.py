@@ -9,9 +9,9 @@ from perdure.domain.messages import ERASED, Message, Role
 from perdure.domain.prompts import Snapshot
 from perdure.domain.runs import Run, RunOptions, RunStatus
 from perdure.domain.tools import ToolSchema
-from perdure.store.database import Connection, load
-from perdure.store.runs import RUNS
-from perdure.store.schema import approvals, messages, runs, snapshots, steps
+from perdure.store.db.database import Connection, load
+from perdure.store.db.schema import approvals, messages, runs, snapshots, steps
+from perdure.store.runs.runs import RUNS
 
 _FORMAT_NOTICE = "format"  # As `memory/context/notices.py` names it.
 _INPUT = (Role.USER, Role.SYSTEM, Role.AGENT, Role.APPROVAL)

@@ -10,11 +10,11 @@ from perdure.domain.base import Json
 from perdure.domain.conversations import Conversation
 from perdure.domain.messages import ERASED, Message, last_said
 from perdure.domain.runs import Run
-from perdure.store import messages
-from perdure.store.database import Connection, load
-from perdure.store.paging import within
-from perdure.store.runs import RUNS
-from perdure.store.schema import agents, approvals, outbox, runs, steps
+from perdure.store.db.database import Connection, load
+from perdure.store.db.paging import within
+from perdure.store.db.schema import agents, approvals, outbox, runs, steps
+from perdure.store.runs import messages
+from perdure.store.runs.runs import RUNS
 
 
 async def scrub(

@@ -14,8 +14,8 @@ from sqlalchemy import ARRAY, Integer, Text, any_, cast, delete, func, insert, l
 from perdure.domain.base import Record
 from perdure.domain.errors import NotFound
 from perdure.memory.index.terms import terms_of
-from perdure.store.database import Connection, columns, load
-from perdure.store.schema import corpora, entries, postings, spaces
+from perdure.store.db.database import Connection, columns, load
+from perdure.store.db.schema import corpora, entries, postings, spaces
 
 SEARCHED_CHARS = 100_000
 MAX_SPEAKERS = 200

@@ -7,7 +7,7 @@ from psycopg import AsyncConnection
 from perdure import watchdog
 from perdure.logs import log
 from perdure.settings import Settings
-from perdure.store.database import Database
+from perdure.store.db.database import Database
 
 SOUND_FROM = (0, 8, 4)  # Earlier versions of pgvector have faults in building and vacuuming these indexes.
 WIDEST = 4_000

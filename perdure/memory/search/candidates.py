@@ -26,9 +26,9 @@ from sqlalchemy import (
 from perdure.llm.embeddings import Vector
 from perdure.memory.index.corpora import Corpus, Space
 from perdure.memory.search.ranking import SATURATION, Entry, rarity
-from perdure.store.database import Connection
-from perdure.store.paging import AnySelect, Condition
-from perdure.store.schema import corpora, entries, postings, vectors
+from perdure.store.db.database import Connection
+from perdure.store.db.paging import AnySelect, Condition
+from perdure.store.db.schema import corpora, entries, postings, vectors
 
 POSTINGS_READ = 3_000  # The newest of each term. A commoner term says little, and still counts in the ranking.
 SCANNED_EXACTLY = 10_000  # A filter that leaves no more than this does better without an index.

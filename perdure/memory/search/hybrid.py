@@ -16,8 +16,8 @@ from perdure.memory.search.candidates import Selection
 from perdure.memory.search.indexer import Indexer
 from perdure.memory.search.periods import period_in
 from perdure.memory.search.ranking import BORROWED_WORDS, Entry, Question
-from perdure.store.database import Connection
-from perdure.store.paging import Condition
+from perdure.store.db.database import Connection
+from perdure.store.db.paging import Condition
 
 MAX_QUERY_CHARS = 2_000
 DEPTHS = (50, 1_000)  # Candidates from each channel. Later pages go deeper, and leave the earlier ones as they were.

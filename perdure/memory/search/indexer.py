@@ -19,9 +19,9 @@ from perdure.memory import recall
 from perdure.memory.index import corpora
 from perdure.memory.index.corpora import SPACES, Space
 from perdure.settings import LOCAL_EMBEDDING
-from perdure.store.database import Connection, Database, load
-from perdure.store.messages import MESSAGES
-from perdure.store.schema import entries, messages, passages, spaces, vectors
+from perdure.store.db.database import Connection, Database, load
+from perdure.store.db.schema import entries, messages, passages, spaces, vectors
+from perdure.store.runs.messages import MESSAGES
 
 BATCH = 128
 LOCAL_BATCH = 16  # So that a search never waits long behind one.

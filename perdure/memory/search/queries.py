@@ -13,10 +13,10 @@ from perdure.memory import recall
 from perdure.memory.archival import PASSAGES
 from perdure.memory.search.hybrid import Query, search
 from perdure.memory.search.indexer import Indexer
-from perdure.store.database import load
-from perdure.store.messages import MESSAGES
-from perdure.store.paging import Condition, tagged
-from perdure.store.schema import entries, messages, passages
+from perdure.store.db.database import load
+from perdure.store.db.paging import Condition, tagged
+from perdure.store.db.schema import entries, messages, passages
+from perdure.store.runs.messages import MESSAGES
 
 T = TypeVar("T")
 

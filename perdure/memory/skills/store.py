@@ -11,10 +11,10 @@ from perdure.domain.blocks import Author
 from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.paging import Page
 from perdure.domain.skills import MAX_SKILLS, SKILL_OPEN, Skill, SkillFiles, SkillRevision
-from perdure.store import tools
-from perdure.store.database import Connection, columns, load
-from perdure.store.paging import delete_rows, fetch_page
-from perdure.store.schema import agent_skills, skill_revisions, skills
+from perdure.store.agents import tools
+from perdure.store.db.database import Connection, columns, load
+from perdure.store.db.paging import delete_rows, fetch_page
+from perdure.store.db.schema import agent_skills, skill_revisions, skills
 
 _SKILLS = select(*columns(skills, Skill))
 _ATTACHED = _SKILLS.join(agent_skills).order_by(skills.c.name)

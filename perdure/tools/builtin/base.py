@@ -21,8 +21,8 @@ from perdure.domain.runs import Run
 from perdure.domain.tools import ADDED_ARGUMENTS, Occasion, Tool, ToolKind, Trait
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
-from perdure.store.database import Connection, Database
-from perdure.store.mail import Question
+from perdure.store.db.database import Connection, Database
+from perdure.store.runs.mail import Question
 from perdure.tools.results import Result
 
 

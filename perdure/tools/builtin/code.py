@@ -12,8 +12,8 @@ from perdure.domain.errors import BadArguments
 from perdure.domain.messages import Image, Message
 from perdure.memory.skills import checks
 from perdure.memory.skills import store as skills
-from perdure.store import conversations, messages
-from perdure.store.database import Connection
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations, messages
 from perdure.tools.builtin.base import Lookup, LookupScope
 from perdure.tools.results import Result
 

@@ -12,8 +12,8 @@ from perdure.domain.tools import Occasion, Trait
 from perdure.llm import tokens
 from perdure.memory import blocks
 from perdure.memory.context import markup, prompt_texts, snapshots
-from perdure.store import conversations, refusals
-from perdure.store.refusals import Refused
+from perdure.store.runs import conversations, refusals
+from perdure.store.runs.refusals import Refused
 from perdure.tools.builtin.base import Edit, EditScope
 from perdure.tools.results import Result
 

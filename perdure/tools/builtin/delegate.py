@@ -11,9 +11,9 @@ from perdure.domain.messages import File, Message, Role, Text
 from perdure.domain.reports import ReportStatus
 from perdure.domain.tools import DELEGATE, RETURN_CHARS, clipped
 from perdure.memory.context import prompt_texts, rendering
-from perdure.store import conversations, messages, tasks
-from perdure.store.database import Connection
-from perdure.store.mail import Question
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations, messages, tasks
+from perdure.store.runs.mail import Question
 from perdure.tools.builtin.base import Ask, EditScope
 from perdure.tools.results import Result, failure
 

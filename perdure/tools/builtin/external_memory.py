@@ -13,7 +13,7 @@ from perdure.llm import tokens
 from perdure.memory import archival, archives
 from perdure.memory.context import rendering
 from perdure.memory.search import queries
-from perdure.store import messages
+from perdure.store.runs import messages
 from perdure.tools.builtin.base import Edit, EditScope, Lookup, LookupScope
 from perdure.tools.builtin.result_pages import NOTE_TOKENS, Count, Offset, page, query_of
 from perdure.tools.results import Result

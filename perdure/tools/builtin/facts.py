@@ -16,7 +16,7 @@ from perdure.domain.text import canonical
 from perdure.domain.tools import Occasion, Trait
 from perdure.llm import tokens
 from perdure.memory import facts
-from perdure.store import conversations, messages
+from perdure.store.runs import conversations, messages
 from perdure.tools.builtin.base import Edit, EditScope, Lookup, LookupScope
 from perdure.tools.builtin.result_pages import MAX_RESULTS, NOTE_TOKENS, Offset
 from perdure.tools.results import Result

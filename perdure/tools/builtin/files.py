@@ -16,8 +16,8 @@ from perdure.llm import tokens
 from perdure.memory import archives, files
 from perdure.memory.context import open_files
 from perdure.memory.search import queries
-from perdure.store import conversations
-from perdure.store.database import Connection
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations
 from perdure.tools.builtin.base import Edit, EditScope, Lookup, LookupScope
 from perdure.tools.builtin.result_pages import NOTE_TOKENS, Count, Offset, page, query_of
 from perdure.tools.results import Result

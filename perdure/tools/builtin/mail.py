@@ -16,8 +16,9 @@ from perdure.domain.runs import RunOptions
 from perdure.domain.schedules import Schedule
 from perdure.domain.tools import RETURN_CHARS, TELL_CUSTOMER, clipped
 from perdure.memory.context import rendering
-from perdure.store import mail, schedules, tools
-from perdure.store.mail import Budget, Question, Recipient
+from perdure.store.agents import tools
+from perdure.store.runs import mail, schedules
+from perdure.store.runs.mail import Budget, Question, Recipient
 from perdure.tools.builtin.base import Ask, Builtin, Edit, EditScope
 from perdure.tools.results import Result, failure
 

@@ -3,8 +3,8 @@
 from perdure.domain.agents import AgentType
 from perdure.domain.base import Json
 from perdure.domain.tools import Tool, Trait
-from perdure.store import agents, tools
-from perdure.store.database import Connection
+from perdure.store.agents import agents, tools
+from perdure.store.db.database import Connection
 from perdure.tools.builtin.base import Builtin, Edit, EditScope
 from perdure.tools.builtin.code import RunCode
 from perdure.tools.builtin.core_memory import (

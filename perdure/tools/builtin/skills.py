@@ -10,7 +10,7 @@ from perdure.llm import tokens
 from perdure.memory.index.terms import terms_of
 from perdure.memory.skills import checks
 from perdure.memory.skills import store as skills
-from perdure.store import conversations
+from perdure.store.runs import conversations
 from perdure.tools.builtin.base import Edit, EditScope, Lookup, LookupScope
 from perdure.tools.builtin.result_pages import NOTE_TOKENS, Offset
 

@@ -1,0 +1,114 @@
+"""API keys. Only a hash is stored, and a fast one will do, since a key is 256 random bits."""
+
+import re
+import secrets
+from datetime import datetime, timedelta
+from enum import StrEnum
+from hashlib import sha256
+from typing import Any
+
+from sqlalchemy import delete, func, select, update
+from sqlalchemy.dialects.postgresql import insert
+
+from perdure.domain.base import Json, Record, now
+from perdure.domain.errors import Invalid, NotFound
+from perdure.domain.ids import digest, new_id
+from perdure.domain.requesters import Allowance, Requester
+from perdure.store.db.database import Connection, columns, load
+from perdure.store.db.schema import api_keys, talk_spending, tenants
+
+MADE_HERE = re.compile(r"perdure-(read-|talk-)?[0-9a-f]{64}")
+DEFAULT_SECONDS, LONGEST_SECONDS = 3600, 365 * 24 * 3600
+TALK_TOKENS_PER_DAY = 5_000_000
+EXPIRED_KEPT = timedelta(days=1)  # So that its holder is told why it is refused.
+_TENANT = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
+
+
+class KeyAccess(StrEnum):
+    """What a key may do within its tenant."""
+
+    FULL = "full"
+    READ = "read"
+    TALK = "talk"  # To one agent, and nothing else.
+
+
+class ApiKey(Record):
+    """An API key, less its secret."""
+
+    id: str
+    tenant_id: str
+    name: str | None
+    hint: str  # Its last characters, by which its holder can tell it from others.
+    created_at: datetime
+    revoked_at: datetime | None = None
+    access: KeyAccess = KeyAccess.FULL
+    agent_id: str | None = None
+    expires_at: datetime | None = None
+    requester: Requester | None = None  # Of every turn that a talk key asks for.
+    tokens_per_day: int = TALK_TOKENS_PER_DAY  # Of a talk key. 0 is no limit.
+
+    def shown(self) -> Json:
+        """Without what it carries for its turns."""
+        limit = self.tokens_per_day if self.access is KeyAccess.TALK else None
+        return self.model_dump(mode="json", exclude={"requester"}) | {"tokens_per_day": limit}
+
+    @property
+    def allowance(self) -> Allowance:
+        sender = self.requester.sender if self.requester else None
+        return Allowance(holder=digest(self.agent_id, sender)[:32], tokens_per_day=self.tokens_per_day)
+
+
+def hashed(secret: str) -> str:
+    # Marked, so that an older release in the same deployment does not find a narrow key and take it for a full one.
+    mark = "narrow-" if (made := MADE_HERE.fullmatch(secret)) and made[1] else ""
+    return mark + sha256(secret.encode()).hexdigest()
+
+
+async def create(
+    conn: Connection, tenant_id: str, name: str | None, access: KeyAccess, **limits: Any
+) -> tuple[ApiKey, str]:
+    """Makes the tenant too, if it is new. The secret cannot be had again."""
+    if not _TENANT.fullmatch(tenant_id):
+        raise Invalid("A tenant's name has up to 63 lower-case letters, digits, `-` and `_`.")
+    secret = f"perdure-{'' if access is KeyAccess.FULL else f'{access}-'}{secrets.token_hex(32)}"
+    key = ApiKey(
+        id=new_id("key"), tenant_id=tenant_id, name=name, hint=secret[-4:], created_at=now(), access=access, **limits
+    )
+    await conn.execute(insert(tenants).values(id=tenant_id).on_conflict_do_nothing())
+    await conn.execute(insert(api_keys).values(**dict(key), hash=hashed(secret)))
+    return key, secret
+
+
+async def every(conn: Connection) -> list[ApiKey]:
+    rows = await conn.execute(select(*columns(api_keys, ApiKey)).order_by(api_keys.c.created_at))
+    return [load(ApiKey, row) for row in rows]
+
+
+async def revoke(conn: Connection, key_id: str, narrow_of_tenant: str | None = None) -> None:
+    revoked = update(api_keys).filter_by(id=key_id)
+    if narrow_of_tenant:
+        revoked = revoked.where(api_keys.c.tenant_id == narrow_of_tenant, api_keys.c.access != KeyAccess.FULL)
+    revoked = revoked.values(revoked_at=func.coalesce(api_keys.c.revoked_at, now()), requester=None)
+    if not (await conn.execute(revoked)).rowcount:
+        raise NotFound(f"There is no key with the id {key_id}. `perdure keys list` shows them all.")
+
+
+async def forget_old(conn: Connection) -> None:
+    """Drops past days' counts, what expired keys carry, and later the keys.
+
+    One key always stays, or the server would need none.
+    """
+    await conn.execute(update(api_keys).where(api_keys.c.expires_at < now()).values(requester=None))
+    await conn.execute(delete(talk_spending).where(talk_spending.c.day < now().date()))
+    spared = select(func.min(api_keys.c.id)).scalar_subquery()
+    await conn.execute(delete(api_keys).where(api_keys.c.expires_at < now() - EXPIRED_KEPT, api_keys.c.id != spared))
+
+
+async def ever_made(conn: Connection) -> bool:
+    """Whether any key has been made. Revoked keys count, so that revoking the last one does not open the server."""
+    return await conn.scalar(select(api_keys.c.id).limit(1)) is not None
+
+
+async def find(conn: Connection, key_hash: str) -> ApiKey | None:
+    row = (await conn.execute(select(*columns(api_keys, ApiKey)).filter_by(hash=key_hash, revoked_at=None))).first()
+    return load(ApiKey, row) if row else None

@@ -1,0 +1,1 @@
+"""Connections, the schema and its migrations, and what all queries share."""

@@ -1,6 +1,0 @@
-from alembic import context
-
-from perdure.store.migrate import VERSION_TABLE
-
-context.configure(connection=context.config.attributes["connection"], version_table=VERSION_TABLE)
-context.run_migrations()

@@ -1,0 +1,1 @@
+"""Conversations, and the runs in them with all that those wait for, say and cost."""

@@ -1,0 +1,285 @@
+"""A run's life: claim, locked writes, and its one ending.
+
+Every writer locks the conversation, then the run, then any block.
+"""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import any_, bindparam, func, select, update
+from structlog.contextvars import bind_contextvars
+
+from perdure import metrics, tracing
+from perdure.domain.agents import Agent
+from perdure.domain.base import Json, now
+from perdure.domain.calls import Outcome
+from perdure.domain.conversations import Conversation
+from perdure.domain.errors import NotFound, RunOver
+from perdure.domain.ids import DELETED_TENANT, derived_id
+from perdure.domain.messages import Message, Role, Text, ToolResult
+from perdure.domain.models import ResponseFormat
+from perdure.domain.runs import OUT_OF_STEPS, Failure, Run, RunKind, RunPlan, RunStatus, SleepTimePass
+from perdure.domain.steps import StepStatus
+from perdure.domain.stop_reasons import StopReason
+from perdure.logs import log
+from perdure.store.agents import templates
+from perdure.store.agents.agents import WITHOUT_METADATA
+from perdure.store.db import notifications, schema
+from perdure.store.db.database import AnyRow, Connection, Database, columns, load
+from perdure.store.db.schema import UNFINISHED, runs
+from perdure.store.runs import (
+    closing,
+    conversations,
+    deferred_calls,
+    mail,
+    messages,
+    outbox,
+    run_listeners,
+    sleeptime_cursors,
+    steps,
+    usage,
+)
+from perdure.store.runs.runs import IS_PASS
+from perdure.store.runs.usage import Totals
+
+_NOT_RUN = "The run ended before this call was made."
+_INTERRUPTED = "The run ended while this tool was running. Its outcome is unknown."
+_NOTHING_SAVED = Failure(
+    type="edits_failed", message="Every edit of this pass was refused. Its messages will be offered again."
+)
+_FIXED_TEXT_TOKENS = 50
+
+_RUN, _CONVERSATION = columns(runs, Run), columns(schema.conversations, Conversation)
+_WORK = select(*_RUN, *_CONVERSATION, *WITHOUT_METADATA, runs.c.input).select_from(
+    schema.conversations.join(runs).join(schema.agents, schema.agents.c.id == runs.c.agent_id)
+)
+_LOCK = _WORK.where(runs.c.id == bindparam("run")).with_for_update(of=[schema.conversations, runs], key_share=True)
+_NEXT = (
+    select(runs.c.id)
+    .where(
+        runs.c.conversation_id == schema.conversations.c.id, UNFINISHED, schema.conversations.c.paused_run_id.is_(None)
+    )
+    .order_by((runs.c.status == "running").desc(), runs.c.ordinal)
+    .limit(1)
+)
+_ALARM = select(func.min(schema.schedules.c.due_at)).where(
+    schema.schedules.c.conversation_id == schema.conversations.c.id
+)
+_IS_TASK = schema.conversations.c.side["parent_id"].as_string().is_not(None)
+_PEEK = select(_NEXT.scalar_subquery(), _ALARM.scalar_subquery(), _NEXT.offset(1).exists(), _IS_TASK).where(
+    schema.conversations.c.id == bindparam("conversation"), schema.conversations.c.tenant_id != DELETED_TENANT
+)
+_UPDATE = update(runs).where(runs.c.id == bindparam("run"))
+_UPDATE_AND_ANNOUNCE = _UPDATE.returning(func.pg_notify(notifications.CHANNEL, runs.c.id))
+_IS_VERDICT = runs.c.options["verdict"].as_string().is_not(None)
+# A long inbox must not keep its conversation locked. These runs have nobody to tell, and nothing to put right.
+_FEW_RUNS = 20
+_CANCEL_PLAIN = (
+    update(runs)
+    .where(runs.c.id == any_(bindparam("ids")), runs.c.status == RunStatus.CREATED)
+    .where(func.json_array_length(runs.c.listeners) == 0, ~IS_PASS, ~_IS_VERDICT)
+    .values(status=RunStatus.CANCELLED, stop_reason=StopReason.CANCELLED, input=None, requester=None)
+    .values(completed_at=func.now())
+    .returning(runs.c.id)
+)
+
+
+@dataclass
+class LockedRun:
+    """An open transaction that holds the locks on an unfinished run and its conversation."""
+
+    conn: Connection
+    run: Run
+    conversation: Conversation
+    agent: Agent
+    queued_input: list[Json] | None
+
+    @property
+    def plan(self) -> RunPlan:
+        assert self.run.plan, "a run is pinned when it is claimed"
+        return self.run.plan
+
+    @property
+    def run_ids(self) -> list[str]:
+        """This run, and the paused ones that it continues."""
+        return self.run.chain
+
+    @property
+    def response_format(self) -> ResponseFormat | None:
+        return own.wanted if (own := self.run.options.format) else self.agent.response_format
+
+    async def change_run(self, **changes: Any) -> None:
+        await self.conn.execute(
+            _UPDATE_AND_ANNOUNCE if "stop_reason" in changes else _UPDATE, {"run": self.run.id, **changes}
+        )
+        self.run = self.run.but(**{name: value for name, value in changes.items() if name in Run.model_fields})
+
+    async def start(self, plan: RunPlan) -> None:
+        pins = {"plan": plan, "template": self.agent.template, "template_version": self.agent.template_version}
+        await self.change_run(status=RunStatus.RUNNING, **pins, started_at=now(), input=None, waiting=None)
+        metrics.QUEUED.observe((now() - self.run.created_at).total_seconds())
+
+    async def append(self, new: Sequence[Message], **changes: Any) -> list[Message]:
+        audience = self.run.shown_to
+        mine = [message.but(run_id=self.run.id, audience=message.audience or audience) for message in new]
+        placed = await conversations.append(self.conn, self.conversation, mine, **changes)
+        if self.run.options.stream_steps:
+            await notifications.announce(self.conn, self.run.id)
+        return placed
+
+    async def finish(
+        self, reason: StopReason, failure: Failure | None = None, last_call: tuple[str, Totals] | None = None
+    ) -> None:
+        """Ends the run. `last_call` is a model and what it has just used, which is then counted in the same write."""
+        if self.run.options.reflection and reason is not StopReason.REQUIRES_APPROVAL:
+            reason, failure = await self._end_pass(self.run.options.reflection, reason, failure)
+        is_request = self.run.kind is RunKind.TURN and not self.run.options.reflection
+        if is_request and reason is StopReason.MAX_STEPS:
+            failure = OUT_OF_STEPS
+        status = RunStatus.FAILED if failure else RunStatus.after(reason)
+        started = self.run.status is RunStatus.RUNNING
+        closed = None
+        if is_request and started and status is not RunStatus.COMPLETED:
+            # First, since giving its open calls their results loses which of them had begun.
+            closed = await closing.notice(self.conn, self.run, self.conversation, reason)
+        if (deferred := await deferred_calls.of_verdict(self.conn, self.run)) and not deferred.call.outcome:
+            await deferred_calls.change(self.conn, self.run, outcome=Outcome.REFUSED)
+            if started:
+                how = _INTERRUPTED if deferred.started_by else _NOT_RUN
+                await self._note(f"About your call to {deferred.call.tool}, which was waiting for approval: {how}")
+        if started and status is not RunStatus.COMPLETED:
+            await self._close_open_calls()
+            await self.stop_waiting()
+            ending = StepStatus.CANCELLED if status is RunStatus.CANCELLED else StepStatus.FAILED
+            await steps.end_pending(self.conn, self.run.id, ending, failure.message if failure else None)
+        if closed:
+            await self.append([closed])
+        if started and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
+            await sleeptime_cursors.note_run(self.conn, self.agent, self.conversation)
+        if started and self.agent.autoclear and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
+            await conversations.clear_window(self.conn, self.conversation)
+        dropped = {"waiting": None, "input": None}
+        if reason is not StopReason.REQUIRES_APPROVAL:
+            dropped["requester"] = None
+        await self.change_run(status=status, stop_reason=reason, failure=failure, completed_at=now(), **dropped)
+        model, used = last_call or ((self.run.options.model or self.agent.model).handle, Totals())
+        await usage.add(self.conn, self.run, self.agent.memory_id, model, used + Totals.of_ending(self.run))
+        seconds = (now() - self.run.created_at).total_seconds()
+        metrics.RUNS.labels(reason).observe(seconds)
+        log.info(
+            "a run ended", agent=self.agent.id, run=self.run.id, stop_reason=reason.value, seconds=round(seconds, 3)
+        )
+        if self.run.listeners:
+            await run_listeners.tell(self.conn, self.run, self.run.listeners)
+
+    async def stop_waiting(self, call_key: str | None = None) -> None:
+        """Drops the questions of one call, or all. A task that nobody waits for any longer is cancelled."""
+        for question in await mail.questions_of(self.conn, self.run.id, call_key):
+            if question.task and not question.report:
+                with suppress(NotFound):
+                    await cancel(self.conn, question.task.conversation_id, None)
+                    await outbox.wake(self.conn, self.run.tenant_id, [question.task])
+        await mail.remove_questions(self.conn, self.run.id, call_key)
+
+    async def _note(self, text: str) -> None:
+        await self.append([Message(role=Role.NOTICE, parts=[Text(text=text)], tokens=_FIXED_TEXT_TOKENS)])
+
+    async def _end_pass(
+        self, read: SleepTimePass, reason: StopReason, failure: Failure | None
+    ) -> tuple[StopReason, Failure | None]:
+        if RunStatus.after(reason) is RunStatus.COMPLETED and await sleeptime_cursors.all_edits_failed(
+            self.conn, self.run
+        ):
+            reason, failure = StopReason.INVALID_TOOL_CALL, _NOTHING_SAVED
+        if RunStatus.after(reason) is RunStatus.COMPLETED:
+            await sleeptime_cursors.move_on(self.conn, read)
+        else:
+            await sleeptime_cursors.offer_again(self.conn, read)
+        return reason, failure
+
+    async def _close_open_calls(self) -> None:
+        # Providers refuse a history in which a call has no result.
+        for stored in await steps.open_calls(self.conn, self.run_ids):
+            reply = await messages.reply_of(self.conn, stored.run_id, stored.step_id)
+            result = result_message(reply, stored.index, text=_INTERRUPTED if stored.started_by else _NOT_RUN, ok=False)
+            await self.append([result.but(tokens=_FIXED_TEXT_TOKENS)])
+            await steps.change_call(self.conn, stored.step_id, stored.index, outcome=Outcome.REFUSED)
+
+
+def result_message(reply: Message, index: int, **fields: Any) -> Message:
+    call, step_id = reply.calls[index], reply.step_id or ""
+    result = ToolResult(call_id=call.id, tool=call.name, is_last=index == len(reply.calls) - 1, **fields)
+    return Message(
+        id=derived_id("message", step_id, index), role=Role.TOOL, parts=[result], step_id=step_id, call_index=index
+    )
+
+
+async def lock(conn: Connection, run_id: str) -> LockedRun:
+    row = (await conn.execute(_LOCK, {"run": run_id})).first()
+    work = _load(conn, row) if row else None
+    if work is None or work.run.status.finished:
+        raise RunOver
+    run, agent = work.run, work.agent
+    # Another conversation may have moved the agent on to a new version since this run pinned its own.
+    if run.template and run.template == agent.template and run.template_version != agent.template_version:
+        pinned = await templates.version(conn, run.tenant_id, run.template, run.template_version or 0)
+        work.agent = work.conversation.applied_to(await templates.applied(conn, agent, pinned))
+    return work
+
+
+@asynccontextmanager
+async def lock_run(database: Database, run_id: str) -> AsyncIterator[LockedRun]:
+    """The only way to write for a run. Raises RunOver once it is finished, cancelled or deleted."""
+    async with database.transaction() as conn:
+        locked = await lock(conn, run_id)
+        bind_contextvars(agent=locked.agent.id, run=run_id)
+        tracing.follow(locked.run.traceparent)
+        yield locked
+
+
+def _load(conn: Connection, row: AnyRow) -> LockedRun:
+    conversation = load(Conversation, row[len(_RUN) :])
+    agent = conversation.applied_to(load(Agent, row[len(_RUN) + len(_CONVERSATION) :]))
+    return LockedRun(conn, load(Run, row), conversation, agent, row[-1])
+
+
+class Upcoming(NamedTuple):
+    """What a conversation has to do next."""
+
+    run_id: str | None  # The running run, or else the oldest queued one; none during a pause.
+    alarm: datetime | None  # When a schedule is next due.
+    has_more: bool  # Whether another run waits behind it.
+    is_task: bool  # Whether the conversation ends with its one run.
+
+
+async def upcoming(conn: Connection, conversation_id: str) -> Upcoming:
+    """Finds a conversation's next run and alarm. Nothing is popped, so a repeat is safe."""
+    row = (await conn.execute(_PEEK, {"conversation": conversation_id})).first()
+    if row is None:
+        raise conversations.not_found(conversation_id)
+    return Upcoming(*row)
+
+
+async def is_unfinished(conn: Connection, run_id: str) -> bool:
+    return await conn.scalar(select(runs.c.id).where(runs.c.id == run_id, UNFINISHED)) is not None
+
+
+async def cancel(
+    conn: Connection, conversation_id: str, run_ids: Sequence[str] | None, *, spare_verdicts: bool = False
+) -> list[str]:
+    """Cancels the given runs of a conversation, or all of them. Returns those that were unfinished."""
+    await conversations.get(conn, conversation_id, lock=True)
+    query = select(runs.c.id).where(runs.c.conversation_id == conversation_id, UNFINISHED).order_by(runs.c.ordinal)
+    if spare_verdicts:
+        query = query.where(~(_IS_VERDICT & (runs.c.status == RunStatus.CREATED)))
+    cancelled = list(await conn.scalars(query.where(runs.c.id.in_(run_ids)) if run_ids else query))
+    one_by_one = cancelled
+    if len(cancelled) > _FEW_RUNS:
+        ended = set(await conn.scalars(_CANCEL_PLAIN, {"ids": cancelled}))
+        one_by_one = [run_id for run_id in cancelled if run_id not in ended]
+    for run_id in one_by_one:
+        await (await lock(conn, run_id)).finish(StopReason.CANCELLED)
+    return cancelled

@@ -1,0 +1,142 @@
+"""Tells a run's listeners how it went. They follow it across its pauses."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import select, update
+
+from perdure.domain.approvals import Approval
+from perdure.domain.base import Json
+from perdure.domain.calls import Consent
+from perdure.domain.ids import digest
+from perdure.domain.messages import Role, last_said
+from perdure.domain.protocol import ConversationRef
+from perdure.domain.reports import Asker, Listener, ReplyTo, Report, ReportStatus, WaitingCall, Webhook
+from perdure.domain.runs import OUT_OF_STEPS, Run
+from perdure.domain.stop_reasons import StopReason
+from perdure.domain.tools import CROSSING_BYTES, clipped
+from perdure.store.db.database import Connection, load
+from perdure.store.db.schema import approvals, questions
+from perdure.store.runs import conversations, deferred_calls, messages, outbox, runs
+from perdure.store.runs.deferred_calls import IS_DEFERRED
+from perdure.store.runs.outbox import Delivery
+
+_MOST_FILES = 100  # In a signal.
+
+
+async def latest_id(conn: Connection, run_id: str) -> str:
+    """The last of the runs that continue this one, or else itself."""
+    while next_id := await conn.scalar(
+        select(approvals.c.next_run_id).filter_by(run_id=run_id).where(~IS_DEFERRED).limit(1)
+    ):
+        run_id = next_id
+    return run_id
+
+
+async def latest(conn: Connection, run: Run) -> Run:
+    return await runs.get(conn, run.tenant_id, await latest_id(conn, run.id))
+
+
+async def verdict_runs(conn: Connection, run: Run) -> list[Run]:
+    """The runs that verdicts on its deferred calls have started, in their order, each followed across its pauses."""
+    started = [each for each in await deferred_calls.following(conn, run.chain) if each.next_run_id]
+    started.sort(key=lambda each: each.decided_at or each.created_at)
+    return [await runs.get(conn, run.tenant_id, await latest_id(conn, each.next_run_id or "")) for each in started]
+
+
+def foremost(in_order: Sequence[Run]) -> Run:
+    """Of a run and those of its verdicts, the one that says how it all stands: the first that goes on, or the last."""
+    going_on = (run for run in in_order if run.stop_reason in (None, StopReason.REQUIRES_APPROVAL))
+    return next(going_on, in_order[-1])
+
+
+async def report_on(conn: Connection, run: Run) -> Report:
+    if not run.status.finished:
+        return Report(run_id=run.id, status=ReportStatus.RUNNING)
+    written = [message for run_id in run.chain for message in await messages.of_run(conn, run_id)]
+    files = [link for message in written if message.role is not Role.USER for link in message.file_links]
+    report = Report(run_id=run.id, status=ReportStatus(run.status), text=last_said(written), files=files or None)
+    if run.stop_reason is StopReason.REQUIRES_APPROVAL:
+        calls = select(approvals.c.call_id, approvals.c.tool, approvals.c.arguments).order_by(approvals.c.ordinal)
+        waiting = calls.filter_by(conversation_id=run.conversation_id, run_id=run.id, status=Consent.PENDING).where(
+            ~IS_DEFERRED
+        )
+        asked = [load(WaitingCall, row) for row in await conn.execute(waiting)]
+        return report.but(status=ReportStatus.AWAITING_APPROVAL, approvals=asked)
+    if run.options.verdict or (run.plan and any(rule.deferred for rule in run.plan.rules)):
+        still_open = [each for each in await deferred_calls.following(conn, [run.first_run_id]) if each.is_open]
+        asked = [
+            WaitingCall(tool_call_id=each.call_id, name=each.tool, arguments=each.arguments) for each in still_open
+        ]
+        report = report.but(approvals=asked or None)
+    if run.stop_reason is StopReason.MAX_STEPS:
+        return report.but(status=ReportStatus.FAILED, error=f"max_steps: {OUT_OF_STEPS.message}")
+    if report.status is ReportStatus.FAILED:
+        return report.but(error=f"{run.stop_reason}: The run failed. GET /v1/runs/{run.id} has the cause.")
+    return report
+
+
+async def listen(conn: Connection, run: Run, listener: Listener) -> None:
+    """Joins a run that was accepted earlier. If it has ended or paused, the listener hears of that now."""
+    await conversations.get(conn, run.conversation_id, lock=True)
+    run = await latest(conn, run)
+    for each in (joined := [run, *await verdict_runs(conn, run)]):
+        if listener not in each.listeners:
+            await runs.change(conn, each.id, listeners=[*each.listeners, listener])
+    if (run := foremost(joined)).status.finished:
+        await tell(conn, run, [listener])
+
+
+async def tell_operator(conn: Connection, url: str, run: Run, agent_key: str | None, asked: Sequence[Approval]) -> None:
+    """Posts new requests for approval to the server's own webhook."""
+    calls = [
+        {"id": each.id, "tool_call_id": each.call_id, "name": each.tool, "arguments": each.arguments}
+        | {"deferred": each.deferral is not None, "expires_at": each.expires_at.isoformat()}
+        for each in asked
+    ]
+    about = {"tenant": run.tenant_id, "agent_id": run.agent_id, "agent_key": agent_key, "run_id": run.id}
+    body = {"type": "approval_requested", **about, "conversation_id": run.further_conversation_id, "approvals": calls}
+    hook = Delivery(
+        tenant_id=run.tenant_id, agent_id=run.agent_id, lane=asked[0].id, target=Webhook(url=url), body=body
+    )
+    await outbox.post(conn, [hook])
+
+
+async def tell(conn: Connection, run: Run, listeners: Sequence[Listener]) -> None:
+    report = await report_on(conn, run)
+    for listener in listeners:
+        match listener:
+            case ReplyTo():
+                await reply(conn, run.tenant_id, run.agent_id, listener, report)
+            case Webhook():
+                lane, body = digest(run.first_run_id, listener.url), _webhook_body(run, report)
+                hook = Delivery(tenant_id=run.tenant_id, agent_id=run.agent_id, lane=lane, target=listener, body=body)
+                await outbox.post(conn, [hook])
+            case Asker() if report.status is not ReportStatus.AWAITING_APPROVAL:
+                answered = update(questions).filter_by(id=listener.question_id).values(report=report)
+                askers = await conn.execute(answered.returning(questions.c.agent_id, questions.c.conversation_id))
+                await outbox.wake(conn, run.tenant_id, [load(ConversationRef, row) for row in askers])
+
+
+async def reply(conn: Connection, tenant_id: str, agent_id: str, to: ReplyTo, report: Report) -> None:
+    calls = report.approvals or []
+    share = CROSSING_BYTES // (len(calls) + 1)
+    fitting = [call.but(arguments=_fitted(call.arguments, share)) for call in calls]
+    said = report.but(
+        text=_fitted(report.text, share), approvals=fitting or None, files=report.files and report.files[:_MOST_FILES]
+    )
+    body = {"key": to.key, "run_id": report.run_id, **said.model_dump(mode="json", exclude_none=True)}
+    await outbox.post(
+        conn, [Delivery(tenant_id=tenant_id, agent_id=agent_id, lane=digest(to.workflow_id), target=to, body=body)]
+    )
+
+
+def _fitted(text: str, size: int) -> str:
+    return clipped(text, len(text.encode()[:size].decode(errors="ignore")))
+
+
+def _webhook_body(run: Run, report: Report) -> Json:
+    # `status` is the run's, as Letta's receivers expect: a pause is `completed`, and `stop_reason` tells it apart.
+    about = run.model_dump(mode="json", include={"agent_id", "status", "stop_reason", "completed_at"})
+    error = run.error.message if run.error else report.error
+    about |= {"verdict_on": run.options.verdict.approval_id} if run.options.verdict else {}
+    return {**report.model_dump(mode="json"), **about, "conversation_id": run.further_conversation_id, "error": error}

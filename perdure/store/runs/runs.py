@@ -1,0 +1,227 @@
+"""Accepting and reading runs. `run_lifecycle` has what happens to one after that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any
+
+from sqlalchemy import Boolean, Integer, bindparam, exc, func, or_, select, text, true, update
+from sqlalchemy.dialects.postgresql import insert
+
+from perdure.domain.calls import Outcome
+from perdure.domain.errors import NotFound, OverLimit
+from perdure.domain.ids import DELETED_TENANT
+from perdure.domain.messages import Message
+from perdure.domain.paging import Page
+from perdure.domain.protocol import ConversationRef
+from perdure.domain.requesters import Audience
+from perdure.domain.runs import Run, RunKind, RunStatus, Waiting
+from perdure.store.agents.graveyard import is_live
+from perdure.store.db.database import Connection, columns, load
+from perdure.store.db.paging import Condition, fetch_page, within
+from perdure.store.db.schema import UNFINISHED, agents, approvals, calls, conversations, runs, steps
+from perdure.tracing import current_traceparent
+
+# How long after its end a run can still be joined by a client that re-sends without a key.
+REJOIN_FOR = timedelta(minutes=10)
+
+ANY_TOOL = "*"
+
+IS_PASS = runs.c.options["reflection"].as_string().is_not(None)
+RUNS = select(*columns(runs, Run))
+_GET = RUNS.where(runs.c.id == bindparam("id"), runs.c.tenant_id == bindparam("tenant"), is_live(runs.c.agent_id))
+_OTHERS = bindparam("others", type_=Integer)
+_QUEUED = select(runs.c.id).where(runs.c.conversation_id == conversations.c.id, UNFINISHED)
+# The conversation is locked before the foreign keys lock the agent, which is the order that a delete takes them in.
+_INBOX = (
+    select(
+        conversations.c.id,
+        (_OTHERS.is_not(None) & _QUEUED.offset(_OTHERS).exists()).label("is_full"),
+        (bindparam("unless_paused", type_=Boolean) & conversations.c.paused_run_id.is_not(None)).label("is_paused"),
+    )
+    .where(conversations.c.id == bindparam("inbox"), conversations.c.tenant_id != DELETED_TENANT)
+    .with_for_update(read=True, key_share=True)
+    .cte()
+)
+_NEW = {name: bindparam(name, type_=runs.c[name].type) for name in (*Run.model_fields, "input")}
+_INSERT = (
+    insert(runs)
+    .from_select([*_NEW], select(*_NEW.values()).where(~_INBOX.c.is_full, ~_INBOX.c.is_paused))
+    .on_conflict_do_nothing()
+    .returning(runs.c.id)
+    .cte()
+)
+_ACCEPT = select(select(_INSERT).exists(), _INBOX.c.is_full, _INBOX.c.is_paused)
+_DELIVERED = update(runs).where(runs.c.id == bindparam("run")).values(delivered=True)
+
+
+@dataclass(frozen=True)
+class RunFilter:
+    """Which runs to list."""
+
+    agent_ids: list[str] = field(default_factory=list)
+    statuses: list[str] = field(default_factory=list)
+    unfinished: bool = False
+    background: bool | None = None
+    stop_reason: str | None = None
+    conversation_id: str | None = None
+    passes: bool = False  # Only a sleep-time agent's.
+    since: datetime | None = None
+    until: datetime | None = None
+    tag: str | None = None  # Of its agent, or of the agent that it serves.
+    template: str | None = None
+    template_version: int | None = None
+    failed_tool: str | None = None  # A name, or ANY_TOOL.
+
+
+class Paused(Exception):
+    """The conversation waits for an approval, so the run was not stored."""
+
+
+async def accept(
+    conn: Connection, run: Run, messages: Sequence[Message], *, limit: int | None = None, unless_paused: bool = False
+) -> Run:
+    """Puts a run in its conversation's inbox, or returns the one that already has its key.
+
+    Refuses it if the inbox holds `limit` unfinished runs.
+    """
+    row = {**dict(run), "input": messages, "traceparent": run.traceparent or current_traceparent()}
+    row |= {"inbox": run.conversation_id, "others": limit and limit - 1, "unless_paused": unless_paused}
+    try:
+        is_stored, is_full, is_paused = (await conn.execute(_ACCEPT, row)).one()
+    except (exc.NoResultFound, exc.IntegrityError):
+        raise NotFound(f"{run.conversation_id} has been deleted.") from None
+    if is_stored:
+        return run
+    if run.idempotency_key and (first := await with_key(conn, run.conversation_id, run.idempotency_key)):
+        return first
+    if is_full:
+        raise OverLimit(f"The inbox of {run.conversation_id} is full, with {limit} unfinished runs. Try again later.")
+    raise Paused if is_paused else NotFound(f"{run.conversation_id} has been deleted.")
+
+
+async def with_key(conn: Connection, conversation_id: str, key: str) -> Run | None:
+    row = (await conn.execute(RUNS.filter_by(conversation_id=conversation_id, idempotency_key=key))).first()
+    return load(Run, row) if row else None
+
+
+async def current(conn: Connection, conversation_id: str, audience: Audience | None = None) -> Run | None:
+    """The turn in progress, or else the latest. With an audience, only of its turns."""
+    turns = RUNS.filter_by(conversation_id=conversation_id, kind=RunKind.TURN).limit(1)
+    if audience:
+        turns = turns.where(runs.c.options["audience"].as_string() == audience)
+    for query in (
+        turns.where(UNFINISHED).order_by(runs.c.started_at, runs.c.ordinal),
+        turns.order_by(runs.c.ordinal.desc()),
+    ):
+        if row := (await conn.execute(query)).first():
+            return load(Run, row)
+    return None
+
+
+async def change(conn: Connection, run_id: str, **changes: Any) -> None:
+    await conn.execute(update(runs).filter_by(id=run_id).values(changes))
+
+
+async def note_waiting(conn: Connection, run_id: str, waiting: Waiting) -> None:
+    await conn.execute(update(runs).where(runs.c.id == run_id, UNFINISHED).values(waiting=waiting))
+
+
+async def undelivered_duplicate(conn: Connection, run: Run) -> Run | None:
+    """The latest identical run whose outcome reached nobody."""
+    recent = RUNS.where(runs.c.agent_id == run.agent_id).order_by(runs.c.ordinal.desc()).limit(1000)
+    twins = RUNS.where(
+        runs.c.id.in_(recent.with_only_columns(runs.c.id)),
+        func.coalesce(runs.c.options["aside_of"].as_string(), runs.c.conversation_id) == run.conversation_id,
+        runs.c.request_hash == run.request_hash,
+        runs.c.idempotency_key.is_(None),
+        ~runs.c.delivered,
+        or_(UNFINISHED, runs.c.completed_at > func.now() - REJOIN_FOR),
+    )
+    row = (await conn.execute(twins.order_by(runs.c.ordinal.desc()).limit(1))).first()
+    return load(Run, row) if row else None
+
+
+async def mark_delivered(conn: Connection, run_id: str) -> None:
+    await conn.execute(_DELIVERED, {"run": run_id})
+
+
+async def get(conn: Connection, tenant_id: str, run_id: str) -> Run:
+    row = (await conn.execute(_GET, {"id": run_id, "tenant": tenant_id})).first()
+    if row is None:
+        raise NotFound(f"Run {run_id} was not found.")
+    return load(Run, row)
+
+
+async def search(conn: Connection, tenant_id: str, wanted: RunFilter, page: Page) -> list[Run]:
+    query = RUNS.where(runs.c.tenant_id == tenant_id, runs.c.kind == RunKind.TURN, is_live(runs.c.agent_id))
+    if wanted.agent_ids:
+        query = query.where(runs.c.agent_id.in_(wanted.agent_ids))
+    if wanted.conversation_id:
+        query = query.where(runs.c.conversation_id == wanted.conversation_id)
+    if wanted.passes:
+        query = query.where(IS_PASS)
+    if wanted.statuses == [RunStatus.FAILED]:
+        query = query.where(text("status = 'failed'"))  # As a literal, for the partial index.
+    elif wanted.statuses:
+        query = query.where(runs.c.status.in_(wanted.statuses))
+    if wanted.unfinished:
+        query = query.where(UNFINISHED)
+    if wanted.background is not None:
+        query = query.where(runs.c.options["background"].as_boolean() == wanted.background)
+    if wanted.stop_reason:
+        query = query.where(runs.c.stop_reason == wanted.stop_reason)
+    if wanted.tag:
+        bearers = select(agents.c.id).where(agents.c.tags.contains([wanted.tag]))
+        helpers = select(agents.c.id).where(agents.c.serves_id.in_(bearers.correlate(None)))
+        query = query.where(runs.c.agent_id.in_(bearers.union_all(helpers)))
+    if wanted.template:
+        query = query.where(runs.c.template == wanted.template)
+    if wanted.template_version:
+        query = query.where(runs.c.template_version == wanted.template_version)
+    if wanted.failed_tool:
+        query = query.where(_has_failed_call(wanted.failed_tool))
+    query = query.where(*within(runs.c.created_at, wanted.since, wanted.until))
+    return [load(Run, row) for row in await fetch_page(conn, query, runs, page)]
+
+
+def _has_failed_call(tool: str) -> Condition:
+    own = (
+        select(steps.c.id).join_from(calls, steps).where(steps.c.run_id == runs.c.id, calls.c.outcome == Outcome.ERROR)
+    )
+    deferred = select(approvals.c.id).where(
+        approvals.c.id == runs.c.options["verdict"]["approval_id"].as_string(),
+        approvals.c.deferral["call"]["outcome"].as_string() == Outcome.ERROR,
+    )
+    if tool != ANY_TOOL:
+        own, deferred = own.where(calls.c.tool == tool), deferred.where(approvals.c.tool == tool)
+    return own.correlate(runs).exists() | deferred.correlate(runs).exists()
+
+
+async def last_finished(conn: Connection, agent_ids: Sequence[str]) -> dict[str, Run]:
+    finished = RUNS.where(runs.c.agent_id == agents.c.id, runs.c.kind == RunKind.TURN, runs.c.completed_at.is_not(None))
+    last = finished.order_by(runs.c.ordinal.desc()).limit(1).lateral()
+    query = select(last).select_from(agents.join(last, true())).where(agents.c.id.in_(agent_ids))
+    return {row.agent_id: load(Run, row) for row in await conn.execute(query)}
+
+
+async def overdue_conversations(conn: Connection, interval: timedelta) -> dict[ConversationRef, bool]:
+    """Conversations whose next run is due a look, and whether a workflow has lately begun on it.
+
+    The gaps double, up to twelve intervals, since a wake adds to a workflow's history.
+    """
+    gap = func.least(func.greatest(runs.c.woken_at - runs.c.created_at, interval), interval * 12)
+    paused = select(conversations).where(
+        conversations.c.id == runs.c.conversation_id, conversations.c.paused_run_id.is_not(None)
+    )
+    first = select(runs.c.id).where(UNFINISHED).distinct(runs.c.conversation_id)
+    first = first.order_by(runs.c.conversation_id, runs.c.started_at, runs.c.ordinal)
+    due = select(runs.c.id).where(runs.c.id.in_(first), runs.c.woken_at + gap < func.now(), ~paused.exists())
+    woken = update(runs).where(runs.c.id.in_(due.with_for_update(key_share=True, skip_locked=True)))
+    # Not by status: a run that continues a pause is born running.
+    has_step = select(steps).where(steps.c.run_id == runs.c.id).exists()
+    is_fresh = has_step & (runs.c.started_at + interval * 12 > func.now())
+    rows = await conn.execute(
+        woken.values(woken_at=func.now()).returning(runs.c.agent_id, runs.c.conversation_id, is_fresh)
+    )
+    return {load(ConversationRef, row): row[-1] for row in rows}

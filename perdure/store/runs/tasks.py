@@ -1,0 +1,81 @@
+"""Delegated tasks. Each is a run in a side conversation of its own, for which the run that gave it waits."""
+
+from datetime import timedelta
+
+from sqlalchemy import func, insert, select
+
+from perdure.domain.agents import Agent
+from perdure.domain.base import now
+from perdure.domain.conversations import Conversation, Side
+from perdure.domain.errors import Invalid
+from perdure.domain.ids import derived_id
+from perdure.domain.messages import Message
+from perdure.domain.reports import Asker
+from perdure.domain.runs import Run, RunOptions, RunPlan
+from perdure.settings import Settings
+from perdure.store.db import schema
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations, mail, runs
+from perdure.store.runs.mail import Budget, Question
+
+MAX_STEPS = 30
+
+
+def conversation_id(call_key: str) -> str:
+    return derived_id("conv", call_key)
+
+
+async def start(
+    conn: Connection,
+    agent: Agent,
+    parent: Run,
+    depth: int,
+    call_key: str,
+    plan: RunPlan,
+    said: list[Message],
+    settings: Settings,
+) -> None:
+    """Stores a task. The workflow of the run that gave it starts its own, or else a sweep does."""
+    origin_id, hops = await mail.spend(conn, agent.tenant_id, parent, 1, Budget.of(settings))
+    of_turn = (schema.runs.c.origin_id == origin_id, schema.runs.c.options["is_task"].as_boolean())
+    if (await conn.execute(select(func.count()).where(*of_turn))).scalar_one() >= settings.tasks_per_turn:
+        raise Invalid(f"Not started: this turn has used its {settings.tasks_per_turn} tasks. Do the rest yourself.")
+    own = Conversation(
+        id=conversation_id(call_key),
+        tenant_id=agent.tenant_id,
+        agent_id=agent.id,
+        title="Delegated task",
+        hidden=True,
+        model=parent.options.model or agent.model,
+        context_window_limit=agent.context_window_limit,
+        side=Side(parent_id=parent.conversation_id, depth=depth),
+    )
+    question = Question(
+        **parent.model_dump(include={"tenant_id", "agent_id", "conversation_id"}),
+        run_id=parent.id,
+        call_key=call_key,
+        recipient_id=own.id,
+        recipient_name="a delegated task",
+        deadline=now() + timedelta(seconds=settings.task_seconds),
+    )
+    run = Run(
+        **parent.model_dump(include={"tenant_id", "agent_id", "template", "template_version"}),
+        conversation_id=own.id,
+        options=RunOptions(
+            max_steps=min(MAX_STEPS, parent.options.max_steps),
+            audience=parent.options.audience,
+            allowance=parent.options.allowance,
+            instructions=parent.options.instructions,
+            include_memory=parent.options.include_memory,
+            background=True,
+            is_task=True,
+        ),
+        plan=plan,
+        listeners=[Asker(question_id=question.id)],
+        origin_id=origin_id,
+        hops=hops,
+        requester=parent.requester,
+    )
+    await conversations.create(conn, own)
+    await conn.execute(insert(schema.questions), dict(question))
+    await runs.accept(conn, run, said)
