@@ -6,7 +6,7 @@ from contextlib import suppress
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import PayloadCodec, SerializationContext, WithSerializationContext
 
-from perdure.domain.signals import UNDECODABLE
+from perdure.domain.runs.signals import UNDECODABLE
 
 _MARK = Payload(metadata={"encoding": b"json/plain"}, data=UNDECODABLE)
 

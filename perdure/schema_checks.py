@@ -14,8 +14,8 @@ import anyio.to_process
 from perdure.domain import json_schema
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid
-from perdure.domain.formats import AskedFormat
-from perdure.domain.models import ResponseFormat
+from perdure.domain.models.formats import AskedFormat
+from perdure.domain.models.models import ResponseFormat
 
 VALUE_SECONDS = 2
 SCHEMA_SECONDS = 10

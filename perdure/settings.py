@@ -26,9 +26,9 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, Settin
 
 from perdure.domain.errors import SetupError, describe_violations
 from perdure.domain.ids import DEFAULT_TENANT
-from perdure.domain.profiles import DialectName, ProfileOverrides
-from perdure.domain.providers import PROVIDERS
-from perdure.domain.tools import ClientReach
+from perdure.domain.models.profiles import DialectName, ProfileOverrides
+from perdure.domain.models.providers import PROVIDERS
+from perdure.domain.tools.tools import ClientReach
 
 SECRET_KEY_FILE = "secret.key"
 LOCAL_EMBEDDING = "local/all-MiniLM-L6-v2"

@@ -8,17 +8,17 @@ from perdure.activities.interceptor import TryAgain
 from perdure.activities.model import outages
 from perdure.activities.model.paid import Bill, Payer
 from perdure.activities.model.request import WASTED_REPLIES, Outgoing, record
-from perdure.domain import activities
-from perdure.domain.conversations import Window
 from perdure.domain.errors import RunOver
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import Message, Role, Span, Text, ToolCall
-from perdure.domain.models import Compaction, Model
-from perdure.domain.prompts import Snapshot
-from perdure.domain.protocol import CompactRequest
-from perdure.domain.runs import RunKind
-from perdure.domain.steps import Recipe, Step, StepKind, StepStatus, Usage
-from perdure.domain.stop_reasons import StopReason
+from perdure.domain.models.models import Compaction, Model
+from perdure.domain.models.prompts import Snapshot
+from perdure.domain.runs import activities
+from perdure.domain.runs.conversations import Window
+from perdure.domain.runs.messages import Message, Role, Span, Text, ToolCall
+from perdure.domain.runs.protocol import CompactRequest
+from perdure.domain.runs.runs import RunKind
+from perdure.domain.runs.steps import Recipe, Step, StepKind, StepStatus, Usage
+from perdure.domain.runs.stop_reasons import StopReason
 from perdure.llm.catalog import Catalog
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from temporalio import activity
 
-from perdure.domain.activities import A, Activity, R
+from perdure.domain.runs.activities import A, Activity, R
 
 S = TypeVar("S")
 Method = Callable[[S, A], Awaitable[R]]

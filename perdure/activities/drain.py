@@ -6,7 +6,7 @@ import time
 from temporalio.worker import Worker
 
 from perdure.activities.interceptor import ActivityInterceptor
-from perdure.domain import activities
+from perdure.domain.runs import activities
 from perdure.logs import log
 
 _LOOK_SECONDS = 0.05

@@ -10,9 +10,9 @@ from temporalio import activity
 
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
-from perdure.domain import activities
 from perdure.domain.errors import Invalid, NotFound
-from perdure.domain.files import File, FileStatus
+from perdure.domain.memory.files import File, FileStatus
+from perdure.domain.runs import activities
 from perdure.domain.text import clean_text
 from perdure.llm.faults import ProviderFault
 from perdure.memory import files, reader_process

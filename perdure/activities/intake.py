@@ -6,18 +6,18 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from perdure import schema_checks
-from perdure.domain.approvals import Decision
-from perdure.domain.calls import Consent
-from perdure.domain.conversations import Conversation
 from perdure.domain.errors import NotFound, Refusal, describe_violations
 from perdure.domain.ids import DELETED_TENANT
-from perdure.domain.messages import Message, Role, Text
-from perdure.domain.models import TurnFormat
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.reports import Listener
-from perdure.domain.requesters import Audience, Requester
-from perdure.domain.runs import Run, RunKind, RunOptions, request_hash, stored_key
-from perdure.domain.signals import ApprovalBody, MessageBody
+from perdure.domain.models.models import TurnFormat
+from perdure.domain.runs.approvals import Decision
+from perdure.domain.runs.calls import Consent
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.messages import Message, Role, Text
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.reports import Listener
+from perdure.domain.runs.requesters import Audience, Requester
+from perdure.domain.runs.runs import Run, RunKind, RunOptions, request_hash, stored_key
+from perdure.domain.runs.signals import ApprovalBody, MessageBody
 from perdure.logs import log_defect
 from perdure.memory.attachments import with_files
 from perdure.memory.context.rendering import all_measured

@@ -13,8 +13,8 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
 from perdure import metrics
-from perdure.domain import activities
 from perdure.domain.errors import RunOver
+from perdure.domain.runs import activities
 from perdure.logs import log, log_defect
 from perdure.store.db.database import is_transient, took_too_long
 

@@ -10,7 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from perdure.activities.interceptor import OWN_FAILURES, KeptOverrunning
 from perdure.domain.base import now
-from perdure.domain.runs import Waiting
+from perdure.domain.runs.runs import Waiting
 from perdure.logs import log
 from perdure.store.db.database import Database, is_transient, took_too_long
 from perdure.store.runs import runs

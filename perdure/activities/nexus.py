@@ -9,13 +9,13 @@ from temporalio import nexus
 
 from perdure.activities import intake
 from perdure.activities.definition import implements
-from perdure.domain import activities
 from perdure.domain.base import Json
 from perdure.domain.errors import NotFound, Refusal
 from perdure.domain.ids import derived_id
-from perdure.domain.protocol import NEXUS_SERVICE, NEXUS_WORKFLOW, AgentByKey, ConversationRef, NexusAsk, Taken
-from perdure.domain.reports import ReplyTo
-from perdure.domain.signals import REPLY_SIGNAL, NexusApproval, NexusMessage, Signal
+from perdure.domain.runs import activities
+from perdure.domain.runs.protocol import NEXUS_SERVICE, NEXUS_WORKFLOW, AgentByKey, ConversationRef, NexusAsk, Taken
+from perdure.domain.runs.reports import ReplyTo
+from perdure.domain.runs.signals import REPLY_SIGNAL, NexusApproval, NexusMessage, Signal
 from perdure.domain.text import clean_text, to_json_text
 from perdure.settings import Settings
 from perdure.starter.temporal_client import WORKFLOW_TASK_TIMEOUT

@@ -6,15 +6,15 @@ from typing import Any
 from structlog.contextvars import bind_contextvars
 
 from perdure.domain.base import Json
-from perdure.domain.blocks import Author
-from perdure.domain.calls import Call, Consent, Objection, Outcome
 from perdure.domain.errors import BadArguments, NotFound
-from perdure.domain.messages import Message, ToolCall
-from perdure.domain.protocol import CallRequest
-from perdure.domain.requesters import Audience
-from perdure.domain.rules import compared_values, matched_labels
+from perdure.domain.memory.blocks import Author
+from perdure.domain.rules.rules import compared_values, matched_labels
+from perdure.domain.runs.calls import Call, Consent, Objection, Outcome
+from perdure.domain.runs.messages import Message, ToolCall
+from perdure.domain.runs.protocol import CallRequest
+from perdure.domain.runs.requesters import Audience
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import RETURN_CHARS, Tool
+from perdure.domain.tools.tools import RETURN_CHARS, Tool
 from perdure.memory.context import prompt_texts, rendering
 from perdure.memory.erasure import erase
 from perdure.settings import Settings

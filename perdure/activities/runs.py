@@ -5,15 +5,15 @@ from datetime import timedelta
 
 from perdure.activities.definition import implements
 from perdure.activities.shares import StartTimes
-from perdure.domain import activities
 from perdure.domain.agents import AgentType
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound, RunOver
-from perdure.domain.messages import OUTCOME_NOTICE, Message
-from perdure.domain.protocol import Claim, ClaimedRun, ConversationRef, Ending, WorkflowSettings
-from perdure.domain.runs import Failure, RunKind, RunPlan, RunStatus, Waiting
-from perdure.domain.stop_reasons import StopReason
-from perdure.domain.tools import PinnedTool
+from perdure.domain.runs import activities
+from perdure.domain.runs.messages import OUTCOME_NOTICE, Message
+from perdure.domain.runs.protocol import Claim, ClaimedRun, ConversationRef, Ending, WorkflowSettings
+from perdure.domain.runs.runs import Failure, RunKind, RunPlan, RunStatus, Waiting
+from perdure.domain.runs.stop_reasons import StopReason
+from perdure.domain.tools.tools import PinnedTool
 from perdure.logs import log_defect
 from perdure.memory.context import prompt_texts
 from perdure.memory.context.rendering import measured, notice

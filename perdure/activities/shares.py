@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from cachetools import TTLCache
 
-from perdure.domain.runs import Run
+from perdure.domain.runs.runs import Run
 from perdure.settings import Settings
 
 ACTIVE_SECONDS = 300  # For how long after its last run a tenant counts as using the worker.

@@ -6,12 +6,12 @@ from pydantic import ValidationError
 
 from perdure.activities import intake
 from perdure.activities.definition import implements
-from perdure.domain import activities
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import DEFAULT_TENANT
-from perdure.domain.protocol import ConversationRef, SignalBatch
-from perdure.domain.reports import ReplyTo, Report, ReportStatus
-from perdure.domain.signals import APPROVAL_SIGNAL, MESSAGE_SIGNAL, ApprovalBody, Envelope, MessageSignal, Signal
+from perdure.domain.runs import activities
+from perdure.domain.runs.protocol import ConversationRef, SignalBatch
+from perdure.domain.runs.reports import ReplyTo, Report, ReportStatus
+from perdure.domain.runs.signals import APPROVAL_SIGNAL, MESSAGE_SIGNAL, ApprovalBody, Envelope, MessageSignal, Signal
 from perdure.logs import log
 from perdure.settings import Settings
 from perdure.store.db.database import Connection, Database, is_transient

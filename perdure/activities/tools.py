@@ -12,12 +12,12 @@ from perdure.activities.interceptor import TryAgain
 from perdure.activities.keeping import until_stored
 from perdure.activities.open_call import OpenCall
 from perdure.activities.verdict_call import find_call
-from perdure.domain import activities
 from perdure.domain.base import now
-from perdure.domain.calls import Call, Consent, Objection
 from perdure.domain.errors import Refusal, RunOver
-from perdure.domain.protocol import Asked, CallRequest, Fenced
-from perdure.domain.tools import RETURN_CHARS
+from perdure.domain.runs import activities
+from perdure.domain.runs.calls import Call, Consent, Objection
+from perdure.domain.runs.protocol import Asked, CallRequest, Fenced
+from perdure.domain.tools.tools import RETURN_CHARS
 from perdure.logs import log_defect
 from perdure.memory.context import prompt_texts
 from perdure.settings import Settings

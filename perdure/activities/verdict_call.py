@@ -4,9 +4,9 @@ from typing import Any
 
 from perdure.activities.open_call import OpenCall
 from perdure.domain.base import Json
-from perdure.domain.calls import Objection
-from perdure.domain.messages import OUTCOME_NOTICE, Message, Role, Text
-from perdure.domain.protocol import CallRequest
+from perdure.domain.runs.calls import Objection
+from perdure.domain.runs.messages import OUTCOME_NOTICE, Message, Role, Text
+from perdure.domain.runs.protocol import CallRequest
 from perdure.memory.context import prompt_texts
 from perdure.store.runs import deferred_calls, messages
 from perdure.store.runs.run_lifecycle import LockedRun

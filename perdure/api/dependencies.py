@@ -15,10 +15,10 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import KEY_PREFIX
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.requesters import Audience
-from perdure.domain.runs import Run, stored_key
-from perdure.domain.tools import ToolCaller
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.requesters import Audience
+from perdure.domain.runs.runs import Run, stored_key
+from perdure.domain.tools.tools import ToolCaller
 from perdure.llm.catalog import Catalog
 from perdure.llm.prices import Prices
 from perdure.logs import log

@@ -9,10 +9,10 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from perdure.domain.approvals import ApprovalPending
 from perdure.domain.base import Json
 from perdure.domain.errors import Conflict, NotFound, OverLimit, Refusal, describe_violations
-from perdure.domain.runs import Failure
+from perdure.domain.runs.approvals import ApprovalPending
+from perdure.domain.runs.runs import Failure
 from perdure.logs import log_defect
 from perdure.store.db.database import is_transient
 

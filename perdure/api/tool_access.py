@@ -4,7 +4,7 @@ import re
 
 from fastapi import HTTPException, Request
 
-from perdure.domain.tools import ClientReach, ToolCaller
+from perdure.domain.tools.tools import ClientReach, ToolCaller
 
 # Its memory and its past. Not what would attach another's memory, change its tools or answer its approvals.
 _OWN_AGENT = re.compile(

@@ -13,7 +13,7 @@ from perdure import watchdog
 from perdure.domain.backoff import backoff
 from perdure.domain.base import now
 from perdure.domain.errors import Refusal
-from perdure.domain.reports import ReplyTo, Webhook, WebhookAttempt
+from perdure.domain.runs.reports import ReplyTo, Webhook, WebhookAttempt
 from perdure.domain.text import to_json_text
 from perdure.logs import log, log_defect
 from perdure.runtime import Runtime

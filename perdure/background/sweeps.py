@@ -12,7 +12,7 @@ from perdure import watchdog
 from perdure.background.pacing import LISTING_GAP_SECONDS, PATIENCE, Paced
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import new_id
-from perdure.domain.protocol import ConversationRef, Upload
+from perdure.domain.runs.protocol import ConversationRef, Upload
 from perdure.llm.faults import ProviderFault
 from perdure.memory import files, recall, sleeptime
 from perdure.memory.index import vector_indexes

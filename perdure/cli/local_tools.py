@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, describe_violations
-from perdure.domain.tools import RETURN_CHARS, clipped
+from perdure.domain.tools.tools import RETURN_CHARS, clipped
 
 COMMAND_SECONDS = 120
 MAX_LINES = 500

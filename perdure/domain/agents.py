@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import Field
 
 from perdure.domain.base import Json, Record, now
-from perdure.domain.models import Compaction, Model, ResponseFormat
-from perdure.domain.rules import Flow, Rule, RuleType
-from perdure.domain.tools import FINISH_EDITS
+from perdure.domain.models.models import Compaction, Model, ResponseFormat
+from perdure.domain.rules.rules import Flow, Rule, RuleType
+from perdure.domain.tools.tools import FINISH_EDITS
 
 # The fields of an agent that follow its template. The others are only what a new agent starts with.
 FOLLOWED = (

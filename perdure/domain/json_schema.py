@@ -18,7 +18,7 @@ from referencing.jsonschema import DRAFT202012
 
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid
-from perdure.domain.models import ResponseFormat
+from perdure.domain.models.models import ResponseFormat
 from perdure.domain.text import parse_json
 
 PATTERN_SECONDS = 0.2

@@ -6,10 +6,10 @@ from pydantic import Field
 
 from perdure.domain.agents import FOLLOWED, Agent, SleeptimePace
 from perdure.domain.base import Json, Record, now
-from perdure.domain.blocks import Block
 from perdure.domain.ids import digest
-from perdure.domain.messages import Message
-from perdure.domain.models import Model
+from perdure.domain.memory.blocks import Block
+from perdure.domain.models.models import Model
+from perdure.domain.runs.messages import Message
 
 TEMPLATE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"
 

@@ -13,7 +13,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import Json
 from perdure.domain.ids import DEFAULT_TENANT, DELETED_TENANT
-from perdure.domain.runs import Run
+from perdure.domain.runs.runs import Run
 from perdure.memory.erasure import again
 from perdure.settings import Settings
 from perdure.store.agents import erasure_log, keys

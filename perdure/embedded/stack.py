@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from pydantic import SecretStr
 
 from perdure.domain.errors import SetupError
-from perdure.domain.profiles import ProfileOverrides
+from perdure.domain.models.profiles import ProfileOverrides
 from perdure.embedded import programs
 from perdure.embedded.ollama import Ollama
 from perdure.embedded.postgres import Postgres

@@ -9,9 +9,9 @@ from typing import Any, get_args
 
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid
-from perdure.domain.models import Effort, Model, ModelSettings
-from perdure.domain.profiles import ThinkingType
-from perdure.domain.providers import PROVIDERS
+from perdure.domain.models.models import Effort, Model, ModelSettings
+from perdure.domain.models.profiles import ThinkingType
+from perdure.domain.models.providers import PROVIDERS
 from perdure.llm import model_settings
 from perdure.llm.dialects.common import counted
 from perdure.llm.endpoints import Endpoint

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from uuid import uuid4
 
 from perdure.domain.base import Json
-from perdure.domain.messages import Delta, Part, Reasoning, Text, ToolCall
-from perdure.domain.steps import Usage
+from perdure.domain.runs.messages import Delta, Part, Reasoning, Text, ToolCall
+from perdure.domain.runs.steps import Usage
 from perdure.domain.text import clean_json, clean_text, parse_json, to_json_text
 from perdure.llm.faults import BrokenOff, FaultKind, ProviderFault
 from perdure.llm.inline_tags import TextReader, WrittenCall

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 from perdure.domain.base import Json
 from perdure.domain.errors import NotFound, SetupError
-from perdure.domain.models import Model
-from perdure.domain.profiles import DialectName, Profile
-from perdure.domain.providers import PROVIDERS, Provider, known_facts, provider_at
+from perdure.domain.models.models import Model
+from perdure.domain.models.profiles import DialectName, Profile
+from perdure.domain.models.providers import PROVIDERS, Provider, known_facts, provider_at
 from perdure.settings import NamedEndpoint, Settings
 
 PROXY = "openai-proxy"

@@ -2,8 +2,8 @@
 
 from typing import get_args
 
-from perdure.domain.models import Effort, ModelSettings
-from perdure.domain.profiles import DialectName, Profile
+from perdure.domain.models.models import Effort, ModelSettings
+from perdure.domain.models.profiles import DialectName, Profile
 
 _EFFORTS: tuple[str, ...] = get_args(Effort)
 _NO_FIELD_FOR: dict[DialectName, tuple[str, ...]] = {

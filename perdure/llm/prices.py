@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from perdure.domain.errors import NotFound
-from perdure.domain.steps import Usage
+from perdure.domain.runs.steps import Usage
 from perdure.llm.endpoints import Endpoints
 from perdure.settings import Price
 

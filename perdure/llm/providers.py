@@ -20,8 +20,8 @@ from opentelemetry.trace import SpanKind
 from perdure import metrics, tracing
 from perdure.domain.base import Json
 from perdure.domain.errors import NotFound
-from perdure.domain.models import Model
-from perdure.domain.profiles import Profile
+from perdure.domain.models.models import Model
+from perdure.domain.models.profiles import Profile
 from perdure.llm import prices, sdks
 from perdure.llm.dialects.guided_calls import GuidedReader
 from perdure.llm.dialects.requests import DIALECTS

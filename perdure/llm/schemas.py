@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from perdure.domain.base import Json
-from perdure.domain.profiles import Profile
+from perdure.domain.models.profiles import Profile
 from perdure.domain.text import to_json_text
 
 # References can multiply a schema's size at each level, so only so many are written out.

@@ -7,8 +7,8 @@ from sqlalchemy import ARRAY, Text, any_, func, insert, literal, select, update
 
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import digest
+from perdure.domain.memory.passages import Passage
 from perdure.domain.paging import Page
-from perdure.domain.passages import Passage
 from perdure.domain.text import canonical
 from perdure.llm import tokens
 from perdure.llm.embeddings import Vector

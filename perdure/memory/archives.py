@@ -10,8 +10,8 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict, NotFound
 from perdure.domain.ids import new_id
+from perdure.domain.memory.passages import Archive, ArchiveKind
 from perdure.domain.paging import Page
-from perdure.domain.passages import Archive, ArchiveKind
 from perdure.memory.index import corpora
 from perdure.store.agents import graveyard
 from perdure.store.db.database import Connection, columns, load

@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager
 from tempfile import TemporaryFile
 from weakref import WeakValueDictionary
 
-from perdure.domain import attachments
-from perdure.domain.attachments import PDF, SentFile
 from perdure.domain.errors import Invalid
-from perdure.domain.messages import File, Image, Message
+from perdure.domain.runs import attachments
+from perdure.domain.runs.attachments import PDF, SentFile
+from perdure.domain.runs.messages import File, Image, Message
 from perdure.memory import file_reader, reader_process
 
 READING_SECONDS = 45  # For all of a message's files. Under a local activity's timeout, since signals bring them too.

@@ -8,9 +8,9 @@ from typing import Any
 from sqlalchemy import Select, delete, exc, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
-from perdure.domain.blocks import Author, Block, Revision
-from perdure.domain.diffs import hunks
 from perdure.domain.errors import Conflict, Invalid, NotFound
+from perdure.domain.memory.blocks import Author, Block, Revision
+from perdure.domain.memory.diffs import hunks
 from perdure.domain.paging import Page
 from perdure.store.db.database import Connection, columns, load, violated_constraint
 from perdure.store.db.paging import delete_rows, fetch_page, tagged

@@ -10,11 +10,11 @@ from pydantic import Field
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Record, given, now
-from perdure.domain.blocks import Block
-from perdure.domain.facts import Fact
-from perdure.domain.messages import Message
+from perdure.domain.memory.blocks import Block
+from perdure.domain.memory.facts import Fact
+from perdure.domain.memory.passages import ArchiveKind, Passage
 from perdure.domain.paging import Page
-from perdure.domain.passages import ArchiveKind, Passage
+from perdure.domain.runs.messages import Message
 from perdure.domain.text import to_json_text
 from perdure.llm import tokens
 from perdure.memory import archives, blocks, facts

@@ -11,8 +11,8 @@ from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound
-from perdure.domain.facts import Declared, Fact, FactClaim, Statement, predicate_key, timeline
 from perdure.domain.ids import digest
+from perdure.domain.memory.facts import Declared, Fact, FactClaim, Statement, predicate_key, timeline
 from perdure.domain.paging import Page
 from perdure.domain.text import canonical, to_json_text
 from perdure.memory.index.terms import terms_of

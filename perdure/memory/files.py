@@ -9,9 +9,9 @@ from sqlalchemy import delete, func, insert, select, update
 
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound
-from perdure.domain.files import File, FileStatus
+from perdure.domain.memory.files import File, FileStatus
+from perdure.domain.memory.passages import Passage
 from perdure.domain.paging import Page
-from perdure.domain.passages import Passage
 from perdure.memory import archival, archives
 from perdure.memory.file_reader import CSV, PDF, tables
 from perdure.store.db import schema

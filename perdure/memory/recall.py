@@ -7,9 +7,9 @@ from sqlalchemy import func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.agents import Agent
-from perdure.domain.conversations import Conversation
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import Message, Role
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.messages import Message, Role
 from perdure.memory.index import corpora
 from perdure.memory.index.corpora import Document
 from perdure.store.db.database import Connection, load

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from sqlalchemy import select
 
 from perdure.domain.agents import Agent
-from perdure.domain.conversations import Conversation, Side
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import Message, Role, Text
 from perdure.domain.paging import Page
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.runs import Run, RunOptions, SleepTimePass
+from perdure.domain.runs.conversations import Conversation, Side
+from perdure.domain.runs.messages import Message, Role, Text
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.runs import Run, RunOptions, SleepTimePass
 from perdure.domain.text import to_json_text
 from perdure.llm import tokens
 from perdure.memory import facts, recall

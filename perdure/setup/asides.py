@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from perdure.domain.conversations import Conversation, Side
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import Message
-from perdure.domain.requesters import Audience
-from perdure.domain.runs import Run, RunPlan
+from perdure.domain.runs.conversations import Conversation, Side
+from perdure.domain.runs.messages import Message
+from perdure.domain.runs.requesters import Audience
+from perdure.domain.runs.runs import Run, RunPlan
 from perdure.memory.context import prompt_texts, rendering
 from perdure.setup.templates import catch_up
 from perdure.store.agents import agents, tools

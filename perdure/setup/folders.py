@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from perdure.domain.agents import Agent
 from perdure.domain.errors import Invalid
-from perdure.domain.passages import ArchiveKind
+from perdure.domain.memory.passages import ArchiveKind
 from perdure.memory import archives
 from perdure.store.agents import tools
 from perdure.store.db.database import Connection

@@ -1,9 +1,9 @@
 """The tools that an agent loses only when they are named."""
 
 from perdure.domain.agents import Agent
-from perdure.domain.passages import ArchiveKind
-from perdure.domain.skills import SKILL_OPEN
-from perdure.domain.tools import Tool
+from perdure.domain.memory.passages import ArchiveKind
+from perdure.domain.memory.skills import SKILL_OPEN
+from perdure.domain.tools.tools import Tool
 from perdure.memory import archives
 from perdure.memory.context.instructions import is_for_memory
 from perdure.memory.skills import store as skills

@@ -2,11 +2,11 @@
 
 from perdure.domain.agents import PASS_RULES, Agent, AgentType, Sleeptime
 from perdure.domain.base import Json
-from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
-from perdure.domain.models import Model
-from perdure.domain.protocol import ConversationRef
+from perdure.domain.models.models import Model
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.protocol import ConversationRef
 from perdure.memory import blocks, recall
 from perdure.memory.context import memory_versions, prompt_texts
 from perdure.store.agents import agents, deletion, tools

@@ -4,12 +4,12 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 
 from perdure.domain.agents import Agent, Overrides
-from perdure.domain.blocks import Author, Block
 from perdure.domain.errors import Invalid, Refusal
 from perdure.domain.ids import new_id
-from perdure.domain.passages import ArchiveKind
-from perdure.domain.rules import RuleType
-from perdure.domain.skills import SKILL_OPEN
+from perdure.domain.memory.blocks import Author, Block
+from perdure.domain.memory.passages import ArchiveKind
+from perdure.domain.memory.skills import SKILL_OPEN
+from perdure.domain.rules.rules import RuleType
 from perdure.domain.templates import Definition
 from perdure.memory import archives, blocks
 from perdure.memory.context.instructions import is_for_memory

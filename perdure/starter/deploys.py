@@ -11,7 +11,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from perdure.domain.base import Json
-from perdure.domain.tools import HANDED_BACK
+from perdure.domain.tools.tools import HANDED_BACK
 
 
 class _Sigterm:

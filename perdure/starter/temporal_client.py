@@ -21,7 +21,7 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.domain.base import Json
-from perdure.domain.protocol import (
+from perdure.domain.runs.protocol import (
     AGENT_WORKFLOW,
     INGESTION_WORKFLOW,
     SAME_DATABASE_WORKFLOW,
@@ -32,7 +32,7 @@ from perdure.domain.protocol import (
     Returned,
     Upload,
 )
-from perdure.domain.reports import ReplyTo
+from perdure.domain.runs.reports import ReplyTo
 from perdure.domain.text import to_json_text
 
 # How long a dead worker can hold a workflow task before another takes it.

@@ -14,12 +14,12 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from pydantic_core import to_jsonable_python
 from temporalio import activity
 
-from perdure.domain import attachments
 from perdure.domain.base import Json
-from perdure.domain.masking import redacted
-from perdure.domain.protocol import ToolInput
+from perdure.domain.runs import attachments
+from perdure.domain.runs.protocol import ToolInput
 from perdure.domain.text import clean_json, clean_text, to_json_text
-from perdure.domain.tools import CROSSING_BYTES, worker_activity
+from perdure.domain.tools.masking import redacted
+from perdure.domain.tools.tools import CROSSING_BYTES, worker_activity
 from perdure.starter.deploys import outlasting_deploys
 from perdure.starter.types import File, PerdureError
 

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from perdure.domain.providers import PROVIDERS
+from perdure.domain.models.providers import PROVIDERS
 from perdure.embedded.server import HOST, ServerProcess
 from perdure.embedded.service import free_port
 from perdure.testing.model import ScriptedModel

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from perdure.domain.approvals import Decision
 from perdure.domain.errors import BadArguments, Invalid
-from perdure.domain.tools import ADDED_ARGUMENTS
+from perdure.domain.runs.approvals import Decision
+from perdure.domain.tools.tools import ADDED_ARGUMENTS
 from perdure.store.agents import tools
 from perdure.store.db.database import Database
 from perdure.store.runs import approvals, messages, runs

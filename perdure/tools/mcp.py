@@ -19,10 +19,10 @@ from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid, Refusal
 from perdure.domain.ids import derived_id, digest
 from perdure.domain.json_schema import object_schema
-from perdure.domain.masking import redacted
-from perdure.domain.mcp import McpConnection, McpServer
 from perdure.domain.text import clean_json, clean_text, parse_json, to_json_text
-from perdure.domain.tools import Tool, ToolKind
+from perdure.domain.tools.masking import redacted
+from perdure.domain.tools.mcp import McpConnection, McpServer
+from perdure.domain.tools.tools import Tool, ToolKind
 from perdure.settings import Settings
 from perdure.tools.mcp_sessions import Sessions
 from perdure.tools.network import checked_client

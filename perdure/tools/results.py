@@ -6,15 +6,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from perdure.domain import attachments
-from perdure.domain.attachments import SentFile
-from perdure.domain.blocks import Block
 from perdure.domain.errors import BadArguments, Invalid, Refusal, describe_violations
-from perdure.domain.masking import redacted
-from perdure.domain.messages import File
-from perdure.domain.protocol import Returned
+from perdure.domain.memory.blocks import Block
+from perdure.domain.runs import attachments
+from perdure.domain.runs.attachments import SentFile
+from perdure.domain.runs.messages import File
+from perdure.domain.runs.protocol import Returned
 from perdure.domain.text import clean_json, to_json_text
-from perdure.domain.tools import Tool, clipped
+from perdure.domain.tools.masking import redacted
+from perdure.domain.tools.tools import Tool, clipped
 from perdure.memory.attachments import returned_by_a_tool
 
 _A_FILE = "A file is {type, name, data, media_type?}, and a Python tool can give its `data` as bytes."

@@ -11,11 +11,11 @@ from perdure import schema_checks
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import BadArguments
-from perdure.domain.protocol import Dispatch, ToolInput
-from perdure.domain.requesters import Audience, Requester
-from perdure.domain.runs import Run
+from perdure.domain.runs.protocol import Dispatch, ToolInput
+from perdure.domain.runs.requesters import Audience, Requester
+from perdure.domain.runs.runs import Run
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import ADDED_ARGUMENTS, CROSSING_BYTES, ClientReach, Tool, ToolCaller, ToolKind
+from perdure.domain.tools.tools import ADDED_ARGUMENTS, CROSSING_BYTES, ClientReach, Tool, ToolCaller, ToolKind
 from perdure.memory import blocks
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings

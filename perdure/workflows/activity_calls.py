@@ -6,7 +6,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.domain.activities import A, Activity, R
+    from perdure.domain.runs.activities import A, Activity, R
 
 # Quick, because this covers lost workers and connections. A provider's fault brings its own delay.
 _RETRY_QUICKLY = RetryPolicy(initial_interval=timedelta(milliseconds=100), maximum_interval=timedelta(seconds=2))

@@ -16,10 +16,11 @@ from perdure.workflows.tasks import gives_a_task, start_tasks
 from perdure.workflows.worker_tools import call_worker_tool
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.domain import activities
-    from perdure.domain.activities import A, Activity, R
-    from perdure.domain.calls import Call, Consent, Reply
-    from perdure.domain.protocol import (
+    from perdure.domain.rules.rule_machine import RuleMachine
+    from perdure.domain.runs import activities
+    from perdure.domain.runs.activities import A, Activity, R
+    from perdure.domain.runs.calls import Call, Consent, Reply
+    from perdure.domain.runs.protocol import (
         AGENT_WORKFLOW,
         WAKE_SIGNAL,
         CallRequest,
@@ -30,10 +31,9 @@ with workflow.unsafe.imports_passed_through():
         StepRequest,
         WorkflowSettings,
     )
-    from perdure.domain.rule_machine import RuleMachine
-    from perdure.domain.runs import RunKind
-    from perdure.domain.stop_reasons import StopReason
-    from perdure.domain.tools import ToolKind
+    from perdure.domain.runs.runs import RunKind
+    from perdure.domain.runs.stop_reasons import StopReason
+    from perdure.domain.tools.tools import ToolKind
 
 # Far below Temporal's limit of 51,200 events. Past this, starting afresh is worth a repeated model call.
 HISTORY_CEILING = 10_000

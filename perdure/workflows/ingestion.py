@@ -5,8 +5,8 @@ from temporalio import workflow
 from perdure.workflows.activity_calls import start_slow
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.domain import activities
-    from perdure.domain.protocol import INGESTION_WORKFLOW, Upload
+    from perdure.domain.runs import activities
+    from perdure.domain.runs.protocol import INGESTION_WORKFLOW, Upload
 
 
 @workflow.defn(name=INGESTION_WORKFLOW)

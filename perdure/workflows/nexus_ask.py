@@ -8,9 +8,9 @@ from temporalio import workflow
 from perdure.workflows.activity_calls import locally
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.domain import activities
-    from perdure.domain.protocol import NEXUS_WORKFLOW, NexusAsk, Taken
-    from perdure.domain.signals import REPLY_SIGNAL
+    from perdure.domain.runs import activities
+    from perdure.domain.runs.protocol import NEXUS_WORKFLOW, NexusAsk, Taken
+    from perdure.domain.runs.signals import REPLY_SIGNAL
 
 
 @workflow.defn(name=NEXUS_WORKFLOW)

@@ -5,8 +5,8 @@ from temporalio import workflow
 from perdure.workflows.activity_calls import locally
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.domain import activities
-    from perdure.domain.protocol import SAME_DATABASE_WORKFLOW
+    from perdure.domain.runs import activities
+    from perdure.domain.runs.protocol import SAME_DATABASE_WORKFLOW
 
 
 @workflow.defn(name=SAME_DATABASE_WORKFLOW)

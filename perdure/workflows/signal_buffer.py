@@ -9,10 +9,10 @@ from temporalio.common import RawValue
 from perdure.workflows.activity_calls import locally
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.domain import activities
-    from perdure.domain.protocol import ConversationRef, SignalBatch
-    from perdure.domain.signals import Signal
-    from perdure.domain.tools import CROSSING_BYTES
+    from perdure.domain.runs import activities
+    from perdure.domain.runs.protocol import ConversationRef, SignalBatch
+    from perdure.domain.runs.signals import Signal
+    from perdure.domain.tools.tools import CROSSING_BYTES
 
 BATCH = 25
 

@@ -8,12 +8,12 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from perdure.workflows.activity_calls import locally
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.domain import activities
-    from perdure.domain.calls import Call, Consent, Outcome, Reply
-    from perdure.domain.protocol import AGENT_WORKFLOW, CallRequest, ClaimedRun
-    from perdure.domain.rule_machine import RuleMachine
-    from perdure.domain.rules import RuleType
-    from perdure.domain.tools import DELEGATE, ToolKind
+    from perdure.domain.rules.rule_machine import RuleMachine
+    from perdure.domain.rules.rules import RuleType
+    from perdure.domain.runs import activities
+    from perdure.domain.runs.calls import Call, Consent, Outcome, Reply
+    from perdure.domain.runs.protocol import AGENT_WORKFLOW, CallRequest, ClaimedRun
+    from perdure.domain.tools.tools import DELEGATE, ToolKind
 
 
 def gives_a_task(run: ClaimedRun, call: Call) -> bool:

@@ -10,8 +10,8 @@ from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError,
 
 with workflow.unsafe.imports_passed_through():
     from perdure.domain.backoff import backoff
-    from perdure.domain.protocol import TOOL_WORKFLOW, Dispatch, Returned
-    from perdure.domain.tools import HANDED_BACK, worker_activity
+    from perdure.domain.runs.protocol import TOOL_WORKFLOW, Dispatch, Returned
+    from perdure.domain.tools.tools import HANDED_BACK, worker_activity
 
 _ONCE = RetryPolicy(maximum_attempts=1)
 _A_FEW_TIMES = RetryPolicy(maximum_attempts=5)  # A tool that kills its worker must not do so for ever.

@@ -11,7 +11,7 @@ from alembic.migration import MigrationContext
 from alembic.operations import Operations
 from sqlalchemy import create_engine
 
-from perdure.domain.steps import Usage
+from perdure.domain.runs.steps import Usage
 from perdure.llm.endpoints import Endpoints
 from perdure.llm.prices import Prices
 from perdure.settings import Settings

@@ -11,10 +11,10 @@ from perdure.activities.interceptor import TryAgain
 from perdure.activities.model.call import ModelActivities
 from perdure.activities.runs import RunActivities
 from perdure.activities.tools import ToolActivities
-from perdure.domain.calls import Outcome
 from perdure.domain.errors import RunOver
-from perdure.domain.protocol import CallRequest, CompactRequest, ConversationRef, Ending, Returned, StepRequest
-from perdure.domain.stop_reasons import StopReason
+from perdure.domain.runs.calls import Outcome
+from perdure.domain.runs.protocol import CallRequest, CompactRequest, ConversationRef, Ending, Returned, StepRequest
+from perdure.domain.runs.stop_reasons import StopReason
 from perdure.runtime import open_runtime
 from perdure.testing import Answer, Call
 from tests.support.helpers import QUICK, eventually, kinds, of_kind, said, sql

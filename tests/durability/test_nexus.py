@@ -8,7 +8,7 @@ from standardwebhooks import Webhook
 from temporalio.client import WorkflowFailureError
 from temporalio.service import RPCError
 
-from perdure.domain.protocol import NEXUS_WORKFLOW
+from perdure.domain.runs.protocol import NEXUS_WORKFLOW
 from perdure.testing import Answer, Call, Server
 from tests.support.asking_workflows import Ask, Operation
 from tests.support.helpers import (

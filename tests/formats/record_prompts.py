@@ -10,13 +10,13 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-from perdure.domain.conversations import Window
 from perdure.domain.ids import digest
-from perdure.domain.messages import Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
-from perdure.domain.models import Model
-from perdure.domain.prompts import Snapshot
-from perdure.domain.providers import PROVIDERS
-from perdure.domain.steps import Recipe, StepKind
+from perdure.domain.models.models import Model
+from perdure.domain.models.prompts import Snapshot
+from perdure.domain.models.providers import PROVIDERS
+from perdure.domain.runs.conversations import Window
+from perdure.domain.runs.messages import Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
+from perdure.domain.runs.steps import Recipe, StepKind
 from perdure.llm.endpoints import Endpoints
 from perdure.memory.context.rendering import RENDERER, measured
 from perdure.memory.context.requests import request_body

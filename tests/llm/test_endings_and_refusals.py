@@ -10,7 +10,7 @@ import trustme
 from openai.types.responses import ResponseError
 from openai.types.responses.response import IncompleteDetails
 
-from perdure.domain.profiles import Profile
+from perdure.domain.models.profiles import Profile
 from perdure.llm.dialects.requests import DIALECTS
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault, StaleReasoning, classify

@@ -9,7 +9,7 @@ from itertools import pairwise
 import letta_client
 import pytest
 
-from perdure.domain.profiles import Profile
+from perdure.domain.models.profiles import Profile
 from perdure.llm.draft import Draft
 from perdure.runtime import open_runtime
 from perdure.testing import Answer, Call, Fault, Server

@@ -9,7 +9,7 @@ from base64 import b64encode
 import letta_client
 import pytest
 
-from perdure.domain.providers import PROVIDERS
+from perdure.domain.models.providers import PROVIDERS
 from perdure.llm.providers import Providers
 from perdure.settings import Settings
 from perdure.testing import Answer, Call, Fault, ScriptedModel, Server

@@ -8,7 +8,7 @@ from random import Random
 import psycopg
 import pytest
 
-from perdure.domain.facts import Declared, FactClaim
+from perdure.domain.memory.facts import Declared, FactClaim
 from perdure.domain.paging import Page
 from perdure.memory import facts
 from perdure.store.db.migrate import open_database

@@ -8,7 +8,7 @@ from uuid import uuid4
 import pytest
 
 from perdure.domain.errors import Invalid
-from perdure.domain.skills import Skill, SkillFiles
+from perdure.domain.memory.skills import Skill, SkillFiles
 from perdure.llm import tokens
 from perdure.memory.context import skill_list
 from perdure.memory.skills import checks

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import pytest
 
 from perdure.domain.json_schema import check_schemas, checkable, schema_violation
-from perdure.domain.mcp import McpConnection, McpServer
-from perdure.domain.profiles import Profile
+from perdure.domain.models.profiles import Profile
+from perdure.domain.tools.mcp import McpConnection, McpServer
 from perdure.llm.schemas import adapted
 from perdure.settings import Settings
 from perdure.tools import mcp

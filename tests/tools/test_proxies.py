@@ -9,7 +9,7 @@ import pytest
 import trustme
 
 from perdure.domain.errors import Invalid
-from perdure.domain.profiles import Profile
+from perdure.domain.models.profiles import Profile
 from perdure.llm.draft import Draft
 from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers

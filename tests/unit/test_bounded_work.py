@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from perdure.activities.shares import BackgroundSlots, StartTimes
 from perdure.api.agent_files import long_json
-from perdure.domain.diffs import hunks
-from perdure.domain.runs import Run, RunOptions
+from perdure.domain.memory.diffs import hunks
+from perdure.domain.runs.runs import Run, RunOptions
 from perdure.domain.text import has_more_values
 from perdure.settings import Settings
 from tests.support.costly import EVERY_OTHER_LINE, SHORT_LINES

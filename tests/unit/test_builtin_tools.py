@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from perdure.domain.agents import AgentType
 from perdure.domain.errors import BadArguments
-from perdure.domain.tools import Tool, ToolKind, Trait
+from perdure.domain.tools.tools import Tool, ToolKind, Trait
 from perdure.tools.builtin.base import Builtin, Edit
 from perdure.tools.builtin.registry import BUILTINS, default_tools
 

@@ -14,9 +14,9 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from perdure.domain.errors import SetupError
-from perdure.domain.messages import Message, Role, Text
-from perdure.domain.models import Model
-from perdure.domain.prompts import Prompt
+from perdure.domain.models.models import Model
+from perdure.domain.models.prompts import Prompt
+from perdure.domain.runs.messages import Message, Role, Text
 from perdure.llm.dialects.requests import request_for
 from perdure.llm.draft import Draft
 from perdure.llm.endpoints import Endpoints

@@ -3,10 +3,10 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perdure.domain.conversations import Window
-from perdure.domain.messages import Image, Message, Role, Text, ToolCall, ToolResult
-from perdure.domain.models import Model
-from perdure.domain.prompts import Section, Snapshot
+from perdure.domain.models.models import Model
+from perdure.domain.models.prompts import Section, Snapshot
+from perdure.domain.runs.conversations import Window
+from perdure.domain.runs.messages import Image, Message, Role, Text, ToolCall, ToolResult
 from perdure.domain.text import to_json_text
 from perdure.memory.context import eviction, rendering, summaries
 

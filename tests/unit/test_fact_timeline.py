@@ -6,7 +6,7 @@ from itertools import combinations
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perdure.domain.facts import Declared, FactClaim, timeline
+from perdure.domain.memory.facts import Declared, FactClaim, timeline
 
 START = datetime(2020, 1, 1, tzinfo=UTC)
 

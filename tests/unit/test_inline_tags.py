@@ -1,6 +1,6 @@
 import pytest
 
-from perdure.domain.messages import Reasoning, Text
+from perdure.domain.runs.messages import Reasoning, Text
 from perdure.llm.draft import Draft
 from perdure.llm.inline_tags import TagReader
 

@@ -3,8 +3,8 @@
 import asyncio
 from base64 import b64encode
 
-from perdure.domain.attachments import SentFile
-from perdure.domain.messages import Message, Role
+from perdure.domain.runs.attachments import SentFile
+from perdure.domain.runs.messages import Message, Role
 from perdure.memory.attachments import with_files
 
 

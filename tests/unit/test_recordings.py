@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from perdure.domain.messages import Message, Reasoning, Role
-from perdure.domain.providers import provider_at
+from perdure.domain.models.providers import provider_at
+from perdure.domain.runs.messages import Message, Reasoning, Role
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault
 from perdure.llm.providers import Providers

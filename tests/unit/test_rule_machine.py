@@ -6,12 +6,12 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from perdure.domain.calls import Call, Consent, Objection, Outcome, Reply
 from perdure.domain.errors import Invalid
-from perdure.domain.rule_checks import check_rules
-from perdure.domain.rule_machine import RuleMachine
-from perdure.domain.rules import Rule, RuleType, ToolChoice, label, matched_labels
-from perdure.domain.stop_reasons import StopReason
+from perdure.domain.rules.rule_checks import check_rules
+from perdure.domain.rules.rule_machine import RuleMachine
+from perdure.domain.rules.rules import Rule, RuleType, ToolChoice, label, matched_labels
+from perdure.domain.runs.calls import Call, Consent, Objection, Outcome, Reply
+from perdure.domain.runs.stop_reasons import StopReason
 
 TOOLS = ["a", "b", "c", "send_message"]
 names = st.sampled_from(TOOLS)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from perdure.domain.profiles import Profile
+from perdure.domain.models.profiles import Profile
 from perdure.llm.schemas import adapted
 from perdure.testing.provider_rules import check_provider
 from tests.support.schemas import AWKWARD

@@ -3,7 +3,7 @@
 import pytest
 
 from perdure.domain.json_schema import unwrapped
-from perdure.domain.models import ResponseFormat
+from perdure.domain.models.models import ResponseFormat
 
 ANSWER = '{"a": {"b": "} ```"}}'
 

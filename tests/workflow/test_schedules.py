@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 import letta_client
 import pytest
 
-from perdure.domain.schedules import next_match
+from perdure.domain.runs.schedules import next_match
 from perdure.testing import Answer, Call
 from tests.support.helpers import eventually, results, said, sql
 from tests.support.services import Receiver

@@ -11,7 +11,7 @@ from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 
 from perdure.domain.ids import new_id
-from perdure.domain.protocol import ConversationRef
+from perdure.domain.runs.protocol import ConversationRef
 from perdure.starter.temporal_client import AgentWorkflows
 from perdure.testing import Answer, Call, Fault
 from tests.support.helpers import (

@@ -1,6 +1,6 @@
 """A run's daily limits of tokens. They are checked before each reply, so the last one can go past them."""
 
-from perdure.domain.runs import Failure
+from perdure.domain.runs.runs import Failure
 from perdure.settings import Settings
 from perdure.store.runs import token_usage
 from perdure.store.runs.run_lifecycle import LockedRun

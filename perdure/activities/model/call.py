@@ -15,19 +15,19 @@ from perdure.activities.model.previews import previewing
 from perdure.activities.model.reply import in_format, store_reply
 from perdure.activities.model.request import Outgoing, record
 from perdure.activities.shares import BackgroundSlots
-from perdure.domain import activities
-from perdure.domain.calls import Consent
-from perdure.domain.conversations import Window
 from perdure.domain.errors import RunOver
 from perdure.domain.ids import new_id
-from perdure.domain.loops import Loop, failures_in, repeats_in
-from perdure.domain.messages import Message, Preview, Reasoning, Role, ToolResult
-from perdure.domain.models import Model, ResponseFormat
-from perdure.domain.protocol import StepRequest, StepResult
-from perdure.domain.runs import Failure, Run, RunKind, RunPlan
-from perdure.domain.steps import Recipe, Step, StepKind, StepStatus, Usage
-from perdure.domain.stop_reasons import StopReason
-from perdure.domain.tools import SEND_MESSAGE
+from perdure.domain.models.models import Model, ResponseFormat
+from perdure.domain.runs import activities
+from perdure.domain.runs.calls import Consent
+from perdure.domain.runs.conversations import Window
+from perdure.domain.runs.loops import Loop, failures_in, repeats_in
+from perdure.domain.runs.messages import Message, Preview, Reasoning, Role, ToolResult
+from perdure.domain.runs.protocol import StepRequest, StepResult
+from perdure.domain.runs.runs import Failure, Run, RunKind, RunPlan
+from perdure.domain.runs.steps import Recipe, Step, StepKind, StepStatus, Usage
+from perdure.domain.runs.stop_reasons import StopReason
+from perdure.domain.tools.tools import SEND_MESSAGE
 from perdure.llm import tokens
 from perdure.llm.catalog import Catalog
 from perdure.llm.draft import Draft

@@ -7,11 +7,11 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from perdure import schema_checks
 from perdure.domain.base import Json
-from perdure.domain.calls import Consent
-from perdure.domain.messages import Message, ToolCall
-from perdure.domain.protocol import StepRequest
-from perdure.domain.rules import Rule
-from perdure.domain.runs import RunPlan
+from perdure.domain.rules.rules import Rule
+from perdure.domain.runs.calls import Consent
+from perdure.domain.runs.messages import Message, ToolCall
+from perdure.domain.runs.protocol import StepRequest
+from perdure.domain.runs.runs import RunPlan
 
 _READERS: tuple[TypeAdapter[Any], ...] = (TypeAdapter(FiniteFloat), TypeAdapter(bool))
 

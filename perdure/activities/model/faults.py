@@ -5,13 +5,13 @@ from collections.abc import Collection
 from perdure.activities.interceptor import TryAgain
 from perdure.activities.model.outages import fail, fail_for_the_operator, wait_out
 from perdure.activities.model.request import WASTED_REPLIES
-from perdure.domain.conversations import Window
 from perdure.domain.errors import RunOver
-from perdure.domain.messages import Image, Message, Reasoning, ToolCall
-from perdure.domain.models import Model
-from perdure.domain.protocol import StepRequest, StepResult
-from perdure.domain.steps import Step, StepStatus
-from perdure.domain.stop_reasons import StopReason
+from perdure.domain.models.models import Model
+from perdure.domain.runs.conversations import Window
+from perdure.domain.runs.messages import Image, Message, Reasoning, ToolCall
+from perdure.domain.runs.protocol import StepRequest, StepResult
+from perdure.domain.runs.steps import Step, StepStatus
+from perdure.domain.runs.stop_reasons import StopReason
 from perdure.llm.faults import FaultKind, ProviderFault, StaleReasoning
 from perdure.logs import log
 from perdure.memory.context import rendering

@@ -7,10 +7,10 @@ from perdure.activities.interceptor import TryAgain
 from perdure.domain.backoff import backoff
 from perdure.domain.base import now
 from perdure.domain.errors import Refusal, RunOver
-from perdure.domain.models import Model
-from perdure.domain.runs import Failure, RunKind, Waiting
-from perdure.domain.steps import Step, StepStatus
-from perdure.domain.stop_reasons import StopReason
+from perdure.domain.models.models import Model
+from perdure.domain.runs.runs import Failure, RunKind, Waiting
+from perdure.domain.runs.steps import Step, StepStatus
+from perdure.domain.runs.stop_reasons import StopReason
 from perdure.llm.catalog import Catalog
 from perdure.llm.faults import BadKey, BrokenOff, FaultKind, ProviderFault, Silence
 from perdure.logs import log

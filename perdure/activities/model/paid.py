@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from perdure.activities.keeping import until_stored
 from perdure.activities.model import budget
-from perdure.domain.runs import Run
-from perdure.domain.steps import Step, Usage
+from perdure.domain.runs.runs import Run
+from perdure.domain.runs.steps import Step, Usage
 from perdure.llm.prices import Prices
 from perdure.settings import Settings
 from perdure.store.db.database import Connection, Database

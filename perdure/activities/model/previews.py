@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager, suppress
 from sqlalchemy import exc
 
 from perdure.domain.errors import RunOver
-from perdure.domain.messages import Delta, Preview
-from perdure.domain.runs import Run
+from perdure.domain.runs.messages import Delta, Preview
+from perdure.domain.runs.runs import Run
 from perdure.store.db import notifications
 from perdure.store.db.database import Database
 from perdure.store.runs import previews

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from perdure import schema_checks
 from perdure.activities.model.paid import Bill
 from perdure.domain.base import now
-from perdure.domain.calls import Call, Consent, Flaw, Reply
-from perdure.domain.messages import Message, Text, ToolCall
-from perdure.domain.models import ResponseFormat
-from perdure.domain.protocol import StepRequest, StepResult
-from perdure.domain.runs import Failure, RunPlan
-from perdure.domain.steps import StepStatus
+from perdure.domain.models.models import ResponseFormat
+from perdure.domain.runs.calls import Call, Consent, Flaw, Reply
+from perdure.domain.runs.messages import Message, Text, ToolCall
+from perdure.domain.runs.protocol import StepRequest, StepResult
+from perdure.domain.runs.runs import Failure, RunPlan
+from perdure.domain.runs.steps import StepStatus
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import REQUEST_HEARTBEAT, ToolKind
+from perdure.domain.tools.tools import REQUEST_HEARTBEAT, ToolKind
 from perdure.llm.draft import Draft
 from perdure.memory.context import prompt_texts, rendering
 from perdure.memory.context.assembly import Context

@@ -8,9 +8,9 @@ from structlog.contextvars import bind_contextvars
 from perdure.activities.interceptor import TryAgain
 from perdure.domain.base import Json
 from perdure.domain.ids import derived_id, digest
-from perdure.domain.messages import Message
-from perdure.domain.prompts import Snapshot
-from perdure.domain.steps import Recipe, Step, StepKind
+from perdure.domain.models.prompts import Snapshot
+from perdure.domain.runs.messages import Message
+from perdure.domain.runs.steps import Recipe, Step, StepKind
 from perdure.llm.draft import Draft
 from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers

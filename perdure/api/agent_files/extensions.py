@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from perdure.api.agent_files.format import AgentExtras
 from perdure.api.wire.common import MAX_INT
 from perdure.domain.base import now
-from perdure.domain.bundles import ConversationCopy
 from perdure.domain.errors import Invalid
-from perdure.domain.messages import Image, Message, Pdf, Role, Span, Text, ToolResult
-from perdure.domain.runs import RunOptions
-from perdure.domain.schedules import Schedule, next_match
+from perdure.domain.memory.bundles import ConversationCopy
+from perdure.domain.runs.messages import Image, Message, Pdf, Role, Span, Text, ToolResult
+from perdure.domain.runs.runs import RunOptions
+from perdure.domain.runs.schedules import Schedule, next_match
 from perdure.domain.text import parse_json
 from perdure.memory.recall import imports_id, remembered_id
 

@@ -11,14 +11,14 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from perdure.api.agent_files import long_json
 from perdure.api.wire.common import FROM_FILE, Moment, UtcMoment
 from perdure.domain.base import Json, Record
-from perdure.domain.blocks import Revision
-from perdure.domain.bundles import ConversationCopy, Many
 from perdure.domain.errors import Invalid, describe_violations
-from perdure.domain.facts import FactClaim
-from perdure.domain.messages import Message
-from perdure.domain.passages import Passage
-from perdure.domain.schedules import Schedule
-from perdure.domain.tools import TOOL_NAME
+from perdure.domain.memory.blocks import Revision
+from perdure.domain.memory.bundles import ConversationCopy, Many
+from perdure.domain.memory.facts import FactClaim
+from perdure.domain.memory.passages import Passage
+from perdure.domain.runs.messages import Message
+from perdure.domain.runs.schedules import Schedule
+from perdure.domain.tools.tools import TOOL_NAME
 from perdure.memory.bundles.spool import Spool
 
 FORMAT = 1  # Of the keys named `perdure`.

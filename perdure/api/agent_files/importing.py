@@ -14,11 +14,11 @@ from perdure.api.dependencies import Scope, Target
 from perdure.api.use_cases.messaging import next_context
 from perdure.domain.agents import Agent
 from perdure.domain.base import now
-from perdure.domain.bundles import AgentCopy, Bundle, ConversationCopy
-from perdure.domain.conversations import Window
 from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.ids import id_pattern
-from perdure.domain.protocol import ConversationRef
+from perdure.domain.memory.bundles import AgentCopy, Bundle, ConversationCopy
+from perdure.domain.runs.conversations import Window
+from perdure.domain.runs.protocol import ConversationRef
 from perdure.memory.bundles.importing import unpack
 from perdure.memory.bundles.new_ids import renumbered
 from perdure.setup import sleeptime as sleeptime_setup

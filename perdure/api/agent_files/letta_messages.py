@@ -14,13 +14,13 @@ from pydantic import ValidationError
 from perdure.api.agent_files.format import StoredAgent, StoredCall, StoredMessage, StoredReturn
 from perdure.api.wire.inputs import ImageSource
 from perdure.domain.base import now
-from perdure.domain.bundles import ConversationCopy
-from perdure.domain.conversations import Conversation, Window
 from perdure.domain.dates import in_zone
 from perdure.domain.ids import new_id
-from perdure.domain.messages import Image, Message, Part, Reasoning, Role, Text, ToolCall
+from perdure.domain.memory.bundles import ConversationCopy
+from perdure.domain.runs.conversations import Conversation, Window
+from perdure.domain.runs.messages import Image, Message, Part, Reasoning, Role, Text, ToolCall
 from perdure.domain.text import parse_json, to_json_text
-from perdure.domain.tools import SEND_MESSAGE
+from perdure.domain.tools.tools import SEND_MESSAGE
 from perdure.memory.recall import imports_id
 from perdure.store.runs.run_lifecycle import result_message
 

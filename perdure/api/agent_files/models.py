@@ -7,7 +7,7 @@ from perdure.api.dependencies import Services
 from perdure.api.wire.models import LlmConfigInput, ModelSettingsInput, with_settings
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, NotFound, Refusal
-from perdure.domain.models import Model
+from perdure.domain.models.models import Model
 from perdure.llm.endpoints import ANTHROPIC_URL, OPENAI_URL
 from perdure.settings import LOCAL_EMBEDDING
 

@@ -26,16 +26,16 @@ from perdure.api.wire.models import CompactionInput
 from perdure.api.wire.rules import ToolRule
 from perdure.domain.agents import Agent, AgentType, Sleeptime
 from perdure.domain.base import given
-from perdure.domain.blocks import Block
-from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, FileCopy
 from perdure.domain.errors import Invalid, describe_violations
-from perdure.domain.files import File, OpenFile
-from perdure.domain.models import NEW_COMPACTION, Compaction, Model
-from perdure.domain.passages import CHUNK_TOKENS, Archive, ArchiveKind
-from perdure.domain.rule_checks import check_rules
-from perdure.domain.rules import Rule, RuleType
-from perdure.domain.skills import SkillFiles
-from perdure.domain.tools import SEND_MESSAGE
+from perdure.domain.memory.blocks import Block
+from perdure.domain.memory.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, FileCopy
+from perdure.domain.memory.files import File, OpenFile
+from perdure.domain.memory.passages import CHUNK_TOKENS, Archive, ArchiveKind
+from perdure.domain.memory.skills import SkillFiles
+from perdure.domain.models.models import NEW_COMPACTION, Compaction, Model
+from perdure.domain.rules.rule_checks import check_rules
+from perdure.domain.rules.rules import Rule, RuleType
+from perdure.domain.tools.tools import SEND_MESSAGE
 from perdure.memory import file_reader
 from perdure.memory.context import prompt_texts
 from perdure.memory.skills import checks

@@ -5,7 +5,7 @@ import re
 from perdure.api.agent_files.format import StoredTool, as_far_as_valid, some
 from perdure.api.wire.tools import ToolUpdate
 from perdure.domain.errors import Refusal
-from perdure.domain.tools import ClientReach, Tool, ToolKind
+from perdure.domain.tools.tools import ClientReach, Tool, ToolKind
 from perdure.store.agents import tools
 from perdure.store.db.database import Connection
 

@@ -9,12 +9,12 @@ from perdure.api.wire.models import EmbeddingConfig, LlmConfig, show_compaction,
 from perdure.api.wire.rules import show_rule
 from perdure.api.wire.tools import ToolResponse
 from perdure.domain.base import Json, now
-from perdure.domain.bundles import AgentCopy, ArchiveCopy, Bundle, ConversationCopy
-from perdure.domain.messages import Message, Role, ToolResult
-from perdure.domain.passages import ArchiveKind
-from perdure.domain.skills import SkillFiles
+from perdure.domain.memory.bundles import AgentCopy, ArchiveCopy, Bundle, ConversationCopy
+from perdure.domain.memory.passages import ArchiveKind
+from perdure.domain.memory.skills import SkillFiles
+from perdure.domain.runs.messages import Message, Role, ToolResult
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import Tool
+from perdure.domain.tools.tools import Tool
 from perdure.memory.skills import checks
 
 _OURS_OF_A_TOOL = {"idempotent", "task_queue", "locked", "client"}  # Letta refuses a tool with any unknown field.

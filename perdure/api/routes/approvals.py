@@ -8,9 +8,9 @@ from perdure.api import routing
 from perdure.api.dependencies import Caller
 from perdure.api.wire.approvals import ApprovalResponse, Verdict
 from perdure.api.wire.common import PageQuery
-from perdure.domain.calls import Consent
 from perdure.domain.ids import id_pattern
-from perdure.domain.protocol import ConversationRef
+from perdure.domain.runs.calls import Consent
+from perdure.domain.runs.protocol import ConversationRef
 from perdure.store.runs import approvals
 from perdure.tools import edited_arguments
 

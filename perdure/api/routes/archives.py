@@ -20,7 +20,7 @@ from perdure.api.wire.archives import (
     show_passages,
 )
 from perdure.api.wire.common import AgentId, PassageId
-from perdure.domain.passages import ArchiveKind
+from perdure.domain.memory.passages import ArchiveKind
 from perdure.memory import archival, archives
 from perdure.memory.erasure import erase
 

@@ -10,7 +10,7 @@ from perdure.api.use_cases.agent_states import state_of, states_of
 from perdure.api.wire.agents import AgentPageQuery, AgentState
 from perdure.api.wire.blocks import BlockCreate, BlockQuery, BlockResponse, BlockUpdate, RestoreRequest
 from perdure.api.wire.common import MAX_INT, MAX_PAGE, AgentId, BlockId, LongPageQuery
-from perdure.domain.blocks import Author, Revision
+from perdure.domain.memory.blocks import Author, Revision
 from perdure.memory import blocks
 from perdure.store.agents import agents
 from perdure.store.agents.agents import AgentFilter

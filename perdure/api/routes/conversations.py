@@ -30,10 +30,10 @@ from perdure.api.wire.models import resolve_model
 from perdure.api.wire.runs import TurnResponse
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, given, now
-from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import new_id
-from perdure.domain.runs import Run, RunStatus
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.runs import Run, RunStatus
 from perdure.store.agents import deletion
 from perdure.store.db.database import Connection
 from perdure.store.runs import conversations, forks, messages, runs

@@ -13,8 +13,8 @@ from perdure.api.wire.common import MAX_PAGE, AgentId, Input, PageQuery
 from perdure.domain.base import now
 from perdure.domain.dates import parse_moment
 from perdure.domain.errors import Invalid
-from perdure.domain.facts import Declared, Fact, FactClaim, Term, Value
 from perdure.domain.ids import id_pattern
+from perdure.domain.memory.facts import Declared, Fact, FactClaim, Term, Value
 from perdure.memory import facts
 from perdure.memory.erasure import erase
 from perdure.memory.erasure.cascade import Erased

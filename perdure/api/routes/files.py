@@ -11,8 +11,8 @@ from perdure.api.use_cases import uploads
 from perdure.api.wire.archives import FolderId
 from perdure.api.wire.common import AgentId
 from perdure.api.wire.files import AgentFile, AgentFilePage, AgentFileQuery, FileId, FileQuery, FileResponse
-from perdure.domain.files import File, OpenFile
-from perdure.domain.passages import ArchiveKind
+from perdure.domain.memory.files import File, OpenFile
+from perdure.domain.memory.passages import ArchiveKind
 from perdure.memory import archives, files
 from perdure.memory.context import open_files
 from perdure.store.db import schema

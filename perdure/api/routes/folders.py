@@ -11,7 +11,7 @@ from perdure.api.use_cases.agent_states import state_of
 from perdure.api.wire.agents import AgentState
 from perdure.api.wire.archives import ArchiveResponse, FolderCreate, FolderId, FolderQuery, FolderUpdate, show_archives
 from perdure.api.wire.common import AgentId, LongPageQuery
-from perdure.domain.passages import ArchiveKind
+from perdure.domain.memory.passages import ArchiveKind
 from perdure.memory import archives
 from perdure.setup.folders import other_folders, set_folders
 from perdure.store.agents import agents

@@ -12,7 +12,7 @@ from perdure.api.wire.common import Input, Name
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict
 from perdure.domain.ids import id_pattern
-from perdure.domain.requesters import RequestContext, RequestSecrets
+from perdure.domain.runs.requesters import RequestContext, RequestSecrets
 from perdure.store.agents import keys
 from perdure.store.agents.keys import KeyAccess
 

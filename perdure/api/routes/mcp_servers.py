@@ -12,9 +12,9 @@ from perdure.api.wire.mcp_servers import ServerCreate, ServerResponse, ServerUpd
 from perdure.api.wire.tools import ExecutionResult, RunRequest, ToolResponse
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import id_pattern, new_id
-from perdure.domain.mcp import McpServer
 from perdure.domain.paging import Page
-from perdure.domain.tools import Tool
+from perdure.domain.tools.mcp import McpServer
+from perdure.domain.tools.tools import Tool
 from perdure.store.agents import mcp_servers, tools
 from perdure.store.agents.tools import ToolFilter
 from perdure.store.db.database import Connection

@@ -20,7 +20,7 @@ from perdure.api.wire.inputs import SendRequest, StreamableRequest
 from perdure.api.wire.messages import ONLY_SPEECH, LettaMessage, View, show
 from perdure.api.wire.runs import RunResponse, TurnResponse
 from perdure.domain.errors import NotFound
-from perdure.domain.runs import RunKind, RunOptions, RunStatus
+from perdure.domain.runs.runs import RunKind, RunOptions, RunStatus
 from perdure.memory.erasure import erase
 from perdure.memory.erasure.cascade import Erased
 from perdure.store.agents import agents

@@ -15,7 +15,7 @@ from perdure.api.wire.common import AgentId, Input, Name
 from perdure.api.wire.transcripts import ImportRequest
 from perdure.domain.agents import Agent
 from perdure.domain.errors import Invalid
-from perdure.domain.messages import Message
+from perdure.domain.runs.messages import Message
 from perdure.memory import recall, sleeptime
 from perdure.memory.briefing import Item, briefing
 from perdure.store.db.database import Connection

@@ -7,10 +7,10 @@ from perdure.api.dependencies import Caller
 from perdure.api.wire.common import AgentId
 from perdure.api.wire.rules import show_rule
 from perdure.domain.base import Json
-from perdure.domain.calls import Outcome
-from perdure.domain.rule_diagram import Graph, graph
-from perdure.domain.rules import Flow
-from perdure.domain.runs import RunOptions, RunPlan, RunStatus
+from perdure.domain.rules.rule_diagram import Graph, graph
+from perdure.domain.rules.rules import Flow
+from perdure.domain.runs.calls import Outcome
+from perdure.domain.runs.runs import RunOptions, RunPlan, RunStatus
 from perdure.store.agents import tools
 from perdure.store.runs import conversations, deferred_calls, run_lifecycle, runs, steps
 

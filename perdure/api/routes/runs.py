@@ -17,8 +17,8 @@ from perdure.api.wire.messages import ONLY_SPEECH, LettaMessage, View
 from perdure.api.wire.runs import RunQuery, RunResponse, total_usage
 from perdure.api.wire.steps import StepResponse
 from perdure.domain.errors import Invalid
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.reports import Report
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.reports import Report
 from perdure.store.runs import runs, steps
 from perdure.store.runs.steps import StepFilter
 

@@ -12,9 +12,9 @@ from perdure.api.wire.schedules import ScheduleCreate, ScheduleCreated, Schedule
 from perdure.domain.base import now
 from perdure.domain.ids import id_pattern
 from perdure.domain.paging import Page
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.runs import RunOptions
-from perdure.domain.schedules import Schedule, next_match
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.runs import RunOptions
+from perdure.domain.runs.schedules import Schedule, next_match
 from perdure.memory.context.rendering import all_measured
 from perdure.store.runs import schedules
 

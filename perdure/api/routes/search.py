@@ -15,8 +15,8 @@ from perdure.api.wire.transcripts import ImportRequest
 from perdure.domain.agents import Agent
 from perdure.domain.dates import in_zone
 from perdure.domain.errors import NotFound
-from perdure.domain.messages import Role
-from perdure.domain.passages import ArchiveKind
+from perdure.domain.memory.passages import ArchiveKind
+from perdure.domain.runs.messages import Role
 from perdure.memory import archives, recall
 from perdure.memory.search import queries
 from perdure.memory.search.excerpts import excerpt

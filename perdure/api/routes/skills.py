@@ -11,10 +11,10 @@ from perdure.api.dependencies import Caller, Scope
 from perdure.api.wire.blocks import RestoreRequest, Version
 from perdure.api.wire.common import AgentId, Input, LongPageQuery
 from perdure.domain.agents import Agent
-from perdure.domain.blocks import Author
 from perdure.domain.errors import Conflict, NotFound
 from perdure.domain.ids import id_pattern
-from perdure.domain.skills import Skill, SkillFiles, SkillRevision
+from perdure.domain.memory.blocks import Author
+from perdure.domain.memory.skills import Skill, SkillFiles, SkillRevision
 from perdure.memory.skills import checks
 from perdure.memory.skills import store as skills
 from perdure.store.db.database import Connection

@@ -14,7 +14,7 @@ from perdure.api.wire.messages import LettaMessage, View
 from perdure.api.wire.runs import nanoseconds
 from perdure.api.wire.steps import Feedback, StepQuery, StepResponse
 from perdure.domain.base import Json
-from perdure.domain.messages import Role
+from perdure.domain.runs.messages import Role
 from perdure.memory.context.requests import past_request
 from perdure.store.runs import messages, runs, steps
 

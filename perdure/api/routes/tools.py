@@ -13,8 +13,8 @@ from perdure.api.wire.agents import AgentState, AgentUpdate
 from perdure.api.wire.common import AgentId, Input, PageQuery, ToolId
 from perdure.api.wire.tools import ExecutionResult, RunRequest, ToolQuery, ToolResponse, ToolUpdate, Upserted
 from perdure.domain.errors import Conflict, Invalid
-from perdure.domain.rules import RuleType
-from perdure.domain.tools import ToolKind
+from perdure.domain.rules.rules import RuleType
+from perdure.domain.tools.tools import ToolKind
 from perdure.logs import log
 from perdure.store.agents import agents, tools
 from perdure.store.agents.tools import ToolFilter

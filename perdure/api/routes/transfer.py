@@ -15,12 +15,12 @@ from perdure.api.wire.agents import AgentState, Secrets
 from perdure.api.wire.common import AgentId, Input, Name, Small, StepId
 from perdure.api.wire.models import Handle, resolve_model
 from perdure.domain.base import given, now
-from perdure.domain.bundles import AgentCopy, ConversationCopy
-from perdure.domain.conversations import Window
 from perdure.domain.errors import Invalid
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.runs import Run, RunKind, RunOptions
-from perdure.domain.steps import StepKind
+from perdure.domain.memory.bundles import AgentCopy, ConversationCopy
+from perdure.domain.runs.conversations import Window
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.runs import Run, RunKind, RunOptions
+from perdure.domain.runs.steps import StepKind
 from perdure.domain.text import clean_text
 from perdure.memory.bundles import at_step, exporting
 from perdure.memory.bundles.importing import unpack

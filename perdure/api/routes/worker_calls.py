@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager, suppress
 from perdure.api import routing
 from perdure.api.dependencies import Caller, Scope
 from perdure.api.wire.common import Input, RunId
-from perdure.domain.attachments import SentFile
 from perdure.domain.errors import NotFound, RunOver
-from perdure.domain.messages import Message, Role
+from perdure.domain.runs.attachments import SentFile
+from perdure.domain.runs.messages import Message, Role
 from perdure.memory.attachments import returned_by_a_tool
 from perdure.store.runs import deferred_calls, run_lifecycle, steps
 from perdure.store.runs.run_lifecycle import LockedRun

@@ -5,15 +5,15 @@ from perdure.api.use_cases import agent_fields
 from perdure.api.wire.agents import AgentCreate
 from perdure.domain.agents import Agent, SleeptimePace
 from perdure.domain.base import now
-from perdure.domain.blocks import Block
-from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
-from perdure.domain.models import NEW_COMPACTION
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.rules import Rule, RuleType
+from perdure.domain.memory.blocks import Block
+from perdure.domain.models.models import NEW_COMPACTION
+from perdure.domain.rules.rules import Rule, RuleType
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.templates import Definition, Version
-from perdure.domain.tools import SEND_MESSAGE
+from perdure.domain.tools.tools import SEND_MESSAGE
 from perdure.memory import blocks, recall
 from perdure.memory.context import prompt_texts, rendering
 from perdure.memory.skills import store as skills

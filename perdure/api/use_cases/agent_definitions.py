@@ -6,12 +6,12 @@ from perdure.api.wire.models import show_compaction, show_format, show_settings
 from perdure.api.wire.rules import show_rule
 from perdure.domain.agents import Agent, AgentType
 from perdure.domain.base import Json, given
-from perdure.domain.blocks import DEFAULT_BLOCK_LIMIT, Block
 from perdure.domain.errors import NotFound
-from perdure.domain.models import NEW_COMPACTION, Model
-from perdure.domain.passages import ArchiveKind
-from perdure.domain.rules import Rule, RuleType
-from perdure.domain.skills import SKILL_OPEN
+from perdure.domain.memory.blocks import DEFAULT_BLOCK_LIMIT, Block
+from perdure.domain.memory.passages import ArchiveKind
+from perdure.domain.memory.skills import SKILL_OPEN
+from perdure.domain.models.models import NEW_COMPACTION, Model
+from perdure.domain.rules.rules import Rule, RuleType
 from perdure.memory import archives, blocks
 from perdure.memory.context import prompt_texts
 from perdure.memory.skills import store as skills

@@ -12,9 +12,9 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid
 from perdure.domain.json_schema import unknown_keywords
-from perdure.domain.models import NEW_COMPACTION, Model
-from perdure.domain.rule_checks import check_rules
-from perdure.domain.rules import Rule, RuleType
+from perdure.domain.models.models import NEW_COMPACTION, Model
+from perdure.domain.rules.rule_checks import check_rules
+from perdure.domain.rules.rules import Rule, RuleType
 from perdure.store.agents import tools
 from perdure.store.db.database import Connection
 

@@ -12,12 +12,12 @@ from perdure.api.wire.rules import show_rule
 from perdure.api.wire.runs import nanoseconds
 from perdure.api.wire.tools import ToolResponse
 from perdure.domain.agents import Agent, Overrides
-from perdure.domain.approvals import Approval
-from perdure.domain.passages import ArchiveKind
-from perdure.domain.rules import Rule, RuleType
-from perdure.domain.skills import SKILL_OPEN
+from perdure.domain.memory.passages import ArchiveKind
+from perdure.domain.memory.skills import SKILL_OPEN
+from perdure.domain.rules.rules import Rule, RuleType
+from perdure.domain.runs.approvals import Approval
 from perdure.domain.templates import Version
-from perdure.domain.tools import Tool
+from perdure.domain.tools.tools import Tool
 from perdure.memory import archives, blocks
 from perdure.memory.index import corpora
 from perdure.setup.templates import tool_names

@@ -6,8 +6,8 @@ from perdure.api.wire.agents import OVERRIDES, AgentUpdate
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import Conflict, Invalid
-from perdure.domain.models import Model
-from perdure.domain.protocol import ConversationRef
+from perdure.domain.models.models import Model
+from perdure.domain.runs.protocol import ConversationRef
 from perdure.memory import archives, blocks
 from perdure.memory.index import corpora
 from perdure.setup import sleeptime

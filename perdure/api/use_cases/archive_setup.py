@@ -3,7 +3,7 @@
 from perdure.api.dependencies import Scope
 from perdure.api.wire.archives import ArchiveResponse, ArchiveUpdate, show_archives
 from perdure.domain.ids import new_id
-from perdure.domain.passages import Archive, ArchiveKind
+from perdure.domain.memory.passages import Archive, ArchiveKind
 from perdure.memory import archives
 from perdure.memory.index import corpora
 

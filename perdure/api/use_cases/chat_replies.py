@@ -14,8 +14,8 @@ from perdure.api.use_cases import chat_turns, streaming, turns
 from perdure.api.use_cases.chat_turns import ChatTurn
 from perdure.api.wire.messages import ApprovalRequestMessage, AssistantMessage, CallEntry, View
 from perdure.api.wire.runs import ErrorMessage, Ping, StopReasonMessage, UsageStatistics
-from perdure.domain.runs import Failure
-from perdure.domain.stop_reasons import StopReason
+from perdure.domain.runs.runs import Failure
+from perdure.domain.runs.stop_reasons import StopReason
 
 _CUT_SHORT = (StopReason.MAX_STEPS, StopReason.MAX_TOKENS_EXCEEDED)
 

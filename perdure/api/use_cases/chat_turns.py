@@ -13,12 +13,12 @@ from perdure.api.wire.completions import ChatMessage, CompletionRequest
 from perdure.api.wire.inputs import client_schemas
 from perdure.api.wire.models import model_with
 from perdure.domain.base import now
-from perdure.domain.conversations import Conversation, Side
 from perdure.domain.errors import Invalid, NotFound, describe_violations
 from perdure.domain.ids import new_id
-from perdure.domain.messages import Message, Role, Text
-from perdure.domain.rules import ToolChoice
-from perdure.domain.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
+from perdure.domain.rules.rules import ToolChoice
+from perdure.domain.runs.conversations import Conversation, Side
+from perdure.domain.runs.messages import Message, Role, Text
+from perdure.domain.runs.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
 from perdure.memory.attachments import with_files
 from perdure.store.agents import deletion
 from perdure.store.runs import approvals, conversations, messages, runs

@@ -3,11 +3,11 @@
 from perdure.api.dependencies import Scope
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
-from perdure.domain.blocks import Author
 from perdure.domain.errors import Conflict, Invalid, Refusal
 from perdure.domain.ids import new_id
-from perdure.domain.runs import RunOptions
-from perdure.domain.tools import Tool, ToolKind
+from perdure.domain.memory.blocks import Author
+from perdure.domain.runs.runs import RunOptions
+from perdure.domain.tools.tools import Tool, ToolKind
 from perdure.memory.context import snapshots
 from perdure.store.agents import tools
 from perdure.store.db.database import Connection

@@ -5,7 +5,7 @@ from dataclasses import replace
 from perdure.api.wire.common import Period
 from perdure.api.wire.messages import LettaMessage, View, show
 from perdure.domain.paging import Page
-from perdure.domain.requesters import Audience
+from perdure.domain.runs.requesters import Audience
 from perdure.store.db.database import Connection
 from perdure.store.runs import messages
 

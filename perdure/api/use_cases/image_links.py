@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from perdure.api.dependencies import Scope
 from perdure.domain.errors import Invalid
-from perdure.domain.messages import Image, Message
-from perdure.domain.models import Model
+from perdure.domain.models.models import Model
+from perdure.domain.runs.messages import Image, Message
 
 
 def check_image_links(scope: Scope, model: Model, messages: Sequence[Message]) -> None:

@@ -15,13 +15,13 @@ from perdure.api.wire.messages import ONLY_SPEECH, View, is_output, show
 from perdure.api.wire.models import CompactionInput, model_with, resolve_model
 from perdure.api.wire.runs import StopReasonMessage, TurnResponse, UsageStatistics
 from perdure.domain.errors import Conflict, Invalid
-from perdure.domain.messages import Message, Role, Text
-from perdure.domain.models import Compaction
-from perdure.domain.reports import Webhook
-from perdure.domain.requesters import Audience
-from perdure.domain.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
-from perdure.domain.steps import Step
-from perdure.domain.stop_reasons import StopReason
+from perdure.domain.models.models import Compaction
+from perdure.domain.runs.messages import Message, Role, Text
+from perdure.domain.runs.reports import Webhook
+from perdure.domain.runs.requesters import Audience
+from perdure.domain.runs.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
+from perdure.domain.runs.steps import Step
+from perdure.domain.runs.stop_reasons import StopReason
 from perdure.memory.attachments import with_files
 from perdure.memory.context import assembly, pressure, prompt_texts
 from perdure.memory.context.assembly import Context

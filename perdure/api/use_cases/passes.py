@@ -4,9 +4,9 @@ from datetime import datetime
 
 from pydantic import BaseModel, Field
 
-from perdure.domain.messages import ToolResult
-from perdure.domain.runs import Run, RunStatus
-from perdure.domain.tools import Trait
+from perdure.domain.runs.messages import ToolResult
+from perdure.domain.runs.runs import Run, RunStatus
+from perdure.domain.tools.tools import Trait
 from perdure.memory import blocks
 from perdure.store.db.database import Connection
 from perdure.store.runs import messages

@@ -1,6 +1,6 @@
 """Why a run has not ended."""
 
-from perdure.domain.runs import Run, RunStatus
+from perdure.domain.runs.runs import Run, RunStatus
 from perdure.store.db.database import Connection
 from perdure.store.runs import approvals, mail, run_lifecycle, steps
 

@@ -14,9 +14,9 @@ from perdure.api.wire.messages import ONLY_SPEECH, LettaMessage, View, is_output
 from perdure.api.wire.runs import ErrorMessage, Ping, StopReasonMessage, UsageStatistics
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict, NotFound
-from perdure.domain.messages import Message, Preview, Role, ToolResult
-from perdure.domain.runs import Failure, Run
-from perdure.domain.stop_reasons import StopReason
+from perdure.domain.runs.messages import Message, Preview, Role, ToolResult
+from perdure.domain.runs.runs import Failure, Run
+from perdure.domain.runs.stop_reasons import StopReason
 from perdure.store.db.database import is_transient
 from perdure.store.runs import messages, previews, steps
 

@@ -10,9 +10,9 @@ from perdure.api.wire.agents import AgentCreate
 from perdure.domain.base import given
 from perdure.domain.errors import Invalid, Refusal
 from perdure.domain.ids import new_id
-from perdure.domain.passages import ArchiveKind
-from perdure.domain.rules import RuleType
-from perdure.domain.skills import SKILL_OPEN
+from perdure.domain.memory.passages import ArchiveKind
+from perdure.domain.memory.skills import SKILL_OPEN
+from perdure.domain.rules.rules import RuleType
 from perdure.domain.templates import Definition
 from perdure.memory import archives, blocks
 from perdure.memory.skills import store as skills

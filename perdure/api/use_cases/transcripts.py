@@ -8,7 +8,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import now
 from perdure.domain.dates import in_zone
 from perdure.domain.ids import derived_id, new_id
-from perdure.domain.messages import Message
+from perdure.domain.runs.messages import Message
 from perdure.memory.context import rendering
 
 

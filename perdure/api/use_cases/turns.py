@@ -13,14 +13,14 @@ from perdure.api.use_cases import standing
 from perdure.api.use_cases.image_links import check_image_links
 from perdure.api.wire.approvals import AnswerInput
 from perdure.api.wire.runs import RunResponse
-from perdure.domain.approvals import ApprovalPending
 from perdure.domain.base import Json
 from perdure.domain.errors import Conflict, Invalid, NotFound, OverLimit
-from perdure.domain.messages import Message, Role
-from perdure.domain.reports import Report, ReportStatus, Webhook
-from perdure.domain.requesters import Audience, Requester
-from perdure.domain.runs import Failure, Run, RunKind, RunOptions, RunPlan, RunStatus, request_hash
-from perdure.domain.tools import ToolCaller
+from perdure.domain.runs.approvals import ApprovalPending
+from perdure.domain.runs.messages import Message, Role
+from perdure.domain.runs.reports import Report, ReportStatus, Webhook
+from perdure.domain.runs.requesters import Audience, Requester
+from perdure.domain.runs.runs import Failure, Run, RunKind, RunOptions, RunPlan, RunStatus, request_hash
+from perdure.domain.tools.tools import ToolCaller
 from perdure.memory.context.rendering import all_measured
 from perdure.setup import asides
 from perdure.store.db.database import Connection, is_transient

@@ -12,9 +12,9 @@ from temporalio.service import RPCError
 
 from perdure.api.dependencies import START_SECONDS, Scope
 from perdure.domain.errors import Conflict, Invalid
-from perdure.domain.files import File, FileStatus
-from perdure.domain.passages import ArchiveKind
-from perdure.domain.protocol import Upload
+from perdure.domain.memory.files import File, FileStatus
+from perdure.domain.memory.passages import ArchiveKind
+from perdure.domain.runs.protocol import Upload
 from perdure.domain.text import clean_text
 from perdure.memory import archives, file_reader, files
 from perdure.store.db.database import Connection

@@ -28,10 +28,10 @@ from perdure.api.wire.rules import FlowInput, ToolRule
 from perdure.api.wire.tools import ToolResponse
 from perdure.domain.agents import FOLLOWED, FOLLOWED_PARTS, Agent, AgentType, Retention, Sleeptime
 from perdure.domain.base import Json, given
-from perdure.domain.requesters import SecretName
-from perdure.domain.rules import Flow
-from perdure.domain.skills import MAX_SKILLS
-from perdure.domain.stop_reasons import StopReason
+from perdure.domain.memory.skills import MAX_SKILLS
+from perdure.domain.rules.rules import Flow
+from perdure.domain.runs.requesters import SecretName
+from perdure.domain.runs.stop_reasons import StopReason
 from perdure.domain.templates import TEMPLATE_NAME
 from perdure.store.agents.agents import AgentFilter, AgentOrder
 

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from perdure.api.wire.common import Document, Input, Name
-from perdure.domain.approvals import Approval, Decision
 from perdure.domain.base import Json
-from perdure.domain.blocks import API_AUTHOR
-from perdure.domain.calls import Consent
-from perdure.domain.requesters import Requester
+from perdure.domain.memory.blocks import API_AUTHOR
+from perdure.domain.runs.approvals import Approval, Decision
+from perdure.domain.runs.calls import Consent
+from perdure.domain.runs.requesters import Requester
 from perdure.domain.text import parse_json
 
 

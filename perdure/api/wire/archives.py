@@ -12,7 +12,7 @@ from perdure.api.wire.models import EmbeddingConfig, EmbeddingConfigInput, Handl
 from perdure.domain.base import Json, now
 from perdure.domain.dates import in_zone
 from perdure.domain.ids import id_pattern
-from perdure.domain.passages import CHUNK_TOKENS, Archive, Passage
+from perdure.domain.memory.passages import CHUNK_TOKENS, Archive, Passage
 from perdure.memory import archival
 from perdure.memory.index import corpora
 from perdure.memory.search.hybrid import MAX_QUERY_CHARS

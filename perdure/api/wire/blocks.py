@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from perdure.api.wire.common import MAX_INT, Document, Input, Name, PageQuery, Tags
 from perdure.domain.base import Json
-from perdure.domain.blocks import Block
+from perdure.domain.memory.blocks import Block
 from perdure.memory.blocks import BlockFilter
 
 MAX_BLOCK_LIMIT = 10_000_000

@@ -7,11 +7,11 @@ from pydantic import BeforeValidator, Field, model_validator
 from perdure.api.wire.common import MAX_DOCUMENT_BYTES, MAX_INT, Input, Name
 from perdure.api.wire.inputs import ClientTool, SentMessage
 from perdure.api.wire.models import OutputTokens, Temperature, TurnFormatInput
-from perdure.domain.attachments import MAX_FILES
 from perdure.domain.base import Json, given
-from perdure.domain.models import Effort, Verbosity
-from perdure.domain.requesters import Audience, RequestContext, RequestSecrets
-from perdure.domain.rules import ToolChoice
+from perdure.domain.models.models import Effort, Verbosity
+from perdure.domain.rules.rules import ToolChoice
+from perdure.domain.runs.attachments import MAX_FILES
+from perdure.domain.runs.requesters import Audience, RequestContext, RequestSecrets
 
 # What each is when it asks for nothing. Clients often send them so.
 _ONLY: dict[str, list[Any]] = {

@@ -11,8 +11,8 @@ from perdure.api.wire.inputs import StreamableRequest
 from perdure.api.wire.messages import View
 from perdure.api.wire.models import CompactionInput, ContextWindow, Handle, ModelSettingsInput, show_settings
 from perdure.domain.base import Json
-from perdure.domain.conversations import Conversation
 from perdure.domain.ids import id_pattern
+from perdure.domain.runs.conversations import Conversation
 from perdure.store.runs.conversations import ConversationFilter, ConversationOrder
 
 ConversationId = Annotated[str, Path(pattern=id_pattern("conv"))]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from perdure.api.wire.messages import LettaMessage, View, show, show_strands, strands
-from perdure.domain.messages import Delta, Message, Part, Preview, Reasoning, Role, Text, ToolCall
+from perdure.domain.runs.messages import Delta, Message, Part, Preview, Reasoning, Role, Text, ToolCall
 
 
 class TokenStream:

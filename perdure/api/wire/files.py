@@ -7,8 +7,8 @@ from fastapi import Path
 from pydantic import BaseModel, Field
 
 from perdure.api.wire.common import MAX_PAGE, LongPageQuery, PageQuery
-from perdure.domain.files import File, FileStatus
 from perdure.domain.ids import id_pattern
+from perdure.domain.memory.files import File, FileStatus
 
 FileId = Annotated[str, Path(pattern=id_pattern("file"))]
 

@@ -13,12 +13,12 @@ from perdure.api.wire.common import Document, Input, Name, Small
 from perdure.api.wire.messages import View
 from perdure.api.wire.models import Handle, TurnFormatInput
 from perdure.api.wire.rules import ToolName
-from perdure.domain.attachments import MAX_FILES, SentFile
 from perdure.domain.json_schema import object_schema
-from perdure.domain.messages import Image, Message, Part, Role, Text
-from perdure.domain.requesters import Audience, RequestContext, RequestSecrets
-from perdure.domain.runs import DEFAULT_MAX_STEPS
-from perdure.domain.tools import ToolSchema
+from perdure.domain.runs.attachments import MAX_FILES, SentFile
+from perdure.domain.runs.messages import Image, Message, Part, Role, Text
+from perdure.domain.runs.requesters import Audience, RequestContext, RequestSecrets
+from perdure.domain.runs.runs import DEFAULT_MAX_STEPS
+from perdure.domain.tools.tools import ToolSchema
 
 MAX_STEPS = 1_000
 MAX_MESSAGES = 1_000

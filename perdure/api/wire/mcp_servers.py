@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from perdure.api.wire.common import Input, Name, Small
 from perdure.domain.base import given
 from perdure.domain.errors import Invalid
-from perdure.domain.mcp import McpConnection, McpServer, Transport
+from perdure.domain.tools.mcp import McpConnection, McpServer, Transport
 from perdure.store.agents.secrets import MASK
 
 _REMOTE_FIELDS = ("server_url", "auth_header", "auth_token", "custom_headers")

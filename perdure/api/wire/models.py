@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field, model_validator
 from perdure import schema_checks
 from perdure.api.wire.common import Document, Input, Name
 from perdure.domain.base import Json, given
-from perdure.domain.formats import AskedFormat, TurnSchema
-from perdure.domain.models import (
+from perdure.domain.models.formats import AskedFormat, TurnSchema
+from perdure.domain.models.models import (
     Compaction,
     CompactionMode,
     Effort,

@@ -9,7 +9,7 @@ from perdure.api.wire.completions import AllowedFunction, CompletionRequest, Fun
 from perdure.api.wire.models import OutputTokens
 from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid, describe_violations
-from perdure.domain.models import Effort, Verbosity
+from perdure.domain.models.models import Effort, Verbosity
 
 _OURS = ("function_call", "item_reference", "reasoning")  # The client's copies of what the agent has made.
 _NOT_OF_THE_FILE = ("type", "detail", "prompt_cache_breakpoint")

@@ -6,9 +6,9 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from perdure.api.wire.common import MAX_INT, Document, Input, Small
 from perdure.domain.base import Json, given
-from perdure.domain.rules import Flow, Rule, RuleType
+from perdure.domain.rules.rules import Flow, Rule, RuleType
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import SEND_MESSAGE, TOOL_NAME
+from perdure.domain.tools.tools import SEND_MESSAGE, TOOL_NAME
 
 MAX_STATES = 100
 

@@ -8,14 +8,14 @@ from pydantic import BaseModel, Field
 
 from perdure.api.wire.common import MAX_INT, LongPageQuery, Period
 from perdure.api.wire.messages import LettaMessage
-from perdure.domain.attachments import FileLink
 from perdure.domain.base import Json, now
 from perdure.domain.ids import new_id
-from perdure.domain.reports import Webhook
-from perdure.domain.requesters import Audience
-from perdure.domain.runs import Failure, Run, RunStatus, Waiting
-from perdure.domain.steps import Step, StepKind, StepStatus, Usage
-from perdure.domain.stop_reasons import StopReason
+from perdure.domain.runs.attachments import FileLink
+from perdure.domain.runs.reports import Webhook
+from perdure.domain.runs.requesters import Audience
+from perdure.domain.runs.runs import Failure, Run, RunStatus, Waiting
+from perdure.domain.runs.steps import Step, StepKind, StepStatus, Usage
+from perdure.domain.runs.stop_reasons import StopReason
 from perdure.store.runs.runs import RunFilter
 
 

@@ -9,9 +9,9 @@ from perdure.api.wire.common import Input
 from perdure.api.wire.inputs import MAX_MESSAGES, MAX_STEPS, CallbackUrl, MessageInput
 from perdure.api.wire.messages import MessageType, shown_content
 from perdure.domain.base import Json, now
-from perdure.domain.requesters import Audience
-from perdure.domain.runs import DEFAULT_MAX_STEPS
-from perdure.domain.schedules import Schedule
+from perdure.domain.runs.requesters import Audience
+from perdure.domain.runs.runs import DEFAULT_MAX_STEPS
+from perdure.domain.runs.schedules import Schedule
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MILLISECOND = timedelta(milliseconds=1)

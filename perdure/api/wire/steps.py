@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from perdure.api.wire.common import PageQuery, UtcMoment
 from perdure.domain.base import Json
-from perdure.domain.steps import Step, StepKind, StepStatus
+from perdure.domain.runs.steps import Step, StepKind, StepStatus
 from perdure.llm.prices import Prices
 from perdure.store.runs.steps import StepFilter
 

@@ -9,12 +9,12 @@ from pydantic import BaseModel, Field, field_validator
 
 from perdure import schema_checks
 from perdure.api.wire.common import Document, Input, Name, PageQuery, Tags
-from perdure.domain.attachments import SentFile
 from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
 from perdure.domain.json_schema import object_schema
-from perdure.domain.tools import TOOL_NAME, ClientReach, Requirement, Tool, ToolKind, ToolSchema
+from perdure.domain.runs.attachments import SentFile
+from perdure.domain.tools.tools import TOOL_NAME, ClientReach, Requirement, Tool, ToolKind, ToolSchema
 from perdure.store.agents.tools import ToolFilter
 from perdure.tools.python import signature
 from perdure.tools.results import Result

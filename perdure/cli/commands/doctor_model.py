@@ -15,11 +15,11 @@ from perdure.domain.base import now
 from perdure.domain.errors import Refusal, SetupError
 from perdure.domain.hosts import is_loopback
 from perdure.domain.json_schema import unwrapped
-from perdure.domain.messages import Delta, Message, Reasoning, Role, Text, ToolResult
-from perdure.domain.models import Model, ModelSettings, ResponseFormat
-from perdure.domain.prompts import Prompt
-from perdure.domain.steps import Usage
-from perdure.domain.tools import ToolSchema
+from perdure.domain.models.models import Model, ModelSettings, ResponseFormat
+from perdure.domain.models.prompts import Prompt
+from perdure.domain.runs.messages import Delta, Message, Reasoning, Role, Text, ToolResult
+from perdure.domain.runs.steps import Usage
+from perdure.domain.tools.tools import ToolSchema
 from perdure.embedded.stack import local_services
 from perdure.llm.catalog import Catalog
 from perdure.llm.dialects.requests import request_for

@@ -38,7 +38,7 @@ def add(
 
 def _zipped(folder: Path) -> bytes:
     from perdure.domain.errors import SetupError
-    from perdure.domain.skills import MAX_BYTES
+    from perdure.domain.memory.skills import MAX_BYTES
     from perdure.memory.skills.checks import is_litter
 
     if not (folder / "SKILL.md").is_file():

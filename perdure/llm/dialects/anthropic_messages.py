@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from perdure.domain.base import Json, given
-from perdure.domain.messages import Image, Message, Pdf, Reasoning, Role, Text, ToolCall, ToolResult
-from perdure.domain.models import ModelSettings, ResponseFormat
-from perdure.domain.profiles import Profile
-from perdure.domain.prompts import Prompt
+from perdure.domain.models.models import ModelSettings, ResponseFormat
+from perdure.domain.models.profiles import Profile
+from perdure.domain.models.prompts import Prompt
+from perdure.domain.runs.messages import Image, Message, Pdf, Reasoning, Role, Text, ToolCall, ToolResult
 from perdure.llm.dialects.common import counted
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault

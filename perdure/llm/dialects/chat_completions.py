@@ -3,11 +3,11 @@
 import re
 
 from perdure.domain.base import Json, given
-from perdure.domain.messages import Image, Message, Pdf, Reasoning, Role, Text, ToolResult
-from perdure.domain.models import ResponseFormat
-from perdure.domain.profiles import Profile
-from perdure.domain.prompts import Prompt
-from perdure.domain.steps import Usage
+from perdure.domain.models.models import ResponseFormat
+from perdure.domain.models.profiles import Profile
+from perdure.domain.models.prompts import Prompt
+from perdure.domain.runs.messages import Image, Message, Pdf, Reasoning, Role, Text, ToolResult
+from perdure.domain.runs.steps import Usage
 from perdure.llm.dialects.common import adding_up_to, counted, format_name, joined, result_text
 from perdure.llm.draft import Draft
 from perdure.llm.faults import BrokenOff, FaultKind, ProviderFault, classify

@@ -4,10 +4,10 @@ import re
 from typing import Any, Protocol
 
 from perdure.domain.base import Json
-from perdure.domain.messages import Image, Message, Role, ToolResult
-from perdure.domain.models import ResponseFormat
-from perdure.domain.prompts import Prompt
-from perdure.domain.steps import Usage
+from perdure.domain.models.models import ResponseFormat
+from perdure.domain.models.prompts import Prompt
+from perdure.domain.runs.messages import Image, Message, Role, ToolResult
+from perdure.domain.runs.steps import Usage
 from perdure.llm.draft import Draft
 
 MAX_COUNTED_TOKENS = 100_000_000

@@ -12,10 +12,10 @@ from typing import Any
 from pydantic_core import from_json
 
 from perdure.domain.base import Json
-from perdure.domain.messages import Message, Role
-from perdure.domain.prompts import Prompt
+from perdure.domain.models.prompts import Prompt
+from perdure.domain.runs.messages import Message, Role
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import ToolSchema
+from perdure.domain.tools.tools import ToolSchema
 from perdure.llm.inline_tags import Piece, WrittenCall
 
 REPLY = "reply"

@@ -1,9 +1,9 @@
 """Ollama's native API. Its OpenAI route cannot set the window, and replaces a model's own sampling."""
 
 from perdure.domain.base import Json, given
-from perdure.domain.messages import Image, Message, Reasoning, Role, ToolResult
-from perdure.domain.prompts import Prompt
-from perdure.domain.steps import Usage
+from perdure.domain.models.prompts import Prompt
+from perdure.domain.runs.messages import Image, Message, Reasoning, Role, ToolResult
+from perdure.domain.runs.steps import Usage
 from perdure.llm.dialects import guided_calls
 from perdure.llm.dialects.common import counted, joined, result_text, unfetched
 from perdure.llm.draft import Draft

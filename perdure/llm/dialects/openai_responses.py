@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from perdure.domain.base import Json, given
-from perdure.domain.messages import Image, Message, Pdf, Reasoning, Role, Text, ToolCall, ToolResult
-from perdure.domain.models import ResponseFormat
-from perdure.domain.prompts import Prompt
-from perdure.domain.steps import Usage
+from perdure.domain.models.models import ResponseFormat
+from perdure.domain.models.prompts import Prompt
+from perdure.domain.runs.messages import Image, Message, Pdf, Reasoning, Role, Text, ToolCall, ToolResult
+from perdure.domain.runs.steps import Usage
 from perdure.llm.dialects.common import adding_up_to, counted, format_name, result_text
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault, classify

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from perdure.domain.base import Json
 from perdure.domain.ids import digest
-from perdure.domain.messages import NO_IMAGE, Image, Message, Part, Role, Text, ToolCall, ToolResult
-from perdure.domain.models import ResponseFormat
-from perdure.domain.profiles import DialectName, Profile
-from perdure.domain.prompts import Prompt
+from perdure.domain.models.models import ResponseFormat
+from perdure.domain.models.profiles import DialectName, Profile
+from perdure.domain.models.prompts import Prompt
+from perdure.domain.runs.messages import NO_IMAGE, Image, Message, Part, Role, Text, ToolCall, ToolResult
 from perdure.llm.dialects import anthropic_messages, chat_completions, ollama_chat, openai_responses
 from perdure.llm.dialects.common import Dialect, unfetched
 from perdure.llm.dialects.guided_calls import is_guided

@@ -5,15 +5,15 @@ from datetime import datetime
 
 from sqlalchemy import func, select
 
-from perdure.domain.bundles import ArchiveCopy, BlockCopy, Bundle, ConversationCopy
-from perdure.domain.conversations import Window
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
-from perdure.domain.messages import Message, Role
-from perdure.domain.passages import Passage
-from perdure.domain.prompts import Snapshot
-from perdure.domain.runs import Run
-from perdure.domain.steps import Step
+from perdure.domain.memory.bundles import ArchiveCopy, BlockCopy, Bundle, ConversationCopy
+from perdure.domain.memory.passages import Passage
+from perdure.domain.models.prompts import Snapshot
+from perdure.domain.runs.conversations import Window
+from perdure.domain.runs.messages import Message, Role
+from perdure.domain.runs.runs import Run
+from perdure.domain.runs.steps import Step
 from perdure.memory import blocks
 from perdure.memory.bundles import exporting
 from perdure.memory.bundles.spool import Spool

@@ -6,13 +6,13 @@ from datetime import datetime
 from sqlalchemy import select
 
 from perdure.domain.agents import Agent
-from perdure.domain.blocks import Revision
-from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy, FileCopy
-from perdure.domain.conversations import Conversation
-from perdure.domain.facts import Declared, FactClaim
-from perdure.domain.messages import Message, Role
+from perdure.domain.memory.blocks import Revision
+from perdure.domain.memory.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy, FileCopy
+from perdure.domain.memory.facts import Declared, FactClaim
+from perdure.domain.memory.passages import Archive, ArchiveKind, Passage
 from perdure.domain.paging import EVERYTHING
-from perdure.domain.passages import Archive, ArchiveKind, Passage
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.messages import Message, Role
 from perdure.memory import archival, archives, blocks, facts, files
 from perdure.memory.bundles.spool import Spool
 from perdure.memory.context import memory_versions, open_files

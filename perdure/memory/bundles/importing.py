@@ -11,14 +11,14 @@ from sqlalchemy import delete, insert, select
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, now
-from perdure.domain.blocks import Author
-from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy
-from perdure.domain.conversations import Conversation
 from perdure.domain.errors import NotFound
-from perdure.domain.files import File
+from perdure.domain.memory.blocks import Author
+from perdure.domain.memory.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy
+from perdure.domain.memory.files import File
+from perdure.domain.memory.skills import Skill
 from perdure.domain.paging import Page
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.skills import Skill
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.protocol import ConversationRef
 from perdure.memory import archival, archives, blocks, facts, files, recall
 from perdure.memory.bundles.spool import batches
 from perdure.memory.context.rendering import all_measured

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from perdure.domain.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy
 from perdure.domain.ids import derived_id, new_id
-from perdure.domain.messages import Message
-from perdure.domain.passages import Passage
+from perdure.domain.memory.bundles import AgentCopy, ArchiveCopy, BlockCopy, Bundle, ConversationCopy
+from perdure.domain.memory.passages import Passage
+from perdure.domain.runs.messages import Message
 from perdure.memory.bundles.spool import Spool
 from perdure.memory.recall import imports_id, remembered_id
 

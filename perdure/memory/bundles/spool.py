@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic_core import to_json
 
 from perdure.domain.base import Record
-from perdure.domain.bundles import LongList
+from perdure.domain.memory.bundles import LongList
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import AnySelect
 

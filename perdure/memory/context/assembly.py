@@ -6,12 +6,12 @@ from datetime import timedelta
 from functools import cached_property
 
 from perdure.domain.base import now
-from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import Invalid
-from perdure.domain.messages import Message
-from perdure.domain.models import Compaction, CompactionMode
-from perdure.domain.prompts import Snapshot
-from perdure.domain.tools import CONVERSATION_SEARCH
+from perdure.domain.models.models import Compaction, CompactionMode
+from perdure.domain.models.prompts import Snapshot
+from perdure.domain.runs.conversations import Conversation, Window
+from perdure.domain.runs.messages import Message
+from perdure.domain.tools.tools import CONVERSATION_SEARCH
 from perdure.memory.context import closed_requests, eviction, memory_versions, rendering, snapshots, window_cache
 from perdure.memory.context.snapshots import LEAST_ROOM, Setup
 from perdure.memory.context.window_cache import RecentWindows

@@ -6,7 +6,7 @@ run with the next caller's context and secrets.
 
 from collections.abc import Sequence
 
-from perdure.domain.messages import Message, Span, Text
+from perdure.domain.runs.messages import Message, Span, Text
 
 # Past prompts are rendered with this text, so changing it needs a new renderer.
 _LEFT_OUT = "A request that someone else made here is not shown. "

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from itertools import accumulate
 
-from perdure.domain.conversations import Window
-from perdure.domain.messages import Message, Role
+from perdure.domain.runs.conversations import Window
+from perdure.domain.runs.messages import Message, Role
 from perdure.memory.context.rendering import STUB_TOKENS, shown_tokens
 
 _INPUT = (Role.USER, Role.SYSTEM, Role.AGENT)

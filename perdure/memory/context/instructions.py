@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from perdure.domain.agents import Agent, AgentType
-from perdure.domain.tools import CONVERSATION_SEARCH, Tool, Trait
+from perdure.domain.tools.tools import CONVERSATION_SEARCH, Tool, Trait
 from perdure.memory.context import prompt_texts
 
 _SEARCHES = (CONVERSATION_SEARCH, "archival_memory_search", "fact_search")

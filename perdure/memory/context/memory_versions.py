@@ -5,7 +5,7 @@ from typing import NamedTuple
 from sqlalchemy import Text, bindparam, cast, false, func, literal, select, union_all
 
 from perdure.domain.agents import Agent
-from perdure.domain.passages import ArchiveKind
+from perdure.domain.memory.passages import ArchiveKind
 from perdure.memory import facts
 from perdure.store.db.database import Connection
 from perdure.store.db.schema import agent_archives, agent_blocks, agent_skills, archives, blocks, fact_ledgers, skills

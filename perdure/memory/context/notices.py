@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from perdure.domain.base import now
-from perdure.domain.loops import STEPS_OF_WARNING, Loop
-from perdure.domain.messages import Message, Role
-from perdure.domain.protocol import StepRequest
+from perdure.domain.runs.loops import STEPS_OF_WARNING, Loop
+from perdure.domain.runs.messages import Message, Role
+from perdure.domain.runs.protocol import StepRequest
 from perdure.memory import blocks, facts
 from perdure.memory.context import memory_versions, prompt_texts
 from perdure.memory.context.assembly import Context, assemble

@@ -7,8 +7,8 @@ from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.agents import Agent
 from perdure.domain.errors import Invalid
-from perdure.domain.files import File, FileStatus, OpenFile
-from perdure.domain.passages import Archive, ArchiveKind
+from perdure.domain.memory.files import File, FileStatus, OpenFile
+from perdure.domain.memory.passages import Archive, ArchiveKind
 from perdure.domain.text import to_json_text
 from perdure.llm import tokens
 from perdure.memory import archives, files

@@ -3,9 +3,9 @@
 from sqlalchemy import select
 
 from perdure.domain.agents import Agent
-from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import Conflict, Invalid
-from perdure.domain.messages import Message, Role
+from perdure.domain.runs.conversations import Conversation, Window
+from perdure.domain.runs.messages import Message, Role
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, load
 from perdure.store.runs import conversations, messages

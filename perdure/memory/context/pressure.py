@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from perdure.domain.agents import Agent
-from perdure.domain.messages import Role
-from perdure.domain.protocol import StepRequest
-from perdure.domain.runs import RunKind
-from perdure.domain.tools import Trait, names_with
+from perdure.domain.runs.messages import Role
+from perdure.domain.runs.protocol import StepRequest
+from perdure.domain.runs.runs import RunKind
+from perdure.domain.tools.tools import Trait, names_with
 from perdure.memory.context import prompt_texts
 from perdure.memory.context.assembly import Context
 from perdure.memory.context.rendering import notice

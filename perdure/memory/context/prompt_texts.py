@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from perdure.domain.diffs import hunks
-from perdure.domain.loops import Loop
-from perdure.domain.messages import ToolCall
-from perdure.domain.models import ResponseFormat
-from perdure.domain.protocol import StepRequest
-from perdure.domain.runs import RunPlan
+from perdure.domain.memory.diffs import hunks
+from perdure.domain.models.models import ResponseFormat
+from perdure.domain.runs.loops import Loop
+from perdure.domain.runs.messages import ToolCall
+from perdure.domain.runs.protocol import StepRequest
+from perdure.domain.runs.runs import RunPlan
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import Tool, ToolKind
+from perdure.domain.tools.tools import Tool, ToolKind
 from perdure.llm.dialects import guided_calls
 
 DEFAULT_INSTRUCTIONS = """\

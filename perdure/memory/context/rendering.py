@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from perdure.domain.conversations import Window
-from perdure.domain.messages import (
+from perdure.domain.models.prompts import Prompt, Snapshot
+from perdure.domain.runs.conversations import Window
+from perdure.domain.runs.messages import (
     NO_IMAGE,
     File,
     Image,
@@ -19,10 +20,9 @@ from perdure.domain.messages import (
     ToolCall,
     ToolResult,
 )
-from perdure.domain.prompts import Prompt, Snapshot
-from perdure.domain.steps import Recipe
+from perdure.domain.runs.steps import Recipe
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import THOUGHT_ARGUMENTS
+from perdure.domain.tools.tools import THOUGHT_ARGUMENTS
 from perdure.llm import tokens
 from perdure.memory.context import markup, prompt_texts
 

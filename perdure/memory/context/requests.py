@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from perdure.domain.base import Json
 from perdure.domain.ids import digest
-from perdure.domain.messages import Message
-from perdure.domain.profiles import first_profile
-from perdure.domain.prompts import Snapshot
-from perdure.domain.steps import Recipe, Step, StepKind
+from perdure.domain.models.profiles import first_profile
+from perdure.domain.models.prompts import Snapshot
+from perdure.domain.runs.messages import Message
+from perdure.domain.runs.steps import Recipe, Step, StepKind
 from perdure.llm.dialects.requests import request_for
 from perdure.memory.context import closed_requests, rendering, summaries
 from perdure.store.db.database import Connection

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from perdure.domain.skills import Skill
+from perdure.domain.memory.skills import Skill
 from perdure.llm import tokens
 from perdure.memory.context import markup, prompt_texts
 

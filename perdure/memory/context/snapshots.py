@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 
 from perdure.domain.agents import Agent, AgentType
 from perdure.domain.base import Json, now
-from perdure.domain.blocks import Block
-from perdure.domain.conversations import Conversation
 from perdure.domain.ids import digest, new_id
-from perdure.domain.models import Model
+from perdure.domain.memory.blocks import Block
+from perdure.domain.memory.passages import ArchiveKind
+from perdure.domain.memory.skills import SKILL_OPEN, SKILL_WRITE
+from perdure.domain.models.models import Model
+from perdure.domain.models.profiles import Profile
+from perdure.domain.models.prompts import Section, Snapshot
 from perdure.domain.paging import Page
-from perdure.domain.passages import ArchiveKind
-from perdure.domain.profiles import Profile
-from perdure.domain.prompts import Section, Snapshot
-from perdure.domain.requesters import Audience, caller_digest
-from perdure.domain.rules import RuleType
-from perdure.domain.runs import RunOptions
-from perdure.domain.skills import SKILL_OPEN, SKILL_WRITE
+from perdure.domain.rules.rules import RuleType
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.requesters import Audience, caller_digest
+from perdure.domain.runs.runs import RunOptions
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import REQUEST_HEARTBEAT, SEND_MESSAGE, PinnedTool, Tool, ToolSchema, Trait
+from perdure.domain.tools.tools import REQUEST_HEARTBEAT, SEND_MESSAGE, PinnedTool, Tool, ToolSchema, Trait
 from perdure.llm import tokens
 from perdure.llm.providers import Providers
 from perdure.llm.schemas import adapted

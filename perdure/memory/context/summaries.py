@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from perdure.domain.conversations import Window
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import Image, Message, Role, Text, ToolResult
-from perdure.domain.models import Compaction, Model
-from perdure.domain.profiles import Profile
-from perdure.domain.prompts import Prompt, Section, Snapshot
-from perdure.domain.steps import Recipe
+from perdure.domain.models.models import Compaction, Model
+from perdure.domain.models.profiles import Profile
+from perdure.domain.models.prompts import Prompt, Section, Snapshot
+from perdure.domain.runs.conversations import Window
+from perdure.domain.runs.messages import Image, Message, Role, Text, ToolResult
+from perdure.domain.runs.steps import Recipe
 from perdure.domain.text import to_json_text
 from perdure.llm import tokens
 from perdure.memory.context import markup, prompt_texts, rendering, snapshots

@@ -8,9 +8,9 @@ from datetime import datetime
 
 from cachetools import TTLCache
 
-from perdure.domain.conversations import Conversation, Window
-from perdure.domain.messages import Image, Message
-from perdure.domain.prompts import Snapshot
+from perdure.domain.models.prompts import Snapshot
+from perdure.domain.runs.conversations import Conversation, Window
+from perdure.domain.runs.messages import Image, Message
 from perdure.store.db.database import Connection
 from perdure.store.runs import conversations, messages
 

@@ -8,16 +8,16 @@ from datetime import datetime
 from sqlalchemy import TextClause, delete, func, literal_column, or_, select, text, update
 from sqlalchemy.dialects.postgresql import insert
 
-from perdure.domain.approvals import Decision
 from perdure.domain.base import Record
-from perdure.domain.conversations import Conversation
 from perdure.domain.errors import Conflict
 from perdure.domain.ids import DELETED_TENANT
-from perdure.domain.messages import ERASED, OUTCOME_NOTICE, Message, Role, Span, ToolResult
-from perdure.domain.prompts import Snapshot
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.runs import Run, RunKind, RunOptions
-from perdure.domain.tools import Trait, names_with
+from perdure.domain.models.prompts import Snapshot
+from perdure.domain.runs.approvals import Decision
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.messages import ERASED, OUTCOME_NOTICE, Message, Role, Span, ToolResult
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.runs import Run, RunKind, RunOptions
+from perdure.domain.tools.tools import Trait, names_with
 from perdure.memory.context.rendering import measured
 from perdure.memory.erasure import redaction, request_texts, run_records
 from perdure.store.agents import tools

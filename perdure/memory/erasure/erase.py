@@ -7,9 +7,9 @@ from sqlalchemy import or_, select
 from perdure.domain.agents import Agent
 from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import Message, Role
-from perdure.domain.passages import Passage
-from perdure.domain.runs import Run
+from perdure.domain.memory.passages import Passage
+from perdure.domain.runs.messages import Message, Role
+from perdure.domain.runs.runs import Run
 from perdure.memory import archives, facts
 from perdure.memory.erasure import redaction, request_texts, run_records
 from perdure.memory.erasure.cascade import Erased, Erasure

@@ -11,10 +11,10 @@ from itertools import pairwise
 from sqlalchemy import Select, Table, func, select, update
 
 from perdure.domain.agents import Agent
-from perdure.domain.blocks import Author
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import Role, ToolResult
-from perdure.domain.tools import DELEGATE, Trait, names_with
+from perdure.domain.memory.blocks import Author
+from perdure.domain.runs.messages import Role, ToolResult
+from perdure.domain.tools.tools import DELEGATE, Trait, names_with
 from perdure.memory import blocks
 from perdure.memory.erasure.cascade import Erasure
 from perdure.memory.skills import store as skills

@@ -7,9 +7,9 @@ from sqlalchemy import delete, or_, select, text, tuple_, update
 
 from perdure.domain.agents import Agent, Retention
 from perdure.domain.base import now
-from perdure.domain.messages import Message, Role
-from perdure.domain.passages import ArchiveKind, Passage
-from perdure.domain.runs import Run
+from perdure.domain.memory.passages import ArchiveKind, Passage
+from perdure.domain.runs.messages import Message, Role
+from perdure.domain.runs.runs import Run
 from perdure.memory import archival, archives, blocks, facts
 from perdure.memory.erasure import late_turns, redaction
 from perdure.memory.erasure.cascade import IS_ERASED, Erasure

@@ -8,8 +8,8 @@ from sqlalchemy import Column, Table, delete, func, select, update
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import DELETED_TENANT
-from perdure.domain.messages import ERASED
-from perdure.domain.protocol import ConversationRef
+from perdure.domain.runs.messages import ERASED
+from perdure.domain.runs.protocol import ConversationRef
 from perdure.store.agents import agents, deletion, erasure_jobs, graveyard, leftovers, templates
 from perdure.store.agents.erasure_jobs import Job, JobKind, Receipt
 from perdure.store.agents.leftovers import Leftover

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from sqlalchemy import JSON, cast, select, update
 from sqlalchemy.dialects.postgresql import JSONB
 
-from perdure.domain.messages import ERASED, Message, Role
-from perdure.domain.prompts import Snapshot
-from perdure.domain.runs import Run, RunOptions, RunStatus
-from perdure.domain.tools import ToolSchema
+from perdure.domain.models.prompts import Snapshot
+from perdure.domain.runs.messages import ERASED, Message, Role
+from perdure.domain.runs.runs import Run, RunOptions, RunStatus
+from perdure.domain.tools.tools import ToolSchema
 from perdure.store.db.database import Connection, load
 from perdure.store.db.schema import approvals, messages, runs, snapshots, steps
 from perdure.store.runs.runs import RUNS

@@ -7,9 +7,9 @@ from typing import Any
 from sqlalchemy import select, update
 
 from perdure.domain.base import Json
-from perdure.domain.conversations import Conversation
-from perdure.domain.messages import ERASED, Message, last_said
-from perdure.domain.runs import Run
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.messages import ERASED, Message, last_said
+from perdure.domain.runs.runs import Run
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import within
 from perdure.store.db.schema import agents, approvals, outbox, runs, steps

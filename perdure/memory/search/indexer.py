@@ -11,7 +11,7 @@ from sqlalchemy import bindparam, delete, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.errors import NotFound
-from perdure.domain.messages import Message
+from perdure.domain.runs.messages import Message
 from perdure.llm.embeddings import Embedder, Vector
 from perdure.llm.faults import FaultKind, ProviderFault
 from perdure.logs import log

@@ -6,9 +6,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 from sqlalchemy import select
 
-from perdure.domain.messages import Message, Role
-from perdure.domain.passages import Passage
-from perdure.domain.requesters import Audience
+from perdure.domain.memory.passages import Passage
+from perdure.domain.runs.messages import Message, Role
+from perdure.domain.runs.requesters import Audience
 from perdure.memory import recall
 from perdure.memory.archival import PASSAGES
 from perdure.memory.search.hybrid import Query, search

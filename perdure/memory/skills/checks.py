@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from perdure.domain.errors import Invalid
-from perdure.domain.skills import MAX_BYTES, MAX_DESCRIPTION_CHARS, MAX_FILES, SKILL_FILE, SKILL_NAME, SkillFiles
+from perdure.domain.memory.skills import MAX_BYTES, MAX_DESCRIPTION_CHARS, MAX_FILES, SKILL_FILE, SKILL_NAME, SkillFiles
 from perdure.domain.text import clean_text
 from perdure.memory.file_reader.text import decoded
 

@@ -7,10 +7,10 @@ from sqlalchemy import Select, delete, exc, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.agents import Agent
-from perdure.domain.blocks import Author
 from perdure.domain.errors import Conflict, Invalid, NotFound
+from perdure.domain.memory.blocks import Author
+from perdure.domain.memory.skills import MAX_SKILLS, SKILL_OPEN, Skill, SkillFiles, SkillRevision
 from perdure.domain.paging import Page
-from perdure.domain.skills import MAX_SKILLS, SKILL_OPEN, Skill, SkillFiles, SkillRevision
 from perdure.store.agents import tools
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.paging import delete_rows, fetch_page

@@ -9,7 +9,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import DELETED_TENANT, KEY_PREFIX
 from perdure.domain.paging import Page
-from perdure.domain.runs import RunKind
+from perdure.domain.runs.runs import RunKind
 from perdure.domain.text import clean_text
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.paging import fetch_page, tagged

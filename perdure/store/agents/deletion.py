@@ -4,7 +4,7 @@ from sqlalchemy import func, select, text, update
 from sqlalchemy.dialects.postgresql import array
 
 from perdure.domain.agents import Agent
-from perdure.domain.protocol import ConversationRef
+from perdure.domain.runs.protocol import ConversationRef
 from perdure.store.agents import graveyard, leftovers
 from perdure.store.agents.leftovers import Leftover
 from perdure.store.db.database import Connection, load

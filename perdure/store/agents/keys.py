@@ -13,7 +13,7 @@ from sqlalchemy.dialects.postgresql import insert
 from perdure.domain.base import Json, Record, now
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import digest, new_id
-from perdure.domain.requesters import Allowance, Requester
+from perdure.domain.runs.requesters import Allowance, Requester
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.schema import api_keys, talk_spending, tenants
 

@@ -4,7 +4,7 @@ from sqlalchemy import delete, exc, select
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.errors import Conflict, NotFound
-from perdure.domain.mcp import McpConnection, McpServer
+from perdure.domain.tools.mcp import McpConnection, McpServer
 from perdure.store.agents.secrets import Vault
 from perdure.store.db.database import Connection
 from perdure.store.db.schema import mcp_servers

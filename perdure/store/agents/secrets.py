@@ -16,7 +16,7 @@ from sqlalchemy import delete, func, insert, select, update
 
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid
-from perdure.domain.requesters import Requester
+from perdure.domain.runs.requesters import Requester
 from perdure.settings import SECRET_KEY_FILE, Settings
 from perdure.store.db.database import Connection
 from perdure.store.db.schema import UNFINISHED, agent_secrets, api_keys, mcp_servers, runs, tenants

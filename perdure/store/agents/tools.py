@@ -9,7 +9,7 @@ from sqlalchemy.dialects.postgresql import insert
 from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.domain.paging import Page
-from perdure.domain.tools import PinnedTool, Tool, ToolKind
+from perdure.domain.tools.tools import PinnedTool, Tool, ToolKind
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import delete_rows, fetch_page
 from perdure.store.db.schema import agent_tools, agents, kept_gates, tool_revisions, tools

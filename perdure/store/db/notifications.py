@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from sqlalchemy import ARRAY, Text, any_, bindparam, func, select
 
 from perdure import watchdog
-from perdure.domain.messages import Preview
+from perdure.domain.runs.messages import Preview
 from perdure.store.db.database import Connection, Database
 from perdure.store.db.schema import UNFINISHED, conversations, runs
 

@@ -7,18 +7,18 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import any_, bindparam, func, insert, select, text, update
 
-from perdure.domain.approvals import Approval, Decision, Deferral
 from perdure.domain.base import now
-from perdure.domain.calls import Consent
 from perdure.domain.errors import BadArguments, Conflict, Invalid, NotFound
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import Message, Role
 from perdure.domain.paging import Page
-from perdure.domain.reports import Asker
-from perdure.domain.requesters import Requester
-from perdure.domain.runs import Run, RunOptions, RunStatus, Verdict
-from perdure.domain.stop_reasons import StopReason
-from perdure.domain.tools import ADDED_ARGUMENTS, ToolKind
+from perdure.domain.runs.approvals import Approval, Decision, Deferral
+from perdure.domain.runs.calls import Consent
+from perdure.domain.runs.messages import Message, Role
+from perdure.domain.runs.reports import Asker
+from perdure.domain.runs.requesters import Requester
+from perdure.domain.runs.runs import Run, RunOptions, RunStatus, Verdict
+from perdure.domain.runs.stop_reasons import StopReason
+from perdure.domain.tools.tools import ADDED_ARGUMENTS, ToolKind
 from perdure.settings import Settings
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, load

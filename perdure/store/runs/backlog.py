@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Table, extract, func, select, true
 
-from perdure.domain.runs import Run
+from perdure.domain.runs.runs import Run
 from perdure.store.agents import graveyard
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import Condition

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from perdure.domain.calls import Outcome
-from perdure.domain.conversations import Conversation
-from perdure.domain.messages import Closing, Message, Role, Text
-from perdure.domain.runs import Run
-from perdure.domain.stop_reasons import StopReason
+from perdure.domain.runs.calls import Outcome
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.messages import Closing, Message, Role, Text
+from perdure.domain.runs.runs import Run
+from perdure.domain.runs.stop_reasons import StopReason
 from perdure.store.db.database import Connection
 from perdure.store.runs import deferred_calls, messages, steps
 

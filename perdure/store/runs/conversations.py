@@ -9,12 +9,12 @@ from sqlalchemy import Column, ColumnElement, bindparam, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import Json
-from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import NotFound
-from perdure.domain.messages import Message, Role
+from perdure.domain.models.prompts import Snapshot
 from perdure.domain.paging import Page
-from perdure.domain.prompts import Snapshot
-from perdure.domain.runs import RunKind
+from perdure.domain.runs.conversations import Conversation, Window
+from perdure.domain.runs.messages import Message, Role
+from perdure.domain.runs.runs import RunKind
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.paging import fetch_page
 from perdure.store.db.schema import UNFINISHED, conversations, messages, runs, snapshots

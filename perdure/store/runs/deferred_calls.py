@@ -5,8 +5,8 @@ from typing import Any
 
 from sqlalchemy import any_, bindparam, select, update
 
-from perdure.domain.approvals import Approval, Deferral
-from perdure.domain.runs import Run
+from perdure.domain.runs.approvals import Approval, Deferral
+from perdure.domain.runs.runs import Run
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.schema import approvals, steps
 from perdure.store.runs.steps import StoredCall

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from sqlalchemy import select
 
 from perdure.domain.agents import Agent
-from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import Message, Role
-from perdure.domain.prompts import Snapshot
-from perdure.domain.runs import RunStatus
+from perdure.domain.models.prompts import Snapshot
+from perdure.domain.runs.conversations import Conversation, Window
+from perdure.domain.runs.messages import Message, Role
+from perdure.domain.runs.runs import RunStatus
 from perdure.store.db import schema
 from perdure.store.db.database import Connection
 from perdure.store.runs import closing, conversations, messages, runs

@@ -12,11 +12,11 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Record
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
-from perdure.domain.messages import Message
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.reports import Asker, Report, ReportStatus
-from perdure.domain.requesters import Requester
-from perdure.domain.runs import Run, RunOptions
+from perdure.domain.runs.messages import Message
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.reports import Asker, Report, ReportStatus
+from perdure.domain.runs.requesters import Requester
+from perdure.domain.runs.runs import Run, RunOptions
 from perdure.settings import Settings
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, columns, load

@@ -21,11 +21,11 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import JSONB
 
-from perdure.domain.conversations import Conversation, Window
 from perdure.domain.errors import NotFound
-from perdure.domain.messages import Image, Message, Role
 from perdure.domain.paging import Page
-from perdure.domain.requesters import Audience
+from perdure.domain.runs.conversations import Conversation, Window
+from perdure.domain.runs.messages import Image, Message, Role
+from perdure.domain.runs.requesters import Audience
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.paging import fetch_page, within
 from perdure.store.db.schema import agents, conversations, messages

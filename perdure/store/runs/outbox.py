@@ -10,8 +10,8 @@ from sqlalchemy import delete, func, insert, select, update
 
 from perdure.domain.base import Json, Record, now
 from perdure.domain.ids import new_id
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.reports import ReplyTo, Webhook
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.reports import ReplyTo, Webhook
 from perdure.store.db import notifications
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.schema import outbox

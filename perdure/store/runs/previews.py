@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from sqlalchemy import delete, func, insert, select
 
-from perdure.domain.messages import Preview
+from perdure.domain.runs.messages import Preview
 from perdure.store.db import notifications
 from perdure.store.db.database import Connection
 from perdure.store.db.schema import previews, runs

@@ -15,15 +15,15 @@ from structlog.contextvars import bind_contextvars
 from perdure import metrics, tracing
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, now
-from perdure.domain.calls import Outcome
-from perdure.domain.conversations import Conversation
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.ids import DELETED_TENANT, derived_id
-from perdure.domain.messages import Message, Role, Text, ToolResult
-from perdure.domain.models import ResponseFormat
-from perdure.domain.runs import OUT_OF_STEPS, Failure, Run, RunKind, RunPlan, RunStatus, SleepTimePass
-from perdure.domain.steps import StepStatus
-from perdure.domain.stop_reasons import StopReason
+from perdure.domain.models.models import ResponseFormat
+from perdure.domain.runs.calls import Outcome
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.messages import Message, Role, Text, ToolResult
+from perdure.domain.runs.runs import OUT_OF_STEPS, Failure, Run, RunKind, RunPlan, RunStatus, SleepTimePass
+from perdure.domain.runs.steps import StepStatus
+from perdure.domain.runs.stop_reasons import StopReason
 from perdure.logs import log
 from perdure.store.agents import templates
 from perdure.store.agents.agents import WITHOUT_METADATA

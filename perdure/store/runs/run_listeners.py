@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from sqlalchemy import select, update
 
-from perdure.domain.approvals import Approval
 from perdure.domain.base import Json
-from perdure.domain.calls import Consent
 from perdure.domain.ids import digest
-from perdure.domain.messages import Role, last_said
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.reports import Asker, Listener, ReplyTo, Report, ReportStatus, WaitingCall, Webhook
-from perdure.domain.runs import OUT_OF_STEPS, Run
-from perdure.domain.stop_reasons import StopReason
-from perdure.domain.tools import CROSSING_BYTES, clipped
+from perdure.domain.runs.approvals import Approval
+from perdure.domain.runs.calls import Consent
+from perdure.domain.runs.messages import Role, last_said
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.reports import Asker, Listener, ReplyTo, Report, ReportStatus, WaitingCall, Webhook
+from perdure.domain.runs.runs import OUT_OF_STEPS, Run
+from perdure.domain.runs.stop_reasons import StopReason
+from perdure.domain.tools.tools import CROSSING_BYTES, clipped
 from perdure.store.db.database import Connection, load
 from perdure.store.db.schema import approvals, questions
 from perdure.store.runs import conversations, deferred_calls, messages, outbox, runs

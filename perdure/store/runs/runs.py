@@ -8,14 +8,14 @@ from typing import Any
 from sqlalchemy import Boolean, Integer, bindparam, exc, func, or_, select, text, true, update
 from sqlalchemy.dialects.postgresql import insert
 
-from perdure.domain.calls import Outcome
 from perdure.domain.errors import NotFound, OverLimit
 from perdure.domain.ids import DELETED_TENANT
-from perdure.domain.messages import Message
 from perdure.domain.paging import Page
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.requesters import Audience
-from perdure.domain.runs import Run, RunKind, RunStatus, Waiting
+from perdure.domain.runs.calls import Outcome
+from perdure.domain.runs.messages import Message
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.requesters import Audience
+from perdure.domain.runs.runs import Run, RunKind, RunStatus, Waiting
 from perdure.store.agents.graveyard import is_live
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.paging import Condition, fetch_page, within

@@ -9,10 +9,10 @@ from perdure.domain.base import now
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import new_id
 from perdure.domain.paging import Page
-from perdure.domain.protocol import ConversationRef
-from perdure.domain.reports import Webhook
-from perdure.domain.runs import Run, RunStatus
-from perdure.domain.schedules import Schedule, next_match
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.reports import Webhook
+from perdure.domain.runs.runs import Run, RunStatus
+from perdure.domain.runs.schedules import Schedule, next_match
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.paging import delete_rows, fetch_page
 from perdure.store.db.schema import agents, schedules

@@ -8,10 +8,10 @@ from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Record, now
-from perdure.domain.calls import Outcome
-from perdure.domain.conversations import Conversation
-from perdure.domain.runs import Run, SleepTimePass
-from perdure.domain.tools import FINISH_EDITS, ToolKind
+from perdure.domain.runs.calls import Outcome
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.runs import Run, SleepTimePass
+from perdure.domain.tools.tools import FINISH_EDITS, ToolKind
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.schema import agents, erasure_jobs, reflections
 from perdure.store.runs import steps

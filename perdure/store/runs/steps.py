@@ -8,11 +8,11 @@ from typing import Any
 from sqlalchemy import any_, bindparam, func, insert, select, update
 
 from perdure.domain.base import now
-from perdure.domain.calls import Call, Outcome, Reply
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import derived_id
 from perdure.domain.paging import Page
-from perdure.domain.steps import Step, StepKind, StepStatus, Usage
+from perdure.domain.runs.calls import Call, Outcome, Reply
+from perdure.domain.runs.steps import Step, StepKind, StepStatus, Usage
 from perdure.store.agents.graveyard import is_live
 from perdure.store.db.database import AnyRow, Connection, columns, load
 from perdure.store.db.paging import fetch_page, tagged

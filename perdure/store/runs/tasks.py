@@ -6,12 +6,12 @@ from sqlalchemy import func, insert, select
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import now
-from perdure.domain.conversations import Conversation, Side
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import Message
-from perdure.domain.reports import Asker
-from perdure.domain.runs import Run, RunOptions, RunPlan
+from perdure.domain.runs.conversations import Conversation, Side
+from perdure.domain.runs.messages import Message
+from perdure.domain.runs.reports import Asker
+from perdure.domain.runs.runs import Run, RunOptions, RunPlan
 from perdure.settings import Settings
 from perdure.store.db import schema
 from perdure.store.db.database import Connection

@@ -6,7 +6,7 @@ from sqlalchemy import Column, case, select
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import now
-from perdure.domain.requesters import Allowance
+from perdure.domain.runs.requesters import Allowance
 from perdure.store.db.database import Connection
 from perdure.store.db.schema import spending, talk_spending
 

@@ -10,8 +10,8 @@ from sqlalchemy import ColumnElement, Date, Double, bindparam, case, cast, func,
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import Record
-from perdure.domain.runs import Run, RunKind, RunStatus
-from perdure.domain.steps import Usage
+from perdure.domain.runs.runs import Run, RunKind, RunStatus
+from perdure.domain.runs.steps import Usage
 from perdure.store.db.database import Connection
 from perdure.store.db.paging import within
 from perdure.store.db.schema import agents, usage

@@ -10,15 +10,15 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from perdure.domain.agents import Agent, AgentType
 from perdure.domain.base import Json, given
-from perdure.domain.blocks import Author
-from perdure.domain.conversations import Conversation
 from perdure.domain.errors import BadArguments, describe_violations
 from perdure.domain.ids import derived_id
-from perdure.domain.messages import File
-from perdure.domain.prompts import Snapshot
-from perdure.domain.requesters import Audience
-from perdure.domain.runs import Run
-from perdure.domain.tools import ADDED_ARGUMENTS, Occasion, Tool, ToolKind, Trait
+from perdure.domain.memory.blocks import Author
+from perdure.domain.models.prompts import Snapshot
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.messages import File
+from perdure.domain.runs.requesters import Audience
+from perdure.domain.runs.runs import Run
+from perdure.domain.tools.tools import ADDED_ARGUMENTS, Occasion, Tool, ToolKind, Trait
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
 from perdure.store.db.database import Connection, Database

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from pydantic import Field
 
 from perdure.domain.errors import BadArguments
-from perdure.domain.messages import Image, Message
+from perdure.domain.runs.messages import Image, Message
 from perdure.memory.skills import checks
 from perdure.memory.skills import store as skills
 from perdure.store.db.database import Connection

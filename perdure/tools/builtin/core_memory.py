@@ -6,9 +6,9 @@ from dataclasses import replace
 from pydantic import AliasChoices, Field
 
 from perdure.domain.agents import AgentType
-from perdure.domain.blocks import Block
 from perdure.domain.errors import Conflict, Invalid, Refusal
-from perdure.domain.tools import Occasion, Trait
+from perdure.domain.memory.blocks import Block
+from perdure.domain.tools.tools import Occasion, Trait
 from perdure.llm import tokens
 from perdure.memory import blocks
 from perdure.memory.context import markup, prompt_texts, snapshots

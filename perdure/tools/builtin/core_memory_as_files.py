@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field
 
-from perdure.domain.blocks import Block
 from perdure.domain.errors import Conflict, Invalid
+from perdure.domain.memory.blocks import Block
 from perdure.memory import blocks
 from perdure.tools.builtin.base import Edit, EditScope
 from perdure.tools.builtin.core_memory import BlockEdit, MemoryInsert, MemoryReplace, check_window, writable

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from pydantic import Field
 
-from perdure.domain.attachments import MAX_BYTES, MAX_FILES
 from perdure.domain.errors import Invalid, NotFound
-from perdure.domain.messages import File, Message, Role, Text
-from perdure.domain.reports import ReportStatus
-from perdure.domain.tools import DELEGATE, RETURN_CHARS, clipped
+from perdure.domain.runs.attachments import MAX_BYTES, MAX_FILES
+from perdure.domain.runs.messages import File, Message, Role, Text
+from perdure.domain.runs.reports import ReportStatus
+from perdure.domain.tools.tools import DELEGATE, RETURN_CHARS, clipped
 from perdure.memory.context import prompt_texts, rendering
 from perdure.store.db.database import Connection
 from perdure.store.runs import conversations, messages, tasks

@@ -6,9 +6,9 @@ from pydantic import Field
 
 from perdure.domain.agents import AgentType
 from perdure.domain.errors import NotFound
-from perdure.domain.messages import Role
-from perdure.domain.passages import Passage
-from perdure.domain.tools import CONVERSATION_SEARCH, Occasion, Trait
+from perdure.domain.memory.passages import Passage
+from perdure.domain.runs.messages import Role
+from perdure.domain.tools.tools import CONVERSATION_SEARCH, Occasion, Trait
 from perdure.llm import tokens
 from perdure.memory import archival, archives
 from perdure.memory.context import rendering

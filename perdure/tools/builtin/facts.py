@@ -10,10 +10,10 @@ from perdure.domain.agents import AgentType
 from perdure.domain.base import now
 from perdure.domain.dates import parse_moment
 from perdure.domain.errors import Invalid
-from perdure.domain.facts import FactClaim, Term, Value
-from perdure.domain.messages import Message, Role
+from perdure.domain.memory.facts import FactClaim, Term, Value
+from perdure.domain.runs.messages import Message, Role
 from perdure.domain.text import canonical
-from perdure.domain.tools import Occasion, Trait
+from perdure.domain.tools.tools import Occasion, Trait
 from perdure.llm import tokens
 from perdure.memory import facts
 from perdure.store.runs import conversations, messages

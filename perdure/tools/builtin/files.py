@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from perdure.domain.agents import Agent
 from perdure.domain.errors import Invalid, NotFound
-from perdure.domain.files import File, OpenFile
-from perdure.domain.passages import ArchiveKind
+from perdure.domain.memory.files import File, OpenFile
+from perdure.domain.memory.passages import ArchiveKind
 from perdure.llm import tokens
 from perdure.memory import archives, files
 from perdure.memory.context import open_files

@@ -10,11 +10,11 @@ from pydantic import Field
 from perdure.domain.base import Json, now
 from perdure.domain.dates import parse_moment
 from perdure.domain.errors import BadArguments, Invalid, NotFound
-from perdure.domain.messages import Message, Role, Text
-from perdure.domain.reports import ReportStatus
-from perdure.domain.runs import RunOptions
-from perdure.domain.schedules import Schedule
-from perdure.domain.tools import RETURN_CHARS, TELL_CUSTOMER, clipped
+from perdure.domain.runs.messages import Message, Role, Text
+from perdure.domain.runs.reports import ReportStatus
+from perdure.domain.runs.runs import RunOptions
+from perdure.domain.runs.schedules import Schedule
+from perdure.domain.tools.tools import RETURN_CHARS, TELL_CUSTOMER, clipped
 from perdure.memory.context import rendering
 from perdure.store.agents import tools
 from perdure.store.runs import mail, schedules

@@ -2,7 +2,7 @@
 
 from perdure.domain.agents import AgentType
 from perdure.domain.base import Json
-from perdure.domain.tools import Tool, Trait
+from perdure.domain.tools.tools import Tool, Trait
 from perdure.store.agents import agents, tools
 from perdure.store.db.database import Connection
 from perdure.tools.builtin.base import Builtin, Edit, EditScope

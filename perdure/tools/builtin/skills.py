@@ -3,9 +3,9 @@
 from pydantic import Field
 
 from perdure.domain.errors import Invalid, NotFound
-from perdure.domain.skills import SKILL_FILE, SKILL_OPEN, SKILL_WRITE, Skill, SkillFiles
+from perdure.domain.memory.skills import SKILL_FILE, SKILL_OPEN, SKILL_WRITE, Skill, SkillFiles
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import Trait
+from perdure.domain.tools.tools import Trait
 from perdure.llm import tokens
 from perdure.memory.index.terms import terms_of
 from perdure.memory.skills import checks

@@ -1,7 +1,7 @@
 """The tools with which a model ends its turn."""
 
 from perdure.domain.agents import AgentType
-from perdure.domain.tools import FINISH_EDITS, SEND_MESSAGE
+from perdure.domain.tools.tools import FINISH_EDITS, SEND_MESSAGE
 from perdure.tools.builtin.base import Edit, EditScope
 
 

@@ -15,10 +15,10 @@ from typing import IO
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
-from perdure.domain.blocks import Block
-from perdure.domain.masking import redacted
+from perdure.domain.memory.blocks import Block
 from perdure.domain.text import clean_text, parse_json, to_json_text
-from perdure.domain.tools import Tool, ToolCaller, clipped
+from perdure.domain.tools.masking import redacted
+from perdure.domain.tools.tools import Tool, ToolCaller, clipped
 from perdure.settings import Settings
 from perdure.tools.python.sandbox import SERVER_PACKAGES, Launch
 from perdure.tools.python.signature import entry_of

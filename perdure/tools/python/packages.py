@@ -12,7 +12,7 @@ from uv import find_uv_bin
 
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import digest
-from perdure.domain.tools import Requirement
+from perdure.domain.tools.tools import Requirement
 
 INSTALL_SECONDS = 600
 

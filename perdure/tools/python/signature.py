@@ -10,7 +10,7 @@ import docstring_parser
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid
 from perdure.domain.text import clean_json, clean_text
-from perdure.domain.tools import ToolSchema
+from perdure.domain.tools.tools import ToolSchema
 
 MAX_SOURCE_CHARS = 500_000
 PROVIDED = ("agent_state", "agent_id")  # Perdure fills these in, so the model never sees them.

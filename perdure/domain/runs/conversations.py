@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from perdure.domain.agents import PASS_RULES, Agent, AgentType
 from perdure.domain.base import Record, now
-from perdure.domain.models import Model
+from perdure.domain.models.models import Model
 
 
 class Window(Record):

@@ -7,10 +7,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from perdure.domain import placeholders
 from perdure.domain.base import Json, Record
 from perdure.domain.errors import BadArguments
 from perdure.domain.ids import new_id
+from perdure.domain.tools import placeholders
 
 Transport = Literal["streamable_http", "sse", "stdio"]
 

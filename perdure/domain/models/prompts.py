@@ -6,11 +6,11 @@ from datetime import datetime
 from pydantic import Field
 
 from perdure.domain.base import Record
-from perdure.domain.conversations import Window
-from perdure.domain.messages import Message, Span
-from perdure.domain.models import Model, ResponseFormat
-from perdure.domain.profiles import Profile
-from perdure.domain.tools import ToolSchema
+from perdure.domain.models.models import Model, ResponseFormat
+from perdure.domain.models.profiles import Profile
+from perdure.domain.runs.conversations import Window
+from perdure.domain.runs.messages import Message, Span
+from perdure.domain.tools.tools import ToolSchema
 
 
 class Section(Record):

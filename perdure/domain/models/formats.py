@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, model_validator
 
 from perdure.domain.base import Json, at_most_bytes
-from perdure.domain.models import ResponseFormat
+from perdure.domain.models.models import ResponseFormat
 
 MAX_TURN_SCHEMA_BYTES = 64 * 1024  # It goes into the conversation, and into each step's record.
 

@@ -9,16 +9,16 @@ from pydantic import Field
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, Record, now
-from perdure.domain.conversations import Window
 from perdure.domain.ids import digest, new_id
-from perdure.domain.messages import Message
-from perdure.domain.models import Compaction, Model, TurnFormat
-from perdure.domain.reports import Listener, WebhookAttempt
-from perdure.domain.requesters import Allowance, Audience, Requester, caller_digest
-from perdure.domain.rule_machine import RuleMachine
-from perdure.domain.rules import Flow, Rule, RuleType, ToolChoice
-from perdure.domain.stop_reasons import StopReason
-from perdure.domain.tools import DELEGATE, PinnedTool, Tool, ToolKind, ToolSchema, Trait, names_with
+from perdure.domain.models.models import Compaction, Model, TurnFormat
+from perdure.domain.rules.rule_machine import RuleMachine
+from perdure.domain.rules.rules import Flow, Rule, RuleType, ToolChoice
+from perdure.domain.runs.conversations import Window
+from perdure.domain.runs.messages import Message
+from perdure.domain.runs.reports import Listener, WebhookAttempt
+from perdure.domain.runs.requesters import Allowance, Audience, Requester, caller_digest
+from perdure.domain.runs.stop_reasons import StopReason
+from perdure.domain.tools.tools import DELEGATE, PinnedTool, Tool, ToolKind, ToolSchema, Trait, names_with
 
 DEFAULT_MAX_STEPS = 50
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from perdure.domain.calls import Call, Consent, Flaw, Objection, Outcome, Reply
-from perdure.domain.rules import Flow, Rule, RuleType, State, ToolChoice
-from perdure.domain.stop_reasons import StopReason
-from perdure.domain.tools import SEND_MESSAGE
+from perdure.domain.rules.rules import Flow, Rule, RuleType, State, ToolChoice
+from perdure.domain.runs.calls import Call, Consent, Flaw, Objection, Outcome, Reply
+from perdure.domain.runs.stop_reasons import StopReason
+from perdure.domain.tools.tools import SEND_MESSAGE
 
 FORMAT_RETRIES = 2
 

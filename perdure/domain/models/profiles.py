@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from perdure.domain.base import Json, Record
-from perdure.domain.models import Effort, Model
+from perdure.domain.models.models import Effort, Model
 
 DialectName = Literal["chat", "responses", "messages", "ollama"]
 ThinkingType = Literal["adaptive", "enabled", "disabled"]

@@ -7,13 +7,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
-from perdure.domain.attachments import SentFile
 from perdure.domain.base import Json, Record
 from perdure.domain.errors import Invalid
-from perdure.domain.formats import AskedFormat
-from perdure.domain.requesters import Audience, RequestContext
+from perdure.domain.models.formats import AskedFormat
+from perdure.domain.runs.attachments import SentFile
+from perdure.domain.runs.requesters import Audience, RequestContext
 from perdure.domain.text import clean_text, parse_json
-from perdure.domain.tools import CROSSING_BYTES
+from perdure.domain.tools.tools import CROSSING_BYTES
 
 MESSAGE_SIGNAL = "message"
 APPROVAL_SIGNAL = "approval"

@@ -7,8 +7,8 @@ from typing import Literal
 from pydantic import Field
 
 from perdure.domain.base import Record, now
-from perdure.domain.calls import Flaw
-from perdure.domain.models import TurnFormat
+from perdure.domain.models.models import TurnFormat
+from perdure.domain.runs.calls import Flaw
 
 
 class StepKind(StrEnum):

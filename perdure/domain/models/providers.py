@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from perdure.domain.base import Json
-from perdure.domain.profiles import DialectName
+from perdure.domain.models.profiles import DialectName
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from pydantic import AwareDatetime, Field
 from perdure.domain.base import Record
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
-from perdure.domain.messages import Message
-from perdure.domain.runs import RunOptions
+from perdure.domain.runs.messages import Message
+from perdure.domain.runs.runs import RunOptions
 
 
 class Schedule(Record):

@@ -4,11 +4,11 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from perdure.domain.calls import Call, Consent, Outcome, Reply
 from perdure.domain.errors import Invalid
-from perdure.domain.rule_machine import RuleMachine
-from perdure.domain.rules import Flow, Rule, RuleType, compared_values, label
-from perdure.domain.tools import SEND_MESSAGE
+from perdure.domain.rules.rule_machine import RuleMachine
+from perdure.domain.rules.rules import Flow, Rule, RuleType, compared_values, label
+from perdure.domain.runs.calls import Call, Consent, Outcome, Reply
+from perdure.domain.tools.tools import SEND_MESSAGE
 
 _ANY_OTHER_TOOL = "(any other tool)"
 _EFFORT = 200_000  # Moves times rules. Rules that take more than this to judge get the benefit of the doubt.

@@ -8,13 +8,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from perdure.domain.approvals import Decision
-from perdure.domain.attachments import PDF, FileLink, MediaType
 from perdure.domain.base import Json, Record, now
 from perdure.domain.ids import new_id
-from perdure.domain.requesters import Audience
+from perdure.domain.runs.approvals import Decision
+from perdure.domain.runs.attachments import PDF, FileLink, MediaType
+from perdure.domain.runs.requesters import Audience
 from perdure.domain.text import to_json_text
-from perdure.domain.tools import SEND_MESSAGE
+from perdure.domain.tools.tools import SEND_MESSAGE
 
 ERASED = "[Erased.]"
 SEARCHED_FILE_CHARS = 20_000  # Of a message's files. A folder is the place for what must be found whole.

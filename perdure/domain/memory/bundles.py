@@ -7,15 +7,15 @@ from pydantic import Field, WrapValidator
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Record
-from perdure.domain.blocks import Block, Revision
-from perdure.domain.conversations import Conversation
-from perdure.domain.facts import FactClaim
-from perdure.domain.files import File, OpenFile
-from perdure.domain.messages import Message
-from perdure.domain.passages import Archive, Passage
-from perdure.domain.schedules import Schedule
-from perdure.domain.skills import SkillFiles
-from perdure.domain.tools import Tool
+from perdure.domain.memory.blocks import Block, Revision
+from perdure.domain.memory.facts import FactClaim
+from perdure.domain.memory.files import File, OpenFile
+from perdure.domain.memory.passages import Archive, Passage
+from perdure.domain.memory.skills import SkillFiles
+from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.messages import Message
+from perdure.domain.runs.schedules import Schedule
+from perdure.domain.tools.tools import Tool
 
 T = TypeVar("T")
 

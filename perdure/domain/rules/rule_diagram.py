@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from perdure.domain.base import Record
-from perdure.domain.rules import Flow, Rule, RuleType
+from perdure.domain.rules.rules import Flow, Rule, RuleType
 
 
 class Node(Record):

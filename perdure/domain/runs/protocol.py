@@ -8,14 +8,14 @@ from typing import Any, Literal
 from pydantic import Field
 
 from perdure.domain.base import Json, Record
-from perdure.domain.calls import Call, Objection, Reply
-from perdure.domain.conversations import Conversation, Window
-from perdure.domain.rule_machine import RuleMachine
-from perdure.domain.rules import Flow, Rule, ToolChoice
-from perdure.domain.runs import RunKind
-from perdure.domain.signals import Signal
-from perdure.domain.stop_reasons import StopReason
-from perdure.domain.tools import DELEGATE, ToolKind
+from perdure.domain.rules.rule_machine import RuleMachine
+from perdure.domain.rules.rules import Flow, Rule, ToolChoice
+from perdure.domain.runs.calls import Call, Objection, Reply
+from perdure.domain.runs.conversations import Conversation, Window
+from perdure.domain.runs.runs import RunKind
+from perdure.domain.runs.signals import Signal
+from perdure.domain.runs.stop_reasons import StopReason
+from perdure.domain.tools.tools import DELEGATE, ToolKind
 
 AGENT_WORKFLOW = "Agent"
 TOOL_WORKFLOW = "ToolCall"

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from perdure.domain.attachments import FileLink
 from perdure.domain.base import Record
+from perdure.domain.runs.attachments import FileLink
 
 
 class ReplyTo(Record):

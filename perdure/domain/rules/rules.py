@@ -8,8 +8,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from perdure.domain.base import Json, Record
-from perdure.domain.calls import Call, Outcome
 from perdure.domain.ids import digest
+from perdure.domain.runs.calls import Call, Outcome
 from perdure.domain.text import parse_json
 
 

@@ -6,9 +6,9 @@ from typing import Literal
 from pydantic import Field
 
 from perdure.domain.base import Json, Record, now
-from perdure.domain.calls import Call, Consent
 from perdure.domain.errors import Conflict
-from perdure.domain.requesters import Requester
+from perdure.domain.runs.calls import Call, Consent
+from perdure.domain.runs.requesters import Requester
 
 
 class Decision(Record):

@@ -7,8 +7,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from perdure.domain.ids import digest
-from perdure.domain.messages import Message, ToolCall, ToolResult
-from perdure.domain.tools import ADDED_ARGUMENTS
+from perdure.domain.runs.messages import Message, ToolCall, ToolResult
+from perdure.domain.tools.tools import ADDED_ARGUMENTS
 
 SAME_FAILURE_STEPS = 4  # In which one call fails with one error.
 FRUITLESS_STEPS = 8  # In which calls fail, whatever they are.

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from perdure.domain.calls import Call
-from perdure.domain.protocol import (
+from perdure.domain.runs.calls import Call
+from perdure.domain.runs.protocol import (
     AgentByKey,
     Asked,
     CallRequest,

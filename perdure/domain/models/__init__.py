@@ -1,0 +1,1 @@
+"""Models and their providers, and the prompts that they are sent."""

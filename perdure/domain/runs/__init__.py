@@ -1,0 +1,1 @@
+"""Conversations, runs and steps, and what crosses Temporal about them."""

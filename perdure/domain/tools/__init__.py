@@ -1,0 +1,1 @@
+"""Tools, MCP servers, and the secrets that pass through them."""
