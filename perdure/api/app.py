@@ -12,40 +12,38 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 
 from perdure.api import agent_keys, errors, inspector
+from perdure.api.agent_files import routes as transfer
+from perdure.api.agents import context_routes as context
+from perdure.api.agents import routes as agents
+from perdure.api.agents import sleeptime_routes as sleeptime
+from perdure.api.approvals import routes as approvals
+from perdure.api.archives import passage_routes as passages
+from perdure.api.archives import routes as archives
+from perdure.api.blocks import routes as blocks
+from perdure.api.conversations import routes as conversations
 from perdure.api.dependencies import Services
-from perdure.api.routes import (
-    agents,
-    approvals,
-    archives,
-    blocks,
-    completions,
-    context,
-    conversations,
-    erasures,
-    facts,
-    files,
-    folders,
-    keys,
-    mcp_servers,
-    messages,
-    passages,
-    probes,
-    remember,
-    responses,
-    rules,
-    runs,
-    schedules,
-    search,
-    server,
-    skills,
-    sleeptime,
-    steps,
-    templates,
-    tools,
-    transfer,
-    usage,
-    worker_calls,
-)
+from perdure.api.erasures import routes as erasures
+from perdure.api.facts import routes as facts
+from perdure.api.files import folder_routes as folders
+from perdure.api.files import routes as files
+from perdure.api.keys import routes as keys
+from perdure.api.mcp_servers import routes as mcp_servers
+from perdure.api.messages import routes as messages
+from perdure.api.openai import completion_routes as completions
+from perdure.api.openai import response_routes as responses
+from perdure.api.recall import remember_routes as remember
+from perdure.api.recall import routes as search
+from perdure.api.rules import routes as rules
+from perdure.api.runs import routes as runs
+from perdure.api.schedules import routes as schedules
+from perdure.api.server import probe_routes as probes
+from perdure.api.server import routes as server
+from perdure.api.skills import routes as skills
+from perdure.api.steps import routes as steps
+from perdure.api.templates import routes as templates
+from perdure.api.tools import routes as tools
+from perdure.api.tools import worker_call_routes as worker_calls
+from perdure.api.usage import routes as usage
 from perdure.runtime import Runtime
 
 _RESOURCES = (

@@ -7,25 +7,23 @@ import pytest
 from letta_client import types
 from letta_client.types import conversations as their_conversations
 
-from perdure.api.routes.passages import PassageQuery, SearchQuery
-from perdure.api.routes.search import MessageSearch, PassageSearch
-from perdure.api.routes.server import ModelQuery, TagQuery
-from perdure.api.wire import (
-    agents,
-    approvals,
-    archives,
-    blocks,
-    conversations,
-    files,
-    inputs,
-    models,
-    rules,
-    runs,
-    schedules,
-    steps,
-    tools,
-)
-from perdure.api.wire.mcp_servers import ConfigInput
+from perdure.api.agents import shapes as agents
+from perdure.api.approvals import shapes as approvals
+from perdure.api.archives import shapes as archives
+from perdure.api.archives.passage_routes import PassageQuery, SearchQuery
+from perdure.api.blocks import shapes as blocks
+from perdure.api.conversations import shapes as conversations
+from perdure.api.files import shapes as files
+from perdure.api.mcp_servers.shapes import ConfigInput
+from perdure.api.messages import inputs
+from perdure.api.recall.routes import MessageSearch, PassageSearch
+from perdure.api.rules import shapes as rules
+from perdure.api.runs import shapes as runs
+from perdure.api.schedules import shapes as schedules
+from perdure.api.server import model_shapes as models
+from perdure.api.server.routes import ModelQuery, TagQuery
+from perdure.api.steps import shapes as steps
+from perdure.api.tools import shapes as tools
 from perdure.testing import Answer, Call
 from tests.support.helpers import HUMAN, eventually, kinds, sql, workflow_of
 

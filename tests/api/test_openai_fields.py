@@ -6,8 +6,8 @@ from openai.types.responses import FunctionToolParam
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 from openai.types.shared_params import Reasoning
 
-from perdure.api.wire.completions import _ONLY, CompletionRequest
-from perdure.api.wire.responses import ReasoningSettings, ResponseRequest, ResponseTool
+from perdure.api.openai.completion_shapes import _ONLY, CompletionRequest
+from perdure.api.openai.response_shapes import ReasoningSettings, ResponseRequest, ResponseTool
 from perdure.testing import Call
 
 MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from perdure.api.agent_files.format import AgentExtras
-from perdure.api.wire.common import MAX_INT
+from perdure.api.shapes import MAX_INT
 from perdure.domain.base import now
 from perdure.domain.errors import Invalid
 from perdure.domain.memory.bundles import ConversationCopy

@@ -9,7 +9,7 @@ from typing import Annotated, Any, BinaryIO, TypeVar
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from perdure.api.agent_files import long_json
-from perdure.api.wire.common import FROM_FILE, Moment, UtcMoment
+from perdure.api.shapes import FROM_FILE, Moment, UtcMoment
 from perdure.domain.base import Json, Record
 from perdure.domain.errors import Invalid, describe_violations
 from perdure.domain.memory.blocks import Revision

@@ -11,7 +11,7 @@ from perdure.api.agent_files import tools as file_tools
 from perdure.api.agent_files.format import AgentFile, StoredAgent, parse
 from perdure.api.agent_files.reading import Reader
 from perdure.api.dependencies import Scope, Target
-from perdure.api.use_cases.messaging import next_context
+from perdure.api.messages.messaging import next_context
 from perdure.domain.agents import Agent
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict, Invalid

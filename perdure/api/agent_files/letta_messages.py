@@ -12,7 +12,7 @@ from uuid import uuid4
 from pydantic import ValidationError
 
 from perdure.api.agent_files.format import StoredAgent, StoredCall, StoredMessage, StoredReturn
-from perdure.api.wire.inputs import ImageSource
+from perdure.api.messages.inputs import ImageSource
 from perdure.domain.base import now
 from perdure.domain.dates import in_zone
 from perdure.domain.ids import new_id

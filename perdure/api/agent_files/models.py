@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from perdure.api.agent_files.format import StoredAgent, as_far_as_valid, some
 from perdure.api.dependencies import Services
-from perdure.api.wire.models import LlmConfigInput, ModelSettingsInput, with_settings
+from perdure.api.server.model_shapes import LlmConfigInput, ModelSettingsInput, with_settings
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, NotFound, Refusal
 from perdure.domain.models.models import Model

@@ -18,12 +18,12 @@ from perdure.api.agent_files.format import (
     as_far_as_valid,
     some,
 )
+from perdure.api.agents.shapes import AgentUpdate
+from perdure.api.archives.shapes import FolderUpdate
+from perdure.api.blocks.shapes import MAX_BLOCK_LIMIT, BlockFields
 from perdure.api.dependencies import Services
-from perdure.api.wire.agents import AgentUpdate
-from perdure.api.wire.archives import FolderUpdate
-from perdure.api.wire.blocks import MAX_BLOCK_LIMIT, BlockFields
-from perdure.api.wire.models import CompactionInput
-from perdure.api.wire.rules import ToolRule
+from perdure.api.rules.shapes import ToolRule
+from perdure.api.server.model_shapes import CompactionInput
 from perdure.domain.agents import Agent, AgentType, Sleeptime
 from perdure.domain.base import given
 from perdure.domain.errors import Invalid, describe_violations

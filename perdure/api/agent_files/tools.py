@@ -3,7 +3,7 @@
 import re
 
 from perdure.api.agent_files.format import StoredTool, as_far_as_valid, some
-from perdure.api.wire.tools import ToolUpdate
+from perdure.api.tools.shapes import ToolUpdate
 from perdure.domain.errors import Refusal
 from perdure.domain.tools.tools import ClientReach, Tool, ToolKind
 from perdure.store.agents import tools

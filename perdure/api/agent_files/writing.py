@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import count
 
 from perdure.api.agent_files.format import FORMAT
-from perdure.api.wire.messages import shown_content
-from perdure.api.wire.models import EmbeddingConfig, LlmConfig, show_compaction, show_format, show_settings
-from perdure.api.wire.rules import show_rule
-from perdure.api.wire.tools import ToolResponse
+from perdure.api.messages.shapes import shown_content
+from perdure.api.rules.shapes import show_rule
+from perdure.api.server.model_shapes import EmbeddingConfig, LlmConfig, show_compaction, show_format, show_settings
+from perdure.api.tools.shapes import ToolResponse
 from perdure.domain.base import Json, now
 from perdure.domain.memory.bundles import AgentCopy, ArchiveCopy, Bundle, ConversationCopy
 from perdure.domain.memory.passages import ArchiveKind

@@ -1,0 +1,1 @@
+"""Agents: creating, changing and showing them."""

@@ -1,0 +1,1 @@
+"""Files, and the folders that hold them."""

@@ -1,0 +1,1 @@
+"""Narrow API keys."""

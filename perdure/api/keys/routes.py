@@ -1,0 +1,90 @@
+"""Routes with which a backend makes and revokes narrow API keys. Only `perdure keys create` makes a full one."""
+
+from datetime import datetime, timedelta
+from typing import Annotated, Literal, Self
+
+from fastapi import HTTPException, Path
+from pydantic import BaseModel, Field, model_validator
+
+from perdure.api import routing
+from perdure.api.dependencies import NARROW_KEY, Caller
+from perdure.api.shapes import Input, Name
+from perdure.domain.base import now
+from perdure.domain.errors import Conflict
+from perdure.domain.ids import id_pattern
+from perdure.domain.runs.requesters import RequestContext, RequestSecrets
+from perdure.store.agents import keys
+from perdure.store.agents.keys import KeyAccess
+
+routes = routing.router("keys")
+
+
+class KeyCreate(Input):
+    access: Literal["read", "talk"]
+    name: Name | None = None
+    expires_in_seconds: float = Field(keys.DEFAULT_SECONDS, gt=0, le=keys.LONGEST_SECONDS)
+    agent_id: str | None = Field(None, description="The one agent that a talk key reaches.")
+    sender: Name | None = Field(None, description="This, `context` and `secrets` go with each turn of a talk key.")
+    context: RequestContext | None = None
+    secrets: RequestSecrets | None = None
+    tokens_per_day: int | None = Field(None, ge=0, le=10**15, description="Of a talk key. 0 takes its limit off.")
+
+    @model_validator(mode="after")
+    def _fits_its_access(self) -> Self:
+        if self.access == "talk" and not self.agent_id:
+            raise ValueError("a talk key needs an `agent_id`")
+        if self.access == "read" and (
+            given := self.given("agent_id", "sender", "context", "secrets", "tokens_per_day")
+        ):
+            raise ValueError(f"only a talk key has `{min(given)}`")
+        return self
+
+
+class KeyResponse(BaseModel):
+    id: str
+    key: str = Field(description="It cannot be shown again.")
+    access: KeyAccess
+    name: str | None
+    agent_id: str | None
+    expires_at: datetime
+    tokens_per_day: int | None
+
+
+class CurrentKey(BaseModel):
+    tenant: str
+    access: KeyAccess
+
+
+@routes.get("/keys/current")
+async def retrieve_current_key(caller: Caller) -> CurrentKey:
+    """Whose key this request has."""
+    narrow = caller.request.scope.get(NARROW_KEY)
+    return CurrentKey(tenant=caller.tenant_id, access=narrow.access if narrow else KeyAccess.FULL)
+
+
+@routes.post("/keys/")
+async def create_key(caller: Caller, body: KeyCreate) -> KeyResponse:
+    """Makes a key that only reads, or one that can only talk to one agent and is safe to hand to a browser."""
+    if caller.tool:
+        raise HTTPException(403, "A tool's `client` cannot make keys.")
+    if not await caller.services.access.needs_key():
+        raise Conflict(
+            "This server lets anyone in, so a narrow key would limit nobody. Run `perdure keys create` first."
+        )
+    limits = {
+        "agent_id": body.agent_id and (await caller.agent(body.agent_id, metadata=False)).id,
+        "expires_at": now() + timedelta(seconds=body.expires_in_seconds),
+        "requester": caller.services.runtime.vault.requester(body.sender, body.context, body.secrets),
+        **body.given("tokens_per_day"),
+    }
+    async with caller.database.transaction() as conn:
+        made, secret = await keys.create(conn, caller.tenant_id, body.name, KeyAccess(body.access), **limits)
+    return KeyResponse(**made.shown(), key=secret)
+
+
+@routes.delete("/keys/{key_id}")
+async def revoke_key(caller: Caller, key_id: Annotated[str, Path(pattern=id_pattern("key"))]) -> dict[str, str]:
+    """Refuses a narrow key from now on. Turns that it has asked for go on."""
+    async with caller.database.connection() as conn:
+        await keys.revoke(conn, key_id, narrow_of_tenant=caller.tenant_id)
+    return {"message": f"Key {key_id} was revoked."}

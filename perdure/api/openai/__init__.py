@@ -1,0 +1,1 @@
+"""Agents as models, behind OpenAI's two chat APIs."""

@@ -1,0 +1,1 @@
+"""Searching what an agent remembers, and bringing it transcripts from elsewhere."""

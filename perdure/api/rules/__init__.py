@@ -1,0 +1,1 @@
+"""Tool rules and flows."""

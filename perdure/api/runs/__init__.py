@@ -1,0 +1,1 @@
+"""Accepting runs, waiting for them, and showing them."""

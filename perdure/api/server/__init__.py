@@ -1,0 +1,1 @@
+"""The server as a whole: its models, health and probes."""

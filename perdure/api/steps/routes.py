@@ -1,0 +1,106 @@
+"""Routes that list steps and show their prompts again."""
+
+from datetime import datetime
+from typing import Annotated
+
+from fastapi import Query
+from pydantic import BaseModel, Field
+
+from perdure.api import routing
+from perdure.api.dependencies import Caller
+from perdure.api.messages.history import page_of_messages
+from perdure.api.messages.shapes import LettaMessage, View
+from perdure.api.runs.shapes import nanoseconds
+from perdure.api.shapes import Input, LongPageQuery, StepId, Tags
+from perdure.api.steps.shapes import Feedback, StepQuery, StepResponse
+from perdure.domain.base import Json
+from perdure.domain.runs.messages import Role
+from perdure.memory.context.requests import past_request
+from perdure.store.runs import messages, runs, steps
+
+routes = routing.router("steps")
+
+
+class FeedbackRequest(Input):
+    feedback: Feedback | None = None
+    tags: Tags | None = None
+
+
+class StepMetrics(BaseModel):
+    id: str
+    agent_id: str
+    run_id: str
+    step_start_ns: int
+    step_ns: int | None
+    llm_request_ns: int | None = Field(description="Includes any waiting between attempts.")
+    tool_execution_ns: int | None
+
+
+class StepTrace(BaseModel):
+    step_id: str
+    run_id: str
+    agent_id: str
+    created_at: datetime
+    request_json: Json = Field(description="The request to the provider, rendered again from the step's records.")
+    exact: bool = Field(description="Whether it has the hash of the request that was sent.")
+    response_json: Json = Field(description="The reply as it was stored, not as the provider spelled it.")
+
+
+@routes.get("/steps/")
+async def list_steps(caller: Caller, query: Annotated[StepQuery, Query()]) -> list[StepResponse]:
+    async with caller.database.connection() as conn:
+        found = await steps.search(conn, caller.tenant_id, query.filter(), query.page(caller.tenant_id, "desc"))
+    return [StepResponse.of(step, caller.prices) for step in found]
+
+
+@routes.get("/steps/{step_id}")
+async def retrieve_step(caller: Caller, step_id: StepId) -> StepResponse:
+    async with caller.database.connection() as conn:
+        return StepResponse.of(await steps.get(conn, caller.tenant_id, step_id), caller.prices)
+
+
+@routes.get("/steps/{step_id}/messages")
+async def list_step_messages(
+    caller: Caller, step_id: StepId, query: Annotated[LongPageQuery, Query()]
+) -> list[LettaMessage]:
+    async with caller.database.connection() as conn:
+        step = await steps.get(conn, caller.tenant_id, step_id)
+        return await page_of_messages(
+            conn, query.page(caller.tenant_id, "asc"), View(), errors=True, run_id=step.run_id, step_id=step.id
+        )
+
+
+@routes.get("/steps/{step_id}/metrics")
+async def retrieve_step_metrics(caller: Caller, step_id: StepId) -> StepMetrics:
+    async with caller.database.connection() as conn:
+        step = await steps.get(conn, caller.tenant_id, step_id)
+        results = [m.created_at for m in await messages.of_step(conn, step.run_id, step.id) if m.role is Role.TOOL]
+    last_result = max(results, default=None)
+    return StepMetrics(
+        **dict(step),
+        step_start_ns=int(step.created_at.timestamp() * 1e9),
+        step_ns=nanoseconds(step.created_at, last_result or step.completed_at),
+        llm_request_ns=nanoseconds(step.created_at, step.completed_at),
+        tool_execution_ns=nanoseconds(step.completed_at, last_result),
+    )
+
+
+@routes.get("/steps/{step_id}/trace")
+async def retrieve_step_trace(caller: Caller, step_id: StepId) -> StepTrace:
+    async with caller.database.connection() as conn:
+        step = await steps.get(conn, caller.tenant_id, step_id)
+        run = await runs.get(conn, caller.tenant_id, step.run_id)
+        request, exact = await past_request(conn, step, run.conversation_id)
+        replies = [m for m in await messages.of_step(conn, run.id, step.id) if m.role is not Role.TOOL]
+    response = {"parts": [part for reply in replies for part in reply.parts], "usage": step.usage, "error": step.error}
+    return StepTrace(**dict(step), step_id=step.id, request_json=request, exact=exact, response_json=response)
+
+
+@routes.patch("/steps/{step_id}/feedback")
+async def set_step_feedback(caller: Caller, step_id: StepId, body: FeedbackRequest) -> StepResponse:
+    """Without `feedback`, takes back the one that was given."""
+    changes = {"feedback": body.feedback, **body.given("tags")}
+    async with caller.database.connection() as conn:
+        step = await steps.get(conn, caller.tenant_id, step_id)
+        await steps.change(conn, step.id, **changes)
+    return StepResponse.of(step.but(**changes), caller.prices)

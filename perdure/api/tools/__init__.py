@@ -1,0 +1,1 @@
+"""Tools, and calls to them from outside a run."""

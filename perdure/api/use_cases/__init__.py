@@ -1,1 +1,0 @@
-"""What routes do when it takes more than one call, or several routes share it."""

@@ -1,1 +1,0 @@
-"""Letta's request and response shapes, and their translation to and from the domain."""
