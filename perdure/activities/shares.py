@@ -1,4 +1,8 @@
-"""Keeps one tenant's queue from taking a whole worker while other tenants use it too."""
+"""Keeps one tenant's queue from taking a whole worker while other tenants use it too.
+
+Temporal's fairness keys would not do. They order a task queue's backlog, but a worker takes runs as fast as they come,
+so the contention is for its processor and the database.
+"""
 
 import time
 from collections import Counter

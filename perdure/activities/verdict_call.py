@@ -1,4 +1,7 @@
-"""A deferred call, in the run that its verdict starts. It passes the same fence as any other."""
+"""A deferred call, in the run that its verdict starts. It passes the same fence as any other.
+
+Its result is a notice, and not a second call in the model's mouth: providers check the signatures of a model's calls.
+"""
 
 from typing import Any
 

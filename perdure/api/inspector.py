@@ -1,4 +1,7 @@
-"""Serves the inspector's pages. They hold no data, so they need no key."""
+"""Serves the inspector's pages. They hold no data, so they need no key.
+
+They are plain modules on a vendored Preact, with no build step. They never parse markup, and poll through `useLive`.
+"""
 
 from pathlib import Path
 

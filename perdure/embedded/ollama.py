@@ -1,4 +1,7 @@
-"""A local chat model, served by an Ollama of our own. Its builds use each processor's vector instructions."""
+"""A local chat model, served by an Ollama of our own. Its builds use each processor's vector instructions.
+
+conda-forge's llama.cpp is built without them, and writes at a tenth of the speed.
+"""
 
 import hashlib
 import os

@@ -1,4 +1,7 @@
-"""Signals from other services, on their way into Postgres."""
+"""Signals from other services, on their way into Postgres.
+
+Continue-as-new waits until all are stored. Carrying them over would put up to 256 KB each into one 2 MB payload.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate

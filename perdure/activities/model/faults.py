@@ -1,4 +1,8 @@
-"""What a run does about each kind of provider fault."""
+"""What a run does about each kind of provider fault.
+
+A message is hidden from a model only on evidence: the provider blames its content, or accepts the prompt without it.
+Most refusals that name no cause are about a setting.
+"""
 
 from collections.abc import Collection
 

@@ -1,6 +1,10 @@
 """The providers and families of models that Perdure knows. A new one is one entry.
 
 `facts` are fields of a Profile. Later ones win: a family's, then the provider's, then those of the provider's models.
+
+The facts were checked against pydantic-ai's model profiles, which we do not use: they are flags for its own classes,
+hold no wording of errors, and change with each release, while ours are stored in snapshots and must keep their meaning.
+Its schema transformers also raise on a recursive schema, and our users' services may pin another version of it.
 """
 
 import re

@@ -2,6 +2,9 @@
 
 Each entry has postings, for words, and a vector in each of the corpus's spaces, for meaning. A corpus has a second
 space while it is being embedded with another model, and the older one serves until that is done.
+
+Postings are a table of ours, and not Postgres's full-text search: BM25 needs each agent's own term frequencies, and a
+B-tree can stop after a term's newest 3,000, where GIN must collect every match.
 """
 
 import asyncio

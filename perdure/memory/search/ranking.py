@@ -1,4 +1,8 @@
-"""The one ranking, for messages, passages and files. Pure. Scores are in standard deviations of the candidates'."""
+"""The one ranking, for messages, passages and files. Pure. Scores are in standard deviations of the candidates'.
+
+A message is embedded alone, and borrows its predecessor's similarity here. That finds as much as embedding the two
+together, and an erased message leaves no trace in another's vector.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

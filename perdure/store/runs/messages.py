@@ -1,4 +1,7 @@
-"""Reading messages. They are written by `conversations.append`, and changed only by an erasure."""
+"""Reading messages. They are written by `conversations.append`, and changed only by an erasure.
+
+A message's files are a column that most queries leave out, so whatever copies or erases the message takes them along.
+"""
 
 from collections.abc import Sequence
 from datetime import datetime

@@ -2,6 +2,8 @@
 
 Each process queues its own calls, and publishes one row: how many it has in flight, and the rank of its best waiter.
 Under a lock it starts those that outrank every other process's best. A row that is not renewed stops counting.
+
+A limit on a task queue would not do, since it cannot cap calls in flight across workers.
 """
 
 import asyncio

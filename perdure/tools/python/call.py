@@ -1,4 +1,7 @@
-"""One call of a Python tool: a fresh process, watched for time and output."""
+"""One call of a Python tool: a fresh process, watched for time and output.
+
+The tool's `client` talks to the API over the same pipe, so there is no key to steal and the sandbox needs no network.
+"""
 
 import asyncio
 import marshal
