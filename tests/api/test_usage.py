@@ -7,9 +7,6 @@ from uuid import uuid4
 
 import letta_client
 import pytest
-from alembic.migration import MigrationContext
-from alembic.operations import Operations
-from sqlalchemy import create_engine
 
 from perdure.domain.runs.steps import Usage
 from perdure.llm.endpoints import Endpoints
@@ -17,7 +14,8 @@ from perdure.llm.prices import Prices
 from perdure.settings import Settings
 from perdure.store.db.migrations.versions import v10_old_rows
 from perdure.testing import Call, Fault
-from tests.support.helpers import database_url, eventually, run_cli, said, sql
+from tests.support.helpers import eventually, run_cli, said, sql
+from tests.support.migrations import migrate_again
 
 PRICED = {"provider": "anthropic"}  # The shared server has a price for these, of $3 in and $15 out.
 
@@ -107,10 +105,7 @@ def test_the_migration_counts_an_older_release_s_runs_once(make_agent, http, ser
     (before,) = report(http, agent_id=agent.id)
     forget = "WITH gone AS (DELETE FROM usage WHERE agent_id = %s AND failed_runs = 0) "
     sql(server, forget + "UPDATE runs SET counted = false WHERE agent_id = %s", agent.id, agent.id)
-    engine = create_engine(database_url(server).replace("postgresql:", "postgresql+psycopg:"))
-    with engine.begin() as connection, Operations.context(MigrationContext.configure(connection)):
-        v10_old_rows.upgrade()
-    engine.dispose()
+    migrate_again(server, v10_old_rows)
     assert report(http, agent_id=agent.id) == [
         before | dict.fromkeys(("cost", "known_cost"), pytest.approx(before["cost"]))
     ]

@@ -63,7 +63,7 @@ def at_first_schema(url):
     engine = create_engine(url)
     with engine.begin() as connection:
         config = Config(attributes={"connection": connection})
-        config.set_main_option("script_location", str(ROOT / "perdure/store/migrations"))
+        config.set_main_option("script_location", str(ROOT / "perdure/store/db/migrations"))
         command.upgrade(config, "1")
     engine.dispose()
 
