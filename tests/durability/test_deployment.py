@@ -2,11 +2,14 @@
 
 import asyncio
 import re
+import threading
 from functools import partial
+from signal import SIGINT
 from urllib.parse import urlsplit
 
 import httpx2
 import letta_client
+import psutil
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
@@ -19,7 +22,7 @@ from perdure.settings import Settings
 from perdure.store.db import sweep_leases
 from perdure.store.db.migrate import VERSION_TABLE, open_database
 from perdure.store.db.schema import metadata
-from perdure.testing import Call, ScriptedModel
+from perdure.testing import Answer, Call, ScriptedModel
 from perdure.testing.server import isolated_environment
 from tests.support.helpers import (
     NO_ANTHROPIC,
@@ -201,3 +204,18 @@ def test_a_free_port_is_not_handed_out_again_while_its_server_starts():
     ports = [free_port() for _ in range(400)]
     assert len(set(ports)) == len(ports)
     assert free_port(ports[0]) == ports[0]
+
+
+def test_a_second_ctrl_c_cuts_the_drain_short(own_services, model, tmp_path):
+    environment = {**isolated_environment(), **own_services, **model.environment, **NO_ANTHROPIC}
+    own = ServerProcess(tmp_path, free_port(), environment | {"PERDURE_DRAIN_SECONDS": "600"})
+    with own, Letta(base_url=own.url, api_key="x") as letta:
+        script = model.script(Answer(wait=threading.Event()))
+        letta.agents.messages.create_async(
+            letta.agents.create(model=script.handle, embedding="openai/e").id, input="Hi"
+        )
+        script.wait_for_requests(1)
+        (process := psutil.Process(own.pid)).send_signal(SIGINT)
+        eventually(lambda: "Ctrl-C again" in own.log.read_text())
+        process.send_signal(SIGINT)
+        assert process.wait(60) == 0
