@@ -86,6 +86,7 @@ def shared_server(model, search_service, tmp_path_factory):
         "PERDURE_WEB_SEARCH": "searxng",
         "PERDURE_WEB_SEARCH_URL": search_service.url,
         "PERDURE_TASKS_PER_TURN": "4",
+        "PERDURE_IDLE_SECONDS": "3600",  # Or each earlier test's agent is replayed, to continue as new.
         "PERDURE_PRICES": '{"anthropic/*": {"input": 3, "output": 15, "cached_input": 0.3}}',
         "UV_FIND_LINKS": str(wheels),
         "UV_OFFLINE": "true",
