@@ -15,7 +15,7 @@ T = TypeVar("T")
 # A frozen process must not hold its locks for ever.
 _SESSION = "SET TimeZone = 'UTC'; SET idle_in_transaction_session_timeout = '20s'; SET jit = off"
 _CONNECT_SECONDS = 10
-_TRUSTED_SECONDS = 0.25  # A connection that was used this lately is lent with no round trip.
+_TRUSTED_SECONDS = 5  # Lent with no round trip if used this lately. A firewall drops only those that are idle longer.
 _PING_SECONDS = 2
 _READ_ONLY_SECONDS = 2  # How long a read-only server is put up with before a writable one is looked for again.
 
