@@ -128,13 +128,13 @@ class Catalog:
         expiry, listing = self._listings.get(endpoint.name, (0.0, {}))
         if endpoint.configured and time.monotonic() > expiry:
             asked_at = time.monotonic()
+            self._silent.discard(endpoint.name)
             try:
                 entries = await self._providers.list_models(endpoint, LISTING_SECONDS)
             except ProviderFault:
                 entries = []  # Many servers have no such route, and an agent can be made during an outage.
-            self._silent.discard(endpoint.name)
-            if time.monotonic() - asked_at >= LISTING_SECONDS:
-                self._silent.add(endpoint.name)
+                if time.monotonic() - asked_at >= LISTING_SECONDS:
+                    self._silent.add(endpoint.name)
             if endpoint.dialect == "ollama":
                 entries = [await self._described(endpoint, entry) for entry in entries]
             listing = {entry["id"].removeprefix("models/"): entry for entry in entries}  # Gemini's prefix.
