@@ -52,10 +52,11 @@ def start_work(http, model):
     return agents
 
 
-def record(folder):
+def record(folder, start_work):
+    patient = {f"PERDURE_{name}_SECONDS": A_CENTURY for name in ("APPROVAL", "MAIL_WAIT", "TASK", "TOOL_QUEUE")}
     with (
         ScriptedModel() as model,
-        Server(model, {"PERDURE_APPROVAL_SECONDS": A_CENTURY}) as server,
+        Server(model, patient) as server,
         httpx2.Client(base_url=f"{server.url}/v1", timeout=60) as http,
         tempfile.TemporaryDirectory() as scratch,
     ):
@@ -71,4 +72,4 @@ def record(folder):
 
 
 if __name__ == "__main__":
-    record(Path(__file__).with_name(f"{sys.argv[1]}-running"))
+    record(Path(__file__).with_name(f"{sys.argv[1]}-running"), start_work)
