@@ -59,7 +59,7 @@ class ToolActivities:
             if found.stored.call.consent is Consent.RETURNED:
                 return await found.settle(await found.client_result())
             try:
-                async with locked.conn.begin_nested():
+                async with locked.conn.savepoint():
                     call = await found.invocation()
                     if request.returned:
                         result = from_worker(request.returned, call.tool).without(self._toolbox.request_secrets(call))
@@ -83,7 +83,7 @@ class ToolActivities:
             key = found.stored.idempotency_key
             if not found.stored.started_by:
                 try:
-                    async with locked.conn.begin_nested():
+                    async with locked.conn.savepoint():
                         call = await found.invocation()
                         scope = replace(await found.edit_scope(self._settings), allowed=request.allowed)
                         await tool.parse(call.arguments).send(scope, key)

@@ -219,7 +219,7 @@ def _author(agent: Agent) -> Author:
 async def _if_possible(conn: Connection, agent: Agent) -> AsyncIterator[None]:
     """Something that a version names may have been deleted since. The agent must go on all the same."""
     try:
-        async with conn.begin_nested():
+        async with conn.savepoint():
             yield
     except Refusal as refusal:
         await _note(conn, agent, str(refusal))

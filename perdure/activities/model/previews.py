@@ -54,7 +54,7 @@ async def _publish(database: Database, run: Run, preview: Preview) -> None:
             await previews.add(locked, preview)
     else:
         async with database.connection() as conn:
-            await notifications.announce(conn, run.id, preview)
+            notifications.announce(conn, run.id, preview)
 
 
 def _batches(deltas: list[Delta]) -> list[list[Delta]]:

@@ -47,7 +47,7 @@ async def checked(scope: Scope, body: AgentCreate, notes: list[str]) -> Definiti
 async def try_out(conn: Connection, scope: Scope, definition: Definition) -> None:
     """Makes an agent and its first prompt, and takes both back."""
     with _at():
-        async with conn.begin_nested() as trial:
+        async with conn.savepoint() as trial:
             agent = await agent_creation.store(conn, definition, new_id("agent"))
             (await next_context(conn, scope, Target(agent, agent.id), 0)).check_room()
             await trial.rollback()

@@ -52,7 +52,7 @@ async def _message(conn: Connection, message_id: str) -> None:
     if not (row := (await conn.execute(place)).first()) or not (agent := await _agent(conn, row.agent_id)):
         return
     try:
-        async with conn.begin_nested():
+        async with conn.savepoint():
             await erase.erase_message(conn, agent, message_id)
     except Conflict:  # Its turn was under way at the backup, and had ended by the erasure.
         await _stop(conn, row.conversation_id)

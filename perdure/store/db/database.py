@@ -15,11 +15,11 @@ from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 from sqlalchemy import Column, Row, Table, event, exc
 from sqlalchemy.engine import AdaptedConnection, ExceptionContext
-from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from perdure.store.db.connections import Session
+from perdure.store.db.writes import Connection as Connection
 
-Connection = AsyncConnection
 AnyRow = Row[*tuple[Any, ...]]
 M = TypeVar("M", bound=BaseModel)
 
@@ -47,15 +47,15 @@ class Database:
         self._large_shares = WeakValueDictionary[str, asyncio.Semaphore]()
 
     def transaction(self) -> AbstractAsyncContextManager[Connection]:
-        return self._engine.begin()
+        return _transaction(self._engine)
 
     def connection(self) -> AbstractAsyncContextManager[Connection]:
         """Lends a connection with no transaction, for reads and for writes of one statement."""
-        return _isolated(self._engine, "AUTOCOMMIT")
+        return _without_a_transaction(self._engine)
 
     def snapshot(self) -> AbstractAsyncContextManager[Connection]:
         """Begins a transaction whose reads all see the same moment."""
-        return _snapshot(self._engine)
+        return _transaction(self._engine, snapshot=True)
 
     @asynccontextmanager
     async def large_transaction(self, tenant_id: str = "", *, snapshot: bool = False) -> AsyncIterator[Connection]:
@@ -64,7 +64,7 @@ class Database:
         It has a long deadline, and a pool of its own, of which one tenant can take half.
         """
         share = self._large_shares.setdefault(tenant_id, asyncio.Semaphore(LARGE_CONNECTIONS // 2))
-        async with share, _snapshot(self._large) if snapshot else self._large.begin() as conn:
+        async with share, _transaction(self._large, snapshot=snapshot) as conn:
             await conn.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = '{_LARGE_IDLE_SECONDS}s'")
             yield conn
 
@@ -130,17 +130,23 @@ class Database:
 
 
 @asynccontextmanager
-async def _isolated(engine: AsyncEngine, level: str) -> AsyncIterator[Connection]:
+async def _without_a_transaction(engine: AsyncEngine) -> AsyncIterator[Connection]:
     # An engine with the level as its option would set it before `async with` holds the connection, and a task that
     # is cancelled just then would never give the connection back.
-    async with engine.connect() as conn:
-        yield await conn.execution_options(isolation_level=level)
+    async with (conn := Connection(engine)):
+        await conn.execution_options(isolation_level="AUTOCOMMIT")
+        yield conn
+        await conn.flush()
 
 
 @asynccontextmanager
-async def _snapshot(engine: AsyncEngine) -> AsyncIterator[Connection]:
-    async with _isolated(engine, "REPEATABLE READ") as conn, conn.begin():
-        yield conn
+async def _transaction(engine: AsyncEngine, *, snapshot: bool = False) -> AsyncIterator[Connection]:
+    async with (conn := Connection(engine)):
+        if snapshot:
+            await conn.execution_options(isolation_level="REPEATABLE READ")
+        async with conn.begin():
+            yield conn
+            await conn.flush()
 
 
 def sqlstate(error: BaseException) -> str:

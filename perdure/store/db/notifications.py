@@ -8,19 +8,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from sqlalchemy import ARRAY, Text, any_, bindparam, func, select
+from sqlalchemy import ARRAY, Text, any_, bindparam, select
 
 from perdure import watchdog
 from perdure.domain.runs.messages import Preview
 from perdure.store.db.database import Connection, Database
 from perdure.store.db.schema import UNFINISHED, conversations, runs
+from perdure.store.db.writes import CHANNEL
 
-CHANNEL = "perdure_runs"
 MAX_PREVIEW_BYTES = 7_800  # Postgres refuses payloads of 8,000.
 REREAD_SECONDS = 1.0
 _LINE_CHECK_SECONDS = 2
 
-_NOTIFY = select(func.pg_notify(CHANNEL, bindparam("payload")))
 _PROGRESS = (
     select(runs.c.id, runs.c.waiting, conversations.c.next_position)
     .join(conversations)
@@ -28,8 +27,8 @@ _PROGRESS = (
 )
 
 
-async def announce(conn: Connection, run_id: str, preview: Preview | None = None) -> None:
-    await conn.execute(_NOTIFY, {"payload": f"{run_id} {preview.model_dump_json() if preview else ''}"})
+def announce(conn: Connection, run_id: str, preview: Preview | None = None) -> None:
+    conn.notify_later(f"{run_id} {preview.model_dump_json() if preview else ''}")
 
 
 class Subscription:

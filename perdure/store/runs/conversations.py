@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import Column, ColumnElement, bindparam, func, select, update
+from sqlalchemy import Column, ColumnElement, bindparam, func, select
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import Json
@@ -18,19 +18,15 @@ from perdure.domain.runs.runs import RunKind
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.paging import fetch_page
 from perdure.store.db.schema import UNFINISHED, conversations, messages, runs, snapshots
+from perdure.store.db.writes import RowWrite
 
 ConversationOrder = Literal["created_at", "last_run_completion", "last_message_at"]
 
 _CONVERSATIONS = select(*columns(conversations, Conversation))
 _GET = _CONVERSATIONS.where(conversations.c.id == bindparam("id"))
 _LOCK = _GET.with_for_update(key_share=True)
-_UPDATE = update(conversations).where(conversations.c.id == bindparam("conversation"))
-_STORED = (*Message.model_fields, "agent_id", "conversation_id")
-_APPEND = insert(messages)
-# With the counter, so that the usual case of one message is one trip to the database.
-_APPEND_LAST = _UPDATE.add_cte(
-    _APPEND.values({name: bindparam(f"new_{name}", type_=messages.c[name].type) for name in _STORED}).cte()
-)
+_UPDATE = RowWrite.update(conversations, "id")
+_APPEND = RowWrite.insert(messages)
 _SNAPSHOT = select(snapshots.c.content).where(snapshots.c.id == bindparam("id"))
 
 
@@ -70,27 +66,24 @@ async def hold(conn: Connection, conversation_id: str) -> None:
 
 
 async def change(conn: Connection, conversation: Conversation, **changes: Any) -> None:
-    await conn.execute(_UPDATE, {"conversation": conversation.id, **changes})
+    await conn.write_later(_UPDATE, id=conversation.id, **changes)
     vars(conversation).update(changes)
 
 
 async def append(conn: Connection, conversation: Conversation, new: Sequence[Message], **changes: Any) -> list[Message]:
     """Gives messages the next places in a locked conversation, and applies `changes` to it."""
     placed = [message.but(position=place) for place, message in enumerate(new, conversation.next_position)]
-    *others, last = [_row(message, conversation) for message in placed]
-    if others:
-        await conn.execute(_APPEND, others)
-    changes["next_position"] = conversation.next_position + len(placed)
-    renamed = {f"new_{name}": last[name] for name in _STORED}
-    await conn.execute(_APPEND_LAST, {"conversation": conversation.id, **renamed, **changes})
-    vars(conversation).update(changes)
+    await put(conn, conversation, placed)
+    await change(conn, conversation, next_position=conversation.next_position + len(placed), **changes)
     return placed
 
 
 async def put(conn: Connection, conversation: Conversation, placed: Sequence[Message]) -> None:
     """Stores messages at the positions that they have."""
-    if placed:
-        await conn.execute(_APPEND, [_row(message, conversation) for message in placed])
+    if len(placed) == 1:
+        await conn.write_later(_APPEND, **_row(placed[0], conversation))
+    elif placed:
+        await conn.execute(insert(messages), [_row(message, conversation) for message in placed])
 
 
 def _row(message: Message, conversation: Conversation) -> Json:

@@ -52,7 +52,7 @@ async def post(conn: Connection, deliveries: Sequence[Delivery]) -> None:
     if rows:
         await conn.execute(insert(outbox), rows)
     for channel in {row["channel"] for row in rows}:
-        await notifications.announce(conn, channel)
+        notifications.announce(conn, channel)
 
 
 async def wake(conn: Connection, tenant_id: str, refs: Sequence[ConversationRef]) -> None:

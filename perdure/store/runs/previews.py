@@ -17,7 +17,7 @@ async def add(locked: LockedRun, preview: Preview) -> None:
     """Stores a preview under the run's lock, so that its place among the run's messages is settled for good."""
     row = {"run_id": locked.run.id, "position": locked.conversation.next_position, "content": preview}
     await locked.conn.execute(insert(previews), row)
-    await notifications.announce(locked.conn, locked.run.id)
+    notifications.announce(locked.conn, locked.run.id)
 
 
 async def of_run(conn: Connection, run_id: str, skip: int) -> list[tuple[int, Preview]]:

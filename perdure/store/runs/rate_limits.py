@@ -134,7 +134,7 @@ class _Queue:
         row = insert(provider_shares).values(provider=self._provider, process=self._process, **values)
         await conn.execute(row.on_conflict_do_update(index_elements=["provider", "process"], set_=values))
         if share != self._published:
-            await notifications.announce(conn, self._topic)
+            notifications.announce(conn, self._topic)
 
 
 async def forget_old(conn: Connection) -> None:

@@ -30,6 +30,7 @@ from perdure.store.agents.agents import WITHOUT_METADATA
 from perdure.store.db import notifications, schema
 from perdure.store.db.database import AnyRow, Connection, Database, columns, load
 from perdure.store.db.schema import UNFINISHED, runs
+from perdure.store.db.writes import RowWrite
 from perdure.store.runs import (
     closing,
     conversations,
@@ -72,8 +73,7 @@ _IS_TASK = schema.conversations.c.side["parent_id"].as_string().is_not(None)
 _PEEK = select(_NEXT.scalar_subquery(), _ALARM.scalar_subquery(), _NEXT.offset(1).exists(), _IS_TASK).where(
     schema.conversations.c.id == bindparam("conversation"), schema.conversations.c.tenant_id != DELETED_TENANT
 )
-_UPDATE = update(runs).where(runs.c.id == bindparam("run"))
-_UPDATE_AND_ANNOUNCE = _UPDATE.returning(func.pg_notify(notifications.CHANNEL, runs.c.id))
+_UPDATE = RowWrite.update(runs, "id")
 _IS_VERDICT = runs.c.options["verdict"].as_string().is_not(None)
 # A long inbox must not keep its conversation locked. These runs have nobody to tell, and nothing to put right.
 _FEW_RUNS = 20
@@ -112,9 +112,7 @@ class LockedRun:
         return own.wanted if (own := self.run.options.format) else self.agent.response_format
 
     async def change_run(self, **changes: Any) -> None:
-        await self.conn.execute(
-            _UPDATE_AND_ANNOUNCE if "stop_reason" in changes else _UPDATE, {"run": self.run.id, **changes}
-        )
+        await self.conn.write_later(_UPDATE, id=self.run.id, **changes)
         self.run = self.run.but(**{name: value for name, value in changes.items() if name in Run.model_fields})
 
     async def start(self, plan: RunPlan) -> None:
@@ -127,7 +125,7 @@ class LockedRun:
         mine = [message.but(run_id=self.run.id, audience=message.audience or audience) for message in new]
         placed = await conversations.append(self.conn, self.conversation, mine, **changes)
         if self.run.options.stream_steps:
-            await notifications.announce(self.conn, self.run.id)
+            notifications.announce(self.conn, self.run.id)
         return placed
 
     async def finish(
@@ -165,6 +163,7 @@ class LockedRun:
         if reason is not StopReason.REQUIRES_APPROVAL:
             dropped["requester"] = None
         await self.change_run(status=status, stop_reason=reason, failure=failure, completed_at=now(), **dropped)
+        notifications.announce(self.conn, self.run.id)
         model, used = last_call or ((self.run.options.model or self.agent.model).handle, Totals())
         await usage.add(self.conn, self.run, self.agent.memory_id, model, used + Totals.of_ending(self.run))
         seconds = (now() - self.run.created_at).total_seconds()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import any_, bindparam, func, insert, select, update
+from sqlalchemy import any_, bindparam, func, select, update
 
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound
@@ -17,14 +17,15 @@ from perdure.store.agents.graveyard import is_live
 from perdure.store.db.database import AnyRow, Connection, columns, load
 from perdure.store.db.paging import fetch_page, tagged
 from perdure.store.db.schema import calls, steps, tools
+from perdure.store.db.writes import RowWrite
 
 _LATELY = 200  # Steps.
 _STEPS = select(*columns(steps, Step))
 _LIVE = _STEPS.where(is_live(steps.c.agent_id))
 _OF_RUN = _STEPS.where(steps.c.run_id == bindparam("run")).order_by(steps.c.ordinal)
 _ATTEMPTS = _OF_RUN.where(steps.c.kind == bindparam("kind"), steps.c.number == bindparam("number"))
-_INSERT = insert(steps)
-_UPDATE = update(steps).where(steps.c.id == bindparam("step"))
+_INSERT = RowWrite.insert(steps)
+_UPDATE = RowWrite.update(steps, "id")
 _CALLS = select(*columns(calls, Call)).where(calls.c.step_id == bindparam("step")).order_by(calls.c.index)
 _ANSWERED = (steps.c.kind == StepKind.REPLY, steps.c.status == StepStatus.SUCCESS)
 _STORED_CALLS = select(
@@ -35,7 +36,8 @@ _FIND_CALL = _STORED_CALLS.where(
     steps.c.number == bindparam("number"),
     calls.c.index == bindparam("index"),
 )
-_CHANGE_CALL = update(calls).where(calls.c.step_id == bindparam("step"), calls.c.index == bindparam("call"))
+_ADD_CALL = RowWrite.insert(calls)
+_CHANGE_CALL = RowWrite.update(calls, "step_id", "index")
 
 
 @dataclass(frozen=True)
@@ -81,12 +83,12 @@ async def begin(conn: Connection, step: Step, earlier: Sequence[Step]) -> Step:
             if (attempt.request_hash, attempt.snapshot_id) == (step.request_hash, step.snapshot_id):
                 return attempt
             await end(conn, attempt.id, StepStatus.FAILED, error=attempt.error or "A newer prompt replaced this one.")
-    await conn.execute(_INSERT, dict(step))
+    await conn.write_later(_INSERT, **dict(step))
     return step
 
 
 async def change(conn: Connection, step_id: str, **changes: Any) -> None:
-    await conn.execute(_UPDATE, {"step": step_id, **changes})
+    await conn.write_later(_UPDATE, id=step_id, **changes)
 
 
 async def end(conn: Connection, step_id: str, status: StepStatus, **changes: Any) -> None:
@@ -107,14 +109,12 @@ async def end_pending(conn: Connection, run_id: str, status: StepStatus, error: 
 
 
 async def add_calls(conn: Connection, step_id: str, new: Sequence[Call]) -> None:
-    if new:
-        await conn.execute(
-            insert(calls), [{"step_id": step_id, "index": i, **dict(call)} for i, call in enumerate(new)]
-        )
+    for index, call in enumerate(new):
+        await conn.write_later(_ADD_CALL, step_id=step_id, index=index, **dict(call))
 
 
 async def change_call(conn: Connection, step_id: str, index: int, **changes: Any) -> None:
-    await conn.execute(_CHANGE_CALL, {"step": step_id, "call": index, **changes})
+    await conn.write_later(_CHANGE_CALL, step_id=step_id, index=index, **changes)
 
 
 async def find_call(conn: Connection, run_ids: Sequence[str], number: int, index: int) -> StoredCall:

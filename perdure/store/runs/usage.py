@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from datetime import date, datetime
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Date, Double, bindparam, case, cast, func, null, select, text, update
+from sqlalchemy import ColumnElement, Date, Double, case, cast, func, null, select, text, update
 from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.sql.dml import UpdateBase
 
 from perdure.domain.base import Record
 from perdure.domain.runs.runs import Run, RunKind, RunStatus
@@ -15,6 +16,7 @@ from perdure.domain.runs.steps import Usage
 from perdure.store.db.database import Connection
 from perdure.store.db.paging import within
 from perdure.store.db.schema import agents, usage
+from perdure.store.db.writes import Parameters, RowWrite
 
 Grouping = Literal["agent", "model", "day", "template_version"]
 
@@ -86,12 +88,6 @@ class UsageFilter(Record):
 
 
 _SUMMED = [*vars(Totals())]
-_NEW = insert(usage).values(
-    tags=func.coalesce(select(agents.c.tags).where(agents.c.id == bindparam("payer")).scalar_subquery(), text("'{}'"))
-)
-_ADD = _NEW.on_conflict_do_update(
-    index_elements=["run_id", "model"], set_={name: usage.c[name] + _NEW.excluded[name] for name in _SUMMED}
-)
 _GROUPS: dict[Grouping | None, Sequence[ColumnElement[Any]]] = {
     None: [],
     "agent": [usage.c.agent_id],
@@ -101,12 +97,21 @@ _GROUPS: dict[Grouping | None, Sequence[ColumnElement[Any]]] = {
 }
 
 
+def _added(values: Parameters) -> UpdateBase:
+    tags = select(agents.c.tags).where(agents.c.id == values["agent_id"]).scalar_subquery()
+    new = insert(usage).values(**values, tags=func.coalesce(tags, text("'{}'")))
+    sums = {name: usage.c[name] + new.excluded[name] for name in _SUMMED}
+    return new.on_conflict_do_update(index_elements=["run_id", "model"], set_=sums)
+
+
+_ADD = RowWrite(usage, _added)
+
+
 async def add(conn: Connection, run: Run, payer_id: str, model: str, totals: Totals) -> None:
     """Adds to a run's use of a model. The payer of a sleep-time agent's run is the agent that it serves."""
     if totals != Totals():
         about = {name: getattr(run, name) for name in ("tenant_id", "created_at", "template", "template_version")}
-        row = {"run_id": run.id, "model": model, "agent_id": payer_id, "payer": payer_id}
-        await conn.execute(_ADD, row | about | vars(totals))
+        await conn.write_later(_ADD, run_id=run.id, model=model, agent_id=payer_id, **about, **vars(totals))
 
 
 async def report(

@@ -65,7 +65,7 @@ async def writable(scope: EditScope, label: str) -> Block:
 async def apply_changes(scope: EditScope, result: Result) -> Result:
     """Saves what a Python tool did to its `agent_state`, all or nothing."""
     try:
-        async with scope.conn.begin_nested():
+        async with scope.conn.savepoint():
             for read, value in sorted(result.block_changes, key=lambda change: change[0].id):
                 block = await writable(scope, read.label)
                 if (block.id, block.value) != (read.id, read.value):
