@@ -154,7 +154,7 @@ def multiply(server, table, times, where, **changed):
 def give_a_past(server, agent_id, messages):
     """Copies the agent's one turn with SQL, and leaves the copies out of its window."""
     own = f"agent_id = '{agent_id}'"
-    ids = {name: f"left({name}, -36) || md5({name} || n)::uuid" for name in ("id", "run_id", "step_id")}
+    ids = {name: f"left({name}, -36) || md5({name} || n)::uuid" for name in ("id", "turn_id", "run_id", "step_id")}
     sql(server, f"UPDATE conversations SET next_position = {messages + 3}, indexed_until = {messages + 3} WHERE {own}")
     multiply(server, "runs", messages // 2, own, **ids)
     multiply(server, "steps", messages // 2, own, **ids)

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from temporalio.worker import FixedSizeSlotSupplier, UnsandboxedWorkflowRunner, Worker, WorkerTuner
 
+from perdure.activities.claims import ClaimActivities
 from perdure.activities.compaction import CompactionActivities
 from perdure.activities.drain import drain
 from perdure.activities.ingestion import Ingestion
@@ -17,6 +18,7 @@ from perdure.activities.runs import RunActivities
 from perdure.activities.signals import SignalActivities
 from perdure.activities.slots import ActivitySlots
 from perdure.activities.tools import ToolActivities
+from perdure.activities.watch import RunWatch
 from perdure.background.forgetting import Forgetting
 from perdure.background.outbox_sender import OutboxSender
 from perdure.background.sweeps import Sweeps
@@ -41,7 +43,9 @@ NEXUS_TASKS = 16
 async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Event) -> AsyncIterator[None]:
     settings, database = runtime.settings, runtime.database
     inbox, tools = RunActivities(database, settings), ToolActivities(database, runtime.toolbox, call_api, settings)
-    ingestion, supervision = Ingestion(database, runtime.indexer), ActivityInterceptor(inbox.is_live, inbox.fail)
+    watch, model = RunWatch(database, runtime.events), ModelActivities(database, runtime.providers, settings)
+    claims = ClaimActivities(database, settings, model, watch)
+    ingestion, supervision = Ingestion(database, runtime.indexer), ActivityInterceptor(watch, inbox.fail)
     nexus, signals = NexusService(database, settings), SignalActivities(database, settings)
     worker = Worker(
         runtime.workflows.client,
@@ -50,11 +54,13 @@ async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Eve
         # The sandbox would import our modules afresh for each workflow and each replay. The tests replay in it.
         workflow_runner=UnsandboxedWorkflowRunner(),
         activities=[
-            inbox.claim,
+            claims.claim,
+            claims.claim_and_step,
+            claims.released_claim,
             inbox.is_live,
             inbox.reset,
             inbox.finish,
-            ModelActivities(database, runtime.providers, settings).call_model,
+            model.call_model,
             CompactionActivities(database, runtime.providers, settings).compact,
             tools.settle_call,
             tools.fence_call,

@@ -43,7 +43,9 @@ class Stored:
             run: outcome
             for run, *outcome in cluster.sql(f"SELECT id, status, stop_reason, failure FROM runs {theirs}", agents)
         }
-        self.approvals = cluster.sql("SELECT run_id, status FROM approvals")
+        self.approvals = cluster.sql(
+            "SELECT run_id, coalesce(result ->> 'consent', 'pending') FROM waits WHERE kind = 'approval'"
+        )
         self.lines = Counter(
             line
             for (value,) in cluster.sql("SELECT value FROM blocks WHERE label IN ('own', 'team')")

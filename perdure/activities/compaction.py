@@ -8,7 +8,7 @@ from perdure.activities.interceptor import TryAgain
 from perdure.activities.model import outages
 from perdure.activities.model.paid import Bill, Payer
 from perdure.activities.model.request import WASTED_REPLIES, Outgoing, record
-from perdure.domain.errors import RunOver
+from perdure.domain.errors import Parked, RunOver
 from perdure.domain.ids import derived_id
 from perdure.domain.models.models import Compaction, Model
 from perdure.domain.models.prompts import Snapshot
@@ -89,7 +89,7 @@ class CompactionActivities:
 
     async def _after_fault(
         self, bill: Bill, current: _Pass, fault: ProviderFault, fallback: Model | None, locked: LockedRun
-    ) -> TryAgain | RunOver:
+    ) -> TryAgain | Parked | RunOver:
         """A step that fails uses up some of its model's attempts at this batch, or all if no other would help."""
         await bill.count(locked.conn)
         step, stand_in = bill.step, locked.plan.stand_in
@@ -111,8 +111,7 @@ async def _store_summary(bill: Bill, current: _Pass, summary: str, locked: Locke
     if locked.conversation.window == current.before:
         await _move(locked, current.after, _fitted(summary, current.agent, current.settings), bill.step.id)
         await steps.end(locked.conn, bill.step.id, StepStatus.SUCCESS, error=None)
-    if locked.run.waiting:
-        await locked.change_run(waiting=None)
+    await locked.end_delay()
     stand_in = locked.plan.stand_in
     if current.settings.model and stand_in and stand_in.handle == bill.step.model:
         await locked.change_run(plan=locked.plan.but(stand_in=None))  # It stood in for the summarizer alone.
@@ -211,7 +210,7 @@ async def _without_a_model(
     readable = [message for message in batch if message.position not in before.withheld]
     summary = summaries.without_a_model(so_far, readable, partial(_fitted, agent=agent, settings=settings))
     await _move(locked, after, summary)
-    await locked.change_run(waiting=None)
+    await locked.end_delay()
     return after
 
 

@@ -9,31 +9,30 @@ from perdure import schema_checks
 from perdure.domain.errors import NotFound, Refusal, describe_violations
 from perdure.domain.ids import DELETED_TENANT
 from perdure.domain.models.models import TurnFormat
-from perdure.domain.runs.approvals import Decision
 from perdure.domain.runs.calls import Consent
 from perdure.domain.runs.conversations import Conversation
-from perdure.domain.runs.messages import Message, Role, Text
+from perdure.domain.runs.messages import Decision, Message, Role, Text
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Listener
 from perdure.domain.runs.requesters import Audience, Requester
-from perdure.domain.runs.runs import Run, RunKind, RunOptions, request_hash, stored_key
+from perdure.domain.runs.runs import Run, RunOptions
 from perdure.domain.runs.signals import ApprovalBody, MessageBody
+from perdure.domain.runs.submissions import Submission, stored_key
 from perdure.logs import log_defect
 from perdure.memory.attachments import with_files
-from perdure.memory.context.rendering import all_measured
 from perdure.setup import asides
 from perdure.store.db.database import Connection, Database
-from perdure.store.runs import approvals, conversations, runs
+from perdure.store.runs import approvals, conversations, inbox
 from perdure.tools import edited_arguments
 
 
-async def run_for(
+async def submission_for(
     database: Database, ref: ConversationRef, body: MessageBody, key: str, listeners: Sequence[Listener]
-) -> tuple[Run, list[Message]]:
-    """A message's run and input, ready to be stored. Reading its files and checking its schema hold no lock."""
+) -> Submission:
+    """Reading a message's files and checking its schema hold no lock."""
     conversation = await _conversation(database, ref, body.conversation_id)
     message = Message(role=Role.USER, parts=[Text(text=body.text)], name=body.sender or None, otid=body.key or None)
-    said = await all_measured([await with_files(ref.agent_id, message, body.files or ())])
+    said = [await with_files(ref.agent_id, message, body.files or ())]
     own_format = body.response_format and TurnFormat(wanted=await schema_checks.checked_format(body.response_format))
     options = RunOptions(
         audience=body.audience or Audience.INTERNAL,
@@ -41,24 +40,22 @@ async def run_for(
         background=True,
         format=own_format,
     )
-    requester = Requester(sender=body.sender or None, context=body.context)
-    run = Run(
+    return Submission(
         tenant_id=conversation.tenant_id,
-        agent_id=conversation.agent_id,
-        conversation_id=conversation.id,
+        to=ConversationRef.of(conversation),
+        said=said,
         options=options,
-        idempotency_key=stored_key([key]),
-        request_hash=request_hash(RunKind.TURN, said, options, requester),
-        requester=requester,
+        requester=Requester(sender=body.sender or None, context=body.context),
         listeners=list(listeners),
+        idempotency_key=stored_key([key]),
+        may_be_resent=True,
     )
-    return run, said
 
 
-async def accept(conn: Connection, run: Run, said: Sequence[Message], limit: int) -> Run:
-    if run.options.aside_of:
-        return await asides.accept(conn, run, said)
-    return await runs.accept(conn, run, said, limit=limit)
+async def submit(conn: Connection, submission: Submission, limit: int, *, wake: bool) -> Run:
+    if submission.options.aside_of:
+        return await asides.submit(conn, submission)
+    return await inbox.submit(conn, submission, limit=limit, wake=wake)
 
 
 async def decision_for(database: Database, ref: ConversationRef, body: ApprovalBody) -> tuple[Conversation, Decision]:

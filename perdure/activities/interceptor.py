@@ -7,14 +7,15 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy.exc import SQLAlchemyError
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
 from perdure import metrics
-from perdure.domain.errors import RunOver
+from perdure.activities.watch import RunWatch, watched_run_id
+from perdure.domain.errors import Parked, RunOver
 from perdure.domain.runs import activities
+from perdure.domain.runs.protocol import PARKED
 from perdure.logs import log, log_defect
 from perdure.store.db.database import is_transient, took_too_long
 
@@ -25,6 +26,10 @@ _INDISPENSABLE = (
     activities.STORE_SIGNALS.name,
     activities.CANCEL_ASK.name,
 )
+# These stop by themselves when their run ends.
+_WATCHED = {
+    each.name for each in (activities.CLAIM_AND_STEP, activities.CALL_MODEL, activities.COMPACT, activities.RUN_TOOL)
+}
 OWN_FAILURES = 3  # How often work may outlast its deadline before its run is ended.
 
 
@@ -45,8 +50,8 @@ class ActivityInterceptor(Interceptor):
     A worker that is merely slow misses heartbeats too, and starting its work over would only make it slower.
     """
 
-    def __init__(self, is_live: Callable[[str], Awaitable[bool]], fail: Callable[[str, str], Awaitable[None]]) -> None:
-        self._is_live = is_live
+    def __init__(self, watch: RunWatch, fail: Callable[[str, str], Awaitable[None]]) -> None:
+        self.watch = watch
         self._fail = fail
         self._overruns = Counter[tuple[str | None, str]]()
         self._under_way: dict[tuple[str | None, str], asyncio.Task[Any]] = {}
@@ -54,7 +59,7 @@ class ActivityInterceptor(Interceptor):
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
         return _Supervised(next, self)
 
-    async def attempt(self, work: Callable[[], Coroutine[Any, Any, Any]], run_id: str | None) -> Any:
+    async def attempt(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
         info = activity.info()
         if (key := (info.workflow_run_id, info.activity_id)) not in self._under_way:
             self._under_way[key] = asyncio.create_task(work(), name=info.activity_type)
@@ -63,18 +68,12 @@ class ActivityInterceptor(Interceptor):
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            if not await self._is_still_wanted(run_id):
+            cause = activity.cancellation_details()
+            has_missed_heartbeat = cause and (cause.timed_out or cause.not_found)
+            if not (has_missed_heartbeat and info.activity_type in _WATCHED):
                 task.cancel()
                 await asyncio.wait([task])
             raise
-
-    async def _is_still_wanted(self, run_id: str | None) -> bool:
-        cause = activity.cancellation_details()
-        if not (run_id and cause and (cause.timed_out or cause.not_found)):
-            return False
-        with suppress(SQLAlchemyError):
-            return await self._is_live(run_id)
-        return True
 
     def _forget(self, key: tuple[str | None, str]) -> None:
         if not (task := self._under_way.pop(key)).cancelled():
@@ -85,7 +84,10 @@ class ActivityInterceptor(Interceptor):
         name, key = type(error).__name__, (info.workflow_run_id, info.activity_id)
         if isinstance(error, TryAgain):
             delay = timedelta(seconds=error.seconds)
-            return ApplicationError("The run in Postgres says why it waits.", type=name, next_retry_delay=delay)
+            return ApplicationError("It is to be tried again.", type=name, next_retry_delay=delay)
+        if isinstance(error, Parked):
+            benign = ApplicationErrorCategory.BENIGN
+            return ApplicationError("The run says what it waits for.", type=PARKED, non_retryable=True, category=benign)
         if isinstance(error, RunOver):
             return ApplicationError("The run is over.", type=name, non_retryable=True)
         overruns = self._overruns.pop(key, 0) + 1 if took_too_long(error) else 0
@@ -117,17 +119,20 @@ class _Supervised(ActivityInboundInterceptor):
             return await self._execute(input)
         heartbeats = asyncio.create_task(_beat(deadline))
         try:
-            return await self._supervision.attempt(lambda: self._execute(input), getattr(input.args[0], "run_id", None))
+            return await self._supervision.attempt(lambda: self._execute(input))
         finally:
             heartbeats.cancel()
 
     async def _execute(self, input: ExecuteActivityInput) -> Any:
-        info = activity.info()
+        info, run_id = activity.info(), getattr(input.args[0], "run_id", None)
         try:
             with metrics.timed(metrics.ACTIVITIES, info.activity_type):
+                if run_id and info.activity_type in _WATCHED:
+                    async with self._supervision.watch.while_live(run_id):
+                        return await super().execute_activity(input)
                 return await super().execute_activity(input)
         except Exception as error:  # noqa: BLE001
-            failure = await self._supervision.failure(error, info, getattr(input.args[0], "run_id", None))
+            failure = await self._supervision.failure(error, info, run_id or watched_run_id.get())
         raise failure  # Outside the handler, so that Temporal finds no cause to record with it.
 
 

@@ -10,10 +10,12 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from perdure.activities.interceptor import OWN_FAILURES, KeptOverrunning
 from perdure.domain.base import now
+from perdure.domain.errors import RunOver
 from perdure.domain.runs.runs import Waiting
+from perdure.domain.runs.waits import Blocks, WaitKind
 from perdure.logs import log
 from perdure.store.db.database import Database, is_transient, took_too_long
-from perdure.store.runs import runs
+from perdure.store.runs.run_lifecycle import lock_run
 
 T = TypeVar("T")
 _PAUSE_SECONDS = 0.5
@@ -34,8 +36,8 @@ async def until_stored(database: Database, run_id: str, store: Callable[[], Awai
             log.warning("a result is kept until Postgres can be written", cause=cause)
             message = f"A result is kept until it can be stored. Postgres cannot be written: {cause}."
             waiting = Waiting(faults=0, since=now(), retry_at=now() + timedelta(seconds=1), message=message)
-            with suppress(SQLAlchemyError):  # A full disk may still have room for this.
-                async with database.connection() as conn:
-                    await runs.note_waiting(conn, run_id, waiting)
+            with suppress(SQLAlchemyError, RunOver):  # A full disk may still have room for this.
+                async with lock_run(database, run_id) as locked:
+                    await locked.delay(WaitKind.DATABASE, waiting, Blocks.NOTHING)
                 told = cause
         await asyncio.sleep(_PAUSE_SECONDS)

@@ -22,7 +22,7 @@ from perdure.starter.temporal_client import WORKFLOW_TASK_TIMEOUT
 from perdure.store.agents import agents, leftovers
 from perdure.store.agents.leftovers import Leftover
 from perdure.store.db.database import Database, is_transient
-from perdure.store.runs import approvals, conversations, outbox, run_listeners
+from perdure.store.runs import approvals, conversations, outbox
 
 Body = TypeVar("Body", NexusMessage, NexusApproval)
 
@@ -74,13 +74,10 @@ class NexusService:
             body, ref = await self._read(NexusMessage, ask.tenant_id, ask.message)
             key = body.key or ask.message.id
             listener = ReplyTo(workflow_id=ask.message.id, signal=REPLY_SIGNAL, key=key, may_be_gone=True)
-            run, said = await intake.run_for(self._database, ref, body, key, [listener])
-            async with self._database.transaction() as conn:
-                first = await intake.accept(conn, run, said, self._settings.max_inbox)
-                if first.id != run.id:  # As with a signal, the key alone names the message.
-                    await run_listeners.listen(conn, first, listener)
-                ref = ConversationRef(agent_id=run.agent_id, conversation_id=first.conversation_id)
-                await outbox.wake(conn, ask.tenant_id, [ref])
+            submission = await intake.submission_for(self._database, ref, body, key, [listener])
+            async with self._database.transaction() as conn:  # As with a signal, the key alone names the message.
+                first = await intake.submit(conn, submission, self._settings.max_inbox, wake=True)
+            ref = ref.but(conversation_id=first.conversation_id)
         except Exception as error:
             if is_transient(error):
                 raise

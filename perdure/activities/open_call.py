@@ -1,6 +1,6 @@
 """One call, as its activity finds it in Postgres, and the one way in which it gets its result."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from structlog.contextvars import bind_contextvars
@@ -10,16 +10,17 @@ from perdure.domain.errors import BadArguments, NotFound
 from perdure.domain.memory.blocks import Author
 from perdure.domain.rules.rules import compared_values, matched_labels
 from perdure.domain.runs.calls import Call, Consent, Objection, Outcome
-from perdure.domain.runs.messages import Message, ToolCall
+from perdure.domain.runs.messages import File, Message, ToolCall
 from perdure.domain.runs.protocol import CallRequest
 from perdure.domain.runs.requesters import Audience
+from perdure.domain.runs.waits import WorkerCall, wait_id
 from perdure.domain.text import to_json_text
 from perdure.domain.tools.tools import RETURN_CHARS, Tool
 from perdure.memory.context import prompt_texts, rendering
 from perdure.memory.erasure import erase
 from perdure.settings import Settings
 from perdure.store.agents import tools
-from perdure.store.runs import approvals, conversations, messages, refusals, steps
+from perdure.store.runs import approvals, conversations, messages, refusals, steps, waits
 from perdure.store.runs.refusals import Refused
 from perdure.store.runs.run_lifecycle import LockedRun, result_message
 from perdure.store.runs.steps import StoredCall
@@ -149,14 +150,12 @@ class OpenCall:
             return await self.settle(Result(str(refusal), ok=False), outcome=Outcome.DEFERRED)
         return await self.settle(Result(prompt_texts.WAITING_FOR_APPROVAL), outcome=Outcome.DEFERRED)
 
-    async def with_uploads(self, result: Result) -> Result:
-        """Adds the files that a user's worker has sent over REST, since they may be too large for Temporal."""
-        if not self.locked.queued_input:
-            return result
-        (held,) = map(Message.model_validate, self.locked.queued_input)
-        await self.locked.change_run(input=None)
-        uploads = zip(held.files, held.file_data or (), strict=True) if held.otid == self.stored.idempotency_key else ()
-        return replace(result, files=[*result.files, *uploads])
+    async def end_worker_call(self) -> list[tuple[File, str]]:
+        """Drops the call's wait. Returns the files that its worker has sent ahead, so as not to cross Temporal."""
+        held = await waits.take(self.locked.conn, WorkerCall, wait_id(self.stored.idempotency_key))
+        if not (held and held.result):
+            return []
+        return list(zip(held.result.files, held.result.file_data or (), strict=True))
 
     async def refuse(self) -> Call:
         return await self.settle(Result(await self._objection(), ok=False, ran=False))

@@ -53,7 +53,8 @@ class SignalActivities:
             async with self._database.transaction() as conn:
                 if await signal_receipts.take(conn, signal.id):
                     await approvals.decide(conn, conversation.id, [decision])
-                    await _wake_if_other(conn, ref, conversation.tenant_id, conversation.id)
+                    if conversation.id != ref.conversation_id:
+                        await outbox.wake(conn, conversation.tenant_id, [ConversationRef.of(conversation)])
         else:
             raise Invalid(f"An agent takes the signals `{MESSAGE_SIGNAL}` and `{APPROVAL_SIGNAL}`.")
 
@@ -64,23 +65,15 @@ class SignalActivities:
                     return
         key = body.key or signal.id
         listeners = [ReplyTo(**dict(body.reply_to), key=key)] if body.reply_to else []
-        run, said = await intake.run_for(self._database, ref, body, key, listeners)
+        submission = await intake.submission_for(self._database, ref, body, key, listeners)
         async with self._database.transaction() as conn:
             if not await signal_receipts.take(conn, signal.id):
                 return
-            first = await intake.accept(conn, run, said, self._max_inbox)
-            if first.request_hash != run.request_hash:
+            first = await intake.submit(conn, submission, self._max_inbox, wake=submission.to != ref)
+            if first.request_hash != submission.request_hash:
                 await _record(
                     conn, ref, signal, f"Its key was used for another message, and it was joined to {first.id}."
                 )
-            for listener in listeners if first.id != run.id else ():
-                await run_listeners.listen(conn, first, listener)
-            await _wake_if_other(conn, ref, run.tenant_id, first.conversation_id)
-
-
-async def _wake_if_other(conn: Connection, ref: ConversationRef, tenant_id: str, conversation_id: str) -> None:
-    if conversation_id != ref.conversation_id:
-        await outbox.wake(conn, tenant_id, [ref.but(conversation_id=conversation_id)])
 
 
 async def _refuse(conn: Connection, ref: ConversationRef, signal: Signal, cause: str) -> None:

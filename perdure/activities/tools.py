@@ -12,17 +12,17 @@ from perdure.activities.interceptor import TryAgain
 from perdure.activities.keeping import until_stored
 from perdure.activities.open_call import OpenCall
 from perdure.activities.verdict_call import find_call
-from perdure.domain.base import now
-from perdure.domain.errors import Refusal, RunOver
+from perdure.domain.errors import Parked, Refusal, RunOver
 from perdure.domain.runs import activities
 from perdure.domain.runs.calls import Call, Consent, Objection
-from perdure.domain.runs.protocol import Asked, CallRequest, Fenced
+from perdure.domain.runs.protocol import Asked, CallRequest, ConversationRef, Fenced
+from perdure.domain.runs.waits import Question, WorkerCall
 from perdure.domain.tools.tools import RETURN_CHARS
 from perdure.logs import log_defect
 from perdure.memory.context import prompt_texts
 from perdure.settings import Settings
 from perdure.store.db.database import Database, is_transient
-from perdure.store.runs import approvals, mail
+from perdure.store.runs import approvals, waits
 from perdure.store.runs.run_lifecycle import lock_run
 from perdure.tools.builtin.base import Ask
 from perdure.tools.builtin.core_memory import apply_changes
@@ -58,12 +58,13 @@ class ToolActivities:
                 return await found.refuse()
             if found.stored.call.consent is Consent.RETURNED:
                 return await found.settle(await found.client_result())
+            uploads = await found.end_worker_call() if request.returned else []
             try:
                 async with locked.conn.savepoint():
                     call = await found.invocation()
                     if request.returned:
                         result = from_worker(request.returned, call.tool).without(self._toolbox.request_secrets(call))
-                        result = await found.with_uploads(result)
+                        result = replace(result, files=[*result.files, *uploads])
                     else:
                         with _traced(call):
                             result = await edit(call.tool, call.arguments, await found.edit_scope(self._settings))
@@ -75,32 +76,37 @@ class ToolActivities:
     async def ask_agents(self, request: CallRequest) -> Asked:
         """Sends the questions the first time, and settles the call once all are answered or time is up."""
         async with lock_run(self._database, request.run_id) as locked:
-            found = await find_call(locked, request)
-            if found.stored.call.outcome:
-                return Asked(call=found.stored.call)
-            tool = BUILTINS[found.written.name]
-            assert issubclass(tool, Ask)
-            key = found.stored.idempotency_key
-            if not found.stored.started_by:
-                try:
-                    async with locked.conn.savepoint():
-                        call = await found.invocation()
-                        scope = replace(await found.edit_scope(self._settings), allowed=request.allowed)
-                        await tool.parse(call.arguments).send(scope, key)
-                except Exception as error:  # noqa: BLE001
-                    if request.only_start and not is_transient(error):  # Results are stored in the calls' order.
-                        return Asked(call=found.stored.call)
-                    return Asked(call=await _refuse(found, error))
-                await found.pass_fence(call.tool, locked.run.id)
-            asked = await mail.questions_of(locked.conn, locked.run.id, key)
-            if request.only_start:
-                return Asked(call=found.stored.call, task=None if asked[0].report else asked[0].task)
-            seconds_left = (asked[0].deadline - now()).total_seconds()
-            if seconds_left > 0 and not all(question.report for question in asked):
-                return Asked(call=found.stored.call, seconds_left=max(seconds_left, 0.01))
-            await locked.stop_waiting(key)
-            result = replace(tool.result(asked), files=await tool.files(locked.conn, asked))
-            return Asked(call=await found.settle(result, len(result.text)))  # Each reply is clipped on its own.
+            asked = await self._ask(await find_call(locked, request))
+        if asked is None:
+            raise Parked
+        return asked
+
+    async def _ask(self, found: OpenCall) -> Asked | None:
+        locked, request, key = found.locked, found.request, found.stored.idempotency_key
+        if found.stored.call.outcome:
+            return Asked(call=found.stored.call)
+        tool = BUILTINS[found.written.name]
+        assert issubclass(tool, Ask)
+        if not found.stored.started_by:
+            try:
+                async with locked.conn.savepoint():
+                    call = await found.invocation()
+                    scope = replace(await found.edit_scope(self._settings), allowed=request.allowed)
+                    await tool.parse(call.arguments).send(scope, key)
+            except Exception as error:  # noqa: BLE001
+                if request.only_start and not is_transient(error):  # Results are stored in the calls' order.
+                    return Asked(call=found.stored.call)
+                return Asked(call=await _refuse(found, error))
+            await found.pass_fence(call.tool, locked.run.id)
+        asked = await waits.find(locked.conn, Question, run_id=locked.run.id, call_key=key)
+        if request.only_start:
+            task = ConversationRef(agent_id=locked.agent.id, conversation_id=asked[0].key)
+            return Asked(call=found.stored.call, task=None if asked[0].resolved_at else task)
+        if not all(question.resolved_at for question in asked):
+            return None
+        await locked.stop_waiting(call_key=key)
+        result = replace(tool.result(asked), files=await tool.files(locked.conn, asked))
+        return Asked(call=await found.settle(result, len(result.text)))  # Each reply is clipped on its own.
 
     @implements(activities.FENCE_CALL)
     async def fence_call(self, request: CallRequest) -> Fenced:
@@ -118,7 +124,9 @@ class ToolActivities:
             if found.stored.call.outcome:
                 return Fenced(call=found.stored.call)
             if await found.pass_fence(call.tool, request.owner or ""):
+                await waits.put(locked.conn, WorkerCall.of(locked.run, found.stored.idempotency_key, call.tool.name))
                 return Fenced(call=found.stored.call, dispatch=dispatch)
+            await found.end_worker_call()
             return Fenced(call=await found.settle(_UNKNOWN))
 
     @implements(activities.RUN_TOOL)

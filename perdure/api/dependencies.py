@@ -17,7 +17,8 @@ from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import KEY_PREFIX
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.requesters import Audience
-from perdure.domain.runs.runs import Run, stored_key
+from perdure.domain.runs.runs import Run
+from perdure.domain.runs.submissions import stored_key
 from perdure.domain.tools.tools import ToolCaller
 from perdure.llm.catalog import Catalog
 from perdure.llm.prices import Prices
@@ -215,6 +216,17 @@ class Scope:
         if is_inner and self.request.method == "POST" and not self.request.url.path.endswith(("/cancel", "/stream")):
             raise Invalid(f"{conversation_id} is one that the agent keeps for itself. It can be read or cancelled.")
         return Target(conversation.applied_to(await self.agent(conversation.agent_id, metadata=False)), conversation.id)
+
+    async def inbox(self, conversation_id: str | None, agent_id: str | None) -> ConversationRef:
+        """Where to send. An agent's main conversation is not read here, since storing a run checks whose it is."""
+        if agent_id and conversation_id in (None, "default") and self.reaches(agent_id):
+            return ConversationRef.main(agent_id)
+        return (await self.conversation(conversation_id, agent_id)).ref
+
+    async def target(self, ref: ConversationRef) -> Target:
+        return await self.conversation(
+            None if ref.conversation_id == ref.agent_id else ref.conversation_id, ref.agent_id
+        )
 
     async def main(self, agent_id: str) -> Target:
         return await self.conversation(None, agent_id)

@@ -82,7 +82,7 @@ class OutboxSender:
         workflows = self._runtime.workflows
         async with asyncio.timeout(seconds):
             if isinstance(target, Wake):
-                await workflows.wake(target.thread)
+                await workflows.wake(target.thread, only_input=target.only_input)
             else:
                 try:
                     await workflows.reply(target, delivery.body, delivery.id)

@@ -21,14 +21,14 @@ from perdure.store.agents import agents, erasure_jobs, graveyard, keys
 from perdure.store.db import paging, sweep_leases
 from perdure.store.db.database import LARGE_SECONDS
 from perdure.store.runs import (
-    approvals,
+    alarms,
     previews,
     rate_limits,
     refusals,
     runs,
-    schedules,
     signal_receipts,
     sleeptime_cursors,
+    waits,
 )
 from perdure.watchdog import for_each
 
@@ -50,7 +50,7 @@ class Sweeps(Paced):
     def loops(self) -> dict[str, watchdog.Loop]:
         often, seldom = self._settings.wake_sweep_seconds, self._settings.restore_sweep_seconds
         paces = [
-            (often, [self.wake_overdue, self.expire_approvals, self.fire_late_schedules, self.remove_deleted]),
+            (often, [self.wake_overdue, self.resolve_overdue_waits, self.remove_deleted]),
             (often * 6, [self.resume_ingestion, self.build_vector_indexes, self.restore_workflows]),
             (seldom, [self.forget_old_records]),
             (self._settings.index_seconds, [self.index, self.embed, self.start_sleeptime_passes]),
@@ -91,28 +91,16 @@ class Sweeps(Paced):
                     return
                 await watchdog.rest(self._settings.wake_sweep_seconds)
 
-    async def expire_approvals(self) -> None:
-        async with self._database.connection() as conn:
-            overdue = await approvals.overdue_conversations(conn)
-        await for_each(overdue, self._expire)
-
-    async def _expire(self, conversation_id: str) -> None:
-        with suppress(NotFound):
-            async with self._database.transaction() as conn:
-                run = await approvals.expire(conn, conversation_id)
-            if run:
-                await self._workflows.wake(ConversationRef(agent_id=run.agent_id, conversation_id=conversation_id))
-
-    async def fire_late_schedules(self) -> None:
+    async def resolve_overdue_waits(self) -> None:
         """Covers a workflow that is busy, or has lost its timer."""
         async with self._database.connection() as conn:
-            late = await schedules.overdue_conversations(conn, timedelta(seconds=self._settings.wake_sweep_seconds))
-        await for_each(late, self._fire)
+            late = await waits.overdue_conversations(conn, timedelta(seconds=self._settings.wake_sweep_seconds))
+        await for_each(late, self._resolve_due)
 
-    async def _fire(self, ref: ConversationRef) -> None:
+    async def _resolve_due(self, ref: ConversationRef) -> None:
         with suppress(NotFound):
             async with self._database.transaction() as conn:
-                await schedules.fire_due(conn, ref.conversation_id)
+                await alarms.resolve_due(conn, ref.conversation_id)
             await self._workflows.wake(ref)
 
     async def restore_workflows(self) -> None:

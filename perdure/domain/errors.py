@@ -33,6 +33,10 @@ class RunOver(Exception):
     """The run is finished, cancelled or deleted, so nothing more may be written for it."""
 
 
+class Parked(Exception):
+    """The run has a wait, so its workflow lets go of it until that is resolved."""
+
+
 class SetupError(Exception):
     """Perdure cannot start. The message tells the operator why."""
 

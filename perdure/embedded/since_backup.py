@@ -21,9 +21,11 @@ from perdure.store.agents.erasure_log import Entry
 from perdure.store.agents.keys import KeyAccess
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, load
-from perdure.store.runs import approvals, runs
+from perdure.store.runs import approvals, runs, waits
+from perdure.store.runs.schedules import IS_SCHEDULE
 from perdure.tools.builtin import registry
 
+_IS_DUE_SCHEDULE = IS_SCHEDULE & (schema.waits.c.due_at < func.now())
 _STARTED_CALLS = """
     SELECT run_id, step_id, index, started_by FROM calls JOIN steps ON id = step_id WHERE started_by IS NOT NULL
 """
@@ -74,7 +76,10 @@ def read(running: Settings) -> Knowledge:
         started_calls = defaultdict[str, list[Json]](list)
         for call in connection.execute(_STARTED_CALLS):
             started_calls[call["run_id"]].append(call)
-        settled = connection.execute("SELECT id FROM approvals WHERE status <> 'pending'").fetchall()
+        # Up to format 2, approvals and schedules had tables of their own.
+        waiting = rows("waits")
+        settled = [row for row in rows("approvals") if row["decision"]] + [row for row in waiting if row["result"]]
+        timed = rows("schedules") + waiting
         return Knowledge(
             founded_at=first["created_at"],
             api_keys=rows("api_keys"),
@@ -82,7 +87,7 @@ def read(running: Settings) -> Knowledge:
             agent_ids={row["id"] for row in live},
             started_calls=dict(started_calls),
             settled_approval_ids={row["id"] for row in settled},
-            schedules_due_at={row["id"]: row["due_at"] for row in rows("schedules")},
+            schedules_due_at={row["id"]: row["due_at"] for row in timed},
         )
 
 
@@ -123,8 +128,8 @@ async def _stop_turns_that_went_on(conn: Connection, known: Knowledge) -> int:
         run = load(Run, row)
         if await _note_started_calls(conn, known, run.chain):
             stopped.add((run.conversation_id, run.id))
-    asked = schema.approvals.c
-    pending = select(asked.id, asked.conversation_id, asked.run_id).filter_by(status="pending")
+    asked = schema.waits.c
+    pending = select(asked.id, asked.conversation_id, asked.run_id).where(waits.IS_APPROVAL, waits.PENDING)
     for approval_id, conversation_id, run_id in await conn.execute(pending):
         if approval_id in known.settled_approval_ids:
             await _note_started_calls(conn, known, [run_id])
@@ -147,8 +152,8 @@ async def _note_started_calls(conn: Connection, known: Knowledge, run_ids: list[
 
 async def _skip_past_firings(conn: Connection, known: Knowledge) -> None:
     """A schedule that has fired since does not fire for that time again."""
-    schedules = schema.schedules
-    due = select(schedules.c.id, schedules.c.agent_id).where(schedules.c.due_at < func.now())
+    schedules = schema.waits
+    due = select(schedules.c.id, schedules.c.agent_id).where(_IS_DUE_SCHEDULE)
     for schedule_id, agent_id in await conn.execute(due):
         if due_at := known.schedules_due_at.get(schedule_id):
             await conn.execute(update(schedules).filter_by(id=schedule_id).values(due_at=due_at))
@@ -167,7 +172,7 @@ async def _count(conn: Connection, known: Knowledge | None, outcome: Outcome) ->
     outcome.agents = len(agent_ids)
     outcome.undeleted_agents = len(agent_ids - known.agent_ids) if known else 0
     outcome.unfinished_runs = await count(select(schema.runs.c.id).where(schema.UNFINISHED))
-    outcome.due_schedules = await count(select(schema.schedules.c.id).where(schema.schedules.c.due_at < func.now()))
+    outcome.due_schedules = await count(select(schema.waits.c.id).where(_IS_DUE_SCHEDULE))
     unexpired = api_keys.expires_at.is_(None) | (api_keys.expires_at > func.now())
     outcome.working_keys = await count(select(api_keys.id).where(api_keys.revoked_at.is_(None), unexpired))
     outcome.has_keys = await keys.ever_made(conn)

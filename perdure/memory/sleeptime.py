@@ -11,13 +11,14 @@ from perdure.domain.runs.conversations import Conversation, Side
 from perdure.domain.runs.messages import Message, Role, Text
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.runs import Run, RunOptions, SleepTimePass
+from perdure.domain.runs.submissions import Submission
 from perdure.domain.text import to_json_text
 from perdure.llm import tokens
 from perdure.memory import facts, recall
 from perdure.memory.context import prompt_texts, rendering
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, columns, load
-from perdure.store.runs import conversations, outbox, runs, sleeptime_cursors
+from perdure.store.runs import conversations, inbox, runs, sleeptime_cursors
 from perdure.store.runs.messages import MESSAGES
 from perdure.store.runs.runs import RunFilter
 from perdure.store.runs.sleeptime_cursors import Cursor
@@ -62,10 +63,8 @@ async def start_pass(conn: Connection, conversation_id: str) -> bool:
         cites=[*lines],
     )
     options = RunOptions(max_steps=MAX_STEPS, background=True, reflection=read)
-    run = Run(tenant_id=helper.tenant_id, agent_id=helper.id, conversation_id=ref.conversation_id, options=options)
-    await runs.accept(conn, run, [transcript])
+    run = await inbox.submit(conn, Submission(tenant_id=helper.tenant_id, to=ref, said=[transcript], options=options))
     await sleeptime_cursors.begin(conn, cursor, run)
-    await outbox.wake(conn, helper.tenant_id, [ref])
     return True
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from perdure.domain.errors import BadArguments, Invalid
-from perdure.domain.runs.approvals import Decision
+from perdure.domain.runs.messages import Decision
 from perdure.domain.tools.tools import ADDED_ARGUMENTS
 from perdure.store.agents import tools
 from perdure.store.db.database import Database

@@ -4,10 +4,14 @@ from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
+from temporalio.exceptions import ApplicationError
 
 with workflow.unsafe.imports_passed_through():
     from perdure.domain.runs.activities import A, Activity, R
+    from perdure.domain.runs.protocol import PARKED
 
+# Far below Temporal's limit of 51,200 events. Past this, starting afresh is worth a repeated model call.
+HISTORY_CEILING = 10_000
 # Quick, because this covers lost workers and connections. A provider's fault brings its own delay.
 _RETRY_QUICKLY = RetryPolicy(initial_interval=timedelta(milliseconds=100), maximum_interval=timedelta(seconds=2))
 _LOCAL_TIMEOUT = timedelta(seconds=60)
@@ -38,3 +42,8 @@ def start_slow(signature: Activity[A, R], argument: A, heartbeat_seconds: float)
         retry_policy=_RETRY_QUICKLY,
         summary=signature.summary(argument),
     )
+
+
+def is_parked(error: Exception) -> bool:
+    """Whether an activity has ended because its run has a wait."""
+    return isinstance(error.__cause__, ApplicationError) and error.__cause__.type == PARKED

@@ -103,9 +103,9 @@ def test_the_migration_counts_an_older_release_s_runs_once(make_agent, http, ser
     agent.use("conversation_search", query="tea")
     fail_once(agent)
     (before,) = report(http, agent_id=agent.id)
-    forget = "WITH gone AS (DELETE FROM usage WHERE agent_id = %s AND failed_runs = 0) "
-    sql(server, forget + "UPDATE runs SET counted = false WHERE agent_id = %s", agent.id, agent.id)
-    migrate_again(server, v10_old_rows)
+    sql(server, "DELETE FROM usage WHERE agent_id = %s AND failed_runs = 0", agent.id)
+    counted = f"boolean GENERATED ALWAYS AS (agent_id <> '{agent.id}') STORED"
+    migrate_again(server, v10_old_rows.count_old_runs, ("runs", "counted", counted))
     assert report(http, agent_id=agent.id) == [
         before | dict.fromkeys(("cost", "known_cost"), pytest.approx(before["cost"]))
     ]

@@ -229,7 +229,7 @@ def test_what_fell_due_or_was_unsent_during_downtime_happens_once_afterwards(mak
         letta.agents.schedule.create(once.id, messages=tick, schedule={"scheduled_at": time.time() * 1000 + 2000})
         database = connect(server, autocommit=True)
         server.kill(services=False)
-        database.execute("UPDATE schedules SET due_at = now() - interval '3 years' WHERE agent_id = %s", [daily.id])
+        database.execute("UPDATE waits SET due_at = now() - interval '3 years' WHERE agent_id = %s", [daily.id])
         database.close()
         assert once.requests == []
         receiver.statuses.clear()

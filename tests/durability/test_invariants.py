@@ -6,11 +6,13 @@ import threading
 import pytest
 
 from benchmarks.harness import ApiServer
+from perdure.activities.claims import ClaimActivities
 from perdure.activities.compaction import CompactionActivities
 from perdure.activities.interceptor import TryAgain
 from perdure.activities.model.call import ModelActivities
 from perdure.activities.runs import RunActivities
 from perdure.activities.tools import ToolActivities
+from perdure.activities.watch import RunWatch
 from perdure.domain.errors import RunOver
 from perdure.domain.runs.calls import Outcome
 from perdure.domain.runs.protocol import CallRequest, CompactRequest, ConversationRef, Ending, Returned, StepRequest
@@ -47,8 +49,10 @@ class Activities:
             CompactionActivities(database, providers, settings),
         )
 
+        self.claims = ClaimActivities(database, settings, self.model, RunWatch(database, runtime.events))
+
     async def claim(self, agent):
-        return (await self.inbox.claim(ConversationRef.main(agent.id))).run
+        return (await self.claims.claim(ConversationRef.main(agent.id))).run
 
     def step(self, run, step=0):
         return self.model.call_model(
@@ -127,7 +131,7 @@ async def test_nothing_is_written_once_a_run_is_over(make_agent, letta, activiti
     with pytest.raises(RunOver):
         await activities.step(run, 1)
     assert letta.blocks.retrieve(block.id).value == ""
-    assert (await activities.inbox.claim(ConversationRef.main(agent.id))).agent_deleted == (ending == "deleted")
+    assert (await activities.claims.claim(ConversationRef.main(agent.id))).agent_deleted == (ending == "deleted")
 
 
 async def test_a_cancel_gives_every_open_call_a_closing_result(make_agent, letta, activities):

@@ -168,7 +168,7 @@ def test_from_a_backup_every_agent_run_and_schedule_carries_on(make_agent, make_
     assert ("not a whole backup" in perdure(server, "restore", cut).stderr, server.data_dir.exists()) == (True, False)
     assert perdure(server, "restore", backup, "--replaces", tmp_path / "lost").returncode == 0
     server.start()
-    sql(server, "UPDATE schedules SET due_at = now()")
+    sql(server, "UPDATE waits SET due_at = now() WHERE kind = 'timer'")
     eventually(lambda: workflow_exists(server, idle))
     assert (finished(letta, run).status, idle.use("reveal").tool_return) == ("completed", "7")
     eventually(lambda: said(scheduled.history()) == ["OK."])
@@ -210,14 +210,18 @@ def test_a_restore_repeats_revocations_and_erasures_but_no_tool_and_never_opens_
     leaked, kept = (json.loads(perdure(server, "keys", "create", "--json").stdout) for _ in range(2))
     with connect(server) as holder:  # So that the schedule is due, and has not fired, in the backup.
         holder.execute("SELECT FROM conversations WHERE id = %s FOR NO KEY UPDATE", [acting.id])
-        sql(server, "UPDATE schedules SET due_at = now() - interval '1 minute' WHERE agent_id = %s", acting.id)
+        sql(
+            server,
+            "UPDATE waits SET due_at = now() - interval '1 minute' WHERE kind = 'timer' AND agent_id = %s",
+            acting.id,
+        )
         assert perdure(server, "backup", keyed).returncode == 0
     http.headers["authorization"] = f"Bearer {kept['key']}"
     free.set()
     (approval,) = http.get("/approvals/", params={"agent_id": asking.id}).json()
     http.post(f"/approvals/{approval['id']}", json={"approve": True}).raise_for_status()
     eventually(lambda: effects(server, acting) and effects(server, asking))
-    eventually(lambda: not sql(server, "SELECT 1 FROM schedules WHERE agent_id = %s", acting.id))
+    eventually(lambda: not sql(server, "SELECT 1 FROM waits WHERE kind = 'timer' AND agent_id = %s", acting.id))
     assert perdure(server, "keys", "revoke", leaked["id"]).returncode == 0
     message_id = next(m["id"] for m in http.get(f"/agents/{talker.id}/messages").json() if "zq55" in str(m))
     for kind, item_id in [("messages", message_id), ("facts", fact_id), ("archival-memory", passage["id"])]:

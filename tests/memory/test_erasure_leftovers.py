@@ -109,7 +109,7 @@ def test_erasing_the_past_takes_a_system_prompt_and_a_title_and_spares_a_schedul
     schedule = letta.agents.schedule.create(agent.id, messages=[{"role": "user", "content": "Due"}], schedule=yearly)
 
     def fires():
-        sql(server, "UPDATE schedules SET due_at = now() - interval '1 minute' WHERE id = %s", schedule.id)
+        sql(server, "UPDATE waits SET due_at = now() - interval '1 minute' WHERE id = %s", schedule.id)
         return eventually(lambda: "Due" in said(agent.history(), "user") and agent.runs()[-1].completed_at)
 
     assert fires()

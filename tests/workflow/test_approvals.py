@@ -181,10 +181,10 @@ def test_an_approval_expires_into_a_denial(payer, http, server):
     agent.send()
     assert sql(
         server,
-        "SELECT round(extract(epoch FROM expires_at - created_at) / 86400) FROM approvals WHERE agent_id = %s",
+        "SELECT round(extract(epoch FROM due_at - created_at) / 86400) FROM waits WHERE agent_id = %s",
         agent.id,
     ) == [(7,)]
-    sql(server, "UPDATE approvals SET expires_at = now() WHERE agent_id = %s", agent.id)
+    sql(server, "UPDATE waits SET due_at = now() WHERE agent_id = %s", agent.id)
     eventually(lambda: said(agent.history()) == ["Not paid."])
     assert "nobody answered" in agent.requests[1].text
     assert ([a["status"] for a in approvals_of(http, agent, status="any")], effects(server, agent)) == (["expired"], [])

@@ -142,7 +142,7 @@ def test_the_migration_closes_what_an_earlier_release_left_open(make_agent, serv
     fails(agent, **ADA)
     sql(server, "DELETE FROM messages WHERE agent_id = %s AND closing IS NOT NULL", agent.id)
     with connect(server) as database:
-        database.execute(v6_defaults._FIND_UNFINISHED)
+        database.execute(v6_defaults._FIND_UNFINISHED.replace("paused_run_id IS NULL AND ", ""))
         parts = json.dumps([{"kind": "text", "text": v6_defaults._NOTICE}])
         database.execute(v6_defaults._CLOSE_THEM.replace(":parts", "%s"), [parts])
     agent.send(extra_body=ADA)

@@ -80,7 +80,7 @@ def test_the_chat_goes_on_and_the_verdict_comes_as_a_later_turn(shop, server, wa
     assert "was approved and run" in second["text"]
     assert "> Refunded 80" in second["text"]
     assert http.post(f"/approvals/{approval['id']}", json={"approve": False}).status_code == 409
-    held = "SELECT 1 FROM approvals WHERE agent_id = %s AND deferral->>'requester' IS NOT NULL"
+    held = "SELECT 1 FROM waits WHERE agent_id = %s AND payload->'deferral'->>'requester' IS NOT NULL"
     assert sql(server, held, agent.id) == []
     check_replay(*histories_of(server, agent))
 
@@ -90,7 +90,7 @@ def test_a_denial_an_expiry_and_a_tool_taken_away_are_told_and_run_nothing(shop,
     agent.send()
     denied, expired, detached = waiting(agent)
     decide(denied, approve=False, reason="Too late.")
-    sql(server, "UPDATE approvals SET expires_at = now() WHERE id = %s", expired["id"])
+    sql(server, "UPDATE waits SET due_at = now() WHERE id = %s", expired["id"])
     eventually(lambda: len(said(agent.history())) == 3)
     letta.agents.tools.detach(next(tool.id for tool in agent.state.tools if tool.name == "pay_back"), agent_id=agent.id)
     decide(detached)

@@ -72,7 +72,7 @@ def test_a_wait_follows_an_approval_and_a_cancel_ends_it(make_agent, letta, serv
     asker.enqueue()
     gated.script.wait_for_requests(3)
     letta.agents.messages.cancel(asker.id)
-    assert sql(server, "SELECT 1 FROM questions WHERE agent_id = %s", asker.id) == []
+    assert sql(server, "SELECT 1 FROM waits WHERE agent_id = %s", asker.id) == []
     assert said(asker.send().messages) == ["OK."]
 
 
@@ -82,7 +82,7 @@ def test_a_wait_times_out_and_the_late_reply_answers_no_other_question(make_agen
     asker = make_agent(ask(slow), ask(slow), tools=[ASK])
     run = asker.enqueue()
     slow.script.wait_for_requests(1)
-    sql(server, "UPDATE questions SET deadline = now() WHERE agent_id = %s", asker.id)
+    sql(server, "UPDATE waits SET due_at = now() WHERE agent_id = %s", asker.id)
     sql(server, "UPDATE runs SET started_at = started_at - interval '1 hour' WHERE id = %s", run.id)  # For the sweep.
     eventually(lambda: len(slow.runs()) == 2)
     release.set()

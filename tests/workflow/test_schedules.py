@@ -46,7 +46,7 @@ def test_firings_do_not_pile_up_behind_a_pause(make_agent, letta, server):
     agent = make_agent(edit, tool_rules=[{"type": "requires_approval", "tool_name": edit.name}])
     agent.send()
     made = letta.agents.schedule.create(agent.id, messages=TICK, schedule=cron("* * * * * *"))
-    eventually(lambda: sql(server, "SELECT 1 FROM schedules WHERE id = %s AND due_at > created_at + '3 s'", made.id))
+    eventually(lambda: sql(server, "SELECT 1 FROM waits WHERE id = %s AND due_at > created_at + '3 s'", made.id))
     assert [run.status for run in agent.runs()] == ["completed", "created"]
     letta.agents.delete(agent.id)
 

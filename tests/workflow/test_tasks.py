@@ -94,7 +94,7 @@ def test_a_cancel_ends_tasks_at_every_depth(make_agent, letta, server):
     agent.script.wait_for_requests(4)
     letta.agents.messages.cancel(agent.id, run_ids=[run.id])
     assert [each.status for each in agent.runs()] == ["cancelled"] * 4
-    assert sql(server, "SELECT 1 FROM questions WHERE agent_id = %s", agent.id) == []
+    assert sql(server, "SELECT 1 FROM waits WHERE agent_id = %s", agent.id) == []
     never.set()
     assert finished(letta, agent.enqueue()).status == "completed"
     query = f"ExecutionStatus = 'Running' AND WorkflowId STARTS_WITH '{agent.id}/'"

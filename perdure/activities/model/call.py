@@ -1,6 +1,5 @@
 """One step's model call: compile the context, ask the provider, store the reply."""
 
-import random
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
@@ -75,11 +74,25 @@ class ModelActivities:
     async def call_model(self, request: StepRequest) -> StepResult:
         with ExitStack() as slot:
             async with lock_run(self._database, request.run_id) as locked:
-                if not self._slots.has_room_for(locked.run):
-                    raise TryAgain(self._settings.retry_longest_seconds * random.uniform(0.5, 1.5))
-                slot.enter_context(self._slots.held_by(locked.run))
-                attempt = await self._prepare(locked, request)
-            return await self._call(request, attempt) if isinstance(attempt, _Attempt) else _returned(attempt)
+                prepared = await self.prepare(locked, request, slot)
+            return await self.complete(request, prepared)
+
+    async def prepare(
+        self, locked: LockedRun, request: StepRequest, slot: ExitStack, *, is_first_attempt: bool = False
+    ) -> _Attempt | faults.Next:
+        """The part of a step that comes before the provider's call, and commits first."""
+        if not self._slots.has_room_for(locked.run):
+            return await outages.wait_for_a_slot(locked, self._settings)
+        slot.enter_context(self._slots.held_by(locked.run))
+        earlier = []
+        if not is_first_attempt:
+            earlier = await steps.attempts(locked.conn, locked.run.id, StepKind.REPLY, request.step)
+        return await _stored_reply(locked, earlier) or await self._compile(locked, request, earlier)
+
+    async def complete(self, request: StepRequest, prepared: _Attempt | faults.Next) -> StepResult:
+        if isinstance(prepared, _Attempt):
+            return await self._call(request, prepared)
+        return _returned(prepared)
 
     async def _call(self, request: StepRequest, attempt: _Attempt) -> StepResult:
         step = attempt.outgoing.step
@@ -131,17 +144,15 @@ class ModelActivities:
             return overtaken
         return await store_reply(locked, request, bill, attempt.context, draft, message, violation, consents)
 
-    async def _prepare(self, locked: LockedRun, request: StepRequest) -> _Attempt | faults.Next:
-        earlier = await steps.attempts(locked.conn, locked.run.id, StepKind.REPLY, request.step)
-        if answered := await _stored_reply(locked, earlier):
-            return answered
+    async def _compile(self, locked: LockedRun, request: StepRequest, earlier: list[Step]) -> _Attempt | faults.Next:
         if failure := await budget.exhausted(locked, self._settings):
             await locked.finish(StopReason.INSUFFICIENT_CREDITS, failure)
             return RunOver()
         setup = Setup.of_run(locked, self._providers)
         cache_lifetime = timedelta(seconds=self._settings.prompt_cache_seconds) if request.step == 0 else None
+        stored = await self._windows.read(locked.conn, locked.conversation, locked.appended)
         compiled = await assembly.assemble(
-            locked.conn, setup, locked.conversation, cache_lifetime=cache_lifetime, windows=self._windows
+            locked.conn, setup, locked.conversation, cache_lifetime=cache_lifetime, stored=stored
         )
         loop = await _loop(locked, compiled.messages) if request.step > 1 else None
         if loop and loop.steps_left <= 0:

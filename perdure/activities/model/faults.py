@@ -9,7 +9,7 @@ from collections.abc import Collection
 from perdure.activities.interceptor import TryAgain
 from perdure.activities.model.outages import fail, fail_for_the_operator, wait_out
 from perdure.activities.model.request import WASTED_REPLIES
-from perdure.domain.errors import RunOver
+from perdure.domain.errors import Parked, RunOver
 from perdure.domain.models.models import Model
 from perdure.domain.runs.conversations import Window
 from perdure.domain.runs.messages import Image, Message, Reasoning, ToolCall
@@ -27,7 +27,7 @@ from perdure.store.runs.run_lifecycle import LockedRun
 COMPACTIONS = 5  # For one step.
 
 # Exceptions are returned, not raised, because the transaction that explains them must commit.
-Next = StepResult | TryAgain | RunOver
+Next = StepResult | TryAgain | Parked | RunOver
 
 
 async def after_fault(

@@ -52,8 +52,7 @@ async def store_reply(
         await locked.finish(reason, Failure.behind(reason), last_call=(step.model, bill.totals(is_reply=True)))
         return StepResult(reply=reply, run_ended=True)
     await bill.count_for_the_run(locked.conn, is_reply=True)
-    if locked.run.waiting:
-        await locked.change_run(waiting=None)
+    await locked.end_delay()
     return StepResult(reply=reply)
 
 

@@ -19,14 +19,15 @@ from perdure.domain.errors import Invalid
 from perdure.domain.memory.bundles import AgentCopy, ConversationCopy
 from perdure.domain.runs.conversations import Window
 from perdure.domain.runs.protocol import ConversationRef
-from perdure.domain.runs.runs import Run, RunKind, RunOptions
+from perdure.domain.runs.runs import RunKind, RunOptions
 from perdure.domain.runs.steps import StepKind
+from perdure.domain.runs.submissions import Submission
 from perdure.domain.text import clean_text
 from perdure.memory.bundles import at_step, exporting
 from perdure.memory.bundles.importing import unpack
 from perdure.memory.bundles.new_ids import renumbered
 from perdure.store.agents import secrets
-from perdure.store.runs import conversations, runs, steps
+from perdure.store.runs import conversations, inbox, runs, steps
 
 routes = routing.router("agents")
 
@@ -152,8 +153,7 @@ async def fork_at_step(caller: Caller, step_id: StepId, body: ForkRequest | None
                 instructions=None if body.system else run.options.instructions,
                 include_memory=bool(body.system) or run.options.include_memory,
             )
-            await runs.accept(
-                conn, Run(tenant_id=agent.tenant_id, agent_id=agent.id, conversation_id=agent.id, options=options), []
-            )
+            again = Submission(tenant_id=agent.tenant_id, to=ConversationRef.main(agent.id), options=options)
+            await inbox.submit(conn, again, wake=False)
     await caller.services.waker.start(agent.tenant_id, ConversationRef.main(agent.id))
     return await state_of(caller, agent)

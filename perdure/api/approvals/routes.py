@@ -32,9 +32,9 @@ class ApprovalVerdict(Verdict):
 @routes.get("/approvals/")
 async def list_approvals(caller: Caller, query: Annotated[ApprovalQuery, Query()]) -> list[ApprovalResponse]:
     """The calls that wait, oldest first. With `status=any`, also those that were decided, and by whom."""
-    wanted = query.given("agent_id", "run_id", *([] if query.status == "any" else ["status"]))
+    page, status = query.page(caller.tenant_id, "asc"), None if query.status == "any" else query.status
     async with caller.database.connection() as conn:
-        found = await approvals.search(conn, caller.tenant_id, query.page(caller.tenant_id, "asc"), **wanted)
+        found = await approvals.search(conn, caller.tenant_id, page, status, **query.given("agent_id", "run_id"))
         return [*map(ApprovalResponse.of, found, await approvals.requesters(conn, found))]
 
 
@@ -50,7 +50,7 @@ async def decide_approval(caller: Caller, approval_id: ApprovalId, body: Approva
     """Answers one call, without waiting for the run that goes on."""
     async with caller.database.connection() as conn:
         approval = await approvals.get(conn, caller.tenant_id, approval_id)
-    answer = approval.conversation_id, [body.decision(approval.call_id)], approval.message_id
+    answer = approval.conversation_id, [body.decision(approval.key)], approval.message_id
     await edited_arguments.check(caller.database, *answer)
     async with caller.database.transaction() as conn:
         await approvals.decide(conn, *answer)

@@ -8,8 +8,9 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from perdure.api.shapes import Document, Input, Name
 from perdure.domain.base import Json
 from perdure.domain.memory.blocks import API_AUTHOR
-from perdure.domain.runs.approvals import Approval, Decision
+from perdure.domain.runs.approvals import Approval
 from perdure.domain.runs.calls import Consent
+from perdure.domain.runs.messages import Decision
 from perdure.domain.runs.requesters import Requester
 from perdure.domain.text import parse_json
 
@@ -115,12 +116,16 @@ class ApprovalResponse(BaseModel):
 
     @classmethod
     def of(cls, approval: Approval, requester: Requester | None) -> "ApprovalResponse":
-        decision = approval.decision
+        decision = approval.result
         reason, decided_by = (decision.reason, decision.decided_by) if decision else (None, None)
         return cls(
             **dict(approval),
             **(requester or Requester()).model_dump(include={"sender", "context"}),
-            tool_call_id=approval.call_id,
+            tool_call_id=approval.key,
+            for_client=approval.for_client,
+            status=approval.status,
+            expires_at=approval.due_at,
+            decided_at=approval.resolved_at,
             deferred=approval.deferral is not None,
             edited_arguments=decision.arguments if decision else None,
             reason=reason,

@@ -36,7 +36,7 @@ from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.runs import Run, RunStatus
 from perdure.store.agents import deletion
 from perdure.store.db.database import Connection
-from perdure.store.runs import conversations, forks, messages, runs
+from perdure.store.runs import conversations, forks, inbox, messages, runs
 
 routes = routing.router("conversations")
 _ONE = "/conversations/{conversation_id}"
@@ -143,7 +143,7 @@ async def send_conversation_message(
     caller: Caller, conversation_id: AnyConversationId, body: ConversationSendRequest, afterwards: BackgroundTasks
 ) -> TurnResponse | Response:
     """Streams, unless `streaming` is false."""
-    return await messaging.send(caller, await caller.conversation(conversation_id, body.agent_id), body, afterwards)
+    return await messaging.send(caller, await caller.inbox(conversation_id, body.agent_id), body, afterwards)
 
 
 @routes.get(_ONE + "/messages")
@@ -177,7 +177,7 @@ async def resume_conversation_stream(
         if body.run_id:
             run: Run | None = await runs.get(conn, caller.tenant_id, body.run_id)
         elif body.otid:
-            run = await runs.with_key(conn, here, caller.message_key([body.otid]))
+            run = await inbox.with_key(conn, here, caller.message_key([body.otid]))
         else:
             run = await runs.current(conn, here, caller.audience)
     if run is None or run.conversation_id != here or not caller.sees(run.agent_id, run.shown_to):

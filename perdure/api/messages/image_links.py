@@ -8,8 +8,12 @@ from perdure.domain.models.models import Model
 from perdure.domain.runs.messages import Image, Message
 
 
+def has_image_links(messages: Sequence[Message]) -> bool:
+    return any(isinstance(part, Image) and not part.inline() for message in messages for part in message.parts)
+
+
 def check_image_links(scope: Scope, model: Model, messages: Sequence[Message]) -> None:
-    if not any(isinstance(part, Image) and not part.inline() for message in messages for part in message.parts):
+    if not has_image_links(messages):
         return
     profile = scope.services.runtime.providers.endpoints.profile(model)
     if profile.images and not profile.image_links:

@@ -10,26 +10,29 @@ from perdure.api.conversations.shapes import CompactResponse
 from perdure.api.dependencies import Scope, Target
 from perdure.api.errors import RunFailed
 from perdure.api.messages import streaming
+from perdure.api.messages.image_links import check_image_links, has_image_links
 from perdure.api.messages.inputs import SendRequest, SentMessage, StreamableRequest, client_schemas
 from perdure.api.messages.shapes import ONLY_SPEECH, View, is_output, show
 from perdure.api.runs import turns
 from perdure.api.runs.shapes import StopReasonMessage, TurnResponse, UsageStatistics
 from perdure.api.server.model_shapes import CompactionInput, model_with, resolve_model
 from perdure.domain.errors import Conflict, Invalid
-from perdure.domain.models.models import Compaction
+from perdure.domain.models.models import Compaction, Model
 from perdure.domain.runs.messages import Message, Role, Text
+from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Webhook
 from perdure.domain.runs.requesters import Audience
 from perdure.domain.runs.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
 from perdure.domain.runs.steps import Step
 from perdure.domain.runs.stop_reasons import StopReason
+from perdure.domain.runs.submissions import Submission
 from perdure.memory.attachments import with_files
 from perdure.memory.context import assembly, pressure, prompt_texts
 from perdure.memory.context.assembly import Context
 from perdure.memory.context.snapshots import Setup
 from perdure.store.agents import tools
 from perdure.store.db.database import Connection
-from perdure.store.runs import approvals, conversations, messages, run_lifecycle, runs, steps
+from perdure.store.runs import approvals, conversations, inbox, messages, run_lifecycle
 from perdure.tools.network import checked_route
 
 SAVING_STEPS = 4
@@ -46,21 +49,17 @@ async def checked_webhook(scope: Scope, url: str | None) -> Webhook | None:
     return Webhook(url=url)
 
 
-async def accept(scope: Scope, target: Target, body: SendRequest, **delivery: bool) -> Run:
-    return (await _accept_each(scope, target, body, **delivery))[-1]
+async def accept(scope: Scope, to: ConversationRef, body: SendRequest, **delivery: bool) -> Run:
+    return (await _accept_each(scope, to, body, **delivery))[-1]
 
 
-async def _accept_each(scope: Scope, target: Target, body: SendRequest, **delivery: bool) -> list[Run]:
+async def _accept_each(scope: Scope, to: ConversationRef, body: SendRequest, **delivery: bool) -> list[Run]:
     """An answer and the messages after it are a run each, in that order."""
-    model, webhook = None, await checked_webhook(scope, body.callback_url)
-    if handle := body.override_model:
-        model = await resolve_model(scope.services.catalog, handle, {}, target.agent.model)
-    if not body.enable_thinking:
-        model, _ = await model_with(scope.services.catalog, model or target.agent.model, {"reasoning": False})
+    webhook, model = await checked_webhook(scope, body.callback_url), await _model_for(scope, to, body)
     options = RunOptions(
         max_steps=body.max_steps,
         audience=body.audience or Audience.INTERNAL,
-        aside_of=target.conversation_id if body.aside else None,
+        aside_of=to.conversation_id if body.aside else None,
         model=model,
         instructions=body.override_system,
         include_memory=body.include_memory,
@@ -70,7 +69,7 @@ async def _accept_each(scope: Scope, target: Target, body: SendRequest, **delive
         **delivery,
     )
     said = [
-        await with_files(target.agent.id, sent.message(), sent.files)
+        await with_files(to.agent_id, sent.message(), sent.files)
         for sent in body.messages
         if isinstance(sent, SentMessage)
     ]
@@ -79,32 +78,46 @@ async def _accept_each(scope: Scope, target: Target, body: SendRequest, **delive
         if body.audience and not said:
             raise Invalid("An answer cannot have an `audience`: its turn keeps the one that it began with.")
         renewed = turns.requester_of(scope, [], body.context, body.secrets)  # Its sender stays whoever asked.
-        accepted.append(await turns.accept_answer(scope, target, answer, options, webhook, renewed))
+        accepted.append(await turns.accept_answer(scope, await scope.target(to), answer, options, webhook, renewed))
     if said:
         requester = turns.requester_of(scope, said, body.context, body.secrets)
-        accepted.append(await turns.accept(scope, target, RunKind.TURN, options, said, webhook, requester=requester))
+        if has_image_links(said):
+            check_image_links(scope, model or (await scope.target(to)).agent.model, said)
+        asked = Submission(tenant_id=scope.tenant_id, to=to, said=said, options=options, requester=requester)
+        accepted.append(await turns.submit(scope, asked.but(listeners=[webhook] if webhook else [])))
     return accepted
 
 
+async def _model_for(scope: Scope, to: ConversationRef, body: SendRequest) -> Model | None:
+    """The model that a request asks for in place of its agent's."""
+    if body.enable_thinking and not body.override_model:
+        return None
+    model = (await scope.target(to)).agent.model
+    if body.override_model:
+        model = await resolve_model(scope.services.catalog, body.override_model, {}, model)
+    if not body.enable_thinking:
+        return (await model_with(scope.services.catalog, model, {"reasoning": False}))[0]
+    return model
+
+
 async def send(
-    scope: Scope, target: Target, body: StreamableRequest, afterwards: BackgroundTasks
+    scope: Scope, to: ConversationRef, body: StreamableRequest, afterwards: BackgroundTasks
 ) -> TurnResponse | Response:
     if body.streaming:
-        return await stream(scope, target, body)
+        return await stream(scope, to, body)
     if body.background:
         raise Invalid("`background` needs `streaming`. To send without waiting, use /messages/async.")
     made, taken = list[Message](), list[Step]()
-    for accepted in (in_turn := await _accept_each(scope, target, body)):
+    for accepted in (in_turn := await _accept_each(scope, to, body)):
         try:
-            run = await turns.finished(scope, accepted)
+            run, written, its_steps = await turns.finished(scope, accepted)
         except RunFailed as failed:
             if accepted is in_turn[-1]:
                 raise
             told = f"{failed.failure.message} The messages after the answer are stored, and go on as {in_turn[-1].id}."
             raise RunFailed(failed.run_id, failed.failure.but(message=told)) from None
-        async with scope.database.connection() as conn:
-            made += filter(is_output, await messages.of_run(conn, run.id))
-            taken += await steps.of_run(conn, run.id)
+        made += filter(is_output, written)
+        taken += its_steps
         afterwards.add_task(turns.note_delivery, scope, run, await scope.request.is_disconnected())
         if run.stop_reason is StopReason.REQUIRES_APPROVAL:
             break  # The messages wait behind this new pause.
@@ -114,11 +127,11 @@ async def send(
     return TurnResponse(messages=shown, files=files, stop_reason=StopReasonMessage.of(run), usage=usage)
 
 
-async def stream(scope: Scope, target: Target, body: StreamableRequest) -> Response:
+async def stream(scope: Scope, to: ConversationRef, body: StreamableRequest) -> Response:
     if body.background and isinstance(body.messages[0], AnswerInput) and body.messages[1:]:
         raise Invalid("A `background` stream is of one run. Send the answer first, and then the messages.")
     accepted = await _accept_each(
-        scope, target, body, stream_steps=True, stream_tokens=body.stream_tokens, background=body.background
+        scope, to, body, stream_steps=True, stream_tokens=body.stream_tokens, background=body.background
     )
     if body.background:
         return streaming.resumable(scope, accepted[0], after=0, pings=body.include_pings)
@@ -150,7 +163,7 @@ async def queue_save_run(scope: Scope, target: Target, settings: Compaction) -> 
         has_news = has_news or (await run_lifecycle.upcoming(conn, conversation.id)).run_id is not None
         if (
             not (plan.tools and has_news and pressure.saves_for_itself(agent))
-            or conversation.paused_run_id
+            or await approvals.pending(conn, [conversation.id])
             or scope.is_resent
         ):
             return None
@@ -158,14 +171,9 @@ async def queue_save_run(scope: Scope, target: Target, settings: Compaction) -> 
             role=Role.NOTICE,
             parts=[Text(text=prompt_texts.SAVE_NOW.format(tools=", ".join(tool.name for tool in plan.tools)))],
         )
-        run = Run(
-            tenant_id=agent.tenant_id,
-            agent_id=agent.id,
-            conversation_id=conversation.id,
-            kind=RunKind.SAVE,
-            options=RunOptions(max_steps=SAVING_STEPS),
-        )
-        return await runs.accept(conn, run, [warning], limit=scope.services.runtime.settings.max_inbox)
+        options = RunOptions(max_steps=SAVING_STEPS)
+        save = Submission(tenant_id=agent.tenant_id, to=target.ref, said=[warning], kind=RunKind.SAVE, options=options)
+        return await inbox.submit(conn, save, limit=scope.services.runtime.settings.max_inbox, wake=False)
 
 
 async def compact(scope: Scope, target: Target, wanted: CompactionInput | None) -> CompactResponse:

@@ -10,10 +10,19 @@ from pydantic_core import from_json
 
 from perdure.api.shapes import Input, Small
 from perdure.domain.base import Json, given
-from perdure.domain.runs.approvals import Decision
 from perdure.domain.runs.attachments import FileLink
 from perdure.domain.runs.calls import Consent
-from perdure.domain.runs.messages import OUTCOME_NOTICE, Image, Message, Reasoning, Role, Text, ToolCall, ToolResult
+from perdure.domain.runs.messages import (
+    OUTCOME_NOTICE,
+    Decision,
+    Image,
+    Message,
+    Reasoning,
+    Role,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from perdure.domain.text import to_json_text
 from perdure.domain.tools.tools import SEND_MESSAGE, TELL_CUSTOMER, THOUGHT_ARGUMENTS
 

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from perdure.api.approvals.shapes import AnswerInput, CallAnswer
 from perdure.api.dependencies import Scope, Target
 from perdure.api.messages import messaging
+from perdure.api.messages.image_links import check_image_links
 from perdure.api.messages.inputs import client_schemas
 from perdure.api.openai.completion_shapes import ChatMessage, CompletionRequest
 from perdure.api.runs import turns
@@ -19,7 +20,9 @@ from perdure.domain.ids import new_id
 from perdure.domain.rules.rules import ToolChoice
 from perdure.domain.runs.conversations import Conversation, Side
 from perdure.domain.runs.messages import Message, Role, Text
-from perdure.domain.runs.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.runs import Run, RunOptions, RunPlan, RunStatus
+from perdure.domain.runs.submissions import Submission
 from perdure.memory.attachments import with_files
 from perdure.store.agents import deletion
 from perdure.store.runs import approvals, conversations, messages, runs
@@ -95,6 +98,7 @@ async def _accept(scope: Scope, target: Target, body: CompletionRequest, options
         said = [await _message(target, each) for each in body.news]
     except ValidationError as error:
         raise Invalid(f"messages: {describe_violations(error.errors())}") from None
+    check_image_links(scope, options.model or target.agent.model, said)
     if is_aside or not await _make_way(scope, target, body):
         return await _accept_aside(scope, target, options, [*_transcript(body), *said])
     requester = turns.requester_of(scope, said, body.context, body.secrets)
@@ -102,7 +106,8 @@ async def _accept(scope: Scope, target: Target, body: CompletionRequest, options
     async with scope.database.connection() as conn:
         is_new = (await conversations.get(conn, target.conversation_id)).next_position == 1
     preamble = _transcript(body) if is_new else []
-    return await turns.accept(scope, target, RunKind.TURN, options, said, preamble=preamble, requester=requester)
+    asked = Submission(tenant_id=scope.tenant_id, to=target.ref, said=said, options=options, requester=requester)
+    return await turns.submit(scope, asked.but(preamble=preamble))
 
 
 async def _client_tools(scope: Scope, target: Target) -> list[str]:
@@ -162,8 +167,8 @@ async def _accept_aside(scope: Scope, target: Target, options: RunOptions, said:
     async with scope.database.transaction() as conn:
         await conversations.create(conn, own)
     plan = RunPlan(rules=[], tools=[], parallel_calls=True)
-    aside = Target(own.applied_to(agent), own.id)
-    return await turns.accept(scope, aside, RunKind.TURN, options.but(is_task=True), said, plan=plan)
+    aside = Submission(tenant_id=own.tenant_id, to=ConversationRef.of(own), said=said, plan=plan)
+    return await turns.submit(scope, aside.but(options=options.but(is_task=True)))
 
 
 async def _less_those_stored(scope: Scope, target: Target, said: list[Message]) -> list[Message]:

@@ -12,7 +12,7 @@ from perdure.domain.rules.rules import Flow
 from perdure.domain.runs.calls import Outcome
 from perdure.domain.runs.runs import RunOptions, RunPlan, RunStatus
 from perdure.store.agents import tools
-from perdure.store.runs import conversations, deferred_calls, run_lifecycle, runs, steps
+from perdure.store.runs import approvals, conversations, deferred_calls, run_lifecycle, runs, steps
 
 routes = routing.router("agents")
 
@@ -37,7 +37,7 @@ async def retrieve_rule_state(caller: Caller, agent_id: AgentId) -> RuleState:
     agent = await caller.agent(agent_id)
     async with caller.database.connection() as conn:
         conversation = await conversations.get(conn, agent.id)
-        run_id = conversation.paused_run_id or (await run_lifecycle.upcoming(conn, conversation.id)).run_id
+        run_id = await approvals.paused_run_id(conn, agent.id) or (await run_lifecycle.upcoming(conn, agent.id)).run_id
         run = await runs.get(conn, caller.tenant_id, run_id) if run_id else None
         deferred = await deferred_calls.of_verdict(conn, run) if run else None
         if run and run.plan and run.status is not RunStatus.CREATED:

@@ -49,7 +49,12 @@ async def list_runs(caller: Caller, query: Annotated[RunQuery, Query()]) -> list
 
 @routes.get("/runs/{run_id}")
 async def retrieve_run(caller: Caller, run_id: RunId) -> RunResponse:
-    return turns.shown_run(caller, await caller.run(run_id))
+    run = await caller.run(run_id)
+    shown = turns.shown_run(caller, run)
+    if not caller.talk_key:
+        async with caller.database.connection() as conn:
+            shown.waits = await standing.waits_of(conn, run)
+    return shown
 
 
 @routes.get("/runs/{run_id}/messages")
@@ -93,7 +98,7 @@ async def retrieve_run_standing(caller: Caller, run_id: RunId) -> Standing:
     settings = caller.services.runtime.settings
     async with caller.database.snapshot() as conn:
         run = await runs.get(conn, caller.tenant_id, run_id)
-        reason = await standing.waits_for(conn, run)
+        reason = standing.in_words(await standing.waits_of(conn, run))
     workflow_id = ConversationRef(agent_id=run.agent_id, conversation_id=run.conversation_id).workflow_id
     path = f"/namespaces/{quote(settings.temporal_namespace, safe='')}/workflows/{quote(workflow_id, safe='')}"
     return Standing(

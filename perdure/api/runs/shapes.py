@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from perdure.api.messages.shapes import LettaMessage
 from perdure.api.shapes import MAX_INT, LongPageQuery, Period
-from perdure.domain.base import Json, now
+from perdure.domain.base import Json, Record, now
 from perdure.domain.ids import new_id
 from perdure.domain.runs.attachments import FileLink
 from perdure.domain.runs.reports import Webhook
@@ -16,6 +16,7 @@ from perdure.domain.runs.requesters import Audience
 from perdure.domain.runs.runs import Failure, Run, RunStatus, Waiting
 from perdure.domain.runs.steps import Step, StepKind, StepStatus, Usage
 from perdure.domain.runs.stop_reasons import StopReason
+from perdure.domain.runs.waits import WaitKind
 from perdure.store.runs.runs import RunFilter
 
 
@@ -94,6 +95,15 @@ class RunMetadata(BaseModel):
     error: Failure | None
 
 
+class RunWait(Record):
+    kind: WaitKind | Literal["queue", "model", "tool"]
+    id: str | None = Field(None, description="Of an approval, the id by which to answer it.")
+    description: str
+    since: datetime
+    due_at: datetime | None = Field(None, description="When it is tried again, or given up.")
+    deferred: bool = Field(False, description="The turn goes on without it.")
+
+
 class RunResponse(BaseModel):
     id: str
     agent_id: str
@@ -113,6 +123,7 @@ class RunResponse(BaseModel):
     template: str | None = Field(description="Ours. With the next, what it ran under, once it has begun.")
     template_version: int | None
     metadata: RunMetadata
+    waits: list[RunWait] | None = Field(None, description="Ours. What it waits for. Only when one run is retrieved.")
 
     @classmethod
     def of(cls, run: Run) -> "RunResponse":

@@ -1,8 +1,8 @@
 """Accepting a run, and waiting for its end. The run goes on whether or not anyone waits."""
 
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 from fastapi import HTTPException
 from sqlalchemy.exc import SQLAlchemyError
@@ -10,7 +10,6 @@ from sqlalchemy.exc import SQLAlchemyError
 from perdure.api.approvals.shapes import AnswerInput
 from perdure.api.dependencies import Scope, Target
 from perdure.api.errors import RunFailed
-from perdure.api.messages.image_links import check_image_links
 from perdure.api.runs import standing
 from perdure.api.runs.shapes import RunResponse
 from perdure.domain.base import Json
@@ -19,12 +18,13 @@ from perdure.domain.runs.approvals import ApprovalPending
 from perdure.domain.runs.messages import Message, Role
 from perdure.domain.runs.reports import Report, ReportStatus, Webhook
 from perdure.domain.runs.requesters import Audience, Requester
-from perdure.domain.runs.runs import Failure, Run, RunKind, RunOptions, RunPlan, RunStatus, request_hash
+from perdure.domain.runs.runs import Failure, Run, RunKind, RunOptions, RunStatus
+from perdure.domain.runs.submissions import Submission
 from perdure.domain.tools.tools import ToolCaller
-from perdure.memory.context.rendering import all_measured
 from perdure.setup import asides
 from perdure.store.db.database import Connection, is_transient
-from perdure.store.runs import approvals, conversations, mail, run_listeners, runs, token_usage
+from perdure.store.runs import approvals, conversations, inbox, mail, outputs, run_listeners, runs, token_usage, turns
+from perdure.store.runs.outputs import Output
 from perdure.store.runs.token_usage import DailyLimit
 from perdure.tools import edited_arguments
 
@@ -42,79 +42,52 @@ def requester_of(
     return scope.services.runtime.vault.requester(sender, context, secrets) if sender or context or secrets else None
 
 
-async def accept(
-    scope: Scope,
-    target: Target,
-    kind: RunKind,
-    options: RunOptions,
-    messages: Sequence[Message] = (),
-    webhook: Webhook | None = None,
-    *,
-    preamble: Sequence[Message] = (),
-    requester: Requester | None = None,
-    plan: RunPlan | None = None,
-) -> Run:
-    """Stores a run and wakes its workflow.
-
-    Once this returns, the run will have an outcome. A `preamble` goes first, and makes no request different.
-    """
+async def submit(scope: Scope, asked: Submission) -> Run:
+    """Stores a request's run and wakes its workflow. Once this returns, the run will have an outcome."""
     if len(header_key := scope.request.headers.get("idempotency-key", "")) > MAX_KEY_CHARS:
         raise Invalid(f"Idempotency-Key is longer than {MAX_KEY_CHARS} characters.")
-    keys = [header_key] if header_key else [message.otid for message in messages if message.otid]
+    keys = [header_key] if header_key else [message.otid for message in asked.said if message.otid]
+    asked = asked.but(idempotency_key=scope.message_key(keys) if keys else None, may_be_resent=True)
     if scope.talk_key:
-        options = options.but(audience=Audience.CUSTOMER, allowance=scope.talk_key.allowance)
-    run = Run(
-        tenant_id=scope.tenant_id,
-        agent_id=target.agent.id,
-        conversation_id=target.conversation_id,
-        kind=kind,
-        options=options,
-        plan=plan,
-        idempotency_key=scope.message_key(keys) if keys else None,
-        request_hash=request_hash(kind, messages, options, requester),
-        requester=requester,
-        listeners=[webhook] if webhook else [],
-    )
-    check_image_links(scope, options.model or target.agent.model, messages)
-    said = await all_measured([*preamble, *messages])
-    async with scope.database.transaction() if scope.tool or options.aside_of else scope.database.connection() as conn:
+        asked = asked.but(options=asked.options.but(audience=Audience.CUSTOMER, allowance=scope.talk_key.allowance))
+    is_one_statement = not (scope.tool or asked.options.aside_of or asked.listeners)
+    async with scope.database.connection() if is_one_statement else scope.database.transaction() as conn:
         if scope.tool:
-            run = await _as_mail(conn, scope, scope.tool, run)
-        accepted = await runs.undelivered_duplicate(conn, run) if scope.is_resent and not keys else None
-        accepted = accepted or await _store(conn, scope, run, said)
-    if accepted.request_hash != run.request_hash:
-        raise Conflict(f"This otid or Idempotency-Key was already used for a different message, in {accepted.id}.")
-    if webhook and webhook not in accepted.listeners:
-        async with scope.database.transaction() as conn:
-            await run_listeners.listen(conn, accepted, webhook)
-    scope.services.waker.wake(target.ref.but(conversation_id=accepted.conversation_id), only_input=True)
-    return accepted
+            asked = await _as_mail(conn, scope, scope.tool, asked)
+        run = await _store(conn, scope, asked)
+        if keys and run.request_hash != asked.request_hash:
+            raise Conflict(f"This otid or Idempotency-Key was already used for a different message, in {run.id}.")
+    scope.services.waker.wake(asked.to.but(conversation_id=run.conversation_id), only_input=True)
+    return run
 
 
-async def _store(conn: Connection, scope: Scope, run: Run, said: Sequence[Message]) -> Run:
-    if run.options.aside_of:
-        return await asides.accept(conn, run, said)
-    if (allowance := run.options.allowance) and allowance.tokens_per_day:
-        is_new = not (run.idempotency_key and await runs.with_key(conn, run.conversation_id, run.idempotency_key))
-        if is_new and (cause := await token_usage.exhausted(conn, DailyLimit.of_talk_key(allowance))):
+async def _store(conn: Connection, scope: Scope, asked: Submission) -> Run:
+    options, key, here = asked.options, asked.idempotency_key, asked.to.conversation_id
+    if scope.is_resent and not key and (first := await inbox.undelivered_duplicate(conn, asked)):
+        return await inbox.join(conn, first, asked)
+    if options.aside_of:
+        return await asides.submit(conn, asked)
+    if options.allowance and options.allowance.tokens_per_day:
+        is_new = not (key and await inbox.with_key(conn, here, key))
+        if is_new and (cause := await token_usage.exhausted(conn, DailyLimit.of_talk_key(options.allowance))):
             raise OverLimit(cause)
     limit = TALK_INBOX if scope.talk_key else scope.services.runtime.settings.max_inbox
     # A caller who does not wait for the reply can wait for an approval too.
-    caller_waits = run.options.stream_steps or not run.options.background
-    with suppress(runs.Paused):
-        return await runs.accept(conn, run, said, limit=limit, unless_paused=caller_waits)
-    if waiting := await approvals.pending(conn, [run.conversation_id]):
+    caller_waits = options.stream_steps or not options.background
+    with suppress(inbox.Paused):
+        return await inbox.submit(conn, asked, limit=limit, unless_paused=caller_waits, wake=False)
+    if waiting := await approvals.pending(conn, [here]):
         raise ApprovalPending(waiting, discreet=bool(scope.talk_key))
-    return await runs.accept(conn, run, said, limit=limit)
+    return await inbox.submit(conn, asked, limit=limit, wake=False)
 
 
-async def _as_mail(conn: Connection, scope: Scope, tool: ToolCaller, run: Run) -> Run:
+async def _as_mail(conn: Connection, scope: Scope, tool: ToolCaller, asked: Submission) -> Submission:
     """What a tool's `client` sends is part of its run's exchange, or two agents could message each other for ever."""
-    await conversations.hold(conn, run.conversation_id)  # Before the mail's lock, as every sender takes them.
+    await conversations.hold(conn, asked.to.conversation_id)  # Before the mail's lock, as every sender takes them.
     cause = await runs.get(conn, tool.tenant_id, tool.run_id) if tool.run_id else None
     origin_id, hops = await mail.spend(conn, tool.tenant_id, cause, 1, mail.Budget.of(scope.services.runtime.settings))
-    options = run.options.but(allowance=cause.options.allowance if cause else None)
-    return run.but(origin_id=origin_id, hops=hops, options=options)
+    options = asked.options.but(allowance=cause.options.allowance if cause else None)
+    return asked.but(origin_id=origin_id, hops=hops, options=options)
 
 
 async def accept_answer(
@@ -133,14 +106,14 @@ async def accept_answer(
     if not decisions:
         async with scope.database.connection() as conn:
             requested = await approvals.of_request(conn, here, answer.approval_request_id or "")
-        if not (decisions := [answer.decision(approval.call_id) for approval in requested]):
+        if not (decisions := [answer.decision(approval.key) for approval in requested]):
             raise Invalid(f"{answer.approval_request_id} is not a request for approval.")
         if len(decisions) > 1 and answer.arguments is not None:
             raise Invalid("That request has several calls, so give `arguments` for one of them, in `approvals`.")
     await edited_arguments.check(scope.database, here, decisions, answer.approval_request_id)
     async with scope.database.transaction() as conn:
         if not (run := await approvals.decide(conn, here, decisions, answer.approval_request_id, options, requester)):
-            missing = ", ".join(approval.call_id for approval in await approvals.pending(conn, [here]))
+            missing = ", ".join(approval.key for approval in await approvals.pending(conn, [here]))
             raise Invalid(f"Answer all of the request's calls at once. These are missing: {missing}.")
         if options.client_tools not in ([], run.options.client_tools):
             raise Invalid("`client_tools` cannot change in the middle of a turn. Send the same ones, or none.")
@@ -152,30 +125,45 @@ async def accept_answer(
 
 async def reread(scope: Scope, run: Run) -> Run:
     """The run as it is now or, while the database is away, as it was."""
-    try:
+    with _reading(run):
         async with scope.database.connection() as conn:
             return await runs.get(conn, scope.tenant_id, run.id)
+    return run
+
+
+async def finished(scope: Scope, run: Run) -> Output:
+    """Waits for a run to end. Raises RunFailed for a run that ended with a cause to report."""
+    with scope.services.runtime.events.subscribe(run.id) as subscription:
+        output = await _output(scope, run) if run.status.finished else None
+        while output is None:
+            await subscription.any(_HANG_UP_SECONDS)
+            if subscription.take_news():
+                output = await _output(scope, run)
+            if output is None and (scope.services.closing or await scope.request.is_disconnected()):
+                raise HTTPException(503, f"The server is stopping. {run.id} is stored, and will finish.")
+    if output.run.error:
+        await note_delivery(scope, run, await scope.request.is_disconnected())
+        raise RunFailed(run.id, shown_failure(scope, output.run.error))
+    return output
+
+
+async def _output(scope: Scope, run: Run) -> Output | None:
+    """None until the run has ended, and while the database is away."""
+    with _reading(run):
+        async with scope.database.connection() as conn:
+            return await outputs.if_finished(conn, scope.tenant_id, run.id)
+    return None
+
+
+@contextmanager
+def _reading(run: Run) -> Iterator[None]:
+    try:
+        yield
     except NotFound:
         raise NotFound(f"{run.conversation_id} was deleted before it answered.") from None
     except SQLAlchemyError as error:
         if not is_transient(error):
             raise
-        return run
-
-
-async def finished(scope: Scope, run: Run) -> Run:
-    """Waits for a run to end. Raises RunFailed for a run that ended with a cause to report."""
-    with scope.services.runtime.events.subscribe(run.id) as subscription:
-        while not run.status.finished:
-            await subscription.any(_HANG_UP_SECONDS)
-            if subscription.take_news():
-                run = await reread(scope, run)
-            if not run.status.finished and (scope.services.closing or await scope.request.is_disconnected()):
-                raise HTTPException(503, f"The server is stopping. {run.id} is stored, and will finish.")
-    if run.error:
-        await note_delivery(scope, run, await scope.request.is_disconnected())
-        raise RunFailed(run.id, shown_failure(scope, run.error))
-    return run
 
 
 def shown_run(scope: Scope, run: Run) -> RunResponse:
@@ -201,9 +189,10 @@ async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: boo
     while True:
         with scope.services.runtime.events.subscribe(watched := run.id) as subscription:
             async with scope.database.snapshot() as conn:
-                run = await run_listeners.latest(conn, first)
+                turn = await turns.of_run(conn, first.id)
+                run = turn.latest(first.id)
                 if follows_verdicts:
-                    run = run_listeners.foremost([run, *await run_listeners.verdict_runs(conn, run)])
+                    run = run_listeners.foremost([run, *turn.verdict_runs(run)])
                 report = await run_listeners.report_on(conn, run)
             if through_approvals and report.status is ReportStatus.COMPLETED and report.approvals:
                 report = report.but(status=ReportStatus.AWAITING_APPROVAL)
@@ -212,7 +201,7 @@ async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: boo
                     report = report.but(approvals=None)
                 elif report.status in unsettled:
                     async with scope.database.snapshot() as conn:
-                        report = report.but(waits_for=await standing.waits_for(conn, run))
+                        report = report.but(waits_for=standing.in_words(await standing.waits_of(conn, run)))
                 return report.but(error=shown_failure(scope, run.error).message) if run.error else report
             while run.id == watched and not (
                 subscription.take_news() or time.monotonic() >= deadline or scope.services.closing
@@ -222,7 +211,8 @@ async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: boo
 
 async def perform(scope: Scope, target: Target, kind: RunKind, options: RunOptions) -> None:
     """Sends a run with no input through the inbox, and waits for it."""
-    run = await finished(scope, await accept(scope, target, kind, options))
+    asked = Submission(tenant_id=scope.tenant_id, to=target.ref, kind=kind, options=options)
+    run = (await finished(scope, await submit(scope, asked))).run
     await note_delivery(scope, run, await scope.request.is_disconnected())
     if run.status is RunStatus.CANCELLED:
         raise Conflict(f"The request to {kind} was cancelled.")

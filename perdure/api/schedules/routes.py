@@ -15,7 +15,6 @@ from perdure.domain.paging import Page
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.runs import RunOptions
 from perdure.domain.runs.schedules import Schedule, next_match
-from perdure.memory.context.rendering import all_measured
 from perdure.store.runs import schedules
 
 routes = routing.router("schedules")
@@ -26,7 +25,7 @@ ScheduleId = Annotated[str, Path(pattern=id_pattern("schedule"))]
 @routes.post(_SCHEDULES)
 async def create_schedule(caller: Caller, agent_id: AgentId, body: ScheduleCreate) -> ScheduleCreated:
     await checked_webhook(caller, body.callback_url)
-    cron, said = body.schedule.cron_expression, await all_measured([message.message() for message in body.messages])
+    cron, said = body.schedule.cron_expression, [message.message() for message in body.messages]
     async with caller.database.transaction() as conn:
         agent = await caller.locked_agent(conn, agent_id)
         schedule = Schedule(

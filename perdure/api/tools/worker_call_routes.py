@@ -10,8 +10,9 @@ from perdure.api.shapes import Input, RunId
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.runs.attachments import SentFile
 from perdure.domain.runs.messages import Message, Role
+from perdure.domain.runs.waits import WaitKind, WorkerCall
 from perdure.memory.attachments import returned_by_a_tool
-from perdure.store.runs import deferred_calls, run_lifecycle, steps
+from perdure.store.runs import run_lifecycle, waits
 from perdure.store.runs.run_lifecycle import LockedRun
 
 routes = routing.router("worker tools")
@@ -26,14 +27,15 @@ class ReturnedFiles(CallInProgress):
 
 
 @asynccontextmanager
-async def _during(scope: Scope, run_id: str, call: CallInProgress) -> AsyncIterator[LockedRun]:
+async def _during(scope: Scope, run_id: str, call: CallInProgress) -> AsyncIterator[tuple[LockedRun, WorkerCall]]:
     run = await scope.run(run_id)
     with suppress(RunOver):
         async with run_lifecycle.lock_run(scope.database, run.id) as locked:
-            calls = [*await steps.open_calls(locked.conn, run.chain), await deferred_calls.of_verdict(locked.conn, run)]
-            started = [each.idempotency_key for each in calls if each and each.started_by and not each.call.outcome]
-            if call.idempotency_key in started and not scope.tool:
-                yield locked
+            found = await waits.find(
+                locked.conn, WorkerCall, kind=WaitKind.WORKER, run_id=run.id, call_key=call.idempotency_key
+            )
+            if found and not scope.tool:
+                yield locked, found[0]
                 return
     raise NotFound(f"{run.id} has no such call in progress in a worker.")
 
@@ -41,7 +43,7 @@ async def _during(scope: Scope, run_id: str, call: CallInProgress) -> AsyncItera
 @routes.post("/runs/{run_id}/secrets")
 async def retrieve_call_secrets(caller: Caller, run_id: RunId, body: CallInProgress) -> dict[str, str]:
     """The secrets that came with the turn's request."""
-    async with _during(caller, run_id, body) as locked:
+    async with _during(caller, run_id, body) as (locked, _):
         return caller.services.runtime.vault.secrets_of(locked.run.requester)
 
 
@@ -50,8 +52,6 @@ async def keep_call_files(caller: Caller, run_id: RunId, body: ReturnedFiles) ->
     """Keeps files until the call returns, and then attaches them to its result."""
     files = await asyncio.to_thread(returned_by_a_tool, body.files)
     parts, data = [file for file, _ in files], [data for _, data in files]
-    async with _during(caller, run_id, body) as locked:
-        await locked.change_run(
-            input=[Message(role=Role.TOOL, parts=[*parts], file_data=data, otid=body.idempotency_key)]
-        )
+    async with _during(caller, run_id, body) as (locked, call):
+        await waits.save(locked.conn, call.but(result=Message(role=Role.TOOL, parts=[*parts], file_data=data)))
     return {"files": len(files)}

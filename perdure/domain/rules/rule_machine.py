@@ -3,12 +3,28 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from perdure.domain.base import Record
 from perdure.domain.rules.rules import Flow, Rule, RuleType, State, ToolChoice
 from perdure.domain.runs.calls import Call, Consent, Flaw, Objection, Outcome, Reply
 from perdure.domain.runs.stop_reasons import StopReason
 from perdure.domain.tools.tools import SEND_MESSAGE
 
 FORMAT_RETRIES = 2
+
+
+class Progress(Record):
+    """Where a machine stands between two replies. Its size does not grow with them."""
+
+    state_name: str | None
+    counts: dict[str, int]
+    last: Call | None
+    step: tuple[Call, ...]
+    withdrawn: frozenset[str]
+    only_speech: bool
+    flaw: Flaw | None
+    wrong_formats: int
+    replies: int
+    replies_without_calls: int
 
 
 @dataclass(frozen=True)
@@ -36,6 +52,12 @@ class RuleMachine:
     @property
     def state(self) -> State | None:
         return self.flow.state(self.state_name) if self.flow else None
+
+    def progress(self) -> Progress:
+        return Progress.model_validate(self, from_attributes=True)
+
+    def resumed(self, progress: Progress | None) -> "RuleMachine":
+        return replace(self, **dict(progress)) if progress else self
 
     def allowed(self) -> list[str]:
         if self.only_speech:

@@ -44,7 +44,9 @@ def _call(request: CallRequest) -> str:
     return f"Call {request.index + 1} of step {request.step + 1} of {request.run_id}"
 
 
-CLAIM = Activity("claim", ConversationRef, Claim, lambda _: "Take the next run")
+CLAIM = Activity("claim_run", ConversationRef, Claim, lambda _: "Take the next run")
+CLAIM_AND_STEP = Activity("claim_and_step", ConversationRef, Claim, lambda _: "Take the next run, and its first step")
+RELEASED_CLAIM = Activity("claim", ConversationRef, Claim, lambda _: "Move to the present loop")
 IS_LIVE = Activity("is_live", str, bool, lambda run_id: f"Check that {run_id} is not cancelled")
 FINISH = Activity("finish", Ending, bool, lambda ending: f"End {ending.run_id}: {ending.reason}")
 RESET = Activity("reset", str, bool, lambda run_id: f"Empty the window for {run_id}")

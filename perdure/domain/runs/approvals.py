@@ -1,29 +1,13 @@
 """Calls that wait for consent, and the answers to them."""
 
 from datetime import datetime
-from typing import Literal
 
-from pydantic import Field
-
-from perdure.domain.base import Json, Record, now
+from perdure.domain.base import Record
 from perdure.domain.errors import Conflict
 from perdure.domain.runs.calls import Call, Consent
+from perdure.domain.runs.messages import Decision
 from perdure.domain.runs.requesters import Requester
-
-
-class Decision(Record):
-    """Someone's answer to a call that waits."""
-
-    kind: Literal["decision"] = "decision"
-    call_id: str
-    consent: Consent
-    decided_by: str
-    reason: str | None = None
-    arguments: Json | None = None  # In place of the model's.
-    result: str = ""  # This and the rest come from a client that has run its own tool.
-    ok: bool = True
-    stdout: list[str] | None = None
-    stderr: list[str] | None = None
+from perdure.domain.runs.waits import Wait, WaitKind
 
 
 class Deferral(Record):
@@ -35,28 +19,27 @@ class Deferral(Record):
     requester: Requester | None = None  # Until the verdict.
 
 
-class Approval(Record):
-    """A call that waits, or waited, for a person's consent or a client's result."""
+class Approval(Wait):
+    """A call that waits, or waited, for a person's consent or a client's result. Its run is the one that asked."""
 
-    id: str
-    tenant_id: str
-    agent_id: str
-    conversation_id: str
-    run_id: str  # The run that asked.
+    key: str  # The call's id, which the model chose.
+    due_at: datetime
+    result: Decision | None = None
     step_id: str
     call_index: int
     message_id: str
-    call_id: str
     tool: str
     arguments: str
-    for_client: bool
-    status: Consent = Consent.PENDING
-    decision: Decision | None = None
     next_run_id: str | None = None  # The run that went on.
-    created_at: datetime = Field(default_factory=now)
-    expires_at: datetime
-    decided_at: datetime | None = None
     deferral: Deferral | None = None
+
+    @property
+    def for_client(self) -> bool:
+        return self.kind is WaitKind.CLIENT
+
+    @property
+    def status(self) -> Consent:
+        return self.result.consent if self.result else Consent.PENDING
 
     @property
     def is_open(self) -> bool:
@@ -68,7 +51,7 @@ class ApprovalPending(Conflict):
     """The conversation is paused, so a caller who waits for a reply would get none."""
 
     def __init__(self, waiting: list[Approval], *, discreet: bool = False) -> None:
-        calls = ", ".join(f"{approval.tool} ({approval.call_id})" for approval in waiting)
+        calls = ", ".join(f"{approval.tool} ({approval.key})" for approval in waiting)
         in_full = f"The agent is waiting for an answer about {calls}. Answer or cancel that first."
         super().__init__("The agent is waiting for an approval. Try again later." if discreet else in_full)
         self.message_id = waiting[0].message_id

@@ -72,7 +72,6 @@ class Conversation(BaseModel):
     window: Window = Window()
     summary_id: str | None = None
     snapshot_id: str | None = None
-    paused_run_id: str | None = None  # While it is set, nothing is claimed.
     state: str | None = None  # Of the agent's flow.
     seen_blocks: dict[str, int] = Field(default_factory=dict)  # What the model knows, by stamp.
     outdated: bool = False  # A notice stands in for someone else's edit, until the next run rebuilds.

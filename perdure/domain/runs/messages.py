@@ -10,8 +10,8 @@ from pydantic import Field
 
 from perdure.domain.base import Json, Record, now
 from perdure.domain.ids import new_id
-from perdure.domain.runs.approvals import Decision
 from perdure.domain.runs.attachments import PDF, FileLink, MediaType
+from perdure.domain.runs.calls import Consent
 from perdure.domain.runs.requesters import Audience
 from perdure.domain.text import to_json_text
 from perdure.domain.tools.tools import SEND_MESSAGE
@@ -142,6 +142,21 @@ class Span(Record):
 
     def covers(self, position: int) -> bool:
         return self.first <= position < self.end
+
+
+class Decision(Record):
+    """Someone's answer to a call that waits."""
+
+    kind: Literal["decision"] = "decision"
+    call_id: str
+    consent: Consent
+    decided_by: str
+    reason: str | None = None
+    arguments: Json | None = None  # In place of the model's.
+    result: str = ""  # This and the rest come from a client that has run its own tool.
+    ok: bool = True
+    stdout: list[str] | None = None
+    stderr: list[str] | None = None
 
 
 Part = Annotated[

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from perdure.domain.base import Json, Record
-from perdure.domain.rules.rule_machine import RuleMachine
+from perdure.domain.rules.rule_machine import Progress, RuleMachine
 from perdure.domain.rules.rules import Flow, Rule, ToolChoice
 from perdure.domain.runs.calls import Call, Objection, Reply
 from perdure.domain.runs.conversations import Conversation, Window
@@ -24,6 +24,7 @@ NEXUS_WORKFLOW = "NexusAsk"
 SAME_DATABASE_WORKFLOW = "SameDatabase"
 NEXUS_SERVICE = "perdure"
 WAKE_SIGNAL = "wake"
+PARKED = "Parked"  # The type of the error by which an activity says that its run has a wait.
 
 
 class ConversationRef(Record):
@@ -60,6 +61,14 @@ class WorkflowSettings(Record):
     history_events: int
 
 
+class StepResult(Record):
+    """A stored reply, or else the window to compact down to before asking again."""
+
+    reply: Reply | None = None
+    run_ended: bool = False
+    compact_to: Window | None = None
+
+
 class ClaimedRun(Record):
     """What the workflow needs to drive a run, or to resume it."""
 
@@ -70,7 +79,9 @@ class ClaimedRun(Record):
     parallel_calls: bool
     rules: list[Rule]
     tools: dict[str, ToolKind]
-    replies: list[Reply] = Field(default_factory=list)  # The steps that it has already taken.
+    progress: Progress | None = None  # After its earlier steps.
+    replies: list[Reply] = Field(default_factory=list)  # Since then: one at most, but in released histories.
+    first_step: StepResult | None = None  # If the claim has taken it.
     flow: Flow | None = None
     start_state: str | None = None
     verdict: Call | None = None  # The deferred call that it was started for.
@@ -78,7 +89,10 @@ class ClaimedRun(Record):
 
     def machine(self) -> RuleMachine:
         rules, tools = tuple(self.rules), frozenset(self.tools)
-        return RuleMachine(rules, tools, self.heartbeats, self.parallel_calls, self.flow, self.start_state, self.choice)
+        start = RuleMachine(
+            rules, tools, self.heartbeats, self.parallel_calls, self.flow, self.start_state, self.choice
+        )
+        return start.resumed(self.progress)
 
 
 class Claim(Record):
@@ -87,8 +101,15 @@ class Claim(Record):
     pace: WorkflowSettings
     run: ClaimedRun | None = None
     agent_deleted: bool = False  # Or the conversation, or it was a task's, and that is over.
-    alarm_seconds: float | None = None  # Until its next schedule is due.
-    is_last: bool = False  # No run waits behind this one, and no schedule.
+    alarm_seconds: float | None = None  # Until its next wait is due.
+    has_more: bool = False  # Whether to claim again at once, as when another run waits behind this one.
+    is_last: bool = False  # Only in released histories.
+
+    @property
+    def is_all(self) -> bool:
+        """Whether another claim would find nothing new. Whatever has called a tool may have set an alarm."""
+        has_ended = self.run is None or bool(self.run.first_step and self.run.first_step.run_ended)
+        return has_ended and not self.has_more
 
 
 class StepRequest(Record):
@@ -125,14 +146,6 @@ class StepRequest(Record):
             state=machine.state_name,
             plain_reply_ends=machine.after_reply(Reply()).stop_reason(),
         )
-
-
-class StepResult(Record):
-    """A stored reply, or else the window to compact down to before asking again."""
-
-    reply: Reply | None = None
-    run_ended: bool = False
-    compact_to: Window | None = None
 
 
 class CompactRequest(Record):
@@ -207,10 +220,10 @@ class Fenced(Record):
 
 
 class Asked(Record):
-    """A call to other agents: settled, or else how much longer to wait for them."""
+    """A call to other agents, which has its result unless it was only to be started."""
 
     call: Call
-    seconds_left: float = 0
+    seconds_left: float = 0  # Only in released histories.
     task: ConversationRef | None = None  # One that this call has given, whose workflow is to be started.
 
 

@@ -1,7 +1,6 @@
 """A run: the work that one request causes."""
 
-import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from datetime import datetime
 from enum import StrEnum
 
@@ -9,12 +8,10 @@ from pydantic import Field
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, Record, now
-from perdure.domain.ids import digest, new_id
 from perdure.domain.models.models import Compaction, Model, TurnFormat
-from perdure.domain.rules.rule_machine import RuleMachine
+from perdure.domain.rules.rule_machine import Progress, RuleMachine
 from perdure.domain.rules.rules import Flow, Rule, RuleType, ToolChoice
 from perdure.domain.runs.conversations import Window
-from perdure.domain.runs.messages import Message
 from perdure.domain.runs.reports import Listener, WebhookAttempt
 from perdure.domain.runs.requesters import Allowance, Audience, Requester, caller_digest
 from perdure.domain.runs.stop_reasons import StopReason
@@ -65,7 +62,6 @@ class Verdict(Record):
     """The deferred approval that a run was started for."""
 
     approval_id: str
-    first_run_id: str  # Of the turn that began it all.
     state: str | None = None
 
 
@@ -118,6 +114,7 @@ class RunPlan(Record):
     start_state: str | None = None
     earlier_runs: list[str] = Field(default_factory=list)  # Those that paused, and that this one continues.
     earlier_steps: int = 0
+    progress: Progress | None = None  # Of the rules, when it was last claimed.
     compact_to: Window | None = None  # Of a run that only compacts.
     stand_in: Model | None = None  # The fallback, while the run's own model is down.
 
@@ -207,7 +204,7 @@ OUT_OF_STEPS = Failure(type="max_steps", message="The agent used all its steps, 
 
 
 class Waiting(Record):
-    """Why a run does not go on just now: its provider or database is failing, or its tenant is over its share."""
+    """Why a run is put off: its provider or database is failing, or its tenant is over its share."""
 
     faults: int
     since: datetime
@@ -218,7 +215,8 @@ class Waiting(Record):
 class Run(Record):
     """One request's place in the inbox, and its outcome."""
 
-    id: str = Field(default_factory=lambda: new_id("run"))
+    id: str
+    turn_id: str  # The id of the turn's first run. Those that go on after a pause, or for a verdict, share it.
     tenant_id: str
     agent_id: str
     conversation_id: str
@@ -238,7 +236,7 @@ class Run(Record):
     template_version: int | None = None
     stop_reason: StopReason | None = None
     failure: Failure | None = None
-    waiting: Waiting | None = None
+    waiting: Waiting | None = None  # From its `Delay`.
     created_at: datetime = Field(default_factory=now)
     started_at: datetime | None = None
     completed_at: datetime | None = None
@@ -247,11 +245,6 @@ class Run(Record):
     def chain(self) -> list[str]:
         """The paused runs that this one continues, and then itself."""
         return [*(self.plan.earlier_runs if self.plan else ()), self.id]
-
-    @property
-    def first_run_id(self) -> str:
-        """The run of the request that this one goes back to, through pauses and verdicts."""
-        return self.options.verdict.first_run_id if self.options.verdict else self.chain[0]
 
     @property
     def error(self) -> Failure | None:
@@ -279,17 +272,3 @@ class Run(Record):
     @property
     def further_conversation_id(self) -> str | None:
         return None if self.conversation_id == self.agent_id else self.conversation_id
-
-
-def stored_key(keys: Sequence[str]) -> str:
-    return digest(keys)[:32]
-
-
-def request_hash(kind: RunKind, messages: Sequence[Message], options: RunOptions, requester: Requester | None) -> str:
-    """Tells a request that is sent again from another. Secrets are left out, since a retry may bring fresh ones."""
-    said = [(message.role, message.parts, message.name, message.sender_id) for message in messages]
-    context = requester and requester.context and json.dumps(requester.context, sort_keys=True)
-    for_customer = options.audience is Audience.CUSTOMER
-    # Only if given, so that the hashes which are stored still match.
-    more = filter(None, [context, options.format, for_customer, options.aside_of])
-    return digest(kind, said, options.instructions, options.model and options.model.handle, *more)[:32]

@@ -14,7 +14,7 @@ from perdure.domain.runs.messages import Message
 from perdure.domain.tools.tools import CONVERSATION_SEARCH
 from perdure.memory.context import closed_requests, eviction, memory_versions, rendering, snapshots, window_cache
 from perdure.memory.context.snapshots import LEAST_ROOM, Setup
-from perdure.memory.context.window_cache import RecentWindows
+from perdure.memory.context.window_cache import Stored
 from perdure.store.db.database import Connection
 from perdure.store.runs import conversations
 
@@ -124,7 +124,7 @@ async def assemble(
     *,
     cache_lifetime: timedelta | None,
     rebuild: bool = False,
-    windows: RecentWindows | None = None,
+    stored: Stored | None = None,
 ) -> Context:
     """Compiles the context, and writes nothing.
 
@@ -133,7 +133,7 @@ async def assemble(
     stamped = await memory_versions.of_agent(conn, setup.agent)
     basis = setup.basis(conversation, stamped)
     changed = [stamp.id for stamp in stamped if conversation.seen_blocks.get(stamp.id) != stamp.version]
-    stored = await (windows.read if windows else window_cache.read)(conn, conversation)
+    stored = stored or await window_cache.read(conn, conversation)
     current = stored.snapshot
     stale = cache_lifetime is not None and (
         bool(changed)

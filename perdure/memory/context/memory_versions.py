@@ -38,5 +38,5 @@ class MemoryVersion(NamedTuple):
 
 async def of_agent(conn: Connection, agent: Agent) -> list[MemoryVersion]:
     return [
-        MemoryVersion(*row[:3]) for row in await conn.execute(_STAMPS, {"agent": agent.id, "owner": agent.memory_id})
+        MemoryVersion(*row[:3]) for row in await conn.read_ahead(_STAMPS, {"agent": agent.id, "owner": agent.memory_id})
     ]

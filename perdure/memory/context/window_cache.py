@@ -3,14 +3,15 @@
 Stored messages and snapshots change only by an erasure, which changes the conversation's window and its snapshot's id.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from cachetools import TTLCache
 
 from perdure.domain.models.prompts import Snapshot
 from perdure.domain.runs.conversations import Conversation, Window
-from perdure.domain.runs.messages import Image, Message
+from perdure.domain.runs.messages import Image, Message, Role
 from perdure.store.db.database import Connection
 from perdure.store.runs import conversations, messages
 
@@ -35,8 +36,9 @@ class Stored:
         return self.message_bytes + _MESSAGE_BYTES + (self.snapshot.fixed_tokens * _TOKEN_BYTES if self.snapshot else 0)
 
 
-async def read(conn: Connection, conversation: Conversation, known: Stored | None = None) -> Stored:
-    window, end = conversation.window, conversation.next_position
+async def read(conn: Connection, conversation: Conversation, known: Stored | None = None, but_last: int = 0) -> Stored:
+    """Leaves out the last `but_last` messages."""
+    window, end = conversation.window, conversation.next_position - but_last
     if not known or known.window != window or known.end > end:
         known, unread = Stored(window, 0, None, [], 0), window
     else:
@@ -47,7 +49,7 @@ async def read(conn: Connection, conversation: Conversation, known: Stored | Non
         snapshot = (
             await conversations.get_snapshot(conn, conversation.snapshot_id) if conversation.snapshot_id else None
         )
-    new = await messages.in_window(conn, conversation.id, unread, end)
+    new = await messages.in_window(conn, conversation.id, unread, end - 1, ahead=but_last > 0)
     return Stored(window, end, snapshot, [*known.messages, *new], known.message_bytes + sum(map(_size, new)), rendered)
 
 
@@ -63,13 +65,11 @@ class RecentWindows:
     def __init__(self) -> None:
         self._known: TTLCache[tuple[str, datetime], Stored] = TTLCache(BYTES, SECONDS, getsizeof=lambda each: each.size)
 
-    async def read(self, conn: Connection, conversation: Conversation) -> Stored:
-        """Reads a conversation's window.
-
-        Call it with the conversation locked, and before the transaction writes what it might yet roll back.
-        """
+    async def read(self, conn: Connection, conversation: Conversation, appended: Sequence[Message]) -> Stored:
+        """Reads a locked conversation's window. What this transaction has `appended` may roll back, and is not kept."""
         key = conversation.id, conversation.updated_at  # An id can come back, by a delete and an import.
-        stored = await read(conn, conversation, self._known.pop(key, None))
+        stored = await read(conn, conversation, self._known.pop(key, None), but_last=len(appended))
         if stored.size <= BYTES:
             self._known[key] = stored
-        return stored
+        shown = [message for message in appended if message.role is not Role.APPROVAL]
+        return replace(stored, messages=[*stored.messages, *shown])

@@ -12,11 +12,12 @@ from perdure.domain.base import Record
 from perdure.domain.errors import Conflict
 from perdure.domain.ids import DELETED_TENANT
 from perdure.domain.models.prompts import Snapshot
-from perdure.domain.runs.approvals import Decision
+from perdure.domain.runs.approvals import Approval
 from perdure.domain.runs.conversations import Conversation
-from perdure.domain.runs.messages import ERASED, OUTCOME_NOTICE, Message, Role, Span, ToolResult
+from perdure.domain.runs.messages import ERASED, OUTCOME_NOTICE, Decision, Message, Role, Span, ToolResult
 from perdure.domain.runs.protocol import ConversationRef
-from perdure.domain.runs.runs import Run, RunKind, RunOptions
+from perdure.domain.runs.runs import RunKind, RunOptions
+from perdure.domain.runs.submissions import Submission
 from perdure.domain.tools.tools import Trait, names_with
 from perdure.memory.context.rendering import measured
 from perdure.memory.erasure import redaction, request_texts, run_records
@@ -24,9 +25,9 @@ from perdure.store.agents import tools
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import Condition
-from perdure.store.runs import conversations, outbox, run_lifecycle, runs
-from perdure.store.runs.deferred_calls import IS_DEFERRED
+from perdure.store.runs import conversations, inbox, run_lifecycle, runs, waits
 from perdure.store.runs.messages import MESSAGES
+from perdure.store.runs.turns import in_turns_of
 
 RESUMMARIZED = 2_000  # The most messages that are read again for a new summary.
 _MESSAGES = schema.messages.c
@@ -96,35 +97,29 @@ class Erasure:
         if message.run_id:
             await conn.execute(delete(schema.previews).filter_by(run_id=message.run_id))
         if message.calls:
-            await conn.execute(
-                update(schema.approvals)
-                .filter_by(conversation_id=conversation_id, message_id=message.id)
-                .values(arguments="{}")
-            )
+            for asked in await waits.find(
+                conn, Approval, waits.in_messages([message.id]), conversation_id=conversation_id
+            ):
+                await waits.save(conn, asked.but(arguments="{}"))
             owner = self.locked[conversation_id].agent_id
             await conn.execute(delete(schema.refusals).filter_by(agent_id=owner, step_id=message.step_id))
 
     async def scrub_decisions(self, message: Message) -> list[str]:
         """A client's result, a reason or edited arguments are in an approval too. Returns what repeats them."""
-        table = schema.approvals.c
-        told = [part.call_id for part in message.parts if isinstance(part, ToolResult | Decision)]
-        about = [
-            table.call_id.in_(told) & or_(table.run_id == message.run_id, table.next_run_id == message.run_id),
-            (table.message_id == message.id) & table.decision["arguments"].as_string().is_not(None),
-            *([IS_DEFERRED & (table.next_run_id == message.run_id)] if _is_verdict(message) else []),
-        ]
-        settled = select(table.id, table.call_id, table.decision, table.run_id, table.next_run_id)
-        settled = settled.where(or_(*about), table.decision.is_not(None))
+        if not message.run_id:
+            return []
         run_ids, went_on, call_ids = set(), set(), set()
-        for row in await self.conn.execute(settled.filter_by(agent_id=next(iter(self.locked.values())).agent_id)):
-            decision = Decision.model_validate(row.decision)
-            if decision.arguments is not None and await run_lifecycle.is_unfinished(self.conn, row.next_run_id or ""):
+        in_its_turn = schema.waits.c.run_id.in_(select(schema.runs.c.id).where(in_turns_of([message.run_id])))
+        for asked in await waits.find(self.conn, Approval, waits.IS_APPROVAL, in_its_turn):
+            if not (asked.result and _tells_of(message, asked)):
+                continue
+            is_edited = asked.result.arguments is not None
+            if is_edited and await run_lifecycle.is_unfinished(self.conn, asked.next_run_id or ""):
                 raise Conflict("A call there is about to run with an approver's arguments. Let its run finish first.")
-            blank = redaction.blank_decision(decision)
-            await self.conn.execute(update(schema.approvals).filter_by(id=row.id).values(decision=blank))
-            run_ids |= {row.run_id, row.next_run_id}
-            went_on.add(row.next_run_id)
-            call_ids.add(row.call_id)
+            await waits.save(self.conn, asked.but(result=redaction.blank_decision(asked.result)))
+            run_ids |= {asked.run_id, asked.next_run_id}
+            went_on.add(asked.next_run_id)
+            call_ids.add(asked.key)
         near = [m for _, m in await self.find(_MESSAGES.run_id.in_(run_ids))]
         answers = [m.id for m in near if m.role is Role.APPROVAL]
         for conversation_id, each in await self.find(or_(_MESSAGES.id.in_(answers), _MESSAGES.copy_of.in_(answers))):
@@ -249,15 +244,10 @@ class Erasure:
         await conversations.change(self.conn, conversation, window=window.but(start=start, kept=()), summary_id=base)
         if start == span.end:  # A fork does not hold what its first summary covered.
             return False
-        run = Run(
-            tenant_id=conversation.tenant_id,
-            agent_id=conversation.agent_id,
-            conversation_id=conversation.id,
-            kind=RunKind.COMPACT,
-            options=RunOptions(compact_to=window),
+        to, options = ConversationRef.of(conversation), RunOptions(compact_to=window)
+        await inbox.submit(
+            self.conn, Submission(tenant_id=conversation.tenant_id, to=to, kind=RunKind.COMPACT, options=options)
         )
-        await runs.accept(self.conn, run, [])
-        await outbox.wake(self.conn, conversation.tenant_id, [ConversationRef.of(conversation)])
         return True
 
     async def _last_sound_summary(
@@ -272,6 +262,16 @@ class Erasure:
         start = start.where(_MESSAGES.created_at >= since) if since and not sound else start
         found = await self.conn.scalar(start.order_by(_MESSAGES.position).limit(1))
         return sound[-1].id if sound else None, min(found or span.end, span.end)
+
+
+def _tells_of(message: Message, asked: Approval) -> bool:
+    """Whether a message holds an approval's answer, or the call whose arguments that answer replaced."""
+    if message.id == asked.message_id:
+        return bool(asked.result and asked.result.arguments is not None)
+    if asked.deferral and _is_verdict(message) and message.run_id == asked.next_run_id:
+        return True
+    told = [part.call_id for part in message.parts if isinstance(part, ToolResult | Decision)]
+    return asked.key in told and message.run_id in (asked.run_id, asked.next_run_id)
 
 
 def _is_verdict(message: Message) -> bool:

@@ -8,6 +8,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.ids import derived_id
 from perdure.domain.memory.passages import Passage
+from perdure.domain.runs.approvals import Approval
 from perdure.domain.runs.messages import Message, Role
 from perdure.domain.runs.runs import Run
 from perdure.memory import archives, facts
@@ -19,7 +20,7 @@ from perdure.store.agents.erasure_log import Entry, Erasable
 from perdure.store.db import schema
 from perdure.store.db.database import Connection
 from perdure.store.db.paging import delete_rows
-from perdure.store.runs import conversations, deferred_calls, messages, steps, tasks
+from perdure.store.runs import conversations, messages, steps, tasks, waits
 
 _MESSAGES = schema.messages.c
 
@@ -36,8 +37,9 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
         and any(c.step_id == message.step_id for c in await steps.open_calls(conn, [message.run_id]))
     ):
         raise Conflict("That message's calls have no results yet. Let them finish, or cancel the run, first.")
-    asked = await deferred_calls.following(conn, [message.run_id]) if message.calls and message.run_id else []
-    if any(each.is_open and each.message_id == message.id for each in asked):
+    if any(
+        each.is_open for each in await waits.find(conn, Approval, waits.in_messages([message.id]), agent_id=agent.id)
+    ):
         raise Conflict("A call in that message is waiting for approval. Deny it first.")
     instructed = await request_texts.runs_with_texts(conn, [message])
     if await _goes_on(erasure, instructed):
@@ -66,10 +68,9 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
 
 async def _goes_on(erasure: Erasure, instructed: Sequence[Run]) -> bool:
     """Whether the turn of these runs has yet to end."""
-    paused = {conversation.paused_run_id for conversation in erasure.locked.values()}
-    if any(run.id in paused or not run.status.finished for run in instructed):
-        return True
-    return any(each.is_open for each in await deferred_calls.following(erasure.conn, [run.id for run in instructed]))
+    theirs = schema.waits.c.run_id.in_([run.id for run in instructed])
+    asked = await waits.find(erasure.conn, Approval, waits.IS_APPROVAL, theirs)
+    return any(not run.status.finished for run in instructed) or any(each.is_open or not each.result for each in asked)
 
 
 async def _of_tasks(erasure: Erasure, group: Sequence[Message]) -> list[str]:

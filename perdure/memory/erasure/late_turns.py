@@ -22,8 +22,10 @@ from perdure.store.agents import tools
 from perdure.store.db import schema
 from perdure.store.db.database import Connection
 from perdure.store.db.paging import Condition, delete_rows
-from perdure.store.db.schema import approvals, block_revisions, calls, claims, messages, runs, schedules, steps
+from perdure.store.db.schema import block_revisions, calls, claims, messages, runs, steps, waits
 from perdure.store.runs import tasks
+from perdure.store.runs.schedules import IS_WAKE_UP
+from perdure.store.runs.waits import IS_APPROVAL
 
 
 async def date_back(erasure: Erasure, agent: Agent, cut: datetime, *, with_learned: bool) -> None:
@@ -69,14 +71,14 @@ async def _move(conn: Connection, cut: datetime, table: Table, *which: Condition
 async def _late_runs(conn: Connection, agent: Agent, cut: datetime) -> set[str]:
     """The runs that had not ended at the cut, and all that came of them: after pauses, for verdicts and as tasks."""
     old = select(runs.c.id).where(runs.c.agent_id.in_(agent.with_helper), runs.c.created_at < cut)
-    answered_late = select(approvals.c.run_id).where(
-        approvals.c.agent_id.in_(agent.with_helper), approvals.c.decided_at >= cut
+    answered_late = select(waits.c.run_id).where(
+        waits.c.agent_id.in_(agent.with_helper), IS_APPROVAL, waits.c.resolved_at >= cut
     )
     fresh = set(await conn.scalars(old.where((runs.c.completed_at >= cut) | runs.c.id.in_(answered_late))))
     found = set[str]()
     while fresh:
         found |= fresh
-        went_on = select(approvals.c.next_run_id).where(approvals.c.run_id.in_(fresh))
+        went_on = select(waits.c.payload["next_run_id"].as_string()).where(IS_APPROVAL, waits.c.run_id.in_(fresh))
         delegated = select(calls.c.step_id, calls.c["index"]).join(steps).where(steps.c.run_id.in_(fresh))
         task_ids = [
             tasks.conversation_id(derived_id("call", step_id, index))
@@ -105,12 +107,10 @@ async def _date_back_learned(erasure: Erasure, agent: Agent, cut: datetime, run_
     await _move(conn, cut, claims, claims.c.agent_id == agent.id, claims.c.id.in_(stored_ids) | old_source.exists())
     while_it_ran = select(runs.c.id).where(
         runs.c.id.in_(run_ids),
-        runs.c.conversation_id == schedules.c.conversation_id,
-        schedules.c.created_at.between(runs.c.started_at, runs.c.completed_at),
+        runs.c.conversation_id == waits.c.conversation_id,
+        waits.c.created_at.between(runs.c.started_at, runs.c.completed_at),
     )
-    await _move(
-        conn, cut, schedules, schedules.c.agent_id == agent.id, schedules.c.by_agent.is_(True), while_it_ran.exists()
-    )
+    await _move(conn, cut, waits, waits.c.agent_id == agent.id, IS_WAKE_UP, while_it_ran.exists())
 
 
 async def _undo_block_edits(erasure: Erasure, agent: Agent, cut: datetime, its_steps: Select[str]) -> None:

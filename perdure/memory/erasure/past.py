@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from sqlalchemy import delete, or_, select, text, tuple_, update
+from sqlalchemy import delete, or_, select, tuple_, update
 
 from perdure.domain.agents import Agent, Retention
 from perdure.domain.base import now
 from perdure.domain.memory.passages import ArchiveKind, Passage
 from perdure.domain.runs.messages import Message, Role
-from perdure.domain.runs.runs import Run
+from perdure.domain.runs.schedules import Schedule
 from perdure.memory import archival, archives, blocks, facts
 from perdure.memory.erasure import late_turns, redaction
 from perdure.memory.erasure.cascade import IS_ERASED, Erasure
@@ -18,13 +18,13 @@ from perdure.memory.index import corpora
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import Condition, delete_rows
-from perdure.store.db.schema import UNFINISHED, approvals, block_revisions, runs, schedules, snapshots
-from perdure.store.runs import conversations
+from perdure.store.db.schema import UNFINISHED, block_revisions, runs, snapshots
+from perdure.store.runs import conversations, waits
 from perdure.store.runs.messages import MESSAGES
-from perdure.store.runs.runs import RUNS
+from perdure.store.runs.schedules import IS_SCHEDULE, IS_WAKE_UP
 
 BATCH = 200
-_MESSAGES = schema.messages.c
+_MESSAGES, _WAITS = schema.messages.c, schema.waits.c
 
 Counts = dict[str, int]
 
@@ -72,19 +72,17 @@ async def has_any(conn: Connection, agent: Agent, cutoffs: Cutoffs) -> bool:
 async def held_conversations(conn: Connection, agent: Agent, before: datetime) -> set[str]:
     """Those with a turn from before that time which has not ended: it runs, is queued, or waits for an approval."""
     own = select(schema.conversations.c.id).where(schema.conversations.c.agent_id.in_(agent.with_helper))
-    open_run = runs.c.id.in_(select(runs.c.id).where(runs.c.conversation_id.in_(own), UNFINISHED).correlate(None))
-    asking = select(approvals.c.run_id).where(approvals.c.conversation_id.in_(own), text("status = 'pending'"))
-    is_plain = runs.c.plan.is_(None) & runs.c.options["verdict"].as_string().is_(None)
-    live = [RUNS.where(open_run, ~is_plain), RUNS.where(runs.c.id.in_(asking))]
-    first_ids = [load(Run, row).first_run_id for query in live for row in await conn.execute(query)]
+    unfinished = select(runs.c.turn_id).where(runs.c.conversation_id.in_(own), UNFINISHED)
+    asking = select(_WAITS.run_id).where(_WAITS.conversation_id.in_(own), waits.IS_APPROVAL, waits.PENDING)
+    open_turns = unfinished.union(select(runs.c.turn_id).where(runs.c.id.in_(asking)))
     old = select(runs.c.conversation_id).where(runs.c.created_at < before).distinct()
-    return {*await conn.scalars(old.where(open_run)), *await conn.scalars(old.where(runs.c.id.in_(first_ids)))}
+    return set(await conn.scalars(old.where(runs.c.id.in_(open_turns))))
 
 
 async def schedules_kept(conn: Connection, agent: Agent, before: datetime, keep_learned: bool) -> list[str]:
     """The schedules from before a time that erasing leaves. The agent's own wake-up notes count as learned."""
-    old = select(schedules.c.id).where(schedules.c.agent_id == agent.id, schedules.c.created_at < before)
-    return list(await conn.scalars(old if keep_learned else old.filter_by(by_agent=False)))
+    old = select(_WAITS.id).where(IS_SCHEDULE, _WAITS.agent_id == agent.id, _WAITS.created_at < before)
+    return list(await conn.scalars(old if keep_learned else old.where(~IS_WAKE_UP)))
 
 
 async def erase_batch(conn: Connection, agent: Agent, cutoffs: Cutoffs, *, is_first: bool) -> Counts | None:
@@ -167,7 +165,7 @@ class _Batch:
             erasure.rewritten[where][message.id] = redaction.erased(message)
         for where, summary in ((where, message) for where, message in found if message.id in current):
             await erasure.rewrite(where, redaction.erased(summary))  # It stays until `summaries` has replaced it.
-        await conn.execute(delete(approvals).where(approvals.c.agent_id.in_(ids), approvals.c.message_id.in_([*gone])))
+        await waits.remove(conn, _WAITS.agent_id.in_(ids), waits.in_messages([*gone]))
         run_ids = {message.run_id for _, message in gone.values() if message.run_id}
         await conn.execute(delete(schema.previews).where(schema.previews.c.run_id.in_(run_ids)))
         await delete_rows(conn, schema.messages, _MESSAGES.id.in_([*gone]))
@@ -234,9 +232,9 @@ class _Batch:
         )
         if not (ids := list(await self.conn.scalars(old.where(runs.c.conversation_id.in_(self.free)).limit(BATCH)))):
             return None
-        await self.conn.execute(delete(approvals).where(approvals.c.run_id.in_(ids)))
-        fired = update(schedules).where(schedules.c.agent_id == self.agent.id, schedules.c.last_run_id.in_(ids))
-        await self.conn.execute(fired.values(last_run_id=None))
+        fired = _WAITS.payload["last_run_id"].as_string().in_(ids)
+        for schedule in await waits.find(self.conn, Schedule, IS_SCHEDULE, fired, agent_id=self.agent.id):
+            await waits.save(self.conn, schedule.but(last_run_id=None))
         return {"runs": await delete_rows(self.conn, runs, runs.c.id.in_(ids))}
 
     async def prompts(self) -> Counts | None:
@@ -271,8 +269,8 @@ class _Batch:
         """The notes that the agent has left for itself."""
         if not self.cutoffs.learned:
             return None
-        own = (schedules.c.agent_id == self.agent.id, schedules.c.by_agent.is_(True))
-        count = await delete_rows(self.conn, schedules, *own, schedules.c.created_at < self.cutoffs.learned)
+        old = (_WAITS.agent_id == self.agent.id, _WAITS.created_at < self.cutoffs.learned)
+        count = await delete_rows(self.conn, schema.waits, IS_WAKE_UP, *old)
         return {"wake_ups": count} if count else None
 
     async def titles(self) -> Counts | None:

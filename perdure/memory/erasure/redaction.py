@@ -3,8 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from perdure.domain.models.prompts import Snapshot
-from perdure.domain.runs.approvals import Decision
-from perdure.domain.runs.messages import ERASED, Message, Part, Reasoning, Span, Text, ToolCall, ToolResult
+from perdure.domain.runs.messages import ERASED, Decision, Message, Part, Reasoning, Span, Text, ToolCall, ToolResult
 from perdure.domain.text import to_json_text
 from perdure.memory.context import markup
 

@@ -10,7 +10,8 @@ from perdure.domain.runs.messages import ERASED, Message, Role
 from perdure.domain.runs.runs import Run, RunOptions, RunStatus
 from perdure.domain.tools.tools import ToolSchema
 from perdure.store.db.database import Connection, load
-from perdure.store.db.schema import approvals, messages, runs, snapshots, steps
+from perdure.store.db.schema import messages, runs, snapshots, steps
+from perdure.store.runs import turns
 from perdure.store.runs.runs import RUNS
 
 _FORMAT_NOTICE = "format"  # As `memory/context/notices.py` names it.
@@ -18,14 +19,13 @@ _INPUT = (Role.USER, Role.SYSTEM, Role.AGENT, Role.APPROVAL)
 
 
 async def runs_with_texts(conn: Connection, erased: Collection[Message]) -> list[Run]:
-    """Of the runs that these messages asked for, and those that went on from them, the ones that hold such a text."""
-    fresh = {message.run_id for message in erased if message.run_id and message.role in _INPUT}
-    run_ids = set[str]()
-    while fresh:
-        run_ids |= fresh
-        went_on = select(approvals.c.next_run_id).where(approvals.c.run_id.in_(fresh))
-        fresh = set(await conn.scalars(went_on.where(approvals.c.next_run_id.is_not(None)))) - run_ids
-    found = [load(Run, row) for row in await conn.execute(RUNS.where(runs.c.id.in_(run_ids)))]
+    """Of the runs that these messages asked for, and the later ones of their turns, those that hold such a text."""
+    asking = {message.run_id for message in erased if message.run_id and message.role in _INPUT}
+    found, reached_turns = [], set()
+    for run in await turns.runs_of(conn, asking):
+        if run.id in asking or run.turn_id in reached_turns:
+            reached_turns.add(run.turn_id)
+            found.append(run)
     return [run for run in found if _blank(run.options) != run.options]
 
 

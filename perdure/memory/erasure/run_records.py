@@ -7,13 +7,17 @@ from typing import Any
 from sqlalchemy import select, update
 
 from perdure.domain.base import Json
+from perdure.domain.runs.approvals import Approval
 from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.messages import ERASED, Message, last_said
 from perdure.domain.runs.runs import Run
+from perdure.domain.runs.waits import Delay, wait_id
+from perdure.store.db import schema
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import within
-from perdure.store.db.schema import agents, approvals, outbox, runs, steps
-from perdure.store.runs import messages
+from perdure.store.db.schema import agents, outbox, runs, steps
+from perdure.store.db.schema.run_tables import WAITING
+from perdure.store.runs import messages, waits
 from perdure.store.runs.runs import RUNS
 
 
@@ -40,12 +44,13 @@ async def _scrub_errors(
         *within(steps.c.created_at, None, until),
     )
     await conn.execute(update(steps).where(*later, steps.c.error != ERASED).values(error=ERASED))
-    troubled = RUNS.where(runs.c.failure.is_not(None) | runs.c.waiting.is_not(None))
+    troubled = RUNS.where(runs.c.failure.is_not(None) | WAITING.is_not(None))
     changed = set()
     for row in await conn.execute(troubled.where(runs.c.id.in_(select(steps.c.run_id).where(*later)))):
         run = load(Run, row)
         if run.waiting:
-            await conn.execute(update(runs).filter_by(id=run.id).values(waiting=run.waiting.but(message=ERASED)))
+            for delay in await waits.find(conn, Delay, id=wait_id(run.id)):
+                await waits.save(conn, delay.but(waiting=delay.waiting.but(message=ERASED)))
         elif run.failure and run.failure.message != ERASED:
             await conn.execute(update(runs).filter_by(id=run.id).values(failure=run.failure.but(message=ERASED)))
             changed.add(run.id)
@@ -74,9 +79,9 @@ async def _scrubbed(conn: Connection, run: Run, body: Json) -> Json:
     if run.failure and run.failure.message == ERASED and "stop_reason" in body:  # Only a webhook has its words.
         changes["error"] = ERASED
     if calls := body.get("approvals"):
-        asked = select(approvals.c.call_id).filter_by(conversation_id=run.conversation_id)
-        named = approvals.c.call_id.in_([call["tool_call_id"] for call in calls])
-        whole = set(await conn.scalars(asked.where(named, approvals.c.arguments != "{}")))
+        named = schema.waits.c.key.in_([call["tool_call_id"] for call in calls])
+        asked = await waits.find(conn, Approval, waits.IS_APPROVAL, named, conversation_id=run.conversation_id)
+        whole = {each.key for each in asked if each.arguments != "{}"}
         changes["approvals"] = [call if call["tool_call_id"] in whole else call | {"arguments": "{}"} for call in calls]
     return body | changes
 

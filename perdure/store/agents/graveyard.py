@@ -48,7 +48,7 @@ async def remove_agent(conn: Connection, agent_id: str) -> None:
         return
     await leave_tombstone(conn, agents, agent_id)
     links = (schema.agent_blocks, schema.agent_archives, schema.agent_tools, schema.agent_secrets, schema.open_files)
-    for table in (*links, schema.agent_skills, schema.schedules, schema.approvals, schema.reflections):
+    for table in (*links, schema.agent_skills, schema.waits, schema.reflections):
         await conn.execute(delete(table).filter_by(agent_id=agent_id))
     its_conversations = update(conversations).filter_by(agent_id=agent_id)
     await conn.execute(its_conversations.values(tenant_id=DELETED_TENANT, indexed_until=conversations.c.next_position))

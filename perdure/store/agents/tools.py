@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from sqlalchemy import ColumnElement, any_, bindparam, delete, exc, func, literal, or_, select, update
-from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy import ColumnElement, ScalarSelect, any_, bindparam, delete, exc, func, literal, or_, select, update
+from sqlalchemy.dialects.postgresql import aggregate_order_by, insert
 
 from perdure.domain.errors import Conflict, Invalid, NotFound
 from perdure.domain.ids import DEFAULT_TENANT
@@ -114,6 +115,13 @@ async def pinned(conn: Connection, pins: Sequence[PinnedTool]) -> list[Tool]:
     """Reads tools as they were when they were pinned, less those that have been deleted."""
     contents = await conn.scalars(_REVISIONS, {"ids": [pin.revision for pin in pins]})
     return sorted(map(Tool.model_validate, contents), key=lambda tool: tool.name)
+
+
+def pins_of(agent_id: ColumnElement[str]) -> ScalarSelect[Any]:
+    """The rows that `pins` reads, as a JSON array, for use within another statement."""
+    pin = func.json_build_array(*_PINS.selected_columns)
+    every = select(func.json_agg(aggregate_order_by(pin, tools.c.name))).join_from(tools, agent_tools)
+    return every.where(agent_tools.c.agent_id == agent_id).scalar_subquery()
 
 
 async def pins(conn: Connection, agent_id: str) -> list[PinnedTool]:

@@ -14,6 +14,7 @@ from perdure import watchdog
 from perdure.domain.runs.messages import Preview
 from perdure.store.db.database import Connection, Database
 from perdure.store.db.schema import UNFINISHED, conversations, runs
+from perdure.store.db.schema.run_tables import WAITING
 from perdure.store.db.writes import CHANNEL
 
 MAX_PREVIEW_BYTES = 7_800  # Postgres refuses payloads of 8,000.
@@ -21,8 +22,8 @@ REREAD_SECONDS = 1.0
 _LINE_CHECK_SECONDS = 2
 
 _PROGRESS = (
-    select(runs.c.id, runs.c.waiting, conversations.c.next_position)
-    .join(conversations)
+    select(runs.c.id, WAITING, conversations.c.next_position)
+    .join_from(runs, conversations)
     .where(runs.c.id == any_(bindparam("ids", type_=ARRAY(Text))), UNFINISHED)
 )
 

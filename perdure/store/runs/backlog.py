@@ -5,11 +5,13 @@ from typing import NamedTuple
 from sqlalchemy import Table, extract, func, select, true
 
 from perdure.domain.runs.runs import Run
+from perdure.domain.runs.waits import WaitKind
 from perdure.store.agents import graveyard
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import Condition
-from perdure.store.db.schema import UNFINISHED, approvals, conversations, outbox, runs, tombstones
+from perdure.store.db.schema import UNFINISHED, conversations, outbox, runs, tombstones, waits
 from perdure.store.runs.runs import RUNS
+from perdure.store.runs.waits import IS_APPROVAL, PENDING, of_kind
 
 
 class Backlog(NamedTuple):
@@ -22,17 +24,17 @@ class Backlog(NamedTuple):
 _MOST_COUNTED = 10_000
 _KINDS: dict[str, tuple[Table, Condition]] = {
     "runs": (runs, true() & UNFINISHED),
-    "runs_waiting_for_provider": (runs, runs.c.waiting.is_not(None) & UNFINISHED & (runs.c.status == "running")),
-    "approvals": (approvals, approvals.c.status == "pending"),
+    "runs_waiting_for_provider": (waits, of_kind(WaitKind.PROVIDER)),
+    "approvals": (waits, IS_APPROVAL & PENDING),
     "deliveries": (outbox, true()),
 }
 
 
 async def measure(conn: Connection) -> dict[str, Backlog]:
     found = {}
-    for kind, (table, waits) in _KINDS.items():
+    for kind, (table, is_waiting) in _KINDS.items():
         age = extract("epoch", func.now() - func.min(table.c.created_at))
-        size, seconds = (await conn.execute(select(func.count(), age).where(waits))).one()
+        size, seconds = (await conn.execute(select(func.count(), age).where(is_waiting))).one()
         found[kind] = Backlog(size, float(seconds or 0))
     buried = select(func.count(), extract("epoch", func.now() - func.min(tombstones.c.deleted_at))).where(
         tombstones.c.id.in_(await graveyard.buried(conn, _MOST_COUNTED, ()))

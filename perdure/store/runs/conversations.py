@@ -19,6 +19,7 @@ from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.paging import fetch_page
 from perdure.store.db.schema import UNFINISHED, conversations, messages, runs, snapshots
 from perdure.store.db.writes import RowWrite
+from perdure.store.runs import waits
 
 ConversationOrder = Literal["created_at", "last_run_completion", "last_message_at"]
 
@@ -119,7 +120,7 @@ async def busy(conn: Connection, agent_id: str) -> list[str]:
     """An agent's conversations that are paused, or have an unfinished run."""
     working = select(runs.c.id).where(runs.c.conversation_id == conversations.c.id, UNFINISHED).exists()
     query = select(conversations.c.id).filter_by(agent_id=agent_id)
-    return list(await conn.scalars(query.where(working | conversations.c.paused_run_id.is_not(None))))
+    return list(await conn.scalars(query.where(working | waits.is_paused(conversations.c.id))))
 
 
 async def search(

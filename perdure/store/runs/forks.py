@@ -13,7 +13,7 @@ from perdure.domain.runs.messages import Message, Role
 from perdure.domain.runs.runs import RunStatus
 from perdure.store.db import schema
 from perdure.store.db.database import Connection
-from perdure.store.runs import closing, conversations, messages, runs
+from perdure.store.runs import approvals, closing, conversations, messages, runs
 
 
 async def fork(conn: Connection, source: Conversation, new: Conversation, through: str | None) -> None:
@@ -29,7 +29,7 @@ async def fork(conn: Connection, source: Conversation, new: Conversation, throug
 
 async def _close_turn_in_progress(conn: Connection, source: Conversation, new: Conversation, last: int) -> None:
     """It goes on in the source, so the fork must not carry it out a second time."""
-    paused = source.paused_run_id
+    paused = await approvals.paused_run_id(conn, source.id)
     run = await (runs.get(conn, source.tenant_id, paused) if paused else runs.current(conn, source.id))
     if run and (paused or run.status is RunStatus.RUNNING):
         notice = await closing.notice(conn, run, source, reason=None)

@@ -1,15 +1,13 @@
 """Messages between agents. Each is a run in the receiver's inbox, stored in the sender's own transaction."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from pydantic import Field
-from sqlalchemy import delete, func, insert, select
+from sqlalchemy import func, select
 
 from perdure.domain.agents import Agent
-from perdure.domain.base import Record
+from perdure.domain.base import Record, now
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
 from perdure.domain.runs.messages import Message
@@ -17,12 +15,14 @@ from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Asker, Report, ReportStatus
 from perdure.domain.runs.requesters import Requester
 from perdure.domain.runs.runs import Run, RunOptions
+from perdure.domain.runs.submissions import Submission
+from perdure.domain.runs.waits import Question, WaitKind, place_of
 from perdure.settings import Settings
 from perdure.store.db import schema
-from perdure.store.db.database import Connection, columns, load
+from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import Condition, tagged
-from perdure.store.db.schema import agents, conversations, questions
-from perdure.store.runs import outbox, runs
+from perdure.store.db.schema import agents, conversations
+from perdure.store.runs import inbox, waits
 
 
 class Recipient(Record):
@@ -30,26 +30,6 @@ class Recipient(Record):
 
     id: str
     name: str
-
-
-class Question(Record):
-    """One agent's wait for another. While it has no report, it is an edge in the graph of waits."""
-
-    id: str = Field(default_factory=lambda: new_id("question"))
-    tenant_id: str
-    agent_id: str
-    conversation_id: str
-    run_id: str
-    call_key: str
-    recipient_id: str  # An agent, or a task's conversation.
-    recipient_name: str
-    deadline: datetime
-    report: Report | None = None
-
-    @property
-    def task(self) -> ConversationRef | None:
-        is_task = self.recipient_id.startswith("conv-")
-        return ConversationRef(agent_id=self.agent_id, conversation_id=self.recipient_id) if is_task else None
 
 
 @dataclass(frozen=True)
@@ -116,19 +96,17 @@ async def send(
 ) -> None:
     origin_id, hops = await spend(conn, sender.tenant_id, cause, len(to), budget)
     for recipient, question in to:
-        run = Run(
+        letter = Submission(
             tenant_id=sender.tenant_id,
-            agent_id=recipient.id,
-            conversation_id=recipient.id,
+            to=ConversationRef.main(recipient.id),
+            said=[message.but(id=new_id("message"), awaited=question is not None)],
             options=RunOptions(allowance=cause.options.allowance if cause else None, background=True),
             listeners=[Asker(question_id=question.id)] if question else [],
             origin_id=origin_id,
             hops=hops,
             requester=Requester(sender=sender.id),
         )
-        letter = message.but(id=new_id("message"), awaited=question is not None)
-        await runs.accept(conn, run, [letter], limit=budget.inbox)
-    await outbox.wake(conn, sender.tenant_id, [ConversationRef.main(recipient.id) for recipient, _ in to])
+        await inbox.submit(conn, letter, limit=budget.inbox)
 
 
 async def ask(
@@ -145,48 +123,33 @@ async def ask(
     await _take_turns(conn, sender.tenant_id)
     blocked = await _waiting_for(conn, run)
     cycle = "Not sent: that agent is waiting for you, so waiting for it would be a cycle. Answer with what you have."
-    asked = [
-        Question(
-            **run.model_dump(include={"tenant_id", "agent_id", "conversation_id"}),
-            run_id=run.id,
+    refusal = Report(run_id=None, status=ReportStatus.FAILED, error=cycle)
+    asked, sendable = [], []
+    for recipient in to:
+        question = Question(
+            id=new_id("question"),
+            **place_of(run),
             call_key=call_key,
-            recipient_id=recipient.id,
+            kind=WaitKind.AGENT,
+            key=recipient.id,
             recipient_name=recipient.name,
-            deadline=deadline,
-            report=Report(run_id=None, status=ReportStatus.FAILED, error=cycle) if recipient.id in blocked else None,
+            due_at=deadline,
         )
-        for recipient in to
-    ]
-    if not (sendable := [(recipient, each) for recipient, each in zip(to, asked, strict=True) if not each.report]):
+        if recipient.id in blocked:
+            asked.append(question.but(result=refusal, resolved_at=now()))
+        else:
+            asked.append(question)
+            sendable.append((recipient, question))
+    if not sendable:
         raise Invalid(cycle)
     await send(conn, sender, run, message, sendable, budget)
-    await conn.execute(insert(questions), [dict(question) for question in asked])
+    await waits.add(conn, asked)
 
 
 async def _waiting_for(conn: Connection, run: Run) -> set[str]:
     """The conversations that cannot go on before this one does."""
-    edges = select(questions.c.recipient_id, questions.c.conversation_id).filter_by(tenant_id=run.tenant_id)
-    askers = defaultdict(list)
-    for recipient_id, conversation_id in await conn.execute(edges.where(questions.c.report.is_(None))):
-        askers[recipient_id].append(conversation_id)
+    askers = select(schema.waits.c.conversation_id).where(waits.IS_QUESTION, waits.PENDING)
     found, fresh = set[str](), {run.conversation_id}
-    while fresh := {asker for each in fresh for asker in askers[each]} - found:
+    while fresh := set(await conn.scalars(askers.where(schema.waits.c.key.in_(fresh)))) - found:
         found |= fresh
     return found
-
-
-def _of_call(run_id: str, call_key: str | None) -> list[Condition]:
-    conditions = [questions.c.run_id == run_id]
-    if call_key:
-        conditions.append(questions.c.call_key == call_key)
-    return conditions
-
-
-async def questions_of(conn: Connection, run_id: str, call_key: str | None = None) -> list[Question]:
-    """Those of one call, or else all of the run's."""
-    query = select(*columns(questions, Question)).where(*_of_call(run_id, call_key)).order_by(questions.c.ordinal)
-    return [load(Question, row) for row in await conn.execute(query)]
-
-
-async def remove_questions(conn: Connection, run_id: str, call_key: str | None) -> None:
-    await conn.execute(delete(questions).where(*_of_call(run_id, call_key)))

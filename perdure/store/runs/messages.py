@@ -57,10 +57,14 @@ _OF_STEP = MESSAGES.where(messages.c.run_id == bindparam("run"), messages.c.step
 _REPLY = _OF_STEP.where(messages.c.role == Role.ASSISTANT)
 
 
-async def in_window(conn: Connection, conversation_id: str, window: Window, last: int) -> list[Message]:
-    rows = list(await conn.execute(_RANGE, {"conversation": conversation_id, "first": window.start, "last": last}))
+async def in_window(
+    conn: Connection, conversation_id: str, window: Window, last: int, *, ahead: bool = False
+) -> list[Message]:
+    """With `ahead`, none of them is among the connection's writes that are put off."""
+    execute = conn.read_ahead if ahead else conn.execute
+    rows = list(await execute(_RANGE, {"conversation": conversation_id, "first": window.start, "last": last}))
     if earlier := window.before_start:
-        rows[:0] = await conn.execute(_KEPT, {"conversation": conversation_id, "kept": earlier})
+        rows[:0] = await execute(_KEPT, {"conversation": conversation_id, "kept": earlier})
     return [load(Message, row) for row in rows]
 
 

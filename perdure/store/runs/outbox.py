@@ -29,6 +29,7 @@ class Wake(Record):
 
     kind: Literal["wake"] = "wake"
     thread: ConversationRef  # Stored under this name.
+    only_input: bool = False
 
 
 class Delivery(Record):
@@ -55,9 +56,14 @@ async def post(conn: Connection, deliveries: Sequence[Delivery]) -> None:
         notifications.announce(conn, channel)
 
 
-async def wake(conn: Connection, tenant_id: str, refs: Sequence[ConversationRef]) -> None:
+async def wake(conn: Connection, tenant_id: str, refs: Sequence[ConversationRef], *, only_input: bool = False) -> None:
     wakes = [
-        Delivery(tenant_id=tenant_id, agent_id=each.agent_id, lane=each.workflow_id, target=Wake(thread=each))
+        Delivery(
+            tenant_id=tenant_id,
+            agent_id=each.agent_id,
+            lane=each.workflow_id,
+            target=Wake(thread=each, only_input=only_input),
+        )
         for each in refs
     ]
     await post(conn, wakes)

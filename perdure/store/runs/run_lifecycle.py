@@ -5,7 +5,7 @@ Every writer locks the conversation, then the run, then any block.
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -21,11 +21,14 @@ from perdure.domain.models.models import ResponseFormat
 from perdure.domain.runs.calls import Outcome
 from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.messages import Message, Role, Text, ToolResult
-from perdure.domain.runs.runs import OUT_OF_STEPS, Failure, Run, RunKind, RunPlan, RunStatus, SleepTimePass
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.runs import OUT_OF_STEPS, Failure, Run, RunKind, RunPlan, RunStatus, SleepTimePass, Waiting
 from perdure.domain.runs.steps import StepStatus
 from perdure.domain.runs.stop_reasons import StopReason
+from perdure.domain.runs.waits import Blocks, Delay, Question, WaitKind, wait_id
+from perdure.domain.tools.tools import PinnedTool
 from perdure.logs import log
-from perdure.store.agents import templates
+from perdure.store.agents import templates, tools
 from perdure.store.agents.agents import WITHOUT_METADATA
 from perdure.store.db import notifications, schema
 from perdure.store.db.database import AnyRow, Connection, Database, columns, load
@@ -35,15 +38,15 @@ from perdure.store.runs import (
     closing,
     conversations,
     deferred_calls,
-    mail,
     messages,
     outbox,
     run_listeners,
     sleeptime_cursors,
     steps,
     usage,
+    waits,
 )
-from perdure.store.runs.runs import IS_PASS
+from perdure.store.runs.runs import IS_PASS, RUN_COLUMNS
 from perdure.store.runs.usage import Totals
 
 _NOT_RUN = "The run ended before this call was made."
@@ -53,25 +56,31 @@ _NOTHING_SAVED = Failure(
 )
 _FIXED_TEXT_TOKENS = 50
 
-_RUN, _CONVERSATION = columns(runs, Run), columns(schema.conversations, Conversation)
-_WORK = select(*_RUN, *_CONVERSATION, *WITHOUT_METADATA, runs.c.input).select_from(
-    schema.conversations.join(runs).join(schema.agents, schema.agents.c.id == runs.c.agent_id)
+_CONVERSATION = columns(schema.conversations, Conversation)
+_HERE = schema.conversations.c
+_WORK = (
+    select(*RUN_COLUMNS, *_CONVERSATION, *WITHOUT_METADATA, runs.c.input)
+    .select_from(schema.conversations.join(runs).join(schema.agents, schema.agents.c.id == runs.c.agent_id))
+    .with_for_update(of=[schema.conversations, runs], key_share=True)
 )
-_LOCK = _WORK.where(runs.c.id == bindparam("run")).with_for_update(of=[schema.conversations, runs], key_share=True)
+_LOCK = _WORK.where(runs.c.id == bindparam("run"))
 _NEXT = (
     select(runs.c.id)
-    .where(
-        runs.c.conversation_id == schema.conversations.c.id, UNFINISHED, schema.conversations.c.paused_run_id.is_(None)
-    )
+    .where(runs.c.conversation_id == bindparam("conversation"), UNFINISHED)
     .order_by((runs.c.status == "running").desc(), runs.c.ordinal)
     .limit(1)
+    .correlate(None)
 )
-_ALARM = select(func.min(schema.schedules.c.due_at)).where(
-    schema.schedules.c.conversation_id == schema.conversations.c.id
+_UPCOMING = (
+    _NEXT.scalar_subquery(),
+    _NEXT.offset(1).exists(),
+    waits.is_parked(_HERE.id),
+    waits.alarm(_HERE.id),
+    _HERE.side["parent_id"].as_string().is_not(None),
 )
-_IS_TASK = schema.conversations.c.side["parent_id"].as_string().is_not(None)
-_PEEK = select(_NEXT.scalar_subquery(), _ALARM.scalar_subquery(), _NEXT.offset(1).exists(), _IS_TASK).where(
-    schema.conversations.c.id == bindparam("conversation"), schema.conversations.c.tenant_id != DELETED_TENANT
+_PEEK = select(*_UPCOMING).where(_HERE.id == bindparam("conversation"), _HERE.tenant_id != DELETED_TENANT)
+_LOCK_NEXT = _WORK.add_columns(tools.pins_of(runs.c.agent_id), *_UPCOMING).where(
+    runs.c.id == _NEXT.scalar_subquery(), ~waits.is_parked(_HERE.id)
 )
 _UPDATE = RowWrite.update(runs, "id")
 _IS_VERDICT = runs.c.options["verdict"].as_string().is_not(None)
@@ -96,6 +105,7 @@ class LockedRun:
     conversation: Conversation
     agent: Agent
     queued_input: list[Json] | None
+    appended: list[Message] = field(default_factory=list)  # In this transaction, which may yet roll back.
 
     @property
     def plan(self) -> RunPlan:
@@ -117,13 +127,25 @@ class LockedRun:
 
     async def start(self, plan: RunPlan) -> None:
         pins = {"plan": plan, "template": self.agent.template, "template_version": self.agent.template_version}
-        await self.change_run(status=RunStatus.RUNNING, **pins, started_at=now(), input=None, waiting=None)
+        await self.change_run(status=RunStatus.RUNNING, **pins, started_at=now(), input=None)
+        await self.end_delay()
         metrics.QUEUED.observe((now() - self.run.created_at).total_seconds())
+
+    async def delay(self, kind: WaitKind, waiting: Waiting, blocks: Blocks = Blocks.RUN) -> None:
+        """Parks the run until `waiting.retry_at`. If it blocks nothing, it only says why the run is slow."""
+        await waits.put(self.conn, Delay.of(self.run, kind, waiting, blocks))
+        self.run = self.run.but(waiting=waiting)
+
+    async def end_delay(self) -> None:
+        if self.run.waiting:
+            await waits.remove(self.conn, id=wait_id(self.run.id))
+            self.run = self.run.but(waiting=None)
 
     async def append(self, new: Sequence[Message], **changes: Any) -> list[Message]:
         audience = self.run.shown_to
         mine = [message.but(run_id=self.run.id, audience=message.audience or audience) for message in new]
         placed = await conversations.append(self.conn, self.conversation, mine, **changes)
+        self.appended += placed
         if self.run.options.stream_steps:
             notifications.announce(self.conn, self.run.id)
         return placed
@@ -150,16 +172,18 @@ class LockedRun:
                 await self._note(f"About your call to {deferred.call.tool}, which was waiting for approval: {how}")
         if started and status is not RunStatus.COMPLETED:
             await self._close_open_calls()
-            await self.stop_waiting()
             ending = StepStatus.CANCELLED if status is RunStatus.CANCELLED else StepStatus.FAILED
             await steps.end_pending(self.conn, self.run.id, ending, failure.message if failure else None)
+        if status is not RunStatus.COMPLETED:
+            await self.stop_waiting()
+        await self.end_delay()
         if closed:
             await self.append([closed])
-        if started and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
+        if started and self.run.kind is RunKind.TURN and reason is not StopReason.REQUIRES_APPROVAL:
             await sleeptime_cursors.note_run(self.conn, self.agent, self.conversation)
-        if started and self.agent.autoclear and self.run.kind is RunKind.TURN and not self.conversation.paused_run_id:
-            await conversations.clear_window(self.conn, self.conversation)
-        dropped = {"waiting": None, "input": None}
+            if self.agent.autoclear:
+                await conversations.clear_window(self.conn, self.conversation)
+        dropped = {"input": None}
         if reason is not StopReason.REQUIRES_APPROVAL:
             dropped["requester"] = None
         await self.change_run(status=status, stop_reason=reason, failure=failure, completed_at=now(), **dropped)
@@ -174,14 +198,16 @@ class LockedRun:
         if self.run.listeners:
             await run_listeners.tell(self.conn, self.run, self.run.listeners)
 
-    async def stop_waiting(self, call_key: str | None = None) -> None:
-        """Drops the questions of one call, or all. A task that nobody waits for any longer is cancelled."""
-        for question in await mail.questions_of(self.conn, self.run.id, call_key):
-            if question.task and not question.report:
+    async def stop_waiting(self, **of_call: str) -> None:
+        """Drops the waits of one call, or all but approvals. A task that nobody waits for any longer is cancelled."""
+        mine = {"run_id": self.run.id, **of_call}
+        for question in await waits.find(self.conn, Question, kind=WaitKind.TASK, **mine):
+            if not question.result:
                 with suppress(NotFound):
-                    await cancel(self.conn, question.task.conversation_id, None)
-                    await outbox.wake(self.conn, self.run.tenant_id, [question.task])
-        await mail.remove_questions(self.conn, self.run.id, call_key)
+                    await cancel(self.conn, question.key, None)
+                    task = ConversationRef(agent_id=question.agent_id, conversation_id=question.key)
+                    await outbox.wake(self.conn, self.run.tenant_id, [task])
+        await waits.remove(self.conn, ~waits.IS_APPROVAL, **mine)
 
     async def _note(self, text: str) -> None:
         await self.append([Message(role=Role.NOTICE, parts=[Text(text=text)], tokens=_FIXED_TEXT_TOKENS)])
@@ -218,15 +244,9 @@ def result_message(reply: Message, index: int, **fields: Any) -> Message:
 
 async def lock(conn: Connection, run_id: str) -> LockedRun:
     row = (await conn.execute(_LOCK, {"run": run_id})).first()
-    work = _load(conn, row) if row else None
-    if work is None or work.run.status.finished:
+    if row is None:
         raise RunOver
-    run, agent = work.run, work.agent
-    # Another conversation may have moved the agent on to a new version since this run pinned its own.
-    if run.template and run.template == agent.template and run.template_version != agent.template_version:
-        pinned = await templates.version(conn, run.tenant_id, run.template, run.template_version or 0)
-        work.agent = work.conversation.applied_to(await templates.applied(conn, agent, pinned))
-    return work
+    return await _load(conn, row)
 
 
 @asynccontextmanager
@@ -234,23 +254,34 @@ async def lock_run(database: Database, run_id: str) -> AsyncIterator[LockedRun]:
     """The only way to write for a run. Raises RunOver once it is finished, cancelled or deleted."""
     async with database.transaction() as conn:
         locked = await lock(conn, run_id)
-        bind_contextvars(agent=locked.agent.id, run=run_id)
-        tracing.follow(locked.run.traceparent)
+        _work_for(locked.run)
         yield locked
 
 
-def _load(conn: Connection, row: AnyRow) -> LockedRun:
-    conversation = load(Conversation, row[len(_RUN) :])
-    agent = conversation.applied_to(load(Agent, row[len(_RUN) + len(_CONVERSATION) :]))
-    return LockedRun(conn, load(Run, row), conversation, agent, row[-1])
+def _work_for(run: Run) -> None:
+    bind_contextvars(agent=run.agent_id, run=run.id)
+    tracing.follow(run.traceparent)
+
+
+async def _load(conn: Connection, row: AnyRow) -> LockedRun:
+    run, conversation = load(Run, row), load(Conversation, row[len(RUN_COLUMNS) :])
+    if run.status.finished:
+        raise RunOver
+    agent = conversation.applied_to(load(Agent, row[len(RUN_COLUMNS) + len(_CONVERSATION) :]))
+    # Another conversation may have moved the agent on to a new version since this run pinned its own.
+    if run.template and run.template == agent.template and run.template_version != agent.template_version:
+        pinned = await templates.version(conn, run.tenant_id, run.template, run.template_version or 0)
+        agent = conversation.applied_to(await templates.applied(conn, agent, pinned))
+    return LockedRun(conn, run, conversation, agent, row.input)
 
 
 class Upcoming(NamedTuple):
     """What a conversation has to do next."""
 
-    run_id: str | None  # The running run, or else the oldest queued one; none during a pause.
-    alarm: datetime | None  # When a schedule is next due.
+    run_id: str | None  # The running run, or else the oldest queued one.
     has_more: bool  # Whether another run waits behind it.
+    is_parked: bool  # Whether a wait must be resolved first.
+    alarm: datetime | None  # When a wait is next due.
     is_task: bool  # Whether the conversation ends with its one run.
 
 
@@ -260,6 +291,17 @@ async def upcoming(conn: Connection, conversation_id: str) -> Upcoming:
     if row is None:
         raise conversations.not_found(conversation_id)
     return Upcoming(*row)
+
+
+async def lock_next(conn: Connection, conversation_id: str) -> tuple[LockedRun, list[PinnedTool], Upcoming] | None:
+    """Locks a conversation's next run, unless it must wait, and reads its agent's tools in the same statement."""
+    row = (await conn.execute(_LOCK_NEXT, {"conversation": conversation_id})).first()
+    if row is None:
+        return None
+    locked = await _load(conn, row)
+    _work_for(locked.run)
+    pins, *rest = row[len(_WORK.selected_columns) :]
+    return locked, [load(PinnedTool, pin) for pin in pins or ()], Upcoming(*rest)
 
 
 async def is_unfinished(conn: Connection, run_id: str) -> bool:
@@ -278,6 +320,7 @@ async def cancel(
     one_by_one = cancelled
     if len(cancelled) > _FEW_RUNS:
         ended = set(await conn.scalars(_CANCEL_PLAIN, {"ids": cancelled}))
+        await waits.remove(conn, schema.waits.c.run_id.in_(ended))
         one_by_one = [run_id for run_id in cancelled if run_id not in ended]
     for run_id in one_by_one:
         await (await lock(conn, run_id)).finish(StopReason.CANCELLED)

@@ -2,45 +2,19 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import select, update
-
 from perdure.domain.base import Json
 from perdure.domain.ids import digest
 from perdure.domain.runs.approvals import Approval
-from perdure.domain.runs.calls import Consent
 from perdure.domain.runs.messages import Role, last_said
-from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Asker, Listener, ReplyTo, Report, ReportStatus, WaitingCall, Webhook
 from perdure.domain.runs.runs import OUT_OF_STEPS, Run
 from perdure.domain.runs.stop_reasons import StopReason
 from perdure.domain.tools.tools import CROSSING_BYTES, clipped
-from perdure.store.db.database import Connection, load
-from perdure.store.db.schema import approvals, questions
-from perdure.store.runs import conversations, deferred_calls, messages, outbox, runs
-from perdure.store.runs.deferred_calls import IS_DEFERRED
+from perdure.store.db.database import Connection
+from perdure.store.runs import conversations, messages, outbox, runs, turns, waits
 from perdure.store.runs.outbox import Delivery
 
 _MOST_FILES = 100  # In a signal.
-
-
-async def latest_id(conn: Connection, run_id: str) -> str:
-    """The last of the runs that continue this one, or else itself."""
-    while next_id := await conn.scalar(
-        select(approvals.c.next_run_id).filter_by(run_id=run_id).where(~IS_DEFERRED).limit(1)
-    ):
-        run_id = next_id
-    return run_id
-
-
-async def latest(conn: Connection, run: Run) -> Run:
-    return await runs.get(conn, run.tenant_id, await latest_id(conn, run.id))
-
-
-async def verdict_runs(conn: Connection, run: Run) -> list[Run]:
-    """The runs that verdicts on its deferred calls have started, in their order, each followed across its pauses."""
-    started = [each for each in await deferred_calls.following(conn, run.chain) if each.next_run_id]
-    started.sort(key=lambda each: each.decided_at or each.created_at)
-    return [await runs.get(conn, run.tenant_id, await latest_id(conn, each.next_run_id or "")) for each in started]
 
 
 def foremost(in_order: Sequence[Run]) -> Run:
@@ -56,18 +30,11 @@ async def report_on(conn: Connection, run: Run) -> Report:
     files = [link for message in written if message.role is not Role.USER for link in message.file_links]
     report = Report(run_id=run.id, status=ReportStatus(run.status), text=last_said(written), files=files or None)
     if run.stop_reason is StopReason.REQUIRES_APPROVAL:
-        calls = select(approvals.c.call_id, approvals.c.tool, approvals.c.arguments).order_by(approvals.c.ordinal)
-        waiting = calls.filter_by(conversation_id=run.conversation_id, run_id=run.id, status=Consent.PENDING).where(
-            ~IS_DEFERRED
-        )
-        asked = [load(WaitingCall, row) for row in await conn.execute(waiting)]
-        return report.but(status=ReportStatus.AWAITING_APPROVAL, approvals=asked)
+        asked = await waits.find(conn, Approval, waits.IS_APPROVAL, waits.PAUSES, run_id=run.id)
+        return report.but(status=ReportStatus.AWAITING_APPROVAL, approvals=[*map(_waiting_call, asked)])
     if run.options.verdict or (run.plan and any(rule.deferred for rule in run.plan.rules)):
-        still_open = [each for each in await deferred_calls.following(conn, [run.first_run_id]) if each.is_open]
-        asked = [
-            WaitingCall(tool_call_id=each.call_id, name=each.tool, arguments=each.arguments) for each in still_open
-        ]
-        report = report.but(approvals=asked or None)
+        still_open = [each for each in (await turns.of_run(conn, run.id)).approvals if each.is_open]
+        report = report.but(approvals=[*map(_waiting_call, still_open)] or None)
     if run.stop_reason is StopReason.MAX_STEPS:
         return report.but(status=ReportStatus.FAILED, error=f"max_steps: {OUT_OF_STEPS.message}")
     if report.status is ReportStatus.FAILED:
@@ -75,11 +42,16 @@ async def report_on(conn: Connection, run: Run) -> Report:
     return report
 
 
+def _waiting_call(approval: Approval) -> WaitingCall:
+    return WaitingCall(tool_call_id=approval.key, name=approval.tool, arguments=approval.arguments)
+
+
 async def listen(conn: Connection, run: Run, listener: Listener) -> None:
     """Joins a run that was accepted earlier. If it has ended or paused, the listener hears of that now."""
     await conversations.get(conn, run.conversation_id, lock=True)
-    run = await latest(conn, run)
-    for each in (joined := [run, *await verdict_runs(conn, run)]):
+    turn = await turns.of_run(conn, run.id)
+    run = turn.latest(run.id)
+    for each in (joined := [run, *turn.verdict_runs(run)]):
         if listener not in each.listeners:
             await runs.change(conn, each.id, listeners=[*each.listeners, listener])
     if (run := foremost(joined)).status.finished:
@@ -89,8 +61,8 @@ async def listen(conn: Connection, run: Run, listener: Listener) -> None:
 async def tell_operator(conn: Connection, url: str, run: Run, agent_key: str | None, asked: Sequence[Approval]) -> None:
     """Posts new requests for approval to the server's own webhook."""
     calls = [
-        {"id": each.id, "tool_call_id": each.call_id, "name": each.tool, "arguments": each.arguments}
-        | {"deferred": each.deferral is not None, "expires_at": each.expires_at.isoformat()}
+        {"id": each.id, "tool_call_id": each.key, "name": each.tool, "arguments": each.arguments}
+        | {"deferred": each.deferral is not None, "expires_at": each.due_at.isoformat()}
         for each in asked
     ]
     about = {"tenant": run.tenant_id, "agent_id": run.agent_id, "agent_key": agent_key, "run_id": run.id}
@@ -108,13 +80,12 @@ async def tell(conn: Connection, run: Run, listeners: Sequence[Listener]) -> Non
             case ReplyTo():
                 await reply(conn, run.tenant_id, run.agent_id, listener, report)
             case Webhook():
-                lane, body = digest(run.first_run_id, listener.url), _webhook_body(run, report)
+                lane, body = digest(run.turn_id, listener.url), _webhook_body(run, report)
                 hook = Delivery(tenant_id=run.tenant_id, agent_id=run.agent_id, lane=lane, target=listener, body=body)
                 await outbox.post(conn, [hook])
             case Asker() if report.status is not ReportStatus.AWAITING_APPROVAL:
-                answered = update(questions).filter_by(id=listener.question_id).values(report=report)
-                askers = await conn.execute(answered.returning(questions.c.agent_id, questions.c.conversation_id))
-                await outbox.wake(conn, run.tenant_id, [load(ConversationRef, row) for row in askers])
+                if asker := await waits.resolve(conn, listener.question_id, report):
+                    await outbox.wake(conn, run.tenant_id, [asker])
 
 
 async def reply(conn: Connection, tenant_id: str, agent_id: str, to: ReplyTo, report: Report) -> None:

@@ -5,53 +5,27 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Boolean, Integer, bindparam, exc, func, or_, select, text, true, update
-from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy import bindparam, func, select, text, true, update
 
-from perdure.domain.errors import NotFound, OverLimit
-from perdure.domain.ids import DELETED_TENANT
+from perdure.domain.errors import NotFound
 from perdure.domain.paging import Page
 from perdure.domain.runs.calls import Outcome
-from perdure.domain.runs.messages import Message
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.requesters import Audience
-from perdure.domain.runs.runs import Run, RunKind, RunStatus, Waiting
+from perdure.domain.runs.runs import Run, RunKind, RunStatus
 from perdure.store.agents.graveyard import is_live
-from perdure.store.db.database import Connection, columns, load
+from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import Condition, fetch_page, within
-from perdure.store.db.schema import UNFINISHED, agents, approvals, calls, conversations, runs, steps
-from perdure.tracing import current_traceparent
-
-# How long after its end a run can still be joined by a client that re-sends without a key.
-REJOIN_FOR = timedelta(minutes=10)
+from perdure.store.db.schema import UNFINISHED, WAITING, agents, calls, runs, steps, waits
+from perdure.store.runs.waits import is_parked
 
 ANY_TOOL = "*"
 
 IS_PASS = runs.c.options["reflection"].as_string().is_not(None)
-RUNS = select(*columns(runs, Run))
-_GET = RUNS.where(runs.c.id == bindparam("id"), runs.c.tenant_id == bindparam("tenant"), is_live(runs.c.agent_id))
-_OTHERS = bindparam("others", type_=Integer)
-_QUEUED = select(runs.c.id).where(runs.c.conversation_id == conversations.c.id, UNFINISHED)
-# The conversation is locked before the foreign keys lock the agent, which is the order that a delete takes them in.
-_INBOX = (
-    select(
-        conversations.c.id,
-        (_OTHERS.is_not(None) & _QUEUED.offset(_OTHERS).exists()).label("is_full"),
-        (bindparam("unless_paused", type_=Boolean) & conversations.c.paused_run_id.is_not(None)).label("is_paused"),
-    )
-    .where(conversations.c.id == bindparam("inbox"), conversations.c.tenant_id != DELETED_TENANT)
-    .with_for_update(read=True, key_share=True)
-    .cte()
-)
-_NEW = {name: bindparam(name, type_=runs.c[name].type) for name in (*Run.model_fields, "input")}
-_INSERT = (
-    insert(runs)
-    .from_select([*_NEW], select(*_NEW.values()).where(~_INBOX.c.is_full, ~_INBOX.c.is_paused))
-    .on_conflict_do_nothing()
-    .returning(runs.c.id)
-    .cte()
-)
-_ACCEPT = select(select(_INSERT).exists(), _INBOX.c.is_full, _INBOX.c.is_paused)
+STORED_FIELDS = [name for name in Run.model_fields if name in runs.c]
+RUN_COLUMNS = [runs.c.get(name, WAITING) for name in Run.model_fields]
+RUNS = select(*RUN_COLUMNS).select_from(runs)
+GET = RUNS.where(runs.c.id == bindparam("id"), runs.c.tenant_id == bindparam("tenant"), is_live(runs.c.agent_id))
 _DELIVERED = update(runs).where(runs.c.id == bindparam("run")).values(delivered=True)
 
 
@@ -74,37 +48,6 @@ class RunFilter:
     failed_tool: str | None = None  # A name, or ANY_TOOL.
 
 
-class Paused(Exception):
-    """The conversation waits for an approval, so the run was not stored."""
-
-
-async def accept(
-    conn: Connection, run: Run, messages: Sequence[Message], *, limit: int | None = None, unless_paused: bool = False
-) -> Run:
-    """Puts a run in its conversation's inbox, or returns the one that already has its key.
-
-    Refuses it if the inbox holds `limit` unfinished runs.
-    """
-    row = {**dict(run), "input": messages, "traceparent": run.traceparent or current_traceparent()}
-    row |= {"inbox": run.conversation_id, "others": limit and limit - 1, "unless_paused": unless_paused}
-    try:
-        is_stored, is_full, is_paused = (await conn.execute(_ACCEPT, row)).one()
-    except (exc.NoResultFound, exc.IntegrityError):
-        raise NotFound(f"{run.conversation_id} has been deleted.") from None
-    if is_stored:
-        return run
-    if run.idempotency_key and (first := await with_key(conn, run.conversation_id, run.idempotency_key)):
-        return first
-    if is_full:
-        raise OverLimit(f"The inbox of {run.conversation_id} is full, with {limit} unfinished runs. Try again later.")
-    raise Paused if is_paused else NotFound(f"{run.conversation_id} has been deleted.")
-
-
-async def with_key(conn: Connection, conversation_id: str, key: str) -> Run | None:
-    row = (await conn.execute(RUNS.filter_by(conversation_id=conversation_id, idempotency_key=key))).first()
-    return load(Run, row) if row else None
-
-
 async def current(conn: Connection, conversation_id: str, audience: Audience | None = None) -> Run | None:
     """The turn in progress, or else the latest. With an audience, only of its turns."""
     turns = RUNS.filter_by(conversation_id=conversation_id, kind=RunKind.TURN).limit(1)
@@ -123,31 +66,12 @@ async def change(conn: Connection, run_id: str, **changes: Any) -> None:
     await conn.execute(update(runs).filter_by(id=run_id).values(changes))
 
 
-async def note_waiting(conn: Connection, run_id: str, waiting: Waiting) -> None:
-    await conn.execute(update(runs).where(runs.c.id == run_id, UNFINISHED).values(waiting=waiting))
-
-
-async def undelivered_duplicate(conn: Connection, run: Run) -> Run | None:
-    """The latest identical run whose outcome reached nobody."""
-    recent = RUNS.where(runs.c.agent_id == run.agent_id).order_by(runs.c.ordinal.desc()).limit(1000)
-    twins = RUNS.where(
-        runs.c.id.in_(recent.with_only_columns(runs.c.id)),
-        func.coalesce(runs.c.options["aside_of"].as_string(), runs.c.conversation_id) == run.conversation_id,
-        runs.c.request_hash == run.request_hash,
-        runs.c.idempotency_key.is_(None),
-        ~runs.c.delivered,
-        or_(UNFINISHED, runs.c.completed_at > func.now() - REJOIN_FOR),
-    )
-    row = (await conn.execute(twins.order_by(runs.c.ordinal.desc()).limit(1))).first()
-    return load(Run, row) if row else None
-
-
 async def mark_delivered(conn: Connection, run_id: str) -> None:
     await conn.execute(_DELIVERED, {"run": run_id})
 
 
 async def get(conn: Connection, tenant_id: str, run_id: str) -> Run:
-    row = (await conn.execute(_GET, {"id": run_id, "tenant": tenant_id})).first()
+    row = (await conn.execute(GET, {"id": run_id, "tenant": tenant_id})).first()
     if row is None:
         raise NotFound(f"Run {run_id} was not found.")
     return load(Run, row)
@@ -189,12 +113,12 @@ def _has_failed_call(tool: str) -> Condition:
     own = (
         select(steps.c.id).join_from(calls, steps).where(steps.c.run_id == runs.c.id, calls.c.outcome == Outcome.ERROR)
     )
-    deferred = select(approvals.c.id).where(
-        approvals.c.id == runs.c.options["verdict"]["approval_id"].as_string(),
-        approvals.c.deferral["call"]["outcome"].as_string() == Outcome.ERROR,
+    deferred = select(waits.c.id).where(
+        waits.c.id == runs.c.options["verdict"]["approval_id"].as_string(),
+        waits.c.payload["deferral"]["call"]["outcome"].as_string() == Outcome.ERROR,
     )
     if tool != ANY_TOOL:
-        own, deferred = own.where(calls.c.tool == tool), deferred.where(approvals.c.tool == tool)
+        own, deferred = own.where(calls.c.tool == tool), deferred.where(waits.c.payload["tool"].as_string() == tool)
     return own.correlate(runs).exists() | deferred.correlate(runs).exists()
 
 
@@ -211,12 +135,11 @@ async def overdue_conversations(conn: Connection, interval: timedelta) -> dict[C
     The gaps double, up to twelve intervals, since a wake adds to a workflow's history.
     """
     gap = func.least(func.greatest(runs.c.woken_at - runs.c.created_at, interval), interval * 12)
-    paused = select(conversations).where(
-        conversations.c.id == runs.c.conversation_id, conversations.c.paused_run_id.is_not(None)
-    )
     first = select(runs.c.id).where(UNFINISHED).distinct(runs.c.conversation_id)
     first = first.order_by(runs.c.conversation_id, runs.c.started_at, runs.c.ordinal)
-    due = select(runs.c.id).where(runs.c.id.in_(first), runs.c.woken_at + gap < func.now(), ~paused.exists())
+    due = select(runs.c.id).where(
+        runs.c.id.in_(first), runs.c.woken_at + gap < func.now(), ~is_parked(runs.c.conversation_id)
+    )
     woken = update(runs).where(runs.c.id.in_(due.with_for_update(key_share=True, skip_locked=True)))
     # Not by status: a run that continues a pause is born running.
     has_step = select(steps).where(steps.c.run_id == runs.c.id).exists()

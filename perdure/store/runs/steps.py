@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import any_, bindparam, func, select, update
+from sqlalchemy import any_, bindparam, func, select, text, update
 
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound
@@ -27,7 +27,7 @@ _ATTEMPTS = _OF_RUN.where(steps.c.kind == bindparam("kind"), steps.c.number == b
 _INSERT = RowWrite.insert(steps)
 _UPDATE = RowWrite.update(steps, "id")
 _CALLS = select(*columns(calls, Call)).where(calls.c.step_id == bindparam("step")).order_by(calls.c.index)
-_ANSWERED = (steps.c.kind == StepKind.REPLY, steps.c.status == StepStatus.SUCCESS)
+_ANSWERED = text("steps.status = 'success' AND steps.kind = 'reply'")  # As literals, for the partial index.
 _STORED_CALLS = select(
     *columns(calls, Call), steps.c.run_id, calls.c.step_id, calls.c.index, steps.c.snapshot_id, calls.c.started_by
 ).join(steps)
@@ -131,13 +131,15 @@ async def reply(conn: Connection, step: Step) -> Reply:
     return Reply(calls=[load(Call, row) for row in await conn.execute(_CALLS, {"step": step.id})], flaw=step.flaw)
 
 
-async def replies(conn: Connection, run_ids: Sequence[str]) -> list[Reply]:
+async def replies(conn: Connection, run_ids: Sequence[str], first_step: int = 0) -> list[Reply]:
     query = select(*columns(calls, Call), calls.c.index, steps.c.number, steps.c.flaw).select_from(
         steps.outerjoin(calls)
     )
     found: dict[int, Reply] = {}
     for row in await conn.execute(
-        query.where(steps.c.run_id.in_(run_ids), *_ANSWERED).order_by(steps.c.number, calls.c.index)
+        query.where(steps.c.run_id.in_(run_ids), _ANSWERED, steps.c.number >= first_step).order_by(
+            steps.c.number, calls.c.index
+        )
     ):
         *_, index, number, flaw = row
         step_calls = found.setdefault(number, Reply(flaw=flaw)).calls
@@ -147,7 +149,7 @@ async def replies(conn: Connection, run_ids: Sequence[str]) -> list[Reply]:
 
 
 async def count_replies(conn: Connection, run_ids: Sequence[str]) -> int:
-    return (await conn.execute(select(func.count()).where(steps.c.run_id.in_(run_ids), *_ANSWERED))).scalar_one()
+    return (await conn.execute(select(func.count()).where(steps.c.run_id.in_(run_ids), _ANSWERED))).scalar_one()
 
 
 async def open_calls(conn: Connection, run_ids: Sequence[str]) -> list[StoredCall]:

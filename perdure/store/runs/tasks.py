@@ -2,21 +2,24 @@
 
 from datetime import timedelta
 
-from sqlalchemy import func, insert, select
+from sqlalchemy import func, select
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import now
 from perdure.domain.errors import Invalid
-from perdure.domain.ids import derived_id
+from perdure.domain.ids import derived_id, new_id
 from perdure.domain.runs.conversations import Conversation, Side
 from perdure.domain.runs.messages import Message
+from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Asker
 from perdure.domain.runs.runs import Run, RunOptions, RunPlan
+from perdure.domain.runs.submissions import Submission
+from perdure.domain.runs.waits import Question, WaitKind, place_of
 from perdure.settings import Settings
 from perdure.store.db import schema
 from perdure.store.db.database import Connection
-from perdure.store.runs import conversations, mail, runs
-from perdure.store.runs.mail import Budget, Question
+from perdure.store.runs import conversations, inbox, mail, waits
+from perdure.store.runs.mail import Budget
 
 MAX_STEPS = 30
 
@@ -51,16 +54,18 @@ async def start(
         side=Side(parent_id=parent.conversation_id, depth=depth),
     )
     question = Question(
-        **parent.model_dump(include={"tenant_id", "agent_id", "conversation_id"}),
-        run_id=parent.id,
+        id=new_id("question"),
+        **place_of(parent),
+        kind=WaitKind.TASK,
         call_key=call_key,
-        recipient_id=own.id,
+        key=own.id,
         recipient_name="a delegated task",
-        deadline=now() + timedelta(seconds=settings.task_seconds),
+        due_at=now() + timedelta(seconds=settings.task_seconds),
     )
-    run = Run(
-        **parent.model_dump(include={"tenant_id", "agent_id", "template", "template_version"}),
-        conversation_id=own.id,
+    task = Submission(
+        **parent.model_dump(include={"tenant_id", "template", "template_version"}),
+        to=ConversationRef.of(own),
+        said=said,
         options=RunOptions(
             max_steps=min(MAX_STEPS, parent.options.max_steps),
             audience=parent.options.audience,
@@ -77,5 +82,5 @@ async def start(
         requester=parent.requester,
     )
     await conversations.create(conn, own)
-    await conn.execute(insert(schema.questions), dict(question))
-    await runs.accept(conn, run, said)
+    await waits.add(conn, [question])
+    await inbox.submit(conn, task, wake=False)

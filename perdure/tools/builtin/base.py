@@ -18,11 +18,11 @@ from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.messages import File
 from perdure.domain.runs.requesters import Audience
 from perdure.domain.runs.runs import Run
+from perdure.domain.runs.waits import Question
 from perdure.domain.tools.tools import ADDED_ARGUMENTS, Occasion, Tool, ToolKind, Trait
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
 from perdure.store.db.database import Connection, Database
-from perdure.store.runs.mail import Question
 from perdure.tools.results import Result
 
 

@@ -9,11 +9,11 @@ from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.runs.attachments import MAX_BYTES, MAX_FILES
 from perdure.domain.runs.messages import File, Message, Role, Text
 from perdure.domain.runs.reports import ReportStatus
+from perdure.domain.runs.waits import Question
 from perdure.domain.tools.tools import DELEGATE, RETURN_CHARS, clipped
 from perdure.memory.context import prompt_texts, rendering
 from perdure.store.db.database import Connection
 from perdure.store.runs import conversations, messages, tasks
-from perdure.store.runs.mail import Question
 from perdure.tools.builtin.base import Ask, EditScope
 from perdure.tools.results import Result, failure
 
@@ -39,7 +39,7 @@ class Delegate(Ask):
 
     @classmethod
     def result(cls, asked: Sequence[Question]) -> Result:
-        if not (report := asked[0].report):
+        if not (report := asked[0].result):
             return failure("The task took too long, and was stopped.")
         if report.status is ReportStatus.CANCELLED:
             return failure("The task was cancelled.")
@@ -53,7 +53,7 @@ class Delegate(Ask):
         """The newest of each name that the task's tools made, as far as one message holds them."""
         found: dict[str, tuple[File, str]] = {}
         with suppress(NotFound):
-            own = await conversations.get(conn, asked[0].recipient_id)
+            own = await conversations.get(conn, asked[0].key)
             for message in await messages.latest_with_files(conn, own, MAX_FILES, MAX_BYTES):
                 for file, data in zip(message.files, message.file_data or (), strict=False):
                     if len(found) < MAX_FILES and sum(f.size for f, _ in found.values()) + file.size <= MAX_BYTES:

@@ -14,11 +14,12 @@ from perdure.domain.runs.messages import Message, Role, Text
 from perdure.domain.runs.reports import ReportStatus
 from perdure.domain.runs.runs import RunOptions
 from perdure.domain.runs.schedules import Schedule
+from perdure.domain.runs.waits import Question
 from perdure.domain.tools.tools import RETURN_CHARS, TELL_CUSTOMER, clipped
 from perdure.memory.context import rendering
 from perdure.store.agents import tools
 from perdure.store.runs import mail, schedules
-from perdure.store.runs.mail import Budget, Question, Recipient
+from perdure.store.runs.mail import Budget, Recipient
 from perdure.tools.builtin.base import Ask, Builtin, Edit, EditScope
 from perdure.tools.results import Result, failure
 
@@ -69,7 +70,7 @@ class _Letter(_Mail, Ask):
 
 
 def _answer(question: Question) -> Json:
-    if not (report := question.report):
+    if not (report := question.result):
         return {"error": "Timed out with no reply. The agent has your message, but a later reply will not reach you."}
     if report.status is ReportStatus.CANCELLED:
         return {"error": "Its run was cancelled, or it was deleted."}
@@ -111,7 +112,7 @@ class AskTaggedAgents(_Letter):
 
     @classmethod
     def result(cls, asked: Sequence[Question]) -> Result:
-        return Result([{"agent_id": each.recipient_id, "name": each.recipient_name, **_answer(each)} for each in asked])
+        return Result([{"agent_id": each.key, "name": each.recipient_name, **_answer(each)} for each in asked])
 
 
 class TellCustomer(Edit):

@@ -36,21 +36,20 @@ from perdure.store.db.schema.memory_tables import (
     uploads,
 )
 from perdure.store.db.schema.run_tables import (
-    approvals,
+    WAITING,
     calls,
     conversations,
     messages,
     outbox,
     previews,
-    questions,
     refusals,
     runs,
-    schedules,
     snapshots,
     spending,
     steps,
     talk_spending,
     usage,
+    waits,
 )
 from perdure.store.db.schema.search_tables import corpora, entries, postings, spaces, vectors
 from perdure.store.db.schema.tenant_tables import (
@@ -64,6 +63,7 @@ from perdure.store.db.schema.tenant_tables import (
 
 __all__ = [
     "UNFINISHED",
+    "WAITING",
     "agent_archives",
     "agent_blocks",
     "agent_secrets",
@@ -71,7 +71,6 @@ __all__ = [
     "agent_tools",
     "agents",
     "api_keys",
-    "approvals",
     "archives",
     "block_revisions",
     "blocks",
@@ -98,11 +97,9 @@ __all__ = [
     "postings",
     "previews",
     "provider_shares",
-    "questions",
     "reflections",
     "refusals",
     "runs",
-    "schedules",
     "signal_receipts",
     "single_valued",
     "skill_revisions",
@@ -122,4 +119,5 @@ __all__ = [
     "uploads",
     "usage",
     "vectors",
+    "waits",
 ]

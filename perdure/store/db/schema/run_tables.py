@@ -6,7 +6,6 @@ from sqlalchemy import (
     CheckConstraint,
     Column,
     Date,
-    DateTime,
     Double,
     ForeignKey,
     Identity,
@@ -16,6 +15,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    select,
     text,
 )
 from sqlalchemy.dialects.postgresql import ARRAY
@@ -26,6 +26,7 @@ from perdure.store.db.schema.columns import (
     id_column,
     metadata,
     moment,
+    optional_owner,
     ordinal,
     owner,
     required,
@@ -50,7 +51,6 @@ conversations = Table(
     required("window", Document),
     Column("summary_id", Text),
     Column("snapshot_id", Text),
-    Column("paused_run_id", Text),
     Column("state", Text),
     required("seen_blocks", Document),
     required("outdated", Boolean),
@@ -82,9 +82,10 @@ runs = Table(
     ordinal(),
     owner("agent_id", "agents"),
     owner("conversation_id", "conversations"),
+    required("turn_id"),
     required("kind"),
     required("status"),
-    Column("input", Document),  # Waits here until the run is claimed. Later, so do a worker tool's files.
+    Column("input", Document),  # Waits here until the run is claimed.
     required("options", Document),
     Column("plan", Document),
     Column("idempotency_key", Text),
@@ -98,10 +99,8 @@ runs = Table(
     Column("requester", Document),  # Until its turn ends.
     Column("stop_reason", Text),
     Column("failure", Document),
-    Column("waiting", Document),
     Column("template", Text),
     Column("template_version", Integer),
-    required("counted", Boolean, server_default="true"),  # Unused. Drop it once no process of format 2 can run.
     stamp("woken_at"),
     stamp(),
     moment("started_at"),
@@ -122,7 +121,7 @@ runs = Table(
     Index("runs_in_order", "tenant_id", "ordinal"),
     Index("runs_by_time", "tenant_id", "created_at"),
     Index("failed_runs", "tenant_id", "ordinal", postgresql_where=text("status = 'failed'")),
-    Index("runs_to_count", "ordinal", postgresql_where=text("NOT counted")),
+    Index("later_runs_of_turn", "turn_id", postgresql_where=text("turn_id <> id")),
 )
 
 steps = Table(
@@ -174,34 +173,36 @@ calls = Table(
     required("matched", ARRAY(Text)),
 )
 
-approvals = Table(
-    "approvals",
+waits = Table(
+    "waits",
     metadata,
     id_column(),
     tenant(),
     ordinal(),
     required("agent_id"),
     owner("conversation_id", "conversations"),
-    required("run_id", index=True),
-    required("step_id"),
-    required("call_index", Integer),
-    required("message_id"),
-    required("call_id"),
-    required("tool"),
-    required("arguments"),
-    required("for_client", Boolean),
-    required("status"),
-    Column("decision", Document),
-    Column("next_run_id", Text),
+    optional_owner("run_id", "runs", index=True),
+    Column("call_key", Text),
+    required("kind"),
+    Column("key", Text),
+    required("blocks"),
+    moment("due_at"),
+    required("payload", Document),
+    Column("result", Document),
     stamp(),
-    stamp("expires_at"),
-    moment("decided_at"),
-    Column("deferral", Document),
-    CheckConstraint("(status = 'pending') = (decision IS NULL)", name="settled_approvals_say_how"),
-    Index("approvals_by_call", "conversation_id", "call_id"),
-    Index("approvals_of_agent", "agent_id", "call_id"),
-    Index("approvals_in_order", "tenant_id", "ordinal"),
-    Index("pending_approvals", "conversation_id", "expires_at", postgresql_where=text("status = 'pending'")),
+    moment("resolved_at"),
+    Index("waits_by_key", "conversation_id", "key"),
+    Index("waits_of_agent", "agent_id", "kind", "key"),
+    Index("pending_waits", "conversation_id", "due_at", postgresql_where=text("resolved_at IS NULL")),
+    Index("alarms", "due_at", postgresql_where=text("resolved_at IS NULL")),
+    Index("approvals_in_order", "tenant_id", "ordinal", postgresql_where=text("kind IN ('approval', 'client')")),
+    Index("questions_by_recipient", "key", postgresql_where=text("kind IN ('agent', 'task')")),
+)
+
+# A run's `waiting`, from the wait that `wait_id` names.
+_delays = waits.alias("delays")
+WAITING = (
+    select(_delays.c.payload["waiting"]).where(_delays.c.id == "wait-" + runs.c.id).correlate(runs).label("waiting")
 )
 
 messages = Table(
@@ -240,40 +241,6 @@ messages = Table(
     Index("quotes", "cites", postgresql_using="gin", postgresql_where=text("cites <> '{}'")),
 )
 
-schedules = Table(
-    "schedules",
-    metadata,
-    id_column(),
-    tenant(),
-    ordinal(),
-    owner("agent_id", "agents", index=True),
-    owner("conversation_id", "conversations"),
-    required("messages", Document),
-    required("options", Document),
-    Column("callback_url", Text),
-    Column("cron", Text),
-    required("due_at", DateTime(timezone=True), index=True),
-    required("by_agent", Boolean),
-    Column("last_run_id", Text),
-    stamp(),
-    Index("alarms", "conversation_id", "due_at"),
-)
-
-questions = Table(
-    "questions",
-    metadata,
-    id_column(),
-    tenant(),
-    ordinal(),
-    required("agent_id"),
-    required("conversation_id"),
-    owner("run_id", "runs", index=True),
-    required("call_key"),
-    required("recipient_id"),
-    required("recipient_name"),
-    required("deadline", DateTime(timezone=True)),
-    Column("report", Document),
-)
 
 # No foreign keys: news of an agent's deletion outlives it.
 outbox = Table(

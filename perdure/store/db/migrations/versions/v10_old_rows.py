@@ -1,9 +1,5 @@
 """Gives the rows of the first format what later ones have, so that no code needs to tell them apart."""
 
-import json
-from hashlib import sha256
-from uuid import UUID
-
 import sqlalchemy as sa
 from alembic import op
 
@@ -49,31 +45,19 @@ UPDATE agents SET ancestors = ARRAY(
     SELECT DISTINCT unnest(agents.ancestors || source.ancestors || source.id)
 ) FROM agents source WHERE agents.id = :fork AND source.id = :source
 """
-# The first format had one call open at a time.
-_UNKEYED_QUESTIONS = """
-SELECT DISTINCT ON (q.id) q.id, c.step_id, c.index
-FROM questions q JOIN runs r ON r.id = q.run_id JOIN runs asking ON asking.conversation_id = r.conversation_id
-    JOIN steps s ON s.run_id = asking.id JOIN calls c ON c.step_id = s.id
-WHERE q.call_key IS NULL AND c.outcome IS NULL AND c.started_by IS NOT NULL
-ORDER BY q.id, s.ordinal DESC, c.index
-"""
 
 
 def upgrade() -> None:
-    connection = op.get_bind()
+    count_old_runs()
+    give_forks_their_ancestors()
+
+
+def count_old_runs() -> None:
     op.execute("DELETE FROM usage WHERE run_id IN (SELECT id FROM runs WHERE NOT counted)")
     op.execute(_COUNT_RUNS)
-    op.execute("UPDATE runs SET counted = true WHERE NOT counted")
+
+
+def give_forks_their_ancestors() -> None:
+    connection = op.get_bind()
     for fork, source in connection.execute(sa.text(_FORKS)).all():
         connection.execute(sa.text(_INHERIT), {"fork": fork, "source": source})
-    for question, step_id, index in connection.execute(sa.text(_UNKEYED_QUESTIONS)).all():
-        keyed = sa.text("UPDATE questions SET call_key = :key WHERE id = :id")
-        connection.execute(keyed, {"key": _call_key(step_id, index), "id": question})
-    op.execute("DELETE FROM questions WHERE call_key IS NULL")
-    op.alter_column("questions", "call_key", nullable=False)
-    op.alter_column("runs", "counted", server_default="true")
-
-
-def _call_key(step_id: str, index: int) -> str:
-    hashed = sha256(json.dumps(["call", step_id, index], separators=(",", ":")).encode()).hexdigest()
-    return f"call-{UUID(hex=hashed[:32], version=4)}"

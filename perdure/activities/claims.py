@@ -1,0 +1,201 @@
+"""Gives a workflow its next run, or says how long to sleep."""
+
+from contextlib import ExitStack, suppress
+from datetime import datetime, timedelta
+
+from perdure.activities.definition import implements
+from perdure.activities.model.call import ModelActivities
+from perdure.activities.shares import StartTimes
+from perdure.activities.watch import RunWatch
+from perdure.domain.agents import AgentType
+from perdure.domain.base import now
+from perdure.domain.errors import NotFound, RunOver
+from perdure.domain.rules.rule_machine import RuleMachine
+from perdure.domain.runs import activities
+from perdure.domain.runs.calls import Call, Reply
+from perdure.domain.runs.messages import Message
+from perdure.domain.runs.protocol import Claim, ClaimedRun, ConversationRef, StepRequest, WorkflowSettings
+from perdure.domain.runs.runs import Failure, RunKind, RunPlan, RunStatus, Waiting
+from perdure.domain.runs.stop_reasons import StopReason
+from perdure.domain.runs.waits import WaitKind
+from perdure.domain.tools.tools import PinnedTool
+from perdure.logs import log_defect
+from perdure.memory.context.rendering import all_measured
+from perdure.memory.erasure import erase
+from perdure.settings import Settings
+from perdure.setup.templates import catch_up
+from perdure.store.agents import templates, tools
+from perdure.store.db.database import Database, is_transient
+from perdure.store.runs import alarms, deferred_calls, run_lifecycle, steps
+from perdure.store.runs.run_lifecycle import LockedRun, Upcoming, lock_run
+from perdure.tools.builtin.registry import default_tools
+
+_LONGEST_SLEEP_SECONDS = 365 * 24 * 3600  # A schedule can be further off than a timer can.
+_OVER_SHARE = "Its tenant has more queued runs than its share of the worker, so it starts at `retry_at`."
+
+
+class ClaimActivities:
+    """The activities that claim a run. Neither removes anything from the inbox, so a repeat is safe."""
+
+    def __init__(self, database: Database, settings: Settings, model: ModelActivities, watch: RunWatch) -> None:
+        self._database = database
+        self._model = model
+        self._watch = watch
+        self._start_times = StartTimes(settings.tenant_runs_per_second)
+        self._pace = WorkflowSettings(
+            heartbeat_seconds=settings.heartbeat_seconds,
+            idle_seconds=settings.idle_seconds,
+            history_events=settings.history_events,
+        )
+
+    @implements(activities.CLAIM)
+    async def claim(self, ref: ConversationRef) -> Claim:
+        while True:
+            try:
+                upcoming = await self._upcoming(ref)
+            except NotFound:
+                return Claim(pace=self._pace, agent_deleted=True)
+            if upcoming.run_id is None and upcoming.is_task:
+                return Claim(pace=self._pace, agent_deleted=True)
+            if upcoming.run_id is None or upcoming.is_parked:
+                return Claim(pace=self._pace, alarm_seconds=_seconds_until(upcoming.alarm))
+            try:
+                async with lock_run(self._database, upcoming.run_id) as locked:
+                    if not await self._put_off(locked):
+                        run = await _start_or_resume(locked, await tools.pins(locked.conn, ref.agent_id))
+                        return self._claim_of(run, upcoming)
+            except RunOver:
+                continue
+            except Exception as error:
+                if is_transient(error):
+                    raise
+                # A run that cannot start must not block the ones behind it.
+                log_defect("a run could not start", error, run=upcoming.run_id)
+                with suppress(RunOver):
+                    async with lock_run(self._database, upcoming.run_id) as locked:
+                        await locked.finish(StopReason.ERROR, Failure.behind(StopReason.ERROR))
+
+    @implements(activities.CLAIM_AND_STEP)
+    async def claim_and_step(self, ref: ConversationRef) -> Claim:
+        """Also takes a turn's first step, which follows from its plan alone. So a plain turn is one activity."""
+        return await self._claim_with_first_step(ref) or await self.claim(ref)
+
+    async def _claim_with_first_step(self, ref: ConversationRef) -> Claim | None:
+        with ExitStack() as slot:
+            async with self._database.transaction() as conn:
+                if not (found := await run_lifecycle.lock_next(conn, ref.conversation_id)):
+                    return None
+                locked, pins, upcoming = found
+                if await self._put_off(locked):
+                    return None
+                is_new = locked.run.status is RunStatus.CREATED
+                run = await _start_or_resume(locked, pins)
+                if not _is_before_first_step(run):
+                    return self._claim_of(run, upcoming)
+                request = StepRequest.asked_by(run.machine(), run.id, step=0)
+                prepared = await self._model.prepare(locked, request, slot, is_first_attempt=is_new)
+            async with self._watch.while_live(run.id):
+                first_step = await self._model.complete(request, prepared)
+        return self._claim_of(run.but(first_step=first_step), upcoming)
+
+    @implements(activities.RELEASED_CLAIM)
+    async def released_claim(self, _: ConversationRef) -> Claim:
+        """Has an execution that runs the released loop continue as new, as it does when its history is too long."""
+        return Claim(pace=self._pace.but(history_events=0), alarm_seconds=0.01)
+
+    def _claim_of(self, run: ClaimedRun, upcoming: Upcoming) -> Claim:
+        alarm_seconds = _seconds_until(upcoming.alarm)
+        return Claim(pace=self._pace, run=run, has_more=upcoming.has_more, alarm_seconds=alarm_seconds)
+
+    async def _upcoming(self, ref: ConversationRef) -> Upcoming:
+        async with self._database.connection() as conn:
+            upcoming = await run_lifecycle.upcoming(conn, ref.conversation_id)
+        if upcoming.alarm is None or upcoming.alarm > now():
+            return upcoming
+        async with self._database.transaction() as conn:
+            await alarms.resolve_due(conn, ref.conversation_id)
+            return await run_lifecycle.upcoming(conn, ref.conversation_id)
+
+    async def _put_off(self, locked: LockedRun) -> bool:
+        """Parks a queued run, once, if its tenant is over its share."""
+        run = locked.run
+        if run.status is not RunStatus.CREATED or run.waiting or not (seconds := self._start_times.book(run)):
+            return False
+        start = now() + timedelta(seconds=seconds)
+        await locked.delay(WaitKind.SHARE, Waiting(faults=0, since=now(), retry_at=start, message=_OVER_SHARE))
+        return True
+
+
+def _seconds_until(alarm: datetime | None) -> float | None:
+    if alarm is None:
+        return None
+    return min(max((alarm - now()).total_seconds(), 0.01), _LONGEST_SLEEP_SECONDS)
+
+
+def _is_before_first_step(run: ClaimedRun) -> bool:
+    has_steps = run.kind in (RunKind.TURN, RunKind.SAVE)
+    return has_steps and not (run.replies or run.verdict or run.machine().is_stuck())
+
+
+async def _start_or_resume(locked: LockedRun, pins: list[PinnedTool]) -> ClaimedRun:
+    is_new = locked.run.status is RunStatus.CREATED
+    if is_new:
+        await _start(locked, pins)
+    run, plan = locked.run, locked.plan
+    machine = plan.machine(locked.agent.type.heartbeats and run.kind is not RunKind.SAVE)
+    deferred = await deferred_calls.of_verdict(locked.conn, run)
+    verdict = deferred.call if deferred else None
+    replies = [] if is_new else await _last_reply(locked, machine, verdict)
+    return ClaimedRun(
+        id=run.id,
+        kind=run.kind,
+        max_steps=plan.earlier_steps + run.options.max_steps,
+        heartbeats=machine.heartbeats,
+        parallel_calls=machine.parallel_calls,
+        rules=list(machine.rules),
+        tools={tool.name: tool.kind for tool in plan.tools},
+        progress=locked.plan.progress,
+        replies=replies,
+        flow=machine.flow,
+        start_state=machine.state_name,
+        verdict=None if locked.plan.progress else verdict,
+        choice=run.options.tool_choice,
+    )
+
+
+async def _last_reply(locked: LockedRun, machine: RuleMachine, verdict: Call | None) -> list[Reply]:
+    """Folds the replies before the last into the plan's progress, so that the next claim need not read them."""
+    progress = locked.plan.progress
+    machine = machine.resumed(progress)
+    replies = await steps.replies(locked.conn, locked.run_ids, first_step=machine.replies)
+    if earlier := replies[:-1]:
+        if verdict and not progress:
+            machine = machine.after_verdict(verdict)
+        await locked.change_run(plan=locked.plan.but(progress=machine.after_all(earlier).progress()))
+    return replies[-1:]
+
+
+async def _start(locked: LockedRun, pins: list[PinnedTool]) -> None:
+    """Pins a queued run's plan, and moves its input into the conversation."""
+    conn, run = locked.conn, locked.run
+    if not run.options.is_task and await templates.version_due(conn, locked.agent):
+        await catch_up(conn, locked.agent)
+        caught_up = await run_lifecycle.lock(conn, run.id)
+        locked.agent, locked.conversation = caught_up.agent, caught_up.conversation
+        pins = await tools.pins(conn, run.agent_id)
+    if locked.conversation.side and not run.plan:
+        pins = await _tools_for_learning(locked)
+    plan = run.plan or RunPlan.of(locked.agent, pins, run.options, locked.conversation.state)
+    state = plan.start_state if run.kind is RunKind.TURN else locked.conversation.state
+    if run.kind is RunKind.SAVE:
+        plan = plan.for_saving(await tools.pinned(conn, plan.tools))
+    if locked.queued_input:
+        said = [await erase.without_erased(conn, Message.model_validate(item)) for item in locked.queued_input]
+        await locked.append(await all_measured(said), state=state)
+    await locked.start(plan)
+
+
+async def _tools_for_learning(locked: LockedRun) -> list[PinnedTool]:
+    """An agent that learns by itself has a sleep-time agent's tools for that, and none of its own."""
+    found = await tools.existing(locked.conn, locked.agent.tenant_id, default_tools(AgentType.SLEEPTIME))
+    return [PinnedTool(name=tool.name, kind=tool.kind, revision=tool.revision) for tool in found]

@@ -1,0 +1,37 @@
+"""A turn: one request's first run, with those that went on after its pauses and for its verdicts."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from perdure.domain.runs.approvals import Approval
+from perdure.domain.runs.runs import Run
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Its runs and its approvals, each oldest first."""
+
+    runs: list[Run]
+    approvals: list[Approval]
+
+    def latest(self, run_id: str) -> Run:
+        """The last of the runs that continue this one after a pause, or else itself."""
+        return next(run for run in reversed(self.runs) if run_id in run.chain)
+
+    def following(self, run_ids: Collection[str]) -> set[str]:
+        """These runs, and all that have come of them."""
+        found = set(run_ids)
+        for approval in self.approvals:
+            if approval.run_id in found and approval.next_run_id:
+                found.add(approval.next_run_id)
+        return found
+
+    def deferred(self, run_ids: Collection[str]) -> list[Approval]:
+        """The deferred approvals that these runs asked for, or any run that has come of them."""
+        askers = self.following(run_ids)
+        return [each for each in self.approvals if each.deferral and each.run_id in askers]
+
+    def verdict_runs(self, run: Run) -> list[Run]:
+        """The runs that verdicts on its deferred calls have started, in order, each followed across its pauses."""
+        started = {each.next_run_id for each in self.deferred(run.chain)}
+        return [self.latest(each.id) for each in self.runs if each.id in started]

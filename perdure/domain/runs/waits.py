@@ -1,0 +1,100 @@
+"""All that a run or a conversation waits for. Each is a row in one table, with an answer, a time, or both."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from pydantic import Field
+
+from perdure.domain.base import Json, Record, now
+from perdure.domain.runs.messages import Message
+from perdure.domain.runs.reports import Report
+from perdure.domain.runs.runs import Run, Waiting
+
+
+class WaitKind(StrEnum):
+    """What is waited for."""
+
+    APPROVAL = "approval"
+    CLIENT = "client"  # The result of a client's own tool.
+    AGENT = "agent"
+    TASK = "task"
+    WORKER = "worker"  # A tool in a user's worker.
+    PROVIDER = "provider"
+    SHARE = "share"  # Its tenant's share of the worker.
+    DATABASE = "database"
+    TIMER = "timer"  # A schedule.
+
+
+class Blocks(StrEnum):
+    """What cannot go on until a wait is resolved. With any but `NOTHING`, the workflow is given no run."""
+
+    CONVERSATION = "conversation"  # A pause: its run has ended, and callers who would wait for a reply are refused.
+    RUN = "run"  # Its run is parked.
+    NOTHING = "nothing"
+
+
+class Wait(Record):
+    """The fields that a subclass adds are stored as its payload."""
+
+    id: str
+    tenant_id: str
+    agent_id: str
+    conversation_id: str
+    run_id: str
+    call_key: str | None = None  # The idempotency key of the call that waits.
+    kind: WaitKind
+    key: str | None = None  # What an answer finds it by.
+    blocks: Blocks = Blocks.RUN
+    due_at: datetime | None = None
+    result: Any = None
+    created_at: datetime = Field(default_factory=now)
+    resolved_at: datetime | None = None
+
+
+def place_of(run: Run) -> Json:
+    """The fields of a wait that say whose it is."""
+    return {
+        "tenant_id": run.tenant_id,
+        "agent_id": run.agent_id,
+        "conversation_id": run.conversation_id,
+        "run_id": run.id,
+    }
+
+
+def wait_id(owner_id: str) -> str:
+    """The id of a run's `Delay`, or of a call's `WorkerCall`. Each has one at most."""
+    return f"wait-{owner_id}"
+
+
+class Question(Wait):
+    """A call's wait for another agent or for a task. While it is pending, it is an edge in the graph of waits."""
+
+    key: str  # The agent's id, or that of the task's conversation.
+    recipient_name: str
+    result: Report | None = None  # It has none if its time ran out.
+
+
+class WorkerCall(Wait):
+    """A call that a user's worker has, or is offered. The workflow holds its activity, so it parks nothing."""
+
+    key: str  # The tool.
+    kind: WaitKind = WaitKind.WORKER
+    blocks: Blocks = Blocks.NOTHING
+    result: Message | None = None  # The files that the worker has sent ahead over REST.
+
+    @classmethod
+    def of(cls, run: Run, call_key: str, tool: str) -> "WorkerCall":
+        return cls(id=wait_id(call_key), **place_of(run), call_key=call_key, key=tool)
+
+
+class Delay(Wait):
+    """A run that is put off until a time. It outlasts that time until the run gets on, to count an outage's faults."""
+
+    waiting: Waiting
+
+    @classmethod
+    def of(cls, run: Run, kind: WaitKind, waiting: Waiting, blocks: Blocks) -> "Delay":
+        due_at = waiting.retry_at if blocks is Blocks.RUN else None
+        times = {"created_at": waiting.since, "due_at": due_at}
+        return cls(id=wait_id(run.id), **place_of(run), kind=kind, blocks=blocks, waiting=waiting, **times)

@@ -1,0 +1,36 @@
+"""Reads the runs of a turn."""
+
+from collections.abc import Collection
+
+from sqlalchemy import Select, select, union
+
+from perdure.domain.errors import NotFound
+from perdure.domain.runs.approvals import Approval
+from perdure.domain.runs.runs import Run
+from perdure.domain.runs.turns import Turn
+from perdure.store.db import schema
+from perdure.store.db.database import Connection, load
+from perdure.store.db.paging import Condition
+from perdure.store.db.schema import runs
+from perdure.store.runs import waits
+from perdure.store.runs.runs import RUNS
+
+
+def in_turns_of(run_ids: Collection[str] | Select[str]) -> Condition:
+    """Whether a run belongs to the same turn as any of these."""
+    named, later = runs.alias(), runs.alias()
+    turn_ids = select(named.c.turn_id).where(named.c.id.in_(run_ids))
+    later_ids = select(later.c.id).where(later.c.turn_id.in_(turn_ids), later.c.turn_id != later.c.id)
+    return runs.c.id.in_(union(turn_ids, later_ids))
+
+
+async def runs_of(conn: Connection, run_ids: Collection[str]) -> list[Run]:
+    """All the runs in the turns of these."""
+    return [load(Run, row) for row in await conn.execute(RUNS.where(in_turns_of(run_ids)).order_by(runs.c.ordinal))]
+
+
+async def of_run(conn: Connection, run_id: str) -> Turn:
+    if not (found := await runs_of(conn, [run_id])):
+        raise NotFound(f"Run {run_id} was not found.")
+    asked_in_it = schema.waits.c.run_id.in_([run.id for run in found])
+    return Turn(found, await waits.find(conn, Approval, waits.IS_APPROVAL, asked_in_it))

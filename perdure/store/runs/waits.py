@@ -1,0 +1,107 @@
+"""The table of waits. A subject's own module adds and resolves its kind, under the conversation's lock."""
+
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from sqlalchemy import ColumnElement, ScalarSelect, and_, delete, func, literal_column, select, update
+from sqlalchemy.dialects.postgresql import insert
+
+from perdure.domain.base import Json, Record, now
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.schedules import Schedule
+from perdure.domain.runs.waits import Blocks, Wait, WaitKind
+from perdure.store.db.database import AnyRow, Connection, load
+from perdure.store.db.paging import Condition
+from perdure.store.db.schema import waits
+
+R = TypeVar("R", bound=Record)
+
+_COLUMNS = [column.name for column in waits.c if column.name != "ordinal"]
+WAITS = select(*(waits.c[name] for name in _COLUMNS))
+PENDING = waits.c.resolved_at.is_(None)
+PAUSES = PENDING & (waits.c.blocks == Blocks.CONVERSATION)
+
+
+def of_kind(*kinds: WaitKind) -> Condition:
+    # As literals, so that a prepared statement can use the partial indexes.
+    return waits.c.kind.in_([literal_column(f"'{kind}'") for kind in kinds])
+
+
+IS_APPROVAL = of_kind(WaitKind.APPROVAL, WaitKind.CLIENT)
+IS_QUESTION = of_kind(WaitKind.AGENT, WaitKind.TASK)
+
+
+def in_messages(message_ids: Collection[str]) -> Condition:
+    """Whether a wait is the approval of a call in one of these messages."""
+    return and_(IS_APPROVAL, waits.c.payload["message_id"].as_string().in_(message_ids))
+
+
+def is_paused(conversation_id: ColumnElement[str]) -> Condition:
+    return select(waits.c.id).where(waits.c.conversation_id == conversation_id, PAUSES).exists()
+
+
+def is_parked(conversation_id: ColumnElement[str]) -> Condition:
+    """Whether a conversation can do nothing until a wait is resolved."""
+    blocking = select(waits.c.id).where(PENDING, waits.c.blocks != Blocks.NOTHING)
+    return blocking.where(waits.c.conversation_id == conversation_id).exists()
+
+
+def alarm(conversation_id: ColumnElement[str]) -> ScalarSelect[Any]:
+    """When a conversation's next wait is due."""
+    return select(func.min(waits.c.due_at)).where(waits.c.conversation_id == conversation_id, PENDING).scalar_subquery()
+
+
+def load_wait(model: type[R], row: AnyRow) -> R:
+    """Reads a row that starts with the columns of `WAITS`."""
+    fields = dict(zip(_COLUMNS, row, strict=False))
+    return model.model_validate(fields.pop("payload") | fields)
+
+
+def _row(wait: Record) -> Json:
+    fields = dict(wait)
+    row = {name: fields.pop(name) for name in _COLUMNS if name in fields}
+    return row | {"payload": fields}
+
+
+async def add(conn: Connection, new: Sequence[Record], **columns: Any) -> None:
+    """`columns` are those for which the records have no field."""
+    await conn.execute(insert(waits), [_row(wait) | columns for wait in new])
+
+
+async def put(conn: Connection, wait: Wait) -> None:
+    """Adds a wait, or replaces the one with its id."""
+    row = insert(waits).values(_row(wait))
+    await conn.execute(row.on_conflict_do_update(index_elements=["id"], set_={n: row.excluded[n] for n in _COLUMNS}))
+
+
+async def save(conn: Connection, wait: Wait | Schedule) -> None:
+    await conn.execute(update(waits).filter_by(id=wait.id).values(_row(wait)))
+
+
+async def resolve(conn: Connection, wait_id: str, result: Record | None) -> ConversationRef | None:
+    """Gives a pending wait its result. Returns the conversation to wake, or None if it was too late."""
+    resolved = update(waits).filter_by(id=wait_id).where(PENDING).values(result=result, resolved_at=now())
+    row = (await conn.execute(resolved.returning(waits.c.agent_id, waits.c.conversation_id))).first()
+    return load(ConversationRef, row) if row else None
+
+
+async def find(conn: Connection, model: type[R], *conditions: Condition, **equal: Any) -> list[R]:
+    """Oldest first."""
+    rows = await conn.execute(WAITS.where(*conditions).filter_by(**equal).order_by(waits.c.ordinal))
+    return [load_wait(model, row) for row in rows]
+
+
+async def take(conn: Connection, model: type[R], wait_id: str) -> R | None:
+    """Removes a wait, and returns it."""
+    row = (await conn.execute(delete(waits).filter_by(id=wait_id).returning(*WAITS.selected_columns))).first()
+    return load_wait(model, row) if row else None
+
+
+async def remove(conn: Connection, *conditions: Condition, **equal: Any) -> None:
+    await conn.execute(delete(waits).where(*conditions).filter_by(**equal))
+
+
+async def overdue_conversations(conn: Connection, by: timedelta) -> list[ConversationRef]:
+    late = select(waits.c.agent_id, waits.c.conversation_id).where(PENDING, waits.c.due_at < now() - by)
+    return [load(ConversationRef, row) for row in await conn.execute(late.distinct())]
