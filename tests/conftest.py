@@ -1,3 +1,4 @@
+import compileall
 import inspect
 import os
 import shutil
@@ -12,10 +13,12 @@ import pytest
 from hypothesis import settings
 from letta_client import DefaultHttpxClient, Letta
 
+from perdure.embedded.server import ServerProcess
 from perdure.embedded.service import free_port
 from perdure.settings import Settings
 from perdure.testing import Call, ScriptedModel, Server
-from tests.support.helpers import HUMAN, QUICK, connect, database_url, results
+from tests.support.forked import Forked
+from tests.support.helpers import HUMAN, QUICK, ROOT, connect, database_url, results
 from tests.support.raw_server import raw_server
 from tests.support.replay import record, replay
 
@@ -24,10 +27,26 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
-    """Keeps the servers' data in memory, where there is room. The tests kill processes, and cut no power."""
+    compileall.compile_dir(ROOT / "perdure", quiet=1)  # Or, where Python may write none, each process compiles.
+    # The servers' data is kept in memory, where there is room. The tests kill processes, and cut no power.
     memory = Path("/dev/shm")
     if "TMPDIR" not in os.environ and memory.is_dir() and shutil.disk_usage(memory).free > 4 * 2**30:
         os.environ["TMPDIR"] = tempfile.tempdir = str(memory)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_servers():
+    """A server that a command starts, as `perdure chat` does, still starts from nothing."""
+    launch = ServerProcess._launch
+
+    def fork(server):
+        if server.program[-2:] != ["-m", "perdure"]:
+            return launch(server)
+        return Forked(server._arguments, server.environment, server.log, server.log)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ServerProcess, "_launch", fork)
+        yield
 
 
 def pytest_addoption(parser):

@@ -72,18 +72,22 @@ class ServerProcess:
 
     def start(self) -> None:
         self.log.parent.mkdir(parents=True, exist_ok=True)
-        command = [*self.program, *self._arguments]
-        with self.log.open("ab") as log:
-            known = log.tell()
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=self.environment, start_new_session=True
-            )
+        self.log.touch()
+        known = self.log.stat().st_size
+        self._process = self._launch()
         deadline = time.monotonic() + START_SECONDS
         while b"Perdure is ready" not in (said := self.log.read_bytes()[known:]):
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self.stop()
                 raise SetupError("The server did not start:\n" + said[-2000:].decode(errors="replace"))
             time.sleep(0.05)
+
+    def _launch(self) -> subprocess.Popen[bytes]:
+        command = [*self.program, *self._arguments]
+        with self.log.open("ab") as log:
+            return subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=self.environment, start_new_session=True
+            )
 
     def stop(self) -> None:
         if process := self._process:

@@ -8,18 +8,12 @@ import psutil
 
 from perdure.testing import Call, Fault
 from perdure.testing.server import isolated_environment
+from tests.support import forked
 from tests.support.helpers import NO_ANTHROPIC
 
 
 def perdure(*arguments, typed="", succeeds=True, cwd=None, **environment):
-    done = subprocess.run(
-        [sys.executable, "-m", "perdure", *arguments],
-        env={**isolated_environment(), **environment},
-        input=typed,
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-    )
+    done = forked.run(arguments, {**isolated_environment(), **environment}, typed, cwd)
     assert (done.returncode == 0) == succeeds, done.stderr
     assert "Traceback" not in done.stderr
     return done.stdout if succeeds else done.stdout + done.stderr

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 import tarfile
 import threading
 import time
@@ -17,6 +15,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from perdure.testing import Answer, Call, Fault, Server
+from tests.support import forked
 from tests.support.helpers import (
     NO_ANTHROPIC,
     QUICK,
@@ -56,9 +55,8 @@ def server(model, collector, tmp_path_factory):
 
 
 def perdure(server, *arguments, **environment):
-    command = [sys.executable, "-m", "perdure", *arguments]
     environment = {**server.environment, "PERDURE_DATA_DIR": str(server.data_dir), **environment}
-    return subprocess.run(command, capture_output=True, text=True, env=environment)
+    return forked.run(arguments, environment)
 
 
 def test_a_turn_leaves_logs_metrics_and_one_trace_and_none_holds_its_text(make_agent, server, collector):

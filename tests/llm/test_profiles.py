@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import subprocess
-import sys
 from base64 import b64encode
 
 import letta_client
@@ -14,6 +12,7 @@ from perdure.llm.providers import Providers
 from perdure.settings import Settings
 from perdure.testing import Answer, Call, Fault, ScriptedModel, Server
 from perdure.testing.server import isolated_environment
+from tests.support import forked
 from tests.support.helpers import QUICK, kinds, prose, results, said
 from tests.support.pdfs import pdf
 from tests.support.schemas import AWKWARD
@@ -234,8 +233,7 @@ def capable(request):
 
 
 def doctor(model, script):
-    command = [sys.executable, "-m", "perdure", "doctor", "--model", script.handle]
-    done = subprocess.run(command, capture_output=True, text=True, env=isolated_environment() | model.environment)
+    done = forked.run(["doctor", "--model", script.handle], isolated_environment() | model.environment)
     return done.returncode, [line.split()[0] for line in done.stdout.splitlines()[1:8]], done.stdout + done.stderr
 
 

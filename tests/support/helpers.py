@@ -1,6 +1,5 @@
 import asyncio
-import subprocess
-import sys
+import os
 import time
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from temporalio.service import RPCError
 
 from perdure.embedded.postgres import Postgres
 from perdure.testing.server import isolated_environment
+from tests.support import forked
 
 ROOT = Path(__file__).parents[2]
 SHARED_DATA = ROOT.parent / "shared/data"  # Public test data, which is not ours to copy in.
@@ -34,10 +34,7 @@ QUICK = {
 
 
 def perdure(*arguments, **environment):
-    command = [sys.executable, "-m", "perdure", *arguments]
-    return subprocess.run(
-        command, env={**isolated_environment(), **environment}, capture_output=True, text=True, timeout=120
-    )
+    return forked.run(arguments, {**isolated_environment(), **environment})
 
 
 def prepared(name):
@@ -183,5 +180,4 @@ def refusals(server, agent):
 
 
 def run_cli(server, *arguments):
-    command = [sys.executable, "-m", "perdure", *arguments, "--url", server.url]
-    return subprocess.run(command, capture_output=True, text=True)
+    return forked.run([*arguments, "--url", server.url], os.environ)

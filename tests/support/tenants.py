@@ -2,13 +2,12 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import httpx2
 
 from perdure.store.db.schema import metadata
 from perdure.testing import Call, Server
+from tests.support import forked
 from tests.support.helpers import NO_ANTHROPIC, QUICK, eventually, sql
 from tests.support.mcp_configs import configured
 
@@ -19,8 +18,7 @@ FACT = {"subject": "a", "predicate": "b", "object": "c"}
 
 
 def keys(server, *arguments):
-    command = [sys.executable, "-m", "perdure", "keys", *arguments, "--data-dir", server.data_dir]
-    return subprocess.run(command, capture_output=True, text=True, env=server.environment)
+    return forked.run(["keys", *arguments, "--data-dir", server.data_dir], server.environment)
 
 
 def own_server(model):
