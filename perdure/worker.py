@@ -10,6 +10,7 @@ from temporalio.worker import FixedSizeSlotSupplier, UnsandboxedWorkflowRunner, 
 from perdure.activities.claims import ClaimActivities
 from perdure.activities.compaction import CompactionActivities
 from perdure.activities.drain import drain
+from perdure.activities.forgetting import ForgettingActivities
 from perdure.activities.ingestion import Ingestion
 from perdure.activities.interceptor import ActivityInterceptor
 from perdure.activities.model.call import ModelActivities
@@ -19,18 +20,19 @@ from perdure.activities.signals import SignalActivities
 from perdure.activities.slots import ActivitySlots
 from perdure.activities.tools import ToolActivities
 from perdure.activities.watch import RunWatch
-from perdure.background.forgetting import Forgetting
 from perdure.background.outbox_sender import OutboxSender
+from perdure.background.retention import Retention
 from perdure.background.sweeps import Sweeps
 from perdure.runtime import Runtime
 from perdure.tools.python.call import CallApi
 from perdure.workflows.agent import AgentWorkflow
+from perdure.workflows.forgetting import ForgetWorkflow
 from perdure.workflows.ingestion import IngestionWorkflow
 from perdure.workflows.nexus_ask import NexusAskWorkflow
 from perdure.workflows.same_database import SameDatabaseWorkflow
 from perdure.workflows.worker_tools import ToolWorkflow
 
-WORKFLOWS = [AgentWorkflow, ToolWorkflow, IngestionWorkflow, NexusAskWorkflow, SameDatabaseWorkflow]
+WORKFLOWS = [AgentWorkflow, ToolWorkflow, IngestionWorkflow, ForgetWorkflow, NexusAskWorkflow, SameDatabaseWorkflow]
 # How long a dead worker's workflows wait before any other worker may take them.
 STICKY_TIMEOUT = timedelta(seconds=2)
 # With more at once, a burst makes each outlast its timeout, and then none ever finishes. The rest wait in Temporal.
@@ -70,6 +72,7 @@ async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Eve
             signals.has_receipt,
             ingestion.read_file,
             ingestion.embed_file,
+            ForgettingActivities(database, runtime.workflows, settings).forget_some,
             nexus.take_ask,
             nexus.cancel_ask,
             nexus.find_agent,
@@ -90,6 +93,6 @@ async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Eve
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(worker)
         stack.push_async_callback(drain, worker, supervision, settings.drain_seconds, hurry)
-        loops = Sweeps(runtime).loops() | Forgetting(runtime).loops() | OutboxSender(runtime).loops()
+        loops = Sweeps(runtime).loops() | Retention(runtime).loops() | OutboxSender(runtime).loops()
         await stack.enter_async_context(runtime.watchdog.running(loops))
         yield

@@ -13,6 +13,7 @@ from perdure import watchdog
 from perdure.domain.backoff import backoff
 from perdure.domain.base import now
 from perdure.domain.errors import Refusal
+from perdure.domain.runs.protocol import Forgetting
 from perdure.domain.runs.reports import ReplyTo, Webhook, WebhookAttempt
 from perdure.domain.text import to_json_text
 from perdure.logs import log, log_defect
@@ -20,7 +21,7 @@ from perdure.runtime import Runtime
 from perdure.store.agents import secrets
 from perdure.store.db.database import is_transient
 from perdure.store.runs import outbox, refusals, runs
-from perdure.store.runs.outbox import Channel, Delivery, Wake
+from perdure.store.runs.outbox import Channel, Delivery, Forget, Wake
 from perdure.store.runs.refusals import Refused
 from perdure.tools.network import checked_client
 
@@ -78,11 +79,13 @@ class OutboxSender:
             else:
                 log_defect("a delivery failed", error, agent=delivery.agent_id)
 
-    async def _signal(self, delivery: Delivery, target: Wake | ReplyTo, seconds: float) -> None:
-        workflows = self._runtime.workflows
+    async def _signal(self, delivery: Delivery, target: Wake | Forget | ReplyTo, seconds: float) -> None:
+        workflows, heartbeat_seconds = self._runtime.workflows, self._runtime.settings.heartbeat_seconds
         async with asyncio.timeout(seconds):
             if isinstance(target, Wake):
                 await workflows.wake(target.thread, only_input=target.only_input)
+            elif isinstance(target, Forget):
+                await workflows.forget(Forgetting(item_id=target.item_id, heartbeat_seconds=heartbeat_seconds))
             else:
                 try:
                     await workflows.reply(target, delivery.body, delivery.id)

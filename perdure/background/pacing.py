@@ -2,17 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 
 from perdure import watchdog
 from perdure.runtime import Runtime
-from perdure.store.db.database import Connection
 from perdure.watchdog import Item, for_each, items_set_aside
 
 SOME = 64
 PATIENCE = 6  # For how many of its intervals a sweep gives way to turns.
-LISTING_GAP_SECONDS = 0.5  # A cluster allows 10 listings a second, to all workers and people together.
 _BUSY_LAP_SECONDS = 0.002
 
 
@@ -23,14 +20,6 @@ class Paced:
         self._database = runtime.database
         self._workflows = runtime.workflows
         self._settings = runtime.settings
-
-    @asynccontextmanager
-    async def _gently(self) -> AsyncIterator[Connection]:
-        """A transaction, and then a rest of twice its length, so that turns keep most of the database's time."""
-        started = time.monotonic()
-        async with self._database.transaction() as conn:
-            yield conn
-        await watchdog.rest((time.monotonic() - started) * 2)
 
     async def _until_done(
         self, find: Callable[..., Awaitable[list[Item]]], work: Callable[[Item], Awaitable[bool]]

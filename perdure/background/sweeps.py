@@ -9,14 +9,15 @@ from functools import partial
 from temporalio.service import RPCError
 
 from perdure import watchdog
-from perdure.background.pacing import LISTING_GAP_SECONDS, PATIENCE, Paced
+from perdure.background.pacing import PATIENCE, SOME, Paced
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import new_id
-from perdure.domain.runs.protocol import ConversationRef, Upload
+from perdure.domain.runs.protocol import ConversationRef, Forgetting, Upload
 from perdure.llm.faults import ProviderFault
 from perdure.memory import files, recall, sleeptime
 from perdure.memory.index import vector_indexes
 from perdure.runtime import Runtime
+from perdure.starter.temporal_client import LISTING_GAP_SECONDS
 from perdure.store.agents import agents, erasure_jobs, graveyard, keys
 from perdure.store.db import paging, sweep_leases
 from perdure.store.db.database import LARGE_SECONDS
@@ -50,8 +51,11 @@ class Sweeps(Paced):
     def loops(self) -> dict[str, watchdog.Loop]:
         often, seldom = self._settings.wake_sweep_seconds, self._settings.restore_sweep_seconds
         paces = [
-            (often, [self.wake_overdue, self.resolve_overdue_waits, self.remove_deleted]),
-            (often * 6, [self.resume_ingestion, self.build_vector_indexes, self.restore_workflows]),
+            (often, [self.wake_overdue, self.resolve_overdue_waits]),
+            (
+                often * 6,
+                [self.resume_ingestion, self.resume_forgetting, self.build_vector_indexes, self.restore_workflows],
+            ),
             (seldom, [self.forget_old_records]),
             (self._settings.index_seconds, [self.index, self.embed, self.start_sleeptime_passes]),
         ]
@@ -128,12 +132,12 @@ class Sweeps(Paced):
             for records in (previews, signal_receipts, refusals, rate_limits, keys, erasure_jobs):
                 await records.forget_old(conn)
 
-    async def remove_deleted(self) -> None:
-        await self._until_done(graveyard.buried, self._remove_batch)
-
-    async def _remove_batch(self, owner_id: str) -> bool:
-        async with self._gently() as conn:
-            return await graveyard.remove_batch(conn, owner_id)
+    async def resume_forgetting(self) -> None:
+        """Covers an erasure, a purge or a delete whose workflow has failed, or has been lost."""
+        async with self._database.connection() as conn:
+            ids = [*await erasure_jobs.asked_for(conn, SOME), *await graveyard.buried(conn, SOME)]
+        seconds = self._settings.heartbeat_seconds
+        await for_each([Forgetting(item_id=each, heartbeat_seconds=seconds) for each in ids], self._workflows.forget)
 
     async def resume_ingestion(self) -> None:
         """Covers an upload whose workflow was never started, or has been lost."""

@@ -9,7 +9,8 @@ from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.memory import blocks, recall
 from perdure.memory.context import memory_versions, prompt_texts
-from perdure.store.agents import agents, deletion, tools
+from perdure.memory.owned import deleting
+from perdure.store.agents import agents, tools
 from perdure.store.db.database import Connection
 from perdure.store.runs import conversations, outbox
 from perdure.tools.builtin.registry import default_tools
@@ -69,7 +70,7 @@ async def hand_over_editing(conn: Connection, agent: Agent) -> None:
 
 async def turn_off(conn: Connection, agent: Agent) -> Agent:
     if agent.sleeptime:
-        await deletion.remove_helper(conn, agent)
+        await deleting.remove_helper(conn, agent)
         await tools.attach(
             conn, agent.id, await tools.resolve(conn, agent.tenant_id, _defaults_only(agent, with_sleeptime=False))
         )

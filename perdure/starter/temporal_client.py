@@ -20,15 +20,17 @@ from temporalio.client import WorkflowExecution as Execution
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from perdure.domain.base import Json
+from perdure.domain.base import Json, Record
 from perdure.domain.runs.protocol import (
     AGENT_WORKFLOW,
+    FORGET_WORKFLOW,
     INGESTION_WORKFLOW,
     SAME_DATABASE_WORKFLOW,
     TOOL_WORKFLOW,
     WAKE_SIGNAL,
     ConversationRef,
     Dispatch,
+    Forgetting,
     Returned,
     Upload,
 )
@@ -37,6 +39,7 @@ from perdure.domain.text import to_json_text
 
 # How long a dead worker can hold a workflow task before another takes it.
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
+LISTING_GAP_SECONDS = 0.5  # A cluster allows 10 listings a second, to all workers and people together.
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,17 @@ class AgentWorkflows:
         )
 
     async def ingest(self, upload: Upload) -> None:
+        await self._start_once(INGESTION_WORKFLOW, upload, upload.file_id)
+
+    async def forget(self, forgetting: Forgetting) -> None:
+        await self._start_once(FORGET_WORKFLOW, forgetting, f"forget/{forgetting.item_id}")
+
+    async def _start_once(self, workflow: str, argument: Record, workflow_id: str) -> None:
         """Does nothing if it is under way."""
         await self.client.start_workflow(
-            INGESTION_WORKFLOW,
-            upload,
-            id=upload.file_id,
+            workflow,
+            argument,
+            id=workflow_id,
             task_queue=self.task_queue,
             task_timeout=WORKFLOW_TASK_TIMEOUT,
             id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,

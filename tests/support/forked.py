@@ -62,4 +62,5 @@ def _main(arguments, environment, stdin, stdout, stderr, cwd):
     for number, path in ((1, stdout), (2, stderr)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT), number)
     sys.stdin, sys.argv = open(0, closefd=False), ["perdure", *arguments]  # noqa: SIM115
+    sys.stdout.reconfigure(encoding=environment.get("PYTHONIOENCODING"))
     main()

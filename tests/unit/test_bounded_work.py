@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from io import StringIO
+from io import BytesIO
 
 import pytest
 from hypothesis import given
@@ -60,9 +60,13 @@ def test_long_json_is_read_as_json_is_wherever_its_chunks_end(items, other, inde
     text = json.dumps(document := {"agents": [{"long": items, "other": other}]}, indent=indent)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(long_json, "_CHUNK", 3)
-        assert long_json.read(StringIO(text), {("agents", "*", "long"): list}) == document
-        with pytest.raises(ValueError, match="line"):
-            long_json.read(StringIO(text[:-1]), {("agents", "*", "long"): list})
+        assert long_json.read(BytesIO(text.encode()), {("agents", "*", "long"): list}) == document
+        with pytest.raises(ValueError, match="Incomplete"):
+            long_json.read(BytesIO(text[:-1].encode()), {("agents", "*", "long"): list})
+
+
+def test_half_an_emoji_in_long_json_changes_none_of_its_neighbours():
+    assert long_json.read(BytesIO(rb'["\ud83d\u0041", "\ude00"]'), {}) == ["\ufffdA", "\ufffd"]
 
 
 def test_marks_inside_strings_are_not_counted_as_values():
@@ -72,7 +76,12 @@ def test_marks_inside_strings_are_not_counted_as_values():
 
 def run_of(tenant_id, background=True):
     return Run(
-        tenant_id=tenant_id, agent_id="agent", conversation_id="agent", options=RunOptions(background=background)
+        id="run",
+        turn_id="run",
+        tenant_id=tenant_id,
+        agent_id="agent",
+        conversation_id="agent",
+        options=RunOptions(background=background),
     )
 
 

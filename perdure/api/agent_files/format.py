@@ -1,10 +1,11 @@
 """The parts of an agent file that Perdure reads. Files come from many versions of Letta, so all else is let pass."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from functools import partial
-from io import StringIO, TextIOWrapper
-from typing import Annotated, Any, BinaryIO, TypeVar
+from io import BytesIO
+from typing import Annotated, Any, BinaryIO, TypeVar, cast
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
@@ -19,7 +20,7 @@ from perdure.domain.memory.passages import Passage
 from perdure.domain.runs.messages import Message
 from perdure.domain.runs.schedules import Schedule
 from perdure.domain.tools.tools import TOOL_NAME
-from perdure.memory.bundles.spool import Spool
+from perdure.memory.owned.spool import Spool
 
 FORMAT = 1  # Of the keys named `perdure`.
 MAX_AGENTS = 100
@@ -207,9 +208,9 @@ def parse(data: BinaryIO) -> AgentFile:
     encoding = json.detect_encoding(data.read(4))
     data.seek(0)
     try:
-        content = long_json.read(TextIOWrapper(data, encoding, "surrogatepass", newline=""), collectors)
+        content = long_json.read(cast(BinaryIO, codecs.EncodedFile(data, "utf-8", encoding)), collectors)
         if isinstance(content, str):  # Letta's client hands exports over so.
-            content = long_json.read(StringIO(content), collectors)
+            content = long_json.read(BytesIO(content.encode()), collectors)
     except ValueError as error:
         raise Invalid(f"The agent file is not usable JSON: {error}") from None
     if not isinstance(content, dict) or "agents" not in content:

@@ -19,8 +19,7 @@ from perdure.domain.ids import id_pattern
 from perdure.domain.memory.bundles import AgentCopy, Bundle, ConversationCopy
 from perdure.domain.runs.conversations import Window
 from perdure.domain.runs.protocol import ConversationRef
-from perdure.memory.bundles.importing import unpack
-from perdure.memory.bundles.new_ids import renumbered
+from perdure.memory.owned.copying import renumbered, unpack
 from perdure.setup import sleeptime as sleeptime_setup
 from perdure.store.agents import agents, secrets, tools
 from perdure.store.db.database import Connection, violated_constraint

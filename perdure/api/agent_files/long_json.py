@@ -1,112 +1,73 @@
 """Reads and writes JSON whose longest arrays are never in memory as a whole."""
 
-import json
-import re
 from collections.abc import Callable, Iterator, Mapping
-from itertools import count
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 from uuid import uuid4
 
+import ijson
 from pydantic_core import to_json
 
 from perdure.domain.base import Json
-from perdure.domain.text import clean_json, clean_text, has_more_values
-from perdure.memory.bundles.spool import Spool
+from perdure.domain.text import clean_json, clean_text
+from perdure.memory.owned.spool import Spool
 
 Path = tuple[str, ...]  # Keys from the top. Each array on the way adds "*".
 Collect = Callable[[Iterator[Any]], Any]
 
-MAX_VALUES = 20_000_000  # In any one value that is read whole.
+MAX_VALUES = 20_000_000  # Held in memory at once.
 _CHUNK = 2**20
-_NUMBER_CHARS = 5_000  # A value that ends this near the end of what has been read may be a number that goes on.
-_SPACE = re.compile(r"[ \t\r\n]*")
-_DECODER = json.JSONDecoder(strict=False)
+# The one in C misreads half an emoji, which a text that JavaScript has clipped can end in.
+_PARSER = ijson.get_backend("python")
 
 
-def read(source: TextIO, long_arrays: Mapping[Path, Collect]) -> Any:
+def read(source: BinaryIO, long_arrays: Mapping[Path, Collect]) -> Any:
     """Parses and cleans JSON as `parse_json` does, but hands each long array's items to its collector one by one."""
-    reader = _Reader(source, long_arrays)
+    events = _PARSER.basic_parse(source, buf_size=_CHUNK, use_float=True)
     try:
-        value = reader.value(())
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    if reader.peek():
-        raise reader.error("Extra data")
-    return value
+        (document,) = _Builder(events, long_arrays).items(())
+    except ijson.JSONError as error:
+        raise ValueError(str(error)[:200]) from None
+    return document
 
 
-class _Reader:
-    """Walks only the containers that lead to a long array. The standard decoder reads all else."""
+class _Builder:
+    """Makes values of the parser's events."""
 
-    def __init__(self, source: TextIO, long_arrays: Mapping[Path, Collect]) -> None:
-        self._source, self._long_arrays = source, long_arrays
-        self._ways = {path[:length] for path in long_arrays for length in range(len(path))}
-        self._text, self._at, self._passed_lines = "", 0, 0
+    def __init__(self, events: Iterator[tuple[str, Any]], long_arrays: Mapping[Path, Collect]) -> None:
+        self._events, self._long_arrays = events, long_arrays
+        self._held = 0
 
-    def value(self, path: Path) -> Any:
-        opening = self.peek()
-        if opening == "[" and (path in self._ways or path in self._long_arrays):
-            return self._long_arrays.get(path, list)(self.value((*path, "*")) for _ in self._members("]"))
-        if opening == "{" and path in self._ways:
-            return {(key := self._key()): self.value((*path, key)) for _ in self._members("}")}
-        return clean_json(self._whole(), len(path))
-
-    def peek(self) -> str:
-        while (space := _SPACE.match(self._text, self._at)) and space.end() == len(self._text):
-            self._at = space.end()
-            if not self._read_on():
-                return ""
-        self._at = space.end() if space else self._at
-        return self._text[self._at]
-
-    def error(self, cause: str, at: int | None = None) -> ValueError:
-        line = self._passed_lines + self._text.count("\n", 0, self._at if at is None else at) + 1
-        return ValueError(f"{cause}: line {line}")
-
-    def _members(self, closing: str) -> Iterator[int]:
-        self._at += 1
-        for number in count():
-            if self.peek() == closing:
-                self._at += 1
+    def items(self, path: Path) -> Iterator[Any]:
+        """The values up to the end of the array, the object or the document. An object's come with their keys."""
+        key = None
+        for event, value in self._events:
+            if event in ("end_array", "end_map"):
                 return
-            if number:
-                self._expect(",")
-            yield number
-
-    def _key(self) -> str:
-        if self.peek() != '"':
-            raise self.error("Expecting property name enclosed in double quotes")
-        key = clean_text(self._whole())
-        self._expect(":")
-        return key
-
-    def _expect(self, mark: str) -> None:
-        if self.peek() != mark:
-            raise self.error(f"Expecting {mark!r} delimiter")
-        self._at += 1
-
-    def _whole(self) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                failure = self.error(error.msg, error.pos)
-                if not self._read_on():
-                    raise failure from None
+            if event == "map_key":
+                key = clean_text(value)
+            elif key is None:
+                yield self._value(event, value, path)
             else:
-                if end + _NUMBER_CHARS < len(self._text) or not self._read_on():
-                    self._at = end
-                    return value
+                yield key, self._value(event, value, (*path, key))
 
-    def _read_on(self) -> bool:
-        """At least doubles what is left to parse, so that trying a long value again stays linear."""
-        if not (more := self._source.read(max(_CHUNK, len(self._text) - self._at))):
-            return False
-        self._passed_lines += self._text.count("\n", 0, self._at)
-        self._text, self._at = self._text[self._at :] + more, 0
-        if has_more_values(self._text, MAX_VALUES):
+    def _value(self, event: str, scalar: Any, path: Path) -> Any:
+        self._held += 1
+        if self._held > MAX_VALUES:
             raise ValueError(f"it holds more than {MAX_VALUES:,} values")
-        return True
+        scalar = clean_json(scalar, depth=len(path))
+        if event == "start_map":
+            return dict(self.items(path))
+        if event != "start_array":
+            return scalar
+        if collect := self._long_arrays.get(path):
+            return collect(self._one_by_one((*path, "*")))
+        return list(self.items((*path, "*")))
+
+    def _one_by_one(self, path: Path) -> Iterator[Any]:
+        held = self._held
+        for item in self.items(path):
+            yield item
+            self._held = held
 
 
 def write(document: Json) -> Iterator[bytes]:

@@ -23,9 +23,7 @@ from perdure.domain.runs.runs import RunKind, RunOptions
 from perdure.domain.runs.steps import StepKind
 from perdure.domain.runs.submissions import Submission
 from perdure.domain.text import clean_text
-from perdure.memory.bundles import at_step, exporting
-from perdure.memory.bundles.importing import unpack
-from perdure.memory.bundles.new_ids import renumbered
+from perdure.memory.owned.copying import pack, pack_at, renumbered, unpack
 from perdure.store.agents import secrets
 from perdure.store.runs import conversations, inbox, runs, steps
 
@@ -76,7 +74,7 @@ async def export_agent(caller: Caller, agent_id: AgentId, query: Annotated[Expor
     """An agent file, with all of recall, archival memory and facts. It holds no secrets."""
     target = await caller.conversation(query.conversation_id, agent_id)
     async with caller.database.large_transaction(caller.tenant_id, snapshot=True) as conn:
-        bundle = await exporting.pack(conn, target.agent)
+        bundle = await pack(conn, target.agent)
     copies = [
         _narrowed(copy, target.conversation_id if query.conversation_id else None, query.scrub_messages)
         for copy in bundle.agents
@@ -125,7 +123,7 @@ async def fork_at_step(caller: Caller, step_id: StepId, body: ForkRequest | None
             raise Invalid("That step belongs to a compaction. Fork at a step of a turn.")
         if (await conversations.get(conn, run.conversation_id)).side:
             raise Invalid("That step belongs to a delegated task, or to learning. Fork at a step of a turn.")
-        bundle = await at_step.pack_at(conn, step, run)
+        bundle = await pack_at(conn, step, run)
     (copy,) = bundle.agents
     changes = {
         "name": body.name or f"{copy.agent.name}-fork",

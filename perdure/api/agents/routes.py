@@ -13,8 +13,9 @@ from perdure.api.erasures import forgetting
 from perdure.api.erasures.shapes import ErasureResponse
 from perdure.api.runs.shapes import RunResponse
 from perdure.api.shapes import AgentId, PageQuery, order_from
+from perdure.memory.owned import deleting
 from perdure.setup import sleeptime as sleeptime_setup
-from perdure.store.agents import agents, deletion
+from perdure.store.agents import agents
 from perdure.store.runs import backlog, refusals
 from perdure.store.runs.refusals import Refused
 
@@ -60,7 +61,7 @@ async def delete_agent(
             served = await caller.locked_agent(conn, serves_id)
             await sleeptime_setup.turn_off(conn, served.revised().overriding(["sleeptime"]))
         else:
-            await deletion.remove_agent(conn, await caller.locked_agent(conn, agent_id))
+            await deleting.remove_agent(conn, await caller.locked_agent(conn, agent_id))
     return {"message": f"Agent {agent_id} was deleted."}
 
 

@@ -34,9 +34,8 @@ from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import new_id
 from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.runs import Run, RunStatus
-from perdure.store.agents import deletion
 from perdure.store.db.database import Connection
-from perdure.store.runs import conversations, forks, inbox, messages, runs
+from perdure.store.runs import conversations, deletion, forks, inbox, messages, runs
 
 routes = routing.router("conversations")
 _ONE = "/conversations/{conversation_id}"

@@ -10,12 +10,11 @@ from perdure.api.erasures.shapes import EraseRequest, ErasureResponse
 from perdure.domain.agents import Agent
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict, Invalid, NotFound
-from perdure.memory import archives, blocks
 from perdure.memory.erasure import past, purge
-from perdure.memory.skills import store as skills
+from perdure.memory.erasure.batch import Cutoffs
 from perdure.store.agents import erasure_jobs, leftovers
 from perdure.store.agents.erasure_jobs import Job, JobKind, Receipt
-from perdure.store.runs import approvals, forks
+from perdure.store.runs import approvals
 
 WAIT_SECONDS = 25  # Within the timeouts of common clients and proxies.
 _POLL_SECONDS = 0.2
@@ -36,29 +35,8 @@ async def erase_before(scope: Scope, agent: Agent, body: EraseRequest) -> Job:
             return under_way
         if waiting := await approvals.pending_from_before(conn, agent.with_helper, min(body.before, now())):
             raise Conflict(f"{waiting}, from before that time, is still waiting. Answer it first.")
-        own = set(await conn.scalars(archives.unshared_ids(agent.with_helper)))
-        kept = {
-            "blocks": [block.id for block in await blocks.of_agent(conn, agent.id)],
-            "shared_blocks_with_their_revisions": await blocks.shared_ids(conn, agent.id),
-            "archives": [
-                each for each in await archives.ids_of_agent(conn, agent) if body.keep_learned or each not in own
-            ],
-            "skills": [skill.id for skill in await skills.of_agent(conn, agent)],
-            "schedules": await past.schedules_kept(conn, agent, min(body.before, now()), body.keep_learned),
-            "forks": await forks.descendants(conn, agent),
-        }
-        kinds = (
-            "messages",
-            "summaries",
-            "runs",
-            "prompts",
-            "block_revisions",
-            "passages",
-            "facts",
-            "wake_ups",
-            "titles",
-        )
-        begun = Receipt(removed=dict.fromkeys(kinds, 0), kept_ids=kept, not_reached=_OUT_OF_REACH)
+        kept = await past.kept_ids(conn, agent, Cutoffs.at(min(body.before, now()), body.keep_learned))
+        begun = Receipt(removed=dict.fromkeys(past.ERASERS, 0), kept_ids=kept, not_reached=_OUT_OF_REACH)
         await erasure_jobs.add(
             conn, job := Job(tenant_id=scope.tenant_id, kind=JobKind.BEFORE, receipt=begun, **wanted)
         )

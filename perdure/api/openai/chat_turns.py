@@ -24,8 +24,7 @@ from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.runs import Run, RunOptions, RunPlan, RunStatus
 from perdure.domain.runs.submissions import Submission
 from perdure.memory.attachments import with_files
-from perdure.store.agents import deletion
-from perdure.store.runs import approvals, conversations, messages, runs
+from perdure.store.runs import approvals, conversations, deletion, messages, runs
 
 ASIDE = "aside:"
 IGNORED_HEADER, ASIDE_HEADER = "perdure-ignored-settings", "perdure-aside"

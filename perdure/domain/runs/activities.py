@@ -18,6 +18,7 @@ from perdure.domain.runs.protocol import (
     Ending,
     Fenced,
     NexusAsk,
+    Remainder,
     SignalBatch,
     StepRequest,
     StepResult,
@@ -63,3 +64,4 @@ CANCEL_ASK = Activity("cancel_ask", Taken, bool, lambda taken: f"Cancel {taken.r
 FIND_AGENT = Activity("find_agent", AgentByKey, str, lambda _: "Find the agent with a key")
 READ_FILE = Activity("read_file", str, bool, lambda file_id: f"Read {file_id}")
 EMBED_FILE = Activity("embed_file", str, bool, lambda file_id: f"Embed {file_id}")
+FORGET_SOME = Activity("forget_some", str, Remainder, lambda item_id: f"Go on with {item_id}")

@@ -20,6 +20,7 @@ from perdure.domain.tools.tools import DELEGATE, ToolKind
 AGENT_WORKFLOW = "Agent"
 TOOL_WORKFLOW = "ToolCall"
 INGESTION_WORKFLOW = "Ingestion"
+FORGET_WORKFLOW = "Forget"
 NEXUS_WORKFLOW = "NexusAsk"
 SAME_DATABASE_WORKFLOW = "SameDatabase"
 NEXUS_SERVICE = "perdure"
@@ -264,3 +265,17 @@ class Upload(Record):
 
     file_id: str
     heartbeat_seconds: float
+
+
+class Forgetting(Record):
+    """A long erasure or a purge, by its receipt's id, or else a large agent or archive that has been deleted."""
+
+    item_id: str
+    heartbeat_seconds: float
+
+
+class Remainder(Record):
+    """Whether some of a forgetting is left, and how long to wait before going on."""
+
+    is_done: bool = False
+    pause_seconds: float = 0

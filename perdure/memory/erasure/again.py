@@ -7,7 +7,7 @@ from perdure.domain.errors import Conflict
 from perdure.domain.ids import DELETED_TENANT
 from perdure.memory import archival
 from perdure.memory.erasure import erase, past, purge
-from perdure.memory.erasure.past import Cutoffs
+from perdure.memory.erasure.batch import Cutoffs
 from perdure.store.agents import agents, erasure_log, leftovers
 from perdure.store.agents.erasure_log import Entry, Erasable
 from perdure.store.db import schema

@@ -16,6 +16,7 @@ from perdure.store.agents import erasure_log
 from perdure.store.agents.erasure_log import Entry, Erasable
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.schema import erasure_jobs, erasures
+from perdure.store.runs import outbox
 
 RECEIPT_LIFETIME = timedelta(days=90)
 _ERASED_IDS_LIFETIME = timedelta(days=30)  # They only guard against a quote that was on its way to being stored.
@@ -58,7 +59,7 @@ class Job(Record):
 
 
 _JOBS = select(*columns(erasure_jobs, Job))
-_IS_DUE = (erasure_jobs.c.completed_at.is_(None), erasure_jobs.c.due_at <= func.now())
+_UNFINISHED = erasure_jobs.c.completed_at.is_(None)
 
 
 async def add(conn: Connection, job: Job) -> None:
@@ -68,6 +69,7 @@ async def add(conn: Connection, job: Job) -> None:
         kind = Erasable.AGENT if job.kind is JobKind.PURGE else Erasable.PAST
         asked = job.model_dump(include={"id", "before", "keep_learned", "created_at"})
         await erasure_log.add(conn, Entry(kind=kind, item_id=job.agent_id, **asked))
+        await outbox.start_forgetting(conn, job.tenant_id, job.id)
 
 
 async def get(conn: Connection, tenant_id: str, job_id: str) -> Job:
@@ -83,16 +85,23 @@ async def alike(conn: Connection, tenant_id: str, **fields: Any) -> Job | None:
     return load(Job, row) if row else None
 
 
-async def due(conn: Connection, kinds: Sequence[JobKind], limit: int, but: Sequence[str]) -> list[str]:
-    """Those that someone has asked for come first."""
+async def due_retentions(conn: Connection, limit: int, but: Sequence[str]) -> list[str]:
     table = erasure_jobs.c
-    query = select(table.id).where(*_IS_DUE, table.kind.in_(kinds), table.id.not_in(but))
-    return list(await conn.scalars(query.order_by(table.kind == JobKind.RETENTION, table.due_at).limit(limit)))
+    due = select(table.id).where(_UNFINISHED, table.due_at <= func.now(), table.kind == JobKind.RETENTION)
+    return list(await conn.scalars(due.where(table.id.not_in(but)).order_by(table.due_at).limit(limit)))
 
 
-async def take(conn: Connection, job_id: str) -> Job | None:
-    """Locks a job, if it is still due and free."""
-    row = (await conn.execute(_JOBS.filter_by(id=job_id).where(*_IS_DUE).with_for_update(skip_locked=True))).first()
+async def asked_for(conn: Connection, limit: int) -> list[str]:
+    """The unfinished ones that each have a workflow, oldest first."""
+    table = erasure_jobs.c
+    unfinished = select(table.id).where(_UNFINISHED, table.kind != JobKind.RETENTION)
+    return list(await conn.scalars(unfinished.order_by(table.created_at).limit(limit)))
+
+
+async def lock(conn: Connection, job_id: str, *, skip_locked: bool = False) -> Job | None:
+    """Locks a job, unless it is complete."""
+    job = _JOBS.filter_by(id=job_id).where(_UNFINISHED).with_for_update(skip_locked=skip_locked)
+    row = (await conn.execute(job)).first()
     return load(Job, row) if row else None
 
 

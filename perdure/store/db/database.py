@@ -49,6 +49,14 @@ class Database:
     def transaction(self) -> AbstractAsyncContextManager[Connection]:
         return _transaction(self._engine)
 
+    @asynccontextmanager
+    async def gentle_transaction(self) -> AsyncIterator[Connection]:
+        """A transaction, and then a rest of twice its length."""
+        started = time.monotonic()
+        async with self.transaction() as conn:
+            yield conn
+        await asyncio.sleep((time.monotonic() - started) * 2)
+
     def connection(self) -> AbstractAsyncContextManager[Connection]:
         """Lends a connection with no transaction, for reads and for writes of one statement."""
         return _without_a_transaction(self._engine)

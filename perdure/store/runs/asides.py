@@ -5,10 +5,10 @@ from datetime import timedelta
 
 from sqlalchemy import func, select
 
-from perdure.store.agents import deletion
 from perdure.store.db.database import Connection
 from perdure.store.db.schema import conversations, runs
 from perdure.store.db.schema.erasure_tables import IS_ASIDE
+from perdure.store.runs import deletion
 
 
 async def abandoned(conn: Connection, grace: timedelta, limit: int, but: Sequence[str]) -> list[str]:

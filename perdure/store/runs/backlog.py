@@ -37,7 +37,7 @@ async def measure(conn: Connection) -> dict[str, Backlog]:
         size, seconds = (await conn.execute(select(func.count(), age).where(is_waiting))).one()
         found[kind] = Backlog(size, float(seconds or 0))
     buried = select(func.count(), extract("epoch", func.now() - func.min(tombstones.c.deleted_at))).where(
-        tombstones.c.id.in_(await graveyard.buried(conn, _MOST_COUNTED, ()))
+        tombstones.c.id.in_(await graveyard.buried(conn, _MOST_COUNTED))
     )
     size, seconds = (await conn.execute(buried)).one()
     found["deletions"] = Backlog(size, float(seconds or 0))

@@ -32,6 +32,13 @@ class Wake(Record):
     only_input: bool = False
 
 
+class Forget(Record):
+    """A long erasure, a purge or a large delete, whose workflow is to be started."""
+
+    kind: Literal["forget"] = "forget"
+    item_id: str
+
+
 class Delivery(Record):
     """One row of the outbox."""
 
@@ -39,7 +46,7 @@ class Delivery(Record):
     tenant_id: str
     agent_id: str
     lane: str  # Deliveries in one lane go one at a time, in order.
-    target: Annotated[Wake | ReplyTo | Webhook, Field(discriminator="kind")]
+    target: Annotated[Wake | Forget | ReplyTo | Webhook, Field(discriminator="kind")]
     body: Json = Field(default_factory=dict)
     attempts: int = 0
     created_at: datetime = Field(default_factory=now)
@@ -67,6 +74,10 @@ async def wake(conn: Connection, tenant_id: str, refs: Sequence[ConversationRef]
         for each in refs
     ]
     await post(conn, wakes)
+
+
+async def start_forgetting(conn: Connection, tenant_id: str, item_id: str) -> None:
+    await post(conn, [Delivery(tenant_id=tenant_id, agent_id="", lane=item_id, target=Forget(item_id=item_id))])
 
 
 async def lease(

@@ -12,7 +12,7 @@ from perdure.store.db.schema.agent_tables import (
     tools,
 )
 from perdure.store.db.schema.columns import UNFINISHED, metadata
-from perdure.store.db.schema.erasure_tables import erasure_jobs, erasures
+from perdure.store.db.schema.erasure_tables import erasure_jobs, erasures, leftovers
 from perdure.store.db.schema.memory_tables import (
     agent_archives,
     agent_blocks,
@@ -87,6 +87,7 @@ __all__ = [
     "files",
     "kept_gates",
     "kept_restrictions",
+    "leftovers",
     "many_valued",
     "mcp_servers",
     "messages",

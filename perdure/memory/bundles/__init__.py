@@ -1,1 +1,0 @@
-"""Export, import and fork: an agent as plain records."""
