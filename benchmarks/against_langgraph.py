@@ -9,12 +9,10 @@ import asyncio
 import os
 import sqlite3
 from contextlib import closing, contextmanager
-from pathlib import Path
-from random import Random
 from statistics import median
 from uuid import uuid4
 
-from harness import Api, caught_up, database_url, instant, report, sql, timed
+from harness import Api, caught_up, database_url, history, instant, question, reply, report, sql, timed
 from langchain_core.messages import AIMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.postgres import PostgresSaver
@@ -25,22 +23,6 @@ from perdure.testing import ScriptedModel, Server
 
 STORED_TURNS, ROUNDS, TURNS = 206, 5, 14
 os.environ["LANGSMITH_TRACING"] = "false"
-WORDS = [word for word in (Path(__file__).parent.parent / "LICENSE").read_text().split() if word.isalpha()]
-random = Random(1)
-
-
-def question():
-    return " ".join(random.choices(WORDS, k=15))
-
-
-def reply():
-    return " ".join(random.choices(WORDS, k=40))
-
-
-def history():
-    """The turns that are timed have 400 messages before them, on average."""
-    pairs = ([("user", question()), ("assistant", reply())] for _ in range(200 - TURNS // 2 - 1))
-    return [{"role": role, "content": text} for pair in pairs for role, text in pair]
 
 
 @contextmanager
@@ -95,7 +77,7 @@ async def measure(server, model):
         samples = {name: ([], []) for name in starts}
         for _ in range(ROUNDS):
             for name, start in starts.items():
-                for found, opening in zip(samples[name], ([], history()), strict=True):
+                for found, opening in zip(samples[name], ([], history(TURNS)), strict=True):
                     turn = await start(initial_message_sequence=opening)
                     await caught_up(server)
                     found += await timed(turn, TURNS)

@@ -10,6 +10,8 @@ from contextlib import asynccontextmanager
 from datetime import timedelta
 from functools import partial
 from http.client import HTTPConnection
+from pathlib import Path
+from random import Random
 from urllib.parse import urlsplit
 from uuid import uuid4
 
@@ -24,6 +26,22 @@ from perdure.store.db.schema import metadata
 from perdure.testing import Server
 
 BLOCKS = [{"label": "persona", "value": "I am helpful."}, {"label": "human", "value": "Name: Ada"}]
+WORDS = [word for word in (Path(__file__).parent.parent / "LICENSE").read_text().split() if word.isalpha()]
+random = Random(1)
+
+
+def question():
+    return " ".join(random.choices(WORDS, k=15))
+
+
+def reply():
+    return " ".join(random.choices(WORDS, k=40))
+
+
+def history(turns):
+    """Messages after which that many timed turns have 400 before them, on average."""
+    pairs = ([("user", question()), ("assistant", reply())] for _ in range(200 - turns // 2 - 1))
+    return [{"role": role, "content": text} for pair in pairs for role, text in pair]
 
 
 @activity.defn
@@ -132,6 +150,20 @@ async def timed(turn, times):
     return samples
 
 
+async def rate(start, agents=32, turns_each=15):
+    """Turns a second, when each agent is sent its next message as soon as it replies."""
+    turns = [await start() for _ in range(agents)]
+    await asyncio.gather(*(turn() for turn in turns))
+
+    async def repeat(turn):
+        for _ in range(turns_each):
+            await turn()
+
+    started = time.perf_counter()
+    await asyncio.gather(*map(repeat, turns))
+    return agents * turns_each / (time.perf_counter() - started)
+
+
 def database_url(server):
     postgres = Postgres(server.data_dir, server.data_dir)
     assert postgres.is_run_by_another()
@@ -164,9 +196,13 @@ def give_a_past(server, agent_id, messages):
     sql(server, "CHECKPOINT")
 
 
-def report(*results, at_least=False):
+class AtLeast(float):
+    """A target that is a floor."""
+
+
+def report(*results):
     """Prints (name, value, target, unit) rows, and exits with 1 if a value misses its target."""
-    met = [value >= target if at_least else value <= target for _, value, target, _ in results]
+    met = [value >= target if isinstance(target, AtLeast) else value <= target for _, value, target, _ in results]
     for (name, value, target, unit), ok in zip(results, met, strict=True):
         print(f"{name:42}{value:8.2f}{unit:3} target {target}{unit}  {'ok' if ok else 'MISSED'}")
     sys.exit(not all(met))

@@ -6,7 +6,7 @@ The scripted model counts as cached the start that a prompt shares with the one 
 import asyncio
 from itertools import count
 
-from harness import Api, report, sql
+from harness import Api, AtLeast, report, sql
 
 from perdure.testing import Call, ScriptedModel, Server
 
@@ -34,4 +34,4 @@ with ScriptedModel() as model, Server(model) as server:
 summaries = sum(request.is_summary for request in script.requests)
 print(f"{len(script.requests)} requests, {summaries} of them summaries; {cached} of {prompt} tokens from the cache")
 assert summaries, "it must compact"
-report(("prompt tokens that a cache can serve", cached / prompt * 100, 90, "%"), at_least=True)
+report(("prompt tokens that a cache can serve", cached / prompt * 100, AtLeast(90), "%"))

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 
-from harness import report
+from harness import AtLeast, report
 
 from perdure.settings import LOCAL_EMBEDDING
 from perdure.starter import Perdure
@@ -77,7 +77,7 @@ def main(path, url=None):
         print(f"{kind} ({len(own)}): {fmean(r[1] for r in own):.1f} / {fmean(r[2] for r in own):.1f}")
     labelled = [row for row in rows if row[0] != QUOTED]
     print(f"recall@5: {fmean(row[1] for row in labelled):.1f}")
-    report(("recall@10", fmean(row[2] for row in labelled), target, "%"), at_least=True)
+    report(("recall@10", fmean(row[2] for row in labelled), AtLeast(target), "%"))
 
 
 if __name__ == "__main__":

@@ -1,28 +1,14 @@
 """Turns a second from 32 agents that are each sent the next as soon as they reply, against bare Temporal."""
 
 import asyncio
-import time
 from statistics import median
 
-from harness import Api, ApiServer, bare_temporal, caught_up, instant, report
+from harness import Api, ApiServer, AtLeast, bare_temporal, caught_up, instant, rate, report
 
 from perdure.settings import LOCAL_EMBEDDING
 from perdure.testing import ScriptedModel
 
-AGENTS, ROUNDS, TURNS = 32, 5, 15
-
-
-async def rate(start):
-    turns = [await start() for _ in range(AGENTS)]
-    await asyncio.gather(*(turn() for turn in turns))
-
-    async def repeat(turn):
-        for _ in range(TURNS):
-            await turn()
-
-    started = time.perf_counter()
-    await asyncio.gather(*map(repeat, turns))
-    return AGENTS * TURNS / (time.perf_counter() - started)
+ROUNDS = 5
 
 
 async def measure(server, api):
@@ -40,4 +26,4 @@ async def measure(server, api):
 with ScriptedModel() as model, ApiServer(model, {"PERDURE_EMBEDDING": LOCAL_EMBEDDING}) as server, server.worker():
     bare, ours = asyncio.run(measure(server, Api(server, instant(model))))
 print(f"Turns a second: bare Temporal {bare:.1f}, Perdure {ours:.1f}")
-report(("turns a second, over bare Temporal", ours / bare, 0.45, "x"), at_least=True)
+report(("turns a second, over bare Temporal", ours / bare, AtLeast(0.55), "x"))

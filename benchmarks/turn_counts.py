@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from itertools import groupby
 
-from harness import Api, instant, sql
+from harness import Api, instant, report, sql
 from temporalio.api.enums.v1 import EventType
 from temporalio.client import Client
 
@@ -63,5 +63,9 @@ async def measure(server, api):
 
 
 with ScriptedModel() as model, Server(model, SETTINGS) as server:
-    for name, count in asyncio.run(measure(server, Api(server, instant(model)))).items():
-        print(f"{name:20}{count / TURNS:6.1f}")
+    counts = asyncio.run(measure(server, Api(server, instant(model))))
+for name, count in counts.items():
+    print(f"{name:20}{count / TURNS:6.1f}")
+report(
+    ("statements", counts["SQL statements"] / TURNS, 14, ""), ("transactions", counts["transactions"] / TURNS, 6, "")
+)

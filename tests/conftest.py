@@ -13,11 +13,10 @@ import pytest
 from hypothesis import settings
 from letta_client import DefaultHttpxClient, Letta
 
-from perdure.embedded.server import ServerProcess
 from perdure.embedded.service import free_port
 from perdure.settings import Settings
 from perdure.testing import Call, ScriptedModel, Server
-from tests.support.forked import Forked
+from tests.support import forked
 from tests.support.helpers import HUMAN, QUICK, ROOT, connect, database_url, results
 from tests.support.raw_server import raw_server
 from tests.support.replay import record, replay
@@ -36,16 +35,7 @@ def pytest_configure():
 
 @pytest.fixture(scope="session", autouse=True)
 def forked_servers():
-    """A server that a command starts, as `perdure chat` does, still starts from nothing."""
-    launch = ServerProcess._launch
-
-    def fork(server):
-        if server.program[-2:] != ["-m", "perdure"]:
-            return launch(server)
-        return Forked(server._arguments, server.environment, server.log, server.log)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ServerProcess, "_launch", fork)
+    with forked.servers():
         yield
 
 

@@ -10,6 +10,7 @@ from random import Random
 
 from benchmarks.chaos.faults import WEIGHTS
 from benchmarks.chaos.trial import run_trial
+from tests.support import forked
 
 parser = argparse.ArgumentParser("python -m benchmarks.chaos", description=__doc__)
 parser.add_argument("--faults", type=int, default=200)
@@ -21,7 +22,8 @@ given = parser.parse_args()
 kinds = Random(given.seed).choices([*WEIGHTS], [*WEIGHTS.values()], k=given.faults)
 folder = Path(tempfile.mkdtemp(prefix="perdure-chaos-"))
 print(f"Running in {folder}", flush=True)
-verdict = run_trial(folder, kinds, agents=given.agents, seed=given.seed, sabotage=given.without)
+with forked.servers():  # Or most of the time would go on starting Python.
+    verdict = run_trial(folder, kinds, agents=given.agents, seed=given.seed, sabotage=given.without)
 for name, number in {**Counter(sorted(kinds)), **verdict.counts}.items():
     print(f"{name:36}{number:6}")
 print(*verdict.violations, f"{len(verdict.violations)} violations", sep="\n")

@@ -7,10 +7,16 @@ from itertools import groupby
 from typing import NamedTuple
 
 LONGEST_LAG_SECONDS = 3
+_EDITIONS = """
+SELECT r.id, v.source ->> 'system', left(n.content -> 'instructions' ->> 'text', 20)
+FROM runs r JOIN template_versions v ON (v.name, v.number) = (r.template, r.template_version)
+    JOIN steps s ON s.run_id = r.id AND s.kind = 'reply' JOIN snapshots n ON n.id = s.snapshot_id
+"""
 
 
 class Message(NamedTuple):
     agent: str
+    conversation: str
     run: str | None
     role: str
     otid: str | None
@@ -22,10 +28,11 @@ class Called(NamedTuple):
     arguments: dict
     run: str
     results: list
+    verdict: str | None  # The outcome of a deferred call.
 
     @property
     def succeeded(self):
-        return any(result["ok"] for result in self.results)
+        return self.verdict == "success" if self.verdict else any(result["ok"] for result in self.results)
 
     @property
     def was_sent(self):
@@ -36,7 +43,8 @@ class Stored:
     def __init__(self, cluster, agents):
         theirs = "WHERE agent_id = ANY(%s)"
         rows = cluster.sql(
-            f"SELECT agent_id, run_id, role, otid, parts FROM messages {theirs} ORDER BY 1, position", agents
+            f"SELECT agent_id, conversation_id, run_id, role, otid, parts FROM messages {theirs} ORDER BY 2, position",
+            agents,
         )
         self.messages = [Message(*row) for row in rows]
         self.runs = {
@@ -44,8 +52,14 @@ class Stored:
             for run, *outcome in cluster.sql(f"SELECT id, status, stop_reason, failure FROM runs {theirs}", agents)
         }
         self.approvals = cluster.sql(
-            "SELECT run_id, coalesce(result ->> 'consent', 'pending') FROM waits WHERE kind = 'approval'"
+            "SELECT run_id, coalesce(result ->> 'consent', 'pending') FROM waits WHERE blocks = 'conversation'"
         )
+        outcome = "coalesce(payload #>> '{deferral,call,outcome}', 'open')"
+        self.verdicts = dict(
+            cluster.sql(f"SELECT key, {outcome} FROM waits WHERE kind = 'approval' AND blocks = 'nothing'")
+        )
+        self.editions = cluster.sql(_EDITIONS)
+        self.left_waiting = cluster.sql("SELECT kind, id FROM waits WHERE resolved_at IS NULL OR kind <> 'approval'")
         self.lines = Counter(
             line
             for (value,) in cluster.sql("SELECT value FROM blocks WHERE label IN ('own', 'team')")
@@ -62,7 +76,8 @@ class Stored:
                 if part["kind"] == "call":
                     written.append((part, message.run))
         self.calls = [
-            Called(part["name"], json.loads(part["arguments"]), run, results[part["id"]]) for part, run in written
+            Called(part["name"], json.loads(part["arguments"]), run, results[part["id"]], self.verdicts.get(part["id"]))
+            for part, run in written
         ]
 
     def counts(self):
@@ -73,6 +88,9 @@ class Stored:
             "effects of unknown outcome": sum(call.tool == "effect" and not call.succeeded for call in self.calls),
             "messages between agents": sum(message.role == "agent" for message in self.messages),
             "approvals": len(self.approvals),
+            "deferred approvals": len(self.verdicts),
+            "tasks": sum(call.tool == "delegate" for call in self.calls),
+            "steps on a template": len(self.editions),
             "summaries": sum(message.role == "summary" for message in self.messages),
         }
 
@@ -84,6 +102,9 @@ def violations(stored, acknowledged):
         _edits(stored),
         _effects(stored),
         _mail(stored),
+        _tasks(stored),
+        _waits(stored),
+        _editions(stored),
         _lags(stored),
     )
     return [*(each for check in checks for each in check), *(f"defect: {line}" for line in stored.defects)]
@@ -105,7 +126,7 @@ def _outcomes(stored):
 
 def _order(stored, acknowledged):
     for agent, keys in acknowledged.items():
-        own = [message for message in stored.messages if message.agent == agent and message.run]
+        own = [message for message in stored.messages if message.conversation == agent and message.run]
         if (taken := [message.otid for message in own if message.otid]) != keys:
             yield f"order: {agent} acknowledged {keys}, and took {taken}"
         if len(stretches := [run for run, _ in groupby(message.run for message in own)]) != len(set(stretches)):
@@ -139,6 +160,27 @@ def _mail(stored):
             yield f"mail: the wrong answer in {call}"
 
 
+def _tasks(stored):
+    given = Counter(m.parts[0]["text"] for m in stored.messages if m.role == "user" and m.conversation != m.agent)
+    for call in (call for call in stored.calls if call.tool == "delegate"):
+        task = call.arguments["task"]
+        if given.pop(task, 0) != 1 or [result["text"] for result in call.results] != [f"Done {task.split()[2]}"]:
+            yield f"task: not done once, or the wrong answer, in {call}"
+    yield from (f"task: nobody gave {task}" for task in given)
+
+
+def _waits(stored):
+    yield from (f"wait: {wait} is left" for wait in stored.left_waiting)
+    yield from (f"verdict: {call} is {how}" for call, how in stored.verdicts.items() if how not in ("success", "error"))
+
+
+def _editions(stored):
+    """Each step is prompted as the version of the template that its run began with."""
+    for run, system, sent in stored.editions:
+        if not sent.startswith(system):
+            yield f"template: {run} began as {system!r}, and was prompted as {sent!r}"
+
+
 def _lags(stored):
     """A process that is frozen, or starved by the others, is late too, but uses no processor time meanwhile."""
     yield from (
@@ -152,6 +194,8 @@ def chore_violations(cluster, chores, agents):
 
     failed = "SELECT id, stop_reason, failure FROM runs WHERE agent_id <> ALL(%s) AND status <> 'completed'"
     yield from (f"outcome: {run}" for run in cluster.sql(failed, [*agents, *chores.deleted]))
+    unfinished = cluster.sql("SELECT id FROM erasure_jobs WHERE completed_at IS NULL")
+    yield from (f"erasure: {job} has not ended" for (job,) in unfinished)
     fired = words("SELECT parts::text FROM messages WHERE agent_id = %s AND role = 'user'", chores.scheduler)
     for mark, is_promised in chores.scheduled.items():
         if not is_promised <= fired[mark] <= 1:
@@ -160,7 +204,7 @@ def chore_violations(cluster, chores, agents):
     read = words(f"SELECT m.parts::text {of_helper}", chores.sleeper)
     yield from (f"sleep-time: {mark} was read {read[mark]} times" for mark in chores.noted if read[mark] != 1)
     gone = "|".join([*chores.erased, *chores.deleted])  # What a deleted agent cost stays in `usage`.
-    only_ids = "('tombstones', 'usage', 'leftovers')"
+    only_ids = "('tombstones', 'usage', 'leftovers', 'erasure_jobs', 'erasure_log')"
     tables = f"SELECT tablename FROM pg_tables WHERE schemaname = 'public' AND tablename NOT IN {only_ids}"
     for (table,) in cluster.sql(tables):
         for (mark,) in cluster.sql(

@@ -2,12 +2,14 @@
 
 import time
 from contextlib import suppress
+from datetime import UTC, datetime
 from itertools import count
 from random import Random
 from threading import Event
 
 import httpx2
 
+from benchmarks.chaos.workload import TEMPLATE, definition
 from perdure.testing import Call
 from tests.support.costly import COSTLY_FORMATS, EVERY_OTHER_LINE, SHORT_LINES
 
@@ -19,7 +21,7 @@ class Api:
     """Asks the API processes in turn, until one gives an answer."""
 
     def __init__(self, cluster):
-        self._apis, self._http, self._turns = cluster.apis, httpx2.Client(timeout=20, verify=False), count()
+        self._apis, self._http, self._turns = cluster.apis, httpx2.Client(timeout=30, verify=False), count()
 
     def once(self, method, path, **body):
         """None if the outcome is unknown."""
@@ -51,10 +53,11 @@ class Chores:
         self._api, self._random, self._provider = Api(cluster), Random(seed), provider
         self.script = model.script(otherwise=self._reply, summary=lambda _: provider.trouble or "Things happened.")
         self.scheduler, self._forgetter = self._create("scheduler"), self._create("forgetter")
+        self._with_a_past, self.long_erasures, self.rollouts = self._create("past"), [], 0
         self.sleeper = self._create("sleeper", enable_sleeptime=True, sleeptime={"frequency": 1})
 
     def loops(self):
-        chores = (self._schedule, self._note, self._erase, self._delete)
+        chores = (self._schedule, self._note, self._erase, self._erase_past, self._delete, self._roll_out)
         return [self._approve, *(lambda chore=chore: self._repeat(chore) for chore in chores)]
 
     def _create(self, key, **fields):
@@ -97,8 +100,30 @@ class Chores:
             self._api("DELETE", f"/agents/{agent}/messages/{message['id']}")
             self.erased.append(mark)
 
+    def _erase_past(self, number):
+        """Erases several batches of messages, while their agent is at work."""
+        agent, mark = self._with_a_past, f"{SECRET}{number}y"
+        old = [{"role": "user", "content": mark}] * 450
+        if self._api.once("POST", f"/agents/{agent}/messages/import", messages=old) is None:
+            return  # It may yet be stored, after the cut.
+        self._api.send(agent, f"past{number}", mark)
+        cut = datetime.now(UTC).isoformat()
+        self.long_erasures.append(receipt := self._api("POST", f"/agents/{agent}/erase", also=[202], before=cut)["id"])
+        self.erased.append(mark)
+        while not self._api("GET", f"/erasures/{receipt}")["completed_at"] and not self.stopping.wait(1):
+            pass
+        self.stopping.wait(PAUSE_SECONDS * 3)
+
+    def _roll_out(self, number):
+        """Gives half of the template's agents a new version, and then all of them, or else takes it back."""
+        new = definition(self._provider.script.handle, number + 2)
+        self._api("PUT", f"/templates/{TEMPLATE}", agent=new, rollout=0.5)
+        self.stopping.wait(PAUSE_SECONDS)
+        self._api("POST", f"/templates/{TEMPLATE}/{'promote' if number % 2 else 'rollback'}", also=[409, 422])
+        self.rollouts += 1
+
     def _delete(self, number):
-        """Deletes an agent at work. One in eight is too large to be removed on the spot."""
+        """Deletes an agent at work. One in eight is too large to be removed on the spot, and one in five is purged."""
         agent = self._create(f"doomed{number}")
         if number % 8 == 1:
             self._api.once(
@@ -106,7 +131,10 @@ class Chores:
             )
         for key in "abc":
             self._api.send(agent, key, "Hi")
-        self._api("DELETE", f"/agents/{agent}", also=[404])
+        if number % 5 == 4:
+            self.long_erasures.append(self._api("DELETE", f"/agents/{agent}?purge=true", also=[202])["id"])
+        else:
+            self._api("DELETE", f"/agents/{agent}", also=[404])
         self.deleted.append(agent)
 
 

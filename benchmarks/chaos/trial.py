@@ -26,7 +26,7 @@ def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=0.5, pause=5.0, s
         senders = Senders(running, create_agents(running, provider.script.handle, agents), seed, tasks, pause)
         faults = Faults(running, provider, CostlyInputs(running, model), Random(seed))
         chores, agent_ids = Chores(running, model, provider, seed), [*senders.acknowledged]
-        with ThreadPoolExecutor(8) as pool, ExitStack() as ending:
+        with ThreadPoolExecutor(10) as pool, ExitStack() as ending:
             ending.callback(chores.settled.set)
             ending.callback(chores.stopping.set)
             loops = [pool.submit(loop) for loop in chores.loops()]
@@ -49,6 +49,8 @@ def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=0.5, pause=5.0, s
         "schedules": sum(chores.scheduled.values()),
         "messages read in sleep-time": len(chores.noted),
         "erasures": len(chores.erased),
+        "long erasures and purges": len(chores.long_erasures),
+        "rollouts": chores.rollouts,
         "deleted agents": len(chores.deleted),
         "runs under way at a freeze": faults.under_way,
         "runs finished during a freeze": faults.overtaken,
@@ -69,8 +71,9 @@ def _settle(running, agent_ids, sent):
     taken = "SELECT count(idempotency_key) FROM runs WHERE agent_id = ANY(%s)"
     left = [
         "runs WHERE stop_reason IS NULL",
-        "approvals WHERE status = 'pending'",
-        "schedules WHERE due_at IS NOT NULL",
+        "waits WHERE resolved_at IS NULL",
+        "erasure_jobs WHERE completed_at IS NULL",
+        "outbox",
         "reflections WHERE due_at IS NOT NULL",
         "agents WHERE tenant_id <> 'default'",
     ]

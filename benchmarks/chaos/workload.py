@@ -14,8 +14,9 @@ from temporalio.service import RPCError
 from perdure.testing import Answer, Call
 
 TEAM = 5
+TEMPLATE = "crew"
 TELL, ASK = "send_message_to_agent_async", "send_message_to_agent_and_wait_for_reply"
-TASKS = ("edit", "effect", "tell", "ask", "chat")
+TASKS = ("edit", "effect", "tell", "ask", "delegate", "chat")
 PADDING = " word" * 300  # So that windows fill, and are compacted.
 EFFECT = '''
 def effect(mark: str):
@@ -41,7 +42,7 @@ class Provider:
         orders = [
             (at, m) for at, turn in enumerate(request.turns) if turn.role == "user" for m in _ORDER.findall(turn.text)
         ]
-        at, (task, key, other) = orders[-1]
+        at, (task, key, other) = orders[-1] if orders else (0, ("chat", "-", "-"))  # A verdict can outlast its order.
         if task == "chat" or any(turn.calls for turn in request.turns[at:]):
             return Answer(f"Done {key}", wait=0.1)
         mark = f"x{next(self._marks)}"
@@ -51,9 +52,20 @@ class Provider:
             ],
             "effect": [Call("effect", {"mark": mark})],
             "tell": [Call(TELL, {"other_agent_id": other, "message": f"ORDER chat {mark} -"})],
+            "delegate": [Call("delegate", {"task": f"ORDER chat {mark}{n} -"}) for n in "ab"],
             "ask": [Call(ASK, {"other_agent_id": other, "message": f"ORDER chat {mark} -"})],
         }
         return Answer(calls=calls[task], wait=0.1)
+
+
+def definition(handle, edition):
+    return {
+        "model": handle,
+        "system": f"Edition {edition}.",
+        "context_window_limit": 5000,
+        "tools": ["effect", "delegate", TELL, ASK],
+        "memory_blocks": [{"label": "own", "value": ""}],
+    }
 
 
 def create_agents(cluster, handle, number):
@@ -64,15 +76,11 @@ def create_agents(cluster, handle, number):
 
         create("/tools/", source_code=EFFECT, default_requires_approval=False)
         teams = [create("/blocks/", label="team", value="") for _ in range(0, number, TEAM)]
-        shared = {"model": handle, "context_window_limit": 5000, "tools": ["effect", TELL, ASK]}
-        own = [{"label": "own", "value": ""}]
-        gate = [{"type": "requires_approval", "tool_name": "effect"}]
-        return [
-            create(
-                "/agents/", **shared, memory_blocks=own, block_ids=[teams[n // TEAM]], tool_rules=gate * (n % 3 == 1)
-            )
-            for n in range(number)
-        ]
+        http.put(f"/templates/{TEMPLATE}", json={"agent": definition(handle, 1)}).raise_for_status()
+        gate = {"type": "requires_approval", "tool_name": "effect"}
+        rules = [{}, {"tool_rules": [gate]}, {"tool_rules": [gate | {"deferred": True}]}]
+        bases = [definition(handle, 0), {"template": TEMPLATE}]
+        return [create("/agents/", **bases[n % 2], **rules[n % 3], block_ids=[teams[n // TEAM]]) for n in range(number)]
 
 
 class Senders:

@@ -136,7 +136,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(chat, Fault(404, "Not found."))
         script = self.server.model._script_for(body["model"])
         try:
-            require(body.get("stream"), "this server only streams")
+            require(body.get("stream") or api is responses, "this server only streams")
             request = replace(
                 api.parse(body), provider=script.like, headers={k.lower(): v for k, v in self.headers.items()}
             )
@@ -153,6 +153,9 @@ class _Handler(BaseHTTPRequestHandler):
         written = len(answer.text) + sum(len(call.arguments_text) for call in answer.calls)
         reasoning = len(answer.reasoning or "") // 4
         usage = Counts(answer.prompt_tokens or counts[0], counts[1], 1 + written // 4 + reasoning, reasoning)
+        if not body.get("stream"):
+            *_, completed = api.events(request, answer, usage)
+            return self._send(200, completed["response"])
         return self._stream(api.events(request, answer, usage) if answer.events is None else answer.events, answer, api)
 
     def _refuse(self, api: Any, fault: Fault) -> None:

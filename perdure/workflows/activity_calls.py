@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ActivityError, ApplicationError
 
 with workflow.unsafe.imports_passed_through():
     from perdure.domain.runs.activities import A, Activity, R
@@ -45,5 +45,6 @@ def start_slow(signature: Activity[A, R], argument: A, heartbeat_seconds: float)
 
 
 def is_parked(error: Exception) -> bool:
-    """Whether an activity has ended because its run has a wait."""
-    return isinstance(error.__cause__, ApplicationError) and error.__cause__.type == PARKED
+    """Whether an activity has ended because its run has a wait. A local one's error is not wrapped."""
+    cause = error.cause if isinstance(error, ActivityError) else error
+    return isinstance(cause, ApplicationError) and cause.type == PARKED

@@ -12,6 +12,7 @@ def test_each_kind_of_fault_breaks_no_promise(tmp_path):
     assert verdict.violations == []
     exercised = ("edits", "effects", "messages between agents", "runs finished during a freeze")
     exercised += ("approvals", "schedules", "messages read in sleep-time", "erasures", "deleted agents")
+    exercised += ("deferred approvals", "tasks", "steps on a template", "long erasures and purges")
     assert all(verdict.counts[each] for each in exercised), verdict.counts
 
 

@@ -78,13 +78,13 @@ def test_work_goes_on_when_every_open_connection_falls_silent(make_agent, letta,
 
 
 def test_a_loop_that_cannot_work_shows_in_the_probe_and_the_metrics(server):
-    healthy = 'perdure_loop_healthy{loop="expire_approvals"} '
+    healthy = 'perdure_loop_healthy{loop="resolve_overdue_waits"} '
     with connect(server) as holder:
-        holder.execute("LOCK TABLE approvals")
-        eventually(lambda: "The loop expire_approvals is failing." in ready(server).json().get("problems", []))
+        holder.execute("LOCK TABLE waits")
+        eventually(lambda: "The loop resolve_overdue_waits is failing." in ready(server).json().get("problems", []))
     eventually(lambda: f"{healthy}1.0" in httpx2.get(f"{server.url}/metrics").text)
     shown = httpx2.get(f"{server.url}/metrics").text
-    assert 'perdure_loop_troubles_total{kind="failing",loop="expire_approvals"}' in shown
+    assert 'perdure_loop_troubles_total{kind="failing",loop="resolve_overdue_waits"}' in shown
     assert "perdure_event_loop_lag_seconds_count" in shown
 
 

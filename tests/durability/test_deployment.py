@@ -218,4 +218,4 @@ def test_a_second_ctrl_c_cuts_the_drain_short(own_services, model, tmp_path):
         (process := psutil.Process(own.pid)).send_signal(SIGINT)
         eventually(lambda: "Ctrl-C again" in own.log.read_text())
         process.send_signal(SIGINT)
-        assert process.wait(60) == 0
+        assert own._process.wait(60) == 0

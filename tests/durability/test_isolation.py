@@ -73,8 +73,8 @@ def test_a_full_inbox_refuses_every_kind_of_sender(make_agent, letta, http, serv
 
     agent, caller = make_agent(Answer(wait=threading.Event())), Caller(server)
     first = send("first").json()["id"]
-    columns = "id, tenant_id, agent_id, conversation_id, kind, status, options"
-    queued = "'run-' || gen_random_uuid(), 'default', %s, %s, 'turn', 'created', '{}' FROM generate_series(1, 9998)"
+    columns = "id, turn_id, tenant_id, agent_id, conversation_id, kind, status, options"
+    queued = "'run-' || gen_random_uuid(), '', 'default', %s, %s, 'turn', 'created', '{}' FROM generate_series(1, 9998)"
     sql(server, f"INSERT INTO runs ({columns}) SELECT {queued}", agent.id, agent.id)
     assert [send(key).status_code for key in ("last", "one more")] == [200, 429]
     assert send("first").json()["id"] == first

@@ -176,8 +176,8 @@ def test_a_full_inbox_refuses_callers_signals_and_agents_but_not_a_repeat(make_a
     release = threading.Event()
     agent, sender = make_agent(Answer("OK.", wait=release)), make_agent(tools=[TELL])
     first = agent.enqueue(extra_headers={"idempotency-key": "first"})
-    columns = "id, tenant_id, agent_id, conversation_id, kind, status, options"
-    filler = "SELECT 'filler-' || n, 'default', %s, %s, 'turn', 'created', '{}' FROM generate_series(2, 10000) n"
+    columns = "id, turn_id, tenant_id, agent_id, conversation_id, kind, status, options"
+    filler = "SELECT 'filler-' || n, '', 'default', %s, %s, 'turn', 'created', '{}' FROM generate_series(2, 10000) n"
     sql(server, f"INSERT INTO runs ({columns}) {filler}", agent.id, agent.id)
     with pytest.raises(letta_client.RateLimitError, match="10000 unfinished runs"):
         agent.enqueue()

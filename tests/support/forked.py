@@ -9,6 +9,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
+
+from perdure.embedded.server import ServerProcess
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preloaded"])
@@ -38,6 +41,18 @@ class Forked:
     def communicate(self):
         self.stdin.close()
         self.wait()
+
+
+def servers():
+    """A context in which this process's servers are forked. One that a command starts still starts from nothing."""
+    launch = ServerProcess._launch
+
+    def fork(server):
+        if server.program[-2:] != ["-m", "perdure"]:
+            return launch(server)
+        return Forked(server._arguments, server.environment, server.log, server.log)
+
+    return patch.object(ServerProcess, "_launch", fork)
 
 
 def run(arguments, environment, typed="", cwd=None):

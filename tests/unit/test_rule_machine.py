@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from perdure.domain.errors import Invalid
 from perdure.domain.rules.rule_checks import check_rules
-from perdure.domain.rules.rule_machine import RuleMachine
+from perdure.domain.rules.rule_machine import Progress, RuleMachine
 from perdure.domain.rules.rules import Rule, RuleType, ToolChoice, label, matched_labels
 from perdure.domain.runs.calls import Call, Consent, Objection, Outcome, Reply
 from perdure.domain.runs.stop_reasons import StopReason
@@ -96,7 +96,10 @@ def test_what_runs_obeys_every_rule(rule_set, tools, heartbeats, model):
 @given(rule_sets, st.sets(names), st.booleans(), models)
 def test_state_is_a_fold_of_stored_outcomes_whatever_the_order_of_the_rules(rule_set, tools, heartbeats, model):
     ran, replies, machine = play(rule_set, tools, heartbeats, model)
-    assert RuleMachine(machine.rules, machine.tools, heartbeats).after_all(replies) == machine
+    start = RuleMachine(machine.rules, machine.tools, heartbeats)
+    assert start.after_all(replies) == machine
+    stored = Progress.model_validate_json(start.after_all(replies[: len(replies) // 2]).progress().model_dump_json())
+    assert start.resumed(stored).after_all(replies[len(replies) // 2 :]) == machine
     attached = [rule for rule in reversed(rule_set) if rule.tool_name in tools]
     assert play(attached, tools, heartbeats, model)[:2] == (ran, replies)
 

@@ -173,5 +173,5 @@ def test_cancel_concerns_one_conversation_and_deleting_the_agent_ends_them_all(m
     )
     letta.agents.delete(agent.id)
     eventually(lambda: {status(server, agent, each) for each in (one, other)} == {"COMPLETED"})
-    for table in ("conversations", "schedules", "runs"):
+    for table in ("conversations", "waits", "runs"):
         assert sql(server, f"SELECT 1 FROM {table} WHERE agent_id = %s", agent.id) == []

@@ -121,16 +121,18 @@ def test_the_workflow_starts_with_the_agent_and_has_no_timeout(make_agent, serve
     assert (started.workflow_type.name, started.workflow_execution_timeout.seconds) == ("Agent", 0)
 
 
-def test_a_plain_turn_takes_one_claim_and_no_timer_of_its_own(make_agent, server):
+def test_a_plain_turn_takes_one_activity_and_no_timer_of_its_own(make_agent, server):
     def events(kind):
         return [event for event in histories_of(server, agent)[0].events if event.HasField(f"{kind}_event_attributes")]
 
     agent = make_agent()
+    eventually(lambda: events("workflow_task_completed"))
     for _ in range(5):
         agent.send()
         eventually(lambda: len(events("activity_task_completed")) == len(agent.requests))
     claims = [event for event in events("marker_recorded") if b"Take the next run" in event.user_metadata.summary.data]
-    assert 5 <= len(claims) <= 1 + len(events("workflow_execution_signaled"))
+    sweeps = len(events("workflow_execution_signaled")) - 6  # On a busy machine, a sweep may wake it too.
+    assert (len(claims) <= 1 + sweeps, len(events("activity_task_scheduled")) <= 5 + sweeps) == (True, True)
     assert (len(events("timer_started")), events("timer_canceled")) == (1, [])
 
 
@@ -172,8 +174,8 @@ def test_a_run_whose_wake_was_lost_is_found_by_the_sweep(make_agent, server):
     agent = make_agent("One.", "Two.")
     agent.send()
     message = json.dumps([{"role": "user", "parts": [{"kind": "text", "text": "Stored, but never signalled."}]}])
-    columns = "id, tenant_id, agent_id, conversation_id, kind, status, options, input"
-    values = "%s, 'default', %s, %s, 'turn', 'created', '{}', %s"
+    columns = "id, turn_id, tenant_id, agent_id, conversation_id, kind, status, options, input"
+    values = "%s, '', 'default', %s, %s, 'turn', 'created', '{}', %s"
     sql(server, f"INSERT INTO runs ({columns}) VALUES ({values})", new_id("run"), agent.id, agent.id, message)
     eventually(lambda: said(agent.history()) == ["One.", "Two."])
 
