@@ -1,5 +1,7 @@
 """Turns, throughput and a job of 40 steps, against the OpenAI Agents SDK on the same Temporal and the same model.
 
+The peer's tool is always an activity. In `job` ours is an edit of memory, and in `worker` an activity like the peer's.
+
 ./run uv run --with temporalio-openai-agents==1.1.0 python benchmarks/against_agents_sdk.py
 """
 
@@ -22,7 +24,7 @@ from perdure.starter import WorkerTools, tool
 from perdure.testing import Call, ScriptedModel
 
 ROUNDS, TURNS, JOB_STEPS = 4, 14, 40
-JOB = "Do the job."
+JOB, EDITS = "Do the job.", "Use your own tools."
 numbers = count()
 
 
@@ -37,6 +39,8 @@ def answer(request):
     since_asked = [*takewhile(lambda turn: turn.role != "user", reversed(request.turns))]
     is_job = JOB in request.turns[-len(since_asked) - 1].text
     if is_job and sum(turn.role == "tool" for turn in since_asked) < JOB_STEPS - 1:
+        if EDITS in request.turns[-len(since_asked) - 1].text and "memory_insert" in request.tools:
+            return Call("memory_insert", {"label": "human", "new_string": str(next(numbers))})
         return Call("look_up", {"number": next(numbers)})
     return reply()
 
@@ -71,7 +75,8 @@ async def measure(server):
     measures = {
         "new": partial(milliseconds, turns=TURNS),
         "rate": rate,
-        "job": partial(milliseconds, turns=1, asked=lambda: JOB),
+        "job": partial(milliseconds, turns=1, asked=lambda: f"{JOB} {EDITS}"),
+        "worker": partial(milliseconds, turns=1, asked=lambda: JOB),
         "long": partial(milliseconds, turns=TURNS, initial_message_sequence=history(TURNS)),
     }
     found = {name: ([], []) for name in measures}
@@ -91,8 +96,9 @@ with ScriptedModel() as model, ApiServer(model, {"PERDURE_EMBEDDING": LOCAL_EMBE
     script = model.script(provider="openai", otherwise=answer)
     results = asyncio.run(measure(server))
 for name, (own, theirs) in results.items():
-    print(f"{name:6} Perdure {own:7.1f}, the peer {theirs:7.1f}", "turns a second" if name == "rate" else "ms")
+    print(f"{name:7} Perdure {own:7.1f}, the peer {theirs:7.1f}", "turns a second" if name == "rate" else "ms")
 ratios = {name: own / theirs for name, (own, theirs) in results.items()}
+print(f"The job with a tool in a user's worker, over the peer's: {ratios['worker']:.2f}x")
 report(
     ("a new agent's turn, over the peer's", ratios["new"], 1.25, "x"),
     ("turns a second, over the peer's", ratios["rate"], AtLeast(0.8), "x"),

@@ -1,11 +1,12 @@
 """A turn beside 10,000 runs that wait, against one in a deployment with no others.
 
-Nine in twenty wait for an approval, and each of those is asked a question by another agent, which waits for the reply.
-The rest wait out an outage of their provider.
+Each has a conversation and a workflow of its own. Half wait for an approval, a quarter for a reply from an agent
+that is paused, and a quarter for the end of an outage.
 """
 
 import asyncio
 import sys
+from itertools import cycle, islice
 from statistics import median
 
 import psutil
@@ -19,6 +20,7 @@ CREATORS, ROUNDS, TURNS = 8, 8, 25
 ASK, A_WEEK = "send_message_to_agent_and_wait_for_reply", 7 * 24 * 3600
 SETTINGS = {"PERDURE_MAIL_WAIT_SECONDS": str(A_WEEK), "PERDURE_RETRY_FOR_SECONDS": str(A_WEEK)}
 GATED = [{"type": "requires_approval", "tool_name": "conversation_search"}]
+BUSY = "SELECT count(*) FROM runs WHERE status = 'created' AND conversation_id <> agent_id"
 PARKED = "SELECT kind, count(*) FROM waits WHERE resolved_at IS NULL GROUP BY 1 ORDER BY 1"
 
 
@@ -32,31 +34,27 @@ def forgetful(model, answer):
 
 
 async def crowd(server, model):
-    """Returns the ids of some of the agents that wait."""
+    """Returns the ids of some of the workflows that wait."""
     api, some = Api(server, None), []
     pauses = forgetful(model, lambda _: Call("conversation_search", {"query": "tea"}))
     asks = forgetful(model, lambda asked: Call(ASK, {"other_agent_id": asked.last.text.split()[-1], "message": "Hi"}))
     is_down = forgetful(model, lambda _: Fault(503, headers={"retry-after": "7200"}))
 
-    async def start(route, text, **fields):
-        agent_id = await api.create_agent(**fields)
-        await api.post(f"/agents/{agent_id}/{route}", input=text)
-        return agent_id
+    async def create(count):
+        pausing = await api.create_agent(model=pauses, tool_rules=GATED)
+        await api.post(f"/agents/{pausing}/messages", input="Hi")
+        asking, failing = await api.create_agent(model=asks, tools=[ASK]), await api.create_agent(model=is_down)
+        for agent_id in islice(cycle([pausing, pausing, asking, failing]), count):
+            conversation_id = (await api.post(f"/conversations/?agent_id={agent_id}"))["id"]
+            await api.post(f"/agents/{agent_id}/messages/async?conversation_id={conversation_id}", input=pausing)
+            some.append(f"{agent_id}/{conversation_id}")
+            while len(some) % 25 == 0 and sql(server, BUSY)[0][0] > 100:
+                await asyncio.sleep(0.5)
 
-    async def create(twenties):
-        for _ in range(twenties):
-            for _ in range(9):
-                paused = await start("messages", "Hi", model=pauses, tool_rules=GATED)
-                asking = await start("messages/async", f"Ask {paused}", model=asks, tools=[ASK])
-            for _ in range(2):
-                failing = await start("messages/async", "Hi", model=is_down)
-            some.extend([paused, asking, failing])
-
-    shares = [len(range(first, WAITING // 20, CREATORS)) for first in range(CREATORS)]
-    await asyncio.gather(*map(create, shares))
+    await asyncio.gather(*(create(WAITING // CREATORS) for _ in range(CREATORS)))
     while sum(count for _, count in sql(server, PARKED)) < WAITING:
         await asyncio.sleep(1)
-    return some[::7]
+    return some[::49]
 
 
 async def measure(servers, worker, model):
@@ -67,7 +65,7 @@ async def measure(servers, worker, model):
         pass
     print("Waiting:", dict(sql(servers[1], PARKED)))
     temporal = await Client.connect(servers[1].temporal_address)
-    described = [(await temporal.get_workflow_handle(agent_id).describe()).raw_description for agent_id in some]
+    described = [(await temporal.get_workflow_handle(each).describe()).raw_description for each in some]
     held = sum(len(each.pending_activities) for each in described)
     held += len(sql(servers[1], "SELECT FROM pg_stat_activity WHERE state = 'idle in transaction'"))
     for _ in range(ROUNDS):

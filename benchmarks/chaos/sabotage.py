@@ -21,8 +21,8 @@ def without_receipts():
     find_call = steps.find_call
 
     async def as_new(*arguments):
-        stored = await find_call(*arguments)
-        return replace(stored, call=stored.call.but(outcome=None))
+        stored, *rest = await find_call(*arguments)
+        return replace(stored, call=stored.call.but(outcome=None)), *rest
 
     steps.find_call = as_new
     run_lifecycle.derived_id = lambda kind, *_: new_id(kind)

@@ -20,7 +20,7 @@ from perdure.memory.context import prompt_texts, rendering
 from perdure.memory.erasure import erase
 from perdure.settings import Settings
 from perdure.store.agents import tools
-from perdure.store.runs import approvals, conversations, messages, refusals, steps, waits
+from perdure.store.runs import approvals, conversations, refusals, steps, waits
 from perdure.store.runs.refusals import Refused
 from perdure.store.runs.run_lifecycle import LockedRun, result_message
 from perdure.store.runs.steps import StoredCall
@@ -39,23 +39,23 @@ class OpenCall:
     request: CallRequest
     stored: StoredCall
     reply: Message
+    pinned: Tool | None  # None if it has been deleted.
 
     @classmethod
     async def find(cls, locked: LockedRun, request: CallRequest) -> "OpenCall":
-        stored = await steps.find_call(locked.conn, locked.run_ids, request.step, request.index)
+        stored, reply, tool = await steps.find_call(locked.conn, locked.run, request.step, request.index)
         bind_contextvars(step=stored.step_id)
-        return cls(locked, request, stored, await messages.reply_of(locked.conn, stored.run_id, stored.step_id))
+        return cls(locked, request, stored, reply, tool)
 
     @property
     def written(self) -> ToolCall:
         return self.reply.calls[self.stored.index]
 
-    async def tool(self) -> Tool:
-        for tool in await tools.pinned(
-            self.locked.conn, [pin for pin in self.locked.plan.tools if pin.name == self.written.name]
-        ):
-            return tool
-        raise NotFound(f"The tool {self.written.name} has been deleted.")
+    @property
+    def tool(self) -> Tool:
+        if self.pinned is None:
+            raise NotFound(f"The tool {self.written.name} has been deleted.")
+        return self.pinned
 
     async def invocation(self) -> Invocation:
         locked, written = self.locked, self.written
@@ -65,7 +65,7 @@ class OpenCall:
             await self._check_still_attached()
         edited = await self._edited_arguments()
         arguments = self._model_arguments() if edited is None else edited | (written.prefilled or {})
-        return Invocation.in_run(locked.run, await self.tool(), arguments, locked.agent, self.stored.idempotency_key)
+        return Invocation.in_run(locked.run, self.tool, arguments, locked.agent, self.stored.idempotency_key)
 
     def _model_arguments(self) -> Json:
         return self.written.parsed() | self.locked.plan.prefilled(self.written.name, self.request.prefills)
@@ -77,7 +77,7 @@ class OpenCall:
         return decision.arguments if decision else None
 
     async def _check_still_attached(self) -> None:
-        name = (await self.tool()).name
+        name = self.tool.name
         if all(pin.name != name for pin in await tools.pins(self.locked.conn, self.locked.agent.id)):
             raise BadArguments(f"{name} was taken away from you while this call waited, so it was not run.")
 

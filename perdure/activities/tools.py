@@ -60,12 +60,12 @@ class ToolActivities:
                 return await found.settle(await found.client_result())
             uploads = await found.end_worker_call() if request.returned else []
             try:
-                async with locked.conn.savepoint():
-                    call = await found.invocation()
-                    if request.returned:
-                        result = from_worker(request.returned, call.tool).without(self._toolbox.request_secrets(call))
-                        result = replace(result, files=[*result.files, *uploads])
-                    else:
+                call = await found.invocation()
+                if request.returned:
+                    result = from_worker(request.returned, call.tool).without(self._toolbox.request_secrets(call))
+                    result = replace(result, files=[*result.files, *uploads])
+                else:
+                    async with locked.conn.savepoint():
                         with _traced(call):
                             result = await edit(call.tool, call.arguments, await found.edit_scope(self._settings))
             except Exception as error:  # noqa: BLE001

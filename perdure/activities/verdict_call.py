@@ -11,6 +11,7 @@ from perdure.domain.runs.calls import Objection
 from perdure.domain.runs.messages import OUTCOME_NOTICE, Message, Role, Text
 from perdure.domain.runs.protocol import CallRequest
 from perdure.memory.context import prompt_texts
+from perdure.store.agents import tools
 from perdure.store.runs import deferred_calls, messages
 from perdure.store.runs.run_lifecycle import LockedRun
 from perdure.tools.results import Result
@@ -21,7 +22,9 @@ async def find_call(locked: LockedRun, request: CallRequest) -> OpenCall:
         return await OpenCall.find(locked, request)
     stored = await deferred_calls.of_verdict(locked.conn, locked.run)
     assert stored, "the claim said that there is one"
-    return VerdictCall(locked, request, stored, await messages.reply_of(locked.conn, stored.run_id, stored.step_id))
+    reply = await messages.reply_of(locked.conn, stored.run_id, stored.step_id)
+    found = await tools.pinned(locked.conn, [pin for pin in locked.plan.tools if pin.name == stored.call.tool])
+    return VerdictCall(locked, request, stored, reply, found[0] if found else None)
 
 
 class VerdictCall(OpenCall):

@@ -7,6 +7,7 @@ from sqlalchemy import func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.agents import Agent
+from perdure.domain.base import now
 from perdure.domain.ids import derived_id
 from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.messages import Message, Role
@@ -18,6 +19,7 @@ from perdure.store.runs import conversations as stored_conversations
 from perdure.store.runs.messages import MESSAGES
 
 BATCH = 500
+_QUIET_TIME = timedelta(seconds=1)  # Until then, the next message of a burst may be on its way.
 LEAST_BUSY_BATCH = 16
 SESSION_GAP = timedelta(minutes=30)
 RESULT_CHARS = 20_000
@@ -43,8 +45,9 @@ async def behind(conn: Connection, agent_id: str | None, limit: int, but: Sequen
     if agent_id:
         query = query.filter_by(agent_id=agent_id)
     else:
-        is_busy = select(runs).where(runs.c.conversation_id == conversations.c.id, UNFINISHED).exists()
-        query = query.where((unread >= LEAST_BUSY_BATCH) | ~is_busy).order_by(func.random())
+        is_working = select(runs).where(runs.c.conversation_id == conversations.c.id, UNFINISHED).exists()
+        has_just_replied = func.coalesce(conversations.c.last_reply_at > now() - _QUIET_TIME, False)
+        query = query.where((unread >= LEAST_BUSY_BATCH) | ~(is_working | has_just_replied)).order_by(func.random())
     return list(await conn.scalars(query.where(conversations.c.id.not_in(but)).limit(limit)))
 
 

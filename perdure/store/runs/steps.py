@@ -5,19 +5,23 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import any_, bindparam, func, select, text, update
+from sqlalchemy import JSON, any_, bindparam, func, select, text, update
 
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import derived_id
 from perdure.domain.paging import Page
 from perdure.domain.runs.calls import Call, Outcome, Reply
+from perdure.domain.runs.messages import Message
+from perdure.domain.runs.runs import Run
 from perdure.domain.runs.steps import Step, StepKind, StepStatus, Usage
+from perdure.domain.tools.tools import Tool
 from perdure.store.agents.graveyard import is_live
 from perdure.store.db.database import AnyRow, Connection, columns, load
 from perdure.store.db.paging import fetch_page, tagged
-from perdure.store.db.schema import calls, steps, tools
+from perdure.store.db.schema import calls, messages, steps, tool_revisions, tools
 from perdure.store.db.writes import RowWrite
+from perdure.store.runs.messages import MESSAGES
 
 _LATELY = 200  # Steps.
 _STEPS = select(*columns(steps, Step))
@@ -31,10 +35,16 @@ _ANSWERED = text("steps.status = 'success' AND steps.kind = 'reply'")  # As lite
 _STORED_CALLS = select(
     *columns(calls, Call), steps.c.run_id, calls.c.step_id, calls.c.index, steps.c.snapshot_id, calls.c.started_by
 ).join(steps)
-_FIND_CALL = _STORED_CALLS.where(
-    steps.c.run_id == any_(bindparam("runs")),
-    steps.c.number == bindparam("number"),
-    calls.c.index == bindparam("index"),
+_REVISION = func.json_extract_path_text(bindparam("revisions", type_=JSON), calls.c.tool)
+_REPLY_AT = steps.c.recipe["last_position"].as_integer() + 1  # A reply is stored only if nothing came between.
+_FIND_CALL = (
+    _STORED_CALLS.add_columns(
+        select(tool_revisions.c.content).where(tool_revisions.c.id == _REVISION).scalar_subquery(),
+        *MESSAGES.selected_columns,
+    )
+    .join(messages, (messages.c.conversation_id == bindparam("conversation")) & (messages.c.position == _REPLY_AT))
+    .where(steps.c.run_id == any_(bindparam("runs")), _ANSWERED, steps.c.number == bindparam("number"))
+    .where(calls.c.index == bindparam("index"))
 )
 _ADD_CALL = RowWrite.insert(calls)
 _CHANGE_CALL = RowWrite.update(calls, "step_id", "index")
@@ -117,13 +127,17 @@ async def change_call(conn: Connection, step_id: str, index: int, **changes: Any
     await conn.write_later(_CHANGE_CALL, step_id=step_id, index=index, **changes)
 
 
-async def find_call(conn: Connection, run_ids: Sequence[str], number: int, index: int) -> StoredCall:
-    return _stored_call(
-        (await conn.execute(_FIND_CALL, {"runs": list(run_ids), "number": number, "index": index})).one()
-    )
+async def find_call(conn: Connection, run: Run, number: int, index: int) -> tuple[StoredCall, Message, Tool | None]:
+    """A call, the reply that made it, and its tool as the run pinned it, unless that has been deleted."""
+    assert run.plan, "it has taken a step"
+    place = {"conversation": run.conversation_id, "runs": run.chain, "number": number, "index": index}
+    revisions = {pin.name: pin.revision for pin in run.plan.tools}
+    row = (await conn.execute(_FIND_CALL, {**place, "revisions": revisions})).one()
+    end = len(_STORED_CALLS.selected_columns)
+    return _stored_call(row[:end]), load(Message, row[end + 1 :]), Tool.model_validate(row[end]) if row[end] else None
 
 
-def _stored_call(row: AnyRow) -> StoredCall:
+def _stored_call(row: AnyRow | tuple[Any, ...]) -> StoredCall:
     return StoredCall(load(Call, row), *row[len(Call.model_fields) :])
 
 

@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, ScalarSelect, and_, delete, func, literal_column, select, update
+from sqlalchemy import ColumnElement, ScalarSelect, and_, bindparam, delete, func, literal_column, select, update
 from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.sql.dml import UpdateBase
 
 from perdure.domain.base import Json, Record, now
 from perdure.domain.runs.protocol import ConversationRef
@@ -14,6 +15,7 @@ from perdure.domain.runs.waits import Blocks, Wait, WaitKind
 from perdure.store.db.database import AnyRow, Connection, load
 from perdure.store.db.paging import Condition
 from perdure.store.db.schema import waits
+from perdure.store.db.writes import Parameters, RowWrite
 
 R = TypeVar("R", bound=Record)
 
@@ -69,10 +71,18 @@ async def add(conn: Connection, new: Sequence[Record], **columns: Any) -> None:
     await conn.execute(insert(waits), [_row(wait) | columns for wait in new])
 
 
+def _added_or_replaced(values: Parameters) -> UpdateBase:
+    row = insert(waits).values(values)
+    return row.on_conflict_do_update(index_elements=["id"], set_={name: row.excluded[name] for name in values})
+
+
+_PUT = RowWrite(waits, _added_or_replaced)
+_TAKE = delete(waits).where(waits.c.id == bindparam("id")).returning(*WAITS.selected_columns)
+
+
 async def put(conn: Connection, wait: Wait) -> None:
     """Adds a wait, or replaces the one with its id."""
-    row = insert(waits).values(_row(wait))
-    await conn.execute(row.on_conflict_do_update(index_elements=["id"], set_={n: row.excluded[n] for n in _COLUMNS}))
+    await conn.write_later(_PUT, **_row(wait))
 
 
 async def save(conn: Connection, wait: Wait | Schedule) -> None:
@@ -94,7 +104,7 @@ async def find(conn: Connection, model: type[R], *conditions: Condition, **equal
 
 async def take(conn: Connection, model: type[R], wait_id: str) -> R | None:
     """Removes a wait, and returns it."""
-    row = (await conn.execute(delete(waits).filter_by(id=wait_id).returning(*WAITS.selected_columns))).first()
+    row = (await conn.execute(_TAKE, {"id": wait_id})).first()
     return load_wait(model, row) if row else None
 
 
