@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from itertools import accumulate, takewhile
+from math import ceil
 
 import tiktoken
 
@@ -27,8 +28,9 @@ def encoding() -> tiktoken.Encoding:
     return tiktoken.Encoding("o200k_base", pat_str=_WORDS, mergeable_ranks=ranks, special_tokens={})
 
 
-def count(text: str) -> int:
-    sample = text[:_COUNTED_CHARS]
+def count(text: str, share: float = 1) -> int:
+    """With a `share`, only that part of a text is counted, and the rest extrapolated."""
+    sample = text[: min(ceil(len(text) * share), _COUNTED_CHARS)]
     counted = sum(len(encoding().encode_ordinary(sample[at : at + _SLICE])) for at in range(0, len(sample), _SLICE))
     return counted if len(text) == len(sample) else counted * len(text) // len(sample)
 

@@ -39,24 +39,27 @@ _POINTER_TOKENS = 65
 _FRAME_TOKENS = {Role.USER: 26, Role.SYSTEM: 32, Role.AGENT: 90, Role.NOTICE: 14, Role.ASSISTANT: 6, Role.TOOL: 12}
 _CALL_TOKENS = 12
 _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")  # Not strftime's, which follow the locale.
+_MOST_COUNTED_CHARS = 2**21
 _SHORT_CHARS = 20_000
 # Follows the notice that closes a request. A small model takes up whatever it has not yet answered, notice or not.
 _APOLOGY = "Sorry, that request was not finished. I have dropped it. What else can I do?"
 
 
-def measured(message: Message) -> Message:
+def measured(message: Message, share: float = 1) -> Message:
     """Counts a new message's tokens, once, so that no later turn has to."""
     images = sum(isinstance(part, Image) for part in message.parts)
-    size = tokens.count(markup.escape(message.written)) + images * IMAGE_TOKENS
+    size = tokens.count(markup.escape(message.written), share) + images * IMAGE_TOKENS
     size += sum(file.pages or 0 for file in message.files if _may_go_whole(file)) * PAGE_TOKENS
     return message.but(tokens=_frame(message) + size)
 
 
 async def all_measured(messages: Sequence[Message]) -> list[Message]:
-    """Measures messages: in a thread, unless they are short."""
-    if sum(len(message.written) for message in messages) < _SHORT_CHARS:
+    """Measures messages: in a thread, unless they are short. A lock may be held, so of very many it samples."""
+    size = sum(len(message.written) for message in messages)
+    if size < _SHORT_CHARS:
         return [*map(measured, messages)]
-    return await asyncio.to_thread(list, map(measured, messages))
+    share = min(_MOST_COUNTED_CHARS / size, 1)
+    return await asyncio.to_thread(list, (measured(message, share) for message in messages))
 
 
 def notice(text: str) -> Message:

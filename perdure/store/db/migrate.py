@@ -22,6 +22,7 @@ from perdure.store.db.database import Database, sqlstate
 from perdure.store.db.schema import metadata
 
 VERSION_TABLE = "perdure_version"
+_LAST_BREAKING = 11  # No process from before this migration can work after it.
 _LOCK_SECONDS = 0.5
 _INDEX_SECONDS = 24 * 3600
 _LOCK_REFUSED = ("55P03", "40P01")
@@ -94,6 +95,8 @@ def _take_a_step(connection: Connection, upgrade: bool) -> bool:
         raise SetupError(f"The database has schema {current}, from a newer Perdure than this one. Upgrade Perdure.")
     if not upgrade:
         raise SetupError("The database's schema is not up to date. Run `perdure migrate`.")
+    if current and int(current) < _LAST_BREAKING:
+        requirements.require_no_old_processes(connection)
     requirements.require_utf8(connection)
     requirements.create_extensions(connection)
     requirements.require_pgvector(connection)

@@ -1,6 +1,6 @@
 """What Perdure needs of a Postgres that is not its own. A start names whatever is missing."""
 
-from sqlalchemy import Connection, exc
+from sqlalchemy import Connection, exc, text
 
 from perdure.domain.errors import SetupError
 from perdure.store.db.database import Database, sqlstate
@@ -56,3 +56,13 @@ def require_pgvector(connection: Connection) -> None:
         )
     if not visible_type:
         raise SetupError(f"pgvector is in the schema {schema}. Put that on the search_path of Perdure's role.")
+
+
+def require_no_old_processes(connection: Connection) -> None:
+    """Each process keeps a connection that listens, and whose last statement is one of these."""
+    listening = "datname = current_database() AND state = 'idle' AND query IN ('LISTEN perdure_runs', 'SELECT')"
+    if count := connection.scalar(text(f"SELECT count(*) FROM pg_stat_activity WHERE {listening}")):
+        raise SetupError(
+            f"Processes of an earlier release are using this database ({count}), and could not work on its new tables. "
+            "Stop them, and migrate again. Whatever they had accepted goes on when the new ones start."
+        )

@@ -137,9 +137,9 @@ class LockedRun:
         self.run = self.run.but(waiting=waiting)
 
     async def end_delay(self) -> None:
-        if self.run.waiting:
-            await waits.remove(self.conn, id=wait_id(self.run.id))
-            self.run = self.run.but(waiting=None)
+        # Whether or not it seems to have one: a frozen attempt may have added it while we waited for the lock.
+        await waits.drop(self.conn, wait_id(self.run.id))
+        self.run = self.run.but(waiting=None)
 
     async def append(self, new: Sequence[Message], **changes: Any) -> list[Message]:
         audience = self.run.shown_to

@@ -77,6 +77,7 @@ def _added_or_replaced(values: Parameters) -> UpdateBase:
 
 
 _PUT = RowWrite(waits, _added_or_replaced)
+_DROP = RowWrite(waits, lambda values: delete(waits).where(waits.c.id == values["id"]))
 _TAKE = delete(waits).where(waits.c.id == bindparam("id")).returning(*WAITS.selected_columns)
 
 
@@ -106,6 +107,10 @@ async def take(conn: Connection, model: type[R], wait_id: str) -> R | None:
     """Removes a wait, and returns it."""
     row = (await conn.execute(_TAKE, {"id": wait_id})).first()
     return load_wait(model, row) if row else None
+
+
+async def drop(conn: Connection, wait_id: str) -> None:
+    await conn.write_later(_DROP, id=wait_id)
 
 
 async def remove(conn: Connection, *conditions: Condition, **equal: Any) -> None:

@@ -1,9 +1,6 @@
 """Moves approvals, questions, schedules and delays into one table of waits, and gives each run its turn's id."""
 
-import sqlalchemy as sa
 from alembic import op
-
-from perdure.domain.errors import SetupError
 
 revision = "11"
 down_revision = "10"
@@ -99,19 +96,9 @@ _LATER_RUNS = """
 UPDATE runs SET turn_id = coalesce(options -> 'verdict' ->> 'first_run_id', plan -> 'earlier_runs' ->> 0, id)
 WHERE id IN (SELECT next_run_id FROM approvals)
 """
-# Each process of an earlier release keeps a connection that listens, and whose last statement is one of these.
-_OLD_PROCESSES = """
-SELECT count(*) FROM pg_stat_activity
-WHERE datname = current_database() AND state = 'idle' AND query IN ('LISTEN perdure_runs', 'SELECT')
-"""
 
 
 def upgrade() -> None:
-    if count := op.get_bind().scalar(sa.text(_OLD_PROCESSES)):
-        raise SetupError(
-            f"Processes of an earlier release are using this database ({count}), and could not work on its new tables. "
-            "Stop them, and migrate again. Whatever they had accepted goes on when the new ones start."
-        )
     # Rewriting the table is several times quicker than updating each row.
     op.execute("ALTER TABLE runs DROP counted, ADD turn_id text NOT NULL GENERATED ALWAYS AS (id) STORED")
     op.execute("ALTER TABLE runs ALTER turn_id DROP EXPRESSION")
