@@ -15,6 +15,7 @@ from tests.support import forked
 parser = argparse.ArgumentParser("python -m benchmarks.chaos", description=__doc__)
 parser.add_argument("--faults", type=int, default=200)
 parser.add_argument("--agents", type=int, default=50)
+parser.add_argument("--pause", type=float, default=5, help="mean seconds between bursts of work")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--without", choices=["fence", "receipt"], help="take this safeguard out of the workers")
 given = parser.parse_args()
@@ -23,7 +24,7 @@ kinds = Random(given.seed).choices([*WEIGHTS], [*WEIGHTS.values()], k=given.faul
 folder = Path(tempfile.mkdtemp(prefix="perdure-chaos-"))
 print(f"Running in {folder}", flush=True)
 with forked.servers():  # Or most of the time would go on starting Python.
-    verdict = run_trial(folder, kinds, agents=given.agents, seed=given.seed, sabotage=given.without)
+    verdict = run_trial(folder, kinds, agents=given.agents, seed=given.seed, pause=given.pause, sabotage=given.without)
 for name, number in {**Counter(sorted(kinds)), **verdict.counts}.items():
     print(f"{name:36}{number:6}")
 print(*verdict.violations, f"{len(verdict.violations)} violations", sep="\n")

@@ -13,7 +13,6 @@ from benchmarks.chaos.workload import TEMPLATE, definition
 from perdure.testing import Call
 from tests.support.costly import COSTLY_FORMATS, EVERY_OTHER_LINE, SHORT_LINES
 
-PAUSE_SECONDS = 4
 SECRET = "zqerased"
 
 
@@ -47,8 +46,9 @@ class Api:
 
 
 class Chores:
-    def __init__(self, cluster, model, provider, seed):
+    def __init__(self, cluster, model, provider, seed, pause):
         self.stopping, self.settled = Event(), Event()
+        self._pause = pause
         self.scheduled, self.noted, self.erased, self.deleted = {}, [], [], []
         self._api, self._random, self._provider = Api(cluster), Random(seed), provider
         self.script = model.script(otherwise=self._reply, summary=lambda _: provider.trouble or "Things happened.")
@@ -71,7 +71,7 @@ class Chores:
     def _repeat(self, chore):
         for number in count():
             chore(number)
-            if self.stopping.wait(self._random.uniform(0, PAUSE_SECONDS * 2)):
+            if self.stopping.wait(self._random.uniform(0, self._pause * 2)):
                 return
 
     def _approve(self):
@@ -112,13 +112,13 @@ class Chores:
         self.erased.append(mark)
         while not self._api("GET", f"/erasures/{receipt}")["completed_at"] and not self.stopping.wait(1):
             pass
-        self.stopping.wait(PAUSE_SECONDS * 3)
+        self.stopping.wait(self._pause * 3)
 
     def _roll_out(self, number):
         """Gives half of the template's agents a new version, and then all of them, or else takes it back."""
         new = definition(self._provider.script.handle, number + 2)
         self._api("PUT", f"/templates/{TEMPLATE}", agent=new, rollout=0.5)
-        self.stopping.wait(PAUSE_SECONDS)
+        self.stopping.wait(self._pause)
         self._api("POST", f"/templates/{TEMPLATE}/{'promote' if number % 2 else 'rollback'}", also=[409, 422])
         self.rollouts += 1
 

@@ -59,6 +59,8 @@ class Faults:
                 while not (free := [target for target in targets if not self._busy[id(target)].locked()]):
                     await asyncio.sleep(0.1)
                 await self._busy[id(free[0])].acquire()
+                if number % 25 == 24:
+                    print(f"{number + 1} faults", flush=True)
                 healing.create_task(self._strike(kind, free[0], self._random.random()))
 
     def _await_progress(self):

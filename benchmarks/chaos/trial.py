@@ -20,12 +20,12 @@ class Verdict(NamedTuple):
 
 
 def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=0.5, pause=5.0, sabotage=None, **processes):
-    """`gap` is the mean seconds between faults, and `pause` between an idle agent's bursts of messages."""
+    """`gap` is the mean seconds between faults, and `pause` between chores and between bursts of messages."""
     with ScriptedModel() as model, cluster.running(folder, model, sabotage, **processes) as running:
         provider = Provider(model)
         senders = Senders(running, create_agents(running, provider.script.handle, agents), seed, tasks, pause)
         faults = Faults(running, provider, CostlyInputs(running, model), Random(seed))
-        chores, agent_ids = Chores(running, model, provider, seed), [*senders.acknowledged]
+        chores, agent_ids = Chores(running, model, provider, seed, pause), [*senders.acknowledged]
         with ThreadPoolExecutor(10) as pool, ExitStack() as ending:
             ending.callback(chores.settled.set)
             ending.callback(chores.stopping.set)

@@ -31,6 +31,7 @@ from perdure.store.runs.run_lifecycle import LockedRun, Upcoming, lock_run
 from perdure.tools.builtin.registry import default_tools
 
 _LONGEST_SLEEP_SECONDS = 365 * 24 * 3600  # A schedule can be further off than a timer can.
+_AFTER_A_DEFECT = timedelta(minutes=5)
 _OVER_SHARE = "Its tenant has more queued runs than its share of the worker, so it starts at `retry_at`."
 
 
@@ -112,9 +113,18 @@ class ClaimActivities:
             upcoming = await run_lifecycle.upcoming(conn, ref.conversation_id)
         if upcoming.alarm is None or upcoming.alarm > now():
             return upcoming
-        async with self._database.transaction() as conn:
-            await alarms.resolve_due(conn, ref.conversation_id)
-            return await run_lifecycle.upcoming(conn, ref.conversation_id)
+        try:
+            async with self._database.transaction() as conn:
+                await alarms.resolve_due(conn, ref.conversation_id)
+                return await run_lifecycle.upcoming(conn, ref.conversation_id)
+        except Exception as error:
+            if is_transient(error):
+                raise
+            async with self._database.connection() as conn:  # Which raises NotFound, if a delete was the cause.
+                upcoming = await run_lifecycle.upcoming(conn, ref.conversation_id)
+            # A wait that cannot be resolved must not block the inbox.
+            log_defect("a wait could not be resolved", error, conversation=ref.conversation_id)
+            return upcoming._replace(alarm=now() + _AFTER_A_DEFECT)
 
     async def _put_off(self, locked: LockedRun) -> bool:
         """Parks a queued run, once, if its tenant is over its share."""

@@ -54,7 +54,7 @@ async def submission_for(
 
 async def submit(conn: Connection, submission: Submission, limit: int, *, wake: bool) -> Run:
     if submission.options.aside_of:
-        return await asides.submit(conn, submission)
+        return await asides.submit(conn, submission, wake=True)
     return await inbox.submit(conn, submission, limit=limit, wake=wake)
 
 

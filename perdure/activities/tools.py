@@ -103,6 +103,7 @@ class ToolActivities:
             task = ConversationRef(agent_id=locked.agent.id, conversation_id=asked[0].key)
             return Asked(call=found.stored.call, task=None if asked[0].resolved_at else task)
         if not all(question.resolved_at for question in asked):
+            await waits.park_on(locked.conn, locked.run.id, key)
             return None
         await locked.stop_waiting(call_key=key)
         result = replace(tool.result(asked), files=await tool.files(locked.conn, asked))
@@ -124,7 +125,9 @@ class ToolActivities:
             if found.stored.call.outcome:
                 return Fenced(call=found.stored.call)
             if await found.pass_fence(call.tool, request.owner or ""):
-                await waits.put(locked.conn, WorkerCall.of(locked.run, found.stored.idempotency_key, call.tool.name))
+                await waits.add_once(
+                    locked.conn, WorkerCall.of(locked.run, found.stored.idempotency_key, call.tool.name)
+                )
                 return Fenced(call=found.stored.call, dispatch=dispatch)
             await found.end_worker_call()
             return Fenced(call=await found.settle(_UNKNOWN))

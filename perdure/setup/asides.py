@@ -14,7 +14,7 @@ from perdure.store.db.database import Connection
 from perdure.store.runs import conversations, forks, inbox
 
 
-async def submit(conn: Connection, asked: Submission) -> Run:
+async def submit(conn: Connection, asked: Submission, *, wake: bool) -> Run:
     """Queues it as a task with a copy of the window, or returns the one that already has its key."""
     if asked.options.audience is Audience.CUSTOMER:
         raise Invalid("The customer is never shown an `aside`, so its `audience` cannot be `customer`.")
@@ -40,4 +40,4 @@ async def submit(conn: Connection, asked: Submission) -> Run:
     )
     await conversations.create(conn, own)
     await forks.fork(conn, source, own, through=None)
-    return await inbox.submit(conn, task)
+    return await inbox.submit(conn, task, wake=wake)

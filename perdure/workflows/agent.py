@@ -84,7 +84,7 @@ class AgentWorkflow:
                 has_worked = True
                 await self._serve(claim.run)
                 await self._continue_as_new_if_long()
-            if claim.is_all:
+            if claim.leaves_nothing:
                 await self._rest(wakes, claim.alarm_seconds, has_worked)
                 await self._continue_as_new_if_long()
             expects_a_run = claim.has_more or self._wakes_for_input > wakes_for_input

@@ -218,3 +218,22 @@ async def test_nothing_passes_the_fence_after_a_cancel(worker_call, letta, activ
     letta.agents.messages.cancel(agent.id)
     with pytest.raises(RunOver):
         await activities.tools.fence_call(request.but(owner="first"))
+
+
+async def test_a_repeated_fence_keeps_the_files_that_the_worker_has_sent(worker_call, http, activities):
+    agent, request = worker_call
+    key = (await activities.tools.fence_call(request.but(owner="first"))).dispatch.input.idempotency_key
+    sent = {"idempotency_key": key, "files": [{"name": "label.txt", "data": "SGk="}]}
+    http.put(f"/runs/{request.run_id}/files", json=sent).raise_for_status()
+    await activities.tools.fence_call(request.but(owner="first"))
+    await activities.tools.settle_call(request.but(returned=Returned(value="Shipped.")))
+    assert "label.txt" in agent.history()[-1].tool_return
+
+
+async def test_a_wait_that_cannot_be_resolved_does_not_block_the_inbox(make_agent, letta, activities, server):
+    agent, later = make_agent(), {"type": "recurring", "cron_expression": "0 0 1 1 *"}
+    letta.agents.schedule.create(agent.id, messages=[{"role": "user", "content": "Hi"}], schedule=later)
+    sql(server, "UPDATE waits SET payload = '{}', due_at = now() WHERE agent_id = %s", agent.id)
+    run = agent.enqueue()
+    claim = await activities.claims.claim(ConversationRef.main(agent.id))
+    assert (claim.run.id, claim.alarm_seconds > 60) == (run.id, True)

@@ -7,10 +7,15 @@ from datetime import UTC, datetime
 import pytest
 
 from perdure.testing import Answer, Call, Fault
-from tests.support.helpers import ASK, eventually, finished, histories_of, sql, workflow_of
+from tests.support.helpers import ASK, eventually, finished, histories_of, of_kind, sql, workflow_of
+from tests.support.raw_server import raw_server
 
 SEARCH = Call("conversation_search", {"query": "tea"})
 GATE = {"type": "requires_approval", "tool_name": "conversation_search"}
+
+
+def do_task(request):
+    return Fault(503, headers={"retry-after": "900"}) if "Slow" in request.last.text else "OK."
 
 
 @pytest.fixture
@@ -37,8 +42,7 @@ def waiting_for(make_agent, letta):
                 paused = make_agent(SEARCH, tool_rules=[GATE])
                 return make_agent(Call(ASK, {"other_agent_id": paused.id, "message": "Tea?"}), tools=[ASK]), {}
             case "task":
-                slow = Fault(503, headers={"retry-after": "900"})
-                return make_agent(Call("delegate", {"task": "Count."}), slow, tools=["delegate"]), {}
+                return make_agent(Call("delegate", {"task": "Slow"}), otherwise=do_task, tools=["delegate"]), {}
             case "provider":
                 return make_agent(Fault(503, headers={"retry-after": "900"})), {}
 
@@ -86,3 +90,25 @@ def test_a_claim_is_no_larger_after_many_steps_and_the_rules_still_count_them(ma
     results = [marker.details["result"].payloads[0].data for marker in markers if "result" in marker.details]
     early, *_, late = [len(data) for data in results if b'"replies":[{' in data and json.loads(data)["run"]]
     assert late < early + 10
+
+
+def test_a_finished_task_keeps_its_answer_when_the_one_beside_it_is_cancelled(make_agent, letta):
+    tasks = [Call("delegate", {"task": task}) for task in ("Quick", "Slow")]
+    agent = make_agent(Answer(calls=tasks), otherwise=do_task, tools=["delegate"])
+    run = agent.enqueue()
+    eventually(lambda: of_kind(letta.runs.messages.list(run.id), "tool_return"))
+    letta.agents.messages.cancel(agent.id, run_ids=[run.id])
+    (results,) = of_kind(letta.runs.messages.list(run.id), "tool_return")
+    assert [(each.status, each.tool_return[:8]) for each in results.tool_returns] == [
+        ("success", "OK."),
+        ("error", "The run "),
+    ]
+
+
+def test_a_message_that_is_sent_again_posts_its_webhook_once(make_agent, letta, server):
+    with raw_server(lambda _: (200, {}, b"")) as receiver:
+        agent, again = make_agent(), {"callback_url": receiver.url, "extra_headers": {"idempotency-key": "once"}}
+        finished(letta, agent.enqueue(**again))
+        agent.enqueue(**again)
+        eventually(lambda: not sql(server, "SELECT 1 FROM outbox WHERE agent_id = %s", agent.id))
+        assert len(receiver.requests) == 1

@@ -66,7 +66,7 @@ async def _store(conn: Connection, scope: Scope, asked: Submission) -> Run:
     if scope.is_resent and not key and (first := await inbox.undelivered_duplicate(conn, asked)):
         return await inbox.join(conn, first, asked)
     if options.aside_of:
-        return await asides.submit(conn, asked)
+        return await asides.submit(conn, asked, wake=False)
     if options.allowance and options.allowance.tokens_per_day:
         is_new = not (key and await inbox.with_key(conn, here, key))
         if is_new and (cause := await token_usage.exhausted(conn, DailyLimit.of_talk_key(options.allowance))):

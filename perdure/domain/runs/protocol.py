@@ -107,8 +107,8 @@ class Claim(Record):
     is_last: bool = False  # Only in released histories.
 
     @property
-    def is_all(self) -> bool:
-        """Whether another claim would find nothing new. Whatever has called a tool may have set an alarm."""
+    def leaves_nothing(self) -> bool:
+        """Whether the workflow can sleep without another claim. A run that goes on may add waits or runs."""
         has_ended = self.run is None or bool(self.run.first_step and self.run.first_step.run_ended)
         return has_ended and not self.has_more
 

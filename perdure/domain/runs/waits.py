@@ -71,6 +71,7 @@ class Question(Wait):
     """A call's wait for another agent or for a task. While it is pending, it is an edge in the graph of waits."""
 
     key: str  # The agent's id, or that of the task's conversation.
+    blocks: Blocks = Blocks.NOTHING  # Until the run gets to its call, since tasks are started ahead.
     recipient_name: str
     result: Report | None = None  # It has none if its time ran out.
 

@@ -37,9 +37,8 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
         and any(c.step_id == message.step_id for c in await steps.open_calls(conn, [message.run_id]))
     ):
         raise Conflict("That message's calls have no results yet. Let them finish, or cancel the run, first.")
-    if any(
-        each.is_open for each in await waits.find(conn, Approval, waits.in_messages([message.id]), agent_id=agent.id)
-    ):
+    in_it = waits.in_messages([message.id])
+    if message.calls and any(each.is_open for each in await waits.find(conn, Approval, in_it, agent_id=agent.id)):
         raise Conflict("A call in that message is waiting for approval. Deny it first.")
     instructed = await request_texts.runs_with_texts(conn, [message])
     if await _goes_on(erasure, instructed):

@@ -23,7 +23,7 @@ _WAITS = schema.waits.c
 
 
 async def _erase_wake_ups(batch: Batch) -> Counts | None:
-    """The notes that the agent has left for itbatch."""
+    """The notes that the agent has left for itself."""
     if not batch.cutoffs.learned:
         return None
     old = (_WAITS.agent_id == batch.agent.id, _WAITS.created_at < batch.cutoffs.learned)

@@ -92,10 +92,10 @@ async def due_retentions(conn: Connection, limit: int, but: Sequence[str]) -> li
 
 
 async def asked_for(conn: Connection, limit: int) -> list[str]:
-    """The unfinished ones that each have a workflow, oldest first."""
+    """The unfinished ones that each have a workflow. Those that have stood still the longest come first."""
     table = erasure_jobs.c
     unfinished = select(table.id).where(_UNFINISHED, table.kind != JobKind.RETENTION)
-    return list(await conn.scalars(unfinished.order_by(table.created_at).limit(limit)))
+    return list(await conn.scalars(unfinished.order_by(table.due_at).limit(limit)))
 
 
 async def lock(conn: Connection, job_id: str, *, skip_locked: bool = False) -> Job | None:

@@ -59,7 +59,7 @@ class ApiKey(Record):
 
 
 def hashed(secret: str) -> str:
-    # Marked, so that an older release in the same deployment does not find a narrow key and take it for a full one.
+    # Narrow keys are stored with this mark.
     mark = "narrow-" if (made := MADE_HERE.fullmatch(secret)) and made[1] else ""
     return mark + sha256(secret.encode()).hexdigest()
 

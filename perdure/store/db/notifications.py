@@ -57,7 +57,7 @@ class Subscription:
             self._has_news |= self.hints.get_nowait() is None
 
     def take_news(self) -> bool:
-        """Whether the run must be read again. It need not be otherwise, since `RunEvents.poll` watches it."""
+        """Whether the run must be read again. It need not be otherwise, since `Notifications.poll` watches it."""
         has_news, self._has_news = self._has_news, False
         return has_news
 

@@ -54,7 +54,7 @@ class RowWrite:
 
 
 class Connection(AsyncConnection):
-    """What has been put off is sent before any other statement, and before the commit."""
+    """What has been put off is sent before the next `execute`, `scalar` or `scalars`, and before the commit."""
 
     def __init__(self, engine: AsyncEngine) -> None:
         super().__init__(engine)

@@ -6,6 +6,7 @@ from sqlalchemy import Boolean, Integer, bindparam, exc, func, or_, select
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.errors import OverLimit
+from perdure.domain.runs.reports import Webhook
 from perdure.domain.runs.runs import Run
 from perdure.domain.runs.submissions import Submission
 from perdure.store.db.database import Connection, load
@@ -63,6 +64,7 @@ async def submit(
     row = {name: getattr(run, name) for name in STORED_FIELDS}
     row |= {"input": [*submission.preamble, *submission.said], "traceparent": current_traceparent()}
     row |= {"others": limit and limit - 1, "unless_paused": unless_paused}
+    await conn.flush()  # So that an earlier write's error is not taken for this one's.
     try:
         is_stored, is_full, is_paused = (await conn.execute(_SUBMIT, row)).one()
     except (exc.NoResultFound, exc.IntegrityError):
@@ -83,7 +85,8 @@ async def submit(
 async def join(conn: Connection, first: Run, again: Submission) -> Run:
     """Has a submission that was sent again listen to its first run."""
     for listener in again.listeners:
-        await run_listeners.listen(conn, first, listener)
+        if not (isinstance(listener, Webhook) and listener in first.listeners):  # A workflow asks again to hear again.
+            await run_listeners.listen(conn, first, listener)
     return first
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from sqlalchemy import Interval, bindparam, case, delete, func, literal, select, update
+from sqlalchemy import bindparam, case, delete, func, literal, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.agents import Agent
+from perdure.domain.backoff import backoff
 from perdure.domain.base import Record, now
 from perdure.domain.runs.calls import Outcome
 from perdure.domain.runs.conversations import Conversation
@@ -16,7 +17,7 @@ from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.schema import agents, erasure_jobs, reflections
 from perdure.store.runs import steps
 
-FIRST_PAUSE, LONGEST_PAUSE = timedelta(minutes=1), timedelta(days=1)  # Between passes that fail.
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 60, 24 * 3600  # Between passes that fail.
 _ROW = reflections.c
 # A pass waits for an erasure, or it would copy into memory what is about to be erased.
 _IS_BEING_ERASED = select(erasure_jobs.c.id).where(
@@ -112,13 +113,11 @@ async def move_on(conn: Connection, read: SleepTimePass) -> None:
 
 async def offer_again(conn: Connection, read: SleepTimePass) -> None:
     """Has a failed pass repeated, after a pause that doubles or with the next that falls due anyway."""
-    pause = func.least(
-        literal(FIRST_PAUSE).op("*", return_type=Interval)(func.power(2, func.least(_ROW.failures, 20))), LONGEST_PAUSE
-    )
-    failed = update(reflections).filter_by(conversation_id=read.conversation_id)
-    await conn.execute(
-        failed.values(run_id=None, failures=_ROW.failures + 1, due_at=func.least(_ROW.due_at, func.now() + pause))
-    )
+    cursor = _ROW.conversation_id == read.conversation_id
+    failures = (await conn.scalar(select(_ROW.failures).where(cursor)) or 0) + 1
+    pause = timedelta(seconds=backoff(failures, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS))
+    due_at = func.least(_ROW.due_at, func.now() + pause)
+    await conn.execute(update(reflections).where(cursor).values(run_id=None, failures=failures, due_at=due_at))
 
 
 async def skip(conn: Connection, read: SleepTimePass) -> None:

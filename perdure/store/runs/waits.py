@@ -77,6 +77,7 @@ def _added_or_replaced(values: Parameters) -> UpdateBase:
 
 
 _PUT = RowWrite(waits, _added_or_replaced)
+_ADD_ONCE = RowWrite(waits, lambda values: insert(waits).values(values).on_conflict_do_nothing())
 _DROP = RowWrite(waits, lambda values: delete(waits).where(waits.c.id == values["id"]))
 _TAKE = delete(waits).where(waits.c.id == bindparam("id")).returning(*WAITS.selected_columns)
 
@@ -107,6 +108,14 @@ async def take(conn: Connection, model: type[R], wait_id: str) -> R | None:
     """Removes a wait, and returns it."""
     row = (await conn.execute(_TAKE, {"id": wait_id})).first()
     return load_wait(model, row) if row else None
+
+
+async def add_once(conn: Connection, wait: Wait) -> None:
+    await conn.write_later(_ADD_ONCE, **_row(wait))
+
+
+async def park_on(conn: Connection, run_id: str, call_key: str) -> None:
+    await conn.execute(update(waits).filter_by(run_id=run_id, call_key=call_key).values(blocks=Blocks.RUN))
 
 
 async def drop(conn: Connection, wait_id: str) -> None:
