@@ -23,7 +23,7 @@ from perdure.settings import LOCAL_EMBEDDING
 from perdure.starter import WorkerTools, tool
 from perdure.testing import Call, ScriptedModel
 
-ROUNDS, TURNS, JOB_STEPS = 4, 14, 40
+ROUNDS, TURNS, JOB_STEPS = 3, 14, 40
 JOB, EDITS = "Do the job.", "Use your own tools."
 numbers = count()
 
