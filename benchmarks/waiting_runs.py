@@ -37,7 +37,7 @@ async def real_waits(server, model):
     for agent_id in (pausing, pausing, asking, failing):
         made.append((await api.post(f"/conversations/?agent_id={agent_id}"))["id"])
         await api.post(f"/agents/{agent_id}/messages/async?conversation_id={made[-1]}", input="Hi")
-    while len(sql(server, "SELECT FROM waits WHERE blocks <> 'nothing' AND conversation_id = ANY(%s)", made)) < 4:
+    while len(sql(server, "SELECT 1 FROM waits WHERE blocks <> 'nothing' AND conversation_id = ANY(%s)", made)) < 4:
         await asyncio.sleep(0.2)
     return made
 
@@ -49,8 +49,8 @@ async def crowd(server, model, temporal):
         name: f"left({name}, -36) || md5({name} || n)::uuid" for name in ("id", "conversation_id", "run_id", "turn_id")
     }
     for table, column in (("conversations", "id"), ("runs", "conversation_id"), ("waits", "conversation_id")):
-        own = {"indexed_until": "next_position"}
-        multiply(server, table, WAITING // 4 - 1, f"{column} IN ('{real}')", **ids, **own)
+        multiply(server, table, WAITING // 4 - 1, f"{column} IN ('{real}')", **ids)
+    sql(server, "UPDATE conversations SET indexed_until = next_position")  # Indexing would wait for their runs' ends.
     sql(server, "ANALYZE")
     found = sql(server, "SELECT agent_id, conversation_id FROM waits WHERE conversation_id <> agent_id")
     refs = [ConversationRef(agent_id=agent_id, conversation_id=conversation_id) for agent_id, conversation_id in found]
@@ -71,7 +71,7 @@ async def measure(servers, worker, model):
     print("Waiting:", dict(sql(servers[1], PARKED)))
     some = [temporal.get_workflow_handle(ref.workflow_id) for ref in refs[::99]]
     held = sum([len((await each.describe()).raw_description.pending_activities) for each in some])
-    held += len(sql(servers[1], "SELECT FROM pg_stat_activity WHERE state = 'idle in transaction'"))
+    held += len(sql(servers[1], "SELECT 1 FROM pg_stat_activity WHERE state = 'idle in transaction'"))
     for _ in range(ROUNDS):
         for server, api, found in zip(servers, apis, samples, strict=True):
             found += await timed(await api.start_agent(), TURNS)
