@@ -69,6 +69,11 @@ def test_half_an_emoji_in_long_json_changes_none_of_its_neighbours():
     assert long_json.read(BytesIO(rb'["\ud83d\u0041", "\ude00"]'), {}) == ["\ufffdA", "\ufffd"]
 
 
+def test_a_flaw_in_a_string_of_long_json_names_no_wrong_line():
+    with pytest.raises(ValueError, match=r"^Invalid control character in a string$"):
+        long_json.read(BytesIO(b'[\n\n"a\nb"]'), {})
+
+
 def test_marks_inside_strings_are_not_counted_as_values():
     assert not has_more_values(json.dumps(['\\",[{' * 100]), 10)
     assert has_more_values(json.dumps([[]] * 11), 10)

@@ -1,5 +1,6 @@
 """Reads and writes JSON whose longest arrays are never in memory as a whole."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO
 from uuid import uuid4
@@ -27,6 +28,8 @@ def read(source: BinaryIO, long_arrays: Mapping[Path, Collect]) -> Any:
         (document,) = _Builder(events, long_arrays).items(())
     except ijson.JSONError as error:
         raise ValueError(str(error)[:200]) from None
+    except json.JSONDecodeError as error:  # Its line and column are within one string, and not the file's.
+        raise ValueError(f"{error.msg.removesuffix(' at')} in a string") from None
     return document
 
 
