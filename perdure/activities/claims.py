@@ -159,7 +159,7 @@ async def _start_or_resume(locked: LockedRun, pins: list[PinnedTool]) -> Claimed
     return ClaimedRun(
         id=run.id,
         kind=run.kind,
-        max_steps=plan.earlier_steps + run.options.max_steps,
+        max_steps=run.steps_allowed,
         heartbeats=machine.heartbeats,
         parallel_calls=machine.parallel_calls,
         rules=list(machine.rules),

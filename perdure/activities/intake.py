@@ -39,6 +39,7 @@ async def submission_for(
         aside_of=conversation.id if body.aside else None,
         background=True,
         format=own_format,
+        max_steps=body.max_steps or None,
     )
     return Submission(
         tenant_id=conversation.tenant_id,

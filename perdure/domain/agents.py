@@ -10,12 +10,14 @@ from pydantic import Field
 from perdure.domain.base import Json, Record, now
 from perdure.domain.models.models import Compaction, Model, ResponseFormat
 from perdure.domain.rules.rules import Flow, Rule, RuleType
+from perdure.domain.runs.limits import DEFAULT_MAX_STEPS
 from perdure.domain.tools.tools import FINISH_EDITS
 
+JOB_SETTINGS = ("max_steps",)  # These have the same name and form in requests, answers and agent files.
 # The fields of an agent that follow its template. The others are only what a new agent starts with.
 FOLLOWED = (
     *("instructions", "model", "fallback_model", "tokens_per_day", "context_window_limit", "compaction"),
-    "memory_instructions",
+    *("memory_instructions", *JOB_SETTINGS),
     *("response_format", "rules", "flow", "autoclear", "max_open_files", "open_file_chars", "retention"),
 )
 FOLLOWED_PARTS = ("tools", "blocks", "folders", "sleeptime")
@@ -79,6 +81,7 @@ class Agent(Record):
     model: Model
     fallback_model: str | None = None
     tokens_per_day: int | None = None
+    max_steps: int = DEFAULT_MAX_STEPS
     context_window_limit: int | None = None  # The user's choice, which wins over the model's window.
     compaction: Compaction = Compaction()
     response_format: ResponseFormat | None = None

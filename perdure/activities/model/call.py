@@ -11,7 +11,7 @@ from perdure.activities.interceptor import TryAgain
 from perdure.activities.model import budget, consent, faults, outages
 from perdure.activities.model.paid import Bill, Payer
 from perdure.activities.model.previews import previewing
-from perdure.activities.model.reply import in_format, store_reply
+from perdure.activities.model.reply import in_format, is_unfinished, store_reply
 from perdure.activities.model.request import Outgoing, record
 from perdure.activities.shares import BackgroundSlots
 from perdure.domain.errors import RunOver
@@ -109,7 +109,8 @@ class ModelActivities:
         else:
             estimate = Usage(prompt_tokens=attempt.context.tokens, completion_tokens=message.tokens)
             bill = Bill(attempt.payer, step, draft.usage, estimate, message.id)
-            message, violation = await in_format(message, attempt.response_format)
+            wanted = None if is_unfinished(message, attempt.run, request.step) else attempt.response_format
+            message, violation = await in_format(message, wanted)
             consents = await consent.needed_by(message, request, attempt.plan)
             store = partial(self._after_reply, request, attempt, bill, draft, message, violation, consents)
         return _returned(await bill.settle(self._database, store))

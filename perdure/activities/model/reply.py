@@ -9,7 +9,7 @@ from perdure.domain.models.models import ResponseFormat
 from perdure.domain.runs.calls import Call, Consent, Flaw, Reply
 from perdure.domain.runs.messages import Message, Text, ToolCall
 from perdure.domain.runs.protocol import StepRequest, StepResult
-from perdure.domain.runs.runs import Failure, RunPlan
+from perdure.domain.runs.runs import Failure, Run, RunPlan
 from perdure.domain.runs.steps import StepStatus
 from perdure.domain.text import to_json_text
 from perdure.domain.tools.tools import REQUEST_HEARTBEAT, ToolKind
@@ -37,7 +37,12 @@ async def store_reply(
     )
     message = message.but(parts=[next(marked) if isinstance(part, ToolCall) else part for part in message.parts])
     calls = [_reduced(call, consent, locked.plan) for call, consent in zip(message.calls, consents, strict=True)]
-    reply = Reply(calls=calls, flaw=Flaw.WRONG_FORMAT if violation else Flaw.CUT_OFF if draft.cut_off else None)
+    flaws = {
+        Flaw.UNFINISHED: is_unfinished(message, locked.run, request.step),
+        Flaw.WRONG_FORMAT: bool(violation),
+        Flaw.CUT_OFF: draft.cut_off,
+    }
+    reply = Reply(calls=calls, flaw=next((flaw for flaw, applies in flaws.items() if applies), None))
     new = [message.but(rejected=bool(violation))]
     if violation and not calls:
         new.append(rendering.notice(prompt_texts.WRONG_FORMAT.format(violation=violation)))
@@ -54,6 +59,13 @@ async def store_reply(
     await bill.count_for_the_run(locked.conn, is_reply=True)
     await locked.end_delay()
     return StepResult(reply=reply)
+
+
+def is_unfinished(message: Message, run: Run, step: int) -> bool:
+    """Whether it answers the warning of the last step with a report on work that is left."""
+    return run.is_last_step(step) and message.spoken.lstrip("*#_ \n").lower().startswith(
+        prompt_texts.UNFINISHED.lower()
+    )
 
 
 def _marked(call: ToolCall, index: int, consent: Consent | None, request: StepRequest, plan: RunPlan) -> ToolCall:

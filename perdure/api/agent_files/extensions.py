@@ -7,6 +7,7 @@ from perdure.api.shapes import MAX_INT
 from perdure.domain.base import now
 from perdure.domain.errors import Invalid
 from perdure.domain.memory.bundles import ConversationCopy
+from perdure.domain.runs.limits import MOST_STEPS
 from perdure.domain.runs.messages import Image, Message, Pdf, Role, Span, Text, ToolResult
 from perdure.domain.runs.runs import RunOptions
 from perdure.domain.runs.schedules import Schedule, next_match
@@ -88,9 +89,8 @@ def schedules_of(
         ):
             raise Invalid(f"The agent file is damaged. A message of the schedule {each.id} is malformed.")
         due_at = next_match(each.cron, timezone, now()) if each.cron else each.due_at
-        options = RunOptions(
-            max_steps=min(each.options.max_steps, 1_000), audience=each.options.audience, background=True
-        )
+        max_steps = each.options.max_steps and min(max(each.options.max_steps, 1), MOST_STEPS)
+        options = RunOptions(max_steps=max_steps, audience=each.options.audience, background=True)
         conversation_id = each.conversation_id if each.conversation_id in further else agent_id
         found.append(each.but(callback_url=None, due_at=due_at, options=options, conversation_id=conversation_id))
     return found

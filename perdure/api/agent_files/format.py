@@ -74,6 +74,7 @@ class AgentExtras(Entity):
     flow: Json | None = None
     fallback_model: str | None = None
     tokens_per_day: int | None = None
+    job_settings: Json = {}
     retention: Json | None = None
     follows_model_window: bool = False
     memory_instructions: bool = True

@@ -24,7 +24,7 @@ from perdure.api.blocks.shapes import MAX_BLOCK_LIMIT, BlockFields
 from perdure.api.dependencies import Services
 from perdure.api.rules.shapes import ToolRule
 from perdure.api.server.model_shapes import CompactionInput
-from perdure.domain.agents import Agent, AgentType, Sleeptime
+from perdure.domain.agents import JOB_SETTINGS, Agent, AgentType, Sleeptime
 from perdure.domain.base import given
 from perdure.domain.errors import Invalid, describe_violations
 from perdure.domain.memory.blocks import Block
@@ -242,7 +242,7 @@ class Reader:
         fields = some(stored.rest, *_SAME) | given(name=name, flow=extras.flow, context_window_limit=window)
         fallback = await models.fallback(self.services, extras.fallback_model, self.notes, name)
         fields |= given(fallback_model=fallback, tokens_per_day=extras.tokens_per_day or None)
-        fields |= given(retention=extras.retention)
+        fields |= given(retention=extras.retention) | some(extras.job_settings, *JOB_SETTINGS)
         body, model = (
             as_far_as_valid(AgentUpdate, fields, self.notes, name),
             await models.chat_model(self.services, stored, self.model, self.notes),
@@ -253,7 +253,7 @@ class Reader:
             **{
                 "name": name[:256] or "agent",
                 **body.given("description", "timezone", "tags", "metadata", "context_window_limit"),
-                **body.given("fallback_model", "tokens_per_day"),
+                **body.given("fallback_model", "tokens_per_day", *JOB_SETTINGS),
             },
             **given(
                 autoclear=body.message_buffer_autoclear,

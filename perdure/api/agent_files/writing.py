@@ -8,6 +8,7 @@ from perdure.api.messages.shapes import shown_content
 from perdure.api.rules.shapes import show_rule
 from perdure.api.server.model_shapes import EmbeddingConfig, LlmConfig, show_compaction, show_format, show_settings
 from perdure.api.tools.shapes import ToolResponse
+from perdure.domain.agents import JOB_SETTINGS
 from perdure.domain.base import Json, now
 from perdure.domain.memory.bundles import AgentCopy, ArchiveCopy, Bundle, ConversationCopy
 from perdure.domain.memory.passages import ArchiveKind
@@ -162,6 +163,7 @@ def _agent(copy: AgentCopy, bundle: Bundle, names: _Names) -> Json:
             **{name: getattr(copy, name) for name in ("claims", "many_valued", "single_valued")},
             **{name: getattr(copy, name) for name in ("kept_gates", "secret_names")},
             **{name: getattr(agent, name) for name in ("key", "flow", "fallback_model", "tokens_per_day", "retention")},
+            "job_settings": agent.model_dump(mode="json", include={*JOB_SETTINGS}, exclude_defaults=True),
             "memory_instructions": agent.memory_instructions,
             "follows_model_window": agent.context_window_limit is None,
             "read_only_blocks": [names[each] for each, restricted in copy.blocks.items() if restricted],

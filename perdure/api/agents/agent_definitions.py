@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from perdure.api.rules.shapes import show_rule
 from perdure.api.server.model_shapes import show_compaction, show_format, show_settings
-from perdure.domain.agents import Agent, AgentType
+from perdure.domain.agents import JOB_SETTINGS, Agent, AgentType
 from perdure.domain.base import Json, given
 from perdure.domain.errors import NotFound
 from perdure.domain.memory.blocks import DEFAULT_BLOCK_LIMIT, Block
@@ -54,9 +54,12 @@ async def definition_of(conn: Connection, agent: Agent) -> Json:
         retention=agent.retention and given(**dict(agent.retention)),
         message_buffer_autoclear=agent.autoclear or None,
     )
-    changed = agent.model_dump(exclude_defaults=True)
+    changed = agent.model_dump(mode="json", exclude_defaults=True)
     fields |= given(
-        **{name: changed.get(name) for name in ("fallback_model", "tokens_per_day", "context_window_limit")}
+        **{
+            name: changed.get(name)
+            for name in ("fallback_model", "tokens_per_day", "context_window_limit", *JOB_SETTINGS)
+        }
     )
     fields |= given(
         max_files_open=changed.get("max_open_files"), per_file_view_window_char_limit=changed.get("open_file_chars")

@@ -8,7 +8,7 @@ from perdure import schema_checks
 from perdure.api.agents.shapes import AgentSettings
 from perdure.api.dependencies import Scope
 from perdure.api.server.model_shapes import resolve_model
-from perdure.domain.agents import Agent
+from perdure.domain.agents import JOB_SETTINGS, Agent
 from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid
 from perdure.domain.json_schema import unknown_keywords
@@ -21,7 +21,7 @@ from perdure.store.db.database import Connection
 
 async def changes(scope: Scope, body: AgentSettings, current: Agent | None) -> Json:
     """The Agent fields that a request sets."""
-    fields = body.given("name", "description", "timezone", "tags", "metadata") | given(
+    fields = body.given("name", "description", "timezone", "tags", "metadata", *JOB_SETTINGS) | given(
         instructions=body.system,
         memory_instructions=body.memory_instructions,
         autoclear=body.message_buffer_autoclear,

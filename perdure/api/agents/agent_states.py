@@ -11,7 +11,7 @@ from perdure.api.rules.shapes import show_rule
 from perdure.api.runs.shapes import nanoseconds
 from perdure.api.server.model_shapes import EmbeddingConfig, LlmConfig, show_compaction, show_format, show_settings
 from perdure.api.tools.shapes import ToolResponse
-from perdure.domain.agents import Agent, Overrides
+from perdure.domain.agents import JOB_SETTINGS, Agent, Overrides
 from perdure.domain.memory.passages import ArchiveKind
 from perdure.domain.memory.skills import SKILL_OPEN
 from perdure.domain.rules.rules import Rule, RuleType
@@ -27,7 +27,7 @@ from perdure.store.db.database import Connection
 from perdure.store.runs import approvals, conversations, messages, runs
 
 _SAME_NAMES = {"id", "key", "name", "description", "timezone", "tags", "metadata", "created_at", "updated_at"}
-_SAME_NAMES |= {"retention", "version", "template", "template_version"}
+_SAME_NAMES |= {"retention", "version", "template", "template_version", *JOB_SETTINGS}
 
 
 async def state_of(scope: Scope, agent: Agent) -> AgentState:

@@ -30,6 +30,7 @@ from perdure.domain.agents import FOLLOWED, FOLLOWED_PARTS, Agent, AgentType, Re
 from perdure.domain.base import Json, given
 from perdure.domain.memory.skills import MAX_SKILLS
 from perdure.domain.rules.rules import Flow
+from perdure.domain.runs.limits import MaxSteps
 from perdure.domain.runs.requesters import SecretName
 from perdure.domain.runs.stop_reasons import StopReason
 from perdure.domain.templates import TEMPLATE_NAME
@@ -119,6 +120,7 @@ class AgentSettings(ChoosesEmbedding):
         None, description="Ours. For outages of its model. Empty: none. `default`: the server's."
     )
     tokens_per_day: int | None = Field(None, ge=0, le=10**15, description="Ours. 0: no limit but the server's.")
+    max_steps: MaxSteps | None = Field(None, description="Ours. For each message that names none.")
     context_window_limit: ContextWindow | None = None
     compaction_settings: CompactionInput | None = None
     response_format: ResponseFormatInput | None = None
@@ -279,6 +281,7 @@ class AgentState(BaseModel):
     model_settings: Json
     fallback_model: str | None
     tokens_per_day: int | None
+    max_steps: int
     llm_config: LlmConfig
     embedding: str
     embedding_config: EmbeddingConfig

@@ -15,12 +15,11 @@ from perdure.api.server.model_shapes import Handle, TurnFormatInput
 from perdure.api.shapes import Document, Input, Name, Small
 from perdure.domain.json_schema import object_schema
 from perdure.domain.runs.attachments import MAX_FILES, SentFile
+from perdure.domain.runs.limits import MaxSteps
 from perdure.domain.runs.messages import Image, Message, Part, Role, Text
 from perdure.domain.runs.requesters import Audience, RequestContext, RequestSecrets
-from perdure.domain.runs.runs import DEFAULT_MAX_STEPS
 from perdure.domain.tools.tools import ToolSchema
 
-MAX_STEPS = 1_000
 MAX_MESSAGES = 1_000
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
@@ -176,7 +175,7 @@ class SendRequest(View):
     client_tools: list[ClientTool] = Field([], max_length=1000)
     input: Content | None = Field(None, description="Short for one user message.")
     files: list[SentFile] | None = Field(None, description="Ours. Those of the message in `input`.")
-    max_steps: int = Field(DEFAULT_MAX_STEPS, ge=1, le=MAX_STEPS)
+    max_steps: MaxSteps | None = Field(None, description="By default, the agent's.")
     override_model: Handle | None = None
     override_system: Small[str] | None = Field(None, description="Replaces the agent's `system` for this turn.")
     include_memory: bool = Field(True, description="Ours. False makes `override_system` the whole system prompt.")

@@ -64,6 +64,7 @@ async def accept(scope: Scope, target: Target, body: CompletionRequest) -> ChatT
     asked = body.response_format
     options = RunOptions(
         audience=body.audience,
+        max_steps=body.max_steps,
         model=model,
         client_instructions=body.instructions,
         client_tools=await client_schemas([each.function for each in body.tools]),

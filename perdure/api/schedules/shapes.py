@@ -5,12 +5,12 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from perdure.api.messages.inputs import MAX_MESSAGES, MAX_STEPS, CallbackUrl, MessageInput
+from perdure.api.messages.inputs import MAX_MESSAGES, CallbackUrl, MessageInput
 from perdure.api.messages.shapes import MessageType, shown_content
 from perdure.api.shapes import Input
 from perdure.domain.base import Json, now
+from perdure.domain.runs.limits import MaxSteps
 from perdure.domain.runs.requesters import Audience
-from perdure.domain.runs.runs import DEFAULT_MAX_STEPS
 from perdure.domain.runs.schedules import Schedule
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -50,7 +50,7 @@ class ScheduleCreate(Input):
     callback_url: CallbackUrl | None = None
     include_return_message_types: list[MessageType] | None = None
     audience: Audience = Field(Audience.INTERNAL, description="Ours. `customer` shows its turns to talk keys.")
-    max_steps: int = Field(DEFAULT_MAX_STEPS, ge=1, le=MAX_STEPS)
+    max_steps: MaxSteps | None = Field(None, description="By default, the agent's.")
 
 
 class ScheduleCreated(BaseModel):

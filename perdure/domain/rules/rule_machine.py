@@ -178,6 +178,8 @@ class RuleMachine:
 
     def stop_reason(self) -> StopReason | None:
         """Why the turn ends after the latest reply and its calls, or None if it goes on."""
+        if self.flaw is Flaw.UNFINISHED:
+            return StopReason.MAX_STEPS
         if self.flaw is Flaw.WRONG_FORMAT:
             return StopReason.INVALID_LLM_RESPONSE if self.wrong_formats > FORMAT_RETRIES else None
         if not self.step and self.flaw is Flaw.CUT_OFF:

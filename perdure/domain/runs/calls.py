@@ -44,6 +44,7 @@ class Flaw(StrEnum):
 
     CUT_OFF = "cut_off"
     WRONG_FORMAT = "wrong_format"
+    UNFINISHED = "unfinished"  # In its last step, the model says that there is more to do.
 
 
 class Reply(Record):

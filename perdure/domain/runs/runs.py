@@ -17,8 +17,6 @@ from perdure.domain.runs.requesters import Allowance, Audience, Requester, calle
 from perdure.domain.runs.stop_reasons import StopReason
 from perdure.domain.tools.tools import DELEGATE, PinnedTool, Tool, ToolKind, ToolSchema, Trait, names_with
 
-DEFAULT_MAX_STEPS = 50
-
 
 class RunKind(StrEnum):
     """What a run does. Compacting and resetting are runs too, so that they wait their turn in the inbox."""
@@ -68,7 +66,7 @@ class Verdict(Record):
 class RunOptions(Record):
     """What a request asked for, beyond its messages."""
 
-    max_steps: int = DEFAULT_MAX_STEPS
+    max_steps: int | None = None  # Its agent's, unless it is given. A claim fills that in.
     audience: Audience = Audience.INTERNAL
     allowance: Allowance | None = None
     model: Model | None = None
@@ -95,8 +93,8 @@ class RunOptions(Record):
 
     def continued_by(self, answer: "RunOptions | None") -> "RunOptions":
         """The options of the run that goes on after a pause. It keeps the model, instructions and format by default."""
-        answer = answer or RunOptions(max_steps=self.max_steps, background=True, view=self.view)
-        renewable = ("model", "instructions", "client_instructions", "format")
+        answer = answer or RunOptions(background=True, view=self.view)
+        renewable = ("max_steps", "model", "instructions", "client_instructions", "format")
         inherited = {name: getattr(answer, name) or getattr(self, name) for name in renewable}
         lasting = ("audience", "allowance", "client_tools", "reflection", "verdict")
         kept = {name: getattr(self, name) for name in lasting}
@@ -245,6 +243,18 @@ class Run(Record):
     def chain(self) -> list[str]:
         """The paused runs that this one continues, and then itself."""
         return [*(self.plan.earlier_runs if self.plan else ()), self.id]
+
+    @property
+    def steps_allowed(self) -> int:
+        """Of a run that has started, with the steps of the runs that it continues."""
+        assert self.plan
+        assert self.options.max_steps
+        return self.plan.earlier_steps + self.options.max_steps
+
+    def is_last_step(self, step: int) -> bool:
+        """Whether the model is to report where it stands. After no step, it would have nothing to report."""
+        is_request = self.kind is RunKind.TURN and not self.options.reflection
+        return is_request and self.options.max_steps != 1 and step == self.steps_allowed - 1
 
     @property
     def error(self) -> Failure | None:

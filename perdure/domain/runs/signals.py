@@ -11,6 +11,7 @@ from perdure.domain.base import Json, Record
 from perdure.domain.errors import Invalid
 from perdure.domain.models.formats import AskedFormat
 from perdure.domain.runs.attachments import SentFile
+from perdure.domain.runs.limits import MOST_STEPS
 from perdure.domain.runs.requesters import Audience, RequestContext
 from perdure.domain.text import clean_text, parse_json
 from perdure.domain.tools.tools import CROSSING_BYTES
@@ -112,6 +113,7 @@ class MessageBody(_Body):
     context: RequestContext | None = None
     response_format: AskedFormat | None = None
     files: list[SentFile] | None = None
+    max_steps: int | None = Field(None, ge=0, le=MOST_STEPS)
 
     @model_validator(mode="before")
     @classmethod

@@ -15,6 +15,7 @@ from perdure.store.runs.run_lifecycle import LockedRun
 
 _MOST_FACTS = 30
 _RULES = "rules"  # The name on notices that say what the rules allow. The latest one holds.
+_LAST_STEP = "last step"
 _FORMAT = "format"  # Likewise, for a request's own response format and its end.
 
 
@@ -36,6 +37,8 @@ async def with_notices(
     if loop and loop.steps_left == STEPS_OF_WARNING:
         warning = prompt_texts.REPEATED_CALL if loop.result.ok else prompt_texts.REPEATED_FAILURE
         new.insert(0, notice(warning.format(tool=loop.result.tool)))
+    if locked.run.is_last_step(request.step) and not _is_told(locked, context, _LAST_STEP):
+        new.append(notice(prompt_texts.LAST_STEP).but(name=_LAST_STEP))
     if context.messages and context.messages[-1].role is Role.ASSISTANT:
         if request.remind_to_call:
             new.insert(0, notice(prompt_texts.CALL_A_TOOL.format(tools=", ".join(request.allowed))))
@@ -83,6 +86,10 @@ def _news_of_format(locked: LockedRun, context: Context) -> list[Message]:
         for wanted in (locked.response_format, locked.agent.response_format)
     )
     return _if_changed(context, _FORMAT, current, at_first=usual)
+
+
+def _is_told(locked: LockedRun, context: Context, name: str) -> bool:
+    return any((m.role, m.name, m.run_id) == (Role.NOTICE, name, locked.run.id) for m in context.messages)
 
 
 def _if_changed(context: Context, name: str, text: str, *, at_first: str) -> list[Message]:

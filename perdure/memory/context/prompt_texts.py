@@ -76,6 +76,10 @@ ARGUMENTS_EDITED = "[The approver changed your arguments to {arguments}]"
 WAITING_FOR_APPROVAL = """\
 This call is waiting for approval, and has not been run. You will be told the verdict later. Do not make it again, \
 and do not say that it is done."""
+UNFINISHED = "Unfinished"
+LAST_STEP = f"""\
+This is the last step of this turn, so answer now. If the work is not done, begin with "{UNFINISHED}:", and say what \
+you have done and what is left."""
 CARRY_ON = "Carry on from here."
 EARLIER_MESSAGES = "The conversation began before this point."
 

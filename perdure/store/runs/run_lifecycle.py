@@ -127,7 +127,8 @@ class LockedRun:
 
     async def start(self, plan: RunPlan) -> None:
         pins = {"plan": plan, "template": self.agent.template, "template_version": self.agent.template_version}
-        await self.change_run(status=RunStatus.RUNNING, **pins, started_at=now(), input=None)
+        options = self.run.options.but(max_steps=self.run.options.max_steps or self.agent.max_steps)
+        await self.change_run(status=RunStatus.RUNNING, **pins, options=options, started_at=now(), input=None)
         await self.end_delay()
         metrics.QUEUED.observe((now() - self.run.created_at).total_seconds())
 

@@ -67,7 +67,7 @@ async def start(
         to=ConversationRef.of(own),
         said=said,
         options=RunOptions(
-            max_steps=min(MAX_STEPS, parent.options.max_steps),
+            max_steps=min(MAX_STEPS, parent.steps_allowed),
             audience=parent.options.audience,
             allowance=parent.options.allowance,
             instructions=parent.options.instructions,

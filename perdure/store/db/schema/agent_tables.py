@@ -34,6 +34,7 @@ agents = Table(
     required("model", Document),
     Column("fallback_model", Text),
     Column("tokens_per_day", BigInteger),
+    required("max_steps", Integer, server_default="50"),
     Column("context_window_limit", Integer),
     required("compaction", Document),
     Column("response_format", Document),
