@@ -127,8 +127,10 @@ class ClaimActivities:
             return upcoming._replace(alarm=now() + _AFTER_A_DEFECT)
 
     async def _put_off(self, locked: LockedRun) -> bool:
-        """Parks a queued run, once, if its tenant is over its share."""
+        """Parks a run if its agent is paused. Parks a queued one, once, if its tenant is over its share."""
         run = locked.run
+        if await locked.hold_if_paused():
+            return True
         if run.status is not RunStatus.CREATED or run.waiting or not (seconds := self._start_times.book(run)):
             return False
         start = now() + timedelta(seconds=seconds)

@@ -57,6 +57,8 @@ class CompactionActivities:
     async def compact(self, request: CompactRequest) -> bool:
         while True:
             async with lock_run(self._database, request.run_id) as locked:
+                if await locked.hold_if_paused():
+                    raise Parked
                 target = (
                     request.target or locked.run.options.compact_to or await _pinned_target(locked, self._providers)
                 )

@@ -6,7 +6,7 @@ from typing import Any
 from structlog.contextvars import bind_contextvars
 
 from perdure.domain.base import Json
-from perdure.domain.errors import BadArguments, NotFound
+from perdure.domain.errors import BadArguments, NotFound, Parked
 from perdure.domain.memory.blocks import Author
 from perdure.domain.rules.rules import compared_values, matched_labels
 from perdure.domain.runs.calls import Call, Consent, Objection, Outcome
@@ -97,6 +97,11 @@ class OpenCall:
             step_id=self.stored.step_id,
         )
         await refusals.record(self.locked.conn, refused)
+
+    async def stop_if_paused(self) -> None:
+        """A paused agent begins nothing that reaches outside it."""
+        if not self.stored.started_by and await self.locked.hold_if_paused():
+            raise Parked
 
     async def pass_fence(self, tool: Tool, owner: str) -> bool:
         """Whether the caller may run the tool. The run's lock makes this and a cancel take turns."""

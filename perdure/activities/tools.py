@@ -76,18 +76,16 @@ class ToolActivities:
     async def ask_agents(self, request: CallRequest) -> Asked:
         """Sends the questions the first time, and settles the call once all are answered or time is up."""
         async with lock_run(self._database, request.run_id) as locked:
-            asked = await self._ask(await find_call(locked, request))
-        if asked is None:
-            raise Parked
-        return asked
+            return await self._ask(await find_call(locked, request))
 
-    async def _ask(self, found: OpenCall) -> Asked | None:
+    async def _ask(self, found: OpenCall) -> Asked:
         locked, request, key = found.locked, found.request, found.stored.idempotency_key
         if found.stored.call.outcome:
             return Asked(call=found.stored.call)
         tool = BUILTINS[found.written.name]
         assert issubclass(tool, Ask)
         if not found.stored.started_by:
+            await found.stop_if_paused()
             try:
                 async with locked.conn.savepoint():
                     call = await found.invocation()
@@ -104,7 +102,7 @@ class ToolActivities:
             return Asked(call=found.stored.call, task=None if asked[0].resolved_at else task)
         if not all(question.resolved_at for question in asked):
             await waits.park_on(locked.conn, locked.run.id, key)
-            return None
+            raise Parked
         await locked.stop_waiting(call_key=key)
         result = replace(tool.result(asked), files=await tool.files(locked.conn, asked))
         return Asked(call=await found.settle(result, len(result.text)))  # Each reply is clipped on its own.
@@ -116,6 +114,7 @@ class ToolActivities:
                 found = await find_call(locked, request)
                 if found.stored.call.outcome:
                     return Fenced(call=found.stored.call)
+                await found.stop_if_paused()
                 call = await found.invocation()
             dispatch = await self._toolbox.dispatch(call)  # With no lock held, since it checks the arguments.
         except Refusal as refusal:
@@ -161,6 +160,7 @@ class ToolActivities:
             if not call.tool.kind.built_in:
                 async with lock_run(self._database, request.run_id) as locked:
                     found = await find_call(locked, request)
+                    await found.stop_if_paused()
                     if found.stored.call.outcome or not await found.pass_fence(call.tool, uuid4().hex):
                         return _UNKNOWN
             with _traced(call):
@@ -199,7 +199,7 @@ async def _refuse(found: OpenCall, error: Exception) -> Call:
 
 
 def _as_result(error: Exception, request: CallRequest) -> Result:
-    if is_transient(error) or isinstance(error, RunOver | TryAgain):
+    if is_transient(error) or isinstance(error, RunOver | TryAgain | Parked):
         raise error
     if isinstance(error, Refusal):
         return refused(error)

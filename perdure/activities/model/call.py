@@ -14,7 +14,7 @@ from perdure.activities.model.previews import previewing
 from perdure.activities.model.reply import in_format, is_unfinished, store_reply
 from perdure.activities.model.request import Outgoing, record
 from perdure.activities.shares import BackgroundSlots
-from perdure.domain.errors import RunOver
+from perdure.domain.errors import Parked, RunOver
 from perdure.domain.ids import new_id
 from perdure.domain.models.models import Model, ResponseFormat
 from perdure.domain.runs import activities
@@ -146,6 +146,8 @@ class ModelActivities:
         return await store_reply(locked, request, bill, attempt.context, draft, message, violation, consents)
 
     async def _compile(self, locked: LockedRun, request: StepRequest, earlier: list[Step]) -> _Attempt | faults.Next:
+        if await locked.hold_if_paused():
+            return Parked()
         if failure := await budget.exhausted(locked, self._settings):
             await locked.finish(StopReason.INSUFFICIENT_CREDITS, failure)
             return RunOver()

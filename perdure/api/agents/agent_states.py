@@ -24,7 +24,7 @@ from perdure.setup.templates import tool_names
 from perdure.store.agents import secrets, templates, tools
 from perdure.store.agents.secrets import MASK
 from perdure.store.db.database import Connection
-from perdure.store.runs import approvals, conversations, messages, runs
+from perdure.store.runs import approvals, conversations, holds, messages, runs
 
 _SAME_NAMES = {"id", "key", "name", "description", "timezone", "tags", "metadata", "created_at", "updated_at"}
 _SAME_NAMES |= {"retention", "version", "template", "template_version", *JOB_SETTINGS}
@@ -44,6 +44,7 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
     spaces, folders = await corpora.spaces_of(conn, ids), await archives.of_agents(conn, ids, ArchiveKind.FOLDER)
     secret_names = await secrets.names(conn, ids)
     waiting = {approval.agent_id: approval for approval in await approvals.pending(conn, ids)}
+    paused = await holds.paused_ids(conn, ids)
     due, states = await templates.versions_due(conn, agents), []
     for agent in agents:
         if agent.id not in spaces:
@@ -61,6 +62,7 @@ async def states_of(conn: Connection, agents: Sequence[Agent]) -> list[AgentStat
             AgentState(
                 **agent.model_dump(include=_SAME_NAMES),
                 overrides=_overrides(agent),
+                paused=agent.id in paused,
                 agent_type=agent.type,
                 system=agent.instructions,
                 memory_instructions=agent.memory_instructions,

@@ -16,7 +16,7 @@ from perdure.setup.folders import set_folders
 from perdure.setup.memory_tools import memory_tools
 from perdure.store.agents import agents, secrets, templates, tools
 from perdure.store.db.database import Connection
-from perdure.store.runs import conversations, outbox, schedules
+from perdure.store.runs import conversations, holds, outbox, schedules
 from perdure.tools.builtin.registry import default_tools
 
 
@@ -47,6 +47,8 @@ async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
         agent = await _add_and_remove_tools(conn, agent, body)
         if body.tool_rules:
             await agent_fields.check_approval_names(conn, agent, rules_before)
+        if body.template is not None:
+            await holds.release_agent(conn, agent)
         return agent
 
 

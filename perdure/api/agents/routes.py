@@ -8,15 +8,15 @@ from perdure.api import routing
 from perdure.api.agents import agent_creation, agent_updates
 from perdure.api.agents.agent_states import state_of, states_of
 from perdure.api.agents.shapes import AgentCreate, AgentQuery, AgentState, AgentUpdate, IncludeQuery
-from perdure.api.dependencies import Caller
+from perdure.api.dependencies import Caller, Scope
 from perdure.api.erasures import forgetting
 from perdure.api.erasures.shapes import ErasureResponse
 from perdure.api.runs.shapes import RunResponse
-from perdure.api.shapes import AgentId, PageQuery, order_from
+from perdure.api.shapes import AgentId, Input, PageQuery, order_from
 from perdure.memory.owned import deleting
 from perdure.setup import sleeptime as sleeptime_setup
 from perdure.store.agents import agents
-from perdure.store.runs import backlog, refusals
+from perdure.store.runs import backlog, holds, refusals
 from perdure.store.runs.refusals import Refused
 
 routes = routing.router("agents")
@@ -63,6 +63,25 @@ async def delete_agent(
         else:
             await deleting.remove_agent(conn, await caller.locked_agent(conn, agent_id))
     return {"message": f"Agent {agent_id} was deleted."}
+
+
+@routes.post("/agents/{agent_id}/pause")
+async def pause_agent(caller: Caller, agent_id: AgentId, _: Input | None = None) -> AgentState:
+    """Its turns stop before their next model call or outside effect, and its messages queue."""
+    return await _set_paused(caller, agent_id, paused=True)
+
+
+@routes.post("/agents/{agent_id}/resume")
+async def resume_agent(caller: Caller, agent_id: AgentId, _: Input | None = None) -> AgentState:
+    """Its turns go on from where they stopped. While its template is paused, it stays `paused`."""
+    return await _set_paused(caller, agent_id, paused=False)
+
+
+async def _set_paused(scope: Scope, agent_id: str, *, paused: bool) -> AgentState:
+    agent = await scope.agent(agent_id)
+    async with scope.database.transaction() as conn:
+        await holds.pause_agent(conn, agent, paused=paused)
+    return await state_of(scope, agent)
 
 
 @routes.get("/agents/{agent_id}/refusals")

@@ -282,6 +282,7 @@ class AgentState(BaseModel):
     fallback_model: str | None
     tokens_per_day: int | None
     max_steps: int
+    paused: bool = Field(description="Ours. By itself, or with its template.")
     llm_config: LlmConfig
     embedding: str
     embedding_config: EmbeddingConfig

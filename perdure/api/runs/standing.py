@@ -7,10 +7,10 @@ from sqlalchemy import func, select
 from perdure.api.runs.shapes import RunWait
 from perdure.domain.runs.approvals import Approval
 from perdure.domain.runs.runs import Run
-from perdure.domain.runs.waits import Delay, Question, WaitKind, wait_id
+from perdure.domain.runs.waits import Delay, Hold, Question, WaitKind, wait_id
 from perdure.store.db import schema
 from perdure.store.db.database import AnyRow, Connection
-from perdure.store.runs import run_lifecycle, steps, waits
+from perdure.store.runs import holds, run_lifecycle, steps, waits
 
 
 async def waits_of(conn: Connection, run: Run) -> list[RunWait]:
@@ -18,7 +18,7 @@ async def waits_of(conn: Connection, run: Run) -> list[RunWait]:
     table = schema.waits.c
     its_own = table.run_id == run.id
     if not run.status.finished:
-        its_own |= (table.conversation_id == run.conversation_id) & waits.PAUSES
+        its_own |= (table.conversation_id == run.conversation_id) & (waits.PAUSES | holds.IS_HOLD)
     is_outage = table.id == wait_id(run.id)  # Which lasts while the provider is asked again.
     rows = await conn.execute(waits.WAITS.where(its_own, waits.PENDING | is_outage).order_by(table.ordinal))
     found = [*map(_shown, rows)]
@@ -41,6 +41,8 @@ def _shown(row: AnyRow) -> RunWait:
             return shown.but(description=f"a reply from {waits.load_wait(Question, row).recipient_name}")
         case WaitKind.WORKER:
             return shown.but(description=f"the tool {row.key}")
+        case WaitKind.HOLD | WaitKind.BUDGET:
+            return shown.but(description=waits.load_wait(Hold, row).reason)
         case WaitKind.PROVIDER:
             outage = waits.load_wait(Delay, row).waiting
             return shown.but(description=f"its provider, which has failed {outage.faults} times: {outage.message}")

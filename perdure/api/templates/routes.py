@@ -7,7 +7,7 @@ from fastapi import Query
 from perdure.api import routing
 from perdure.api.agents.agent_definitions import definition_of
 from perdure.api.dependencies import Caller, Scope
-from perdure.api.shapes import MAX_INT, AgentId, Period
+from perdure.api.shapes import MAX_INT, AgentId, Input, Period
 from perdure.api.templates import template_checks
 from perdure.api.templates.shapes import (
     Applied,
@@ -25,7 +25,7 @@ from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.templates import Template, Version
 from perdure.store.agents import templates
 from perdure.store.db.database import Connection
-from perdure.store.runs import usage
+from perdure.store.runs import holds, usage
 from perdure.store.runs.usage import Totals, UsageFilter
 
 routes = routing.router("templates")
@@ -112,6 +112,24 @@ async def roll_back_template(caller: Caller, name: NameInPath, body: RollbackReq
     return Applied(name=name, version=number)
 
 
+@routes.post(_ONE + "/pause")
+async def pause_template(caller: Caller, name: NameInPath, _: Input | None = None) -> TemplateResponse:
+    """Pauses all of its agents, and any that join it, in one write."""
+    return await _set_paused(caller, name, paused=True)
+
+
+@routes.post(_ONE + "/resume")
+async def resume_template(caller: Caller, name: NameInPath, _: Input | None = None) -> TemplateResponse:
+    """An agent that was paused by itself stays so."""
+    return await _set_paused(caller, name, paused=False)
+
+
+async def _set_paused(scope: Scope, name: str, *, paused: bool) -> TemplateResponse:
+    async with scope.database.transaction() as conn:
+        await holds.pause_template(conn, scope.tenant_id, name, paused=paused)
+    return await retrieve_template(scope, name)
+
+
 async def _locked(conn: Connection, scope: Scope, name: str) -> Template:
     await templates.lock_name(conn, scope.tenant_id, name)
     return await templates.get(conn, scope.tenant_id, name)
@@ -131,8 +149,14 @@ async def retrieve_template(caller: Caller, name: NameInPath) -> TemplateRespons
 
 async def _shown(conn: Connection, scope: Scope, found: list[Template]) -> list[TemplateResponse]:
     counts = await templates.agent_counts(conn, scope.tenant_id, [each.name for each in found])
+    paused = await holds.paused_templates(conn, scope.tenant_id)
     return [
-        TemplateResponse(**dict(each), rollout=each.share if each.canary else 1, agents=counts.get(each.name, 0))
+        TemplateResponse(
+            **dict(each),
+            rollout=each.share if each.canary else 1,
+            agents=counts.get(each.name, 0),
+            paused=each.name in paused,
+        )
         for each in found
     ]
 

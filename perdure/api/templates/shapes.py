@@ -70,6 +70,7 @@ class TemplateResponse(BaseModel):
     rollout: float = Field(description="The canary's share. 1 if there is none.")
     latest: int
     agents: int
+    paused: bool
     changed_at: datetime
 
 

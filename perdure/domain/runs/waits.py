@@ -24,6 +24,8 @@ class WaitKind(StrEnum):
     SHARE = "share"  # Its tenant's share of the worker.
     DATABASE = "database"
     TIMER = "timer"  # A schedule.
+    HOLD = "hold"  # Its agent or its template is paused.
+    BUDGET = "budget"
 
 
 class Blocks(StrEnum):
@@ -99,3 +101,13 @@ class Delay(Wait):
         due_at = waiting.retry_at if blocks is Blocks.RUN else None
         times = {"created_at": waiting.since, "due_at": due_at}
         return cls(id=wait_id(run.id), **place_of(run), kind=kind, blocks=blocks, waiting=waiting, **times)
+
+
+class Hold(Wait):
+    """A run that may not go on. It is removed when its cause may have gone, and the next claim looks again."""
+
+    reason: str
+
+    @classmethod
+    def of(cls, run: Run, kind: WaitKind, reason: str, due_at: datetime | None = None) -> "Hold":
+        return cls(id=f"hold-{run.id}", **place_of(run), kind=kind, reason=reason, due_at=due_at)

@@ -3,10 +3,10 @@
 from perdure.domain.base import now
 from perdure.domain.runs.approvals import Approval
 from perdure.domain.runs.schedules import Schedule
-from perdure.domain.runs.waits import WaitKind
+from perdure.domain.runs.waits import Question, WaitKind
 from perdure.store.db import schema
 from perdure.store.db.database import Connection
-from perdure.store.runs import approvals, conversations, schedules, waits
+from perdure.store.runs import approvals, conversations, holds, schedules, waits
 
 
 async def resolve_due(conn: Connection, conversation_id: str) -> None:
@@ -20,5 +20,10 @@ async def resolve_due(conn: Connection, conversation_id: str) -> None:
                 await schedules.fire(conn, waits.load_wait(Schedule, row))
             case WaitKind.APPROVAL | WaitKind.CLIENT:
                 await approvals.expire(conn, waits.load_wait(Approval, row))
+            case WaitKind.BUDGET:
+                await waits.drop(conn, row.id)
+            case WaitKind.TASK if await holds.is_held(conn, row.key):  # Its time is not for standing still.
+                task = waits.load_wait(Question, row)
+                await waits.save(conn, task.but(due_at=now() + (row.due_at - row.created_at), created_at=now()))
             case _:
                 await waits.resolve(conn, row.id, None)

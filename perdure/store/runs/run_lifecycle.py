@@ -15,7 +15,7 @@ from structlog.contextvars import bind_contextvars
 from perdure import metrics, tracing
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, now
-from perdure.domain.errors import NotFound, RunOver
+from perdure.domain.errors import NotFound, Parked, RunOver
 from perdure.domain.ids import DELETED_TENANT, derived_id
 from perdure.domain.models.models import ResponseFormat
 from perdure.domain.runs.calls import Outcome
@@ -38,6 +38,7 @@ from perdure.store.runs import (
     closing,
     conversations,
     deferred_calls,
+    holds,
     messages,
     outbox,
     run_listeners,
@@ -59,7 +60,7 @@ _FIXED_TEXT_TOKENS = 50
 _CONVERSATION = columns(schema.conversations, Conversation)
 _HERE = schema.conversations.c
 _WORK = (
-    select(*RUN_COLUMNS, *_CONVERSATION, *WITHOUT_METADATA, runs.c.input)
+    select(*RUN_COLUMNS, *_CONVERSATION, *WITHOUT_METADATA, runs.c.input, holds.IS_PAUSED.label("is_paused"))
     .select_from(schema.conversations.join(runs).join(schema.agents, schema.agents.c.id == runs.c.agent_id))
     .with_for_update(of=[schema.conversations, runs], key_share=True)
 )
@@ -105,6 +106,7 @@ class LockedRun:
     conversation: Conversation
     agent: Agent
     queued_input: list[Json] | None
+    is_agent_paused: bool
     appended: list[Message] = field(default_factory=list)  # In this transaction, which may yet roll back.
 
     @property
@@ -136,6 +138,10 @@ class LockedRun:
         """Parks the run until `waiting.retry_at`. If it blocks nothing, it only says why the run is slow."""
         await waits.put(self.conn, Delay.of(self.run, kind, waiting, blocks))
         self.run = self.run.but(waiting=waiting)
+
+    async def hold_if_paused(self) -> bool:
+        """Parks the run if its agent is paused."""
+        return self.is_agent_paused and await holds.hold_if_paused(self.conn, self.run)
 
     async def end_delay(self) -> None:
         # Whether or not it seems to have one: a frozen attempt may have added it while we waited for the lock.
@@ -252,11 +258,17 @@ async def lock(conn: Connection, run_id: str) -> LockedRun:
 
 @asynccontextmanager
 async def lock_run(database: Database, run_id: str) -> AsyncIterator[LockedRun]:
-    """The only way to write for a run. Raises RunOver once it is finished, cancelled or deleted."""
+    """The only way to write for a run. Raises RunOver once it is finished, cancelled or deleted.
+
+    `Parked` leaves it only after the commit, since the wait must be stored.
+    """
     async with database.transaction() as conn:
         locked = await lock(conn, run_id)
         _work_for(locked.run)
-        yield locked
+        with suppress(Parked):
+            yield locked
+            return
+    raise Parked
 
 
 def _work_for(run: Run) -> None:
@@ -273,7 +285,7 @@ async def _load(conn: Connection, row: AnyRow) -> LockedRun:
     if run.template and run.template == agent.template and run.template_version != agent.template_version:
         pinned = await templates.version(conn, run.tenant_id, run.template, run.template_version or 0)
         agent = conversation.applied_to(await templates.applied(conn, agent, pinned))
-    return LockedRun(conn, run, conversation, agent, row.input)
+    return LockedRun(conn, run, conversation, agent, row.input, row.is_paused)
 
 
 class Upcoming(NamedTuple):

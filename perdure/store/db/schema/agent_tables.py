@@ -17,7 +17,17 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import ARRAY
 
-from perdure.store.db.schema.columns import Document, id_column, metadata, ordinal, owner, required, stamp, tenant
+from perdure.store.db.schema.columns import (
+    Document,
+    id_column,
+    metadata,
+    moment,
+    ordinal,
+    owner,
+    required,
+    stamp,
+    tenant,
+)
 
 agents = Table(
     "agents",
@@ -54,6 +64,7 @@ agents = Table(
     Column("template", Text),
     Column("template_version", Integer),
     Column("overrides", Document),
+    moment("paused_at"),  # No field of `Agent`, so that saving one cannot undo a pause.
     required("ancestors", ARRAY(Text), server_default="{}"),
     stamp(),
     stamp("updated_at"),
@@ -77,6 +88,7 @@ templates = Table(
     required("latest", Integer),
     required("earlier", ARRAY(Integer)),
     stamp("changed_at"),
+    moment("paused_at"),
 )
 
 template_versions = Table(

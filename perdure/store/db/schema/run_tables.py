@@ -196,6 +196,7 @@ waits = Table(
     Index("pending_waits", "conversation_id", "due_at", postgresql_where=text("resolved_at IS NULL")),
     Index("alarms", "due_at", postgresql_where=text("resolved_at IS NULL")),
     Index("approvals_in_order", "tenant_id", "ordinal", postgresql_where=text("kind IN ('approval', 'client')")),
+    Index("holds", "tenant_id", postgresql_where=text("kind IN ('hold', 'budget')")),
     Index("outages", "created_at", postgresql_where=text("kind = 'provider'")),
     Index("questions_by_recipient", "key", postgresql_where=text("kind IN ('agent', 'task')")),
 )

@@ -9,3 +9,5 @@ down_revision = "11"
 
 def upgrade() -> None:
     op.add_column("agents", sa.Column("max_steps", sa.Integer(), server_default="50", nullable=False))
+    for table in ("agents", "templates"):
+        op.add_column(table, sa.Column("paused_at", sa.DateTime(timezone=True)))
