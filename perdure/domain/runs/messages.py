@@ -34,6 +34,11 @@ class Role(StrEnum):
     SUMMARY = "summary"
     APPROVAL = "approval"  # Answers to calls that waited. The model reads only their results.
 
+    @property
+    def is_input(self) -> bool:
+        """Whether a caller has sent it."""
+        return self in (Role.USER, Role.SYSTEM, Role.AGENT)
+
 
 class Text(Record):
     """Words, as part of a message."""

@@ -7,9 +7,9 @@ from perdure.domain.runs.conversations import Window
 from perdure.domain.runs.messages import Message, Role
 from perdure.memory.context.rendering import STUB_TOKENS, shown_tokens
 
-_INPUT = (Role.USER, Role.SYSTEM, Role.AGENT)
 # Shares of the room. Shrinking goes far, so that the prompt is seldom rebuilt, and is enough if it leaves a little.
 _SHRINK_TO, _ENOUGH = 0.4, 0.85
+_ASKED_SHARE = 0.6
 
 
 def shrunk(
@@ -54,17 +54,19 @@ def plan(
     sizes = [0 if m.position in window.pinned else shown_tokens([m], window, clip_tokens) for m in messages]
     left_from = [*reversed([*accumulate(reversed(sizes))]), 0]
     live = next((i for i, m in enumerate(messages) if m.run_id in live_runs), len(messages))
-    asked = max((i for i in range(live, len(messages)) if messages[i].role in _INPUT), default=None)
+    asked = _asked(messages, sizes, live_runs, room)
 
     def left(cut: int) -> int:
-        return pinned + left_from[cut] + (sizes[asked] if asked is not None and asked < cut else 0)
+        return pinned + left_from[cut] + sum(sizes[i] for i in asked if i < cut)
 
     def first_that_does(cuts: list[int]) -> int:
         return next((cut for cut in cuts if left(cut) <= low_water), cuts[-1])
 
-    cut = first_that_does([i for i in range(live) if i == 0 or messages[i].role in _INPUT] + [live])
+    cut = first_that_does([i for i in range(live) if i == 0 or messages[i].role.is_input] + [live])
     if left(cut) > room:
-        steps = [i for i in range(live + 1, len(messages)) if messages[i].role in (*_INPUT, Role.ASSISTANT)]
+        steps = [
+            i for i in range(live + 1, len(messages)) if messages[i].role.is_input or messages[i].role is Role.ASSISTANT
+        ]
         cut = first_that_does([live, *steps])
     planned = _cut(messages, window, cut, asked)
 
@@ -77,16 +79,27 @@ def plan(
     while not fits() and tight > STUB_TOKENS:
         tight = max(tight * 3 // 4, STUB_TOKENS)
         planned = planned.but(tight_tokens=tight, tight_through=messages[-1].position)
-    if not fits() and asked != len(messages) - 1:
+    if not fits() and len(messages) - 1 not in asked:
         planned = _cut(messages, planned, len(messages), asked)
     return planned
 
 
-def _cut(messages: Sequence[Message], window: Window, cut: int, asked: int | None) -> Window:
+def _asked(messages: Sequence[Message], sizes: Sequence[int], live_runs: Collection[str], room: int) -> list[int]:
+    """The live run's input that stays: the latest, and then its task and its newest steers while they fit a share."""
+    inputs = [i for i, message in enumerate(messages) if message.run_id in live_runs and message.role.is_input]
+    kept, size = inputs[-1:], sum(sizes[i] for i in inputs[-1:])
+    for i in [*inputs[:-1][:1], *reversed(inputs[1:-1])]:
+        if size + sizes[i] <= room * _ASKED_SHARE:
+            kept.append(i)
+            size += sizes[i]
+    return sorted(kept)
+
+
+def _cut(messages: Sequence[Message], window: Window, cut: int, asked: Sequence[int]) -> Window:
     if cut == 0:
         return window
     start = messages[cut].position if cut < len(messages) else messages[-1].position + 1
-    kept = (messages[asked].position,) if asked is not None and asked < cut else ()
+    kept = tuple(messages[i].position for i in asked if i < cut)
     window = window.but(start=max(start, window.start), kept=kept)
     unpinned = (m.position for m in messages if m.position not in window.pinned)
     still_tight = any(window.holds(position) for position in unpinned if position <= window.tight_through)
