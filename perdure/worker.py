@@ -68,6 +68,7 @@ async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Eve
             tools.fence_call,
             tools.run_tool,
             tools.ask_agents,
+            tools.set_aside,
             signals.store_signals,
             signals.has_receipt,
             ingestion.read_file,

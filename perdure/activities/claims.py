@@ -7,31 +7,38 @@ from perdure.activities.definition import implements
 from perdure.activities.model.call import ModelActivities
 from perdure.activities.shares import StartTimes
 from perdure.activities.watch import RunWatch
+from perdure.control import alarms, joining, progress
 from perdure.domain.agents import AgentType
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound, RunOver
-from perdure.domain.rules.rule_machine import RuleMachine
 from perdure.domain.runs import activities
-from perdure.domain.runs.calls import Call, Reply
+from perdure.domain.runs.busy import IfBusy
 from perdure.domain.runs.messages import Message
-from perdure.domain.runs.protocol import Claim, ClaimedRun, ConversationRef, StepRequest, WorkflowSettings
+from perdure.domain.runs.protocol import (
+    CallRequest,
+    Claim,
+    ClaimedRun,
+    ConversationRef,
+    HeldCall,
+    StepRequest,
+    WorkflowSettings,
+)
 from perdure.domain.runs.runs import Failure, RunKind, RunPlan, RunStatus, Waiting
 from perdure.domain.runs.stop_reasons import StopReason
-from perdure.domain.runs.waits import WaitKind
-from perdure.domain.tools.tools import PinnedTool
+from perdure.domain.runs.waits import LateCall, WaitKind
+from perdure.domain.tools.tools import PinnedTool, ToolKind
 from perdure.logs import log_defect
-from perdure.memory.context.rendering import all_measured
-from perdure.memory.erasure import erase
 from perdure.settings import Settings
 from perdure.setup.templates import catch_up
 from perdure.store.agents import templates, tools
 from perdure.store.db.database import Database, is_transient
-from perdure.store.runs import alarms, deferred_calls, run_lifecycle, steps
+from perdure.store.runs import deferred_calls, run_lifecycle, waits
 from perdure.store.runs.run_lifecycle import LockedRun, Upcoming, lock_run
 from perdure.tools.builtin.registry import default_tools
 
 _LONGEST_SLEEP_SECONDS = 365 * 24 * 3600  # A schedule can be further off than a timer can.
 _AFTER_A_DEFECT = timedelta(minutes=5)
+_MERGING = "It waits for more messages to share its turn, and starts at `retry_at`."
 _OVER_SHARE = "Its tenant has more queued runs than its share of the worker, so it starts at `retry_at`."
 
 
@@ -56,15 +63,17 @@ class ClaimActivities:
                 upcoming = await self._upcoming(ref)
             except NotFound:
                 return Claim(pace=self._pace, agent_deleted=True)
+            late_calls = await self._held_calls(ref) if upcoming.has_late_calls else []
             if upcoming.run_id is None and upcoming.is_task:
                 return Claim(pace=self._pace, agent_deleted=True)
             if upcoming.run_id is None or upcoming.is_parked:
-                return Claim(pace=self._pace, alarm_seconds=_seconds_until(upcoming.alarm))
+                return Claim(pace=self._pace, alarm_seconds=_seconds_until(upcoming.alarm), late_calls=late_calls)
             try:
                 async with lock_run(self._database, upcoming.run_id) as locked:
-                    if not await self._put_off(locked):
+                    if not locked.run.merged_into and not await self._put_off(locked):
                         run = await _start_or_resume(locked, await tools.pins(locked.conn, ref.agent_id))
-                        return self._claim_of(run, upcoming)
+                        if run:
+                            return self._claim_of(run, upcoming).but(late_calls=late_calls)
             except RunOver:
                 continue
             except Exception as error:
@@ -87,10 +96,11 @@ class ClaimActivities:
                 if not (found := await run_lifecycle.lock_next(conn, ref.conversation_id)):
                     return None
                 locked, pins, upcoming = found
-                if await self._put_off(locked):
+                if locked.run.merged_into or await self._put_off(locked):
                     return None
                 is_new = locked.run.status is RunStatus.CREATED
-                run = await _start_or_resume(locked, pins)
+                if not (run := await _start_or_resume(locked, pins)):
+                    return None
                 if not _is_before_first_step(run):
                     return self._claim_of(run, upcoming)
                 request = StepRequest.asked_by(run.machine(), run.id, step=0)
@@ -126,10 +136,26 @@ class ClaimActivities:
             log_defect("a wait could not be resolved", error, conversation=ref.conversation_id)
             return upcoming._replace(alarm=now() + _AFTER_A_DEFECT)
 
+    async def _held_calls(self, ref: ConversationRef) -> list[HeldCall]:
+        async with self._database.connection() as conn:
+            found = await waits.find(conn, LateCall, waits.PENDING, waits.IS_LATE, conversation_id=ref.conversation_id)
+        return [
+            HeldCall(
+                request=CallRequest(run_id=each.run_id, step=each.step, index=each.index, prefills=each.prefills),
+                kind=each.tool_kind,
+            )
+            for each in found
+            if each.tool_kind is not ToolKind.ASK
+        ]
+
     async def _put_off(self, locked: LockedRun) -> bool:
-        """Parks a run if its agent is paused. Parks a queued one, once, if its tenant is over its share."""
+        """Parks a run if its agent is paused. Parks a queued one, once, for more to merge or for its tenant's share."""
         run = locked.run
-        if await locked.hold_if_paused():
+        if run.options.respond and await locked.hold_if_paused():
+            return True
+        merging_until = run.created_at + timedelta(seconds=run.options.merge_seconds or 0)
+        if (run.status, run.if_busy) == (RunStatus.CREATED, IfBusy.MERGE) and merging_until > now():
+            await locked.delay(WaitKind.MERGE, Waiting(faults=0, since=now(), retry_at=merging_until, message=_MERGING))
             return True
         if run.status is not RunStatus.CREATED or run.waiting or not (seconds := self._start_times.book(run)):
             return False
@@ -146,18 +172,21 @@ def _seconds_until(alarm: datetime | None) -> float | None:
 
 def _is_before_first_step(run: ClaimedRun) -> bool:
     has_steps = run.kind in (RunKind.TURN, RunKind.SAVE)
-    return has_steps and not (run.replies or run.verdict or run.machine().is_stuck())
+    return has_steps and not (run.progress or run.replies or run.verdict or run.machine().is_stuck())
 
 
-async def _start_or_resume(locked: LockedRun, pins: list[PinnedTool]) -> ClaimedRun:
+async def _start_or_resume(locked: LockedRun, pins: list[PinnedTool]) -> ClaimedRun | None:
+    """None for a run that wants no response, which is over once its input is in."""
     is_new = locked.run.status is RunStatus.CREATED
     if is_new:
         await _start(locked, pins)
-    run, plan = locked.run, locked.plan
-    machine = plan.machine(locked.agent.type.heartbeats and run.kind is not RunKind.SAVE)
+    if not locked.run.options.respond:
+        await locked.finish(StopReason.END_TURN)
+        return None
+    run, plan, machine = locked.run, locked.plan, progress.machine_of(locked)
     deferred = await deferred_calls.of_verdict(locked.conn, run)
     verdict = deferred.call if deferred else None
-    replies = [] if is_new else await _last_reply(locked, machine, verdict)
+    replies = [] if is_new else await progress.fold(locked, but_last=1)
     return ClaimedRun(
         id=run.id,
         kind=run.kind,
@@ -172,19 +201,8 @@ async def _start_or_resume(locked: LockedRun, pins: list[PinnedTool]) -> Claimed
         start_state=machine.state_name,
         verdict=None if locked.plan.progress else verdict,
         choice=run.options.tool_choice,
+        steerable=run.kind is RunKind.TURN and not locked.conversation.side,
     )
-
-
-async def _last_reply(locked: LockedRun, machine: RuleMachine, verdict: Call | None) -> list[Reply]:
-    """Folds the replies before the last into the plan's progress, so that the next claim need not read them."""
-    progress = locked.plan.progress
-    machine = machine.resumed(progress)
-    replies = await steps.replies(locked.conn, locked.run_ids, first_step=machine.replies)
-    if earlier := replies[:-1]:
-        if verdict and not progress:
-            machine = machine.after_verdict(verdict)
-        await locked.change_run(plan=locked.plan.but(progress=machine.after_all(earlier).progress()))
-    return replies[-1:]
 
 
 async def _start(locked: LockedRun, pins: list[PinnedTool]) -> None:
@@ -202,9 +220,11 @@ async def _start(locked: LockedRun, pins: list[PinnedTool]) -> None:
     if run.kind is RunKind.SAVE:
         plan = plan.for_saving(await tools.pinned(conn, plan.tools))
     if locked.queued_input:
-        said = [await erase.without_erased(conn, Message.model_validate(item)) for item in locked.queued_input]
-        await locked.append(await all_measured(said), state=state)
+        await locked.append(
+            await joining.as_input(locked, [*map(Message.model_validate, locked.queued_input)]), state=state
+        )
     await locked.start(plan)
+    await joining.merge(locked)
 
 
 async def _tools_for_learning(locked: LockedRun) -> list[PinnedTool]:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from perdure import schema_checks
+from perdure.control import admission
 from perdure.domain.errors import NotFound, Refusal, describe_violations
 from perdure.domain.ids import DELETED_TENANT
 from perdure.domain.models.models import TurnFormat
@@ -22,7 +23,7 @@ from perdure.logs import log_defect
 from perdure.memory.attachments import with_files
 from perdure.setup import asides
 from perdure.store.db.database import Connection, Database
-from perdure.store.runs import approvals, conversations, inbox
+from perdure.store.runs import approvals, conversations
 from perdure.tools import edited_arguments
 
 
@@ -40,6 +41,9 @@ async def submission_for(
         background=True,
         format=own_format,
         max_steps=body.max_steps or None,
+        if_busy=body.if_busy,
+        merge_seconds=body.merge_seconds or None,
+        respond=body.respond is not False,
     )
     return Submission(
         tenant_id=conversation.tenant_id,
@@ -56,7 +60,7 @@ async def submission_for(
 async def submit(conn: Connection, submission: Submission, limit: int, *, wake: bool) -> Run:
     if submission.options.aside_of:
         return await asides.submit(conn, submission, wake=True)
-    return await inbox.submit(conn, submission, limit=limit, wake=wake)
+    return await admission.submit(conn, submission, limit=limit, wake=wake)
 
 
 async def decision_for(database: Database, ref: ConversationRef, body: ApprovalBody) -> tuple[Conversation, Decision]:

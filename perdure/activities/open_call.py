@@ -5,7 +5,8 @@ from typing import Any
 
 from structlog.contextvars import bind_contextvars
 
-from perdure.domain.base import Json
+from perdure.control import joining
+from perdure.domain.base import Json, now
 from perdure.domain.errors import BadArguments, NotFound, Parked
 from perdure.domain.memory.blocks import Author
 from perdure.domain.rules.rules import compared_values, matched_labels
@@ -13,9 +14,9 @@ from perdure.domain.runs.calls import Call, Consent, Objection, Outcome
 from perdure.domain.runs.messages import File, Message, ToolCall
 from perdure.domain.runs.protocol import CallRequest
 from perdure.domain.runs.requesters import Audience
-from perdure.domain.runs.waits import WorkerCall, wait_id
+from perdure.domain.runs.waits import Blocks, LateCall, WorkerCall, late_call_id, place_of, wait_id
 from perdure.domain.text import to_json_text
-from perdure.domain.tools.tools import RETURN_CHARS, Tool
+from perdure.domain.tools.tools import RETURN_CHARS, SEND_MESSAGE, Tool
 from perdure.memory.context import prompt_texts, rendering
 from perdure.memory.erasure import erase
 from perdure.settings import Settings
@@ -98,6 +99,41 @@ class OpenCall:
         )
         await refusals.record(self.locked.conn, refused)
 
+    async def must_give_way(self) -> bool:
+        """Whether a steer has come before it began. What someone has approved, and what is said to the user, stands."""
+        call = self.stored.call
+        if self.stored.started_by or call.tool == SEND_MESSAGE or call.consent in (Consent.APPROVED, Consent.RETURNED):
+            return False
+        return await joining.is_steered(self.locked)
+
+    async def outcome_so_far(self) -> Call | None:
+        """The call, if it has its result already, or is skipped now."""
+        if self.stored.call.outcome:
+            return self.stored.call
+        return await self.skip() if await self.must_give_way() else None
+
+    async def skip(self) -> Call:
+        return await self.settle(Result(prompt_texts.SKIPPED, ok=False, ran=False))
+
+    async def set_aside(self) -> Call:
+        """Answers the call at once, and leaves it to run on."""
+        run, request, key = self.locked.run, self.request, self.stored.idempotency_key
+        late = LateCall(
+            **request.model_dump(include={"step", "index", "prefills"}),
+            **place_of(run),
+            id=late_call_id(run.id, request.step, request.index),
+            call_key=key,
+            key=self.written.name,
+            tool_kind=next(pin.kind for pin in self.locked.plan.tools if pin.name == self.written.name),
+            message_id=self.reply.id,
+            requester=run.requester,
+            due_at=now(),
+        )
+        # This also waits for whoever is resolving one of them, and could not see the new row.
+        await waits.set_blocks(self.locked.conn, run.id, key, Blocks.NOTHING)
+        await waits.add(self.locked.conn, [late])
+        return await self.settle(Result(prompt_texts.SET_ASIDE), outcome=Outcome.SET_ASIDE)
+
     async def stop_if_paused(self) -> None:
         """A paused agent begins nothing that reaches outside it."""
         if not self.stored.started_by and await self.locked.hold_if_paused():
@@ -134,12 +170,9 @@ class OpenCall:
         return call
 
     async def _told(self, result: Result, limit: int) -> str:
-        lines = [result.shown(limit), result.note]
-        if result.files:
-            lines.append(prompt_texts.FILES_ATTACHED.format(names=", ".join(file.name for file, _ in result.files)))
-        if (edited := await self._edited_arguments()) is not None:
-            lines.append(prompt_texts.ARGUMENTS_EDITED.format(arguments=to_json_text(edited)))
-        return "\n".join(filter(None, lines))
+        if (edited := await self._edited_arguments()) is None:
+            return result.told(limit)
+        return f"{result.told(limit)}\n{prompt_texts.ARGUMENTS_EDITED.format(arguments=to_json_text(edited))}"
 
     def _result_message(self, result: Result, text: str) -> Message:
         speech = self.written.speech() if result.ok and self.written.in_doubt else result.for_customer
@@ -163,6 +196,12 @@ class OpenCall:
         return list(zip(held.result.files, held.result.file_data or (), strict=True))
 
     async def refuse(self) -> Call:
+        if (
+            self.request.objection is Objection.NO_CONSENT
+            and not self.stored.call.consent
+            and await self.must_give_way()
+        ):
+            return await self.skip()
         return await self.settle(Result(await self._objection(), ok=False, ran=False))
 
     async def client_result(self) -> Result:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from perdure.activities.definition import implements
+from perdure.control import joining, progress
 from perdure.domain.errors import RunOver
 from perdure.domain.runs import activities
 from perdure.domain.runs.messages import OUTCOME_NOTICE
@@ -19,7 +20,7 @@ from perdure.store.runs import (
     run_lifecycle,
     sleeptime_cursors,
 )
-from perdure.store.runs.run_lifecycle import lock_run
+from perdure.store.runs.run_lifecycle import LockedRun, lock_run
 
 
 class RunActivities:
@@ -32,7 +33,7 @@ class RunActivities:
     @implements(activities.IS_LIVE)
     async def is_live(self, run_id: str) -> bool:
         async with self._database.connection() as conn:
-            return await run_lifecycle.is_unfinished(conn, run_id)
+            return await run_lifecycle.is_live(conn, run_id)
 
     async def fail(self, run_id: str, cause: str) -> None:
         async with lock_run(self._database, run_id) as locked:
@@ -56,8 +57,22 @@ class RunActivities:
                     await locked.append([notice(cause).but(name=OUTCOME_NOTICE)])
                     await locked.finish(ending.reason, Failure(type="rules_stuck", message=cause))
                 elif ending.reason is StopReason.REQUIRES_APPROVAL:
-                    await approvals.pause(locked, self._approval_policy)
+                    await self._pause(locked)
+                elif ending.next_step and await _goes_on(locked, ending.next_step):
+                    return False
                 else:
                     await locked.finish(ending.reason, Failure.behind(ending.reason))
             return True
         return False
+
+    async def _pause(self, locked: LockedRun) -> None:
+        await approvals.pause(locked, self._approval_policy)
+        if await joining.is_steered(locked, look_again=True):  # It has come since the reply was stored.
+            await approvals.defer_pause(locked.conn, locked.conversation, locked.run)
+
+
+async def _goes_on(locked: LockedRun, next_step: int) -> bool:
+    """Takes in any steer that has come during the turn's last step. The next claim then starts at a new one."""
+    if await joining.take_steers(locked):
+        await progress.fold(locked)
+    return locked.plan.progress is not None and locked.plan.progress.replies >= next_step

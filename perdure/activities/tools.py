@@ -10,23 +10,23 @@ from perdure import schema_checks, tracing
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
 from perdure.activities.keeping import until_stored
+from perdure.activities.late_calls import SetAsideCall, lock_call
 from perdure.activities.open_call import OpenCall
-from perdure.activities.verdict_call import find_call
+from perdure.control import joining
 from perdure.domain.errors import Parked, Refusal, RunOver
 from perdure.domain.runs import activities
 from perdure.domain.runs.calls import Call, Consent, Objection
 from perdure.domain.runs.protocol import Asked, CallRequest, ConversationRef, Fenced
-from perdure.domain.runs.waits import Question, WorkerCall
+from perdure.domain.runs.waits import Blocks, Question, WorkerCall
 from perdure.domain.tools.tools import RETURN_CHARS
 from perdure.logs import log_defect
 from perdure.memory.context import prompt_texts
 from perdure.settings import Settings
 from perdure.store.db.database import Database, is_transient
 from perdure.store.runs import approvals, waits
-from perdure.store.runs.run_lifecycle import lock_run
 from perdure.tools.builtin.base import Ask
 from perdure.tools.builtin.core_memory import apply_changes
-from perdure.tools.builtin.registry import BUILTINS, edit
+from perdure.tools.builtin.registry import BUILTINS, answer_to, edit
 from perdure.tools.python.call import CallApi
 from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure, from_worker, refused
 from perdure.tools.toolbox import MAX_RESULT_TOKENS, Invocation, Toolbox
@@ -48,8 +48,7 @@ class ToolActivities:
         """Stores a result that takes one transaction: a refusal, an edit, or a client's or worker's answer."""
         if request.objection is Objection.WRONG_FORMAT:
             return await self._store(request, await self._wrong_format(request), RETURN_CHARS)
-        async with lock_run(self._database, request.run_id) as locked:
-            found = await find_call(locked, request)
+        async with lock_call(self._database, request) as found:
             if found.stored.call.outcome:
                 return found.stored.call
             if request.objection is Objection.DEFERRED:
@@ -58,6 +57,8 @@ class ToolActivities:
                 return await found.refuse()
             if found.stored.call.consent is Consent.RETURNED:
                 return await found.settle(await found.client_result())
+            if await found.must_give_way():
+                return await found.skip()
             uploads = await found.end_worker_call() if request.returned else []
             try:
                 call = await found.invocation()
@@ -65,7 +66,7 @@ class ToolActivities:
                     result = from_worker(request.returned, call.tool).without(self._toolbox.request_secrets(call))
                     result = replace(result, files=[*result.files, *uploads])
                 else:
-                    async with locked.conn.savepoint():
+                    async with found.locked.conn.savepoint():
                         with _traced(call):
                             result = await edit(call.tool, call.arguments, await found.edit_scope(self._settings))
             except Exception as error:  # noqa: BLE001
@@ -75,8 +76,8 @@ class ToolActivities:
     @implements(activities.ASK_AGENTS)
     async def ask_agents(self, request: CallRequest) -> Asked:
         """Sends the questions the first time, and settles the call once all are answered or time is up."""
-        async with lock_run(self._database, request.run_id) as locked:
-            return await self._ask(await find_call(locked, request))
+        async with lock_call(self._database, request) as found:
+            return await self._ask(found)
 
     async def _ask(self, found: OpenCall) -> Asked:
         locked, request, key = found.locked, found.request, found.stored.idempotency_key
@@ -84,6 +85,8 @@ class ToolActivities:
             return Asked(call=found.stored.call)
         tool = BUILTINS[found.written.name]
         assert issubclass(tool, Ask)
+        if await found.must_give_way():  # Results are stored in the calls' order, so not yet if it is only to start.
+            return Asked(call=found.stored.call if request.only_start else await found.skip())
         if not found.stored.started_by:
             await found.stop_if_paused()
             try:
@@ -96,36 +99,49 @@ class ToolActivities:
                     return Asked(call=found.stored.call)
                 return Asked(call=await _refuse(found, error))
             await found.pass_fence(call.tool, locked.run.id)
-        asked = await waits.find(locked.conn, Question, run_id=locked.run.id, call_key=key)
+        asked = await waits.find(locked.conn, Question, waits.IS_QUESTION, run_id=locked.run.id, call_key=key)
         if request.only_start:
             task = ConversationRef(agent_id=locked.agent.id, conversation_id=asked[0].key)
             return Asked(call=found.stored.call, task=None if asked[0].resolved_at else task)
         if not all(question.resolved_at for question in asked):
-            await waits.park_on(locked.conn, locked.run.id, key)
+            if request.may_set_aside and await joining.is_steered(locked, look_again=True):
+                return Asked(call=await found.set_aside())
+            await waits.set_blocks(locked.conn, locked.run.id, key, Blocks.RUN)
             raise Parked
         await locked.stop_waiting(call_key=key)
-        result = replace(tool.result(asked), files=await tool.files(locked.conn, asked))
-        return Asked(call=await found.settle(result, len(result.text)))  # Each reply is clipped on its own.
+        result = await answer_to(locked.conn, tool.name, asked)
+        return Asked(call=await found.settle(result, len(result.text)))
+
+    @implements(activities.SET_ASIDE)
+    async def set_aside(self, request: CallRequest) -> Call:
+        """Has a slow call give way, if a steer waits. Otherwise it returns the call as it stands."""
+        async with lock_call(self._database, request) as found:
+            if isinstance(found, SetAsideCall):
+                return await found.set_aside()
+            if found.stored.call.outcome or not await joining.is_steered(found.locked, look_again=True):
+                return found.stored.call
+            has_begun = found.stored.started_by or (found.pinned and found.pinned.kind.built_in)  # Those pass no fence.
+            return await (
+                found.set_aside() if has_begun or found.stored.call.consent is Consent.APPROVED else found.skip()
+            )
 
     @implements(activities.FENCE_CALL)
     async def fence_call(self, request: CallRequest) -> Fenced:
         try:
-            async with lock_run(self._database, request.run_id) as locked:
-                found = await find_call(locked, request)
-                if found.stored.call.outcome:
-                    return Fenced(call=found.stored.call)
+            async with lock_call(self._database, request) as found:
+                if settled := await found.outcome_so_far():
+                    return Fenced(call=settled)
                 await found.stop_if_paused()
                 call = await found.invocation()
             dispatch = await self._toolbox.dispatch(call)  # With no lock held, since it checks the arguments.
         except Refusal as refusal:
             return Fenced(call=await self._store(request, refused(refusal), RETURN_CHARS))
-        async with lock_run(self._database, request.run_id) as locked:
-            found = await find_call(locked, request)
+        async with lock_call(self._database, request) as found:
             if found.stored.call.outcome:
                 return Fenced(call=found.stored.call)
             if await found.pass_fence(call.tool, request.owner or ""):
                 await waits.add_once(
-                    locked.conn, WorkerCall.of(locked.run, found.stored.idempotency_key, call.tool.name)
+                    found.locked.conn, WorkerCall.of(found.locked.run, found.stored.idempotency_key, call.tool.name)
                 )
                 return Fenced(call=found.stored.call, dispatch=dispatch)
             await found.end_worker_call()
@@ -136,10 +152,9 @@ class ToolActivities:
         """Runs a tool that may take a while, with no lock held."""
         limit = RETURN_CHARS
         try:
-            async with lock_run(self._database, request.run_id) as locked:
-                found = await find_call(locked, request)
-                if found.stored.call.outcome:
-                    return found.stored.call
+            async with lock_call(self._database, request) as found:
+                if settled := await found.outcome_so_far():
+                    return settled
                 call = await found.invocation()
                 if found.stored.started_by and not call.tool.idempotent:
                     return await found.settle(_UNKNOWN)
@@ -158,8 +173,7 @@ class ToolActivities:
             if activity.in_activity() and activity.is_worker_shutdown():
                 raise TryAgain(0.1)
             if not call.tool.kind.built_in:
-                async with lock_run(self._database, request.run_id) as locked:
-                    found = await find_call(locked, request)
+                async with lock_call(self._database, request) as found:
                     await found.stop_if_paused()
                     if found.stored.call.outcome or not await found.pass_fence(call.tool, uuid4().hex):
                         return _UNKNOWN
@@ -168,8 +182,7 @@ class ToolActivities:
 
     async def _store(self, request: CallRequest, result: Result, limit: int) -> Call:
         async def store() -> Call:
-            async with lock_run(self._database, request.run_id) as locked:
-                found = await find_call(locked, request)
+            async with lock_call(self._database, request) as found:
                 if found.stored.call.outcome:
                     return found.stored.call
                 if result.block_changes:
@@ -181,8 +194,8 @@ class ToolActivities:
         return await until_stored(self._database, request.run_id, store)
 
     async def _wrong_format(self, request: CallRequest) -> Result:
-        async with lock_run(self._database, request.run_id) as locked:
-            speech, wanted = (await find_call(locked, request)).written.speech(), locked.response_format
+        async with lock_call(self._database, request) as found:
+            speech, wanted = found.written.speech(), found.locked.response_format
         violation = wanted and (await schema_checks.unwrapped(speech or "", wanted))[1]
         said = prompt_texts.WRONG_FORMAT.format(violation=violation or "another message in it did not")
         return Result(said, ok=False, ran=False)

@@ -50,6 +50,6 @@ class RunWatch:
                 await asyncio.sleep(_GRACE_SECONDS)
                 with suppress(SQLAlchemyError):
                     async with self._database.connection() as conn:
-                        if not await run_lifecycle.is_unfinished(conn, run_id):
+                        if not await run_lifecycle.is_live(conn, run_id):
                             deadline.reschedule(0)
                             return

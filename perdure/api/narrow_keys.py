@@ -26,7 +26,7 @@ _REFUSALS = {
 _TALK_FIELDS = {
     *("agent_id", "conversation_id", "messages", "input", "streaming", "stream_tokens", "background", "include_pings"),
     *("limit", "after", "before", "order", "order_by", "run_id", "otid", "starting_after", "wait_seconds"),
-    *("through_approvals", "files", "since", "until"),
+    *("through_approvals", "files", "since", "until", "if_busy"),
 }
 _TALK_MESSAGE_FIELDS = {"type", "role", "content", "otid", "files"}
 

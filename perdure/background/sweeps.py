@@ -10,6 +10,7 @@ from temporalio.service import RPCError
 
 from perdure import watchdog
 from perdure.background.pacing import PATIENCE, SOME, Paced
+from perdure.control import alarms
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import new_id
 from perdure.domain.runs.protocol import ConversationRef, Forgetting, Upload
@@ -22,7 +23,6 @@ from perdure.store.agents import agents, erasure_jobs, graveyard, keys
 from perdure.store.db import paging, sweep_leases
 from perdure.store.db.database import LARGE_SECONDS
 from perdure.store.runs import (
-    alarms,
     previews,
     rate_limits,
     refusals,

@@ -10,10 +10,12 @@ from pydantic import Field
 from perdure.domain.base import Json, Record, now
 from perdure.domain.models.models import Compaction, Model, ResponseFormat
 from perdure.domain.rules.rules import Flow, Rule, RuleType
+from perdure.domain.runs.busy import IfBusy
 from perdure.domain.runs.limits import DEFAULT_MAX_STEPS
 from perdure.domain.tools.tools import FINISH_EDITS
 
-JOB_SETTINGS = ("max_steps",)  # These have the same name and form in requests, answers and agent files.
+# These have the same name and form in requests, answers and agent files.
+JOB_SETTINGS = ("max_steps", "if_busy", "merge_seconds")
 # The fields of an agent that follow its template. The others are only what a new agent starts with.
 FOLLOWED = (
     *("instructions", "model", "fallback_model", "tokens_per_day", "context_window_limit", "compaction"),
@@ -82,6 +84,8 @@ class Agent(Record):
     fallback_model: str | None = None
     tokens_per_day: int | None = None
     max_steps: int = DEFAULT_MAX_STEPS
+    if_busy: IfBusy = IfBusy.QUEUE
+    merge_seconds: float = 0
     context_window_limit: int | None = None  # The user's choice, which wins over the model's window.
     compaction: Compaction = Compaction()
     response_format: ResponseFormat | None = None

@@ -9,7 +9,7 @@ from typing import Any, TypedDict, Unpack, overload
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError, FailureError
 
-from perdure.starter.types import Audience, File, PerdureError, Reply, WaitingCall
+from perdure.starter.types import SENT_AS_GIVEN, Audience, File, IfBusy, PerdureError, Reply, WaitingCall
 
 with workflow.unsafe.imports_passed_through():
     from pydantic import BaseModel
@@ -43,6 +43,10 @@ class AskOptions(Route, total=False):
     context: Mapping[str, Any] | None
     response_format: Json | None
     files: Sequence[File]
+    max_steps: int | None
+    if_busy: IfBusy | None
+    merge_seconds: float | None
+    respond: bool | None
     on_approval: Callable[[list[WaitingCall]], Awaitable[None]] | None
     through_deferred: bool
     timeout: float | timedelta | None
@@ -108,8 +112,7 @@ def _check_names(options: Mapping[str, Any], known: type) -> None:
 
 def _message(text: str, output: type[BaseModel] | None, options: AskOptions) -> Json:
     return {"text": text, **{name: options.get(name) for name in ("key", "sender", "conversation_id")}} | given(
-        audience=options.get("audience"),
-        aside=options.get("aside"),
+        **{name: options.get(name) for name in SENT_AS_GIVEN},
         context=to_jsonable_python(options.get("context")),
         response_format=typed_answers.format_for(output, options.get("response_format")),
         files=[file.as_json() for file in options.get("files", ())] or None,

@@ -15,7 +15,20 @@ from typing_extensions import TypedDict
 from perdure.domain.base import Json, given
 from perdure.starter import typed_answers
 from perdure.starter.http import Request
-from perdure.starter.types import Agent, Audience, Block, Fact, File, Found, PerdureError, Reply, ReturnedFile, TalkKey
+from perdure.starter.types import (
+    SENT_AS_GIVEN,
+    Agent,
+    Audience,
+    Block,
+    Fact,
+    File,
+    Found,
+    IfBusy,
+    PerdureError,
+    Reply,
+    ReturnedFile,
+    TalkKey,
+)
 
 T = TypeVar("T")
 Name = Annotated[str, Field(min_length=1)]
@@ -46,6 +59,10 @@ class MessageOptions(TypedDict, total=False):
     response_format: Json | None
     files: SkipValidation[Sequence[File | Path | str]]
     callback_url: str | None
+    max_steps: int | None  # This and the next two are the agent's, unless they are given.
+    if_busy: IfBusy | None
+    merge_seconds: float | None
+    respond: bool | None  # False only stores it.
 
 
 class AskOptions(MessageOptions, total=False):
@@ -70,7 +87,7 @@ def message_body(text: str, options: MessageOptions) -> Json:
         messages=[message | given(files=[file.as_json() for file in files] or None)],
         **{
             name: to_jsonable_python(options.get(name))
-            for name in ("audience", "aside", "context", "secrets", "response_format", "callback_url")
+            for name in (*SENT_AS_GIVEN, "context", "secrets", "response_format", "callback_url")
         },
     )
 
@@ -250,6 +267,10 @@ def schedule(
     cron: str | None = None,
     callback_url: str | None = None,
     audience: Audience | None = None,
+    max_steps: int | None = None,
+    if_busy: IfBusy | None = None,
+    merge_seconds: float | None = None,
+    respond: bool | None = None,
 ) -> Steps[str]:
     """Once `at` a moment, or whenever `cron` matches in the agent's time zone. Returns the schedule's id."""
     timing = {
@@ -258,7 +279,7 @@ def schedule(
         "scheduled_at": at and at.timestamp() * 1000,
     }
     body = {"messages": [{"role": "user", "content": text}], "schedule": timing, "callback_url": callback_url}
-    body |= given(audience=audience)
+    body |= given(audience=audience, max_steps=max_steps, if_busy=if_busy, merge_seconds=merge_seconds, respond=respond)
     return str((yield Request("POST", path("agents", agent_id, "schedule"), body, repeatable=False))["id"])
 
 

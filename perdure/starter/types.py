@@ -6,6 +6,8 @@ from datetime import datetime
 from typing import Any, Literal
 
 Audience = Literal["customer", "internal"]
+IfBusy = Literal["queue", "merge", "steer", "interrupt", "reject"]
+SENT_AS_GIVEN = ("audience", "aside", "max_steps", "if_busy", "merge_seconds", "respond")  # Of a message's options.
 
 
 class PerdureError(Exception):

@@ -1,6 +1,6 @@
 """What came of running a tool."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from perdure.domain.text import clean_json, to_json_text
 from perdure.domain.tools.masking import redacted
 from perdure.domain.tools.tools import Tool, clipped
 from perdure.memory.attachments import returned_by_a_tool
+from perdure.memory.context import prompt_texts
 
 _A_FILE = "A file is {type, name, data, media_type?}, and a Python tool can give its `data` as bytes."
 OUTCOME_UNKNOWN = (
@@ -49,6 +50,15 @@ class Result:
 
     def shown(self, limit: int) -> str:
         return clipped(self.text, limit, self.length)
+
+    def told(self, limit: int) -> str:
+        """As the model reads it."""
+        attached = prompt_texts.FILES_ATTACHED.format(names=", ".join(file.name for file, _ in self.files))
+        return "\n".join(filter(None, [self.shown(limit), self.note, attached if self.files else ""]))
+
+    def cites_after(self, reply_id: str, lines: Sequence[str]) -> list[str]:
+        """For a notice that quotes a call and then these lines. An erasure finds what each quotes, line for line."""
+        return [reply_id, *(self.cites * len(lines) if len(self.cites) == 1 else self.cites)]
 
     def with_files_out(self) -> "Result":
         """Moves the files in its value to `files`. Do it before secrets are masked, which could damage them."""

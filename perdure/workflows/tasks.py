@@ -9,7 +9,6 @@ from perdure.workflows.activity_calls import locally
 
 with workflow.unsafe.imports_passed_through():
     from perdure.domain.rules.rule_machine import RuleMachine
-    from perdure.domain.rules.rules import RuleType
     from perdure.domain.runs import activities
     from perdure.domain.runs.calls import Call, Consent, Outcome, Reply
     from perdure.domain.runs.protocol import AGENT_WORKFLOW, CallRequest, ClaimedRun
@@ -40,14 +39,7 @@ async def start_tasks(run: ClaimedRun, machine: RuleMachine, reply: Reply, step:
                     task_timeout=workflow.info().task_timeout,
                     parent_close_policy=workflow.ParentClosePolicy.ABANDON,
                 )
-        if _outcome_matters(machine):
+        if machine.outcome_matters(DELEGATE):
             return index + 1
         machine = machine.after_call(call.but(outcome=Outcome.SUCCESS))
     return len(reply.calls)
-
-
-def _outcome_matters(machine: RuleMachine) -> bool:
-    """Whether a rule of order or a transition names the tool, so that one call's result decides on the next."""
-    ordering = (RuleType.RUN_FIRST, RuleType.CHILDREN, RuleType.PARENT, RuleType.CONDITIONAL, RuleType.EXIT)
-    is_ordered = any(rule.type in ordering and DELEGATE in (rule.tool_name, *rule.tools()) for rule in machine.rules)
-    return is_ordered or bool(machine.state and any(each.tool == DELEGATE for each in machine.state.transitions))

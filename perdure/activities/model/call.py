@@ -14,13 +14,14 @@ from perdure.activities.model.previews import previewing
 from perdure.activities.model.reply import in_format, is_unfinished, store_reply
 from perdure.activities.model.request import Outgoing, record
 from perdure.activities.shares import BackgroundSlots
+from perdure.control import joining
 from perdure.domain.errors import Parked, RunOver
 from perdure.domain.ids import new_id
 from perdure.domain.models.models import Model, ResponseFormat
 from perdure.domain.runs import activities
 from perdure.domain.runs.calls import Consent
 from perdure.domain.runs.conversations import Window
-from perdure.domain.runs.loops import Loop, failures_in, repeats_in
+from perdure.domain.runs.loops import Loop, failures_in, repeats_in, since_input
 from perdure.domain.runs.messages import Message, Preview, Reasoning, Role, ToolResult
 from perdure.domain.runs.protocol import StepRequest, StepResult
 from perdure.domain.runs.runs import Failure, Run, RunKind, RunPlan
@@ -151,6 +152,7 @@ class ModelActivities:
         if failure := await budget.exhausted(locked, self._settings):
             await locked.finish(StopReason.INSUFFICIENT_CREDITS, failure)
             return RunOver()
+        await joining.take_steers(locked)
         setup = Setup.of_run(locked, self._providers)
         cache_lifetime = timedelta(seconds=self._settings.prompt_cache_seconds) if request.step == 0 else None
         stored = await self._windows.read(locked.conn, locked.conversation, locked.appended)
@@ -261,8 +263,12 @@ async def _loop(locked: LockedRun, shown: list[Message]) -> Loop | None:
     """Reads the whole turn only after a failure, since its start may have left the window."""
     latest = takewhile(lambda message: message.role is Role.TOOL, reversed(shown))
     if all(part.ok for message in latest for part in message.parts if isinstance(part, ToolResult)):
-        return repeats_in([message for message in shown[-_RECENT_MESSAGES:] if message.run_id in locked.run_ids])
-    return failures_in([message for run_id in locked.run_ids for message in await messages.of_run(locked.conn, run_id)])
+        return repeats_in(
+            since_input([message for message in shown[-_RECENT_MESSAGES:] if message.run_id in locked.run_ids])
+        )
+    return failures_in(
+        since_input([m for run_id in locked.run_ids for m in await messages.of_run(locked.conn, run_id)])
+    )
 
 
 def _returned(result: faults.Next) -> StepResult:

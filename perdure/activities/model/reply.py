@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from perdure import schema_checks
 from perdure.activities.model.paid import Bill
+from perdure.control import joining
 from perdure.domain.base import now
 from perdure.domain.models.models import ResponseFormat
 from perdure.domain.runs.calls import Call, Consent, Flaw, Reply
@@ -32,6 +33,9 @@ async def store_reply(
 ) -> StepResult:
     step = bill.step
     await bill.count_for_the_day(locked.conn)
+    steers = await joining.steers(locked)
+    if any(not steer.options.is_late_result for steer in steers):  # Nobody is asked about a call that will be skipped.
+        consents = [None if consent in (Consent.PENDING, Consent.DEFERRED) else consent for consent in consents]
     marked = iter(
         [_marked(call, index, consents[index], request, locked.plan) for index, call in enumerate(message.calls)]
     )
@@ -53,7 +57,7 @@ async def store_reply(
         locked.conn, step.id, StepStatus.SUCCESS, usage=step.usage + draft.usage, flaw=reply.flaw, error=None
     )
     await steps.add_calls(locked.conn, step.id, calls)
-    if (reason := request.plain_reply_ends) and reply == Reply():
+    if (reason := request.plain_reply_ends) and reply == Reply() and not steers:
         await locked.finish(reason, Failure.behind(reason), last_call=(step.model, bill.totals(is_reply=True)))
         return StepResult(reply=reply, run_ended=True)
     await bill.count_for_the_run(locked.conn, is_reply=True)

@@ -7,6 +7,7 @@ from perdure.api.shapes import MAX_INT
 from perdure.domain.base import now
 from perdure.domain.errors import Invalid
 from perdure.domain.memory.bundles import ConversationCopy
+from perdure.domain.runs.busy import MOST_MERGE_SECONDS
 from perdure.domain.runs.limits import MOST_STEPS
 from perdure.domain.runs.messages import Image, Message, Pdf, Role, Span, Text, ToolResult
 from perdure.domain.runs.runs import RunOptions
@@ -90,7 +91,9 @@ def schedules_of(
             raise Invalid(f"The agent file is damaged. A message of the schedule {each.id} is malformed.")
         due_at = next_match(each.cron, timezone, now()) if each.cron else each.due_at
         max_steps = each.options.max_steps and min(max(each.options.max_steps, 1), MOST_STEPS)
-        options = RunOptions(max_steps=max_steps, audience=each.options.audience, background=True)
+        merge_seconds = each.options.merge_seconds and min(each.options.merge_seconds, MOST_MERGE_SECONDS)
+        kept = each.options.model_dump(include={"audience", "if_busy", "respond"})
+        options = RunOptions(**kept, max_steps=max_steps, merge_seconds=merge_seconds, background=True)
         conversation_id = each.conversation_id if each.conversation_id in further else agent_id
         found.append(each.but(callback_url=None, due_at=due_at, options=options, conversation_id=conversation_id))
     return found

@@ -30,6 +30,7 @@ from perdure.domain.agents import FOLLOWED, FOLLOWED_PARTS, Agent, AgentType, Re
 from perdure.domain.base import Json, given
 from perdure.domain.memory.skills import MAX_SKILLS
 from perdure.domain.rules.rules import Flow
+from perdure.domain.runs.busy import IfBusy, MergeSeconds
 from perdure.domain.runs.limits import MaxSteps
 from perdure.domain.runs.requesters import SecretName
 from perdure.domain.runs.stop_reasons import StopReason
@@ -121,6 +122,8 @@ class AgentSettings(ChoosesEmbedding):
     )
     tokens_per_day: int | None = Field(None, ge=0, le=10**15, description="Ours. 0: no limit but the server's.")
     max_steps: MaxSteps | None = Field(None, description="Ours. For each message that names none.")
+    if_busy: IfBusy | None = Field(None, description="Ours. Likewise.")
+    merge_seconds: MergeSeconds | None = Field(None, description="Ours. Likewise, for those that merge.")
     context_window_limit: ContextWindow | None = None
     compaction_settings: CompactionInput | None = None
     response_format: ResponseFormatInput | None = None
@@ -282,6 +285,8 @@ class AgentState(BaseModel):
     fallback_model: str | None
     tokens_per_day: int | None
     max_steps: int
+    if_busy: IfBusy
+    merge_seconds: float
     paused: bool = Field(description="Ours. By itself, or with its template.")
     llm_config: LlmConfig
     embedding: str

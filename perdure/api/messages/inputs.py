@@ -5,7 +5,7 @@ from base64 import b64decode
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, StrictBool, Tag, model_validator
 
 from perdure import schema_checks
 from perdure.api.approvals.shapes import AnswerInput
@@ -15,6 +15,7 @@ from perdure.api.server.model_shapes import Handle, TurnFormatInput
 from perdure.api.shapes import Document, Input, Name, Small
 from perdure.domain.json_schema import object_schema
 from perdure.domain.runs.attachments import MAX_FILES, SentFile
+from perdure.domain.runs.busy import IfBusy, MergeSeconds, check_sending
 from perdure.domain.runs.limits import MaxSteps
 from perdure.domain.runs.messages import Image, Message, Part, Role, Text
 from perdure.domain.runs.requesters import Audience, RequestContext, RequestSecrets
@@ -176,6 +177,9 @@ class SendRequest(View):
     input: Content | None = Field(None, description="Short for one user message.")
     files: list[SentFile] | None = Field(None, description="Ours. Those of the message in `input`.")
     max_steps: MaxSteps | None = Field(None, description="By default, the agent's.")
+    if_busy: IfBusy | None = Field(None, description="Ours. By default, the agent's.")
+    merge_seconds: MergeSeconds | None = Field(None, description="Ours. How long it waits for others to merge with.")
+    respond: StrictBool = Field(True, description="Ours. False only stores the messages, and calls no model.")
     override_model: Handle | None = None
     override_system: Small[str] | None = Field(None, description="Replaces the agent's `system` for this turn.")
     include_memory: bool = Field(True, description="Ours. False makes `override_system` the whole system prompt.")
@@ -215,6 +219,11 @@ class SendRequest(View):
             raise ValueError(f"`files`: a request can have {MAX_FILES}")
         if self.aside and (self.client_tools or isinstance(self.messages[0], AnswerInput)):
             raise ValueError("an `aside` never pauses, so it can have neither `client_tools` nor an answer")
+        if isinstance(self.messages[-1], AnswerInput) and (self.if_busy or self.merge_seconds or not self.respond):
+            raise ValueError(
+                "an answer goes on with its own turn, so it has no `if_busy`, `merge_seconds` or `respond`"
+            )
+        check_sending(self.if_busy, self.merge_seconds, respond=self.respond, aside=self.aside)
         if len({tool.name for tool in self.client_tools}) < len(self.client_tools):
             raise ValueError("two `client_tools` have the same name")
         return self

@@ -83,6 +83,7 @@ async def _accept_each(scope: Scope, to: ConversationRef, body: SendRequest, **d
         requester = turns.requester_of(scope, said, body.context, body.secrets)
         if has_image_links(said):
             check_image_links(scope, model or (await scope.target(to)).agent.model, said)
+        options = options.but(**body.given("if_busy", "merge_seconds", "respond"))
         asked = Submission(tenant_id=scope.tenant_id, to=to, said=said, options=options, requester=requester)
         accepted.append(await turns.submit(scope, asked.but(listeners=[webhook] if webhook else [])))
     return accepted

@@ -83,7 +83,7 @@ class _Reader:
 
     def __init__(self, scope: Scope, run: Run, view: View, after: int | None) -> None:
         self.stream = TokenStream(run.id, ONLY_SPEECH if scope.talk_key else view)
-        self._database, self._run, self._after = scope.database, run, after
+        self._database, self.run, self._after = scope.database, run, after
         self._position, self._previews_read, self._seq_id = -1, 0, 0
         self._results: list[Message] = []
 
@@ -102,10 +102,10 @@ class _Reader:
         return [item for item in shown if (item.seq_id or 0) > self._after]
 
     async def _entries(self) -> list[Message | Preview]:
-        with_previews = self._after is not None and self._run.options.keeps_previews
+        with_previews = self._after is not None and self.run.options.keeps_previews
         async with self._database.snapshot() if with_previews else self._database.connection() as conn:
-            kept = await previews.of_run(conn, self._run.id, self._previews_read) if with_previews else []
-            stored = await messages.of_run(conn, self._run.id, self._position)
+            kept = await previews.of_run(conn, self.run.id, self._previews_read) if with_previews else []
+            stored = await messages.of_run(conn, self.run.id, self._position)
         placed: list[tuple[int, Message | Preview]] = [*kept, *((message.position, message) for message in stored)]
         return [entry for _, entry in sorted(placed, key=lambda item: item[0])]
 
@@ -133,6 +133,11 @@ async def _events(scope: Scope, run: Run, reader: _Reader, *, tokens: bool) -> A
                 if is_behind := subscription.take_news() or is_behind:
                     # The run first: if it had finished then, the messages read after it are all there are.
                     run = await turns.reread(scope, run)
+                    if run.merged_into:
+                        reader.run = await scope.run(run.merged_into)
+                        async for event in _events(scope, reader.run, reader, tokens=tokens):
+                            yield event
+                        return
                     ending = await _ending(scope, run) if run.status.finished else []
                     for item in (*await reader.news(), *ending):
                         yield item

@@ -65,6 +65,7 @@ async def accept(scope: Scope, target: Target, body: CompletionRequest) -> ChatT
     options = RunOptions(
         audience=body.audience,
         max_steps=body.max_steps,
+        if_busy=body.if_busy,
         model=model,
         client_instructions=body.instructions,
         client_tools=await client_schemas([each.function for each in body.tools]),

@@ -11,6 +11,7 @@ from perdure.domain.base import Json, given
 from perdure.domain.models.models import Effort, Verbosity
 from perdure.domain.rules.rules import ToolChoice
 from perdure.domain.runs.attachments import MAX_FILES
+from perdure.domain.runs.busy import IfBusy
 from perdure.domain.runs.limits import MaxSteps
 from perdure.domain.runs.requesters import Audience, RequestContext, RequestSecrets
 
@@ -145,6 +146,7 @@ class TurnSettings(Input):
     temperature: Temperature | None = None
     top_p: float | None = Field(None, ge=0, le=1)
     parallel_tool_calls: bool | None = None
+    if_busy: IfBusy | None = Field(None, description="Ours. By default, the agent's.")
     max_steps: MaxSteps | None = Field(None, description="Ours. By default, the agent's.")
     audience: Audience = Field(Audience.INTERNAL, description="Ours. `customer` shows the turn to talk keys.")
     prompt_cache_options: CacheOptions | None = None

@@ -66,7 +66,7 @@ async def list_run_messages(
     view = ONLY_SPEECH if caller.talk_key else View(**run.options.view)
     async with caller.database.connection() as conn:
         return await page_of_messages(
-            conn, query.page(caller.tenant_id, "asc"), view, audience=caller.audience, run_id=run.id
+            conn, query.page(caller.tenant_id, "asc"), view, audience=caller.audience, run_id=run.served_by
         )
 
 

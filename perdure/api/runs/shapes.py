@@ -119,6 +119,7 @@ class RunResponse(BaseModel):
     callback_status_code: int | None
     callback_error: str | None
     request_config: Json
+    merged_into: str | None = Field(description="Ours. The run whose turn it has joined, and whose outcome it gets.")
     audience: Audience = Field(description="Ours. Who it was made for.")
     template: str | None = Field(description="Ours. With the next, what it ran under, once it has begun.")
     template_version: int | None

@@ -10,17 +10,23 @@ from perdure.domain.runs.runs import Run
 from perdure.domain.runs.waits import Delay, Hold, Question, WaitKind, wait_id
 from perdure.store.db import schema
 from perdure.store.db.database import AnyRow, Connection
-from perdure.store.runs import holds, run_lifecycle, steps, waits
+from perdure.store.runs import holds, run_lifecycle, runs, steps, waits
 
 
 async def waits_of(conn: Connection, run: Run) -> list[RunWait]:
     """Its pending waits, oldest first. If none of them holds it up, what it is busy with comes before them."""
+    if run.merged_into and not run.status.finished:
+        run = await runs.get(conn, run.tenant_id, run.merged_into)
     table = schema.waits.c
     its_own = table.run_id == run.id
     if not run.status.finished:
         its_own |= (table.conversation_id == run.conversation_id) & (waits.PAUSES | holds.IS_HOLD)
     is_outage = table.id == wait_id(run.id)  # Which lasts while the provider is asked again.
-    rows = await conn.execute(waits.WAITS.where(its_own, waits.PENDING | is_outage).order_by(table.ordinal))
+    rows = await conn.execute(
+        waits.WAITS.where(its_own, waits.PENDING | is_outage, waits.IS_LATE | ~waits.IS_OF_LATE_CALL).order_by(
+            table.ordinal
+        )
+    )
     found = [*map(_shown, rows)]
     if run.status.finished or not all(each.deferred for each in found):
         return found
@@ -41,6 +47,8 @@ def _shown(row: AnyRow) -> RunWait:
             return shown.but(description=f"a reply from {waits.load_wait(Question, row).recipient_name}")
         case WaitKind.WORKER:
             return shown.but(description=f"the tool {row.key}")
+        case WaitKind.LATE:
+            return shown.but(description=f"the result of {row.key}", due_at=None, deferred=True)
         case WaitKind.HOLD | WaitKind.BUDGET:
             return shown.but(description=waits.load_wait(Hold, row).reason)
         case WaitKind.PROVIDER:

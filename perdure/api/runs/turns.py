@@ -1,7 +1,7 @@
 """Accepting a run, and waiting for its end. The run goes on whether or not anyone waits."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from fastapi import HTTPException
@@ -12,6 +12,7 @@ from perdure.api.dependencies import Scope, Target
 from perdure.api.errors import RunFailed
 from perdure.api.runs import standing
 from perdure.api.runs.shapes import RunResponse
+from perdure.control import admission
 from perdure.domain.base import Json
 from perdure.domain.errors import Conflict, Invalid, NotFound, OverLimit
 from perdure.domain.runs.approvals import ApprovalPending
@@ -50,23 +51,28 @@ async def submit(scope: Scope, asked: Submission) -> Run:
     asked = asked.but(idempotency_key=scope.message_key(keys) if keys else None, may_be_resent=True)
     if scope.talk_key:
         asked = asked.but(options=asked.options.but(audience=Audience.CUSTOMER, allowance=scope.talk_key.allowance))
-    is_one_statement = not (scope.tool or asked.options.aside_of or asked.listeners)
-    async with scope.database.connection() if is_one_statement else scope.database.transaction() as conn:
-        if scope.tool:
-            asked = await _as_mail(conn, scope, scope.tool, asked)
-        run = await _store(conn, scope, asked)
-        if keys and run.request_hash != asked.request_hash:
-            raise Conflict(f"This otid or Idempotency-Key was already used for a different message, in {run.id}.")
+    run = None
+    if not (scope.tool or asked.options.aside_of or asked.listeners):  # One statement may do.
+        async with scope.database.connection() as conn:
+            run = await _store(conn, scope, asked, admission.queue)
+    if run is None:
+        async with scope.database.transaction() as conn:
+            if scope.tool:
+                asked = await _as_mail(conn, scope, scope.tool, asked)
+            run = await _store(conn, scope, asked, admission.submit)
+    assert run
     scope.services.waker.wake(asked.to.but(conversation_id=run.conversation_id), only_input=True)
     return run
 
 
-async def _store(conn: Connection, scope: Scope, asked: Submission) -> Run:
+async def _store(
+    conn: Connection, scope: Scope, asked: Submission, admit: Callable[..., Awaitable[Run | None]]
+) -> Run | None:
     options, key, here = asked.options, asked.idempotency_key, asked.to.conversation_id
     if scope.is_resent and not key and (first := await inbox.undelivered_duplicate(conn, asked)):
         return await inbox.join(conn, first, asked)
     if options.aside_of:
-        return await asides.submit(conn, asked, wake=False)
+        return _if_the_same(await asides.submit(conn, asked, wake=False), asked)
     if options.allowance and options.allowance.tokens_per_day:
         is_new = not (key and await inbox.with_key(conn, here, key))
         if is_new and (cause := await token_usage.exhausted(conn, DailyLimit.of_talk_key(options.allowance))):
@@ -74,11 +80,19 @@ async def _store(conn: Connection, scope: Scope, asked: Submission) -> Run:
     limit = TALK_INBOX if scope.talk_key else scope.services.runtime.settings.max_inbox
     # A caller who does not wait for the reply can wait for an approval too.
     caller_waits = options.stream_steps or not options.background
-    with suppress(inbox.Paused):
-        return await inbox.submit(conn, asked, limit=limit, unless_paused=caller_waits, wake=False)
-    if waiting := await approvals.pending(conn, [here]):
-        raise ApprovalPending(waiting, discreet=bool(scope.talk_key))
-    return await inbox.submit(conn, asked, limit=limit, wake=False)
+    try:
+        run = await admit(conn, asked, limit=limit, unless_paused=caller_waits, wake=False)
+    except inbox.Paused:
+        if waiting := await approvals.pending(conn, [here]):
+            raise ApprovalPending(waiting, discreet=bool(scope.talk_key)) from None
+        run = await admit(conn, asked, limit=limit, wake=False)
+    return run and _if_the_same(run, asked)
+
+
+def _if_the_same(run: Run, asked: Submission) -> Run:
+    if asked.idempotency_key and run.request_hash != asked.request_hash:
+        raise Conflict(f"This otid or Idempotency-Key was already used for a different message, in {run.id}.")
+    return run
 
 
 async def _as_mail(conn: Connection, scope: Scope, tool: ToolCaller, asked: Submission) -> Submission:

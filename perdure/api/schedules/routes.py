@@ -34,7 +34,7 @@ async def create_schedule(caller: Caller, agent_id: AgentId, body: ScheduleCreat
             conversation_id=agent.id,
             messages=said,
             options=RunOptions(
-                max_steps=body.max_steps,
+                **body.given("max_steps", "if_busy", "merge_seconds", "respond"),
                 audience=body.audience,
                 background=True,
                 view=body.given("include_return_message_types"),

@@ -3,12 +3,13 @@
 from datetime import UTC, datetime, timedelta
 from typing import Literal, Self
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, Field, StrictBool, field_validator, model_validator
 
 from perdure.api.messages.inputs import MAX_MESSAGES, CallbackUrl, MessageInput
 from perdure.api.messages.shapes import MessageType, shown_content
 from perdure.api.shapes import Input
 from perdure.domain.base import Json, now
+from perdure.domain.runs.busy import IfBusy, MergeSeconds, check_sending
 from perdure.domain.runs.limits import MaxSteps
 from perdure.domain.runs.requesters import Audience
 from perdure.domain.runs.schedules import Schedule
@@ -51,6 +52,14 @@ class ScheduleCreate(Input):
     include_return_message_types: list[MessageType] | None = None
     audience: Audience = Field(Audience.INTERNAL, description="Ours. `customer` shows its turns to talk keys.")
     max_steps: MaxSteps | None = Field(None, description="By default, the agent's.")
+    if_busy: IfBusy | None = Field(None, description="Ours. By default, the agent's.")
+    merge_seconds: MergeSeconds | None = Field(None, description="Ours.")
+    respond: StrictBool = Field(True, description="Ours. False only stores the messages, and calls no model.")
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        check_sending(self.if_busy, self.merge_seconds, respond=self.respond)
+        return self
 
 
 class ScheduleCreated(BaseModel):
@@ -76,7 +85,7 @@ class ScheduleResponse(BaseModel):
         ]
         options = {
             "callback_url": schedule.callback_url,
-            "max_steps": schedule.options.max_steps,
+            **schedule.options.model_dump(include={"max_steps", "if_busy", "merge_seconds", "respond"}),
             **schedule.options.view,
         }
         once = {"type": "one-time", "scheduled_at": (schedule.due_at - _EPOCH) / _MILLISECOND}

@@ -10,7 +10,7 @@ from perdure.api.shapes import Input, RunId
 from perdure.domain.errors import NotFound, RunOver
 from perdure.domain.runs.attachments import SentFile
 from perdure.domain.runs.messages import Message, Role
-from perdure.domain.runs.waits import WaitKind, WorkerCall
+from perdure.domain.runs.waits import LateCall, WaitKind, WorkerCall
 from perdure.memory.attachments import returned_by_a_tool
 from perdure.store.runs import run_lifecycle, waits
 from perdure.store.runs.run_lifecycle import LockedRun
@@ -30,10 +30,14 @@ class ReturnedFiles(CallInProgress):
 async def _during(scope: Scope, run_id: str, call: CallInProgress) -> AsyncIterator[tuple[LockedRun, WorkerCall]]:
     run = await scope.run(run_id)
     with suppress(RunOver):
-        async with run_lifecycle.lock_run(scope.database, run.id) as locked:
+        async with run_lifecycle.lock_run(scope.database, run.id, even_if_over=True) as locked:
             found = await waits.find(
                 locked.conn, WorkerCall, kind=WaitKind.WORKER, run_id=run.id, call_key=call.idempotency_key
             )
+            for late in await waits.find(
+                locked.conn, LateCall, waits.IS_LATE, run_id=run.id, call_key=call.idempotency_key
+            ):
+                locked.run = locked.run.but(requester=late.requester)
             if found and not scope.tool:
                 yield locked, found[0]
                 return

@@ -101,6 +101,20 @@ class RuleMachine:
         exits = any(rule.tool_name != SEND_MESSAGE for rule in self._rules(RuleType.EXIT))
         return bool(self.flow or exits or any(self._rules(*ordering))) or not self.parallel_calls
 
+    def outcome_matters(self, tool: str | None) -> bool:
+        """Whether a rule of order or a transition names the tool, so that its result decides what comes next."""
+        ordering = (RuleType.RUN_FIRST, RuleType.CHILDREN, RuleType.PARENT, RuleType.CONDITIONAL, RuleType.EXIT)
+        is_ordered = any(rule.type in ordering and tool in (rule.tool_name, *rule.tools()) for rule in self.rules)
+        return is_ordered or bool(self.state and any(each.tool == tool for each in self.state.transitions))
+
+    def can_go_on_without(self, call: Call) -> bool:
+        """Whether the turn can take its next step before this call has a result."""
+        return not self.outcome_matters(call.tool) and not (self.state and self.state.must_call)
+
+    def is_ruled_over(self) -> bool:
+        """Whether the rules have ended the turn. No request outranks that."""
+        return self._exit_was_called() or bool(self.state and self.state.final)
+
     def gated(self) -> list[str]:
         return sorted({rule.tool_name for rule in self._rules(RuleType.APPROVAL)})
 
@@ -157,7 +171,7 @@ class RuleMachine:
         )
 
     def after_call(self, call: Call) -> "RuleMachine":
-        if call.tool and call.outcome is Outcome.DEFERRED:
+        if call.tool and call.outcome in (Outcome.DEFERRED, Outcome.SET_ASIDE):
             counts = {**self.counts, call.tool: self.counts.get(call.tool, 0) + 1}
             is_held = self._demanded() is not None or bool(self.state and self.state.must_call)
             return replace(self, step=(*self.step, call), counts=counts, only_speech=is_held)
@@ -186,8 +200,7 @@ class RuleMachine:
             return StopReason.MAX_TOKENS_EXCEEDED
         if self.replies_without_calls > FORMAT_RETRIES and self.awaited():  # Not every provider can force a call.
             return StopReason.INVALID_TOOL_CALL
-        is_ruled_over = self._exit_was_called() or bool(self.state and self.state.final)  # No request outranks that.
-        return None if self.outstanding() or (self.awaited() and not is_ruled_over) else self._ending()
+        return None if self.outstanding() or (self.awaited() and not self.is_ruled_over()) else self._ending()
 
     def _ending(self) -> StopReason | None:
         """Applies the reasons to stop or go on, strongest first."""

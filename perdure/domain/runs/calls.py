@@ -14,6 +14,7 @@ class Outcome(StrEnum):
     ERROR = "error"
     REFUSED = "refused"  # Not run, so no rule counts it as called.
     DEFERRED = "deferred"  # Not run yet. It counts as called, but nothing follows from it.
+    SET_ASIDE = "set_aside"  # It runs on, and its result will come as a message. For rules, it is as the last.
 
 
 class Consent(StrEnum):

@@ -30,6 +30,11 @@ class _Step(NamedTuple):
     took: timedelta
 
 
+def since_input(turn: Sequence[Message]) -> Sequence[Message]:
+    """A steer is news, so what came before it is no part of a loop."""
+    return turn[max((index for index, message in enumerate(turn) if message.role.is_input), default=0) :]
+
+
 def failures_in(turn: Sequence[Message]) -> Loop | None:
     """The loop of failures that a turn's latest step is in, once it is time to warn of it.
 

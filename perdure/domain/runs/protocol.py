@@ -87,6 +87,7 @@ class ClaimedRun(Record):
     start_state: str | None = None
     verdict: Call | None = None  # The deferred call that it was started for.
     choice: ToolChoice = ToolChoice()
+    steerable: bool = False
 
     def machine(self) -> RuleMachine:
         rules, tools = tuple(self.rules), frozenset(self.tools)
@@ -104,6 +105,7 @@ class Claim(Record):
     agent_deleted: bool = False  # Or the conversation, or it was a task's, and that is over.
     alarm_seconds: float | None = None  # Until its next wait is due.
     has_more: bool = False  # Whether to claim again at once, as when another run waits behind this one.
+    late_calls: list["HeldCall"] = Field(default_factory=list)
     is_last: bool = False  # Only in released histories.
 
     @property
@@ -203,6 +205,7 @@ class CallRequest(Record):
     returned: Returned | None = None
     of_verdict: bool = False  # It is the run's deferred call, which belongs to no step of this run.
     only_start: bool = False  # It gives a task, which is to begin before the calls ahead of it are settled.
+    may_set_aside: bool = False
 
     @classmethod
     def judged_by(cls, machine: RuleMachine, call: Call, run_id: str, step: int, index: int) -> "CallRequest":
@@ -210,7 +213,15 @@ class CallRequest(Record):
         if objection := machine.objection(call):
             return request.but(objection=objection, allowed=machine.allowed())
         allowed = machine.allowed() if call.tool == DELEGATE else []  # A task gets no more.
-        return request.but(prefills=machine.prefills().get(call.tool or "", []), allowed=allowed)
+        prefills = machine.prefills().get(call.tool or "", [])
+        return request.but(prefills=prefills, allowed=allowed, may_set_aside=machine.can_go_on_without(call))
+
+
+class HeldCall(Record):
+    """A call that was set aside, and that only an activity of the workflow's can bring to its end."""
+
+    request: CallRequest
+    kind: ToolKind
 
 
 class Fenced(Record):
@@ -234,6 +245,7 @@ class Ending(Record):
     run_id: str
     reason: StopReason
     stuck: bool = False  # The rules left nothing to call.
+    next_step: int | None = None  # If a steer could still have the turn go on.
 
 
 class AgentByKey(Record):

@@ -11,6 +11,7 @@ from perdure.domain.base import Json, Record, now
 from perdure.domain.models.models import Compaction, Model, TurnFormat
 from perdure.domain.rules.rule_machine import Progress, RuleMachine
 from perdure.domain.rules.rules import Flow, Rule, RuleType, ToolChoice
+from perdure.domain.runs.busy import IfBusy
 from perdure.domain.runs.conversations import Window
 from perdure.domain.runs.reports import Listener, WebhookAttempt
 from perdure.domain.runs.requesters import Allowance, Audience, Requester, caller_digest
@@ -67,6 +68,10 @@ class RunOptions(Record):
     """What a request asked for, beyond its messages."""
 
     max_steps: int | None = None  # Its agent's, unless it is given. A claim fills that in.
+    if_busy: IfBusy | None = None  # As with the next, None is its agent's.
+    merge_seconds: float | None = None
+    respond: bool = True  # False: its input joins the conversation, and no model is called.
+    is_late_result: bool = False  # It steers, but makes no call give way.
     audience: Audience = Audience.INTERNAL
     allowance: Allowance | None = None
     model: Model | None = None
@@ -112,6 +117,7 @@ class RunPlan(Record):
     start_state: str | None = None
     earlier_runs: list[str] = Field(default_factory=list)  # Those that paused, and that this one continues.
     earlier_steps: int = 0
+    is_shared: bool = False  # Other runs have joined this one.
     progress: Progress | None = None  # Of the rules, when it was last claimed.
     compact_to: Window | None = None  # Of a run that only compacts.
     stand_in: Model | None = None  # The fallback, while the run's own model is down.
@@ -220,6 +226,8 @@ class Run(Record):
     conversation_id: str
     kind: RunKind = RunKind.TURN
     status: RunStatus = RunStatus.CREATED
+    if_busy: IfBusy = IfBusy.QUEUE  # What it asked for, or else its agent's.
+    merged_into: str | None = None  # The run that serves it, and whose outcome it gets.
     options: RunOptions = RunOptions()
     plan: RunPlan | None = None
     idempotency_key: str | None = None
@@ -243,6 +251,38 @@ class Run(Record):
     def chain(self) -> list[str]:
         """The paused runs that this one continues, and then itself."""
         return [*(self.plan.earlier_runs if self.plan else ()), self.id]
+
+    @property
+    def served_by(self) -> str:
+        """The run that has its messages and steps."""
+        return self.merged_into or self.id
+
+    def can_be_joined_by(self, other: "Run") -> bool:
+        """Whether one turn can serve both, acting only as each of their callers has asked."""
+        mine, theirs = self.options, other.options
+        if self.kind is not RunKind.TURN or mine.reflection or mine.is_task or not mine.respond:
+            return False
+        if other.origin_id and not theirs.is_late_result:  # Or agents could get round the budget of their exchange.
+            return False
+        if theirs.allowance and theirs.allowance.holder != (mine.allowance and mine.allowance.holder):
+            return False
+        overrides = (
+            "max_steps",
+            "model",
+            "instructions",
+            "include_memory",
+            "client_instructions",
+            "client_tools",
+            "tool_choice",
+        )
+        unasked = RunOptions()
+        if any(getattr(theirs, name) not in (getattr(mine, name), getattr(unasked, name)) for name in overrides):
+            return False
+        return (self._powers, mine.format) == (other._powers, theirs.format)
+
+    @property
+    def _powers(self) -> str:
+        return caller_digest(self.requester and self.requester.but(sender=None), self.options.audience)
 
     @property
     def steps_allowed(self) -> int:

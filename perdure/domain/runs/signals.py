@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, model_validator
 
 from perdure.domain.base import Json, Record
 from perdure.domain.errors import Invalid
 from perdure.domain.models.formats import AskedFormat
 from perdure.domain.runs.attachments import SentFile
+from perdure.domain.runs.busy import IfBusy, MergeSeconds, check_sending
 from perdure.domain.runs.limits import MOST_STEPS
 from perdure.domain.runs.requesters import Audience, RequestContext
 from perdure.domain.text import clean_text, parse_json
@@ -114,6 +115,14 @@ class MessageBody(_Body):
     response_format: AskedFormat | None = None
     files: list[SentFile] | None = None
     max_steps: int | None = Field(None, ge=0, le=MOST_STEPS)
+    if_busy: Annotated[IfBusy | None, BeforeValidator(lambda given: given or None)] = None
+    merge_seconds: MergeSeconds | None = None
+    respond: StrictBool | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        check_sending(self.if_busy, self.merge_seconds, respond=self.respond is not False, aside=bool(self.aside))
+        return self
 
     @model_validator(mode="before")
     @classmethod

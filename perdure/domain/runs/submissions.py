@@ -7,6 +7,7 @@ from pydantic import Field
 
 from perdure.domain.base import Record
 from perdure.domain.ids import digest, new_id
+from perdure.domain.runs.busy import IfBusy
 from perdure.domain.runs.messages import Message
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Listener
@@ -29,6 +30,7 @@ class Submission(Record):
     may_be_resent: bool = False  # It has come from outside.
     plan: RunPlan | None = None  # In place of the one that its claim would pin.
     # These are as on a run.
+    if_busy: IfBusy = IfBusy.QUEUE
     turn_id: str | None = None
     origin_id: str | None = None
     hops: int = 0
@@ -45,7 +47,7 @@ class Submission(Record):
         context = requester and requester.context and json.dumps(requester.context, sort_keys=True)
         for_customer = options.audience is Audience.CUSTOMER
         # Only if given, so that the hashes which are stored still match.
-        more = filter(None, [context, options.format, for_customer, options.aside_of])
+        more = filter(None, [context, options.format, for_customer, options.aside_of, not options.respond])
         return digest(self.kind, said, options.instructions, options.model and options.model.handle, *more)[:32]
 
     def as_run(self) -> Run:

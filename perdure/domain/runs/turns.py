@@ -15,8 +15,10 @@ class Turn:
     approvals: list[Approval]
 
     def latest(self, run_id: str) -> Run:
-        """The last of the runs that continue this one after a pause, or else itself."""
-        return next(run for run in reversed(self.runs) if run_id in run.chain)
+        """The last of the runs that continue this one, after a pause or as a retry, or else itself."""
+        asked = next(run for run in self.runs if run.id == run_id)
+        later = [run for run in self.runs if asked.served_by in run.chain[:-1]]
+        return later[-1] if later else asked
 
     def following(self, run_ids: Collection[str]) -> set[str]:
         """These runs, and all that have come of them."""
@@ -33,5 +35,5 @@ class Turn:
 
     def verdict_runs(self, run: Run) -> list[Run]:
         """The runs that verdicts on its deferred calls have started, in order, each followed across its pauses."""
-        started = {each.next_run_id for each in self.deferred(run.chain)}
+        started = {each.next_run_id for each in self.deferred([*run.chain, run.served_by])}
         return [self.latest(each.id) for each in self.runs if each.id in started]

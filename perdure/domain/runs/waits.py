@@ -7,9 +7,12 @@ from typing import Any
 from pydantic import Field
 
 from perdure.domain.base import Json, Record, now
+from perdure.domain.ids import derived_id
 from perdure.domain.runs.messages import Message
 from perdure.domain.runs.reports import Report
+from perdure.domain.runs.requesters import Requester
 from perdure.domain.runs.runs import Run, Waiting
+from perdure.domain.tools.tools import ToolKind
 
 
 class WaitKind(StrEnum):
@@ -26,6 +29,8 @@ class WaitKind(StrEnum):
     TIMER = "timer"  # A schedule.
     HOLD = "hold"  # Its agent or its template is paused.
     BUDGET = "budget"
+    MERGE = "merge"  # More messages, to share its turn.
+    LATE = "late"  # The result of a call that was set aside.
 
 
 class Blocks(StrEnum):
@@ -111,3 +116,25 @@ class Hold(Wait):
     @classmethod
     def of(cls, run: Run, kind: WaitKind, reason: str, due_at: datetime | None = None) -> "Hold":
         return cls(id=f"hold-{run.id}", **place_of(run), kind=kind, reason=reason, due_at=due_at)
+
+
+class LateCall(Wait):
+    """A call that was set aside, and whose result will come as a message. It may outlast its run.
+
+    If the call has waits of its own, they stay beside this, and each makes this fall due as it is resolved.
+    """
+
+    kind: WaitKind = WaitKind.LATE
+    blocks: Blocks = Blocks.NOTHING
+    call_key: str
+    key: str  # The tool.
+    tool_kind: ToolKind
+    step: int
+    index: int
+    prefills: list[int]
+    message_id: str  # The reply that made it.
+    requester: Requester | None = None
+
+
+def late_call_id(run_id: str, step: int, index: int) -> str:
+    return derived_id("late", run_id, step, index)

@@ -23,7 +23,7 @@ from perdure.store.db import schema
 from perdure.store.db.database import Connection
 from perdure.store.db.paging import Condition, delete_rows
 from perdure.store.db.schema import block_revisions, calls, claims, messages, runs, steps, waits
-from perdure.store.runs import tasks
+from perdure.store.runs import tasks, turns
 from perdure.store.runs.schedules import IS_WAKE_UP
 from perdure.store.runs.waits import IS_APPROVAL
 
@@ -78,13 +78,12 @@ async def _late_runs(conn: Connection, agent: Agent, cut: datetime) -> set[str]:
     found = set[str]()
     while fresh:
         found |= fresh
-        went_on = select(waits.c.payload["next_run_id"].as_string()).where(IS_APPROVAL, waits.c.run_id.in_(fresh))
         delegated = select(calls.c.step_id, calls.c["index"]).join(steps).where(steps.c.run_id.in_(fresh))
         task_ids = [
             tasks.conversation_id(derived_id("call", step_id, index))
             for step_id, index in await conn.execute(delegated.where(calls.c.tool == DELEGATE))
         ]
-        following = select(runs.c.id).where(runs.c.id.in_(went_on))
+        following = select(runs.c.id).where(turns.in_turns_of(fresh))
         in_tasks = select(runs.c.id).where(runs.c.conversation_id.in_(task_ids))
         fresh = set(await conn.scalars(following.union(in_tasks))) - found
     return found

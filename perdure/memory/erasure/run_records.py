@@ -17,7 +17,7 @@ from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import within
 from perdure.store.db.schema import agents, outbox, runs, steps
 from perdure.store.db.schema.run_tables import WAITING
-from perdure.store.runs import messages, waits
+from perdure.store.runs import messages, turns, waits
 from perdure.store.runs.runs import RUNS
 
 
@@ -52,7 +52,11 @@ async def _scrub_errors(
             for delay in await waits.find(conn, Delay, id=wait_id(run.id)):
                 await waits.save(conn, delay.but(waiting=delay.waiting.but(message=ERASED)))
         elif run.failure and run.failure.message != ERASED:
-            await conn.execute(update(runs).filter_by(id=run.id).values(failure=run.failure.but(message=ERASED)))
+            await conn.execute(
+                update(runs)
+                .where((runs.c.id == run.id) | (runs.c.merged_into == run.id))
+                .values(failure=run.failure.but(message=ERASED))
+            )
             changed.add(run.id)
     return changed
 
@@ -63,6 +67,7 @@ async def _scrub_deliveries(conn: Connection, conversation: Conversation, run_id
     )
     for row in await conn.execute(waiting):
         run, (delivery_id, body) = load(Run, row), row[-2:]
+        run = next((each for each in await turns.runs_of(conn, [run.id]) if each.id == run.merged_into), run)
         if not run_ids.isdisjoint(run.chain) or body.get("approvals"):  # A deferred one may be another run's.
             await conn.execute(update(outbox).filter_by(id=delivery_id).values(body=await _scrubbed(conn, run, body)))
 

@@ -130,3 +130,9 @@ async def versions_due(conn: Connection, some: Sequence[Agent]) -> dict[str, Ver
                 read[*key, number] = await version(conn, *key, number)
             due[agent.id] = read[*key, number]
     return due
+
+
+async def as_it_will_be(conn: Connection, agent: Agent) -> Agent:
+    """An agent with the fields that its next run will find. Nothing is written."""
+    due = await versions_due(conn, [agent])
+    return await applied(conn, agent, due[agent.id]) if due else agent

@@ -12,7 +12,8 @@ from perdure.domain.errors import BadArguments, Conflict, Invalid, NotFound
 from perdure.domain.ids import derived_id
 from perdure.domain.paging import Page
 from perdure.domain.runs.approvals import Approval, Deferral
-from perdure.domain.runs.calls import Consent
+from perdure.domain.runs.calls import Call, Consent
+from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.messages import Decision, Message, Role
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Asker
@@ -72,6 +73,8 @@ async def defer(locked: LockedRun, reply: Message, stored: StoredCall, policy: P
     """Asks about a call while the turn goes on. Raises BadArguments if the same call already waits, or too many do."""
     deferral = Deferral(call=stored.call, state=locked.conversation.state, requester=locked.run.requester)
     new = _request(locked, reply, stored, policy).but(deferral=deferral, blocks=Blocks.NOTHING)
+    if await waits.find(locked.conn, Approval, id=new.id):  # A steer has turned its pause into this.
+        return
     waiting = await _all_waiting(locked.conn, locked.conversation.id)
     if any(_what_it_does(each) == _what_it_does(new) for each in waiting):
         raise BadArguments("This very call is already waiting for approval, so it was not asked for again.")
@@ -228,7 +231,7 @@ async def _go_on(conn: Connection, approval: Approval, options: RunOptions | Non
         **paused.model_dump(include={"tenant_id", "turn_id", "listeners", "origin_id", "hops"}),
         **paused.model_dump(include={"template", "template_version"}),
         to=ConversationRef(agent_id=paused.agent_id, conversation_id=paused.conversation_id),
-        plan=paused.plan.but(earlier_runs=paused.chain, earlier_steps=earlier_steps, stand_in=None),
+        plan=paused.plan.but(earlier_runs=paused.chain, earlier_steps=earlier_steps, stand_in=None, is_shared=False),
         options=paused.options.continued_by(options),
         requester=paused.requester.renewed_by(requester) if paused.requester else requester,
     )
@@ -238,8 +241,22 @@ async def _go_on(conn: Connection, approval: Approval, options: RunOptions | Non
     answered = await waits.find(conn, Approval, waits.IS_APPROVAL, run_id=paused.id, blocks=Blocks.CONVERSATION)
     for each in answered:
         await waits.save(conn, each.but(next_run_id=locked.run.id))
-    await locked.append([Message(role=Role.APPROVAL, parts=[each.result for each in answered if each.result])])
+    if answered:
+        await locked.append([Message(role=Role.APPROVAL, parts=[each.result for each in answered if each.result])])
     return locked.run
+
+
+async def defer_pause(conn: Connection, conversation: Conversation, paused: Run) -> None:
+    """Has a paused turn go on while its calls wait for their verdicts, unless rules or a client need them first."""
+    asked = await pending(conn, [conversation.id])
+    assert paused.plan, "it ran, so it was pinned"
+    if any(each.for_client for each in asked) or paused.plan.machine(heartbeats=False).order_matters():
+        return
+    for each in asked:
+        await steps.change_call(conn, each.step_id, each.call_index, consent=Consent.DEFERRED)
+        deferral = Deferral(call=Call(tool=each.tool, consent=Consent.DEFERRED), requester=paused.requester)
+        await waits.save(conn, each.but(deferral=deferral, blocks=Blocks.NOTHING))
+    await _go_on(conn, asked[0], None, None)
 
 
 async def expire(conn: Connection, approval: Approval) -> None:
@@ -260,7 +277,9 @@ async def cancel_runs_and_pause(conn: Connection, conversation_id: str, run_ids:
     """
     await conversations.get(conn, conversation_id, lock=True)
     if named := set(run_ids or ()):
-        continuing = [run.id for run in await turns.runs_of(conn, named) if named.intersection(run.chain)]
+        in_their_turns = await turns.runs_of(conn, named)
+        named |= {run.served_by for run in in_their_turns if run.id in named}  # The model has read it.
+        continuing = [run.id for run in in_their_turns if named.intersection(run.chain)]
         run_ids = [*named, *continuing]
     cancelled, asked = [], await pending(conn, [conversation_id])
     if asked and (not run_ids or asked[0].run_id in run_ids):

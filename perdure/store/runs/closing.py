@@ -45,5 +45,5 @@ async def _tools_run(conn: Connection, run: Run) -> list[str]:
         calls.append(deferred.call)
         if deferred.started_by and not deferred.call.outcome:
             begun.append(deferred.call)
-    ended = [call for call in calls if call.outcome in (Outcome.SUCCESS, Outcome.ERROR)]
+    ended = [call for call in calls if call.outcome in (Outcome.SUCCESS, Outcome.ERROR, Outcome.SET_ASIDE)]
     return [call.tool for call in (*ended, *begun) if call.tool]

@@ -6,11 +6,12 @@ from sqlalchemy import Boolean, Integer, bindparam, exc, func, or_, select
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.errors import OverLimit
+from perdure.domain.runs.busy import IfBusy
 from perdure.domain.runs.reports import Webhook
 from perdure.domain.runs.runs import Run
 from perdure.domain.runs.submissions import Submission
 from perdure.store.db.database import Connection, load
-from perdure.store.db.schema import UNFINISHED, conversations, runs
+from perdure.store.db.schema import UNFINISHED, agents, conversations, runs, templates
 from perdure.store.runs import outbox, run_listeners, waits
 from perdure.store.runs.conversations import not_found
 from perdure.store.runs.runs import RUNS, STORED_FIELDS
@@ -22,12 +23,23 @@ REJOIN_FOR = timedelta(minutes=10)
 _NEW = {name: bindparam(name, type_=runs.c[name].type) for name in (*STORED_FIELDS, "input")}
 _OTHERS = bindparam("others", type_=Integer)
 _QUEUED = select(runs.c.id).where(runs.c.conversation_id == conversations.c.id, UNFINISHED)
+_IS_BEHIND = select(templates.c.name).where(
+    templates.c.tenant_id == agents.c.tenant_id,
+    templates.c.name == agents.c.template,
+    (templates.c.version != agents.c.template_version) | templates.c.canary.is_not(None),
+)
+_MAY_HAVE_DEFAULTS = (
+    select(agents.c.id)
+    .where(agents.c.id == conversations.c.agent_id, (agents.c.if_busy != IfBusy.QUEUE) | _IS_BEHIND.exists())
+    .exists()
+)
 # The conversation is locked before the foreign keys lock the agent, which is the order that a delete takes them in.
 _INBOX = (
     select(
         conversations.c.id,
         (_OTHERS.is_not(None) & _QUEUED.offset(_OTHERS).exists()).label("is_full"),
         (bindparam("unless_paused", type_=Boolean) & waits.is_paused(conversations.c.id)).label("is_paused"),
+        (bindparam("unless_defaults", type_=Boolean) & _MAY_HAVE_DEFAULTS).label("has_defaults"),
     )
     .where(conversations.c.id == _NEW["conversation_id"], conversations.c.tenant_id == _NEW["tenant_id"])
     .with_for_update(read=True, key_share=True)
@@ -35,16 +47,20 @@ _INBOX = (
 )
 _INSERT = (
     insert(runs)
-    .from_select([*_NEW], select(*_NEW.values()).where(~_INBOX.c.is_full, ~_INBOX.c.is_paused))
+    .from_select([*_NEW], select(*_NEW.values()).where(~_INBOX.c.is_full, ~_INBOX.c.is_paused, ~_INBOX.c.has_defaults))
     .on_conflict_do_nothing()
     .returning(runs.c.id)
     .cte()
 )
-_SUBMIT = select(select(_INSERT).exists(), _INBOX.c.is_full, _INBOX.c.is_paused)
+_SUBMIT = select(select(_INSERT).exists(), _INBOX.c.is_full, _INBOX.c.is_paused, _INBOX.c.has_defaults)
 
 
 class Paused(Exception):
     """The conversation waits for an approval, so the run was not stored."""
+
+
+class HasDefaults(Exception):
+    """Its agent may have an `if_busy` of its own, so the run was not stored."""
 
 
 async def submit(
@@ -53,6 +69,7 @@ async def submit(
     *,
     limit: int | None = None,
     unless_paused: bool = False,
+    unless_defaults: bool = False,
     wake: bool = True,
 ) -> Run:
     """Queues a run. If one already has its key, it returns that, and its listeners join it.
@@ -63,10 +80,10 @@ async def submit(
     run, key = submission.as_run(), submission.idempotency_key
     row = {name: getattr(run, name) for name in STORED_FIELDS}
     row |= {"input": [*submission.preamble, *submission.said], "traceparent": current_traceparent()}
-    row |= {"others": limit and limit - 1, "unless_paused": unless_paused}
+    row |= {"others": limit and limit - 1, "unless_paused": unless_paused, "unless_defaults": unless_defaults}
     await conn.flush()  # So that an earlier write's error is not taken for this one's.
     try:
-        is_stored, is_full, is_paused = (await conn.execute(_SUBMIT, row)).one()
+        is_stored, is_full, is_paused, has_defaults = (await conn.execute(_SUBMIT, row)).one()
     except (exc.NoResultFound, exc.IntegrityError):
         raise not_found(run.conversation_id) from None
     if is_stored:
@@ -75,6 +92,8 @@ async def submit(
         return run
     if key and (first := await with_key(conn, run.conversation_id, key)):
         return await join(conn, first, submission)
+    if has_defaults:
+        raise HasDefaults
     if is_full:
         raise OverLimit(f"The inbox of {run.conversation_id} is full, with {limit} unfinished runs. Try again later.")
     if is_paused:

@@ -26,7 +26,7 @@ class Output(NamedTuple):
 
 def _as_json(table: Table, fields: Iterable[ColumnElement[Any]], order: ColumnElement[int]) -> ColumnElement[Any]:
     rows = func.json_agg(aggregate_order_by(func.json_build_array(*fields), order))
-    of_run = select(rows).where(table.c.run_id == runs.c.id).scalar_subquery()
+    of_run = select(rows).where(table.c.run_id == func.coalesce(runs.c.merged_into, runs.c.id)).scalar_subquery()
     return case((runs.c.completed_at.is_not(None), of_run))
 
 

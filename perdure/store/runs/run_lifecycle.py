@@ -32,6 +32,7 @@ from perdure.store.agents import templates, tools
 from perdure.store.agents.agents import WITHOUT_METADATA
 from perdure.store.db import notifications, schema
 from perdure.store.db.database import AnyRow, Connection, Database, columns, load
+from perdure.store.db.paging import Condition
 from perdure.store.db.schema import UNFINISHED, runs
 from perdure.store.db.writes import RowWrite
 from perdure.store.runs import (
@@ -47,7 +48,7 @@ from perdure.store.runs import (
     usage,
     waits,
 )
-from perdure.store.runs.runs import IS_PASS, RUN_COLUMNS
+from perdure.store.runs.runs import IS_PASS, IS_STEER, RUN_COLUMNS
 from perdure.store.runs.usage import Totals
 
 _NOT_RUN = "The run ended before this call was made."
@@ -59,16 +60,20 @@ _FIXED_TEXT_TOKENS = 50
 
 _CONVERSATION = columns(schema.conversations, Conversation)
 _HERE = schema.conversations.c
+_HAS_STEERS = (
+    select(runs.c.id).where(runs.c.conversation_id == _HERE.id, IS_STEER).correlate(schema.conversations).exists()
+)
 _WORK = (
-    select(*RUN_COLUMNS, *_CONVERSATION, *WITHOUT_METADATA, runs.c.input, holds.IS_PAUSED.label("is_paused"))
+    select(*RUN_COLUMNS, *_CONVERSATION, *WITHOUT_METADATA, runs.c.input)
+    .add_columns(holds.IS_PAUSED.label("is_paused"), (_HAS_STEERS | waits.has_late_news(_HERE.id)).label("has_steers"))
     .select_from(schema.conversations.join(runs).join(schema.agents, schema.agents.c.id == runs.c.agent_id))
     .with_for_update(of=[schema.conversations, runs], key_share=True)
 )
 _LOCK = _WORK.where(runs.c.id == bindparam("run"))
 _NEXT = (
     select(runs.c.id)
-    .where(runs.c.conversation_id == bindparam("conversation"), UNFINISHED)
-    .order_by((runs.c.status == "running").desc(), runs.c.ordinal)
+    .where(runs.c.conversation_id == bindparam("conversation"), UNFINISHED, runs.c.merged_into.is_(None))
+    .order_by((runs.c.status == "running").desc(), (runs.c.if_busy == "interrupt").desc(), runs.c.ordinal)
     .limit(1)
     .correlate(None)
 )
@@ -78,6 +83,7 @@ _UPCOMING = (
     waits.is_parked(_HERE.id),
     waits.alarm(_HERE.id),
     _HERE.side["parent_id"].as_string().is_not(None),
+    waits.has_late_calls(_HERE.id),
 )
 _PEEK = select(*_UPCOMING).where(_HERE.id == bindparam("conversation"), _HERE.tenant_id != DELETED_TENANT)
 _LOCK_NEXT = _WORK.add_columns(tools.pins_of(runs.c.agent_id), *_UPCOMING).where(
@@ -107,6 +113,7 @@ class LockedRun:
     agent: Agent
     queued_input: list[Json] | None
     is_agent_paused: bool
+    may_have_steers: bool
     appended: list[Message] = field(default_factory=list)  # In this transaction, which may yet roll back.
 
     @property
@@ -181,12 +188,15 @@ class LockedRun:
             await self._close_open_calls()
             ending = StepStatus.CANCELLED if status is RunStatus.CANCELLED else StepStatus.FAILED
             await steps.end_pending(self.conn, self.run.id, ending, failure.message if failure else None)
-        if status is not RunStatus.COMPLETED:
+        if status is RunStatus.CANCELLED:
             await self.stop_waiting()
+        elif status is RunStatus.FAILED:  # What it has set aside runs on, and a retry wants the result.
+            await self.stop_waiting(~waits.IS_OF_LATE_CALL)
         await self.end_delay()
         if closed:
             await self.append([closed])
-        if started and self.run.kind is RunKind.TURN and reason is not StopReason.REQUIRES_APPROVAL:
+        has_had_its_turn = started and self.run.kind is RunKind.TURN and self.run.options.respond
+        if has_had_its_turn and reason is not StopReason.REQUIRES_APPROVAL:
             await sleeptime_cursors.note_run(self.conn, self.agent, self.conversation)
             if self.agent.autoclear:
                 await conversations.clear_window(self.conn, self.conversation)
@@ -204,17 +214,19 @@ class LockedRun:
         )
         if self.run.listeners:
             await run_listeners.tell(self.conn, self.run, self.run.listeners)
+        if self.run.plan and self.run.plan.is_shared:
+            await run_listeners.end_joined(self.conn, self.run)
 
-    async def stop_waiting(self, **of_call: str) -> None:
+    async def stop_waiting(self, *which: Condition, **of_call: str) -> None:
         """Drops the waits of one call, or all but approvals. A task that nobody waits for any longer is cancelled."""
         mine = {"run_id": self.run.id, **of_call}
-        for question in await waits.find(self.conn, Question, kind=WaitKind.TASK, **mine):
+        for question in await waits.find(self.conn, Question, *which, kind=WaitKind.TASK, **mine):
             if not question.result:
                 with suppress(NotFound):
                     await cancel(self.conn, question.key, None)
                     task = ConversationRef(agent_id=question.agent_id, conversation_id=question.key)
                     await outbox.wake(self.conn, self.run.tenant_id, [task])
-        await waits.remove(self.conn, ~waits.IS_APPROVAL, **mine)
+        await waits.remove(self.conn, ~waits.IS_APPROVAL, *which, **mine)
 
     async def _note(self, text: str) -> None:
         await self.append([Message(role=Role.NOTICE, parts=[Text(text=text)], tokens=_FIXED_TEXT_TOKENS)])
@@ -249,21 +261,22 @@ def result_message(reply: Message, index: int, **fields: Any) -> Message:
     )
 
 
-async def lock(conn: Connection, run_id: str) -> LockedRun:
+async def lock(conn: Connection, run_id: str, *, even_if_over: bool = False) -> LockedRun:
+    """`even_if_over` is for a call that was set aside, which may outlast its run."""
     row = (await conn.execute(_LOCK, {"run": run_id})).first()
-    if row is None:
+    if row is None or (row.completed_at and not even_if_over):
         raise RunOver
     return await _load(conn, row)
 
 
 @asynccontextmanager
-async def lock_run(database: Database, run_id: str) -> AsyncIterator[LockedRun]:
+async def lock_run(database: Database, run_id: str, *, even_if_over: bool = False) -> AsyncIterator[LockedRun]:
     """The only way to write for a run. Raises RunOver once it is finished, cancelled or deleted.
 
     `Parked` leaves it only after the commit, since the wait must be stored.
     """
     async with database.transaction() as conn:
-        locked = await lock(conn, run_id)
+        locked = await lock(conn, run_id, even_if_over=even_if_over)
         _work_for(locked.run)
         with suppress(Parked):
             yield locked
@@ -278,14 +291,12 @@ def _work_for(run: Run) -> None:
 
 async def _load(conn: Connection, row: AnyRow) -> LockedRun:
     run, conversation = load(Run, row), load(Conversation, row[len(RUN_COLUMNS) :])
-    if run.status.finished:
-        raise RunOver
     agent = conversation.applied_to(load(Agent, row[len(RUN_COLUMNS) + len(_CONVERSATION) :]))
     # Another conversation may have moved the agent on to a new version since this run pinned its own.
     if run.template and run.template == agent.template and run.template_version != agent.template_version:
         pinned = await templates.version(conn, run.tenant_id, run.template, run.template_version or 0)
         agent = conversation.applied_to(await templates.applied(conn, agent, pinned))
-    return LockedRun(conn, run, conversation, agent, row.input, row.is_paused)
+    return LockedRun(conn, run, conversation, agent, row.input, row.is_paused, row.has_steers)
 
 
 class Upcoming(NamedTuple):
@@ -296,6 +307,7 @@ class Upcoming(NamedTuple):
     is_parked: bool  # Whether a wait must be resolved first.
     alarm: datetime | None  # When a wait is next due.
     is_task: bool  # Whether the conversation ends with its one run.
+    has_late_calls: bool
 
 
 async def upcoming(conn: Connection, conversation_id: str) -> Upcoming:
@@ -311,6 +323,8 @@ async def lock_next(conn: Connection, conversation_id: str) -> tuple[LockedRun, 
     row = (await conn.execute(_LOCK_NEXT, {"conversation": conversation_id})).first()
     if row is None:
         return None
+    if row.completed_at:  # While this waited for the lock.
+        return None
     locked = await _load(conn, row)
     _work_for(locked.run)
     pins, *rest = row[len(_WORK.selected_columns) :]
@@ -321,20 +335,30 @@ async def is_unfinished(conn: Connection, run_id: str) -> bool:
     return await conn.scalar(select(runs.c.id).where(runs.c.id == run_id, UNFINISHED)) is not None
 
 
+async def is_live(conn: Connection, run_id: str) -> bool:
+    """Whether work for a run is still wanted: it is unfinished, or it has set calls aside."""
+    unfinished = select(runs.c.id).where(runs.c.id == run_id, UNFINISHED).exists()
+    late = select(schema.waits.c.id).where(schema.waits.c.run_id == run_id, waits.IS_LATE).exists()
+    return bool(await conn.scalar(select(unfinished | late)))
+
+
 async def cancel(
     conn: Connection, conversation_id: str, run_ids: Sequence[str] | None, *, spare_verdicts: bool = False
 ) -> list[str]:
     """Cancels the given runs of a conversation, or all of them. Returns those that were unfinished."""
     await conversations.get(conn, conversation_id, lock=True)
-    query = select(runs.c.id).where(runs.c.conversation_id == conversation_id, UNFINISHED).order_by(runs.c.ordinal)
+    query = select(runs.c.id, runs.c.merged_into).where(runs.c.conversation_id == conversation_id, UNFINISHED)
     if spare_verdicts:
         query = query.where(~(_IS_VERDICT & (runs.c.status == RunStatus.CREATED)))
-    cancelled = list(await conn.scalars(query.where(runs.c.id.in_(run_ids)) if run_ids else query))
-    one_by_one = cancelled
+    if run_ids:
+        query = query.where(runs.c.id.in_(run_ids) | runs.c.merged_into.in_(run_ids))
+    rows = (await conn.execute(query.order_by(runs.c.ordinal))).all()
+    cancelled = [row.id for row in rows]
+    one_by_one = [row.id for row in rows if not row.merged_into]  # The others end with the run that they joined.
     if len(cancelled) > _FEW_RUNS:
         ended = set(await conn.scalars(_CANCEL_PLAIN, {"ids": cancelled}))
         await waits.remove(conn, schema.waits.c.run_id.in_(ended))
-        one_by_one = [run_id for run_id in cancelled if run_id not in ended]
+        one_by_one = [run_id for run_id in one_by_one if run_id not in ended]
     for run_id in one_by_one:
         await (await lock(conn, run_id)).finish(StopReason.CANCELLED)
     return cancelled

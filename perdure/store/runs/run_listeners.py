@@ -1,8 +1,12 @@
 """Tells a run's listeners how it went. They follow it across its pauses."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+
+from sqlalchemy import update
 
 from perdure.domain.base import Json
+from perdure.domain.errors import NotFound
 from perdure.domain.ids import digest
 from perdure.domain.runs.approvals import Approval
 from perdure.domain.runs.messages import Role, last_said
@@ -10,9 +14,11 @@ from perdure.domain.runs.reports import Asker, Listener, ReplyTo, Report, Report
 from perdure.domain.runs.runs import OUT_OF_STEPS, Run
 from perdure.domain.runs.stop_reasons import StopReason
 from perdure.domain.tools.tools import CROSSING_BYTES, clipped
-from perdure.store.db.database import Connection
+from perdure.store.db import notifications, schema
+from perdure.store.db.database import Connection, load
 from perdure.store.runs import conversations, messages, outbox, runs, turns, waits
 from perdure.store.runs.outbox import Delivery
+from perdure.store.runs.runs import RUNS
 
 _MOST_FILES = 100  # In a signal.
 
@@ -26,13 +32,16 @@ def foremost(in_order: Sequence[Run]) -> Run:
 async def report_on(conn: Connection, run: Run) -> Report:
     if not run.status.finished:
         return Report(run_id=run.id, status=ReportStatus.RUNNING)
+    if run.merged_into:
+        with suppress(NotFound):  # Retention may have taken it.
+            return (await report_on(conn, await runs.get(conn, run.tenant_id, run.merged_into))).but(run_id=run.id)
     written = [message for run_id in run.chain for message in await messages.of_run(conn, run_id)]
     files = [link for message in written if message.role is not Role.USER for link in message.file_links]
     report = Report(run_id=run.id, status=ReportStatus(run.status), text=last_said(written), files=files or None)
     if run.stop_reason is StopReason.REQUIRES_APPROVAL:
         asked = await waits.find(conn, Approval, waits.IS_APPROVAL, waits.PAUSES, run_id=run.id)
         return report.but(status=ReportStatus.AWAITING_APPROVAL, approvals=[*map(_waiting_call, asked)])
-    if run.options.verdict or (run.plan and any(rule.deferred for rule in run.plan.rules)):
+    if run.id != run.turn_id or (run.plan and any(rule.deferred for rule in run.plan.rules)):
         still_open = [each for each in (await turns.of_run(conn, run.id)).approvals if each.is_open]
         report = report.but(approvals=[*map(_waiting_call, still_open)] or None)
     if run.stop_reason is StopReason.MAX_STEPS:
@@ -51,7 +60,9 @@ async def listen(conn: Connection, run: Run, listener: Listener) -> None:
     await conversations.get(conn, run.conversation_id, lock=True)
     turn = await turns.of_run(conn, run.id)
     run = turn.latest(run.id)
-    for each in (joined := [run, *turn.verdict_runs(run)]):
+    joined = [run, *turn.verdict_runs(run)]
+    handing_on = [each for each in turn.runs if each.id == run.merged_into and each.status.finished]
+    for each in (*joined, *handing_on):
         if listener not in each.listeners:
             await runs.change(conn, each.id, listeners=[*each.listeners, listener])
     if (run := foremost(joined)).status.finished:
@@ -73,8 +84,27 @@ async def tell_operator(conn: Connection, url: str, run: Run, agent_key: str | N
     await outbox.post(conn, [hook])
 
 
+async def end_joined(conn: Connection, run: Run) -> None:
+    """Gives the runs that joined one its outcome. It takes over their listeners, to hand on to any that goes on."""
+    table, ending = (
+        schema.runs.c,
+        {name: getattr(run, name) for name in ("status", "stop_reason", "failure", "completed_at")},
+    )
+    await conn.execute(update(schema.runs).where(table.merged_into == run.id).values(ending))
+    report, listeners = await report_on(conn, run), [*run.listeners]
+    for row in await conn.execute(RUNS.where(table.merged_into == run.id).order_by(table.ordinal)):
+        joined = load(Run, row)
+        notifications.announce(conn, joined.id)
+        await _tell(conn, joined, joined.listeners, report.but(run_id=joined.id))
+        listeners += [each for each in joined.listeners if each not in listeners]
+    await runs.change(conn, run.id, listeners=listeners)
+
+
 async def tell(conn: Connection, run: Run, listeners: Sequence[Listener]) -> None:
-    report = await report_on(conn, run)
+    await _tell(conn, run, listeners, await report_on(conn, run))
+
+
+async def _tell(conn: Connection, run: Run, listeners: Sequence[Listener], report: Report) -> None:
     for listener in listeners:
         match listener:
             case ReplyTo():

@@ -10,6 +10,7 @@ from sqlalchemy import bindparam, func, select, text, true, update
 from perdure.domain.errors import NotFound
 from perdure.domain.paging import Page
 from perdure.domain.runs.calls import Outcome
+from perdure.domain.runs.messages import Message
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.requesters import Audience
 from perdure.domain.runs.runs import Run, RunKind, RunStatus
@@ -22,6 +23,7 @@ from perdure.store.runs.waits import is_parked
 ANY_TOOL = "*"
 
 IS_PASS = runs.c.options["reflection"].as_string().is_not(None)
+IS_STEER = true() & text("runs.status = 'created' AND runs.if_busy = 'steer'")  # As literals, for the partial index.
 STORED_FIELDS = [name for name in Run.model_fields if name in runs.c]
 RUN_COLUMNS = [runs.c.get(name, WAITING) for name in Run.model_fields]
 RUNS = select(*RUN_COLUMNS).select_from(runs)
@@ -50,7 +52,7 @@ class RunFilter:
 
 async def current(conn: Connection, conversation_id: str, audience: Audience | None = None) -> Run | None:
     """The turn in progress, or else the latest. With an audience, only of its turns."""
-    turns = RUNS.filter_by(conversation_id=conversation_id, kind=RunKind.TURN).limit(1)
+    turns = RUNS.filter_by(conversation_id=conversation_id, kind=RunKind.TURN, merged_into=None).limit(1)
     if audience:
         turns = turns.where(runs.c.options["audience"].as_string() == audience)
     for query in (
@@ -60,6 +62,24 @@ async def current(conn: Connection, conversation_id: str, audience: Audience | N
         if row := (await conn.execute(query)).first():
             return load(Run, row)
     return None
+
+
+async def at_work(conn: Connection, conversation_id: str) -> Run | None:
+    running = RUNS.filter_by(conversation_id=conversation_id, status=RunStatus.RUNNING, merged_into=None)
+    row = (await conn.execute(running.where(UNFINISHED))).first()
+    return load(Run, row) if row else None
+
+
+async def queued(conn: Connection, conversation_id: str, limit: int, *conditions: Condition) -> list[Run]:
+    """Oldest first."""
+    waiting = RUNS.filter_by(conversation_id=conversation_id, status=RunStatus.CREATED).where(UNFINISHED, *conditions)
+    return [load(Run, row) for row in await conn.execute(waiting.order_by(runs.c.ordinal).limit(limit))]
+
+
+async def input_of(conn: Connection, run_id: str) -> list[Message]:
+    """Of a queued run."""
+    said = await conn.scalar(select(runs.c.input).filter_by(id=run_id))
+    return [*map(Message.model_validate, said or ())]
 
 
 async def change(conn: Connection, run_id: str, **changes: Any) -> None:

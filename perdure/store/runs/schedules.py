@@ -1,22 +1,17 @@
-"""A schedule is a wait for a time, which blocks nothing. Firing it is one transaction."""
+"""A schedule is a wait for a time, which blocks nothing."""
 
 from sqlalchemy import func, select
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import now
 from perdure.domain.errors import Invalid, NotFound
-from perdure.domain.ids import new_id
 from perdure.domain.paging import Page
-from perdure.domain.runs.protocol import ConversationRef
-from perdure.domain.runs.reports import Webhook
-from perdure.domain.runs.runs import RunStatus
 from perdure.domain.runs.schedules import Schedule, next_match
-from perdure.domain.runs.submissions import Submission
 from perdure.domain.runs.waits import Blocks, WaitKind
 from perdure.store.db import schema
 from perdure.store.db.database import Connection
 from perdure.store.db.paging import delete_rows, fetch_page
-from perdure.store.runs import inbox, waits
+from perdure.store.runs import waits
 
 MAX_SCHEDULES = 1_000
 MAX_WAKEUPS = 20
@@ -55,26 +50,3 @@ async def follow_timezone(conn: Connection, agent: Agent) -> None:
     for schedule in await waits.find(conn, Schedule, IS_SCHEDULE, _ROW.due_at > now(), agent_id=agent.id):
         if schedule.cron:
             await waits.save(conn, schedule.but(due_at=next_match(schedule.cron, agent.timezone, now())))
-
-
-async def fire(conn: Connection, schedule: Schedule) -> None:
-    """Queues a schedule's run, once, however many times it has fallen due since it last fired."""
-    run_id = schedule.last_run_id
-    last_status = await conn.scalar(select(schema.runs.c.status).filter_by(id=run_id))
-    if last_status != RunStatus.CREATED:  # Firings must not pile up behind a pause or an outage.
-        run_id = (await inbox.submit(conn, _submission(schedule), wake=False)).id
-    if schedule.cron:
-        zone = (await conn.execute(select(schema.agents.c.timezone).filter_by(id=schedule.agent_id))).scalar_one()
-        await waits.save(conn, schedule.but(due_at=next_match(schedule.cron, zone, now()), last_run_id=run_id))
-    else:
-        await remove(conn, schedule)
-
-
-def _submission(schedule: Schedule) -> Submission:
-    return Submission(
-        tenant_id=schedule.tenant_id,
-        to=ConversationRef(agent_id=schedule.agent_id, conversation_id=schedule.conversation_id),
-        said=[message.but(id=new_id("message"), created_at=now()) for message in schedule.messages],
-        options=schedule.options,
-        listeners=[Webhook(url=schedule.callback_url)] if schedule.callback_url else [],
-    )

@@ -32,6 +32,13 @@ def of_kind(*kinds: WaitKind) -> Condition:
 
 IS_APPROVAL = of_kind(WaitKind.APPROVAL, WaitKind.CLIENT)
 IS_QUESTION = of_kind(WaitKind.AGENT, WaitKind.TASK)
+IS_LATE = of_kind(WaitKind.LATE)
+_late = waits.alias("late")
+IS_OF_LATE_CALL = (
+    select(_late.c.id)
+    .where(_late.c.run_id == waits.c.run_id, _late.c.call_key == waits.c.call_key, _late.c.kind == WaitKind.LATE)
+    .exists()
+)
 
 
 def in_messages(message_ids: Collection[str]) -> Condition:
@@ -47,6 +54,16 @@ def is_parked(conversation_id: ColumnElement[str]) -> Condition:
     """Whether a conversation can do nothing until a wait is resolved."""
     blocking = select(waits.c.id).where(PENDING, waits.c.blocks != Blocks.NOTHING)
     return blocking.where(waits.c.conversation_id == conversation_id).exists()
+
+
+def has_late_calls(conversation_id: ColumnElement[str]) -> Condition:
+    return select(waits.c.id).where(waits.c.conversation_id == conversation_id, PENDING, IS_LATE).exists()
+
+
+def has_late_news(conversation_id: ColumnElement[str]) -> Condition:
+    """Whether a call that was set aside may have its result by now."""
+    due = select(waits.c.id).where(PENDING, IS_LATE, waits.c.due_at.is_not(None))
+    return due.where(waits.c.conversation_id == conversation_id).exists()
 
 
 def alarm(conversation_id: ColumnElement[str]) -> ScalarSelect[Any]:
@@ -94,7 +111,15 @@ async def save(conn: Connection, wait: Wait | Schedule) -> None:
 async def resolve(conn: Connection, wait_id: str, result: Record | None) -> ConversationRef | None:
     """Gives a pending wait its result. Returns the conversation to wake, or None if it was too late."""
     resolved = update(waits).filter_by(id=wait_id).where(PENDING).values(result=result, resolved_at=now())
-    row = (await conn.execute(resolved.returning(waits.c.agent_id, waits.c.conversation_id))).first()
+    row = (
+        await conn.execute(
+            resolved.returning(waits.c.agent_id, waits.c.conversation_id, waits.c.run_id, waits.c.call_key)
+        )
+    ).first()
+    if row and row.call_key:
+        await conn.execute(
+            update(waits).filter_by(run_id=row.run_id, call_key=row.call_key).where(IS_LATE).values(due_at=now())
+        )
     return load(ConversationRef, row) if row else None
 
 
@@ -114,8 +139,14 @@ async def add_once(conn: Connection, wait: Wait) -> None:
     await conn.write_later(_ADD_ONCE, **_row(wait))
 
 
-async def park_on(conn: Connection, run_id: str, call_key: str) -> None:
-    await conn.execute(update(waits).filter_by(run_id=run_id, call_key=call_key).values(blocks=Blocks.RUN))
+async def set_blocks(conn: Connection, run_id: str, call_key: str, blocks: Blocks) -> None:
+    await conn.execute(update(waits).filter_by(run_id=run_id, call_key=call_key).values(blocks=blocks))
+
+
+async def unpark(conn: Connection, run_id: str) -> None:
+    """Has the run's next claim find it free, though its calls still wait."""
+    of_calls = update(waits).filter_by(run_id=run_id, blocks=Blocks.RUN).where(waits.c.call_key.is_not(None))
+    await conn.execute(of_calls.values(blocks=Blocks.NOTHING))
 
 
 async def drop(conn: Connection, wait_id: str) -> None:

@@ -1,11 +1,15 @@
 """The list of built-in tools, and their rows in Postgres."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from perdure.domain.agents import AgentType
 from perdure.domain.base import Json
+from perdure.domain.runs.waits import Question
 from perdure.domain.tools.tools import Tool, Trait
 from perdure.store.agents import agents, tools
 from perdure.store.db.database import Connection
-from perdure.tools.builtin.base import Builtin, Edit, EditScope
+from perdure.tools.builtin.base import Ask, Builtin, Edit, EditScope
 from perdure.tools.builtin.code import RunCode
 from perdure.tools.builtin.core_memory import (
     CoreMemoryAppend,
@@ -93,3 +97,10 @@ async def edit(tool: Tool, arguments: Json, scope: EditScope) -> Result:
     parsed = BUILTINS[tool.name].parse(arguments)
     assert isinstance(parsed, Edit)
     return as_result(await parsed.apply(scope))
+
+
+async def answer_to(conn: Connection, name: str, asked: Sequence[Question]) -> Result:
+    """The result of a call to other agents, once its questions are resolved. Each reply in it is clipped already."""
+    tool = BUILTINS[name]
+    assert issubclass(tool, Ask)
+    return replace(tool.result(asked), files=await tool.files(conn, asked))

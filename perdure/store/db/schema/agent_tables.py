@@ -45,6 +45,8 @@ agents = Table(
     Column("fallback_model", Text),
     Column("tokens_per_day", BigInteger),
     required("max_steps", Integer, server_default="50"),
+    required("if_busy", server_default="queue"),
+    required("merge_seconds", Double, server_default="0"),
     Column("context_window_limit", Integer),
     required("compaction", Document),
     Column("response_format", Document),

@@ -85,6 +85,8 @@ runs = Table(
     required("turn_id"),
     required("kind"),
     required("status"),
+    required("if_busy", server_default="queue"),
+    Column("merged_into", Text),
     Column("input", Document),  # Waits here until the run is claimed.
     required("options", Document),
     Column("plan", Document),
@@ -106,7 +108,14 @@ runs = Table(
     moment("started_at"),
     moment("completed_at"),
     CheckConstraint("(status IN ('created', 'running')) = (stop_reason IS NULL)", name="finished_runs_say_why"),
-    Index("one_running_run", "conversation_id", unique=True, postgresql_where=text("status = 'running'")),
+    Index(
+        "one_run_at_work",
+        "conversation_id",
+        unique=True,
+        postgresql_where=text("status = 'running' AND merged_into IS NULL"),
+    ),
+    Index("steers", "conversation_id", "ordinal", postgresql_where=text("status = 'created' AND if_busy = 'steer'")),
+    Index("joined_runs", "merged_into", postgresql_where=text("merged_into IS NOT NULL")),
     Index(
         "one_run_for_each_key",
         "conversation_id",

@@ -11,3 +11,10 @@ def upgrade() -> None:
     op.add_column("agents", sa.Column("max_steps", sa.Integer(), server_default="50", nullable=False))
     for table in ("agents", "templates"):
         op.add_column(table, sa.Column("paused_at", sa.DateTime(timezone=True)))
+    for table in ("agents", "runs"):
+        op.add_column(table, sa.Column("if_busy", sa.Text(), server_default="queue", nullable=False))
+    op.add_column("agents", sa.Column("merge_seconds", sa.Double(), server_default="0", nullable=False))
+    op.add_column("runs", sa.Column("merged_into", sa.Text()))
+    op.drop_index("one_running_run")  # `one_run_at_work` takes its place.
+    at_work = sa.text("status = 'running' AND merged_into IS NULL")
+    op.create_index("one_run_at_work", "runs", ["conversation_id"], unique=True, postgresql_where=at_work)

@@ -1,0 +1,67 @@
+"""A call that is set aside is answered at once, and its real result comes later as a message.
+
+That message joins a running turn of the same caller, or else has its own, with the call's context and secrets.
+"""
+
+from perdure.domain.base import Json
+from perdure.domain.runs.busy import IfBusy
+from perdure.domain.runs.messages import OUTCOME_NOTICE, Message, Role, Text
+from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.reports import Webhook
+from perdure.domain.runs.submissions import Submission
+from perdure.domain.runs.waits import LateCall, Question
+from perdure.domain.tools.tools import ToolKind
+from perdure.memory.context import prompt_texts
+from perdure.store.db import schema
+from perdure.store.db.database import Connection
+from perdure.store.runs import inbox, messages, run_lifecycle, waits
+from perdure.store.runs.run_lifecycle import LockedRun
+from perdure.tools.builtin.registry import answer_to
+from perdure.tools.results import Result
+
+
+async def deliver(asking: LockedRun, late: LateCall, result: Result, limit: int) -> None:
+    """Ends the call's waits, and queues its result."""
+    conn, run = asking.conn, asking.run
+    await asking.stop_waiting(call_key=late.call_key)
+    replies = await messages.with_ids(conn, [late.message_id])
+    call = replies[0].calls[late.index] if replies else None
+    lines = result.told(limit).split("\n")
+    notice = Message(
+        role=Role.NOTICE,
+        name=OUTCOME_NOTICE,
+        parts=[
+            Text(text=prompt_texts.late_result(late.key, call, lines, ok=result.ok)),
+            *(file for file, _ in result.files),
+        ],
+        file_data=[data for _, data in result.files] or None,
+        cites=result.cites_after(late.message_id, lines),
+    )
+    own: Json = {"is_late_result": True, "max_steps": None, "verdict": None, "client_tools": []}
+    submission = Submission(
+        **run.model_dump(include={"tenant_id", "turn_id", "origin_id", "hops"}),
+        to=ConversationRef.of(asking.conversation),
+        said=[notice],
+        if_busy=IfBusy.STEER,
+        listeners=[listener for listener in run.listeners if isinstance(listener, Webhook)],
+        options=run.options.continued_by(None).but(**own),
+        requester=late.requester,
+    )
+    await inbox.submit(conn, submission)
+
+
+async def collect(conn: Connection, conversation_id: str) -> None:
+    """Delivers the results of a locked conversation's late calls whose own waits have all been resolved."""
+    due = waits.WAITS.filter_by(conversation_id=conversation_id).where(
+        waits.PENDING, waits.IS_LATE, schema.waits.c.due_at.is_not(None)
+    )
+    for row in await conn.execute(due.order_by(schema.waits.c.ordinal).with_for_update()):
+        late = waits.load_wait(LateCall, row)
+        asked = await waits.find(conn, Question, waits.IS_QUESTION, run_id=late.run_id, call_key=late.call_key)
+        if late.tool_kind is ToolKind.ASK and all(question.resolved_at for question in asked):
+            result = await answer_to(conn, late.key, asked)
+            await deliver(
+                await run_lifecycle.lock(conn, late.run_id, even_if_over=True), late, result, len(result.text)
+            )
+        else:
+            await waits.save(conn, late.but(due_at=None))
