@@ -172,6 +172,16 @@ class Agent:
     def enqueue(self, text="Hello", **options):
         return self._letta.agents.messages.create_async(self.id, input=text, **options)
 
+    def post(self, text="Hello", **fields):
+        """As `enqueue`, with fields of ours."""
+        return self.enqueue(text, extra_body=fields)
+
+    def pause(self):
+        return self._http.post(f"/agents/{self.id}/pause").raise_for_status().json()
+
+    def resume(self):
+        return self._http.post(f"/agents/{self.id}/resume").raise_for_status().json()
+
     def answer(self, *approvals, **options):
         return self._letta.agents.messages.create(
             self.id, messages=[{"type": "approval", "approvals": approvals}], **options

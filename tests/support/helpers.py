@@ -181,3 +181,12 @@ def refusals(server, agent):
 
 def run_cli(server, *arguments):
     return forked.run([*arguments, "--url", server.url], os.environ)
+
+
+def outcome(http, run):
+    run_id = run if isinstance(run, str) else run.id
+    return http.get(f"/runs/{run_id}/outcome", params={"wait_seconds": 50}).raise_for_status().json()
+
+
+def wait_kinds(http, run):
+    return [wait["kind"] for wait in http.get(f"/runs/{run.id}").json()["waits"]]
