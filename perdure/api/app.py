@@ -34,6 +34,7 @@ from perdure.api.openai import response_routes as responses
 from perdure.api.recall import remember_routes as remember
 from perdure.api.recall import routes as search
 from perdure.api.rules import routes as rules
+from perdure.api.runs import control_routes as run_control
 from perdure.api.runs import routes as runs
 from perdure.api.schedules import routes as schedules
 from perdure.api.server import probe_routes as probes
@@ -49,7 +50,7 @@ from perdure.runtime import Runtime
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
     *(transfer, context, runs, steps, tools, rules, approvals, mcp_servers, keys, worker_calls),
-    *(remember, skills, erasures, templates, usage, server, probes),
+    *(run_control, remember, skills, erasures, templates, usage, server, probes),
     *(completions, responses),  # After `server`, whose /models/embedding is no agent.
 )
 

@@ -105,6 +105,8 @@ class _Reader:
         with_previews = self._after is not None and self.run.options.keeps_previews
         async with self._database.snapshot() if with_previews else self._database.connection() as conn:
             kept = await previews.of_run(conn, self.run.id, self._previews_read) if with_previews else []
+            if self.run.options.answered_by:
+                return [*await messages.of_answered(conn, self.run)]
             stored = await messages.of_run(conn, self.run.id, self._position)
         placed: list[tuple[int, Message | Preview]] = [*kept, *((message.position, message) for message in stored)]
         return [entry for _, entry in sorted(placed, key=lambda item: item[0])]
@@ -138,6 +140,7 @@ async def _events(scope: Scope, run: Run, reader: _Reader, *, tokens: bool) -> A
                         async for event in _events(scope, reader.run, reader, tokens=tokens):
                             yield event
                         return
+                    reader.run = run
                     ending = await _ending(scope, run) if run.status.finished else []
                     for item in (*await reader.news(), *ending):
                         yield item

@@ -26,6 +26,7 @@ class RunKind(StrEnum):
     SAVE = "save"  # A few steps with only the tools that write memory, before a compact or a reset.
     COMPACT = "compact"
     RESET = "reset"
+    NOTE = "note"  # Brings in a message and a person's answer to it, which had to wait for a turn to end.
 
 
 class RunStatus(StrEnum):
@@ -71,6 +72,7 @@ class RunOptions(Record):
     if_busy: IfBusy | None = None  # As with the next, None is its agent's.
     merge_seconds: float | None = None
     respond: bool = True  # False: its input joins the conversation, and no model is called.
+    answered_by: str | None = None  # A person, in the agent's place.
     is_late_result: bool = False  # It steers, but makes no call give way.
     audience: Audience = Audience.INTERNAL
     allowance: Allowance | None = None
@@ -251,6 +253,11 @@ class Run(Record):
     def chain(self) -> list[str]:
         """The paused runs that this one continues, and then itself."""
         return [*(self.plan.earlier_runs if self.plan else ()), self.id]
+
+    @property
+    def note_key(self) -> str:
+        """The idempotency key of the note that brings in its answer."""
+        return f"note of {self.id}"
 
     @property
     def served_by(self) -> str:

@@ -79,6 +79,7 @@ and do not say that it is done."""
 SKIPPED = (
     "This call was not run, because a new message has come. Read that, and make the call again if it is still wanted."
 )
+ANSWERED_BY = "The next reply is not yours. A person, {name}, gave it in your place, and the message needs no other."
 SET_ASIDE = """\
 This call is still running. Its result will come later, as a message. Do not make it again, and do not say that it is \
 done."""

@@ -29,9 +29,10 @@ from perdure.domain.paging import Page
 from perdure.domain.runs.conversations import Conversation, Window
 from perdure.domain.runs.messages import Image, Message, Role
 from perdure.domain.runs.requesters import Audience
+from perdure.domain.runs.runs import Run
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.paging import fetch_page, within
-from perdure.store.db.schema import agents, conversations, messages
+from perdure.store.db.schema import agents, conversations, messages, runs
 
 
 def _with_file_data(which: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
@@ -70,6 +71,13 @@ async def in_window(
 
 async def of_run(conn: Connection, run_id: str, after: int = -1) -> list[Message]:
     return [load(Message, row) for row in await conn.execute(_OF_RUN, {"run": run_id, "after": after})]
+
+
+async def of_answered(conn: Connection, run: Run) -> list[Message]:
+    """Those of a run that a person has answered, though they may not be in the conversation yet."""
+    note = select(runs.c.input).filter_by(conversation_id=run.conversation_id, idempotency_key=run.note_key)
+    waiting = [Message.model_validate(each).but(run_id=run.id) for each in await conn.scalar(note) or ()]
+    return waiting or await of_run(conn, run.id)
 
 
 async def first_position(conn: Connection, run_ids: Sequence[str]) -> int | None:

@@ -12,6 +12,7 @@ from perdure.domain.runs.runs import Run
 from perdure.domain.runs.steps import Step
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.schema import messages, runs, steps
+from perdure.store.runs import messages as stored_messages
 from perdure.store.runs.messages import MESSAGES
 from perdure.store.runs.runs import GET
 
@@ -42,5 +43,7 @@ async def if_finished(conn: Connection, tenant_id: str, run_id: str) -> Output |
         raise NotFound(f"Run {run_id} was not found.")
     if not (run := load(Run, row)).status.finished:
         return None
+    if run.options.answered_by:
+        return Output(run, await stored_messages.of_answered(conn, run), [])
     *_, written, taken = row
     return Output(run, [load(Message, each) for each in written or ()], [load(Step, each) for each in taken or ()])

@@ -157,7 +157,8 @@ class LockedRun:
 
     async def append(self, new: Sequence[Message], **changes: Any) -> list[Message]:
         audience = self.run.shown_to
-        mine = [message.but(run_id=self.run.id, audience=message.audience or audience) for message in new]
+        run_id = self.run.turn_id if self.run.kind is RunKind.NOTE else self.run.id
+        mine = [message.but(run_id=run_id, audience=message.audience or audience) for message in new]
         placed = await conversations.append(self.conn, self.conversation, mine, **changes)
         self.appended += placed
         if self.run.options.stream_steps:
@@ -349,7 +350,7 @@ async def cancel(
     await conversations.get(conn, conversation_id, lock=True)
     query = select(runs.c.id, runs.c.merged_into).where(runs.c.conversation_id == conversation_id, UNFINISHED)
     if spare_verdicts:
-        query = query.where(~(_IS_VERDICT & (runs.c.status == RunStatus.CREATED)))
+        query = query.where(~(_IS_VERDICT & (runs.c.status == RunStatus.CREATED)), runs.c.kind != RunKind.NOTE)
     if run_ids:
         query = query.where(runs.c.id.in_(run_ids) | runs.c.merged_into.in_(run_ids))
     rows = (await conn.execute(query.order_by(runs.c.ordinal))).all()

@@ -36,6 +36,8 @@ async def report_on(conn: Connection, run: Run) -> Report:
         with suppress(NotFound):  # Retention may have taken it.
             return (await report_on(conn, await runs.get(conn, run.tenant_id, run.merged_into))).but(run_id=run.id)
     written = [message for run_id in run.chain for message in await messages.of_run(conn, run_id)]
+    if run.options.answered_by:
+        written = await messages.of_answered(conn, run)
     files = [link for message in written if message.role is not Role.USER for link in message.file_links]
     report = Report(run_id=run.id, status=ReportStatus(run.status), text=last_said(written), files=files or None)
     if run.stop_reason is StopReason.REQUIRES_APPROVAL:
