@@ -7,7 +7,7 @@ from perdure.activities.definition import implements
 from perdure.activities.model.call import ModelActivities
 from perdure.activities.shares import StartTimes
 from perdure.activities.watch import RunWatch
-from perdure.control import alarms, joining, progress
+from perdure.control import alarms, joining, progress, retries
 from perdure.domain.agents import AgentType
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound, RunOver
@@ -216,6 +216,8 @@ async def _start(locked: LockedRun, pins: list[PinnedTool]) -> None:
     if locked.conversation.side and not run.plan:
         pins = await _tools_for_learning(locked)
     plan = run.plan or RunPlan.of(locked.agent, pins, run.options, locked.conversation.state)
+    if run.options.retry_of:  # As the agent is now, since what it was may be why it failed.
+        plan = RunPlan.of(locked.agent, pins, run.options, None).going_on_from(plan)
     state = plan.start_state if run.kind is RunKind.TURN else locked.conversation.state
     if run.kind is RunKind.SAVE:
         plan = plan.for_saving(await tools.pinned(conn, plan.tools))
@@ -224,7 +226,7 @@ async def _start(locked: LockedRun, pins: list[PinnedTool]) -> None:
             await joining.as_input(locked, [*map(Message.model_validate, locked.queued_input)]), state=state
         )
     await locked.start(plan)
-    await joining.merge(locked)
+    await (retries.begin(locked) if run.options.retry_of else joining.merge(locked))
 
 
 async def _tools_for_learning(locked: LockedRun) -> list[PinnedTool]:

@@ -142,7 +142,7 @@ async def _next_pass(locked: LockedRun, target: Window, providers: Providers) ->
     if before == target or before.start > target.start:
         return None
     leaving = await messages.in_window(conn, conversation.id, Window(start=before.start), target.start - 1)
-    left_out = closed_requests.of_others(leaving, locked.run.caller)
+    left_out = closed_requests.of_others(leaving, locked.run.caller, locked.run_ids)
     leaving = closed_requests.without(leaving, left_out)
     if not settings.summarize or not leaving:
         await _move(locked, target, None)

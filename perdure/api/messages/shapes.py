@@ -180,7 +180,7 @@ class Strand:
 
 def is_output(message: Message) -> bool:
     """Whether a run made it, rather than received it."""
-    return (
+    return not message.copy_of and (
         message.step_id is not None
         or message.role is Role.SUMMARY
         or (message.role, message.name) == (Role.NOTICE, OUTCOME_NOTICE)

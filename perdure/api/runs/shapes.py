@@ -120,6 +120,7 @@ class RunResponse(BaseModel):
     callback_error: str | None
     request_config: Json
     merged_into: str | None = Field(description="Ours. The run whose turn it has joined, and whose outcome it gets.")
+    retry_of: str | None = Field(description="Ours.")
     answered_by: str | None = Field(description="Ours. The person who replied in the agent's place.")
     audience: Audience = Field(description="Ours. Who it was made for.")
     template: str | None = Field(description="Ours. With the next, what it ran under, once it has begun.")
@@ -137,6 +138,7 @@ class RunResponse(BaseModel):
             callback_status_code=attempt.status_code if attempt else None,
             callback_error=attempt.error if attempt else None,
             background=run.options.background,
+            retry_of=run.options.retry_of,
             answered_by=run.options.answered_by,
             audience=run.shown_to,
             total_duration_ns=nanoseconds(run.created_at, run.completed_at),

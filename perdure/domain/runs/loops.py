@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from perdure.domain.ids import digest
-from perdure.domain.runs.messages import Message, ToolCall, ToolResult
+from perdure.domain.runs.messages import RETRY_NOTICE, Message, ToolCall, ToolResult
 from perdure.domain.tools.tools import ADDED_ARGUMENTS
 
 SAME_FAILURE_STEPS = 4  # In which one call fails with one error.
@@ -31,8 +31,9 @@ class _Step(NamedTuple):
 
 
 def since_input(turn: Sequence[Message]) -> Sequence[Message]:
-    """A steer is news, so what came before it is no part of a loop."""
-    return turn[max((index for index, message in enumerate(turn) if message.role.is_input), default=0) :]
+    """A steer or a retry is a fresh start, so what came before it is no part of a loop."""
+    starts = (index for index, message in enumerate(turn) if message.role.is_input or message.name == RETRY_NOTICE)
+    return turn[max(starts, default=0) :]
 
 
 def failures_in(turn: Sequence[Message]) -> Loop | None:

@@ -19,6 +19,7 @@ from perdure.domain.tools.tools import SEND_MESSAGE
 ERASED = "[Erased.]"
 SEARCHED_FILE_CHARS = 20_000  # Of a message's files. A folder is the place for what must be found whole.
 OUTCOME_NOTICE = "outcome"  # The name on a notice that is for the run's caller too.
+RETRY_NOTICE = "retry"
 
 
 class Role(StrEnum):
@@ -257,7 +258,7 @@ def last_said(of_turn: Sequence[Message]) -> str:
     """What reached the caller from the last step that said anything."""
     said: dict[str | None, list[str]] = {}
     for message in of_turn:
-        if message.voice is Role.ASSISTANT and message.step_id and message.spoken:
+        if message.voice is Role.ASSISTANT and message.step_id and message.spoken and not message.copy_of:
             said.setdefault(message.step_id, []).append(message.spoken)
     return "\n".join(next(reversed(said.values()), []))
 

@@ -29,15 +29,23 @@ class Allowance(Record):
 
     holder: str  # The same for all talk keys of one agent and sender, so that logging in again starts no new count.
     tokens_per_day: int  # 0 is no limit.
+    key_id: str | None = None
 
 
 class Requester(Record):
-    """Kept with a run until its turn ends, and no longer."""
+    """Kept with a run until its turn ends. One that fails or is cancelled keeps all but the secrets, for a retry."""
 
     sender: str | None = None
     context: Json | None = None
     sealed_secrets: str | None = None
     secrets_digest: str | None = None  # Keyed. The same secrets are sealed differently each time.
+
+    def without_secrets(self) -> "Requester":
+        """The digest stays, and says that there were some."""
+        return self.but(
+            sealed_secrets=None,
+            secrets_digest=self.secrets_digest or (self.sealed_secrets and digest(self.sealed_secrets)),
+        )
 
     def renewed_by(self, answer: "Requester | None") -> "Requester":
         """The answer to a pause can bring a fresh token."""

@@ -72,6 +72,7 @@ class RunOptions(Record):
     if_busy: IfBusy | None = None  # As with the next, None is its agent's.
     merge_seconds: float | None = None
     respond: bool = True  # False: its input joins the conversation, and no model is called.
+    retry_of: str | None = None
     answered_by: str | None = None  # A person, in the agent's place.
     is_late_result: bool = False  # It steers, but makes no call give way.
     audience: Audience = Audience.INTERNAL
@@ -117,8 +118,9 @@ class RunPlan(Record):
     parallel_calls: bool
     flow: Flow | None = None
     start_state: str | None = None
-    earlier_runs: list[str] = Field(default_factory=list)  # Those that paused, and that this one continues.
+    earlier_runs: list[str] = Field(default_factory=list)  # Those that paused or failed, which this continues.
     earlier_steps: int = 0
+    closed_runs: int = 0  # How many of the earlier ones came before the latest retry.
     is_shared: bool = False  # Other runs have joined this one.
     progress: Progress | None = None  # Of the rules, when it was last claimed.
     compact_to: Window | None = None  # Of a run that only compacts.
@@ -140,6 +142,12 @@ class RunPlan(Record):
             flow=agent.flow,
             start_state=start_state,
         )
+
+    def going_on_from(self, failed: "RunPlan") -> "RunPlan":
+        """The plan of a retry: today's rules and tools, from where the failed run stood."""
+        start_state = self.flow.state(failed.start_state).name if self.flow else None
+        kept = {name: getattr(failed, name) for name in ("earlier_runs", "earlier_steps", "closed_runs", "progress")}
+        return self.but(**kept, start_state=start_state)
 
     def approval_rules(self, tool: str) -> list[Rule]:
         """A rule that says when or how to ask replaces the plain ones. A client's tool always waits."""
@@ -251,7 +259,7 @@ class Run(Record):
 
     @property
     def chain(self) -> list[str]:
-        """The paused runs that this one continues, and then itself."""
+        """The paused or failed runs that this one continues, and then itself."""
         return [*(self.plan.earlier_runs if self.plan else ()), self.id]
 
     @property

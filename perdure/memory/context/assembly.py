@@ -142,7 +142,7 @@ async def assemble(
         or bool(current and current.expires_at and current.expires_at <= now())
     )
     snapshot = current
-    left_out = closed_requests.of_others(stored.messages, setup.caller)
+    left_out = closed_requests.of_others(stored.messages, setup.caller, setup.run_ids)
     if snapshot is None or snapshot.basis != basis or snapshot.left_out != left_out or stale or rebuild:
         snapshot, changed = (await snapshots.build(conn, setup, conversation, basis)).but(left_out=left_out), []
         if current and not rebuild and snapshot.but(id=current.id, built_at=current.built_at) == current:

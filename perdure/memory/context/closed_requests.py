@@ -4,7 +4,7 @@ A notice tells the model that the request is closed. But wording binds no model,
 run with the next caller's context and secrets.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from perdure.domain.runs.messages import Message, Span, Text
 
@@ -13,12 +13,12 @@ _LEFT_OUT = "A request that someone else made here is not shown. "
 _LEFT_OUT_TOKENS = 12
 
 
-def of_others(messages: Sequence[Message], caller: str) -> tuple[Span, ...]:
-    """Where the closed requests of other callers stand."""
+def of_others(messages: Sequence[Message], caller: str, taken_up: Collection[str]) -> tuple[Span, ...]:
+    """Where the closed requests of other callers stand. A retry has `taken_up` its own, though its secrets are new."""
     return tuple(
         Span(first=message.closing.first, end=message.position)
         for message in messages
-        if message.closing and message.closing.caller != caller
+        if message.closing and message.closing.caller != caller and message.run_id not in taken_up
     )
 
 

@@ -80,6 +80,9 @@ SKIPPED = (
     "This call was not run, because a new message has come. Read that, and make the call again if it is still wanted."
 )
 ANSWERED_BY = "The next reply is not yours. A person, {name}, gave it in your place, and the message needs no other."
+RETRY = """\
+The request above was closed before it was finished, and is now open again. Go on with it from where it stopped. \
+{calls} Do not repeat a call that has run."""
 SET_ASIDE = """\
 This call is still running. Its result will come later, as a message. Do not make it again, and do not say that it is \
 done."""

@@ -51,6 +51,7 @@ class Setup:
     options: RunOptions
     profile: Profile
     caller: str = caller_digest(None, Audience.INTERNAL)
+    run_ids: Sequence[str] = ()
 
     @classmethod
     def of(cls, agent: Agent, tools: list[PinnedTool], options: RunOptions, providers: Providers) -> "Setup":
@@ -61,7 +62,7 @@ class Setup:
         """A run's setup, with its pinned tools, and the fallback model while that stands in."""
         options, stand_in = locked.run.options, locked.plan.stand_in
         setup = cls.of(locked.agent, locked.plan.tools, options.but(model=stand_in) if stand_in else options, providers)
-        return replace(setup, caller=locked.run.caller)
+        return replace(setup, caller=locked.run.caller, run_ids=locked.run_ids)
 
     @property
     def model(self) -> Model:

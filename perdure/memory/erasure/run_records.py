@@ -1,4 +1,4 @@
-"""Scrubs what runs keep about their messages: providers' errors, and reports that are not yet delivered."""
+"""Scrubs what runs keep about their messages: providers' errors, contexts for a retry, and reports that are not yet delivered."""
 
 from collections.abc import Collection
 from datetime import datetime
@@ -10,7 +10,7 @@ from perdure.domain.base import Json
 from perdure.domain.runs.approvals import Approval
 from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.messages import ERASED, Message, last_said
-from perdure.domain.runs.runs import Run
+from perdure.domain.runs.runs import Run, RunStatus
 from perdure.domain.runs.waits import Delay, wait_id
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, load
@@ -27,6 +27,9 @@ async def scrub(
     if rewritten:
         failed = await _scrub_errors(conn, conversation, min(message.position for message in rewritten), errors_until)
         await _scrub_deliveries(conn, conversation, failed | {m.run_id for m in rewritten if m.run_id})
+        asked_in = {message.run_id for message in rewritten if message.role.is_input and message.run_id}
+        is_closed = runs.c.status.in_([RunStatus.FAILED, RunStatus.CANCELLED])
+        await conn.execute(update(runs).where(turns.in_turns_of(asked_in), is_closed).values(requester=None))
 
 
 async def _scrub_errors(

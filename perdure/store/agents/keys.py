@@ -55,7 +55,7 @@ class ApiKey(Record):
     @property
     def allowance(self) -> Allowance:
         sender = self.requester.sender if self.requester else None
-        return Allowance(holder=digest(self.agent_id, sender)[:32], tokens_per_day=self.tokens_per_day)
+        return Allowance(holder=digest(self.agent_id, sender)[:32], tokens_per_day=self.tokens_per_day, key_id=self.id)
 
 
 def hashed(secret: str) -> str:
@@ -111,4 +111,9 @@ async def ever_made(conn: Connection) -> bool:
 
 async def find(conn: Connection, key_hash: str) -> ApiKey | None:
     row = (await conn.execute(select(*columns(api_keys, ApiKey)).filter_by(hash=key_hash, revoked_at=None))).first()
+    return load(ApiKey, row) if row else None
+
+
+async def with_id(conn: Connection, key_id: str | None) -> ApiKey | None:
+    row = (await conn.execute(select(*columns(api_keys, ApiKey)).filter_by(id=key_id))).first()
     return load(ApiKey, row) if row else None

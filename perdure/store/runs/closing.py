@@ -21,20 +21,27 @@ async def notice(conn: Connection, run: Run, conversation: Conversation, reason:
 
     Names tools and never their arguments, since other callers' turns are shown it too.
     """
-    counts = Counter(await _tools_run(conn, run)).most_common(_MOST_TOOLS)
-    listed = ", ".join(tool if count == 1 else f"{tool} ({count} times)" for tool, count in counts)
-    calls = f"These of its calls have already run: {listed}." if listed else "None of its calls ran."
+    calls = await calls_in_words(conn, run)
     text = (
         f"That request {_ENDINGS.get(reason, 'failed')}, and is closed. {calls} "
         "Do not carry it out or go on with it, unless a later message asks you to."
     )
-    first = await messages.first_position(conn, run.chain) or conversation.next_position
+    first = (
+        await messages.first_position(conn, run.chain[run.plan.closed_runs if run.plan else 0 :])
+        or conversation.next_position
+    )
     return Message(
         role=Role.NOTICE,
         parts=[Text(text=text)],
         tokens=_FRAME_TOKENS + len(text) // _CHARS_IN_A_TOKEN,
         closing=Closing(first=first, caller=run.caller),
     )
+
+
+async def calls_in_words(conn: Connection, run: Run) -> str:
+    counts = Counter(await _tools_run(conn, run)).most_common(_MOST_TOOLS)
+    listed = ", ".join(tool if count == 1 else f"{tool} ({count} times)" for tool, count in counts)
+    return f"These of its calls have already run: {listed}." if listed else "None of its calls ran."
 
 
 async def _tools_run(conn: Connection, run: Run) -> list[str]:

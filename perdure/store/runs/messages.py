@@ -80,6 +80,13 @@ async def of_answered(conn: Connection, run: Run) -> list[Message]:
     return waiting or await of_run(conn, run.id)
 
 
+async def inputs_of(conn: Connection, run_ids: Sequence[str]) -> list[Message]:
+    """What these runs were sent, with its files, and the notices that closed them."""
+    is_input = messages.c.role.in_([role for role in Role if role.is_input]) & messages.c.copy_of.is_(None)
+    found = WITH_FILES.where(messages.c.run_id.in_(run_ids), is_input | messages.c.closing.is_not(None))
+    return [load(Message, row) for row in await conn.execute(found.order_by(messages.c.position))]
+
+
 async def first_position(conn: Connection, run_ids: Sequence[str]) -> int | None:
     """Where the messages of these runs begin."""
     position: int | None = await conn.scalar(

@@ -201,8 +201,10 @@ class LockedRun:
             await sleeptime_cursors.note_run(self.conn, self.agent, self.conversation)
             if self.agent.autoclear:
                 await conversations.clear_window(self.conn, self.conversation)
-        dropped = {"input": None}
-        if reason is not StopReason.REQUIRES_APPROVAL:
+        dropped: Json = {"input": None}
+        if closed and self.run.requester and not self.run.options.is_task:
+            dropped["requester"] = self.run.requester.without_secrets()
+        elif reason is not StopReason.REQUIRES_APPROVAL:
             dropped["requester"] = None
         await self.change_run(status=status, stop_reason=reason, failure=failure, completed_at=now(), **dropped)
         notifications.announce(self.conn, self.run.id)

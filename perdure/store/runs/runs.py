@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import bindparam, func, select, text, true, update
 
+from perdure.domain.base import Record
 from perdure.domain.errors import NotFound
 from perdure.domain.paging import Page
 from perdure.domain.runs.calls import Outcome
@@ -14,6 +15,7 @@ from perdure.domain.runs.messages import Message
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.requesters import Audience
 from perdure.domain.runs.runs import Run, RunKind, RunStatus
+from perdure.domain.runs.stop_reasons import StopReason
 from perdure.store.agents.graveyard import is_live
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import Condition, fetch_page, within
@@ -21,6 +23,7 @@ from perdure.store.db.schema import UNFINISHED, WAITING, agents, calls, runs, st
 from perdure.store.runs.waits import is_parked
 
 ANY_TOOL = "*"
+RETRY_KEY = "retry of "  # With a run's id, the idempotency key of its retry.
 
 IS_PASS = runs.c.options["reflection"].as_string().is_not(None)
 IS_STEER = true() & text("runs.status = 'created' AND runs.if_busy = 'steer'")  # As literals, for the partial index.
@@ -127,6 +130,42 @@ async def search(conn: Connection, tenant_id: str, wanted: RunFilter, page: Page
         query = query.where(_has_failed_call(wanted.failed_tool))
     query = query.where(*within(runs.c.created_at, wanted.since, wanted.until))
     return [load(Run, row) for row in await fetch_page(conn, query, runs, page)]
+
+
+class Failures(Record):
+    """Which runs to retry. The times are those at which they ended."""
+
+    since: datetime | None = None
+    until: datetime | None = None
+    agent_id: str | None = None
+    template: str | None = None
+    template_version: int | None = None
+    stop_reason: StopReason | None = None
+
+
+async def not_retried(
+    conn: Connection, tenant_id: str, wanted: Failures, after: str | None, limit: int
+) -> tuple[list[Run], int]:
+    """The oldest of the failed requests that have no retry yet, and how many there are in all."""
+    other = runs.alias()
+    retry = select(other.c.id).where(
+        other.c.conversation_id == runs.c.conversation_id, other.c.idempotency_key == RETRY_KEY + runs.c.id
+    )
+    query = RUNS.filter_by(tenant_id=tenant_id, kind=RunKind.TURN, merged_into=None)
+    query = query.filter_by(**wanted.model_dump(exclude={"since", "until"}, exclude_none=True)).where(
+        text("runs.status = 'cancelled'" if wanted.stop_reason is StopReason.CANCELLED else "runs.status = 'failed'"),
+        *within(runs.c.completed_at, wanted.since, wanted.until),
+        is_live(runs.c.agent_id),
+        ~IS_PASS,
+        runs.c.options["is_task"].as_boolean().is_not(True),
+        ~retry.exists(),
+    )
+    if after:
+        query = query.where(
+            runs.c.ordinal > select(other.c.ordinal).filter_by(id=after, tenant_id=tenant_id).scalar_subquery()
+        )
+    rows = (await conn.execute(query.add_columns(func.count().over()).order_by(runs.c.ordinal).limit(limit))).all()
+    return [load(Run, row) for row in rows], rows[0][-1] if rows else 0
 
 
 def _has_failed_call(tool: str) -> Condition:
