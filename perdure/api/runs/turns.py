@@ -99,7 +99,9 @@ async def _as_mail(conn: Connection, scope: Scope, tool: ToolCaller, asked: Subm
     """What a tool's `client` sends is part of its run's exchange, or two agents could message each other for ever."""
     await conversations.hold(conn, asked.to.conversation_id)  # Before the mail's lock, as every sender takes them.
     cause = await runs.get(conn, tool.tenant_id, tool.run_id) if tool.run_id else None
-    origin_id, hops = await mail.spend(conn, tool.tenant_id, cause, 1, mail.Budget.of(scope.services.runtime.settings))
+    origin_id, hops = await mail.spend(
+        conn, tool.tenant_id, cause, 1, mail.ExchangeLimits.of(scope.services.runtime.settings)
+    )
     options = asked.options.but(allowance=cause.options.allowance if cause else None)
     return asked.but(origin_id=origin_id, hops=hops, options=options)
 

@@ -33,7 +33,7 @@ class Recipient(Record):
 
 
 @dataclass(frozen=True)
-class Budget:
+class ExchangeLimits:
     """What one message from outside may set off."""
 
     hops: int
@@ -41,7 +41,7 @@ class Budget:
     inbox: int
 
     @classmethod
-    def of(cls, settings: Settings) -> "Budget":
+    def of(cls, settings: Settings) -> "ExchangeLimits":
         return cls(settings.mail_hops, settings.mail_messages, settings.max_inbox)
 
 
@@ -69,7 +69,9 @@ async def _take_turns(conn: Connection, tenant_id: str) -> None:
     await conn.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"mail of {tenant_id}"))))
 
 
-async def spend(conn: Connection, tenant_id: str, cause: Run | None, messages: int, budget: Budget) -> tuple[str, int]:
+async def spend(
+    conn: Connection, tenant_id: str, cause: Run | None, messages: int, budget: ExchangeLimits
+) -> tuple[str, int]:
     """Refuses messages that their exchange cannot afford. Returns the origin and the hops that their runs must have."""
     await _take_turns(conn, tenant_id)
     origin_id, hops = (cause.origin_id or cause.chain[0], cause.hops + 1) if cause else (new_id("call"), 1)
@@ -92,7 +94,7 @@ async def send(
     cause: Run | None,
     message: Message,
     to: Sequence[tuple[Recipient, Question | None]],
-    budget: Budget,
+    budget: ExchangeLimits,
 ) -> None:
     origin_id, hops = await spend(conn, sender.tenant_id, cause, len(to), budget)
     for recipient, question in to:
@@ -115,7 +117,7 @@ async def ask(
     run: Run,
     message: Message,
     to: Sequence[Recipient],
-    budget: Budget,
+    budget: ExchangeLimits,
     deadline: datetime,
     call_key: str,
 ) -> None:

@@ -19,7 +19,7 @@ from perdure.settings import Settings
 from perdure.store.db import schema
 from perdure.store.db.database import Connection
 from perdure.store.runs import conversations, inbox, mail, waits
-from perdure.store.runs.mail import Budget
+from perdure.store.runs.mail import ExchangeLimits
 
 MAX_STEPS = 30
 
@@ -39,7 +39,7 @@ async def start(
     settings: Settings,
 ) -> None:
     """Stores a task. The workflow of the run that gave it starts its own, or else a sweep does."""
-    origin_id, hops = await mail.spend(conn, agent.tenant_id, parent, 1, Budget.of(settings))
+    origin_id, hops = await mail.spend(conn, agent.tenant_id, parent, 1, ExchangeLimits.of(settings))
     of_turn = (schema.runs.c.origin_id == origin_id, schema.runs.c.options["is_task"].as_boolean())
     if (await conn.execute(select(func.count()).where(*of_turn))).scalar_one() >= settings.tasks_per_turn:
         raise Invalid(f"Not started: this turn has used its {settings.tasks_per_turn} tasks. Do the rest yourself.")

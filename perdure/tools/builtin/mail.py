@@ -19,7 +19,7 @@ from perdure.domain.tools.tools import RETURN_CHARS, TELL_CUSTOMER, clipped
 from perdure.memory.context import rendering
 from perdure.store.agents import tools
 from perdure.store.runs import mail, schedules
-from perdure.store.runs.mail import Budget, Recipient
+from perdure.store.runs.mail import ExchangeLimits, Recipient
 from perdure.tools.builtin.base import Ask, Builtin, Edit, EditScope
 from perdure.tools.results import Result, failure
 
@@ -54,7 +54,9 @@ class SendToAgent(_Mail, Edit):
 
     async def apply(self, scope: EditScope) -> str:
         (recipient,), letter = await _the_one(scope, self.other_agent_id), await self._letter(scope)
-        await mail.send(scope.conn, scope.agent, scope.run, letter, [(recipient, None)], Budget.of(scope.settings))
+        await mail.send(
+            scope.conn, scope.agent, scope.run, letter, [(recipient, None)], ExchangeLimits.of(scope.settings)
+        )
         return "Sent."
 
 
@@ -66,7 +68,9 @@ class _Letter(_Mail, Ask):
         assert scope.run, "only a run can wait"
         letter, to = await self._letter(scope), await self.recipients(scope)
         deadline = now() + timedelta(seconds=scope.settings.mail_wait_seconds)
-        await mail.ask(scope.conn, scope.agent, scope.run, letter, to, Budget.of(scope.settings), deadline, call_key)
+        await mail.ask(
+            scope.conn, scope.agent, scope.run, letter, to, ExchangeLimits.of(scope.settings), deadline, call_key
+        )
 
 
 def _answer(question: Question) -> Json:
