@@ -23,6 +23,7 @@ LOOP_LAG = _histogram("event_loop_lag", "How late the event loop ran a timer.")
 LOOP_HEALTHY = Gauge("perdure_loop_healthy", "Whether a background loop's last round went well.", ("loop",))
 LOOP_TROUBLES = Counter("perdure_loop_troubles", "Failed rounds, stalls and items set aside.", ("loop", "kind"))
 TOKENS = Counter("perdure_tokens", "As providers report them.", ("provider", "kind"))
+BUDGET_WARNINGS = Counter("perdure_budget_warnings", "Limits that have been 80% spent.", ("owner", "period"))
 BACKLOG = Gauge("perdure_backlog", "What waits, in the whole deployment.", ("kind",))
 OLDEST = Gauge("perdure_backlog_oldest_seconds", "How long the oldest of those has waited.", ("kind",))
 

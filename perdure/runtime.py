@@ -73,7 +73,7 @@ async def open_runtime(
         if settings.fallback_model:
             check_handle(providers, "PERDURE_FALLBACK_MODEL", settings.fallback_model)
         embedder = Embedder(providers, settings.cache_dir)
-        indexer, vault = Indexer(database, embedder), Vault(settings)
+        indexer, vault = Indexer(database, embedder, providers.prices), Vault(settings)
         toolbox = Toolbox(settings, database, indexer, vault, Sandbox(settings, find_bubblewrap))
         watchdog = Watchdog(settings.stall_seconds, lambda error: isinstance(error, RPCError) or is_transient(error))
         loops = {"listen": events.listen, "poll_runs": events.poll, "measure_lag": measure_lag, **throttle.loops}

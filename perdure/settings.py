@@ -194,6 +194,7 @@ class Settings(BaseSettings):
     limits: dict[str, ProviderLimits] = Field(default_factory=dict)
     prices: dict[Annotated[str, AfterValidator(_handle_pattern)], Price] = Field(default_factory=dict)
     agent_tokens_per_day: PositiveInt | None = None
+    budget_webhook_url: HttpUrl | None = None
     local_model_url: HttpUrl | None = None
     embedding: str = LOCAL_EMBEDDING
     _provider_variables: dict[str, SecretStr] = PrivateAttr(default_factory=_read_provider_variables)

@@ -212,6 +212,7 @@ async def _start(locked: LockedRun, pins: list[PinnedTool]) -> None:
         await catch_up(conn, locked.agent)
         caught_up = await run_lifecycle.lock(conn, run.id)
         locked.agent, locked.conversation = caught_up.agent, caught_up.conversation
+        locked.agent_budget = caught_up.agent_budget
         pins = await tools.pins(conn, run.agent_id)
     if locked.conversation.side and not run.plan:
         pins = await _tools_for_learning(locked)

@@ -5,7 +5,7 @@ from functools import partial
 
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
-from perdure.activities.model import outages
+from perdure.activities.model import budget, outages
 from perdure.activities.model.paid import Bill, Payer
 from perdure.activities.model.request import WASTED_REPLIES, Outgoing, record
 from perdure.domain.errors import Parked, RunOver
@@ -62,9 +62,9 @@ class CompactionActivities:
                 target = (
                     request.target or locked.run.options.compact_to or await _pinned_target(locked, self._providers)
                 )
-                next_pass = await _next_pass(locked, target, self._providers)
+                next_pass = await _next_pass(locked, target, self._providers, self._settings)
                 payer = Payer.of(locked, self._settings, self._providers.prices)
-            if isinstance(next_pass, RunOver):
+            if isinstance(next_pass, Parked | RunOver):
                 raise next_pass
             if next_pass is None:
                 return True
@@ -134,7 +134,9 @@ async def _pinned_target(locked: LockedRun, providers: Providers) -> Window:
     return locked.plan.compact_to
 
 
-async def _next_pass(locked: LockedRun, target: Window, providers: Providers) -> _Pass | Window | RunOver | None:
+async def _next_pass(
+    locked: LockedRun, target: Window, providers: Providers, server: Settings
+) -> _Pass | Window | Parked | RunOver | None:
     """Prepares a call to a summarizer. Where none works, it moves the window and returns that. None: all is done."""
     conn, conversation, settings = locked.conn, locked.conversation, _settings_of(locked)
     before = conversation.window
@@ -161,6 +163,8 @@ async def _next_pass(locked: LockedRun, target: Window, providers: Providers) ->
             break
     else:
         return await _without_a_model(locked, agent, so_far, leaving, target, earlier)
+    if stop := await budget.stop_if_spent(locked, model.handle, providers.prices, server):
+        return stop
     batch = summaries.next_batch(summarizer, leaving)
     recipe = Recipe(
         renderer=rendering.RENDERER,

@@ -24,6 +24,8 @@ _FAILURE_STATUS = {
     "llm_insufficient_credits": 402,
     "llm_rate_limit": 429,
     "token_limit": 429,
+    "budget": 429,
+    "no_price": 400,
 }
 
 

@@ -23,6 +23,7 @@ from perdure.store.agents import agents, erasure_jobs, graveyard, keys
 from perdure.store.db import paging, sweep_leases
 from perdure.store.db.database import LARGE_SECONDS
 from perdure.store.runs import (
+    costs,
     previews,
     rate_limits,
     refusals,
@@ -129,7 +130,7 @@ class Sweeps(Paced):
         watchdog.allow(LARGE_SECONDS)
         async with self._database.large_transaction() as conn:
             await paging.forget_old_tombstones(conn)
-            for records in (previews, signal_receipts, refusals, rate_limits, keys, erasure_jobs):
+            for records in (previews, signal_receipts, refusals, rate_limits, keys, erasure_jobs, costs):
                 await records.forget_old(conn)
 
     async def resume_forgetting(self) -> None:

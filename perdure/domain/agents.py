@@ -11,11 +11,11 @@ from perdure.domain.base import Json, Record, now
 from perdure.domain.models.models import Compaction, Model, ResponseFormat
 from perdure.domain.rules.rules import Flow, Rule, RuleType
 from perdure.domain.runs.busy import IfBusy
-from perdure.domain.runs.limits import DEFAULT_MAX_STEPS
+from perdure.domain.runs.limits import DEFAULT_MAX_STEPS, Budget
 from perdure.domain.tools.tools import FINISH_EDITS
 
 # These have the same name and form in requests, answers and agent files.
-JOB_SETTINGS = ("max_steps", "if_busy", "merge_seconds")
+JOB_SETTINGS = ("max_steps", "if_busy", "merge_seconds", "budget")
 # The fields of an agent that follow its template. The others are only what a new agent starts with.
 FOLLOWED = (
     *("instructions", "model", "fallback_model", "tokens_per_day", "context_window_limit", "compaction"),
@@ -86,6 +86,7 @@ class Agent(Record):
     max_steps: int = DEFAULT_MAX_STEPS
     if_busy: IfBusy = IfBusy.QUEUE
     merge_seconds: float = 0
+    budget: Budget | None = None  # It covers its sleep-time agent too.
     context_window_limit: int | None = None  # The user's choice, which wins over the model's window.
     compaction: Compaction = Compaction()
     response_format: ResponseFormat | None = None
@@ -122,6 +123,12 @@ class Agent(Record):
     def with_helper(self) -> list[str]:
         """Its id, and that of its sleep-time agent if it has one."""
         return [self.id, *([self.sleeptime.helper_id] if self.sleeptime else [])]
+
+    @property
+    def model_handles(self) -> list[str]:
+        """Of the models that its own settings have it call."""
+        summarizer = self.compaction.model.handle if self.compaction.model else None
+        return [handle for handle in (self.model.handle, summarizer, self.fallback_model) if handle]
 
     def revised(self, **changes: Any) -> "Agent":
         return self.but(**changes, version=self.version + 1, updated_at=now())

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from perdure.domain.base import now
 from perdure.domain.errors import NotFound
 from perdure.domain.runs.steps import Usage
 from perdure.llm.endpoints import Endpoints
@@ -29,6 +30,9 @@ class Prices:
         """The cost of one call."""
         own = self.own_cost(handle, usage)
         return self._list_price(handle, usage, at) if own is None else own
+
+    def knows(self, handle: str) -> bool:
+        return self.cost(handle, Usage(prompt_tokens=1), now()) is not None
 
     def own_cost(self, handle: str, usage: Usage) -> float | None:
         """The cost by the operator's prices. They have no tiers, so this can be the usage of many calls."""

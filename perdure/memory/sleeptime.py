@@ -62,7 +62,8 @@ async def start_pass(conn: Connection, conversation_id: str) -> bool:
         name="transcript",
         cites=[*lines],
     )
-    options = RunOptions(max_steps=MAX_STEPS, background=True, reflection=read)
+    cause_id = next((message.run_id for message in reversed(batch[:taken]) if message.run_id), None)
+    options = RunOptions(max_steps=MAX_STEPS, background=True, reflection=read, cause_id=cause_id)
     run = await inbox.submit(conn, Submission(tenant_id=helper.tenant_id, to=ref, said=[transcript], options=options))
     await sleeptime_cursors.begin(conn, cursor, run)
     return True

@@ -152,6 +152,9 @@ class ModelActivities:
         if failure := await budget.exhausted(locked, self._settings):
             await locked.finish(StopReason.INSUFFICIENT_CREDITS, failure)
             return RunOver()
+        model = locked.plan.stand_in or locked.run.options.model or locked.agent.model
+        if stop := await budget.stop_if_spent(locked, model.handle, self._providers.prices, self._settings):
+            return stop
         await joining.take_steers(locked)
         setup = Setup.of_run(locked, self._providers)
         cache_lifetime = timedelta(seconds=self._settings.prompt_cache_seconds) if request.step == 0 else None

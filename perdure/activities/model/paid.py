@@ -6,6 +6,8 @@ from typing import TypeVar
 
 from perdure.activities.keeping import until_stored
 from perdure.activities.model import budget
+from perdure.control import budgets
+from perdure.control.budgets import Limit
 from perdure.domain.runs.runs import Run
 from perdure.domain.runs.steps import Step, Usage
 from perdure.llm.prices import Prices
@@ -27,10 +29,19 @@ class Payer:
     agent_id: str
     daily_limits: list[DailyLimit]
     prices: Prices
+    dollar_limits: list[Limit]
+    webhook_url: str | None
 
     @classmethod
     def of(cls, locked: LockedRun, settings: Settings, prices: Prices) -> "Payer":
-        return cls(locked.run, locked.agent.memory_id, budget.limits_of(locked, settings), prices)
+        return cls(
+            locked.run,
+            locked.agent.memory_id,
+            budget.limits_of(locked, settings),
+            prices,
+            budgets.limits_of(locked),
+            settings.budget_webhook_url,
+        )
 
 
 @dataclass(frozen=True)
@@ -75,6 +86,10 @@ class Bill:
 
     async def count_for_the_run(self, conn: Connection, *, is_reply: bool = False) -> None:
         await usage.add(conn, self.payer.run, self.payer.agent_id, self.step.model, self.totals(is_reply=is_reply))
+        await self.warn_of_budgets(conn)
+
+    async def warn_of_budgets(self, conn: Connection) -> None:
+        await budgets.warn(conn, self.payer.run, self.payer.dollar_limits, self.payer.webhook_url)
 
     async def count_for_the_day(self, conn: Connection) -> None:
         if tokens := self.usage.total_tokens or self.estimate.total_tokens:

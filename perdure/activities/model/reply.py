@@ -59,6 +59,7 @@ async def store_reply(
     await steps.add_calls(locked.conn, step.id, calls)
     if (reason := request.plain_reply_ends) and reply == Reply() and not steers:
         await locked.finish(reason, Failure.behind(reason), last_call=(step.model, bill.totals(is_reply=True)))
+        await bill.warn_of_budgets(locked.conn)
         return StepResult(reply=reply, run_ended=True)
     await bill.count_for_the_run(locked.conn, is_reply=True)
     await locked.end_delay()

@@ -3,6 +3,7 @@
 from perdure.api.agents import agent_fields
 from perdure.api.agents.shapes import AgentCreate
 from perdure.api.dependencies import Scope
+from perdure.control import budgets
 from perdure.domain.agents import Agent, SleeptimePace
 from perdure.domain.base import now
 from perdure.domain.errors import Invalid
@@ -106,6 +107,9 @@ async def define(scope: Scope, body: AgentCreate, version: Version | None = None
         opening=await rendering.all_measured([each.message() for each in body.initial_message_sequence])
         or base.opening,
     )
+    if agent.budget:
+        helper = definition.sleeptime_model
+        budgets.require_prices(scope.prices, [*agent.model_handles, helper.handle if helper else None])
     brings_rules = body.include_base_tool_rules and (not version or body.tool_rules is not None)
     return _with_base_rules(definition) if agent.type.heartbeats and brings_rules else definition
 

@@ -31,7 +31,7 @@ async def changes(scope: Scope, body: AgentSettings, current: Agent | None) -> J
         context_window_limit=body.context_window_limit or (body.llm_config and body.llm_config.context_window),
         rules=None if body.tool_rules is None else [rule.rule() for rule in body.tool_rules],
     )
-    fields |= {name: value or None for name, value in body.given("tokens_per_day").items()}
+    fields |= {name: value or None for name, value in body.given("tokens_per_day", "budget").items()}
     if body.fallback_model is not None:
         fields["fallback_model"] = handle = None if body.fallback_model == "default" else body.fallback_model
         if handle and handle != (current and current.fallback_model):

@@ -31,7 +31,7 @@ from perdure.domain.base import Json, given
 from perdure.domain.memory.skills import MAX_SKILLS
 from perdure.domain.rules.rules import Flow
 from perdure.domain.runs.busy import IfBusy, MergeSeconds
-from perdure.domain.runs.limits import MaxSteps
+from perdure.domain.runs.limits import Budget, MaxSteps
 from perdure.domain.runs.requesters import SecretName
 from perdure.domain.runs.stop_reasons import StopReason
 from perdure.domain.templates import TEMPLATE_NAME
@@ -124,6 +124,7 @@ class AgentSettings(ChoosesEmbedding):
     max_steps: MaxSteps | None = Field(None, description="Ours. For each message that names none.")
     if_busy: IfBusy | None = Field(None, description="Ours. Likewise.")
     merge_seconds: MergeSeconds | None = Field(None, description="Ours. Likewise, for those that merge.")
+    budget: Budget | None = Field(None, description="Ours. `{}`: none.")
     context_window_limit: ContextWindow | None = None
     compaction_settings: CompactionInput | None = None
     response_format: ResponseFormatInput | None = None
@@ -287,6 +288,7 @@ class AgentState(BaseModel):
     max_steps: int
     if_busy: IfBusy
     merge_seconds: float
+    budget: Budget | None
     paused: bool = Field(description="Ours. By itself, or with its template.")
     llm_config: LlmConfig
     embedding: str

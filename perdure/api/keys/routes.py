@@ -9,14 +9,18 @@ from pydantic import BaseModel, Field, model_validator
 from perdure.api import routing
 from perdure.api.dependencies import NARROW_KEY, Caller
 from perdure.api.shapes import Input, Name
+from perdure.control import budgets
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict
 from perdure.domain.ids import id_pattern
+from perdure.domain.runs.limits import Budget
 from perdure.domain.runs.requesters import RequestContext, RequestSecrets
-from perdure.store.agents import keys
+from perdure.store.agents import agents, keys
 from perdure.store.agents.keys import KeyAccess
+from perdure.store.runs import holds
 
 routes = routing.router("keys")
+KeyId = Annotated[str, Path(pattern=id_pattern("key"))]
 
 
 class KeyCreate(Input):
@@ -28,13 +32,14 @@ class KeyCreate(Input):
     context: RequestContext | None = None
     secrets: RequestSecrets | None = None
     tokens_per_day: int | None = Field(None, ge=0, le=10**15, description="Of a talk key. 0 takes its limit off.")
+    budget: Budget | None = Field(None, description="Of a talk key.")
 
     @model_validator(mode="after")
     def _fits_its_access(self) -> Self:
         if self.access == "talk" and not self.agent_id:
             raise ValueError("a talk key needs an `agent_id`")
         if self.access == "read" and (
-            given := self.given("agent_id", "sender", "context", "secrets", "tokens_per_day")
+            given := self.given("agent_id", "sender", "context", "secrets", "tokens_per_day", "budget")
         ):
             raise ValueError(f"only a talk key has `{min(given)}`")
         return self
@@ -48,6 +53,11 @@ class KeyResponse(BaseModel):
     agent_id: str | None
     expires_at: datetime
     tokens_per_day: int | None
+    budget: Budget | None
+
+
+class KeyUpdate(Input):
+    budget: Budget = Field(description="`{}`: none.")
 
 
 class CurrentKey(BaseModel):
@@ -71,8 +81,12 @@ async def create_key(caller: Caller, body: KeyCreate) -> KeyResponse:
         raise Conflict(
             "This server lets anyone in, so a narrow key would limit nobody. Run `perdure keys create` first."
         )
+    agent = await caller.agent(body.agent_id, metadata=False) if body.agent_id else None
+    if agent and body.budget:
+        budgets.require_prices(caller.prices, agent.model_handles)
     limits = {
-        "agent_id": body.agent_id and (await caller.agent(body.agent_id, metadata=False)).id,
+        "agent_id": agent.id if agent else None,
+        "budget": body.budget or None,
         "expires_at": now() + timedelta(seconds=body.expires_in_seconds),
         "requester": caller.services.runtime.vault.requester(body.sender, body.context, body.secrets),
         **body.given("tokens_per_day"),
@@ -82,8 +96,21 @@ async def create_key(caller: Caller, body: KeyCreate) -> KeyResponse:
     return KeyResponse(**made.shown(), key=secret)
 
 
+@routes.patch("/keys/{key_id}")
+async def update_key(caller: Caller, key_id: KeyId, body: KeyUpdate) -> dict[str, Budget | None]:
+    """Changes a talk key's budget. Runs that wait for it go on if it now has room."""
+    async with caller.database.transaction() as conn:
+        key = await keys.set_budget(conn, caller.tenant_id, key_id, body.budget or None)
+        if key.budget:
+            budgets.require_prices(
+                caller.prices, (await agents.get(conn, key.tenant_id, key.agent_id or "")).model_handles
+            )
+        await holds.release_budgets(conn, caller.tenant_id)
+    return {"budget": key.budget}
+
+
 @routes.delete("/keys/{key_id}")
-async def revoke_key(caller: Caller, key_id: Annotated[str, Path(pattern=id_pattern("key"))]) -> dict[str, str]:
+async def revoke_key(caller: Caller, key_id: KeyId) -> dict[str, str]:
     """Refuses a narrow key from now on. Turns that it has asked for go on."""
     async with caller.database.connection() as conn:
         await keys.revoke(conn, key_id, narrow_of_tenant=caller.tenant_id)

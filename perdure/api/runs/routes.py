@@ -20,7 +20,7 @@ from perdure.api.steps.shapes import StepResponse
 from perdure.domain.errors import Invalid
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Report
-from perdure.store.runs import runs, steps
+from perdure.store.runs import costs, runs, steps
 from perdure.store.runs.steps import StepFilter
 
 routes = routing.router("runs")
@@ -44,7 +44,9 @@ class RunUsage(BaseModel):
 async def list_runs(caller: Caller, query: Annotated[RunQuery, Query()]) -> list[RunResponse]:
     page = query.page(caller.tenant_id, order_from(query.ascending))
     async with caller.database.connection() as conn:
-        return [*map(RunResponse.of, await runs.search(conn, caller.tenant_id, query.filter(), page))]
+        found = [*map(RunResponse.of, await runs.search(conn, caller.tenant_id, query.filter(), page))]
+        spent = await costs.of_runs(conn, [run.id for run in found])
+    return [run.model_copy(update={"cost": spent[run.id]}) for run in found]
 
 
 @routes.get("/runs/{run_id}")
@@ -54,6 +56,7 @@ async def retrieve_run(caller: Caller, run_id: RunId) -> RunResponse:
     if not caller.talk_key:
         async with caller.database.connection() as conn:
             shown.waits = await standing.waits_of(conn, run)
+            shown.cost = (await costs.of_runs(conn, [run.id]))[run.id]
     return shown
 
 

@@ -125,6 +125,7 @@ class RunResponse(BaseModel):
     audience: Audience = Field(description="Ours. Who it was made for.")
     template: str | None = Field(description="Ours. With the next, what it ran under, once it has begun.")
     template_version: int | None
+    cost: float | None = Field(None, description="Ours. US dollars, with its tasks and passes. Null if unknown.")
     metadata: RunMetadata
     waits: list[RunWait] | None = Field(None, description="Ours. What it waits for. Only when one run is retrieved.")
 

@@ -49,6 +49,7 @@ async def apply_template(caller: Caller, name: NameInPath, body: TemplatePut) ->
             await templates.add_version(
                 conn, template, Version(number=number, source=body.source(), definition=definition)
             )
+        await holds.release_budgets(conn, caller.tenant_id, name)  # Its budget may be higher now.
     return Applied(name=name, version=number)
 
 
@@ -92,6 +93,7 @@ async def promote_canary(caller: Caller, name: NameInPath, body: PromoteRequest 
         if not template.canary:
             raise Conflict(f"The template {name} has no canary. All its agents are on version {template.version}.")
         await templates.save(conn, template.rolled_out(template.canary, body.rollout if body else 1))
+        await holds.release_budgets(conn, caller.tenant_id, name)
     return Applied(name=name, version=template.canary)
 
 
@@ -109,6 +111,7 @@ async def roll_back_template(caller: Caller, name: NameInPath, body: RollbackReq
         if number != template.version:  # Its tools may be gone. Ending a canary must work whatever else is wrong.
             await template_checks.try_out(conn, caller, version.definition)
         await templates.save(conn, template.rolled_out(number, 1))
+        await holds.release_budgets(conn, caller.tenant_id, name)
     return Applied(name=name, version=number)
 
 

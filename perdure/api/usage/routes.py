@@ -1,4 +1,4 @@
-"""The route that reports what agents have used and cost."""
+"""Routes that report what agents have used and cost, and that set a tenant's budget."""
 
 import asyncio
 from operator import attrgetter
@@ -11,8 +11,10 @@ from pydantic_core import to_json
 from perdure.api import routing
 from perdure.api.dependencies import Caller
 from perdure.api.shapes import Name, Period
+from perdure.control import budgets
+from perdure.domain.runs.limits import Budget
 from perdure.store.agents import agents
-from perdure.store.runs import usage
+from perdure.store.runs import costs, usage
 from perdure.store.runs.usage import Grouping, Sums, UsageFilter
 
 routes = routing.router("usage")
@@ -47,6 +49,28 @@ async def report_usage(caller: Caller, query: Annotated[UsageQuery, Query()]) ->
         wanted = UsageFilter(**dict(query) | {"agent_id": payer_id})
         found = await usage.report(conn, caller.tenant_id, wanted, query.group_by, caller.prices.own_cost)
     return Response(await asyncio.to_thread(_as_json, found), media_type="application/json")
+
+
+class TenantBudget(BaseModel):
+    budget: Budget | None
+    spent_today: float
+
+
+@routes.get("/budget")
+async def retrieve_budget(caller: Caller) -> TenantBudget:
+    async with caller.database.connection() as conn:
+        return TenantBudget(
+            budget=await budgets.of_tenant(conn, caller.tenant_id),
+            spent_today=await costs.today(conn, caller.tenant_id),
+        )
+
+
+@routes.put("/budget")
+async def set_budget(caller: Caller, body: Budget) -> TenantBudget:
+    """For each of the tenant's runs, and for all its agents together in a day. `{}`: none."""
+    async with caller.database.transaction() as conn:
+        await budgets.set_for_tenant(conn, caller.tenant_id, body, caller.prices)
+    return await retrieve_budget(caller)
 
 
 def _as_json(found: dict[tuple[Any, ...], Sums]) -> bytes:

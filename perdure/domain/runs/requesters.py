@@ -8,6 +8,7 @@ from pydantic import Field
 
 from perdure.domain.base import Json, Record, at_most_bytes
 from perdure.domain.ids import digest
+from perdure.domain.runs.limits import Budget
 
 MAX_CONTEXT_BYTES = 16 * 1024
 MAX_SECRETS_BYTES = 64 * 1024
@@ -25,11 +26,12 @@ class Audience(StrEnum):
 
 
 class Allowance(Record):
-    """The tokens that a talk key's turns may use in a day, with all that they set off."""
+    """What a talk key's turns may use, with all that they set off."""
 
     holder: str  # The same for all talk keys of one agent and sender, so that logging in again starts no new count.
     tokens_per_day: int  # 0 is no limit.
     key_id: str | None = None
+    budget: Budget | None = None
 
 
 class Requester(Record):

@@ -72,6 +72,7 @@ class RunOptions(Record):
     if_busy: IfBusy | None = None  # As with the next, None is its agent's.
     merge_seconds: float | None = None
     respond: bool = True  # False: its input joins the conversation, and no model is called.
+    cause_id: str | None = None  # Of a task or a pass: the run whose cost it is part of.
     retry_of: str | None = None
     answered_by: str | None = None  # A person, in the agent's place.
     is_late_result: bool = False  # It steers, but makes no call give way.
@@ -104,7 +105,7 @@ class RunOptions(Record):
         answer = answer or RunOptions(background=True, view=self.view)
         renewable = ("max_steps", "model", "instructions", "client_instructions", "format")
         inherited = {name: getattr(answer, name) or getattr(self, name) for name in renewable}
-        lasting = ("audience", "allowance", "client_tools", "reflection", "verdict")
+        lasting = ("audience", "allowance", "client_tools", "reflection", "verdict", "cause_id")
         kept = {name: getattr(self, name) for name in lasting}
         include_memory = (answer if answer.instructions else self).include_memory
         return answer.but(**inherited, **kept, include_memory=include_memory)

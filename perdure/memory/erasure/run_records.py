@@ -1,4 +1,4 @@
-"""Scrubs what runs keep about their messages: providers' errors, contexts for a retry, and reports that are not yet delivered."""
+"""Scrubs what runs keep about their messages: providers' errors, contexts, and reports that are not yet delivered."""
 
 from collections.abc import Collection
 from datetime import datetime

@@ -63,7 +63,7 @@ class Runs(Owned):
 
     tables = (schema.spending,)
     large_tables = (schema.steps, runs, schema.refusals, snapshots)
-    outliving_tables = (schema.usage, outbox)
+    outliving_tables = (schema.usage, schema.daily_costs, outbox)
     erasers = MappingProxyType({"summaries": _erase_summaries, "runs": _erase_runs, "prompts": _erase_prompts})
 
     async def purge(self, conn: Connection, purge: Purge) -> None:

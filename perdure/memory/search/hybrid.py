@@ -44,6 +44,7 @@ class Query:
     offset: int = 0
     timezone: str = "UTC"
     mode: Mode = "hybrid"
+    run_id: str | None = None  # Who pays for embedding it.
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ async def search(
         )
         speaker, text = _speaker_in(text, {name for corpus in searched for name in corpus.speakers})
         question = await _question(conn, searched, text, speaker, query)
-    embedded = await indexer.embed_query(text, serving)
+    embedded = await indexer.embed_query(text, serving, query.run_id)
     ranked: dict[str, float] = {}
     async with indexer.database.transaction() as conn:
         # Again, since embedding the latest additions may have given a space its width, or replaced it.

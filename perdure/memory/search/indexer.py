@@ -14,10 +14,12 @@ from perdure.domain.errors import NotFound
 from perdure.domain.runs.messages import Message
 from perdure.llm.embeddings import Embedder, Vector
 from perdure.llm.faults import FaultKind, ProviderFault
+from perdure.llm.prices import Prices
 from perdure.logs import log
 from perdure.memory import recall
 from perdure.memory.index import corpora
 from perdure.memory.index.corpora import SPACES, Space
+from perdure.memory.search import embedding_costs
 from perdure.settings import LOCAL_EMBEDDING
 from perdure.store.db.database import Connection, Database, load
 from perdure.store.db.schema import entries, messages, passages, spaces, vectors
@@ -40,9 +42,10 @@ _TEXTS = (
 class Indexer:
     """Brings the word index and the vectors up to date."""
 
-    def __init__(self, database: Database, embedder: Embedder) -> None:
+    def __init__(self, database: Database, embedder: Embedder, prices: Prices) -> None:
         self.database = database
         self._embedder = embedder
+        self._prices = prices
         self._resting_until: dict[str, float] = {}
         self._busy: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
@@ -87,7 +90,7 @@ class Indexer:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.embed_all(key), WAIT_SECONDS)
 
-    async def embed_query(self, text: str, serving: Sequence[Space]) -> dict[str, Vector]:
+    async def embed_query(self, text: str, serving: Sequence[Space], run_id: str | None) -> dict[str, Vector]:
         """Embeds a query with each model that answers.
 
         By model, for those that answer. The latest additions are embedded first, so that the query finds them.
@@ -101,6 +104,9 @@ class Indexer:
                             pass
                         if space.model not in found:
                             (found[space.model],) = await self._embed(space.model, [text], background=False)
+                            if self._is_paid(space):
+                                async with self.database.connection() as conn:
+                                    await embedding_costs.of_query(conn, self._prices, space, text, run_id)
                         if space.width not in (None, len(found[space.model])):
                             await self._start_over(space, len(found.pop(space.model)))
         return found
@@ -124,6 +130,8 @@ class Indexer:
                 await self._start_over(space, len(embedded[0]))
             async with self.database.transaction() as conn:
                 await _store(conn, space, dict(zip(texts, embedded, strict=True)), until)
+                if self._is_paid(space):
+                    await embedding_costs.of_entries(conn, self._prices, space, texts)
             return until < space.size
 
     async def _start_over(self, space: Space, width: int) -> NoReturn:
@@ -136,6 +144,9 @@ class Indexer:
         said = f"{space.model} gives {width} dimensions, and gave {space.width} before. Its texts are embedded again."
         log.warning(said)
         raise ProviderFault(FaultKind.PASSING, said)
+
+    def _is_paid(self, space: Space) -> bool:
+        return space.model != LOCAL_EMBEDDING and self._prices.knows(space.model)
 
     def _rests(self, model: str) -> bool:
         return self._resting_until.get(model, 0) > time.monotonic()

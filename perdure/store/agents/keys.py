@@ -13,6 +13,7 @@ from sqlalchemy.dialects.postgresql import insert
 from perdure.domain.base import Json, Record, now
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import digest, new_id
+from perdure.domain.runs.limits import Budget
 from perdure.domain.runs.requesters import Allowance, Requester
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.schema import api_keys, talk_spending, tenants
@@ -46,6 +47,7 @@ class ApiKey(Record):
     expires_at: datetime | None = None
     requester: Requester | None = None  # Of every turn that a talk key asks for.
     tokens_per_day: int = TALK_TOKENS_PER_DAY  # Of a talk key. 0 is no limit.
+    budget: Budget | None = None  # Of a talk key.
 
     def shown(self) -> Json:
         """Without what it carries for its turns."""
@@ -55,7 +57,12 @@ class ApiKey(Record):
     @property
     def allowance(self) -> Allowance:
         sender = self.requester.sender if self.requester else None
-        return Allowance(holder=digest(self.agent_id, sender)[:32], tokens_per_day=self.tokens_per_day, key_id=self.id)
+        return Allowance(
+            holder=digest(self.agent_id, sender)[:32],
+            tokens_per_day=self.tokens_per_day,
+            key_id=self.id,
+            budget=self.budget,
+        )
 
 
 def hashed(secret: str) -> str:
@@ -117,3 +124,10 @@ async def find(conn: Connection, key_hash: str) -> ApiKey | None:
 async def with_id(conn: Connection, key_id: str | None) -> ApiKey | None:
     row = (await conn.execute(select(*columns(api_keys, ApiKey)).filter_by(id=key_id))).first()
     return load(ApiKey, row) if row else None
+
+
+async def set_budget(conn: Connection, tenant_id: str, key_id: str, budget: Budget | None) -> ApiKey:
+    changed = update(api_keys).filter_by(id=key_id, tenant_id=tenant_id, access=KeyAccess.TALK).values(budget=budget)
+    if not (row := (await conn.execute(changed.returning(*columns(api_keys, ApiKey)))).first()):
+        raise NotFound(f"There is no talk key with the id {key_id}.")
+    return load(ApiKey, row)

@@ -46,7 +46,7 @@ async def pause_template(conn: Connection, tenant_id: str, name: str, *, paused:
     since = func.coalesce(templates.c.paused_at, now()) if paused else None
     await conn.execute(update(templates).filter_by(tenant_id=tenant_id, name=name).values(paused_at=since))
     if not paused:
-        await release_template(conn, tenant_id, name)
+        await _release(conn, tenant_id, agents.c.template == name)
 
 
 async def paused_templates(conn: Connection, tenant_id: str) -> set[str]:
@@ -67,7 +67,7 @@ async def hold_if_paused(conn: Connection, run: Run) -> bool:
     return True
 
 
-async def release(conn: Connection, tenant_id: str, *whose: Condition) -> None:
+async def _release(conn: Connection, tenant_id: str, *whose: Condition) -> None:
     """Has the held runs of some agents look again. It must be the last that its transaction locks."""
     await conn.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"holds of {tenant_id}"))))
     table = schema.waits.c
@@ -77,11 +77,12 @@ async def release(conn: Connection, tenant_id: str, *whose: Condition) -> None:
 
 
 async def release_agent(conn: Connection, agent: Agent) -> None:
-    await release(conn, agent.tenant_id, agents.c.id.in_(agent.with_helper))
+    await _release(conn, agent.tenant_id, agents.c.id.in_(agent.with_helper))
 
 
-async def release_template(conn: Connection, tenant_id: str, name: str) -> None:
-    await release(conn, tenant_id, agents.c.template == name)
+async def release_budgets(conn: Connection, tenant_id: str, template: str | None = None) -> None:
+    of_template = [agents.c.template == template] if template else []
+    await _release(conn, tenant_id, waits.of_kind(WaitKind.BUDGET), *of_template)
 
 
 async def is_held(conn: Connection, conversation_id: str) -> bool:

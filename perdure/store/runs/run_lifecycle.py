@@ -20,6 +20,7 @@ from perdure.domain.ids import DELETED_TENANT, derived_id
 from perdure.domain.models.models import ResponseFormat
 from perdure.domain.runs.calls import Outcome
 from perdure.domain.runs.conversations import Conversation
+from perdure.domain.runs.limits import Budget
 from perdure.domain.runs.messages import Message, Role, Text, ToolResult
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.runs import OUT_OF_STEPS, Failure, Run, RunKind, RunPlan, RunStatus, SleepTimePass, Waiting
@@ -63,9 +64,13 @@ _HERE = schema.conversations.c
 _HAS_STEERS = (
     select(runs.c.id).where(runs.c.conversation_id == _HERE.id, IS_STEER).correlate(schema.conversations).exists()
 )
+_payer = schema.agents.alias("payer")
+_BUDGET = select(_payer.c.budget).where(_payer.c.id == func.coalesce(schema.agents.c.serves_id, schema.agents.c.id))
+_TENANT_BUDGET = select(schema.tenants.c.budget).where(schema.tenants.c.id == runs.c.tenant_id)
 _WORK = (
     select(*RUN_COLUMNS, *_CONVERSATION, *WITHOUT_METADATA, runs.c.input)
     .add_columns(holds.IS_PAUSED.label("is_paused"), (_HAS_STEERS | waits.has_late_news(_HERE.id)).label("has_steers"))
+    .add_columns(_BUDGET.label("agent_budget"), _TENANT_BUDGET.label("tenant_budget"))
     .select_from(schema.conversations.join(runs).join(schema.agents, schema.agents.c.id == runs.c.agent_id))
     .with_for_update(of=[schema.conversations, runs], key_share=True)
 )
@@ -114,6 +119,8 @@ class LockedRun:
     queued_input: list[Json] | None
     is_agent_paused: bool
     may_have_steers: bool
+    agent_budget: Budget | None  # Its own or that of the agent it serves, whatever version the run has pinned.
+    tenant_budget: Budget | None
     appended: list[Message] = field(default_factory=list)  # In this transaction, which may yet roll back.
 
     @property
@@ -299,7 +306,8 @@ async def _load(conn: Connection, row: AnyRow) -> LockedRun:
     if run.template and run.template == agent.template and run.template_version != agent.template_version:
         pinned = await templates.version(conn, run.tenant_id, run.template, run.template_version or 0)
         agent = conversation.applied_to(await templates.applied(conn, agent, pinned))
-    return LockedRun(conn, run, conversation, agent, row.input, row.is_paused, row.has_steers)
+    of_agent, of_tenant = (Budget(**each) if each else None for each in (row.agent_budget, row.tenant_budget))
+    return LockedRun(conn, run, conversation, agent, row.input, row.is_paused, row.has_steers, of_agent, of_tenant)
 
 
 class Upcoming(NamedTuple):

@@ -74,6 +74,7 @@ async def start(
             include_memory=parent.options.include_memory,
             background=True,
             is_task=True,
+            cause_id=parent.options.cause_id or parent.id,
         ),
         plan=plan,
         listeners=[Asker(question_id=question.id)],

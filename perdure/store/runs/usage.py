@@ -17,6 +17,7 @@ from perdure.store.db.database import Connection
 from perdure.store.db.paging import within
 from perdure.store.db.schema import agents, usage
 from perdure.store.db.writes import Parameters, RowWrite
+from perdure.store.runs import costs
 
 Grouping = Literal["agent", "model", "day", "template_version"]
 
@@ -111,7 +112,12 @@ async def add(conn: Connection, run: Run, payer_id: str, model: str, totals: Tot
     """Adds to a run's use of a model. The payer of a sleep-time agent's run is the agent that it serves."""
     if totals != Totals():
         about = {name: getattr(run, name) for name in ("tenant_id", "created_at", "template", "template_version")}
-        await conn.write_later(_ADD, run_id=run.id, model=model, agent_id=payer_id, **about, **vars(totals))
+        await conn.write_later(
+            _ADD, run_id=run.id, model=model, agent_id=payer_id, cause_id=run.options.cause_id, **about, **vars(totals)
+        )
+    if totals.cost:
+        holder = run.options.allowance.holder if run.options.allowance else ""
+        await costs.add_for_today(conn, run.tenant_id, payer_id, holder, totals.cost)
 
 
 async def report(

@@ -27,7 +27,13 @@ def query_of(scope: LookupScope, text: str, limit: int, offset: int, start: str 
     zone = scope.agent.timezone
     # One more than is shown, to know whether there is a next page.
     return Query(
-        text, parse_moment(start, zone), parse_moment(end, zone, time.max), min(limit, MAX_RESULTS) + 1, offset, zone
+        text,
+        parse_moment(start, zone),
+        parse_moment(end, zone, time.max),
+        min(limit, MAX_RESULTS) + 1,
+        offset,
+        zone,
+        run_id=scope.run_id,
     )
 
 

@@ -39,6 +39,7 @@ from perdure.store.db.schema.run_tables import (
     WAITING,
     calls,
     conversations,
+    daily_costs,
     messages,
     outbox,
     previews,

@@ -47,6 +47,7 @@ agents = Table(
     required("max_steps", Integer, server_default="50"),
     required("if_busy", server_default="queue"),
     required("merge_seconds", Double, server_default="0"),
+    Column("budget", Document),
     Column("context_window_limit", Integer),
     required("compaction", Document),
     Column("response_format", Document),

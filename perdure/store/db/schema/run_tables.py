@@ -304,9 +304,24 @@ usage = Table(
     Column("template_version", Integer),
     required("tags", ARRAY(Text)),
     required("run_id"),
+    Column("cause_id", Text),  # Of a task or a pass: the run that caused it.
     PrimaryKeyConstraint("run_id", "model"),
+    Index("usage_by_cause", "cause_id", postgresql_where=text("cause_id IS NOT NULL")),
     Index("usage_by_time", "tenant_id", "created_at"),
     Index("usage_of_agent", "agent_id", "created_at"),
+)
+
+# By the day on which it was spent, where `usage` goes by a run's first. Only today's rows are kept.
+daily_costs = Table(
+    "daily_costs",
+    metadata,
+    required("tenant_id"),
+    required("day", Date),
+    required("agent_id"),
+    required("holder"),  # Of a talk key, or empty.
+    required("cost", Double),
+    PrimaryKeyConstraint("tenant_id", "day", "agent_id", "holder"),
+    Index("costs_of_holder", "holder", "day", postgresql_where=text("holder <> ''")),
 )
 
 refusals = Table(

@@ -4,7 +4,9 @@ from sqlalchemy import BigInteger, Column, Double, Integer, LargeBinary, Table, 
 
 from perdure.store.db.schema.columns import Document, id_column, metadata, moment, required, stamp, tenant
 
-tenants = Table("tenants", metadata, id_column(), Column("sealed_webhook_secret", LargeBinary), stamp())
+tenants = Table(
+    "tenants", metadata, id_column(), Column("sealed_webhook_secret", LargeBinary), Column("budget", Document), stamp()
+)
 
 api_keys = Table(
     "api_keys",
@@ -21,6 +23,7 @@ api_keys = Table(
     moment("expires_at"),
     Column("requester", Document),
     required("tokens_per_day", BigInteger, server_default="5000000"),
+    Column("budget", Document),
 )
 
 provider_shares = Table(

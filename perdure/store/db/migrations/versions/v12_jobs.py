@@ -18,3 +18,14 @@ def upgrade() -> None:
     op.drop_index("one_running_run")  # `one_run_at_work` takes its place.
     at_work = sa.text("status = 'running' AND merged_into IS NULL")
     op.create_index("one_run_at_work", "runs", ["conversation_id"], unique=True, postgresql_where=at_work)
+    for table in ("agents", "tenants", "api_keys"):
+        op.add_column(table, sa.Column("budget", sa.JSON(none_as_null=True)))
+    op.add_column("usage", sa.Column("cause_id", sa.Text()))
+    op.create_table(
+        "daily_costs",
+        sa.Column("tenant_id", sa.Text(), primary_key=True),
+        sa.Column("day", sa.Date(), primary_key=True),
+        sa.Column("agent_id", sa.Text(), primary_key=True),
+        sa.Column("holder", sa.Text(), primary_key=True),
+        sa.Column("cost", sa.Double(), nullable=False),
+    )
