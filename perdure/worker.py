@@ -48,7 +48,7 @@ async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Eve
     watch, model = RunWatch(database, runtime.events), ModelActivities(database, runtime.providers, settings)
     claims = ClaimActivities(database, settings, model, watch)
     ingestion, supervision = Ingestion(database, runtime.indexer), ActivityInterceptor(watch, inbox.fail)
-    nexus, signals = NexusService(database, settings), SignalActivities(database, settings)
+    nexus, signals = NexusService(database, runtime.workflows, settings), SignalActivities(database, settings)
     worker = Worker(
         runtime.workflows.client,
         task_queue=settings.task_queue,

@@ -21,7 +21,7 @@ from perdure.domain.runs.signals import ApprovalBody, MessageBody
 from perdure.domain.runs.submissions import Submission, stored_key
 from perdure.logs import log_defect
 from perdure.memory.attachments import with_files
-from perdure.setup import asides
+from perdure.setup import asides, first_contact
 from perdure.store.db.database import Connection, Database
 from perdure.store.runs import approvals, conversations
 from perdure.tools import edited_arguments
@@ -31,7 +31,11 @@ async def submission_for(
     database: Database, ref: ConversationRef, body: MessageBody, key: str, listeners: Sequence[Listener]
 ) -> Submission:
     """Reading a message's files and checking its schema hold no lock."""
-    conversation = await _conversation(database, ref, body.conversation_id)
+    named = body.conversation_id
+    if body.conversation_key:
+        async with database.transaction() as conn:
+            named = (await first_contact.conversation(conn, ref.agent_id, body.conversation_key)).id
+    conversation = await _conversation(database, ref, named)
     message = Message(role=Role.USER, parts=[Text(text=body.text)], name=body.sender or None, otid=body.key or None)
     said = [await with_files(ref.agent_id, message, body.files or ())]
     own_format = body.response_format and TurnFormat(wanted=await schema_checks.checked_format(body.response_format))

@@ -1,14 +1,16 @@
 """The Nexus service `perdure`, for workflows in other namespaces. An endpoint reaches only its own tenant."""
 
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import nexusrpc
 from nexusrpc.handler import StartOperationContext, service_handler, sync_operation
 from temporalio import nexus
+from temporalio.service import RPCError
 
 from perdure.activities import intake
 from perdure.activities.definition import implements
+from perdure.activities.interceptor import TryAgain
 from perdure.domain.base import Json
 from perdure.domain.errors import NotFound, Refusal
 from perdure.domain.ids import derived_id
@@ -18,21 +20,21 @@ from perdure.domain.runs.reports import ReplyTo
 from perdure.domain.runs.signals import REPLY_SIGNAL, NexusApproval, NexusMessage, Signal
 from perdure.domain.text import clean_text, to_json_text
 from perdure.settings import Settings
-from perdure.starter.temporal_client import WORKFLOW_TASK_TIMEOUT
+from perdure.setup import first_contact
+from perdure.starter.temporal_client import WORKFLOW_TASK_TIMEOUT, AgentWorkflows
 from perdure.store.agents import agents, leftovers
 from perdure.store.agents.leftovers import Leftover
 from perdure.store.db.database import Database, is_transient
 from perdure.store.runs import approvals, conversations, outbox
-
-Body = TypeVar("Body", NexusMessage, NexusApproval)
 
 
 @service_handler(name=NEXUS_SERVICE)
 class NexusService:
     """The operations, and the activities of the workflow that stands behind `ask`."""
 
-    def __init__(self, database: Database, settings: Settings) -> None:
+    def __init__(self, database: Database, workflows: AgentWorkflows, settings: Settings) -> None:
         self._database = database
+        self._workflows = workflows
         self._settings = settings
 
     @nexus.workflow_run_operation
@@ -55,7 +57,8 @@ class NexusService:
         """Ends once the answer is stored. The same answer again changes nothing."""
         tenant_id = self._tenant()
         try:
-            answer, ref = await self._read(NexusApproval, tenant_id, _as_signal("", body))
+            answer = NexusApproval.model_validate(_as_signal("", body).checked())
+            ref = await self._find(tenant_id, answer.agent_id)
             conversation, decision = await intake.decision_for(self._database, ref, answer)
             async with self._database.transaction() as conn:
                 run = await approvals.decide(conn, conversation.id, [decision])
@@ -70,8 +73,11 @@ class NexusService:
     @implements(activities.TAKE_ASK)
     async def take_ask(self, ask: NexusAsk) -> Taken:
         try:
-            await self._note_history(ask)
-            body, ref = await self._read(NexusMessage, ask.tenant_id, ask.message)
+            try:
+                body = NexusMessage.model_validate(ask.message.checked())
+                ref = await self._find(ask.tenant_id, body.agent_id, body.template)
+            finally:
+                await self._note_history(ask)
             key = body.key or ask.message.id
             listener = ReplyTo(workflow_id=ask.message.id, signal=REPLY_SIGNAL, key=key, may_be_gone=True)
             submission = await intake.submission_for(self._database, ref, body, key, [listener])
@@ -97,11 +103,21 @@ class NexusService:
 
     @implements(activities.FIND_AGENT)
     async def find_agent(self, wanted: AgentByKey) -> str:
-        """For `ask_agent` in our own namespace, which signals an agent by its id. Empty if there is none."""
-        with suppress(NotFound):
-            async with self._database.connection() as conn:
-                return await agents.id_of(conn, wanted.tenant_id, wanted.named)
-        return ""
+        """For `ask_agent` in our own namespace, which signals an agent by its id.
+
+        Empty if there is none, or `refused: ` and the cause if none could be created.
+        """
+        try:
+            async with self._database.transaction() as conn:
+                agent_id = await first_contact.agent_id(conn, wanted.tenant_id, wanted.named, wanted.template)
+        except Refusal as refusal:
+            return f"refused: {refusal}" if wanted.template else ""
+        if wanted.template:  # It may be so new that it has no workflow to signal.
+            try:
+                await self._workflows.wake(ConversationRef.main(agent_id))
+            except RPCError:
+                raise TryAgain(1) from None
+        return agent_id
 
     async def _note_history(self, ask: NexusAsk) -> None:
         """So that purging the agent finds this workflow, which holds the message even if that is refused."""
@@ -120,13 +136,10 @@ class NexusService:
             type=nexusrpc.HandlerErrorType.UNAUTHORIZED,
         )
 
-    async def _read(self, shape: type[Body], tenant_id: str, signal: Signal) -> tuple[Body, ConversationRef]:
-        body = shape.model_validate(signal.checked())
-        async with self._database.connection() as conn:
-            agent = await agents.get(
-                conn, tenant_id, await agents.id_of(conn, tenant_id, body.agent_id), metadata=False
-            )
-        return body, ConversationRef.main(agent.id)
+    async def _find(self, tenant_id: str, named: str, template: str | None = None) -> ConversationRef:
+        async with self._database.transaction() as conn:
+            agent_id = await first_contact.agent_id(conn, tenant_id, named, template)
+            return ConversationRef.main((await agents.get(conn, tenant_id, agent_id, metadata=False)).id)
 
 
 def _as_signal(signal_id: str, body: Any) -> Signal:

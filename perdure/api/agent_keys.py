@@ -7,12 +7,13 @@ from urllib.parse import quote, unquote, urlencode
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from perdure.api.dependencies import scope_of
+from perdure.api.dependencies import MISSING_KEY, NARROW_KEY, scope_of
 from perdure.domain.errors import NotFound
-from perdure.domain.ids import KEY_PREFIX
+from perdure.domain.ids import KEY_PREFIX, new_id
 from perdure.store.agents import leftovers
 
 _FIELDS = ("agent_id", "agent_ids")
+_SENDING = re.compile(r"^/v1/agents/.*/messages(/stream|/async)?$")
 _IN_PATH = re.compile(r"(/v1/(?:agents|conversations)/)key(?::|%3[Aa])([^/]*)(.*)")
 
 
@@ -49,10 +50,13 @@ async def _resolved(request: Request, id_or_key: str) -> str:
 
 
 async def _resolved_in_path(request: Request, named: str) -> str:
-    """A purge can name a deleted agent by the key that it had."""
+    """A purge can name a deleted agent by the key that it had, and a send can name one that it is to create."""
     try:
         return await _resolved(request, named)
     except NotFound:
+        if request.method == "POST" and _SENDING.search(request.url.path) and not request.scope.get(NARROW_KEY):
+            request.scope[MISSING_KEY] = named
+            return new_id("agent")  # Of nobody, until the route has read the body.
         if request.method == "DELETE" and "purge" in request.query_params:
             scope = scope_of(request)
             async with scope.database.connection() as conn:

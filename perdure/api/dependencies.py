@@ -36,6 +36,7 @@ START_SECONDS = 5
 TENANT_KEY = "perdure.tenant"  # In the ASGI scope, once the gate knows it or if the request was made in this process.
 NARROW_KEY = "perdure.key"  # Beside it, if the request's API key is not a full one.
 TOOL_KEY = "perdure.tool"  # Beside it, if a Python tool's `client` made the request.
+MISSING_KEY = "perdure.missing"  # The `key:` in its path, if no agent has it.
 
 
 class Waker:

@@ -85,8 +85,13 @@ class _Stream:
     """Starts a run, and knows where to take its stream up again."""
 
     def __init__(self, agent_id: str, conversation_id: str | None, body: Json, patience: float) -> None:
-        body = {**body, "agent_id": agent_id, "background": True, "stream_tokens": True}
-        self.request = Request("POST", path("conversations", conversation_id or "default", "messages"), body)
+        body = {**body, "background": True, "stream_tokens": True}
+        if conversation_id:
+            self.request = Request(
+                "POST", path("conversations", conversation_id, "messages"), body | {"agent_id": agent_id}
+            )
+        else:
+            self.request = Request("POST", path("agents", agent_id, "messages", "stream"), body)
         self.backoff = Backoff(patience)
         self.done = False
         self._seq_id = 0

@@ -47,6 +47,8 @@ class AskOptions(Route, total=False):
     if_busy: IfBusy | None
     merge_seconds: float | None
     respond: bool | None
+    template: str | None  # From which a `key:` agent is created, if it is missing.
+    conversation_key: str | None
     on_approval: Callable[[list[WaitingCall]], Awaitable[None]] | None
     through_deferred: bool
     timeout: float | timedelta | None
@@ -119,12 +121,12 @@ def _message(text: str, output: type[BaseModel] | None, options: AskOptions) -> 
     )
 
 
-async def _id_of(agent_id: str, route: Route) -> str:
+async def _id_of(agent_id: str, route: Route, template: str | None = None) -> str:
     if not agent_id.startswith(KEY_PREFIX):
         return agent_id
     found: str = await workflow.execute_activity(
         "find_agent",
-        {"tenant_id": route.get("tenant", DEFAULT_TENANT), "named": agent_id},
+        {"tenant_id": route.get("tenant", DEFAULT_TENANT), "named": agent_id, **given(template=template)},
         task_queue=route.get("task_queue", "perdure"),
         start_to_close_timeout=timedelta(seconds=10),
     )
@@ -161,8 +163,10 @@ async def _by_signal(agent_id: str, message: Json, options: AskOptions) -> Async
     workflow.set_signal_handler(signal, receive)
     try:
         try:
-            agent = workflow.get_external_workflow_handle(await _id_of(agent_id, options))
-            await agent.signal("message", {**message, "reply_to": reply_to})
+            if (found := await _id_of(agent_id, options, options.get("template"))).startswith("refused: "):
+                replies.unread.append(Reply("failed", error=found))
+            else:
+                await workflow.get_external_workflow_handle(found).signal("message", {**message, "reply_to": reply_to})
         except FailureError as error:
             if getattr(error, "type", None) != "ExternalWorkflowExecutionNotFound":
                 raise
@@ -177,6 +181,7 @@ async def _through_nexus(agent_id: str, message: Json, options: AskOptions) -> A
     """An operation ends at each new request for approval. Asking again with the same key takes the wait up again."""
     service, replies = workflow.create_nexus_client(service=_SERVICE, endpoint=options["endpoint"] or ""), _Replies()
     message = {**message, "agent_id": agent_id, "key": message["key"] or str(workflow.uuid4())}
+    message |= given(template=options.get("template"))
 
     async def fetch() -> None:
         known: list[str] = []

@@ -63,6 +63,8 @@ class MessageOptions(TypedDict, total=False):
     if_busy: IfBusy | None
     merge_seconds: float | None
     respond: bool | None  # False only stores it.
+    template: str | None  # From which a `key:` agent is created, if it is missing.
+    conversation_key: str | None  # Names a conversation, which is created if it is missing.
 
 
 class AskOptions(MessageOptions, total=False):
@@ -87,7 +89,7 @@ def message_body(text: str, options: MessageOptions) -> Json:
         messages=[message | given(files=[file.as_json() for file in files] or None)],
         **{
             name: to_jsonable_python(options.get(name))
-            for name in (*SENT_AS_GIVEN, "context", "secrets", "response_format", "callback_url")
+            for name in (*SENT_AS_GIVEN, "template", "context", "secrets", "response_format", "callback_url")
         },
     )
 

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 Audience = Literal["customer", "internal"]
 IfBusy = Literal["queue", "merge", "steer", "interrupt", "reject"]
-SENT_AS_GIVEN = ("audience", "aside", "max_steps", "if_busy", "merge_seconds", "respond")  # Of a message's options.
+# Of a message's options.
+SENT_AS_GIVEN = ("audience", "aside", "max_steps", "if_busy", "merge_seconds", "respond", "conversation_key")
 
 
 class PerdureError(Exception):

@@ -5,25 +5,18 @@ from perdure.api.agents.shapes import AgentCreate
 from perdure.api.dependencies import Scope
 from perdure.control import budgets
 from perdure.domain.agents import Agent, SleeptimePace
-from perdure.domain.base import now
 from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
 from perdure.domain.memory.blocks import Block
 from perdure.domain.models.models import NEW_COMPACTION
 from perdure.domain.rules.rules import Rule, RuleType
-from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.templates import Definition, Version
 from perdure.domain.tools.tools import SEND_MESSAGE
-from perdure.memory import blocks, recall
 from perdure.memory.context import prompt_texts, rendering
-from perdure.memory.skills import store as skills
-from perdure.setup import sleeptime
-from perdure.setup.folders import set_folders
+from perdure.setup import new_agents, sleeptime
 from perdure.store.agents import agents, secrets, templates, tools
-from perdure.store.db.database import Connection
-from perdure.store.runs import conversations
-from perdure.tools.builtin.registry import BUILTINS, default_tools
+from perdure.tools.builtin.registry import BUILTINS
 
 
 async def create_agent(scope: Scope, body: AgentCreate) -> Agent:
@@ -51,7 +44,7 @@ async def _new_agent(scope: Scope, body: AgentCreate) -> Agent:
             await templates.get(conn, scope.tenant_id, body.template)
         if body.tool_rules or body.flow:
             await agent_fields.check_rules_of(conn, definition.agent)
-        agent = await store(conn, definition, agent_id)
+        agent = await new_agents.store(conn, definition, agent_id)
         if body.tool_rules:
             await agent_fields.check_approval_names(conn, agent)
         if given_secrets := body.given_secrets():
@@ -121,42 +114,12 @@ def _blocks(base: Definition, body: AgentCreate) -> list[Block]:
     return [*(block.but(**own.get(block.label, {})) for block in base.blocks), *added]
 
 
-def all_tools(definition: Definition) -> list[str]:
-    base = default_tools(definition.agent.type, with_sleeptime=bool(definition.sleeptime))
-    return sorted({*(base if definition.base_tools else ()), *definition.tools})
-
-
 def _with_base_rules(definition: Definition) -> Definition:
     agent = definition.agent
     ruled = {rule.tool_name for rule in agent.rules if rule.type in (RuleType.EXIT, RuleType.CONTINUE)}
     base_rules = [
         Rule(type=RuleType.EXIT if name == SEND_MESSAGE else RuleType.CONTINUE, tool_name=name)
-        for name in all_tools(definition)
+        for name in new_agents.all_tools(definition)
         if name in BUILTINS and name not in ruled
     ]
     return definition.but(agent=agent.but(rules=[*agent.rules, *base_rules]))
-
-
-async def store(conn: Connection, definition: Definition, agent_id: str) -> Agent:
-    """Stores a new agent, with its own copies of the definition's blocks and opening messages."""
-    name = definition.agent.name or f"agent_{agent_id[-8:]}"
-    agent = definition.agent.but(id=agent_id, name=name, created_at=now(), updated_at=now())
-    await agents.create(conn, agent)
-    await recall.create(conn, agent)
-    await tools.attach(conn, agent.id, await tools.resolve(conn, agent.tenant_id, all_tools(definition)))
-    shared = [await blocks.get(conn, agent.tenant_id, block_id) for block_id in definition.block_ids]
-    replaced = {block.label for block in shared} if agent.template else set()
-    for block in (each.but(id=new_id("block")) for each in definition.blocks if each.label not in replaced):
-        await blocks.create(conn, agent.tenant_id, block, created_with=agent.id)
-        await blocks.attach(conn, agent.id, block)
-    for block in shared:
-        await blocks.attach(conn, agent.id, block)
-    opening = [each.but(id=new_id("message"), created_at=now()) for each in definition.opening]
-    await conversations.create(conn, Conversation(id=agent.id, tenant_id=agent.tenant_id, agent_id=agent.id), opening)
-    for skill_id in definition.skill_ids:
-        await skills.attach(conn, agent, await skills.get(conn, agent.tenant_id, skill_id))
-    if definition.folder_ids:
-        await set_folders(conn, agent, definition.folder_ids)
-    if definition.sleeptime:
-        return await sleeptime.configure(conn, agent, dict(definition.sleeptime), definition.sleeptime_model)
-    return agent

@@ -142,7 +142,9 @@ async def send_conversation_message(
     caller: Caller, conversation_id: AnyConversationId, body: ConversationSendRequest, afterwards: BackgroundTasks
 ) -> TurnResponse | Response:
     """Streams, unless `streaming` is false."""
-    return await messaging.send(caller, await caller.inbox(conversation_id, body.agent_id), body, afterwards)
+    return await messaging.send(
+        caller, await messaging.addressee(caller, conversation_id, body.agent_id, body), body, afterwards
+    )
 
 
 @routes.get(_ONE + "/messages")

@@ -180,6 +180,8 @@ class SendRequest(View):
     if_busy: IfBusy | None = Field(None, description="Ours. By default, the agent's.")
     merge_seconds: MergeSeconds | None = Field(None, description="Ours. How long it waits for others to merge with.")
     respond: StrictBool = Field(True, description="Ours. False only stores the messages, and calls no model.")
+    template: str | None = Field(None, max_length=100, description="Ours. Creates a missing `key:` agent from it.")
+    conversation_key: Name | None = Field(None, description="Ours. Names a conversation, which is created if missing.")
     override_model: Handle | None = None
     override_system: Small[str] | None = Field(None, description="Replaces the agent's `system` for this turn.")
     include_memory: bool = Field(True, description="Ours. False makes `override_system` the whole system prompt.")

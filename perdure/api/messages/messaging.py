@@ -7,7 +7,7 @@ from fastapi import BackgroundTasks, Response
 
 from perdure.api.approvals.shapes import AnswerInput
 from perdure.api.conversations.shapes import CompactResponse
-from perdure.api.dependencies import Scope, Target
+from perdure.api.dependencies import MISSING_KEY, Scope, Target
 from perdure.api.errors import RunFailed
 from perdure.api.messages import streaming
 from perdure.api.messages.image_links import check_image_links, has_image_links
@@ -30,6 +30,7 @@ from perdure.memory.attachments import with_files
 from perdure.memory.context import assembly, pressure, prompt_texts
 from perdure.memory.context.assembly import Context
 from perdure.memory.context.snapshots import Setup
+from perdure.setup import first_contact
 from perdure.store.agents import tools
 from perdure.store.db.database import Connection
 from perdure.store.runs import approvals, conversations, inbox, messages, run_lifecycle
@@ -47,6 +48,22 @@ async def checked_webhook(scope: Scope, url: str | None) -> Webhook | None:
     except (Invalid, httpx2.InvalidURL, UnicodeError) as error:
         raise Invalid(f"`callback_url` cannot be used. {error}") from None
     return Webhook(url=url)
+
+
+async def addressee(
+    scope: Scope, conversation_id: str | None, agent_id: str | None, body: SendRequest
+) -> ConversationRef:
+    """Where a message goes. An agent or a conversation that is named by a key is created if it is missing."""
+    if missing := scope.request.scope.get(MISSING_KEY):
+        async with scope.database.transaction() as conn:
+            agent_id = await first_contact.agent_id(conn, scope.tenant_id, missing, body.template)
+    if not body.conversation_key:
+        return await scope.inbox(conversation_id, agent_id)
+    if conversation_id not in (None, "default"):
+        raise Invalid("Give either a conversation's id or `conversation_key`.")
+    agent = (await scope.conversation(None, agent_id)).agent
+    async with scope.database.transaction() as conn:
+        return ConversationRef.of(await first_contact.conversation(conn, agent.id, body.conversation_key))
 
 
 async def accept(scope: Scope, to: ConversationRef, body: SendRequest, **delivery: bool) -> Run:

@@ -44,12 +44,12 @@ async def send_message(
     caller: Caller, agent_id: AgentId, body: StreamableRequest, afterwards: BackgroundTasks
 ) -> TurnResponse | Response:
     """Waits for the turn, or streams it. It finishes even if the caller leaves."""
-    return await messaging.send(caller, await caller.inbox(None, agent_id), body, afterwards)
+    return await messaging.send(caller, await messaging.addressee(caller, None, agent_id, body), body, afterwards)
 
 
 @routes.post("/agents/{agent_id}/messages/stream", response_class=StreamingResponse, responses=EVENT_STREAM)
 async def stream_message(caller: Caller, agent_id: AgentId, body: StreamableRequest) -> Response:
-    return await messaging.stream(caller, await caller.inbox(None, agent_id), body)
+    return await messaging.stream(caller, await messaging.addressee(caller, None, agent_id, body), body)
 
 
 @routes.post("/agents/{agent_id}/messages/async")
@@ -61,7 +61,9 @@ async def send_message_async(
     conversation_id: str | None = None,
 ) -> RunResponse:
     """Answers once the message is stored. Wait for the run's outcome, or give a `callback_url`."""
-    run = await messaging.accept(caller, await caller.inbox(conversation_id, agent_id), body, background=True)
+    run = await messaging.accept(
+        caller, await messaging.addressee(caller, conversation_id, agent_id, body), body, background=True
+    )
     afterwards.add_task(turns.note_delivery, caller, run, await caller.request.is_disconnected())
     return turns.shown_run(caller, run)
 

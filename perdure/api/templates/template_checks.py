@@ -16,6 +16,7 @@ from perdure.domain.rules.rules import RuleType
 from perdure.domain.templates import Definition
 from perdure.memory import archives, blocks
 from perdure.memory.skills import store as skills
+from perdure.setup import new_agents
 from perdure.store.agents import tools
 from perdure.store.db.database import Connection
 from perdure.tools.builtin.files import FILE_TOOLS
@@ -48,7 +49,7 @@ async def try_out(conn: Connection, scope: Scope, definition: Definition) -> Non
     """Makes an agent and its first prompt, and takes both back."""
     with _at():
         async with conn.savepoint() as trial:
-            agent = await agent_creation.store(conn, definition, new_id("agent"))
+            agent = await new_agents.store(conn, definition, new_id("agent"))
             (await next_context(conn, scope, Target(agent, agent.id), 0)).check_room()
             await trial.rollback()
 
@@ -97,7 +98,7 @@ async def _check_names(conn: Connection, tenant_id: str, body: AgentCreate) -> N
 
 async def _check_rules(conn: Connection, body: AgentCreate, definition: Definition) -> None:
     agent, known = definition.agent, await tools.names(conn, definition.agent.tenant_id)
-    attached = {*agent_creation.all_tools(definition), *(FILE_TOOLS if definition.folder_ids else ())}
+    attached = {*new_agents.all_tools(definition), *(FILE_TOOLS if definition.folder_ids else ())}
     attached |= {SKILL_OPEN} if definition.skill_ids else set()
     for number, rule in enumerate(each.rule() for each in body.tool_rules or ()):
         with _at("tool_rules", number):

@@ -253,6 +253,7 @@ class AgentByKey(Record):
 
     tenant_id: str
     named: str
+    template: str | None = None  # From which to create it, if it is missing.
 
 
 class NexusAsk(Record):

@@ -109,6 +109,7 @@ class MessageBody(_Body):
     key: str | None = Field(None, max_length=256)  # Empty is absent, here and below: Go sends its zero values.
     sender: str | None = Field(None, max_length=256)
     conversation_id: str | None = None
+    conversation_key: str | None = Field(None, max_length=256)
     audience: Audience | Literal[""] | None = None
     aside: StrictBool | None = None
     context: RequestContext | None = None
@@ -121,6 +122,8 @@ class MessageBody(_Body):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if self.conversation_id and self.conversation_key:
+            raise ValueError("give either `conversation_id` or `conversation_key`")
         check_sending(self.if_busy, self.merge_seconds, respond=self.respond is not False, aside=bool(self.aside))
         return self
 
@@ -142,6 +145,7 @@ class NexusMessage(MessageBody):
     """The input of the Nexus operation `ask`."""
 
     agent_id: str = Field(min_length=1, max_length=300)
+    template: str | None = Field(None, max_length=100)
     through_approvals: bool = False
     known_calls: list[Name] | None = None  # That these wait for approval is no news to the caller.
 
