@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from perdure import schema_checks
 from perdure.control import admission
+from perdure.domain.agents import Agent
 from perdure.domain.errors import NotFound, Refusal, describe_violations
 from perdure.domain.ids import DELETED_TENANT
 from perdure.domain.models.models import TurnFormat
@@ -22,6 +23,7 @@ from perdure.domain.runs.submissions import Submission, stored_key
 from perdure.logs import log_defect
 from perdure.memory.attachments import with_files
 from perdure.setup import asides, first_contact
+from perdure.store.agents import agents
 from perdure.store.db.database import Connection, Database
 from perdure.store.runs import approvals, conversations
 from perdure.tools import edited_arguments
@@ -80,6 +82,12 @@ async def decision_for(database: Database, ref: ConversationRef, body: ApprovalB
     )
     await edited_arguments.check(database, conversation.id, [decision])
     return conversation, decision
+
+
+async def agent_of(database: Database, ref: ConversationRef) -> Agent:
+    conversation = await _conversation(database, ref, "default")
+    async with database.connection() as conn:
+        return await agents.get(conn, conversation.tenant_id, ref.agent_id, metadata=False)
 
 
 async def _conversation(database: Database, ref: ConversationRef, named: str | None) -> Conversation:

@@ -1,31 +1,44 @@
 """The Nexus service `perdure`, for workflows in other namespaces. An endpoint reaches only its own tenant."""
 
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 import nexusrpc
 from nexusrpc.handler import StartOperationContext, service_handler, sync_operation
+from pydantic import BaseModel
 from temporalio import nexus
 from temporalio.service import RPCError
 
 from perdure.activities import intake
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
+from perdure.control import answers, retries
 from perdure.domain.base import Json
 from perdure.domain.errors import NotFound, Refusal
 from perdure.domain.ids import derived_id
 from perdure.domain.runs import activities
 from perdure.domain.runs.protocol import NEXUS_SERVICE, NEXUS_WORKFLOW, AgentByKey, ConversationRef, NexusAsk, Taken
 from perdure.domain.runs.reports import ReplyTo
-from perdure.domain.runs.signals import REPLY_SIGNAL, NexusApproval, NexusMessage, Signal
+from perdure.domain.runs.signals import (
+    REPLY_SIGNAL,
+    AnswerBody,
+    NexusApproval,
+    NexusMessage,
+    Pausable,
+    RetryBody,
+    Signal,
+)
 from perdure.domain.text import clean_text, to_json_text
 from perdure.settings import Settings
 from perdure.setup import first_contact
 from perdure.starter.temporal_client import WORKFLOW_TASK_TIMEOUT, AgentWorkflows
-from perdure.store.agents import agents, leftovers
+from perdure.store.agents import agents, leftovers, templates
 from perdure.store.agents.leftovers import Leftover
 from perdure.store.db.database import Database, is_transient
-from perdure.store.runs import approvals, conversations, outbox
+from perdure.store.runs import approvals, conversations, holds, outbox, runs
+
+Body = TypeVar("Body", bound=BaseModel)
 
 
 @service_handler(name=NEXUS_SERVICE)
@@ -54,21 +67,60 @@ class NexusService:
 
     @sync_operation
     async def answer_approval(self, _: StartOperationContext, body: Any) -> Json:
-        """Ends once the answer is stored. The same answer again changes nothing."""
+        """Ends once the answer is stored. As with each of these, asking again changes nothing."""
         tenant_id = self._tenant()
-        try:
-            answer = NexusApproval.model_validate(_as_signal("", body).checked())
-            ref = await self._find(tenant_id, answer.agent_id)
-            conversation, decision = await intake.decision_for(self._database, ref, answer)
+        with _refusing():
+            answer = _read(NexusApproval, body)
+            conversation, decision = await intake.decision_for(
+                self._database, await self._find(tenant_id, answer.agent_id), answer
+            )
             async with self._database.transaction() as conn:
                 run = await approvals.decide(conn, conversation.id, [decision])
                 await outbox.wake(conn, tenant_id, [ConversationRef.of(conversation)])
-        except Exception as error:  # noqa: BLE001
-            if is_transient(error):
-                unavailable = nexusrpc.HandlerErrorType.UNAVAILABLE
-                raise nexusrpc.HandlerError("The database is not available.", type=unavailable) from None
-            raise nexusrpc.OperationError(intake.cause_of(error), state=nexusrpc.OperationErrorState.FAILED) from None
         return {"run_id": run and run.id}
+
+    @sync_operation
+    async def pause(self, _: StartOperationContext, body: Any) -> Json:
+        return await self._set_paused(body, paused=True)
+
+    @sync_operation
+    async def resume(self, _: StartOperationContext, body: Any) -> Json:
+        return await self._set_paused(body, paused=False)
+
+    async def _set_paused(self, body: Any, *, paused: bool) -> Json:
+        tenant_id = self._tenant()
+        with _refusing():
+            named = _read(Pausable, body)
+            async with self._database.transaction() as conn:
+                if named.template:
+                    await templates.get(conn, tenant_id, named.template)
+                    await holds.pause_template(conn, tenant_id, named.template, paused=paused)
+                else:
+                    agent = await agents.get(conn, tenant_id, await agents.id_of(conn, tenant_id, named.agent_id or ""))
+                    await holds.pause_agent(conn, agent, paused=paused)
+        return {}
+
+    @sync_operation
+    async def answer(self, _: StartOperationContext, body: Any) -> Json:
+        """A person's reply to a queued message."""
+        tenant_id = self._tenant()
+        with _refusing():
+            given = _read(AnswerBody, body)
+            async with self._database.connection() as conn:
+                run = await runs.get(conn, tenant_id, given.run_id)
+            await answers.answer(self._database, run, given.text, given.name)
+        return {"run_id": run.id}
+
+    @sync_operation
+    async def retry(self, _: StartOperationContext, body: Any) -> Json:
+        """Ends with the id of the run that goes on."""
+        tenant_id = self._tenant()
+        with _refusing():
+            asked = _read(RetryBody, body)
+            async with self._database.transaction() as conn:
+                failed = await runs.get(conn, tenant_id, asked.run_id)
+                run = await retries.retry(conn, failed, None, limit=self._settings.max_inbox, max_steps=asked.max_steps)
+        return {"run_id": run.id}
 
     @implements(activities.TAKE_ASK)
     async def take_ask(self, ask: NexusAsk) -> Taken:
@@ -145,3 +197,19 @@ class NexusService:
 def _as_signal(signal_id: str, body: Any) -> Signal:
     """So that the same limits and cleaning apply."""
     return Signal.received(signal_id, "nexus", [to_json_text(body).encode(errors="replace")])
+
+
+def _read(shape: type[Body], body: Any) -> Body:
+    return shape.model_validate(_as_signal("", body).checked())
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Turns an error into one that tells the caller whether to try again."""
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001
+        if is_transient(error):
+            unavailable = nexusrpc.HandlerErrorType.UNAVAILABLE
+            raise nexusrpc.HandlerError("The database is not available.", type=unavailable) from None
+        raise nexusrpc.OperationError(intake.cause_of(error), state=nexusrpc.OperationErrorState.FAILED) from None

@@ -6,16 +6,32 @@ from pydantic import ValidationError
 
 from perdure.activities import intake
 from perdure.activities.definition import implements
-from perdure.domain.errors import Invalid
+from perdure.control import answers, retries
+from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.domain.runs import activities
 from perdure.domain.runs.protocol import ConversationRef, SignalBatch
 from perdure.domain.runs.reports import ReplyTo, Report, ReportStatus
-from perdure.domain.runs.signals import APPROVAL_SIGNAL, MESSAGE_SIGNAL, ApprovalBody, Envelope, MessageSignal, Signal
+from perdure.domain.runs.runs import Run
+from perdure.domain.runs.signals import (
+    ANSWER_SIGNAL,
+    APPROVAL_SIGNAL,
+    MESSAGE_SIGNAL,
+    PAUSE_SIGNAL,
+    RESUME_SIGNAL,
+    RETRY_SIGNAL,
+    AnswerBody,
+    ApprovalBody,
+    Empty,
+    Envelope,
+    MessageSignal,
+    RetryBody,
+    Signal,
+)
 from perdure.logs import log
 from perdure.settings import Settings
 from perdure.store.db.database import Connection, Database, is_transient
-from perdure.store.runs import approvals, outbox, refusals, run_listeners, signal_receipts
+from perdure.store.runs import approvals, holds, outbox, refusals, run_listeners, runs, signal_receipts
 from perdure.store.runs.refusals import Refused
 
 
@@ -45,20 +61,55 @@ class SignalActivities:
             return await signal_receipts.is_taken(conn, receipt_id)
 
     async def _honour(self, ref: ConversationRef, signal: Signal) -> None:
-        if signal.name == MESSAGE_SIGNAL:
-            await self._take_message(ref, signal, MessageSignal.model_validate(signal.checked()))
-        elif signal.name == APPROVAL_SIGNAL:
-            body = ApprovalBody.model_validate(signal.checked())
-            conversation, decision = await intake.decision_for(self._database, ref, body)
-            async with self._database.transaction() as conn:
-                if await signal_receipts.take(conn, signal.id):
-                    await approvals.decide(conn, conversation.id, [decision])
-                    if conversation.id != ref.conversation_id:
-                        await outbox.wake(conn, conversation.tenant_id, [ConversationRef.of(conversation)])
-        else:
-            raise Invalid(f"An agent takes the signals `{MESSAGE_SIGNAL}` and `{APPROVAL_SIGNAL}`.")
+        takers = {
+            MESSAGE_SIGNAL: self._take_message,
+            APPROVAL_SIGNAL: self._take_approval,
+            PAUSE_SIGNAL: self._pause_or_resume,
+            RESUME_SIGNAL: self._pause_or_resume,
+            ANSWER_SIGNAL: self._take_answer,
+            RETRY_SIGNAL: self._retry,
+        }
+        if signal.name not in takers:
+            raise Invalid(f"An agent takes the signals {', '.join(f'`{name}`' for name in takers)}.")
+        await takers[signal.name](ref, signal)
 
-    async def _take_message(self, ref: ConversationRef, signal: Signal, body: MessageSignal) -> None:
+    async def _take_approval(self, ref: ConversationRef, signal: Signal) -> None:
+        body = ApprovalBody.model_validate(signal.checked())
+        conversation, decision = await intake.decision_for(self._database, ref, body)
+        async with self._database.transaction() as conn:
+            if await signal_receipts.take(conn, signal.id):
+                await approvals.decide(conn, conversation.id, [decision])
+                if conversation.id != ref.conversation_id:
+                    await outbox.wake(conn, conversation.tenant_id, [ConversationRef.of(conversation)])
+
+    async def _pause_or_resume(self, ref: ConversationRef, signal: Signal) -> None:
+        Empty.model_validate(signal.checked())
+        agent = await intake.agent_of(self._database, ref)
+        async with self._database.transaction() as conn:
+            if await signal_receipts.take(conn, signal.id):
+                await holds.pause_agent(conn, agent, paused=signal.name == PAUSE_SIGNAL)
+
+    async def _take_answer(self, ref: ConversationRef, signal: Signal) -> None:
+        """This and a retry need no receipt, since a repeat changes nothing."""
+        body = AnswerBody.model_validate(signal.checked())
+        await answers.answer(self._database, await self._own_run(ref, body.run_id), body.text, body.name)
+
+    async def _retry(self, ref: ConversationRef, signal: Signal) -> None:
+        body = RetryBody.model_validate(signal.checked())
+        failed = await self._own_run(ref, body.run_id)
+        async with self._database.transaction() as conn:
+            await retries.retry(conn, failed, None, limit=self._max_inbox, max_steps=body.max_steps)
+
+    async def _own_run(self, ref: ConversationRef, run_id: str) -> Run:
+        agent = await intake.agent_of(self._database, ref)
+        async with self._database.connection() as conn:
+            run = await runs.get(conn, agent.tenant_id, run_id)
+        if run.agent_id != agent.id:
+            raise NotFound(f"Run {run_id} was not found.")
+        return run
+
+    async def _take_message(self, ref: ConversationRef, signal: Signal) -> None:
+        body = MessageSignal.model_validate(signal.checked())
         if body.files:  # Reading them again at each retry could keep a batch from ever ending.
             async with self._database.connection() as conn:
                 if await signal_receipts.is_taken(conn, signal.id):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from perdure.starter.client import AsyncPerdure, Perdure
-    from perdure.starter.in_workflow import answer_approval, ask_agent
+    from perdure.starter.in_workflow import answer_approval, ask_agent, pause_agent, resume_agent
     from perdure.starter.tools import ToolContext, WorkerTools, tool
     from perdure.starter.types import (
         Agent,
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         RecalledItem,
         Remembered,
         Reply,
+        Retried,
         ReturnedFile,
         TalkKey,
         Template,
@@ -40,6 +41,7 @@ __all__ = [
     "RecalledItem",
     "Remembered",
     "Reply",
+    "Retried",
     "ReturnedFile",
     "TalkKey",
     "Template",
@@ -49,11 +51,13 @@ __all__ = [
     "WorkerTools",
     "answer_approval",
     "ask_agent",
+    "pause_agent",
+    "resume_agent",
     "tool",
 ]
 
 _MODULES = {
-    **dict.fromkeys(["answer_approval", "ask_agent"], "in_workflow"),
+    **dict.fromkeys(["answer_approval", "ask_agent", "pause_agent", "resume_agent"], "in_workflow"),
     **dict.fromkeys(["AsyncPerdure", "Perdure"], "client"),
     **dict.fromkeys(["ToolContext", "WorkerTools", "tool"], "tools"),
 }

@@ -97,11 +97,26 @@ async def answer_approval(
     _check_names(route, Route)
     answer = {"tool_call_id": tool_call_id, "approve": approve, "reason": reason, "approver": approver}
     answer |= given(arguments=to_jsonable_python(arguments))
+    await _tell(agent_id, answer, route, signal="approval", operation="answer_approval")
+
+
+async def pause_agent(agent_id: str, **route: Unpack[Route]) -> None:
+    """Its turns stop before their next step, and its messages queue."""
+    _check_names(route, Route)
+    await _tell(agent_id, {}, route, signal="pause", operation="pause")
+
+
+async def resume_agent(agent_id: str, **route: Unpack[Route]) -> None:
+    _check_names(route, Route)
+    await _tell(agent_id, {}, route, signal="resume", operation="resume")
+
+
+async def _tell(agent_id: str, body: Json, route: Route, *, signal: str, operation: str) -> None:
     if endpoint := route.get("endpoint"):
         service = workflow.create_nexus_client(service=_SERVICE, endpoint=endpoint)
-        await service.execute_operation("answer_approval", {**answer, "agent_id": agent_id})
+        await service.execute_operation(operation, {**body, "agent_id": agent_id})
     else:
-        await workflow.get_external_workflow_handle(await _id_of(agent_id, route)).signal("approval", answer)
+        await workflow.get_external_workflow_handle(await _id_of(agent_id, route)).signal(signal, body)
 
 
 def _check_names(options: Mapping[str, Any], known: type) -> None:

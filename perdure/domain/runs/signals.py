@@ -19,6 +19,7 @@ from perdure.domain.tools.tools import CROSSING_BYTES
 
 MESSAGE_SIGNAL = "message"
 APPROVAL_SIGNAL = "approval"
+PAUSE_SIGNAL, RESUME_SIGNAL, ANSWER_SIGNAL, RETRY_SIGNAL = "pause", "resume", "answer", "retry"
 REPLY_SIGNAL = "reply"  # To the workflow behind a Nexus operation.
 UNDECODABLE = b'"undecodable"'  # Stands for a payload that the operator's codec cannot decode.
 _QUOTED_BYTES = 10_000
@@ -42,6 +43,8 @@ class Signal(Record):
         """
         data = b" ".join(arguments)
         quoted = cls(id=signal_id, name=clean_text(name), body=data[:_QUOTED_BYTES].decode(errors="replace"))
+        if name in (PAUSE_SIGNAL, RESUME_SIGNAL) and data in (b"", b"null"):
+            return quoted.but(body="{}")
         if len(arguments) != 1:
             return quoted.but(flaw=f"It must have one argument, a JSON object, and it has {len(arguments)}.")
         if data == UNDECODABLE:
@@ -171,3 +174,35 @@ class NexusApproval(ApprovalBody):
     """The input of the Nexus operation `answer_approval`."""
 
     agent_id: str = Field(min_length=1, max_length=300)
+
+
+class Empty(_Body):
+    """The body of the signals `pause` and `resume`."""
+
+
+class Pausable(_Body):
+    """The input of the Nexus operations `pause` and `resume`."""
+
+    agent_id: str | None = Field(None, max_length=300)
+    template: str | None = Field(None, max_length=100)
+
+    @model_validator(mode="after")
+    def _names_one(self) -> Self:
+        if bool(self.agent_id) == bool(self.template):
+            raise ValueError("give either `agent_id` or `template`")
+        return self
+
+
+class AnswerBody(_Body):
+    """The body of `answer`."""
+
+    run_id: Name
+    text: str = Field(pattern=r"\S")
+    name: Name
+
+
+class RetryBody(_Body):
+    """The body of `retry`."""
+
+    run_id: Name
+    max_steps: int | None = Field(None, ge=0, le=MOST_STEPS)
