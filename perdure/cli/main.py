@@ -16,6 +16,7 @@ from perdure.cli.commands import (
     files,
     keys,
     memory,
+    runs,
     skills,
     steps,
     templates,
@@ -41,7 +42,7 @@ app.add_typer(blocks.app, name="blocks")
 app.add_typer(memory.app, name="memory")
 app.add_typer(skills.app, name="skills")
 app.add_typer(files.app, name="files")
-app.add_typer(usage.runs_app, name="runs")
+app.add_typer(runs.app, name="runs")
 app.add_typer(steps.app, name="steps")
 app.add_typer(keys.app, name="keys")
 
@@ -179,6 +180,7 @@ app.command()(backups.backup)
 app.command()(backups.restore)
 app.command()(templates.apply)
 app.command()(usage.usage)
+app.command()(usage.budget)
 app.command()(transfer.export)
 app.command("import")(transfer.import_)
 app.command("eval")(transfer.eval_)

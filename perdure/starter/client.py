@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 from pydantic import ConfigDict, validate_call
 
 from perdure.domain.base import Json
-from perdure.starter import fleet_operations, memory_operations, operations
+from perdure.starter import control_operations, fleet_operations, memory_operations, operations
 from perdure.starter.http import Address, AsyncHttp, Backoff, Http, Request
 from perdure.starter.operations import LONG_POLL_SECONDS, AskOptions, MessageOptions, Steps, message_body, path
 from perdure.starter.typed_answers import M
@@ -54,6 +54,15 @@ class _Base:
     create_talk_key = _Operation(operations.create_talk_key)
     answer_approval = _Operation(operations.answer_approval)
     cancel = _Operation(operations.cancel)
+    pause = _Operation(control_operations.pause)
+    resume = _Operation(control_operations.resume)
+    pause_template = _Operation(control_operations.pause_template)
+    resume_template = _Operation(control_operations.resume_template)
+    answer = _Operation(control_operations.answer)
+    retry = _Operation(control_operations.retry)
+    retry_all = _Operation(control_operations.retry_all)
+    cost = _Operation(control_operations.cost)
+    set_tenant_budget = _Operation(control_operations.set_tenant_budget)
     schedule = _Operation(operations.schedule)
     unschedule = _Operation(operations.unschedule)
     blocks = _Operation(operations.blocks)

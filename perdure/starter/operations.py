@@ -241,6 +241,7 @@ def create_talk_key(
     context: Mapping[str, Any] | None = None,
     secrets: Mapping[str, str] | None = None,
     tokens_per_day: int | None = None,
+    budget: Mapping[str, Any] | None = None,
 ) -> Steps[TalkKey]:
     """An API key for a browser, which can only talk to this agent. Its sender, context and secrets go with each turn.
 
@@ -249,7 +250,7 @@ def create_talk_key(
     seconds = expires_in.total_seconds() if isinstance(expires_in, timedelta) else expires_in
     carried = to_jsonable_python({"sender": sender, "context": context, "secrets": secrets})
     body = {"access": "talk", "agent_id": agent_id, "expires_in_seconds": seconds, **carried}
-    body |= given(tokens_per_day=tokens_per_day)
+    body |= given(tokens_per_day=tokens_per_day, budget=to_jsonable_python(budget))
     return _TALK_KEY.validate_python((yield Request("POST", "/keys/", body)))
 
 

@@ -73,6 +73,14 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class Retried:
+    """What came of retrying many runs, by the id of each."""
+
+    retried: dict[str, str | None]  # The id of the run that goes on, or None in a dry run.
+    skipped: dict[str, str]  # Why.
+
+
+@dataclass(frozen=True)
 class TalkKey:
     """An API key for a customer's browser."""
 
@@ -108,6 +116,7 @@ class Agent:
     version: int = 1  # For `update_agent`'s `if_version`.
     template: str | None = None
     template_version: int | None = None
+    paused: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,6 +129,7 @@ class Template:
     rollout: float  # The canary's share, or 1.
     latest: int
     agents: int
+    paused: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """`perdure agents ...`"""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from perdure.cli.options import AgentName, ApiKey, AsJson, DataDir, Model, Url, connected
 from perdure.cli.screen import print_json, print_table, say, when
 
-app = typer.Typer(help="List, create, inspect, message and delete agents.", no_args_is_help=True)
+app = typer.Typer(help="List, create, inspect, message, pause and delete agents.", no_args_is_help=True)
 
 
 @app.command("list")
@@ -81,6 +81,7 @@ def show(
         ["tools", ", ".join(tool["name"] for tool in found["tools"])],
         ["template", found["template"] and f"{found['template']}@{found['template_version']}"],
         ["overrides", ", ".join(found["overrides"])],
+        ["paused", "yes" if found["paused"] else "no"],
         ["tags", ", ".join(found["tags"])],
         ["last run", f"{when(found['last_run_completion'])} {found['last_stop_reason'] or ''}"],
     ]
@@ -91,6 +92,12 @@ def show(
 def message(
     agent: AgentName,
     text: Annotated[str, typer.Argument(help="What to say, or - to read it from standard input.")],
+    if_busy: Annotated[
+        Literal["queue", "merge", "steer", "interrupt", "reject"] | None, typer.Option(help="By default, the agent's.")
+    ] = None,
+    merge_seconds: Annotated[float | None, typer.Option(help="Wait this long for others to share its turn.")] = None,
+    max_steps: Annotated[int | None, typer.Option(help="By default, the agent's.")] = None,
+    respond: Annotated[bool, typer.Option(help="With --no-respond it is only stored.")] = True,
     as_json: AsJson = False,
     url: Url = None,
     api_key: ApiKey = None,
@@ -100,13 +107,14 @@ def message(
     from perdure.cli import waits
     from perdure.cli.views import TurnView, print_approvals
 
-    text = sys.stdin.read() if text == "-" else text
+    sent = {"input": sys.stdin.read() if text == "-" else text, "if_busy": if_busy, "merge_seconds": merge_seconds}
+    sent |= {"max_steps": max_steps, "respond": respond}
     with connected(url, api_key, data_dir, worker=True) as client:
         agent_id = client.agent(agent)["id"]
         if as_json:
             with waits.explained(client, agent_id):
-                print_json(client.post(f"/agents/{agent_id}/messages", input=text))
-        elif not TurnView(client, agent_id).send(input=text):
+                print_json(client.post(f"/agents/{agent_id}/messages", **sent))
+        elif not TurnView(client, agent_id).send(**sent):
             raise typer.Exit(1)
         elif waiting := client.get("/approvals/", agent_id=agent_id):
             say("Waiting for `perdure approvals approve ID`, or `deny ID`:", "yellow")
@@ -200,3 +208,18 @@ def cancel(
     with connected(url, api_key, data_dir) as client:
         cancelled = client.post(f"/agents/{client.agent(agent)['id']}/messages/cancel")
     print_json(cancelled) if as_json else say("\n".join(f"Cancelled {run_id}." for run_id in cancelled))
+
+
+@app.command()
+def pause(agent: AgentName, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None) -> None:
+    """Stop an agent's turns before their next step. Its messages queue."""
+    with connected(url, api_key, data_dir) as client:
+        say(f"{client.post(f'/agents/{client.agent_id(agent)}/pause')['id']} is paused.")
+
+
+@app.command()
+def resume(agent: AgentName, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None) -> None:
+    """Have a paused agent go on."""
+    with connected(url, api_key, data_dir) as client:
+        found = client.post(f"/agents/{client.agent_id(agent)}/resume")
+    say(f"{found['id']} is still paused, with its template." if found["paused"] else f"{found['id']} goes on.")

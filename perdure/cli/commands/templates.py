@@ -72,7 +72,8 @@ def apply(
 def _standing(client: "Client", name: str) -> str:
     found = client.get(_route(name))
     canary = f", and {found['rollout'] * 100:g}% of them on version {found['canary']}" if found["canary"] else ""
-    return f"{name} has {found['agents']:,} agents, on version {found['version']}{canary}."
+    paused = " It is paused." if found["paused"] else ""
+    return f"{name} has {found['agents']:,} agents, on version {found['version']}{canary}.{paused}"
 
 
 @app.command("list")
@@ -147,6 +148,22 @@ def rollback(
     """Put all agents on an earlier version."""
     with connected(url, api_key, data_dir) as client:
         client.post(_route(name, "rollback"), version=version)
+        say(_standing(client, name))
+
+
+@app.command()
+def pause(name: Name, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None) -> None:
+    """Stop all of a template's agents before their next step. Their messages queue."""
+    with connected(url, api_key, data_dir) as client:
+        client.post(_route(name, "pause"))
+        say(_standing(client, name))
+
+
+@app.command()
+def resume(name: Name, url: Url = None, api_key: ApiKey = None, data_dir: DataDir = None) -> None:
+    """Have a paused template's agents go on."""
+    with connected(url, api_key, data_dir) as client:
+        client.post(_route(name, "resume"))
         say(_standing(client, name))
 
 

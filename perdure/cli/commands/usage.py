@@ -1,4 +1,4 @@
-"""`perdure usage` and `perdure runs ...`"""
+"""`perdure usage` and `perdure budget`"""
 
 import csv
 import sys
@@ -7,9 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from perdure.cli.options import ApiKey, AsJson, DataDir, Since, Until, Url, connected
-from perdure.cli.screen import aside, dollars, print_json, print_table, when
-
-runs_app = typer.Typer(help="Find runs, and see why they failed.", no_args_is_help=True)
+from perdure.cli.screen import aside, dollars, print_json, print_table, say
 
 OneAgent = Annotated[str | None, typer.Option(help="An agent's id, name or key:KEY.")]
 Template = Annotated[str | None, typer.Option(help="Only what ran under this template.")]
@@ -66,36 +64,34 @@ def _cost(row: dict[str, Any]) -> str:
     return dollars(row["cost"])
 
 
-@runs_app.command("list")
-def list_runs(
-    failed: Annotated[bool, typer.Option("--failed", help="Only those that failed.")] = False,
-    failed_tool: Annotated[
-        str | None, typer.Option(help="Only those in which this tool failed, or '*' for any.")
+def budget(
+    agent: Annotated[
+        str | None, typer.Option(help="An agent's id, name or key:KEY. By default, the whole tenant.")
     ] = None,
-    since: Since = None,
-    until: Until = None,
-    agent: OneAgent = None,
-    template: Template = None,
-    tag: Tag = None,
-    limit: Annotated[int, typer.Option(min=1, max=1000)] = 50,
-    as_json: AsJson = False,
+    per_run: Annotated[float | None, typer.Option(metavar="DOLLARS")] = None,
+    per_day: Annotated[float | None, typer.Option(metavar="DOLLARS")] = None,
+    on_limit: Annotated[Literal["wait", "fail"] | None, typer.Option(help="At first, fail.")] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Have no budget.")] = False,
     url: Url = None,
     api_key: ApiKey = None,
     data_dir: DataDir = None,
 ) -> None:
-    """List runs, newest first, with the cause of each failure."""
-    wanted = {"since": since, "until": until, "template": template, "tag": tag, "failed_tool": failed_tool}
+    """Show a budget, or change the parts of it that are given."""
+    from perdure.domain.base import given
+
+    changes = given(per_run=per_run, per_day=per_day, on_limit=on_limit)
+    if remove and changes:
+        raise typer.BadParameter("--remove goes with no amount")
     with connected(url, api_key, data_dir) as client:
-        agent_id = agent and client.agent(agent)["id"]
-        found = client.get("/runs/", **wanted, agent_id=agent_id, statuses="failed" if failed else None, limit=limit)
-    if as_json:
-        return print_json(found)
-    rows: list[list[object]] = []
-    for run in found:
-        trouble = run["metadata"]["error"] or run["metadata"]["waiting"] or {"message": ""}
-        version = run["template"] and f"{run['template']}@{run['template_version']}"
-        cause = " ".join(trouble["message"].split())[:300]
-        outcome = run["stop_reason"] or run["status"]
-        rows.append([run["id"], when(run["created_at"]), run["agent_id"], version, outcome, cause])
-    print_table(["id", "when", "agent", "template", "outcome", "why"], rows)
-    return aside(f"These are the latest {limit}. Raise --limit to see more.") if len(found) == limit else None
+        owner = client.agent(agent) if agent else client.get("/budget")
+        wanted = {} if remove else (owner["budget"] or {}) | changes
+        if agent and (remove or changes):
+            owner = client.request("PATCH", f"/agents/{owner['id']}", body={"budget": wanted})
+        elif remove or changes:
+            owner = client.request("PUT", "/budget", body=wanted)
+    if not (now_set := owner["budget"]):
+        return say("There is no budget.")
+    amounts: list[list[object]] = [
+        [name.replace("_", " "), dollars(now_set[name])] for name in ("per_run", "per_day") if now_set[name]
+    ]
+    return print_table(["", ""], [*amounts, ["on limit", now_set["on_limit"]]])

@@ -1,8 +1,8 @@
 """What bounds a run: its steps, and dollars."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from perdure.domain.base import Record
 
@@ -19,6 +19,12 @@ class Budget(Record, extra="forbid"):
     per_run: Dollars | None = None
     per_day: Dollars | None = None
     on_limit: Literal["wait", "fail"] = "fail"
+
+    @model_validator(mode="after")
+    def _has_an_amount(self) -> Self:
+        if self.on_limit == "wait" and not self:
+            raise ValueError("`on_limit` needs `per_run` or `per_day`")
+        return self
 
     def __bool__(self) -> bool:
         return bool(self.per_run or self.per_day)
