@@ -9,7 +9,7 @@ from temporalio.client import WorkflowFailureError
 from temporalio.service import RPCError
 
 from perdure.domain.runs.protocol import NEXUS_WORKFLOW
-from perdure.testing import Answer, Call, Server
+from perdure.testing import Answer, Call, Fault, Server
 from tests.support.asking_workflows import Ask, Operation
 from tests.support.helpers import (
     NO_ANTHROPIC,
@@ -207,3 +207,24 @@ def test_a_deferred_call_and_its_secrets_outlast_kills_and_it_runs_at_most_once(
     server.start()
     assert finished(letta, agent.runs()[-1]).status == "completed"
     assert ("outcome is unknown" in said(agent.history())[-1], effects(server, agent)) == (True, ["t0ken"])
+
+
+def test_a_workflow_creates_pauses_answers_resumes_and_retries_through_nexus(shop, model, http):
+    def operation(name, /, **body):
+        return shop.run(Operation, "support", name, body)
+
+    def runs():
+        return http.get("/runs/", params={"agent_id": "key:met", "order": "asc"}).json()
+
+    http.put("/templates/met", json={"agent": {"model": model.script(Fault(401), "Again.").handle}}).raise_for_status()
+    failed = shop.run(Ask, "key:met", OURS | {"template": "met", "key": "first"}, {})
+    operation("pause", template="met")
+    waiting = shop.start(Ask, "key:met", OURS | {"if_busy": "merge"}, {})
+    eventually(lambda: len(runs()) == 2)
+    operation("answer", run_id=runs()[1]["id"], text="Mine.", name="Ada")
+    assert shop.result(waiting)["text"] == "Mine."
+    assert operation("retry", run_id=failed["run_id"]) == operation("retry", run_id=failed["run_id"])
+    with pytest.raises(WorkflowFailureError):
+        shop.run(Operation, "rival", "resume", {"template": "met"})
+    operation("resume", template="met")
+    assert shop.run(Ask, "key:met", OURS | {"key": "first"}, {})["text"] == "Again."

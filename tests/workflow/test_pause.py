@@ -4,7 +4,8 @@ import threading
 import time
 
 from perdure.testing import Answer, Call
-from tests.support.helpers import effects, eventually, outcome, sql, wait_kinds, workflow_of, write_line
+from tests.support.helpers import effects, eventually, outcome, run_cli, sql, wait_kinds, workflow_of, write_line
+from tests.support.services import signal, temporal_cli
 
 REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
 
@@ -59,3 +60,15 @@ def test_schedules_do_not_pile_up_and_the_sleep_time_agent_is_paused_too(make_ag
     time.sleep(3)
     http.delete(f"/agents/{agent.id}/schedule/{made['id']}").raise_for_status()
     assert (len(agent.runs()), agent.requests) == (1, [])
+
+
+def test_signals_and_commands_pause_and_resume(make_agent, server, http):
+    agent = make_agent()
+    temporal_cli(server, "workflow", "signal", "-w", agent.id, "--name", "pause")
+    eventually(lambda: http.get(f"/agents/{agent.id}").json()["paused"])
+    assert run_cli(server, "runs", "answer", agent.post().id, "Mine.").returncode == 0
+    assert "goes on" in run_cli(server, "agents", "resume", agent.id).stdout
+    assert "is paused" in run_cli(server, "agents", "pause", agent.id).stdout
+    assert "is reject" in run_cli(server, "agents", "message", agent.id, "Hi", "--if-busy", "reject", "--json").stderr
+    signal(server, agent, "resume", {})
+    assert (outcome(http, agent.post())["text"], "Mine." in agent.requests[0].text) == ("OK.", True)

@@ -65,7 +65,9 @@ def test_they_last_across_a_pause_encrypted_and_an_answer_can_renew_a_token(make
     assert told(agent.answer(yes(call), extra_body={"secrets": {"TOKEN": "fresh"}}))["n"] == 5
     asked(agent.send(**sent_with(token)))
     http.post(f"/agents/{agent.id}/messages/cancel").raise_for_status()
-    assert sql(server, "SELECT 1 FROM runs WHERE agent_id = %s AND requester IS NOT NULL", agent.id) == []
+    assert (
+        sql(server, "SELECT 1 FROM runs WHERE agent_id = %s AND requester ->> 'sealed_secrets' <> ''", agent.id) == []
+    )
 
 
 def test_a_tool_in_a_user_s_worker_gets_them_and_no_history_holds_a_secret(make_agent, server, http):

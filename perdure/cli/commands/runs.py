@@ -115,9 +115,8 @@ def retry(
         return print_json(done)
     for each in done["skipped"]:
         aside(each["reason"], "yellow")
-    return say(
-        f"{'Would retry' if dry_run else 'Retried'} {len(done['retried']):,}, and {'skip' if dry_run else 'skipped'} {len(done['skipped']):,}."
-    )
+    counts = len(done["retried"]), len(done["skipped"])
+    return say(("Would retry {:,}, and skip {:,}." if dry_run else "Retried {:,}, and skipped {:,}.").format(*counts))
 
 
 def _retry_all(client: "Client", wanted: "Json", dry_run: bool) -> "Json":
