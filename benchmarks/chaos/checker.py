@@ -11,6 +11,7 @@ _EDITIONS = """
 SELECT r.id, v.source ->> 'system', left(n.content -> 'instructions' ->> 'text', 20)
 FROM runs r JOIN template_versions v ON (v.name, v.number) = (r.template, r.template_version)
     JOIN steps s ON s.run_id = r.id AND s.kind = 'reply' JOIN snapshots n ON n.id = s.snapshot_id
+WHERE r.template = 'crew'
 """
 
 
@@ -65,7 +66,7 @@ class Stored:
             for (value,) in cluster.sql("SELECT value FROM blocks WHERE label IN ('own', 'team')")
             for line in value.split()
         )
-        self.effects = Counter(cluster.effects())
+        self.effects = Counter(mark for mark in cluster.effects() if mark.startswith("x"))
         self.defects = [line for line in cluster.log_lines() if '"level": "error"' in line and '"logger"' not in line]
         self.lags = [json.loads(line) for line in cluster.log_lines() if "the event loop was held up" in line]
         results, written = defaultdict(list), []
@@ -193,7 +194,9 @@ def chore_violations(cluster, chores, agents):
         return Counter(word for (text,) in cluster.sql(query, *parameters) for word in re.findall(r"[a-z]+\d+\.", text))
 
     failed = "SELECT id, stop_reason, failure FROM runs WHERE agent_id <> ALL(%s) AND status <> 'completed'"
+    failed += " AND template IS DISTINCT FROM 'on-call'"
     yield from (f"outcome: {run}" for run in cluster.sql(failed, [*agents, *chores.deleted]))
+    yield from chores.on_call.violations(cluster)
     unfinished = cluster.sql("SELECT id FROM erasure_jobs WHERE completed_at IS NULL")
     yield from (f"erasure: {job} has not ended" for (job,) in unfinished)
     fired = words("SELECT parts::text FROM messages WHERE agent_id = %s AND role = 'user'", chores.scheduler)
@@ -204,7 +207,7 @@ def chore_violations(cluster, chores, agents):
     read = words(f"SELECT m.parts::text {of_helper}", chores.sleeper)
     yield from (f"sleep-time: {mark} was read {read[mark]} times" for mark in chores.noted if read[mark] != 1)
     gone = "|".join([*chores.erased, *chores.deleted])  # What a deleted agent cost stays in `usage`.
-    only_ids = "('tombstones', 'usage', 'leftovers', 'erasure_jobs', 'erasure_log')"
+    only_ids = "('tombstones', 'usage', 'leftovers', 'erasure_jobs', 'erasure_log', 'daily_costs')"
     tables = f"SELECT tablename FROM pg_tables WHERE schemaname = 'public' AND tablename NOT IN {only_ids}"
     for (table,) in cluster.sql(tables):
         for (mark,) in cluster.sql(

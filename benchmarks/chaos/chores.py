@@ -3,12 +3,14 @@
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from itertools import count
 from random import Random
 from threading import Event
 
 import httpx2
 
+from benchmarks.chaos.on_call import OnCall
 from benchmarks.chaos.workload import TEMPLATE, definition
 from perdure.testing import Call
 from tests.support.costly import COSTLY_FORMATS, EVERY_OTHER_LINE, SHORT_LINES
@@ -55,9 +57,11 @@ class Chores:
         self.scheduler, self._forgetter = self._create("scheduler"), self._create("forgetter")
         self._with_a_past, self.long_erasures, self.rollouts = self._create("past"), [], 0
         self.sleeper = self._create("sleeper", enable_sleeptime=True, sleeptime={"frequency": 1})
+        self.on_call = OnCall(self._api, model, provider, seed)
 
     def loops(self):
-        chores = (self._schedule, self._note, self._erase, self._erase_past, self._delete, self._roll_out)
+        on_call = partial(self.on_call.act, stopping=self.stopping)
+        chores = (on_call, self._schedule, self._note, self._erase, self._erase_past, self._delete, self._roll_out)
         return [self._approve, *(lambda chore=chore: self._repeat(chore) for chore in chores)]
 
     def _create(self, key, **fields):

@@ -26,6 +26,7 @@ SETTINGS = {
     "PERDURE_RETRY_LONGEST_SECONDS": "2",
     "PERDURE_HISTORY_EVENTS": "200",
     "PERDURE_DRAIN_SECONDS": "0.5",
+    "PERDURE_PRICES": '{"openai-proxy/*": {"input": 1, "output": 1}}',
     "PERDURE_EMBEDDING": "openai/scripted-16",
     "PERDURE_LIMITS__OPENAI_PROXY__CONCURRENT": "20",
 }

@@ -12,7 +12,13 @@ def test_each_kind_of_fault_breaks_no_promise(tmp_path):
     assert verdict.violations == []
     exercised = ("edits", "effects", "messages between agents", "runs finished during a freeze")
     exercised += ("approvals", "schedules", "messages read in sleep-time", "erasures", "deleted agents")
-    exercised += ("deferred approvals", "tasks", "steps on a template", "long erasures and purges")
+    exercised += (
+        "deferred approvals",
+        "tasks",
+        "steps on a template",
+        "long erasures and purges",
+        "answers by a person",
+    )
     assert all(verdict.counts[each] for each in exercised), verdict.counts
 
 
