@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from perdure.starter import Perdure
-from perdure.testing import Call
+from perdure.testing import Answer, Call
 from tests.support.helpers import ROOT, prepared, run_cli
 
 
@@ -95,6 +95,25 @@ def test_the_guide_to_fleets_does_what_it_says(server, model, tmp_path):
     ]
     (file := tmp_path / "support.yaml").write_text(code_in("docs/fleets.md", "yaml", server, handle))
     assert "Made version 3." in run_cli(server, "apply", str(file)).stdout
+
+
+def on_call(request):
+    """Says only what its prompt shows it."""
+    if "Plan" in request.last.text:
+        return Answer("All fifty.", wait=2)
+    return "All but 7." if "Leave host 7" in request.text else f"{request.text.count('Disk full')} disks are full."
+
+
+def test_the_guide_to_an_agent_on_call_does_what_it_says(server, model, tmp_path):
+    script = model.script(otherwise=on_call, provider="anthropic")
+    (tmp_path / "on_call.py").write_text(code_in("docs/on-call.md", "python", server, script.handle))
+    assert printed_by(sys.executable, "on_call.py", cwd=tmp_path).splitlines() == [
+        "Answers: {'50 disks are full.'}",
+        "Plan: All but 7.",
+        "Ada: No. I am looking at it.",
+        "Report: failed",
+        "Again: completed True",
+    ]
 
 
 def test_the_langgraph_example_recalls_in_one_process_what_it_was_told_in_another(server, model, tmp_path, monkeypatch):
