@@ -24,7 +24,9 @@ async def resolve_due(conn: Connection, conversation_id: str) -> None:
     await conversations.get(conn, conversation_id, lock=True)
     table = schema.waits.c
     due = waits.WAITS.filter_by(conversation_id=conversation_id).where(waits.PENDING, table.due_at <= now())
-    for row in await conn.execute(due.order_by(table.due_at, table.ordinal).with_for_update()):
+    # Schedules come last, since one that interrupts a turn settles that turn's waits.
+    in_order = due.order_by(table.kind == WaitKind.TIMER, table.due_at, table.ordinal)
+    for row in await conn.execute(in_order.with_for_update()):
         match row.kind:
             case WaitKind.TIMER:
                 await _fire(conn, waits.load_wait(Schedule, row))

@@ -79,10 +79,19 @@ async def reached(locked: LockedRun) -> Limit | None:
     payer = await templates.as_it_will_be(
         conn, await agents.get(conn, run.tenant_id, locked.agent.memory_id, metadata=False)
     )
-    allowance = run.options.allowance
-    key = allowance and (await keys.with_id(conn, allowance.key_id) or allowance)
-    current = _limits(locked, payer.budget, await of_tenant(conn, run.tenant_id), key.budget if key else None)
+    current = _limits(locked, payer.budget, await of_tenant(conn, run.tenant_id), await _of_key(conn, run))
     return await _first_reached(conn, run, current)
+
+
+async def _of_key(conn: Connection, run: Run) -> Budget | None:
+    """Nobody will raise the limit of a key that is revoked or gone, so a run does not wait for that."""
+    if not (allowance := run.options.allowance):
+        return None
+    key = await keys.with_id(conn, allowance.key_id)
+    if key and not key.revoked_at:
+        return key.budget
+    budget = (key or allowance).budget
+    return budget.but(on_limit="fail") if budget else None
 
 
 async def _first_reached(conn: Connection, run: Run, limits: list[Limit]) -> Limit | None:

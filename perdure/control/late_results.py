@@ -9,7 +9,7 @@ from perdure.domain.runs.messages import OUTCOME_NOTICE, Message, Role, Text
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Webhook
 from perdure.domain.runs.submissions import Submission
-from perdure.domain.runs.waits import LateCall, Question
+from perdure.domain.runs.waits import LateCall, Question, late_result_id
 from perdure.domain.tools.tools import ToolKind
 from perdure.memory.context import prompt_texts
 from perdure.store.db import schema
@@ -28,6 +28,7 @@ async def deliver(asking: LockedRun, late: LateCall, result: Result, limit: int)
     call = replies[0].calls[late.index] if replies else None
     lines = result.told(limit).split("\n")
     notice = Message(
+        id=late_result_id(late.call_key),
         role=Role.NOTICE,
         name=OUTCOME_NOTICE,
         parts=[

@@ -62,7 +62,7 @@ async def requester_for(conn: Connection, failed: Run, given: Requester | None) 
     if failed.kind is not RunKind.TURN or failed.options.is_task or failed.options.reflection:
         raise Conflict(f"{failed.id} is a task, an aside or upkeep, and cannot be retried by itself.")
     said = await messages.inputs_of(conn, failed.chain)
-    if not (failed.started_at and said):
+    if not ((failed.started_at or failed.options.retry_of) and said):
         raise Conflict(f"{failed.id} ended before it began, so its message was not kept. Send it again.")
     if any(message.is_erased for message in said):
         raise Conflict(f"The message of {failed.id} has been erased.")

@@ -62,7 +62,9 @@ async def start_pass(conn: Connection, conversation_id: str) -> bool:
         name="transcript",
         cites=[*lines],
     )
-    cause_id = next((message.run_id for message in reversed(batch[:taken]) if message.run_id), None)
+    cause_id = None
+    if not cursor.failures:  # The budget of its cause may be why a pass failed, and that one never starts afresh.
+        cause_id = next((message.run_id for message in reversed(batch[:taken]) if message.run_id), None)
     options = RunOptions(max_steps=MAX_STEPS, background=True, reflection=read, cause_id=cause_id)
     run = await inbox.submit(conn, Submission(tenant_id=helper.tenant_id, to=ref, said=[transcript], options=options))
     await sleeptime_cursors.begin(conn, cursor, run)

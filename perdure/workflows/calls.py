@@ -49,7 +49,7 @@ class Calls:
             case ToolKind.ASK:
                 return (await locally(activities.ASK_AGENTS, request)).call
             case _ if run.steerable and request.may_set_aside:
-                return await self._unless_steered(request, self.hold(request, kind))
+                return await self._unless_steered(request, call, self.hold(request, kind))
             case _:
                 return await self._run_slow(request, kind)
 
@@ -65,8 +65,9 @@ class Calls:
         if not task.cancelled():
             task.exception()  # If nobody waits, its run was cancelled, or the next execution takes it up.
 
-    async def _unless_steered(self, request: CallRequest, task: asyncio.Task[Call]) -> Call:
-        seen = self._execution.alerts
+    async def _unless_steered(self, request: CallRequest, call: Call, task: asyncio.Task[Call]) -> Call:
+        # An approved call is begun even if a steer waits already, so it looks for one unalerted.
+        seen = -1 if call.consent is Consent.APPROVED else self._execution.alerts
 
         def has_news() -> bool:
             return task.done() or self._execution.alerts > seen

@@ -131,3 +131,28 @@ def test_if_its_workflow_is_lost_the_model_is_told_that_the_outcome_is_unknown(m
     agent.post("Hello")
     eventually(lambda: "The outcome is unknown" in agent.requests[-1].text)
     assert len(deploy.calls) == 1
+
+
+def test_a_call_can_be_cancelled_after_its_run_has_ended(make_agent, deploy, http, letta):
+    agent = make_agent(Call("deploy"), "Under way.", tools=["deploy"])
+    first = agent.post("Deploy")
+    eventually(lambda: deploy.calls)
+    steer(agent, http, first)
+    assert letta.agents.messages.cancel(agent.id) == {deploy.calls[0].idempotency_key: "cancelled"}
+    assert deploy.calls[0].cancelled.wait(20)
+    agent.send("Well?")
+    assert ("No result will come" in agent.requests[-1].text, wait_kinds(http, first)) == (True, [])
+
+
+def test_erasing_a_task_s_late_answer_takes_what_was_said_in_the_task(make_agent, http, server):
+    slow = Answer("Forty-two.", wait=(release := threading.Event()))
+    agent = make_agent(Call("delegate", {"task": "Count"}), slow, "Under way.", tools=["delegate"])
+    first = agent.post("Go")
+    eventually(lambda: len(agent.requests) == 2)
+    steer(agent, http, first)
+    release.set()
+    told_later(agent)
+    holding = "SELECT id, role FROM messages WHERE agent_id = %s AND parts::text LIKE '%%Forty-two%%'"
+    (notice_id,) = [message_id for message_id, role in sql(server, holding, agent.id) if role == "notice"]
+    agent.erase("messages", notice_id)
+    assert sql(server, holding, agent.id) == []

@@ -112,6 +112,6 @@ async def update_key(caller: Caller, key_id: KeyId, body: KeyUpdate) -> dict[str
 @routes.delete("/keys/{key_id}")
 async def revoke_key(caller: Caller, key_id: KeyId) -> dict[str, str]:
     """Refuses a narrow key from now on. Turns that it has asked for go on."""
-    async with caller.database.connection() as conn:
+    async with caller.database.transaction() as conn:
         await keys.revoke(conn, key_id, narrow_of_tenant=caller.tenant_id)
     return {"message": f"Key {key_id} was revoked."}

@@ -73,7 +73,7 @@ async def cancel_runs(caller: Caller, agent_id: AgentId, body: CancelRequest | N
     """Cancels the given runs, or all unfinished ones, in any conversation. They write nothing after this."""
     agent, cancelled = await caller.agent(agent_id), dict[str, RunStatus]()
     async with caller.database.connection() as conn:
-        busy = await conversations.busy(conn, agent.id)
+        busy = await conversations.busy(conn, agent.id, or_with_late_calls=True)
     for conversation_id in busy:
         cancelled |= await messaging.cancel(caller, Target(agent, conversation_id), body.run_ids if body else None)
     return messaging.something_cancelled(cancelled)

@@ -5,6 +5,7 @@ from enum import StrEnum
 from pydantic import Field
 
 from perdure.domain.base import Record
+from perdure.domain.ids import derived_id
 
 
 class Outcome(StrEnum):
@@ -68,3 +69,8 @@ class Objection(StrEnum):
     TURN_OVER = "turn_over"
     NO_CONSENT = "no_consent"
     DEFERRED = "deferred"
+
+
+def call_key(step_id: str, index: int) -> str:
+    """A call's idempotency key."""
+    return derived_id("call", step_id, index)

@@ -138,3 +138,8 @@ class LateCall(Wait):
 
 def late_call_id(run_id: str, step: int, index: int) -> str:
     return derived_id("late", run_id, step, index)
+
+
+def late_result_id(call_key: str) -> str:
+    """The id of the notice that brings a late call's result."""
+    return derived_id("message", call_key)

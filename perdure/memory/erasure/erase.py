@@ -1,16 +1,17 @@
 """Erasing for good: the item goes, and so does every copy that Perdure itself made of it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import or_, select
 
 from perdure.domain.agents import Agent
 from perdure.domain.errors import Conflict, Invalid
-from perdure.domain.ids import derived_id
 from perdure.domain.memory.passages import Passage
 from perdure.domain.runs.approvals import Approval
+from perdure.domain.runs.calls import call_key
 from perdure.domain.runs.messages import Message, Role
 from perdure.domain.runs.runs import Run
+from perdure.domain.runs.waits import late_result_id
 from perdure.memory import archives, facts
 from perdure.memory.erasure import redaction, request_texts, run_records
 from perdure.memory.erasure.cascade import Erased, Erasure
@@ -45,8 +46,10 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
         raise Conflict("Its turn goes on, under instructions or tools that came with it. Let it finish, or cancel it.")
     await erasure_log.add(conn, Entry(kind=Erasable.MESSAGE, item_id=message.id))
     (group,) = [[message]] if message.call_index else await messages.with_siblings(conn, [message])
-    ids = [each.id for each in group]
-    ids += await erasure.scrub_decisions(message) + await _of_tasks(erasure, group)
+    call_keys = await _call_keys(conn, group)
+    late_results = await messages.with_ids(conn, [*map(late_result_id, call_keys)])
+    ids = [*{each.id: None for each in (*group, *late_results)}]
+    ids += await erasure.scrub_decisions(message) + await _of_tasks(erasure, call_keys)
     ids += await request_texts.format_notices(conn, instructed)
     for conversation_id, each in await erasure.find(or_(_MESSAGES.id.in_(ids), _MESSAGES.copy_of.in_(ids))):
         await erasure.rewrite(conversation_id, redaction.erased(each))
@@ -72,11 +75,20 @@ async def _goes_on(erasure: Erasure, instructed: Sequence[Run]) -> bool:
     return any(not run.status.finished for run in instructed) or any(each.is_open or not each.result for each in asked)
 
 
-async def _of_tasks(erasure: Erasure, group: Sequence[Message]) -> list[str]:
-    """All that was said in the tasks that these calls gave, or whose answers these results are, and in their own."""
-    places = [(m.step_id, m.call_index) for m in group if m.role is Role.TOOL]
-    places += [(m.step_id, index) for m in group for index in range(len(m.calls))]
-    task_ids = {tasks.conversation_id(derived_id("call", step_id or "", index or 0)) for step_id, index in places}
+async def _call_keys(conn: Connection, group: Sequence[Message]) -> set[str]:
+    """Of the calls that these messages make, or whose results they are."""
+    keys = {call_key(m.step_id or "", m.call_index or 0) for m in group if m.role is Role.TOOL}
+    keys |= {call_key(m.step_id or "", index) for m in group for index in range(len(m.calls))}
+    for notice in (m for m in group if m.role is Role.NOTICE and m.cites):
+        for reply in await messages.with_ids(conn, notice.cites[:1]):
+            its_calls = (call_key(reply.step_id or "", index) for index in range(len(reply.calls)))
+            keys |= {key for key in its_calls if late_result_id(key) == notice.id}
+    return keys
+
+
+async def _of_tasks(erasure: Erasure, call_keys: Collection[str]) -> list[str]:
+    """All that was said in the tasks that these calls gave, and in their own."""
+    task_ids = {*map(tasks.conversation_id, call_keys)}
     for each in erasure.locked.values():  # Oldest first, so a task comes after the one that gave it.
         if each.side and each.side.parent_id in task_ids:
             task_ids.add(each.id)

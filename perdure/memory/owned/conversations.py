@@ -132,9 +132,11 @@ async def _unpack_messages(conn: Connection, agent: Agent, copies: Sequence[Conv
     for number, stretch in groupby(merge(*numbered, key=lambda each: each[1].created_at), key=itemgetter(0)):
         into = copies[number].conversation.model_copy(update={"agent_id": agent.id})
         for batch in batches(message for _, message in stretch):
-            linked = [m.but(run_id=None, copy_of=m.copy_of if m.copy_of in stored else None) for m in batch]
+            linked = []
+            for message in batch:  # A retry's copy may follow its original in one batch.
+                linked.append(message.but(run_id=None, copy_of=message.copy_of if message.copy_of in stored else None))
+                stored.add(message.id)
             await conversations.put(conn, into, await all_measured(linked))
-            stored.update(message.id for message in batch)
 
 
 def _renumbered(copy: ConversationCopy, new: NewIds) -> ConversationCopy:

@@ -17,6 +17,7 @@ from perdure.domain.runs.limits import Budget
 from perdure.domain.runs.requesters import Allowance, Requester
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.schema import api_keys, talk_spending, tenants
+from perdure.store.runs import holds
 
 MADE_HERE = re.compile(r"perdure-(read-|talk-)?[0-9a-f]{64}")
 DEFAULT_SECONDS, LONGEST_SECONDS = 3600, 365 * 24 * 3600
@@ -96,8 +97,9 @@ async def revoke(conn: Connection, key_id: str, narrow_of_tenant: str | None = N
     if narrow_of_tenant:
         revoked = revoked.where(api_keys.c.tenant_id == narrow_of_tenant, api_keys.c.access != KeyAccess.FULL)
     revoked = revoked.values(revoked_at=func.coalesce(api_keys.c.revoked_at, now()), requester=None)
-    if not (await conn.execute(revoked)).rowcount:
+    if not (tenant_id := await conn.scalar(revoked.returning(api_keys.c.tenant_id))):
         raise NotFound(f"There is no key with the id {key_id}. `perdure keys list` shows them all.")
+    await holds.release_budgets(conn, tenant_id)  # The runs that wait for its budget then fail.
 
 
 async def forget_old(conn: Connection) -> None:

@@ -14,17 +14,17 @@ from perdure.domain.paging import Page
 from perdure.domain.runs.approvals import Approval, Deferral
 from perdure.domain.runs.calls import Call, Consent
 from perdure.domain.runs.conversations import Conversation
-from perdure.domain.runs.messages import Decision, Message, Role
+from perdure.domain.runs.messages import Decision, Message, Role, Text
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Asker
 from perdure.domain.runs.requesters import Requester
-from perdure.domain.runs.runs import Run, RunOptions, RunStatus, Verdict
+from perdure.domain.runs.runs import Run, RunKind, RunOptions, RunStatus, Verdict
 from perdure.domain.runs.stop_reasons import StopReason
 from perdure.domain.runs.submissions import Submission
-from perdure.domain.runs.waits import Blocks, WaitKind, place_of
+from perdure.domain.runs.waits import Blocks, LateCall, WaitKind, place_of
 from perdure.domain.tools.tools import ADDED_ARGUMENTS, ToolKind
 from perdure.settings import Settings
-from perdure.store.db import schema
+from perdure.store.db import notifications, schema
 from perdure.store.db.database import Connection
 from perdure.store.db.paging import fetch_page
 from perdure.store.runs import (
@@ -287,13 +287,37 @@ async def cancel_runs_and_pause(conn: Connection, conversation_id: str, run_ids:
         assert closer, "a pause has a pending call"
         await run_lifecycle.cancel(conn, conversation_id, [closer.id])
         cancelled.append(asked[0].run_id)
-    return cancelled + await run_lifecycle.cancel(conn, conversation_id, run_ids, spare_verdicts=not run_ids)
+    cancelled += await run_lifecycle.cancel(conn, conversation_id, run_ids, spare_verdicts=not run_ids)
+    return cancelled + await _cancel_late_calls(conn, conversation_id, run_ids)
+
+
+async def _cancel_late_calls(conn: Connection, conversation_id: str, run_ids: Sequence[str] | None) -> list[str]:
+    """Those that have outlasted their runs. Returns their keys. The model is told, since it expects their results."""
+    theirs = [_ROW.run_id.in_(run_ids)] if run_ids else []
+    found = await waits.find(conn, LateCall, waits.IS_LATE, *theirs, conversation_id=conversation_id)
+    for late in found:
+        asking = await run_lifecycle.lock(conn, late.run_id, even_if_over=True)
+        await asking.stop_waiting(call_key=late.call_key)
+        notifications.announce(conn, late.run_id)
+        told = Text(text=f"Your call to {late.key}, which was still running, was cancelled. No result will come.")
+        note = Submission(
+            tenant_id=late.tenant_id,
+            to=ConversationRef.of(asking.conversation),
+            said=[Message(role=Role.NOTICE, parts=[told])],
+            kind=RunKind.NOTE,
+            options=RunOptions(respond=False),
+        )
+        await inbox.submit(conn, note, wake=False)
+    return [late.call_key for late in found]
 
 
 async def withdraw(conn: Connection, conversation_id: str, run_id: str) -> None:
     """Cancels a run and all that has come of it. The model is told of each deferred call that will now not be made."""
     await conversations.get(conn, conversation_id, lock=True)
-    asked = (await turns.of_run(conn, run_id)).deferred([run_id])
+    turn = await turns.of_run(conn, run_id)
+    if any(run.merged_into and not run.options.is_late_result for run in turn.runs):
+        return  # Other callers share the turn, and still want its outcome.
+    asked = turn.deferred([run_id])
     await cancel_runs_and_pause(conn, conversation_id, [run_id, *filter(None, (each.next_run_id for each in asked))])
     for each in (each for each in asked if not each.result):
         await _settle(conn, [each], Consent.CANCELLED, "Whoever asked has withdrawn the request.")

@@ -116,11 +116,13 @@ async def is_working(conn: Connection, agent_id: str) -> bool:
     return bool(await conn.scalar(select(runs.c.id).where(runs.c.conversation_id.in_(own), UNFINISHED).limit(1)))
 
 
-async def busy(conn: Connection, agent_id: str) -> list[str]:
+async def busy(conn: Connection, agent_id: str, *, or_with_late_calls: bool = False) -> list[str]:
     """An agent's conversations that are paused, or have an unfinished run."""
     working = select(runs.c.id).where(runs.c.conversation_id == conversations.c.id, UNFINISHED).exists()
-    query = select(conversations.c.id).filter_by(agent_id=agent_id)
-    return list(await conn.scalars(query.where(working | waits.is_paused(conversations.c.id))))
+    is_busy = working | waits.is_paused(conversations.c.id)
+    if or_with_late_calls:
+        is_busy |= waits.has_late_calls(conversations.c.id)
+    return list(await conn.scalars(select(conversations.c.id).filter_by(agent_id=agent_id).where(is_busy)))
 
 
 async def search(

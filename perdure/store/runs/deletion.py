@@ -32,7 +32,7 @@ async def _hand_over_originals(conn: Connection, conversation_id: str) -> None:
     forks = select(messages.c.conversation_id).where(messages.c.copy_of.in_(originals))
     await conn.execute(update(conversations).where(conversations.c.id.in_(forks)).values(indexed_until=1))
     heirs = select(messages.c.copy_of, func.min(messages.c.id).label("id")).where(messages.c.copy_of.in_(originals))
-    heir = heirs.group_by(messages.c.copy_of).subquery()
+    heir = heirs.where(messages.c.conversation_id != conversation_id).group_by(messages.c.copy_of).subquery()
     moved = update(entries).where(entries.c.message_id == heir.c.copy_of)
     await conn.execute(
         moved.values(

@@ -11,7 +11,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import now
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.runs import Run
-from perdure.domain.runs.waits import Hold, WaitKind
+from perdure.domain.runs.waits import Hold, Question, WaitKind
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import Condition
@@ -86,4 +86,10 @@ async def release_budgets(conn: Connection, tenant_id: str, template: str | None
 
 
 async def is_held(conn: Connection, conversation_id: str) -> bool:
-    return bool(await waits.find(conn, Hold, IS_HOLD, conversation_id=conversation_id))
+    """Whether its run is held, or waits for a task that is."""
+    if await waits.find(conn, Hold, IS_HOLD, conversation_id=conversation_id):
+        return True
+    for task in await waits.find(conn, Question, waits.PENDING, kind=WaitKind.TASK, conversation_id=conversation_id):
+        if await is_held(conn, task.key):
+            return True
+    return False

@@ -101,7 +101,7 @@ _FEW_RUNS = 20
 _CANCEL_PLAIN = (
     update(runs)
     .where(runs.c.id == any_(bindparam("ids")), runs.c.status == RunStatus.CREATED)
-    .where(func.json_array_length(runs.c.listeners) == 0, ~IS_PASS, ~_IS_VERDICT)
+    .where(func.json_array_length(runs.c.listeners) == 0, ~IS_PASS, ~_IS_VERDICT, runs.c.plan.is_(None))
     .values(status=RunStatus.CANCELLED, stop_reason=StopReason.CANCELLED, input=None, requester=None)
     .values(completed_at=func.now())
     .returning(runs.c.id)
@@ -209,7 +209,8 @@ class LockedRun:
             if self.agent.autoclear:
                 await conversations.clear_window(self.conn, self.conversation)
         dropped: Json = {"input": None}
-        if closed and self.run.requester and not self.run.options.is_task:
+        may_be_retried = closed or (self.run.options.retry_of and not started)
+        if may_be_retried and self.run.requester and not self.run.options.is_task:
             dropped["requester"] = self.run.requester.without_secrets()
         elif reason is not StopReason.REQUIRES_APPROVAL:
             dropped["requester"] = None

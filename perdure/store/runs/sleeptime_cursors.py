@@ -33,6 +33,7 @@ class Cursor(Record):
     agent_id: str
     read_until: int
     remembered: bool
+    failures: int  # Of the passes since it last moved.
 
 
 async def note_run(conn: Connection, agent: Agent, conversation: Conversation) -> None:

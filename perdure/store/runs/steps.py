@@ -9,9 +9,8 @@ from sqlalchemy import JSON, any_, bindparam, func, select, text, update
 
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound
-from perdure.domain.ids import derived_id
 from perdure.domain.paging import Page
-from perdure.domain.runs.calls import Call, Outcome, Reply
+from perdure.domain.runs.calls import Call, Outcome, Reply, call_key
 from perdure.domain.runs.messages import Message
 from perdure.domain.runs.runs import Run
 from perdure.domain.runs.steps import Step, StepKind, StepStatus, Usage
@@ -63,7 +62,7 @@ class StoredCall:
 
     @property
     def idempotency_key(self) -> str:
-        return derived_id("call", self.step_id, self.index)
+        return call_key(self.step_id, self.index)
 
 
 @dataclass(frozen=True)
