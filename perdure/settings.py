@@ -28,7 +28,7 @@ from perdure.domain.errors import SetupError, describe_violations
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.domain.models.profiles import DialectName, ProfileOverrides
 from perdure.domain.models.providers import PROVIDERS
-from perdure.domain.tools.tools import ClientReach
+from perdure.domain.tools.tools import LONGEST_WAIT_SECONDS, ClientReach
 
 SECRET_KEY_FILE = "secret.key"
 LOCAL_EMBEDDING = "local/all-MiniLM-L6-v2"
@@ -166,6 +166,7 @@ class Settings(BaseSettings):
     data_dir: Folder = Field(default_factory=_data_dir)
     cache_dir: Folder = Field(default_factory=_cache_dir)
     api_key: SecretStr | None = None
+    public_url: HttpUrl | None = None
     allowed_origins: Annotated[list[Origin], NoDecode, BeforeValidator(_comma_separated)] = []
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["json", "text"] = Field(default_factory=lambda: "text" if os.isatty(2) else "json")
@@ -213,6 +214,10 @@ class Settings(BaseSettings):
     mcp_connect_seconds: PositiveFloat = 20
     tool_queue_seconds: PositiveFloat = 3600
     tool_heartbeat_seconds: PositiveFloat = 30
+    late_result_seconds: float = Field(45 * 24 * 3600, gt=0, le=LONGEST_WAIT_SECONDS)
+    script_seconds: PositiveFloat = 30
+    script_memory_mb: PositiveInt = 256
+    script_calls: PositiveInt = 5_000
     approval_seconds: PositiveFloat = 7 * 24 * 3600
     approval_webhook_url: HttpUrl | None = None
 

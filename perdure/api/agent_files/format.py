@@ -23,6 +23,11 @@ from perdure.domain.tools.tools import TOOL_NAME
 from perdure.memory.owned.spool import Spool
 
 FORMAT = 1  # Of the keys named `perdure`.
+# Letta refuses a tool with any unknown field.
+OURS_OF_A_TOOL = {
+    *("idempotent", "task_queue", "locked", "client"),
+    *("workflow_type", "positional", "parallel", "background", "timeout_seconds"),
+}
 MAX_AGENTS = 100
 M = TypeVar("M", bound=BaseModel)
 

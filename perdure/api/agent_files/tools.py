@@ -2,7 +2,7 @@
 
 import re
 
-from perdure.api.agent_files.format import StoredTool, as_far_as_valid, some
+from perdure.api.agent_files.format import OURS_OF_A_TOOL, StoredTool, as_far_as_valid, some
 from perdure.api.tools.shapes import ToolUpdate
 from perdure.domain.errors import Refusal
 from perdure.domain.tools.tools import ClientReach, Tool, ToolKind
@@ -16,6 +16,7 @@ _FIELDS = (
     "pip_requirements",
     "return_char_limit",
     "default_requires_approval",
+    "enable_parallel_execution",
     "tags",
     "metadata_",
 )
@@ -40,6 +41,8 @@ async def install(conn: Connection, tenant_id: str, stored: StoredTool, replace:
         return None
     if new.task_queue and not (old and old.task_queue == new.task_queue):
         notes.append(f"{where}: its calls will go to whichever worker serves the task queue {new.task_queue}.")
+    if new.workflow_type and not (old and old.workflow_type == new.workflow_type):
+        notes.append(f"{where}: each of its calls will start the workflow {new.workflow_type}.")
     # Exports name the reach of every tool, so a file's is no sign that anyone has asked for it.
     reach = new.client.within(old.client if old else ClientReach.AGENT)
     if reach is ClientReach.AGENT and re.search(r"\bclient\.", new.source or ""):
@@ -52,7 +55,7 @@ async def install(conn: Connection, tenant_id: str, stored: StoredTool, replace:
     new = new.but(id=old.id, requires_approval=old.requires_approval or new.requires_approval, locked=old.locked)
     if new.but(schema_given=old.schema_given) == old:
         return old
-    if not replace or old.locked or old.kind not in (ToolKind.PYTHON, ToolKind.WORKER):
+    if not replace or old.locked or not old.kind.is_users_own:
         notes.append(f"{where}: the one that this server already has is used, though it differs.")
         return old
     notes.append(f"{where}: it replaced another of that name, for every agent that has it.")
@@ -65,7 +68,7 @@ async def _custom(stored: StoredTool, notes: list[str]) -> Tool | None:
     if stored.rest.get("source_type") in ("typescript", "javascript"):
         notes.append(f"{where}: left out, since Perdure runs only Python.")
         return None
-    fields = some(stored.rest, *_FIELDS) | some(stored.perdure, "idempotent", "task_queue", "locked", "client")
+    fields = some(stored.rest, *_FIELDS) | some(stored.perdure, *OURS_OF_A_TOOL)
     schema = fields.get("json_schema")
     fields["json_schema"] = {**(schema if isinstance(schema, dict) else {}), "name": stored.name}
     try:

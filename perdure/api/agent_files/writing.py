@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import count
 
-from perdure.api.agent_files.format import FORMAT
+from perdure.api.agent_files.format import FORMAT, OURS_OF_A_TOOL
 from perdure.api.messages.shapes import shown_content
 from perdure.api.rules.shapes import show_rule
 from perdure.api.server.model_shapes import EmbeddingConfig, LlmConfig, show_compaction, show_format, show_settings
@@ -17,8 +17,6 @@ from perdure.domain.runs.messages import Message, Role, ToolResult
 from perdure.domain.text import to_json_text
 from perdure.domain.tools.tools import Tool
 from perdure.memory.skills import checks
-
-_OURS_OF_A_TOOL = {"idempotent", "task_queue", "locked", "client"}  # Letta refuses a tool with any unknown field.
 
 
 class _Names(dict[str, str]):
@@ -87,7 +85,7 @@ def write(bundle: Bundle) -> Json:
         "created_at": now(),
         "perdure": {
             "format": FORMAT,
-            "tools": {names[t.id]: ToolResponse.of(t).model_dump(include=_OURS_OF_A_TOOL) for t in bundle.tools},
+            "tools": {names[t.id]: ToolResponse.of(t).model_dump(include=OURS_OF_A_TOOL) for t in bundle.tools},
             "archives": [
                 {**_archive(each, names), "passages": each.passages} for each in bundle.archives if each not in folders
             ],
@@ -110,7 +108,7 @@ def _skill(content: SkillFiles) -> Json:
 
 
 def _tool(tool: Tool, names: _Names) -> Json:
-    return {**ToolResponse.of(tool).model_dump(exclude=_OURS_OF_A_TOOL), "id": names[tool.id]}
+    return {**ToolResponse.of(tool).model_dump(exclude=OURS_OF_A_TOOL), "id": names[tool.id]}
 
 
 def _agent(copy: AgentCopy, bundle: Bundle, names: _Names) -> Json:

@@ -14,7 +14,6 @@ from perdure.api.tools.direct_tool_calls import run_directly
 from perdure.api.tools.shapes import ExecutionResult, RunRequest, ToolQuery, ToolResponse, ToolUpdate, Upserted
 from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.rules.rules import RuleType
-from perdure.domain.tools.tools import ToolKind
 from perdure.logs import log
 from perdure.store.agents import agents, tools
 from perdure.store.agents.tools import ToolFilter
@@ -47,7 +46,7 @@ async def upsert_tool(caller: Caller, body: ToolUpdate) -> Upserted:
         await tools.lock_names(conn, caller.tenant_id)
         await tools.make_way(conn, caller.tenant_id, tool.name)
         for old in await tools.existing(conn, caller.tenant_id, [tool.name]):
-            if old.kind not in (ToolKind.PYTHON, ToolKind.WORKER):
+            if not old.kind.is_users_own:
                 raise Conflict(f"A built-in or MCP tool is already named {tool.name}.")
             # Uploading new source must not quietly lift a safeguard.
             gated = old.requires_approval if body.default_requires_approval is None else tool.requires_approval

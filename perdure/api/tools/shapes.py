@@ -14,7 +14,15 @@ from perdure.domain.errors import Invalid
 from perdure.domain.ids import new_id
 from perdure.domain.json_schema import object_schema
 from perdure.domain.runs.attachments import SentFile
-from perdure.domain.tools.tools import TOOL_NAME, ClientReach, Requirement, Tool, ToolKind, ToolSchema
+from perdure.domain.tools.tools import (
+    LONGEST_WAIT_SECONDS,
+    TOOL_NAME,
+    ClientReach,
+    Requirement,
+    Tool,
+    ToolKind,
+    ToolSchema,
+)
 from perdure.store.agents.tools import ToolFilter
 from perdure.tools.python import signature
 from perdure.tools.results import Result
@@ -25,13 +33,17 @@ _TOOL_TYPES = {
     ToolKind.LOOKUP: "letta_core",
     ToolKind.ASK: "letta_multi_agent_core",
     ToolKind.PYTHON: "custom",
+    ToolKind.SCRIPT: "letta_core",
     ToolKind.WORKER: "custom",
+    ToolKind.WORKFLOW: "custom",
     ToolKind.MCP: "external_mcp",
 }
-_FIELDS_OF_ONE_KIND = {
-    "source_code": ToolKind.PYTHON,
-    "pip_requirements": ToolKind.PYTHON,
-    "task_queue": ToolKind.WORKER,
+_FIELDS_OF_SOME_KINDS = {
+    "source_code": [ToolKind.PYTHON],
+    "pip_requirements": [ToolKind.PYTHON],
+    "task_queue": [ToolKind.WORKER, ToolKind.WORKFLOW],
+    "workflow_type": [ToolKind.WORKFLOW],
+    "positional": [ToolKind.WORKFLOW],
 }
 
 
@@ -42,7 +54,7 @@ class PipRequirement(Input):
 
 
 class ToolUpdate(Input):
-    unsupported: ClassVar[tuple[str, ...]] = ("npm_requirements", "enable_parallel_execution")
+    unsupported: ClassVar[tuple[str, ...]] = ("npm_requirements",)
 
     source_code: str | None = Field(None, max_length=signature.MAX_SOURCE_CHARS)
     source_type: Literal["python", "json"] | None = None
@@ -60,6 +72,16 @@ class ToolUpdate(Input):
     locked: bool | None = Field(None, description="Ours. Registering its name again cannot loosen it.")
     client: ClientReach | None = Field(None, description="Ours. What the source's `client` can act on.")
     task_queue: Name | None = Field(None, description="Ours. The tool is an activity in your own worker, not source.")
+    workflow_type: Name | None = Field(None, description="Ours. With `task_queue`: each call starts this workflow.")
+    positional: bool | None = Field(None, description="Ours. The workflow takes an argument for each parameter.")
+    parallel: bool | None = Field(
+        None, description="Ours. Its calls may run side by side. By default, as `idempotent`."
+    )
+    enable_parallel_execution: bool | None = Field(None, description="If true, the same as `parallel`.")
+    background: bool | None = Field(None, description="Ours. The turn goes on, and the result comes as a message.")
+    timeout_seconds: float | None = Field(
+        None, gt=0, le=LONGEST_WAIT_SECONDS, description="Ours. How long a late result, or its workflow, may take."
+    )
 
     @field_validator("source_code")
     @classmethod
@@ -73,18 +95,22 @@ class ToolUpdate(Input):
             raise Invalid("A tool needs either `source_code` or a `task_queue`.")
         if self.task_queue and not (self.json_schema or {}).get("name"):
             raise Invalid("A tool in your own worker needs a `json_schema` with its name.")
-        kind = ToolKind.WORKER if self.task_queue else ToolKind.PYTHON
+        if self.workflow_type and not self.task_queue:
+            raise Invalid("`workflow_type` needs the `task_queue` of the worker that has the workflow.")
+        kind = ToolKind.WORKFLOW if self.workflow_type else ToolKind.WORKER if self.task_queue else ToolKind.PYTHON
         return await self.applied_to(Tool(id=new_id("tool"), kind=kind, name="", description="", parameters={}))
 
     async def applied_to(self, tool: Tool) -> Tool:
         if tool.kind.built_in:
             raise Invalid(f"{tool.name} is built in, and cannot be changed or deleted.")
-        for field, kind in _FIELDS_OF_ONE_KIND.items():
-            if getattr(self, field) and tool.kind is not kind:
+        for field, kinds in _FIELDS_OF_SOME_KINDS.items():
+            if getattr(self, field) and tool.kind not in kinds:
                 raise Invalid(f"`{field}` does not apply to a tool of the kind {tool.kind}.")
         requirements = [Requirement(**dict(each)) for each in self.pip_requirements or ()]
         tool = tool.but(
             **self.given("tags", "idempotent", "task_queue", "locked", "client"),
+            **self.given("workflow_type", "positional", "background", "timeout_seconds"),
+            **given(parallel=self.enable_parallel_execution or None if self.parallel is None else self.parallel),
             **given(source=self.source_code, metadata=self.metadata_),
             requirements=tool.requirements if self.pip_requirements is None else requirements,
             **given(return_chars=self.return_char_limit, requires_approval=self.default_requires_approval),
@@ -158,6 +184,11 @@ class ToolResponse(BaseModel):
     default_requires_approval: bool
     idempotent: bool
     task_queue: str | None
+    workflow_type: str | None
+    positional: bool
+    parallel: bool | None = Field(description="Null: as `idempotent`.")
+    background: bool
+    timeout_seconds: float | None
     locked: bool
     client: ClientReach
     tags: list[str]

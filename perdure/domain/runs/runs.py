@@ -16,7 +16,7 @@ from perdure.domain.runs.conversations import Window
 from perdure.domain.runs.reports import Listener, WebhookAttempt
 from perdure.domain.runs.requesters import Allowance, Audience, Requester, caller_digest
 from perdure.domain.runs.stop_reasons import StopReason
-from perdure.domain.tools.tools import DELEGATE, PinnedTool, Tool, ToolKind, ToolSchema, Trait, names_with
+from perdure.domain.tools.tools import DELEGATE, WAIT, PinnedTool, Tool, ToolKind, ToolSchema, Trait, names_with
 
 
 class RunKind(StrEnum):
@@ -173,13 +173,10 @@ class RunPlan(Record):
 
         It has no rules, so it lacks any tool that one names or that is not `allowed` just now, and all that edit.
         """
-        ruled, kinds = (
-            self._ruled(but_by=(RuleType.CONTINUE,)),
-            (ToolKind.LOOKUP, ToolKind.PYTHON, ToolKind.WORKER, ToolKind.MCP),
-        )
-        pins = [
-            t for t in self.tools if t.kind in kinds or (may_delegate and (t.name, t.kind) == (DELEGATE, ToolKind.ASK))
-        ]
+        ruled = self._ruled(but_by=(RuleType.CONTINUE,))
+        asking = {WAIT, DELEGATE} if may_delegate else {WAIT}
+        pins = [t for t in self.tools if t.kind not in (ToolKind.EDIT, ToolKind.CLIENT)]
+        pins = [t for t in pins if t.kind is not ToolKind.ASK or t.name in asking]
         ruled |= {t.name for t in pins if t.name not in allowed}
         if self.flow:
             here = self.flow.state(state)

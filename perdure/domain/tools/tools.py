@@ -15,6 +15,8 @@ HANDED_BACK = "HandedBack"  # The type of failure with which a worker that is st
 TELL_CUSTOMER = "tell_customer"
 CONVERSATION_SEARCH = "conversation_search"
 DELEGATE = "delegate"
+WAIT = "wait"
+RUN_SCRIPT = "run_script"
 FINISH_EDITS = "memory_finish_edits"
 THOUGHT_ARGUMENTS = ("thinking", "step_note")  # A MemGPT-style call has one of these, as its profile says.
 REQUEST_HEARTBEAT = "request_heartbeat"
@@ -22,6 +24,7 @@ ADDED_ARGUMENTS = (*THOUGHT_ARGUMENTS, REQUEST_HEARTBEAT)
 
 TOOL_NAME = r"^[A-Za-z0-9_-]{1,64}$"  # What every provider accepts.
 RETURN_CHARS = 50_000
+LONGEST_WAIT_SECONDS = 366 * 24 * 3600
 CROSSING_BYTES = 256 * 1024  # Of any text that goes through Temporal, to or from another service.
 
 
@@ -33,12 +36,19 @@ class ToolKind(StrEnum):
     ASK = "ask"  # Built in. It messages other agents, and the workflow waits for their replies.
     PYTHON = "python"  # A user's source, in a sandbox.
     WORKER = "worker"  # An activity in a user's own worker.
+    WORKFLOW = "workflow"  # A workflow in a user's own worker.
+    SCRIPT = "script"  # Built in. It runs a model's Python, which calls other tools.
     MCP = "mcp"
     CLIENT = "client"  # The caller runs it, while the run is paused.
 
     @property
     def built_in(self) -> bool:
-        return self in (ToolKind.EDIT, ToolKind.LOOKUP, ToolKind.ASK)
+        return self in (ToolKind.EDIT, ToolKind.LOOKUP, ToolKind.ASK, ToolKind.SCRIPT)
+
+    @property
+    def is_users_own(self) -> bool:
+        """Whether a user registers it, and can replace it."""
+        return self in (ToolKind.PYTHON, ToolKind.WORKER, ToolKind.WORKFLOW)
 
 
 class Trait(StrEnum):
@@ -115,6 +125,11 @@ class Tool(ToolSchema):
     client: ClientReach = ClientReach.AGENT  # Always stored: an older release takes its absence for the tenant.
     # Left out when empty, so that the revisions of users' tools do not change.
     locked: bool = Field(False, exclude_if=lambda locked: not locked)
+    workflow_type: str | None = Field(None, exclude_if=lambda name: not name)
+    positional: bool = Field(False, exclude_if=lambda positional: not positional)  # As its workflow takes arguments.
+    parallel: bool | None = Field(None, exclude_if=lambda parallel: parallel is None)  # None: as `idempotent`.
+    background: bool = Field(False, exclude_if=lambda background: not background)
+    timeout_seconds: float | None = Field(None, exclude_if=lambda seconds: not seconds)  # For a late result.
     traits: list[Trait] = Field(default_factory=list, exclude_if=lambda traits: not traits)
     # Of a built-in tool, for a small model: when to call it, and what it is not offered, since it fills in all it sees.
     occasion: Occasion | None = Field(None, exclude_if=lambda occasion: not occasion)
@@ -124,6 +139,10 @@ class Tool(ToolSchema):
     def revision(self) -> str:
         return digest(self)[:24]
 
+    @property
+    def runs_beside_others(self) -> bool:
+        return self.idempotent if self.parallel is None else self.parallel
+
     def replacing(self, old: "Tool") -> tuple["Tool", list[str]]:
         """Takes the place of a tool of the same name. Says what that loosens, or refuses if that one is locked."""
         loosened = {
@@ -132,6 +151,7 @@ class Tool(ToolSchema):
             f"its calls go to {self.task_queue or 'the sandbox'}, and went to {old.task_queue or 'the sandbox'}": (
                 self.task_queue != old.task_queue
             ),
+            f"it starts {self.workflow_type}, and started {old.workflow_type}": self.workflow_type != old.workflow_type,
         }
         changes = [change for change, happens in loosened.items() if happens]
         if old.locked and changes:
@@ -146,6 +166,8 @@ class PinnedTool(Record):
     kind: ToolKind
     revision: str = ""  # A client's tool has none: its schema comes with the run.
     requires_approval: bool = False
+    parallel: bool = False
+    background: bool = False
 
 
 def names_with(trait: Trait, tools: Iterable[Tool]) -> set[str]:

@@ -15,14 +15,14 @@ from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import delete_rows, fetch_page
 from perdure.store.db.schema import agent_tools, agents, kept_gates, tool_revisions, tools
 
-YIELDING_NAMES = ("run_code", "web_search", "delegate", "skill_open", "skill_write")
+YIELDING_NAMES = ("run_code", "web_search", "delegate", "skill_open", "skill_write", "wait", "run_script")
 _TOOLS = select(tool_revisions.c.content).select_from(
     tools.join(tool_revisions, tool_revisions.c.id == tools.c.revision)
 )
 _REVISIONS = select(tool_revisions.c.content).where(tool_revisions.c.id == any_(bindparam("ids")))
 _GATED = func.coalesce(agent_tools.c.requires_approval, tools.c.requires_approval)
 _PINS = (
-    select(tools.c.name, tools.c.kind, tools.c.revision, _GATED)
+    select(tools.c.name, tools.c.kind, tools.c.revision, _GATED, tools.c.parallel, tools.c.background)
     .join(agent_tools)
     .where(agent_tools.c.agent_id == bindparam("agent"))
     .order_by(tools.c.name)
@@ -56,6 +56,8 @@ async def save(conn: Connection, tenant_id: str, tool: Tool) -> None:
     values = {
         **tool.model_dump(include={"name", "kind", "requires_approval", "mcp_server_id"}),
         "revision": tool.revision,
+        "parallel": tool.runs_beside_others,
+        "background": tool.background,
     }
     await _rename_kept_gates(conn, tenant_id, tool)
     row = insert(tools).values(id=tool.id, tenant_id=tenant_id, **values)

@@ -67,6 +67,7 @@ class Builtin(BaseModel, ABC):
     default_with_sleeptime: ClassVar[bool] = False  # An agent gets it when it gets a sleep-time agent.
     occasion: ClassVar[Occasion | None] = None
     advanced_arguments: ClassVar[tuple[str, ...]] = ()
+    parallel: ClassVar[bool | None] = False
 
     @classmethod
     def as_tool(cls, tenant_id: str) -> Tool:
@@ -80,6 +81,7 @@ class Builtin(BaseModel, ABC):
             description=description,
             parameters=parameters,
             idempotent=True,
+            parallel=cls.parallel,
             traits=list(cls.traits),
             occasion=cls.occasion,
             advanced_arguments=list(cls.advanced_arguments),
@@ -116,6 +118,7 @@ class Lookup(Builtin):
     """A tool that only reads, outside any transaction."""
 
     kind = ToolKind.LOOKUP
+    parallel: ClassVar[bool | None] = None
 
     @abstractmethod
     async def find(self, scope: LookupScope) -> str | Result:

@@ -28,6 +28,7 @@ class RunCode(Lookup):
     """
 
     name = "run_code"
+    parallel = False  # One call may read what the last has left.
     code: str = Field(max_length=1_000_000)
     language: str = Field("python", description="Only python.")
 

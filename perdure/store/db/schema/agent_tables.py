@@ -126,6 +126,8 @@ tools = Table(
     required("name"),
     required("kind"),
     required("requires_approval", Boolean),
+    required("parallel", Boolean, server_default="false"),
+    required("background", Boolean, server_default="false"),
     Column("mcp_server_id", Text, ForeignKey("mcp_servers.id", ondelete="CASCADE"), index=True),
     required("revision"),
     stamp(),

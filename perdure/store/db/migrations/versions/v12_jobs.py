@@ -1,4 +1,4 @@
-"""Adds what steers, pauses and bounds an agent's runs."""
+"""Adds what steers, pauses and bounds an agent's runs, and what lets them last for weeks."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -6,8 +6,28 @@ from alembic import op
 revision = "12"
 down_revision = "11"
 
+_PARALLEL = """
+UPDATE tools SET parallel = true FROM tool_revisions r
+WHERE r.id = tools.revision AND r.content ->> 'idempotent' = 'true' AND tools.kind NOT IN ('edit', 'ask')
+"""
+_UPLOADS = """
+UPDATE waits SET payload = json_build_object('in_worker', true, 'uploads', result), result = NULL WHERE kind = 'worker'
+"""
+
 
 def upgrade() -> None:
+    _controls()
+    _long_calls()
+
+
+def _long_calls() -> None:
+    for name in ("parallel", "background"):
+        op.add_column("tools", sa.Column(name, sa.Boolean(), server_default="false", nullable=False))
+    op.execute(_PARALLEL)
+    op.execute(_UPLOADS)
+
+
+def _controls() -> None:
     op.add_column("agents", sa.Column("max_steps", sa.Integer(), server_default="50", nullable=False))
     for table in ("agents", "templates"):
         op.add_column(table, sa.Column("paused_at", sa.DateTime(timezone=True)))
