@@ -26,6 +26,7 @@ from perdure.store.agents.secrets import Vault
 from perdure.store.db.database import Database, is_transient
 from perdure.store.db.migrate import open_database
 from perdure.store.db.notifications import Notifications
+from perdure.store.runs.events import Feeds
 from perdure.store.runs.rate_limits import Throttle
 from perdure.tools.builtin import registry
 from perdure.tools.python.sandbox import FindBubblewrap, Sandbox
@@ -40,6 +41,7 @@ class Runtime:
     settings: Settings
     database: Database
     events: Notifications
+    feeds: Feeds
     workflows: AgentWorkflows
     providers: Providers
     embedder: Embedder
@@ -76,11 +78,18 @@ async def open_runtime(
         indexer, vault = Indexer(database, embedder, providers.prices), Vault(settings)
         toolbox = Toolbox(settings, database, indexer, vault, Sandbox(settings, find_bubblewrap))
         watchdog = Watchdog(settings.stall_seconds, lambda error: isinstance(error, RPCError) or is_transient(error))
-        loops = {"listen": events.listen, "poll_runs": events.poll, "measure_lag": measure_lag, **throttle.loops}
+        feeds = Feeds(database, events)
+        loops = {
+            "poll_feeds": feeds.poll,
+            "listen": events.listen,
+            "poll_runs": events.poll,
+            "measure_lag": measure_lag,
+            **throttle.loops,
+        }
         try:
             async with watchdog.running(loops):
                 yield Runtime(
-                    settings, database, events, workflows, providers, embedder, indexer, vault, toolbox, watchdog
+                    settings, database, events, feeds, workflows, providers, embedder, indexer, vault, toolbox, watchdog
                 )
         finally:
             await toolbox.mcp_sessions.close()

@@ -10,6 +10,7 @@ from temporalio.worker import FixedSizeSlotSupplier, UnsandboxedWorkflowRunner, 
 from perdure.activities.claims import ClaimActivities
 from perdure.activities.compaction import CompactionActivities
 from perdure.activities.drain import drain
+from perdure.activities.following import FollowingActivities
 from perdure.activities.forgetting import ForgettingActivities
 from perdure.activities.ingestion import Ingestion
 from perdure.activities.interceptor import ActivityInterceptor
@@ -26,13 +27,22 @@ from perdure.background.sweeps import Sweeps
 from perdure.runtime import Runtime
 from perdure.tools.python.call import CallApi
 from perdure.workflows.agent import AgentWorkflow
+from perdure.workflows.following import FollowWorkflow
 from perdure.workflows.forgetting import ForgetWorkflow
 from perdure.workflows.ingestion import IngestionWorkflow
 from perdure.workflows.nexus_ask import NexusAskWorkflow
 from perdure.workflows.same_database import SameDatabaseWorkflow
 from perdure.workflows.worker_tools import ToolWorkflow
 
-WORKFLOWS = [AgentWorkflow, ToolWorkflow, IngestionWorkflow, ForgetWorkflow, NexusAskWorkflow, SameDatabaseWorkflow]
+WORKFLOWS = [
+    AgentWorkflow,
+    ToolWorkflow,
+    FollowWorkflow,
+    IngestionWorkflow,
+    ForgetWorkflow,
+    NexusAskWorkflow,
+    SameDatabaseWorkflow,
+]
 # How long a dead worker's workflows wait before any other worker may take them.
 STICKY_TIMEOUT = timedelta(seconds=2)
 # With more at once, a burst makes each outlast its timeout, and then none ever finishes. The rest wait in Temporal.
@@ -44,11 +54,12 @@ NEXUS_TASKS = 16
 @asynccontextmanager
 async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Event) -> AsyncIterator[None]:
     settings, database = runtime.settings, runtime.database
-    inbox, tools = RunActivities(database, settings), ToolActivities(database, runtime.toolbox, call_api, settings)
+    inbox, tools = RunActivities(database, settings), ToolActivities(runtime, call_api)
     watch, model = RunWatch(database, runtime.events), ModelActivities(database, runtime.providers, settings)
     claims = ClaimActivities(database, settings, model, watch)
     ingestion, supervision = Ingestion(database, runtime.indexer), ActivityInterceptor(watch, inbox.fail)
-    nexus, signals = NexusService(database, runtime.workflows, settings), SignalActivities(database, settings)
+    nexus, signals = NexusService(runtime), SignalActivities(runtime)
+    following = FollowingActivities(runtime)
     worker = Worker(
         runtime.workflows.client,
         task_queue=settings.task_queue,
@@ -69,6 +80,9 @@ async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Eve
             tools.run_tool,
             tools.ask_agents,
             tools.set_aside,
+            tools.collect_call,
+            following.report_result,
+            following.poll_task,
             signals.store_signals,
             signals.has_receipt,
             ingestion.read_file,

@@ -7,7 +7,7 @@ from perdure.activities.definition import implements
 from perdure.activities.model.call import ModelActivities
 from perdure.activities.shares import StartTimes
 from perdure.activities.watch import RunWatch
-from perdure.control import alarms, joining, progress, retries
+from perdure.control import alarms, joining, late_results, progress, retries
 from perdure.domain.agents import AgentType
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound, RunOver
@@ -25,14 +25,14 @@ from perdure.domain.runs.protocol import (
 )
 from perdure.domain.runs.runs import Failure, RunKind, RunPlan, RunStatus, Waiting
 from perdure.domain.runs.stop_reasons import StopReason
-from perdure.domain.runs.waits import LateCall, WaitKind
-from perdure.domain.tools.tools import PinnedTool, ToolKind
+from perdure.domain.runs.waits import WaitKind
+from perdure.domain.tools.tools import PinnedTool
 from perdure.logs import log_defect
 from perdure.settings import Settings
 from perdure.setup.templates import catch_up
 from perdure.store.agents import templates, tools
 from perdure.store.db.database import Database, is_transient
-from perdure.store.runs import deferred_calls, run_lifecycle, waits
+from perdure.store.runs import deferred_calls, run_lifecycle
 from perdure.store.runs.run_lifecycle import LockedRun, Upcoming, lock_run
 from perdure.tools.builtin.registry import default_tools
 
@@ -138,14 +138,13 @@ class ClaimActivities:
 
     async def _held_calls(self, ref: ConversationRef) -> list[HeldCall]:
         async with self._database.connection() as conn:
-            found = await waits.find(conn, LateCall, waits.PENDING, waits.IS_LATE, conversation_id=ref.conversation_id)
+            found = await late_results.held(conn, ref.conversation_id)
         return [
             HeldCall(
                 request=CallRequest(run_id=each.run_id, step=each.step, index=each.index, prefills=each.prefills),
                 kind=each.tool_kind,
             )
             for each in found
-            if each.tool_kind is not ToolKind.ASK
         ]
 
     async def _put_off(self, locked: LockedRun) -> bool:
@@ -202,6 +201,8 @@ async def _start_or_resume(locked: LockedRun, pins: list[PinnedTool]) -> Claimed
         verdict=None if locked.plan.progress else verdict,
         choice=run.options.tool_choice,
         steerable=run.kind is RunKind.TURN and not locked.conversation.side,
+        parallel_tools=[tool.name for tool in plan.tools if tool.parallel],
+        background_tools=[tool.name for tool in plan.tools if tool.background],
     )
 
 

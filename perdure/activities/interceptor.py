@@ -25,6 +25,8 @@ _INDISPENSABLE = (
     activities.FINISH.name,
     activities.STORE_SIGNALS.name,
     activities.CANCEL_ASK.name,
+    activities.REPORT_RESULT.name,
+    activities.POLL_TASK.name,
 )
 # These stop by themselves when their run ends.
 _WATCHED = {

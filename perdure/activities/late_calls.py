@@ -16,7 +16,7 @@ from perdure.domain.errors import RunOver
 from perdure.domain.runs.calls import Call, Objection, Outcome
 from perdure.domain.runs.messages import OUTCOME_NOTICE, Message, Role, Text
 from perdure.domain.runs.protocol import CallRequest
-from perdure.domain.runs.waits import LateCall, late_call_id
+from perdure.domain.runs.waits import LateCall, StartedCall, late_call_id
 from perdure.domain.tools.tools import RETURN_CHARS
 from perdure.memory.context import prompt_texts
 from perdure.store.agents import tools
@@ -92,6 +92,13 @@ class SetAsideCall(OpenCall):
 
     async def stop_if_paused(self) -> None:
         """It has begun, as far as its run knows."""
+
+    @property
+    def must_keep_result(self) -> bool:
+        return False
+
+    async def _wait_for(self, started: StartedCall) -> Call:
+        return await self.set_aside()
 
     async def set_aside(self) -> Call:
         return self.stored.call.but(outcome=Outcome.SET_ASIDE)

@@ -13,12 +13,20 @@ from temporalio.service import RPCError
 from perdure.activities import intake
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
-from perdure.control import answers, retries
+from perdure.control import answers, deliveries, retries
 from perdure.domain.base import Json
 from perdure.domain.errors import NotFound, Refusal
 from perdure.domain.ids import derived_id
 from perdure.domain.runs import activities
-from perdure.domain.runs.protocol import NEXUS_SERVICE, NEXUS_WORKFLOW, AgentByKey, ConversationRef, NexusAsk, Taken
+from perdure.domain.runs.protocol import (
+    NEXUS_SERVICE,
+    NEXUS_WORKFLOW,
+    AgentByKey,
+    ConversationRef,
+    NexusAsk,
+    Returned,
+    Taken,
+)
 from perdure.domain.runs.reports import ReplyTo
 from perdure.domain.runs.signals import (
     REPLY_SIGNAL,
@@ -26,16 +34,17 @@ from perdure.domain.runs.signals import (
     NexusApproval,
     NexusMessage,
     Pausable,
+    ResultBody,
     RetryBody,
     Signal,
 )
 from perdure.domain.text import clean_text, to_json_text
-from perdure.settings import Settings
+from perdure.runtime import Runtime
 from perdure.setup import first_contact
-from perdure.starter.temporal_client import WORKFLOW_TASK_TIMEOUT, AgentWorkflows
+from perdure.starter.temporal_client import WORKFLOW_TASK_TIMEOUT
 from perdure.store.agents import agents, leftovers, templates
 from perdure.store.agents.leftovers import Leftover
-from perdure.store.db.database import Database, is_transient
+from perdure.store.db.database import is_transient
 from perdure.store.runs import approvals, conversations, holds, outbox, runs
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -45,10 +54,11 @@ Body = TypeVar("Body", bound=BaseModel)
 class NexusService:
     """The operations, and the activities of the workflow that stands behind `ask`."""
 
-    def __init__(self, database: Database, workflows: AgentWorkflows, settings: Settings) -> None:
-        self._database = database
-        self._workflows = workflows
-        self._settings = settings
+    def __init__(self, runtime: Runtime) -> None:
+        self._database = runtime.database
+        self._workflows = runtime.workflows
+        self._settings = runtime.settings
+        self._vault = runtime.vault
 
     @nexus.workflow_run_operation
     async def ask(self, context: nexus.WorkflowRunOperationContext, body: Any) -> nexus.WorkflowHandle[Json]:
@@ -121,6 +131,19 @@ class NexusService:
                 failed = await runs.get(conn, tenant_id, asked.run_id)
                 run = await retries.retry(conn, failed, None, limit=self._settings.max_inbox, max_steps=asked.max_steps)
         return {"run_id": run.id}
+
+    @sync_operation
+    async def result(self, _: StartOperationContext, body: Any) -> Json:
+        """Delivers a call's late result."""
+        tenant_id = self._tenant()
+        with _refusing():
+            sent = _read(ResultBody, body)
+            returned = Returned(ok=sent.ok, value=sent.value)
+            async with self._database.transaction() as conn:
+                status = await deliveries.deliver(
+                    conn, self._vault, sent.idempotency_key, returned, tenant_id=tenant_id
+                )
+        return {"status": status}
 
     @implements(activities.TAKE_ASK)
     async def take_ask(self, ask: NexusAsk) -> Taken:

@@ -5,30 +5,31 @@ from typing import Any
 
 from structlog.contextvars import bind_contextvars
 
-from perdure.control import joining
+from perdure.control import deliveries, joining
 from perdure.domain.base import Json, now
 from perdure.domain.errors import BadArguments, NotFound, Parked
 from perdure.domain.memory.blocks import Author
 from perdure.domain.rules.rules import compared_values, matched_labels
 from perdure.domain.runs.calls import Call, Consent, Objection, Outcome
-from perdure.domain.runs.messages import File, Message, ToolCall
+from perdure.domain.runs.messages import Message, ToolCall
 from perdure.domain.runs.protocol import CallRequest
 from perdure.domain.runs.requesters import Audience
-from perdure.domain.runs.waits import Blocks, LateCall, WorkerCall, late_call_id, place_of, wait_id
+from perdure.domain.runs.waits import Blocks, LateCall, StartedCall, WaitKind, late_call_id, place_of, wait_id
 from perdure.domain.text import to_json_text
 from perdure.domain.tools.tools import RETURN_CHARS, SEND_MESSAGE, Tool
 from perdure.memory.context import prompt_texts, rendering
 from perdure.memory.erasure import erase
 from perdure.settings import Settings
 from perdure.store.agents import tools
-from perdure.store.runs import approvals, conversations, refusals, steps, waits
+from perdure.store.runs import approvals, conversations, refusals, started_calls, steps, waits
 from perdure.store.runs.refusals import Refused
 from perdure.store.runs.run_lifecycle import LockedRun, result_message
 from perdure.store.runs.steps import StoredCall
 from perdure.tools.builtin.base import EditScope
-from perdure.tools.results import Result
+from perdure.tools.results import Result, result_of, with_uploads
 from perdure.tools.toolbox import Invocation
 
+_KEPT = "kept"  # In place of an owner, on a call that passes no fence, once it has a result to wait with.
 _BROKEN_ARGUMENTS = "The arguments were not a complete JSON object, so nothing was run. Make the call again."
 
 
@@ -107,10 +108,58 @@ class OpenCall:
         return await joining.is_steered(self.locked)
 
     async def outcome_so_far(self) -> Call | None:
-        """The call, if it has its result already, or is skipped now."""
+        """The call, unless it is to be run. It may have its result, get it now, or be skipped. Raises Parked."""
         if self.stored.call.outcome:
             return self.stored.call
-        return await self.skip() if await self.must_give_way() else None
+        if (started := await self.started()) and started.is_let_go:
+            return await self.collect(started)
+        if not await self.must_give_way():
+            return None
+        return self.stored.call if self.request.only_start else await self.skip()
+
+    async def started(self) -> StartedCall | None:
+        return (
+            await started_calls.get(self.locked.conn, self.stored.idempotency_key) if self.stored.started_by else None
+        )
+
+    async def take(self, result: Result, limit: int, settings: Settings) -> Call:
+        """Deals with what the tool itself has answered. A result that was delivered before it stands."""
+        conn, started = self.locked.conn, await self.started()
+        if started and started.is_let_go:
+            return await self.collect(started)
+        if started and result.is_pending:
+            return await self.collect(await deliveries.expect(conn, started, result.mcp_task, settings))
+        if not self.must_keep_result:
+            if started:
+                await started_calls.close(conn, started)
+            return await self.settle(with_uploads(result, started) if started else result, limit)
+        if not started:
+            key = self.stored.idempotency_key
+            place = {"id": wait_id(key), "call_key": key, **place_of(self.locked.run)}
+            started = StartedCall(**place, key=self.written.name, kind=WaitKind.TOOL)
+            await self._change(started_by=_KEPT)
+        await waits.put(conn, started.but(result=result.as_json(), return_chars=limit, resolved_at=now()))
+        return self.stored.call
+
+    @property
+    def must_keep_result(self) -> bool:
+        """Results enter the conversation in the order of their calls."""
+        return self.request.only_start
+
+    async def collect(self, started: StartedCall) -> Call:
+        """Gives a call that nothing holds its result, or else sets it aside for a steer, or else parks the run."""
+        if self.must_keep_result:
+            return self.stored.call
+        if started.resolved_at:
+            await started_calls.close(self.locked.conn, started)
+            return await self.settle(result_of(started), started.return_chars)
+        return await self._wait_for(started)
+
+    async def _wait_for(self, started: StartedCall) -> Call:
+        if self.request.may_set_aside and await joining.is_steered(self.locked, look_again=True):
+            return await self.set_aside()
+        await waits.put(self.locked.conn, started.but(blocks=Blocks.RUN))
+        raise Parked
 
     async def skip(self) -> Call:
         return await self.settle(Result(prompt_texts.SKIPPED, ok=False, ran=False))
@@ -187,13 +236,6 @@ class OpenCall:
         except BadArguments as refusal:
             return await self.settle(Result(str(refusal), ok=False), outcome=Outcome.DEFERRED)
         return await self.settle(Result(prompt_texts.WAITING_FOR_APPROVAL), outcome=Outcome.DEFERRED)
-
-    async def end_worker_call(self) -> list[tuple[File, str]]:
-        """Drops the call's wait. Returns the files that its worker has sent ahead, so as not to cross Temporal."""
-        held = await waits.take(self.locked.conn, WorkerCall, wait_id(self.stored.idempotency_key))
-        if not (held and held.result):
-            return []
-        return list(zip(held.result.files, held.result.file_data or (), strict=True))
 
     async def refuse(self) -> Call:
         if (

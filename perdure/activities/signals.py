@@ -6,11 +6,11 @@ from pydantic import ValidationError
 
 from perdure.activities import intake
 from perdure.activities.definition import implements
-from perdure.control import answers, retries
+from perdure.control import answers, deliveries, retries
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.domain.runs import activities
-from perdure.domain.runs.protocol import ConversationRef, SignalBatch
+from perdure.domain.runs.protocol import ConversationRef, Returned, SignalBatch
 from perdure.domain.runs.reports import ReplyTo, Report, ReportStatus
 from perdure.domain.runs.runs import Run
 from perdure.domain.runs.signals import (
@@ -18,6 +18,7 @@ from perdure.domain.runs.signals import (
     APPROVAL_SIGNAL,
     MESSAGE_SIGNAL,
     PAUSE_SIGNAL,
+    RESULT_SIGNAL,
     RESUME_SIGNAL,
     RETRY_SIGNAL,
     AnswerBody,
@@ -25,12 +26,13 @@ from perdure.domain.runs.signals import (
     Empty,
     Envelope,
     MessageSignal,
+    ResultBody,
     RetryBody,
     Signal,
 )
 from perdure.logs import log
-from perdure.settings import Settings
-from perdure.store.db.database import Connection, Database, is_transient
+from perdure.runtime import Runtime
+from perdure.store.db.database import Connection, is_transient
 from perdure.store.runs import approvals, holds, outbox, refusals, run_listeners, runs, signal_receipts
 from perdure.store.runs.refusals import Refused
 
@@ -38,9 +40,10 @@ from perdure.store.runs.refusals import Refused
 class SignalActivities:
     """The `store_signals` activity."""
 
-    def __init__(self, database: Database, settings: Settings) -> None:
-        self._max_inbox = settings.max_inbox
-        self._database = database
+    def __init__(self, runtime: Runtime) -> None:
+        self._max_inbox = runtime.settings.max_inbox
+        self._database = runtime.database
+        self._vault = runtime.vault
 
     @implements(activities.STORE_SIGNALS)
     async def store_signals(self, batch: SignalBatch) -> bool:
@@ -68,6 +71,7 @@ class SignalActivities:
             RESUME_SIGNAL: self._pause_or_resume,
             ANSWER_SIGNAL: self._take_answer,
             RETRY_SIGNAL: self._retry,
+            RESULT_SIGNAL: self._take_result,
         }
         if signal.name not in takers:
             raise Invalid(f"An agent takes the signals {', '.join(f'`{name}`' for name in takers)}.")
@@ -90,7 +94,7 @@ class SignalActivities:
                 await holds.pause_agent(conn, agent, paused=signal.name == PAUSE_SIGNAL)
 
     async def _take_answer(self, ref: ConversationRef, signal: Signal) -> None:
-        """This and a retry need no receipt, since a repeat changes nothing."""
+        """This, a retry and a result need no receipt, since a repeat changes nothing."""
         body = AnswerBody.model_validate(signal.checked())
         await answers.answer(self._database, await self._own_run(ref, body.run_id), body.text, body.name)
 
@@ -99,6 +103,12 @@ class SignalActivities:
         failed = await self._own_run(ref, body.run_id)
         async with self._database.transaction() as conn:
             await retries.retry(conn, failed, None, limit=self._max_inbox, max_steps=body.max_steps)
+
+    async def _take_result(self, ref: ConversationRef, signal: Signal) -> None:
+        body = ResultBody.model_validate(signal.checked())
+        returned = Returned(ok=body.ok, value=body.value)
+        async with self._database.transaction() as conn:
+            await deliveries.deliver(conn, self._vault, body.idempotency_key, returned, agent_id=ref.agent_id)
 
     async def _own_run(self, ref: ConversationRef, run_id: str) -> Run:
         agent = await intake.agent_of(self._database, ref)

@@ -16,31 +16,33 @@ from perdure.control import joining
 from perdure.domain.errors import Parked, Refusal, RunOver
 from perdure.domain.runs import activities
 from perdure.domain.runs.calls import Call, Consent, Objection
-from perdure.domain.runs.protocol import Asked, CallRequest, ConversationRef, Fenced
-from perdure.domain.runs.waits import Blocks, Question, WorkerCall
-from perdure.domain.tools.tools import RETURN_CHARS
+from perdure.domain.runs.protocol import Asked, CallRequest, ConversationRef, Fenced, Returned
+from perdure.domain.runs.waits import Blocks, Question, WaitKind
+from perdure.domain.tools.tools import RETURN_CHARS, ToolKind
 from perdure.logs import log_defect
 from perdure.memory.context import prompt_texts
-from perdure.settings import Settings
-from perdure.store.db.database import Database, is_transient
-from perdure.store.runs import approvals, waits
+from perdure.runtime import Runtime
+from perdure.store.db.database import is_transient
+from perdure.store.runs import approvals, started_calls, waits
 from perdure.tools.builtin.base import Ask
 from perdure.tools.builtin.core_memory import apply_changes
 from perdure.tools.builtin.registry import BUILTINS, answer_to, edit
 from perdure.tools.python.call import CallApi
 from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure, from_worker, refused
-from perdure.tools.toolbox import MAX_RESULT_TOKENS, Invocation, Toolbox
+from perdure.tools.toolbox import MAX_RESULT_TOKENS, Invocation
 
+MAX_LATE_CALLS = 100  # In the background at once, in one conversation.
 _UNKNOWN = failure(OUTCOME_UNKNOWN.format(cause="its worker stopped"))
 
 
 class ToolActivities:
     """The activities that run a tool call and store its result."""
 
-    def __init__(self, database: Database, toolbox: Toolbox, call_api: CallApi, settings: Settings) -> None:
-        self._settings = settings
-        self._database = database
-        self._toolbox = toolbox
+    def __init__(self, runtime: Runtime, call_api: CallApi) -> None:
+        self._settings = runtime.settings
+        self._database = runtime.database
+        self._toolbox = runtime.toolbox
+        self._vault = runtime.vault
         self._call_api = call_api
 
     @implements(activities.SETTLE_CALL)
@@ -59,19 +61,28 @@ class ToolActivities:
                 return await found.settle(await found.client_result())
             if await found.must_give_way():
                 return await found.skip()
-            uploads = await found.end_worker_call() if request.returned else []
+            if request.returned:
+                return await self._take_from_worker(found, request.returned)
             try:
                 call = await found.invocation()
-                if request.returned:
-                    result = from_worker(request.returned, call.tool).without(self._toolbox.request_secrets(call))
-                    result = replace(result, files=[*result.files, *uploads])
-                else:
-                    async with found.locked.conn.savepoint():
-                        with _traced(call):
-                            result = await edit(call.tool, call.arguments, await found.edit_scope(self._settings))
+                async with found.locked.conn.savepoint():
+                    with _traced(call):
+                        result = await edit(call.tool, call.arguments, await found.edit_scope(self._settings))
             except Exception as error:  # noqa: BLE001
                 return await _refuse(found, error)
             return await found.settle(result, call.tool.return_chars)
+
+    async def _take_from_worker(self, found: OpenCall, returned: Returned) -> Call:
+        tool = found.pinned  # It may have been deleted meanwhile, but it has run.
+        result = from_worker(returned, tool.task_queue if tool else None)
+        result = result.without(self._vault.secrets_of(found.locked.run.requester))
+        return await found.take(result, tool.return_chars if tool else RETURN_CHARS, self._settings)
+
+    @implements(activities.COLLECT_CALL)
+    async def collect_call(self, request: CallRequest) -> Call:
+        """Gives a call that was started ahead its result. If it did not begin after all, it is returned without."""
+        async with lock_call(self._database, request) as found:
+            return await found.outcome_so_far() or found.stored.call
 
     @implements(activities.ASK_AGENTS)
     async def ask_agents(self, request: CallRequest) -> Asked:
@@ -99,11 +110,12 @@ class ToolActivities:
                     return Asked(call=found.stored.call)
                 return Asked(call=await _refuse(found, error))
             await found.pass_fence(call.tool, locked.run.id)
-        asked = await waits.find(locked.conn, Question, waits.IS_QUESTION, run_id=locked.run.id, call_key=key)
+        asked = await waits.find(locked.conn, Question, waits.IS_ASKED, run_id=locked.run.id, call_key=key)
         if request.only_start:
             task = ConversationRef(agent_id=locked.agent.id, conversation_id=asked[0].key)
             return Asked(call=found.stored.call, task=None if asked[0].resolved_at else task)
-        if not all(question.resolved_at for question in asked):
+        has_news = tool.ends_at_news and await joining.steers(locked, look_again=True)
+        if not (has_news or all(question.resolved_at for question in asked)):
             if request.may_set_aside and await joining.is_steered(locked, look_again=True):
                 return Asked(call=await found.set_aside())
             await waits.set_blocks(locked.conn, locked.run.id, key, Blocks.RUN)
@@ -114,10 +126,12 @@ class ToolActivities:
 
     @implements(activities.SET_ASIDE)
     async def set_aside(self, request: CallRequest) -> Call:
-        """Has a slow call give way, if a steer waits. Otherwise it returns the call as it stands."""
+        """Has a slow call give way, if a steer waits or it is one for the background. Otherwise it changes nothing."""
         async with lock_call(self._database, request) as found:
             if isinstance(found, SetAsideCall):
                 return await found.set_aside()
+            if request.in_background:
+                return await found.outcome_so_far() or await _to_background(found)
             if found.stored.call.outcome or not await joining.is_steered(found.locked, look_again=True):
                 return found.stored.call
             has_begun = found.stored.started_by or (found.pinned and found.pinned.kind.built_in)  # Those pass no fence.
@@ -137,15 +151,19 @@ class ToolActivities:
         except Refusal as refusal:
             return Fenced(call=await self._store(request, refused(refusal), RETURN_CHARS))
         async with lock_call(self._database, request) as found:
-            if found.stored.call.outcome:
-                return Fenced(call=found.stored.call)
-            if await found.pass_fence(call.tool, request.owner or ""):
-                await waits.add_once(
-                    found.locked.conn, WorkerCall.of(found.locked.run, found.stored.idempotency_key, call.tool.name)
-                )
+            if settled := await found.outcome_so_far():
+                return Fenced(call=settled)
+            if not await found.pass_fence(call.tool, request.owner or ""):
+                return Fenced(call=await found.take(_UNKNOWN, RETURN_CHARS, self._settings))
+            conn, started = found.locked.conn, self._toolbox.started(call, found.locked.run)
+            if call.tool.kind is ToolKind.WORKER and not (call.tool.background and isinstance(found, SetAsideCall)):
+                await waits.add_once(conn, started)
                 return Fenced(call=found.stored.call, dispatch=dispatch)
-            await found.end_worker_call()
-            return Fenced(call=await found.settle(_UNKNOWN))
+            # It may outlast this execution of the agent's workflow.
+            kind = WaitKind.WORKFLOW if call.tool.kind is ToolKind.WORKFLOW else WaitKind.CALLBACK
+            await waits.put(conn, started := started.let_go(kind).but(is_followed=True))
+            await started_calls.follow(conn, started, dispatch, self._settings.heartbeat_seconds)
+            return Fenced(call=await found.collect(started))
 
     @implements(activities.RUN_TOOL)
     async def run_tool(self, request: CallRequest) -> Call:
@@ -157,7 +175,7 @@ class ToolActivities:
                     return settled
                 call = await found.invocation()
                 if found.stored.started_by and not call.tool.idempotent:
-                    return await found.settle(_UNKNOWN)
+                    return await found.take(_UNKNOWN, limit, self._settings)
                 if call.tool.kind.built_in:
                     room = (await found.edit_scope(self._settings)).snapshot.clip_tokens - 20
                     call = replace(call, result_tokens=min(room, MAX_RESULT_TOKENS))
@@ -177,6 +195,7 @@ class ToolActivities:
                     await found.stop_if_paused()
                     if found.stored.call.outcome or not await found.pass_fence(call.tool, uuid4().hex):
                         return _UNKNOWN
+                    await waits.add_once(found.locked.conn, self._toolbox.started(call, found.locked.run))
             with _traced(call):
                 return await run()
 
@@ -185,11 +204,10 @@ class ToolActivities:
             async with lock_call(self._database, request) as found:
                 if found.stored.call.outcome:
                     return found.stored.call
+                applied = result
                 if result.block_changes:
-                    return await found.settle(
-                        await apply_changes(await found.edit_scope(self._settings), result), limit
-                    )
-                return await found.settle(result, limit)
+                    applied = await apply_changes(await found.edit_scope(self._settings), result)
+                return await found.take(applied, limit, self._settings)
 
         return await until_stored(self._database, request.run_id, store)
 
@@ -199,6 +217,17 @@ class ToolActivities:
         violation = wanted and (await schema_checks.unwrapped(speech or "", wanted))[1]
         said = prompt_texts.WRONG_FORMAT.format(violation=violation or "another message in it did not")
         return Result(said, ok=False, ran=False)
+
+
+async def _to_background(found: OpenCall) -> Call:
+    await found.stop_if_paused()
+    if (
+        await waits.count(found.locked.conn, waits.IS_LATE, conversation_id=found.locked.conversation.id)
+        < MAX_LATE_CALLS
+    ):
+        return await found.set_aside()
+    full = f"This call was not made, because {MAX_LATE_CALLS} others are still running. Wait for some to end."
+    return await found.settle(Result(full, ok=False, ran=False))
 
 
 def _traced(call: Invocation) -> AbstractContextManager[object]:

@@ -23,6 +23,7 @@ from perdure.api.blocks import routes as blocks
 from perdure.api.conversations import routes as conversations
 from perdure.api.dependencies import Services
 from perdure.api.erasures import routes as erasures
+from perdure.api.events import routes as events
 from perdure.api.facts import routes as facts
 from perdure.api.files import folder_routes as folders
 from perdure.api.files import routes as files
@@ -42,6 +43,7 @@ from perdure.api.server import routes as server
 from perdure.api.skills import routes as skills
 from perdure.api.steps import routes as steps
 from perdure.api.templates import routes as templates
+from perdure.api.tools import result_routes as results
 from perdure.api.tools import routes as tools
 from perdure.api.tools import worker_call_routes as worker_calls
 from perdure.api.usage import routes as usage
@@ -50,6 +52,7 @@ from perdure.runtime import Runtime
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
     *(transfer, context, runs, steps, tools, rules, approvals, mcp_servers, keys, worker_calls),
+    *(results, events),
     *(run_control, remember, skills, erasures, templates, usage, server, probes),
     *(completions, responses),  # After `server`, whose /models/embedding is no agent.
 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import httpx2
-from fastapi import Depends, Request
+from fastapi import Depends, HTTPException, Request
 from starlette.types import ASGIApp, Receive, Send
 from temporalio.service import RPCError
 
@@ -154,6 +154,14 @@ class Scope:
 
     def sees(self, agent_id: str, audience: Audience | None) -> bool:
         return self.reaches(agent_id) and self.audience in (None, audience)
+
+    async def is_still_admitted(self) -> bool:
+        """For an answer that has no end: its key may since have expired, or been revoked."""
+        try:
+            await self.services.access.identify(self.request)
+        except HTTPException:
+            return False
+        return True
 
     def message_key(self, keys: Sequence[str]) -> str:
         """A message's key as it is stored. A talk key's stand apart, so it can join or forestall nobody else's."""

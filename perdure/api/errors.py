@@ -62,6 +62,8 @@ def _described(request: Request, error: Exception) -> tuple[int, Json]:
             )
         case OverLimit():
             return 429, {"detail": str(error)}
+        case TooLate():
+            return 410, {"detail": str(error)}
         case Refusal():
             status = 404 if isinstance(error, NotFound) else 409 if isinstance(error, Conflict) else 400
             return status, {"detail": str(error)}

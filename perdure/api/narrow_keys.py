@@ -14,6 +14,7 @@ _ROUTES = {
     KeyAccess.TALK: re.compile(
         r"(GET|POST) /v1/(agents|conversations)/\{\w+\}/messages"
         r"|POST /v1/agents/\{agent_id\}/messages/(stream|async)"
+        r"|GET /v1/agents/\{agent_id\}/events"
         r"|GET /v1/messages/\{message_id\}/files/\{number\}"
         rf"|GET /v1/runs/\{{run_id\}}(/outcome|/messages)?|{_RESUME}"
     ),
@@ -26,7 +27,7 @@ _REFUSALS = {
 _TALK_FIELDS = {
     *("agent_id", "conversation_id", "messages", "input", "streaming", "stream_tokens", "background", "include_pings"),
     *("limit", "after", "before", "order", "order_by", "run_id", "otid", "starting_after", "wait_seconds"),
-    *("through_approvals", "files", "since", "until", "if_busy"),
+    *("through_approvals", "files", "since", "until", "if_busy", "stream"),
 }
 _TALK_MESSAGE_FIELDS = {"type", "role", "content", "otid", "files"}
 

@@ -14,7 +14,7 @@ from perdure.api import agent_keys, errors, narrow_keys, tool_access
 from perdure.api.dependencies import NARROW_KEY, TENANT_KEY, TOOL_KEY
 from perdure.domain.text import parse_json
 
-OPEN_PATHS = ("/v1/health/", "/ready")
+OPEN_PATHS = ("/v1/health/", "/ready", "/v1/callbacks/")  # A callback's URL holds a token of its own.
 _SMALL_BODY = 100_000
 
 
@@ -67,7 +67,7 @@ class _GatedRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def admitted(request: Request) -> Response:
-            if request.scope["path"] not in OPEN_PATHS:
+            if not self.path.startswith(OPEN_PATHS):
                 await _admit(request, f"{request.method} {self.path}")
             return await handle(_CleanRequest(request.scope, request.receive))
 

@@ -21,7 +21,7 @@ from perdure.runtime import Runtime
 from perdure.store.agents import secrets
 from perdure.store.db.database import is_transient
 from perdure.store.runs import outbox, refusals, runs
-from perdure.store.runs.outbox import Channel, Delivery, Forget, Wake
+from perdure.store.runs.outbox import Channel, Delivery, Follow, Forget, Unfollow, Wake
 from perdure.store.runs.refusals import Refused
 from perdure.tools.network import checked_client
 
@@ -79,13 +79,19 @@ class OutboxSender:
             else:
                 log_defect("a delivery failed", error, agent=delivery.agent_id)
 
-    async def _signal(self, delivery: Delivery, target: Wake | Forget | ReplyTo, seconds: float) -> None:
+    async def _signal(
+        self, delivery: Delivery, target: Wake | Forget | Follow | Unfollow | ReplyTo, seconds: float
+    ) -> None:
         workflows, heartbeat_seconds = self._runtime.workflows, self._runtime.settings.heartbeat_seconds
         async with asyncio.timeout(seconds):
             if isinstance(target, Wake):
                 await workflows.wake(target.thread, only_input=target.only_input)
             elif isinstance(target, Forget):
                 await workflows.forget(Forgetting(item_id=target.item_id, heartbeat_seconds=heartbeat_seconds))
+            elif isinstance(target, Follow):
+                await workflows.follow(target.following)
+            elif isinstance(target, Unfollow):
+                await workflows.unfollow(delivery.agent_id, target.call_key)
             else:
                 try:
                     await workflows.reply(target, delivery.body, delivery.id)

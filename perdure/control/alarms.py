@@ -12,10 +12,10 @@ from perdure.domain.runs.reports import Webhook
 from perdure.domain.runs.runs import RunStatus
 from perdure.domain.runs.schedules import Schedule, next_match
 from perdure.domain.runs.submissions import Submission
-from perdure.domain.runs.waits import Question, WaitKind
+from perdure.domain.runs.waits import Question, StartedCall, WaitKind
 from perdure.store.db import schema
 from perdure.store.db.database import Connection
-from perdure.store.runs import approvals, conversations, holds, refusals, schedules, waits
+from perdure.store.runs import approvals, conversations, holds, refusals, schedules, started_calls, waits
 from perdure.store.runs.refusals import Refused
 
 
@@ -39,6 +39,9 @@ async def resolve_due(conn: Connection, conversation_id: str) -> None:
             case WaitKind.TASK if await holds.is_held(conn, row.key):  # Its time is not for standing still.
                 task = waits.load_wait(Question, row)
                 await waits.save(conn, task.but(due_at=now() + (row.due_at - row.created_at), created_at=now()))
+            case WaitKind.CALLBACK | WaitKind.WORKFLOW:
+                await started_calls.unfollow(conn, waits.load_wait(StartedCall, row))
+                await waits.resolve(conn, row.id, None)
             case _:
                 await waits.resolve(conn, row.id, None)
     await late_results.collect(conn, conversation_id)

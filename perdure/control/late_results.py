@@ -9,15 +9,15 @@ from perdure.domain.runs.messages import OUTCOME_NOTICE, Message, Role, Text
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Webhook
 from perdure.domain.runs.submissions import Submission
-from perdure.domain.runs.waits import LateCall, Question, late_result_id
+from perdure.domain.runs.waits import LateCall, Question, StartedCall, late_result_id
 from perdure.domain.tools.tools import ToolKind
 from perdure.memory.context import prompt_texts
 from perdure.store.db import schema
 from perdure.store.db.database import Connection
-from perdure.store.runs import inbox, messages, run_lifecycle, waits
+from perdure.store.runs import inbox, messages, run_lifecycle, started_calls, waits
 from perdure.store.runs.run_lifecycle import LockedRun
 from perdure.tools.builtin.registry import answer_to
-from perdure.tools.results import Result
+from perdure.tools.results import Result, result_of
 
 
 async def deliver(asking: LockedRun, late: LateCall, result: Result, limit: int) -> None:
@@ -49,6 +49,7 @@ async def deliver(asking: LockedRun, late: LateCall, result: Result, limit: int)
         requester=late.requester,
     )
     await inbox.submit(conn, submission)
+    await waits.end_sleep(conn, late.conversation_id)
 
 
 async def collect(conn: Connection, conversation_id: str) -> None:
@@ -58,11 +59,27 @@ async def collect(conn: Connection, conversation_id: str) -> None:
     )
     for row in await conn.execute(due.order_by(schema.waits.c.ordinal).with_for_update()):
         late = waits.load_wait(LateCall, row)
-        asked = await waits.find(conn, Question, waits.IS_QUESTION, run_id=late.run_id, call_key=late.call_key)
-        if late.tool_kind is ToolKind.ASK and all(question.resolved_at for question in asked):
-            result = await answer_to(conn, late.key, asked)
-            await deliver(
-                await run_lifecycle.lock(conn, late.run_id, even_if_over=True), late, result, len(result.text)
-            )
+        if found := await _result(conn, late):
+            await deliver(await run_lifecycle.lock(conn, late.run_id, even_if_over=True), late, *found)
         else:
             await waits.save(conn, late.but(due_at=None))
+
+
+async def _result(conn: Connection, late: LateCall) -> tuple[Result, int] | None:
+    """With the most characters of it that the model is shown."""
+    if late.tool_kind is not ToolKind.ASK:
+        started = await started_calls.get(conn, late.call_key)
+        return (result_of(started), started.return_chars) if started and started.resolved_at else None
+    asked = await waits.find(conn, Question, waits.IS_ASKED, run_id=late.run_id, call_key=late.call_key)
+    if not all(question.resolved_at for question in asked):
+        return None
+    result = await answer_to(conn, late.key, asked)
+    return result, len(result.text)
+
+
+async def held(conn: Connection, conversation_id: str) -> list[LateCall]:
+    """Those that only an activity of the workflow's can bring to their end."""
+    here = {"conversation_id": conversation_id}
+    let_go = {each.call_key for each in await waits.find(conn, StartedCall, waits.PENDING, waits.IS_DELIVERED, **here)}
+    found = await waits.find(conn, LateCall, waits.PENDING, waits.IS_LATE, **here)
+    return [late for late in found if late.tool_kind is not ToolKind.ASK and late.call_key not in let_go]

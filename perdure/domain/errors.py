@@ -25,6 +25,10 @@ class Conflict(Refusal):
     """The request does not fit the present state of what it names."""
 
 
+class TooLate(Conflict):
+    """Nobody waits for it any longer."""
+
+
 class OverLimit(Refusal):
     """The same request may succeed later."""
 

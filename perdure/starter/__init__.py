@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from perdure.starter.client import AsyncPerdure, Perdure
     from perdure.starter.in_workflow import answer_approval, ask_agent, pause_agent, resume_agent
-    from perdure.starter.tools import ToolContext, WorkerTools, tool
+    from perdure.starter.tools import Pending, ToolContext, WorkerTools, tool
     from perdure.starter.types import (
         Agent,
         Block,
@@ -35,6 +35,7 @@ __all__ = [
     "Fact",
     "File",
     "Found",
+    "Pending",
     "Perdure",
     "PerdureError",
     "Recalled",
@@ -59,7 +60,7 @@ __all__ = [
 _MODULES = {
     **dict.fromkeys(["answer_approval", "ask_agent", "pause_agent", "resume_agent"], "in_workflow"),
     **dict.fromkeys(["AsyncPerdure", "Perdure"], "client"),
-    **dict.fromkeys(["ToolContext", "WorkerTools", "tool"], "tools"),
+    **dict.fromkeys(["Pending", "ToolContext", "WorkerTools", "tool"], "tools"),
 }
 
 if not TYPE_CHECKING:

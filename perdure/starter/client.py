@@ -61,6 +61,8 @@ class _Base:
     answer = _Operation(control_operations.answer)
     retry = _Operation(control_operations.retry)
     retry_all = _Operation(control_operations.retry_all)
+    deliver_result = _Operation(control_operations.deliver_result)
+    events = _Operation(control_operations.events)
     cost = _Operation(control_operations.cost)
     set_tenant_budget = _Operation(control_operations.set_tenant_budget)
     schedule = _Operation(operations.schedule)

@@ -83,3 +83,14 @@ def cost(run_id: Name) -> Steps[float | None]:
 def set_tenant_budget(budget: Mapping[str, Any]) -> Steps[Json]:
     """Takes `{per_run?, per_day?, on_limit?}`, and `{}` for none. Returns it, with `spent_today`."""
     return dict((yield Request("PUT", "/budget", dict(budget))))
+
+
+def deliver_result(idempotency_key: Name, value: Any = None, *, ok: bool = True) -> Steps[str]:
+    """Gives a pending call its result. Returns `accepted`, `early` or `repeated`."""
+    body = {"ok": ok, "value": to_jsonable_python(value)}
+    return str((yield Request("POST", path("calls", idempotency_key, "result"), body))["status"])
+
+
+def events(agent_id: Name, *, after: int = 0) -> Steps[list[Json]]:
+    """The next page of an agent's feed. Give the last one's `seq` as `after`."""
+    return list((yield Request("GET", path("agents", agent_id, "events"), query={"after": after})))

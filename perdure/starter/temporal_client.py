@@ -17,12 +17,14 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.client import WorkflowExecution as Execution
-from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.domain.base import Json, Record
 from perdure.domain.runs.protocol import (
     AGENT_WORKFLOW,
+    FOLLOW_WORKFLOW,
     FORGET_WORKFLOW,
     INGESTION_WORKFLOW,
     SAME_DATABASE_WORKFLOW,
@@ -30,6 +32,7 @@ from perdure.domain.runs.protocol import (
     WAKE_SIGNAL,
     ConversationRef,
     Dispatch,
+    Following,
     Forgetting,
     Returned,
     Upload,
@@ -66,6 +69,22 @@ class AgentWorkflows:
 
     async def forget(self, forgetting: Forgetting) -> None:
         await self._start_once(FORGET_WORKFLOW, forgetting, f"forget/{forgetting.item_id}")
+
+    async def follow(self, following: Following) -> None:
+        """Starts a call's own workflow, unless it has ever been started."""
+        with suppress(WorkflowAlreadyStartedError):
+            await self.client.start_workflow(
+                FOLLOW_WORKFLOW,
+                following,
+                id=f"{following.agent_id}/{following.call_key}",
+                task_queue=self.task_queue,
+                task_timeout=WORKFLOW_TASK_TIMEOUT,
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+            )
+
+    async def unfollow(self, agent_id: str, call_key: str) -> None:
+        with _unless_gone():
+            await self.client.get_workflow_handle(f"{agent_id}/{call_key}").cancel()
 
     async def _start_once(self, workflow: str, argument: Record, workflow_id: str) -> None:
         """Does nothing if it is under way."""

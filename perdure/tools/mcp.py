@@ -19,17 +19,21 @@ from perdure.domain.base import Json, given
 from perdure.domain.errors import Invalid, Refusal
 from perdure.domain.ids import derived_id, digest
 from perdure.domain.json_schema import object_schema
+from perdure.domain.runs.waits import McpTask
 from perdure.domain.text import clean_json, clean_text, parse_json, to_json_text
 from perdure.domain.tools.masking import redacted
 from perdure.domain.tools.mcp import McpConnection, McpServer
 from perdure.domain.tools.tools import Tool, ToolKind
 from perdure.settings import Settings
+from perdure.tools.results import PENDING
 from perdure.tools.mcp_sessions import Sessions
 from perdure.tools.network import checked_client
 from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure
 
 if TYPE_CHECKING:
     from mcp import Client
+
+    from perdure.tools.mcp_tasks import Task
 
 MAX_TOOLS = 1_000
 _NEW_SESSION = "[This is a new session with the MCP server. Whatever it kept for the last one is gone.]"
@@ -82,11 +86,14 @@ async def call_tool(
     except Exception as error:  # noqa: BLE001
         return _not_run(f"the MCP server {server.name!r} is not available: {_cause(error, server)}")
     from perdure.tools.mcp_refusals import did_not_run
+    from perdure.tools.mcp_tasks import TaskCreated
 
     name, meta = tool.remote_name or tool.name, cast(Any, {"perdure/idempotencyKey": key})
     try:
         answer = await session.use(lambda client: client.call_tool(name, arguments, meta=meta), settings.tool_seconds)
         result = _result(answer)
+    except TaskCreated as created:
+        result = _pending(server, created.task)
     except Exception as error:  # noqa: BLE001
         cause = _cause(error, server)
         if did_not_run(error):
@@ -94,6 +101,48 @@ async def call_tool(
         else:
             result = failure(OUTCOME_UNKNOWN.format(cause=f"the MCP server {server.name!r} failed ({cause})"))
     return replace(result.without(server.connection.secrets()), note=_NEW_SESSION if is_renewed else "")
+
+
+async def ask_about_task(
+    sessions: Sessions, caller_id: str, server: McpServer, task_id: str, settings: Settings, *, cancel: bool
+) -> Result:
+    """The task's result, or a pending one whose note says how it stands. A server that is away is asked again."""
+    connect = partial(_connected, server.connection, settings, settings.tool_seconds)
+    try:
+        whose = caller_id, server.id, digest(server.connection)
+        session, _ = await sessions.get(whose, connect, settings.mcp_connect_seconds, False)
+        result = await session.use(partial(_task_result, server, task_id, cancel), settings.tool_seconds)
+    except Exception:  # noqa: BLE001
+        return PENDING
+    return replace(result.without(server.connection.secrets()), note=redacted(result.note, server.connection.secrets()))
+
+
+async def _task_result(server: McpServer, task_id: str, cancel: bool, client: "Client") -> Result:
+    from mcp import MCPError
+    from mcp_types import INVALID_PARAMS, METHOD_NOT_FOUND
+
+    from perdure.tools import mcp_tasks
+
+    try:
+        task = await mcp_tasks.get(client, task_id)
+    except MCPError as error:
+        if error.code not in (INVALID_PARAMS, METHOD_NOT_FOUND):
+            raise
+        return failure(OUTCOME_UNKNOWN.format(cause=f"the MCP server {server.name!r} forgot its task"))
+    if task.status == "input_required" or (cancel and task.status == "working"):
+        await mcp_tasks.cancel(client, task_id)
+        return failure("The MCP server's task asked for input, which cannot be given here, so it was cancelled.")
+    if task.status == "working":
+        return replace(_pending(server, task), note=clean_text(task.status_message or ""))
+    if task.result:
+        return _result(task.result)
+    cause = (task.error or {}).get("message") or task.status_message or "It gave no cause."
+    return failure(clean_text(f"The MCP server's task has ended as {task.status}. {cause}"))
+
+
+def _pending(server: McpServer, task: "Task") -> Result:
+    following = McpTask(server_id=server.id, task_id=clean_text(task.task_id), poll_seconds=task.poll_seconds)
+    return replace(PENDING, mcp_task=following)
 
 
 def _not_run(cause: str) -> Result:
@@ -116,6 +165,7 @@ async def _connected(connection: McpConnection, settings: Settings, seconds: flo
     from mcp.client.streamable_http import streamable_http_client
 
     from perdure.tools.mcp_refusals import raise_if_turned_away
+    from perdure.tools.mcp_tasks import Tasks
 
     timeout = httpx2.Timeout(seconds, read=None)  # An idle session's stream is silent. Callers set the deadlines.
 
@@ -137,7 +187,7 @@ async def _connected(connection: McpConnection, settings: Settings, seconds: flo
         else:
             client = await stack.enter_async_context(http())
             transport = streamable_http_client(connection.url, http_client=client, max_sse_event_size=32 * 2**20)
-        session = await stack.enter_async_context(Client(transport, validate_tool_results=False))
+        session = await stack.enter_async_context(Client(transport, validate_tool_results=False, extensions=[Tasks()]))
         deadline.reschedule(None)
         yield session
 

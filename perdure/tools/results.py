@@ -4,17 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
+from perdure.domain.base import Json
 from perdure.domain.errors import BadArguments, Invalid, Refusal, describe_violations
 from perdure.domain.memory.blocks import Block
 from perdure.domain.runs import attachments
 from perdure.domain.runs.attachments import SentFile
 from perdure.domain.runs.messages import File
 from perdure.domain.runs.protocol import Returned
+from perdure.domain.runs.waits import McpTask, StartedCall
 from perdure.domain.text import clean_json, to_json_text
 from perdure.domain.tools.masking import redacted
-from perdure.domain.tools.tools import Tool, clipped
+from perdure.domain.tools.tools import clipped
 from perdure.memory.attachments import returned_by_a_tool
 from perdure.memory.context import prompt_texts
 
@@ -43,6 +45,17 @@ class Result:
     cites: list[str] = field(default_factory=list)
     unmasked: Any = field(default=None, repr=False)  # The value with its secrets, for rules to compare. Never stored.
     files: list[tuple[File, str]] = field(default_factory=list, repr=False)  # Each with its data.
+    is_pending: bool = False  # The real one will come later.
+    mcp_task: McpTask | None = None  # Which will bring it.
+
+    def as_json(self) -> Json:
+        """To be kept until its turn comes. Its changes must have been made."""
+        kept: Json = _ADAPTER.dump_python(self, mode="json", exclude={"unmasked", "block_changes"})
+        return kept
+
+    @classmethod
+    def from_json(cls, kept: Json) -> "Result":
+        return _ADAPTER.validate_python(kept)
 
     @property
     def text(self) -> str:
@@ -78,6 +91,10 @@ class Result:
         return replace(self, value=redacted(self.value, secrets), unmasked=self.value, block_changes=changes)
 
 
+_ADAPTER = TypeAdapter(Result)
+PENDING = Result("The result is pending, and only a run can wait for one.", ok=False, is_pending=True)
+
+
 def as_result(said: str | Result) -> Result:
     return Result(said) if isinstance(said, str) else said
 
@@ -90,9 +107,26 @@ def refused(refusal: Refusal) -> Result:
     return Result(str(refusal), ok=False, ran=not isinstance(refusal, BadArguments))
 
 
-def from_worker(returned: Returned, tool: Tool) -> Result:
+def from_worker(returned: Returned, task_queue: str | None) -> Result:
+    if returned.pending:
+        return PENDING
     if returned.failure == "no_worker":
-        return failure(f"The tool was not run: no worker on the task queue {tool.task_queue} took it.")
+        return failure(f"The tool was not run: no worker on the task queue {task_queue} took it.")
     if returned.failure:
         return failure(OUTCOME_UNKNOWN.format(cause="its worker was lost"))
     return Result(clean_json(returned.value), returned.ok, length=returned.length).with_files_out()
+
+
+def result_of(started: StartedCall) -> Result:
+    """Of a call whose wait is resolved."""
+    if started.result is None:
+        ending = "so it was cancelled" if started.is_followed or started.mcp_task else "and none will be taken now"
+        late = f"No result came within {started.timeout_seconds:,.0f} seconds, {ending}."
+        return failure(f"{late} Check whether it took effect before you repeat it.")
+    return with_uploads(Result.from_json(started.result), started)
+
+
+def with_uploads(result: Result, started: StartedCall) -> Result:
+    if not (sent := started.uploads):
+        return result
+    return replace(result, files=[*result.files, *zip(sent.files, sent.file_data or (), strict=True)])

@@ -6,14 +6,17 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from perdure import schema_checks
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
-from perdure.domain.errors import BadArguments
+from perdure.domain.errors import BadArguments, Invalid
+from perdure.domain.ids import digest
 from perdure.domain.runs.protocol import Dispatch, ToolInput
 from perdure.domain.runs.requesters import Audience, Requester
 from perdure.domain.runs.runs import Run
+from perdure.domain.runs.waits import StartedCall, WaitKind, place_of, wait_id
 from perdure.domain.text import to_json_text
 from perdure.domain.tools.tools import ADDED_ARGUMENTS, CROSSING_BYTES, ClientReach, Tool, ToolCaller, ToolKind
 from perdure.memory import blocks
@@ -78,6 +81,16 @@ async def checked_arguments(tool: Tool, arguments: Json) -> Json:
     return {name: int(value) if name in integers else value for name, value in own.items()}
 
 
+def _workflow_arguments(tool: Tool, arguments: Json) -> list[Any]:
+    properties = tool.parameters["properties"]
+    if not (tool.workflow_type and (properties or arguments)):
+        return []
+    if not tool.positional:
+        return [arguments]
+    defaults = {name: each.get("default") if isinstance(each, dict) else None for name, each in properties.items()}
+    return [arguments.get(name, default) for name, default in defaults.items()]
+
+
 async def _no_api(*_: object) -> Json:
     return {"status": 403, "headers": {}, "body": "This code has no `client`."}
 
@@ -126,19 +139,36 @@ class Toolbox:
         else:
             yield lambda: self._look_up(call)
 
+    async def ask_about_task(self, started: StartedCall, requester: Requester) -> Result:
+        """Cancels the task instead, if its call has been given up."""
+        assert started.mcp_task
+        async with self._database.connection() as conn:
+            server = await mcp_servers.get(conn, self._vault, started.tenant_id, started.mcp_task.server_id)
+            hidden = await secrets.of_agent(conn, self._vault, started.agent_id) | self._vault.secrets_of(requester)
+        server = server.but(connection=server.connection.filled(hidden, requester.context))
+        task_id, cancel = started.mcp_task.task_id, started.resolved_at is not None
+        return await mcp.ask_about_task(
+            self.mcp_sessions, started.agent_id, server, task_id, self._settings, cancel=cancel
+        )
+
     async def dispatch(self, call: Invocation) -> Dispatch:
         """What a user's own worker is sent."""
         tool, arguments = call.tool, await checked_arguments(call.tool, call.arguments)
         if (size := len(to_json_text(arguments).encode())) > CROSSING_BYTES:
             raise BadArguments(f"The arguments take {size} bytes, and {tool.name} can be sent {CROSSING_BYTES}.")
+        if tool.workflow_type and tool.task_queue == self._settings.task_queue:
+            raise Invalid(f"{tool.name} was not run: {tool.task_queue} is Perdure's own task queue.")
         return Dispatch(
+            workflow_type=tool.workflow_type,
+            workflow_arguments=_workflow_arguments(tool, arguments),
             tool=tool.name,
             task_queue=tool.task_queue or "",
             idempotent=tool.idempotent,
             queue_seconds=self._settings.tool_queue_seconds,
             heartbeat_seconds=self._settings.tool_heartbeat_seconds,
             input=ToolInput(
-                arguments=arguments,
+                arguments={} if tool.workflow_type else arguments,
+                callback_url=self._callback_url(call),
                 agent_id=call.agent.id,
                 run_id=call.run_id,
                 idempotency_key=call.idempotency_key,
@@ -150,11 +180,31 @@ class Toolbox:
             ),
         )
 
-    def request_secrets(self, call: Invocation) -> dict[str, str]:
-        return self._vault.secrets_of(call.requester)
+    def _callback_url(self, call: Invocation) -> str | None:
+        if not call.conversation_id:
+            return None
+        token = self._vault.callback_token(call.idempotency_key)
+        return f"{self._settings.public_url or ''}/v1/callbacks/{call.idempotency_key}/{token}"
+
+    def started(self, call: Invocation, run: Run) -> StartedCall:
+        """The wait of a call that passes the fence."""
+        tool, key = call.tool, call.idempotency_key
+        takes_callbacks = tool.kind is ToolKind.WORKER or (tool.kind is ToolKind.PYTHON and tool.timeout_seconds)
+        return StartedCall(
+            id=wait_id(key),
+            **place_of(run),
+            call_key=key,
+            key=tool.name,
+            kind=WaitKind.WORKER if tool.kind is ToolKind.WORKER else WaitKind.TOOL,
+            return_chars=tool.return_chars,
+            timeout_seconds=tool.timeout_seconds or self._settings.late_result_seconds,
+            token_digest=digest(self._vault.callback_token(key)) if takes_callbacks else "",
+            task_queue=tool.task_queue,
+            in_worker=tool.kind is ToolKind.WORKER,
+        )
 
     async def _secrets(self, conn: Connection, call: Invocation) -> dict[str, str]:
-        return await secrets.of_agent(conn, self._vault, call.agent.id) | self.request_secrets(call)
+        return await secrets.of_agent(conn, self._vault, call.agent.id) | self._vault.secrets_of(call.requester)
 
     async def _look_up(self, call: Invocation) -> Result:
         lookup = BUILTINS[call.tool.name].parse(call.arguments)
@@ -209,6 +259,7 @@ class Toolbox:
             call_api,
             ToolCaller(tenant_id=agent.tenant_id, agent_id=agent.id, run_id=call.run_id, reach=reach),
             self._settings,
+            self._callback_url(call) if call.tool.timeout_seconds else None,
         )
 
     def _folder(self, agent: Agent) -> Path | None:

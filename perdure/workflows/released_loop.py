@@ -13,14 +13,14 @@ from temporalio.exceptions import ActivityError, ApplicationError
 
 from perdure.workflows.activity_calls import HISTORY_CEILING, is_parked, locally, start_slow
 from perdure.workflows.signal_buffer import Signals
-from perdure.workflows.tasks import gives_a_task, start_tasks
+from perdure.workflows.tasks import gives_a_task, start_task
 from perdure.workflows.worker_tools import call_worker_tool
 
 with workflow.unsafe.imports_passed_through():
     from perdure.domain.rules.rule_machine import RuleMachine
     from perdure.domain.runs import activities
     from perdure.domain.runs.activities import A, Activity, R
-    from perdure.domain.runs.calls import Call, Consent, Reply
+    from perdure.domain.runs.calls import Call, Consent, Outcome, Reply
     from perdure.domain.runs.protocol import (
         CallRequest,
         ClaimedRun,
@@ -106,7 +106,7 @@ class ReleasedLoop:
             machine, started_until = machine.after_reply(reply), 0
             for index, call in enumerate(reply.calls):
                 if index >= started_until and gives_a_task(run, call):
-                    started_until = await start_tasks(run, machine, reply, step, index)
+                    started_until = await _start_tasks(run, machine, reply, step, index)
                 request = CallRequest.judged_by(machine, call, run.id, step, index)
                 machine = machine.after_call(call if call.outcome else await self._call(run, request, call))
             # An earlier reply did not end the turn then, though this request may choose tools otherwise.
@@ -210,3 +210,16 @@ class ReleasedLoop:
         # Nothing is carried over: the next execution starts with a claim, which finds the run where it stood.
         await self._signals.all_stored()
         workflow.continue_as_new(self._ref)
+
+
+async def _start_tasks(run: ClaimedRun, machine: RuleMachine, reply: Reply, step: int, first: int) -> int:
+    """Starts the tasks of one call and of those right after it. Returns the index of the first that it has left."""
+    for index, call in enumerate(reply.calls[first:], first):
+        request = CallRequest.judged_by(machine, call, run.id, step, index)
+        if not gives_a_task(run, call) or request.objection:
+            return index
+        await start_task(request)
+        if machine.outcome_matters(call.tool):
+            return index + 1
+        machine = machine.after_call(call.but(outcome=Outcome.SUCCESS))
+    return len(reply.calls)

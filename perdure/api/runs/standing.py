@@ -45,10 +45,16 @@ def _shown(row: AnyRow) -> RunWait:
             return shown.but(description=f"an answer about {approval.tool}", deferred=approval.deferral is not None)
         case WaitKind.AGENT | WaitKind.TASK:
             return shown.but(description=f"a reply from {waits.load_wait(Question, row).recipient_name}")
-        case WaitKind.WORKER:
+        case WaitKind.CALLBACK:
+            return shown.but(description=f"the result of {row.key}, for {row.call_key}")
+        case WaitKind.WORKFLOW:
+            return shown.but(description=f"the workflow {row.call_key}, for {row.key}")
+        case WaitKind.SLEEP:
+            return shown.but(description="the time that the agent has asked to wait")
+        case WaitKind.WORKER | WaitKind.TOOL:
             return shown.but(description=f"the tool {row.key}")
         case WaitKind.LATE:
-            return shown.but(description=f"the result of {row.key}", due_at=None, deferred=True)
+            return shown.but(description=f"the result of {row.key}, for {row.call_key}", due_at=None, deferred=True)
         case WaitKind.HOLD | WaitKind.BUDGET:
             return shown.but(description=waits.load_wait(Hold, row).reason)
         case WaitKind.PROVIDER:

@@ -28,14 +28,16 @@ def refuse_second_try(scope: Scope, tool: Tool) -> None:
 
 async def run_directly(scope: Scope, agent: Agent, tool: Tool, arguments: Json) -> Result:
     refuse_second_try(scope, tool)
-    if tool.kind is ToolKind.ASK:
-        raise Invalid(f"Only a run can wait, so {tool.name} cannot be run directly. Message the other agent yourself.")
+    if tool.kind in (ToolKind.ASK, ToolKind.WORKFLOW, ToolKind.SCRIPT):
+        raise Invalid(f"Only a run can wait, so {tool.name} cannot be run directly.")
     # Run by another tool, it spends from the mail budget of that one's run.
     call = Invocation(tool, arguments, agent, new_id("call"), scope.tool.run_id if scope.tool else None)
     runtime = scope.services.runtime
     try:
         if tool.kind is ToolKind.WORKER:
-            return from_worker(await runtime.workflows.call_worker_tool(await runtime.toolbox.dispatch(call)), tool)
+            return from_worker(
+                await runtime.workflows.call_worker_tool(await runtime.toolbox.dispatch(call)), tool.task_queue
+            )
         if tool.kind is ToolKind.EDIT:
             async with scope.database.transaction() as conn:
                 return await edit(tool, arguments, await _edit_scope(conn, scope, agent))

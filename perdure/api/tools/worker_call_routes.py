@@ -1,19 +1,20 @@
 """Routes for a tool in a user's own worker, while its call is in progress. They carry what must not cross Temporal."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
 from perdure.api import routing
 from perdure.api.dependencies import Caller, Scope
 from perdure.api.shapes import Input, RunId
-from perdure.domain.errors import NotFound, RunOver
+from perdure.control import deliveries
+from perdure.domain.errors import NotFound
 from perdure.domain.runs.attachments import SentFile
 from perdure.domain.runs.messages import Message, Role
-from perdure.domain.runs.waits import LateCall, WaitKind, WorkerCall
+from perdure.domain.runs.requesters import Requester
+from perdure.domain.runs.waits import StartedCall
 from perdure.memory.attachments import returned_by_a_tool
-from perdure.store.runs import run_lifecycle, waits
-from perdure.store.runs.run_lifecycle import LockedRun
+from perdure.store.db.database import Connection
+from perdure.store.runs import waits
 
 routes = routing.router("worker tools")
 
@@ -26,29 +27,22 @@ class ReturnedFiles(CallInProgress):
     files: list[SentFile]
 
 
-@asynccontextmanager
-async def _during(scope: Scope, run_id: str, call: CallInProgress) -> AsyncIterator[tuple[LockedRun, WorkerCall]]:
-    run = await scope.run(run_id)
-    with suppress(RunOver):
-        async with run_lifecycle.lock_run(scope.database, run.id, even_if_over=True) as locked:
-            found = await waits.find(
-                locked.conn, WorkerCall, kind=WaitKind.WORKER, run_id=run.id, call_key=call.idempotency_key
-            )
-            for late in await waits.find(
-                locked.conn, LateCall, waits.IS_LATE, run_id=run.id, call_key=call.idempotency_key
-            ):
-                locked.run = locked.run.but(requester=late.requester)
-            if found and not scope.tool:
-                yield locked, found[0]
-                return
-    raise NotFound(f"{run.id} has no such call in progress in a worker.")
+async def _during(
+    conn: Connection, scope: Scope, run_id: str, call: CallInProgress
+) -> tuple[StartedCall, Requester | None]:
+    with suppress(NotFound):
+        started, requester = await deliveries.lock(conn, call.idempotency_key, tenant_id=scope.tenant_id, run_id=run_id)
+        if started.in_worker and not scope.tool:
+            return started, requester
+    raise NotFound(f"{run_id} has no such call in progress in a worker.")
 
 
 @routes.post("/runs/{run_id}/secrets")
 async def retrieve_call_secrets(caller: Caller, run_id: RunId, body: CallInProgress) -> dict[str, str]:
     """The secrets that came with the turn's request."""
-    async with _during(caller, run_id, body) as (locked, _):
-        return caller.services.runtime.vault.secrets_of(locked.run.requester)
+    async with caller.database.transaction() as conn:
+        _, requester = await _during(conn, caller, run_id, body)
+    return caller.services.runtime.vault.secrets_of(requester)
 
 
 @routes.put("/runs/{run_id}/files")
@@ -56,6 +50,7 @@ async def keep_call_files(caller: Caller, run_id: RunId, body: ReturnedFiles) ->
     """Keeps files until the call returns, and then attaches them to its result."""
     files = await asyncio.to_thread(returned_by_a_tool, body.files)
     parts, data = [file for file, _ in files], [data for _, data in files]
-    async with _during(caller, run_id, body) as (locked, call):
-        await waits.save(locked.conn, call.but(result=Message(role=Role.TOOL, parts=[*parts], file_data=data)))
+    async with caller.database.transaction() as conn:
+        call, _ = await _during(conn, caller, run_id, body)
+        await waits.save(conn, call.but(uploads=Message(role=Role.TOOL, parts=[*parts], file_data=data)))
     return {"files": len(files)}

@@ -6,6 +6,7 @@ import signal
 import socket
 from contextlib import AsyncExitStack
 from importlib import import_module
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Literal
 
@@ -75,6 +76,8 @@ async def _host(
     from perdure.worker import running_worker
 
     stop, hurry = _stop_signals(leashed)
+    if listener and "api" in roles and not settings.public_url and not _is_everywhere(listener):
+        settings = settings.model_copy(update={"public_url": _url(listener)})
     async with AsyncExitStack() as stack:
         runtime = await stack.enter_async_context(
             open_runtime(settings, upgrade=upgrade, find_bubblewrap=lambda: bubblewraps(settings))
@@ -110,6 +113,10 @@ def _stop_signals(leashed: bool) -> tuple[asyncio.Event, asyncio.Event]:
     if leashed:
         loop.add_reader(0, read_stdin)
     return stop, hurry
+
+
+def _is_everywhere(listener: socket.socket) -> bool:
+    return ip_address(listener.getsockname()[0]).is_unspecified
 
 
 def _url(listener: socket.socket) -> str:

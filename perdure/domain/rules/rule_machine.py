@@ -111,6 +111,10 @@ class RuleMachine:
         """Whether the turn can take its next step before this call has a result."""
         return not self.outcome_matters(call.tool) and not (self.state and self.state.must_call)
 
+    def has_set_aside(self) -> bool:
+        """Whether a call of the latest reply runs on without its turn."""
+        return any(call.outcome is Outcome.SET_ASIDE for call in self.step)
+
     def is_ruled_over(self) -> bool:
         """Whether the rules have ended the turn. No request outranks that."""
         return self._exit_was_called() or bool(self.state and self.state.final)

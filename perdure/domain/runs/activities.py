@@ -19,6 +19,7 @@ from perdure.domain.runs.protocol import (
     Fenced,
     NexusAsk,
     Remainder,
+    Reported,
     SignalBatch,
     StepRequest,
     StepResult,
@@ -58,6 +59,9 @@ FENCE_CALL = Activity("fence_call", CallRequest, Fenced, _call)
 RUN_TOOL = Activity("run_tool", CallRequest, Call, _call)
 ASK_AGENTS = Activity("ask_agents", CallRequest, Asked, _call)
 SET_ASIDE = Activity("set_aside", CallRequest, Call, _call)
+COLLECT_CALL = Activity("collect_call", CallRequest, Call, _call)
+REPORT_RESULT = Activity("report_result", Reported, bool, lambda reported: f"Store the result of {reported.call_key}")
+POLL_TASK = Activity("poll_task", str, Remainder, lambda call_key: f"Ask an MCP server about {call_key}")
 STORE_SIGNALS = Activity("store_signals", SignalBatch, bool, lambda batch: f"Signals: {len(batch.signals)}")
 HAS_RECEIPT = Activity("has_receipt", str, bool, lambda _: "Check that a new process has the same database")
 TAKE_ASK = Activity("take_ask", NexusAsk, Taken, lambda _: "Store the message")

@@ -10,7 +10,7 @@ from pydantic import Field
 from perdure.domain.base import Json, Record
 from perdure.domain.rules.rule_machine import Progress, RuleMachine
 from perdure.domain.rules.rules import Flow, Rule, ToolChoice
-from perdure.domain.runs.calls import Call, Objection, Reply
+from perdure.domain.runs.calls import Call, Consent, Objection, Reply
 from perdure.domain.runs.conversations import Conversation, Window
 from perdure.domain.runs.runs import RunKind
 from perdure.domain.runs.signals import Signal
@@ -19,6 +19,7 @@ from perdure.domain.tools.tools import DELEGATE, ToolKind
 
 AGENT_WORKFLOW = "Agent"
 TOOL_WORKFLOW = "ToolCall"
+FOLLOW_WORKFLOW = "FollowCall"
 INGESTION_WORKFLOW = "Ingestion"
 FORGET_WORKFLOW = "Forget"
 NEXUS_WORKFLOW = "NexusAsk"
@@ -88,6 +89,8 @@ class ClaimedRun(Record):
     verdict: Call | None = None  # The deferred call that it was started for.
     choice: ToolChoice = ToolChoice()
     steerable: bool = False
+    parallel_tools: list[str] = Field(default_factory=list)
+    background_tools: list[str] = Field(default_factory=list)
 
     def machine(self) -> RuleMachine:
         rules, tools = tuple(self.rules), frozenset(self.tools)
@@ -95,6 +98,10 @@ class ClaimedRun(Record):
             rules, tools, self.heartbeats, self.parallel_calls, self.flow, self.start_state, self.choice
         )
         return start.resumed(self.progress)
+
+    def is_parallel(self, call: Call) -> bool:
+        is_open = not call.outcome and call.consent is not Consent.RETURNED
+        return is_open and call.tool in self.parallel_tools and call.tool not in self.background_tools
 
 
 class Claim(Record):
@@ -169,6 +176,7 @@ class ToolInput(Record):
     conversation_id: str | None = None
     sender: str | None = None
     context: Json = Field(default_factory=dict)
+    callback_url: str | None = None  # Only a path, if the server does not know its own address.
     has_secrets: bool = False  # The worker fetches them over REST, so that no history holds them.
 
 
@@ -178,6 +186,7 @@ class Returned(Record):
     ok: bool = True
     value: Any = None
     length: int | None = None  # Of the whole, if the value is only the start of a text that was too long.
+    pending: bool = False  # Its result will be delivered.
     failure: Literal["no_worker", "lost"] | None = None
 
 
@@ -190,6 +199,24 @@ class Dispatch(Record):
     queue_seconds: float
     heartbeat_seconds: float
     input: ToolInput
+    workflow_type: str | None = None
+    workflow_arguments: list[Any] = Field(default_factory=list)
+
+
+class Following(Record):
+    """A call that a workflow of its own sees to its end. With no `dispatch`, it is an MCP server's task."""
+
+    agent_id: str
+    call_key: str
+    heartbeat_seconds: float
+    dispatch: Dispatch | None = None
+
+
+class Reported(Record):
+    """What came of a call that was followed."""
+
+    call_key: str
+    returned: Returned
 
 
 class CallRequest(Record):
@@ -204,8 +231,13 @@ class CallRequest(Record):
     owner: str | None = None  # Who passes the fence. The same owner may pass it again.
     returned: Returned | None = None
     of_verdict: bool = False  # It is the run's deferred call, which belongs to no step of this run.
-    only_start: bool = False  # It gives a task, which is to begin before the calls ahead of it are settled.
+    only_start: bool = False  # It is to begin, but not to get its result, since the calls ahead of it have none yet.
     may_set_aside: bool = False
+    in_background: bool = False
+
+    @property
+    def place(self) -> tuple[str, int, int, bool]:
+        return self.run_id, self.step, self.index, self.of_verdict
 
     @classmethod
     def judged_by(cls, machine: RuleMachine, call: Call, run_id: str, step: int, index: int) -> "CallRequest":
@@ -288,7 +320,7 @@ class Forgetting(Record):
 
 
 class Remainder(Record):
-    """Whether some of a forgetting is left, and how long to wait before going on."""
+    """Whether some of a forgetting or of a task is left, and how long to wait before going on."""
 
     is_done: bool = False
     pause_seconds: float = 0

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, model_validator
 
@@ -20,6 +20,7 @@ from perdure.domain.tools.tools import CROSSING_BYTES
 MESSAGE_SIGNAL = "message"
 APPROVAL_SIGNAL = "approval"
 PAUSE_SIGNAL, RESUME_SIGNAL, ANSWER_SIGNAL, RETRY_SIGNAL = "pause", "resume", "answer", "retry"
+RESULT_SIGNAL = "result"
 REPLY_SIGNAL = "reply"  # To the workflow behind a Nexus operation.
 UNDECODABLE = b'"undecodable"'  # Stands for a payload that the operator's codec cannot decode.
 _QUOTED_BYTES = 10_000
@@ -206,3 +207,11 @@ class RetryBody(_Body):
 
     run_id: Name
     max_steps: int | None = Field(None, ge=0, le=MOST_STEPS)
+
+
+class ResultBody(_Body):
+    """The body of `result`."""
+
+    idempotency_key: Name
+    ok: StrictBool = True
+    value: Any = None

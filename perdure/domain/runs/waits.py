@@ -1,6 +1,6 @@
 """All that a run or a conversation waits for. Each is a row in one table, with an answer, a time, or both."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Any
 
@@ -12,7 +12,7 @@ from perdure.domain.runs.messages import Message
 from perdure.domain.runs.reports import Report
 from perdure.domain.runs.requesters import Requester
 from perdure.domain.runs.runs import Run, Waiting
-from perdure.domain.tools.tools import ToolKind
+from perdure.domain.tools.tools import RETURN_CHARS, ToolKind
 
 
 class WaitKind(StrEnum):
@@ -23,6 +23,10 @@ class WaitKind(StrEnum):
     AGENT = "agent"
     TASK = "task"
     WORKER = "worker"  # A tool in a user's worker.
+    TOOL = "tool"  # Any other that has begun.
+    CALLBACK = "callback"  # A result that someone will deliver.
+    WORKFLOW = "workflow"  # A user's own.
+    SLEEP = "sleep"  # The model has asked to wait.
     PROVIDER = "provider"
     SHARE = "share"  # Its tenant's share of the worker.
     DATABASE = "database"
@@ -70,12 +74,12 @@ def place_of(run: Run) -> Json:
 
 
 def wait_id(owner_id: str) -> str:
-    """The id of a run's `Delay`, or of a call's `WorkerCall`. Each has one at most."""
+    """The id of a run's `Delay`, or of a call's `StartedCall`. Each has one at most."""
     return f"wait-{owner_id}"
 
 
 class Question(Wait):
-    """A call's wait for another agent or for a task. While it is pending, it is an edge in the graph of waits."""
+    """A call's wait for another agent, a task or a time. One for an agent is an edge in the graph of waits."""
 
     key: str  # The agent's id, or that of the task's conversation.
     blocks: Blocks = Blocks.NOTHING  # Until the run gets to its call, since tasks are started ahead.
@@ -83,17 +87,43 @@ class Question(Wait):
     result: Report | None = None  # It has none if its time ran out.
 
 
-class WorkerCall(Wait):
-    """A call that a user's worker has, or is offered. The workflow holds its activity, so it parks nothing."""
+class McpTask(Record):
+    """What an MCP server goes on with, after it has answered a call."""
 
+    server_id: str
+    task_id: str
+    poll_seconds: float
+
+
+class StartedCall(Wait):
+    """A call that has begun, and whose result is not in the conversation yet.
+
+    While an activity of the agent's workflow holds it, it has no `due_at`. If its result was to be delivered, it stays
+    afterwards without that result, so that a second delivery can be told what became of the call.
+    """
+
+    call_key: str
     key: str  # The tool.
-    kind: WaitKind = WaitKind.WORKER
     blocks: Blocks = Blocks.NOTHING
-    result: Message | None = None  # The files that the worker has sent ahead over REST.
+    result: Json | None = None  # Kept until its turn comes.
+    return_chars: int = RETURN_CHARS
+    timeout_seconds: float = 0
+    token_digest: str = ""  # Of the token in its callback URL.
+    task_queue: str | None = None
+    in_worker: bool = False  # A user's worker has it, and may fetch its secrets.
+    uploads: Message | None = None  # The files which that worker has sent ahead over REST.
+    mcp_task: McpTask | None = None
+    is_followed: bool = False  # By a workflow of its own, which runs it, and which is cancelled with it.
+    delivered: str | None = None  # A digest of the result that was delivered.
+    was_cancelled: bool = False
 
-    @classmethod
-    def of(cls, run: Run, call_key: str, tool: str) -> "WorkerCall":
-        return cls(id=wait_id(call_key), **place_of(run), call_key=call_key, key=tool)
+    @property
+    def is_let_go(self) -> bool:
+        """Whether no activity of the agent's workflow has anything more to do for it."""
+        return bool(self.due_at or self.resolved_at)
+
+    def let_go(self, kind: WaitKind) -> "StartedCall":
+        return self.but(kind=kind, due_at=self.due_at or now() + timedelta(seconds=self.timeout_seconds))
 
 
 class Delay(Wait):

@@ -42,6 +42,15 @@ async def _erase_runs(batch: Batch) -> Counts | None:
     return {"runs": await delete_rows(batch.conn, runs, runs.c.id.in_(ids))}
 
 
+async def _erase_events(batch: Batch) -> Counts | None:
+    if not batch.cutoffs.runs:
+        return None
+    events = schema.events
+    old = select(events.c.id).where(events.c.conversation_id.in_(batch.free), events.c.created_at < batch.cutoffs.runs)
+    count = await delete_rows(batch.conn, events, events.c.id.in_(old.limit(BATCH * 10)))
+    return {"events": count} if count else None
+
+
 async def _erase_prompts(batch: Batch) -> Counts | None:
     """Snapshots that no step is left to use."""
     if not batch.cutoffs.runs:
@@ -62,9 +71,11 @@ class Runs(Owned):
     """None is copied."""
 
     tables = (schema.spending,)
-    large_tables = (schema.steps, runs, schema.refusals, snapshots)
+    large_tables = (schema.events, schema.steps, runs, schema.refusals, snapshots)
     outliving_tables = (schema.usage, schema.daily_costs, outbox)
-    erasers = MappingProxyType({"summaries": _erase_summaries, "runs": _erase_runs, "prompts": _erase_prompts})
+    erasers = MappingProxyType(
+        {"summaries": _erase_summaries, "runs": _erase_runs, "events": _erase_events, "prompts": _erase_prompts}
+    )
 
     async def purge(self, conn: Connection, purge: Purge) -> None:
         await _scrub_deliveries(conn, purge.agent_ids)

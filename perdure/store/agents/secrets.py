@@ -56,6 +56,10 @@ class Vault:
         signed = hmac.new(self._key, b"secrets of a request " + text.encode(), sha256).hexdigest()
         return Requester(sender=sender, context=context, sealed_secrets=self.seal(text).decode(), secrets_digest=signed)
 
+    def callback_token(self, call_key: str) -> str:
+        """The same for each attempt at a call."""
+        return hmac.new(self._key, b"callback of " + call_key.encode(), sha256).hexdigest()[:40]
+
     def secrets_of(self, requester: Requester | None) -> dict[str, str]:
         sealed = requester and requester.sealed_secrets
         return json.loads(self.open(sealed.encode())) if sealed else {}

@@ -22,7 +22,7 @@ from perdure.store.db.database import Database, sqlstate
 from perdure.store.db.schema import metadata
 
 VERSION_TABLE = "perdure_version"
-_LAST_BREAKING = 12  # No process from before this migration can work after it.
+_LAST_BREAKING = 13  # No process from before this migration can work after it.
 _LOCK_SECONDS = 0.5
 _INDEX_SECONDS = 24 * 3600
 _LOCK_REFUSED = ("55P03", "40P01")

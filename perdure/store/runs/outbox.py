@@ -10,7 +10,7 @@ from sqlalchemy import delete, func, insert, select, update
 
 from perdure.domain.base import Json, Record, now
 from perdure.domain.ids import new_id
-from perdure.domain.runs.protocol import ConversationRef
+from perdure.domain.runs.protocol import ConversationRef, Following
 from perdure.domain.runs.reports import ReplyTo, Webhook
 from perdure.store.db import notifications
 from perdure.store.db.database import Connection, columns, load
@@ -39,6 +39,20 @@ class Forget(Record):
     item_id: str
 
 
+class Follow(Record):
+    """A call whose own workflow is to be started."""
+
+    kind: Literal["follow"] = "follow"
+    following: Following
+
+
+class Unfollow(Record):
+    """A call whose own workflow is to be cancelled."""
+
+    kind: Literal["unfollow"] = "unfollow"
+    call_key: str
+
+
 class Delivery(Record):
     """One row of the outbox."""
 
@@ -46,7 +60,7 @@ class Delivery(Record):
     tenant_id: str
     agent_id: str
     lane: str  # Deliveries in one lane go one at a time, in order.
-    target: Annotated[Wake | Forget | ReplyTo | Webhook, Field(discriminator="kind")]
+    target: Annotated[Wake | Forget | Follow | Unfollow | ReplyTo | Webhook, Field(discriminator="kind")]
     body: Json = Field(default_factory=dict)
     attempts: int = 0
     created_at: datetime = Field(default_factory=now)

@@ -45,6 +45,7 @@ from perdure.store.runs import (
     outbox,
     run_listeners,
     sleeptime_cursors,
+    started_calls,
     steps,
     usage,
     waits,
@@ -229,7 +230,7 @@ class LockedRun:
             await run_listeners.end_joined(self.conn, self.run)
 
     async def stop_waiting(self, *which: Condition, **of_call: str) -> None:
-        """Drops the waits of one call, or all but approvals. A task that nobody waits for any longer is cancelled."""
+        """Drops the waits of one call, or all but approvals. What nobody waits for any longer is cancelled."""
         mine = {"run_id": self.run.id, **of_call}
         for question in await waits.find(self.conn, Question, *which, kind=WaitKind.TASK, **mine):
             if not question.result:
@@ -237,7 +238,8 @@ class LockedRun:
                     await cancel(self.conn, question.key, None)
                     task = ConversationRef(agent_id=question.agent_id, conversation_id=question.key)
                     await outbox.wake(self.conn, self.run.tenant_id, [task])
-        await waits.remove(self.conn, ~waits.IS_APPROVAL, *which, **mine)
+        await started_calls.close_all(self.conn, *which, **mine)
+        await waits.remove(self.conn, ~waits.IS_APPROVAL, ~waits.IS_DELIVERED, *which, **mine)
 
     async def _note(self, text: str) -> None:
         await self.append([Message(role=Role.NOTICE, parts=[Text(text=text)], tokens=_FIXED_TEXT_TOKENS)])

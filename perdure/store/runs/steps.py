@@ -119,7 +119,7 @@ async def end_pending(conn: Connection, run_id: str, status: StepStatus, error: 
 
 async def add_calls(conn: Connection, step_id: str, new: Sequence[Call]) -> None:
     for index, call in enumerate(new):
-        await conn.write_later(_ADD_CALL, step_id=step_id, index=index, **dict(call))
+        await conn.write_later(_ADD_CALL, step_id=step_id, index=index, key=call_key(step_id, index), **dict(call))
 
 
 async def change_call(conn: Connection, step_id: str, index: int, **changes: Any) -> None:

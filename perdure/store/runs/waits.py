@@ -32,6 +32,8 @@ def of_kind(*kinds: WaitKind) -> Condition:
 
 IS_APPROVAL = of_kind(WaitKind.APPROVAL, WaitKind.CLIENT)
 IS_QUESTION = of_kind(WaitKind.AGENT, WaitKind.TASK)
+IS_ASKED = of_kind(WaitKind.AGENT, WaitKind.TASK, WaitKind.SLEEP)
+IS_DELIVERED = of_kind(WaitKind.CALLBACK, WaitKind.WORKFLOW)
 IS_LATE = of_kind(WaitKind.LATE)
 _late = waits.alias("late")
 IS_OF_LATE_CALL = (
@@ -96,7 +98,7 @@ def _added_or_replaced(values: Parameters) -> UpdateBase:
 _PUT = RowWrite(waits, _added_or_replaced)
 _ADD_ONCE = RowWrite(waits, lambda values: insert(waits).values(values).on_conflict_do_nothing())
 _DROP = RowWrite(waits, lambda values: delete(waits).where(waits.c.id == values["id"]))
-_TAKE = delete(waits).where(waits.c.id == bindparam("id")).returning(*WAITS.selected_columns)
+_GET = WAITS.where(waits.c.id == bindparam("id"))
 
 
 async def put(conn: Connection, wait: Wait) -> None:
@@ -108,7 +110,7 @@ async def save(conn: Connection, wait: Wait | Schedule) -> None:
     await conn.execute(update(waits).filter_by(id=wait.id).values(_row(wait)))
 
 
-async def resolve(conn: Connection, wait_id: str, result: Record | None) -> ConversationRef | None:
+async def resolve(conn: Connection, wait_id: str, result: Record | Json | None) -> ConversationRef | None:
     """Gives a pending wait its result. Returns the conversation to wake, or None if it was too late."""
     resolved = update(waits).filter_by(id=wait_id).where(PENDING).values(result=result, resolved_at=now())
     row = (
@@ -129,9 +131,13 @@ async def find(conn: Connection, model: type[R], *conditions: Condition, **equal
     return [load_wait(model, row) for row in rows]
 
 
-async def take(conn: Connection, model: type[R], wait_id: str) -> R | None:
-    """Removes a wait, and returns it."""
-    row = (await conn.execute(_TAKE, {"id": wait_id})).first()
+async def count(conn: Connection, *conditions: Condition, **equal: Any) -> int:
+    counted = select(func.count()).select_from(waits).where(PENDING, *conditions).filter_by(**equal)
+    return (await conn.execute(counted)).scalar_one()
+
+
+async def get(conn: Connection, model: type[R], wait_id: str) -> R | None:
+    row = (await conn.execute(_GET, {"id": wait_id})).first()
     return load_wait(model, row) if row else None
 
 
@@ -147,6 +153,12 @@ async def unpark(conn: Connection, run_id: str) -> None:
     """Has the run's next claim find it free, though its calls still wait."""
     of_calls = update(waits).filter_by(run_id=run_id, blocks=Blocks.RUN).where(waits.c.call_key.is_not(None))
     await conn.execute(of_calls.values(blocks=Blocks.NOTHING))
+
+
+async def end_sleep(conn: Connection, conversation_id: str) -> None:
+    """Has a run that waits only for time to pass look for news."""
+    asleep = update(waits).filter_by(conversation_id=conversation_id, kind=WaitKind.SLEEP).where(PENDING)
+    await conn.execute(asleep.values(blocks=Blocks.NOTHING))
 
 
 async def drop(conn: Connection, wait_id: str) -> None:

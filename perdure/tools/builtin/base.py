@@ -129,6 +129,7 @@ class Ask(Builtin):
     """A tool whose call stays open, with nothing running, until other runs have answered."""
 
     kind = ToolKind.ASK
+    ends_at_news: ClassVar[bool] = False  # A steer or a late result ends the call, in place of setting it aside.
 
     @abstractmethod
     async def send(self, scope: EditScope, call_key: str) -> None:

@@ -26,6 +26,7 @@ from perdure.tools.builtin.files import GrepFiles, OpenFiles, SemanticSearchFile
 from perdure.tools.builtin.mail import AskAgent, AskTaggedAgents, ScheduleWakeup, SendToAgent, TellCustomer
 from perdure.tools.builtin.skills import SkillOpen, SkillWrite
 from perdure.tools.builtin.turn_ends import FinishEdits, SendMessage
+from perdure.tools.builtin.wait import Wait
 from perdure.tools.builtin.web import FetchWebpage
 from perdure.tools.builtin.web_search import WebSearch
 from perdure.tools.results import Result, as_result
@@ -60,6 +61,7 @@ _ALL: tuple[type[Builtin], ...] = (
     WebSearch,
     Delegate,
     TellCustomer,
+    Wait,
 )
 BUILTINS = {builtin.name: builtin for builtin in _ALL}
 

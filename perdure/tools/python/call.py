@@ -17,12 +17,13 @@ from tempfile import TemporaryDirectory
 from typing import IO
 
 from perdure.domain.agents import Agent
-from perdure.domain.base import Json
+from perdure.domain.base import Json, given
 from perdure.domain.memory.blocks import Block
 from perdure.domain.text import clean_text, parse_json, to_json_text
 from perdure.domain.tools.masking import redacted
 from perdure.domain.tools.tools import Tool, ToolCaller, clipped
 from perdure.settings import Settings
+from perdure.tools.results import PENDING
 from perdure.tools.python.sandbox import SERVER_PACKAGES, Launch
 from perdure.tools.python.signature import entry_of
 from perdure.tools.results import Result, failure
@@ -57,6 +58,7 @@ class PythonCall:
     call_api: CallApi
     caller: ToolCaller
     settings: Settings
+    callback_url: str | None = None  # If it may answer that its result is pending.
 
     async def run(self) -> Result:
         stdout, stderr = bytearray(), bytearray()
@@ -132,6 +134,7 @@ class PythonCall:
             "LETTA_TOOL_ID": self.tool.id,
             "PERDURE_IDEMPOTENCY_KEY": self.idempotency_key,
             "PERDURE_CONTEXT": to_json_text(self.context),
+            **given(PERDURE_CALLBACK_URL=self.callback_url),
         }
         return {
             "source": source,
@@ -164,6 +167,8 @@ class PythonCall:
         changes = [(b, values[b.label]) for b in self.blocks if values.get(b.label, b.value) != b.value]
         if not all(isinstance(value, str) for _, value in changes):
             return failure("The tool ran, but its changes to memory were refused: a block's value must be a string.")
+        if self.callback_url and answer["value"] == {"pending": True}:
+            return replace(PENDING, block_changes=changes)
         return Result(answer["value"], block_changes=changes)
 
     def _kept(self, output: bytearray) -> str:

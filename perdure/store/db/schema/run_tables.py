@@ -6,15 +6,18 @@ from sqlalchemy import (
     CheckConstraint,
     Column,
     Date,
+    DateTime,
     Double,
     ForeignKey,
     Identity,
     Index,
     Integer,
+    LargeBinary,
     PrimaryKeyConstraint,
     Table,
     Text,
     UniqueConstraint,
+    func,
     select,
     text,
 )
@@ -164,6 +167,7 @@ steps = Table(
         unique=True,
         postgresql_where=text("status = 'success' AND kind = 'reply'"),
     ),
+    Index("steps_by_number", "run_id", "number"),
     Index("steps_of_agent", "agent_id", "ordinal"),
     Index("steps_in_order", "tenant_id", "ordinal"),
 )
@@ -175,11 +179,42 @@ calls = Table(
     owner("step_id", "steps", primary_key=True),
     Column("index", Integer, primary_key=True),
     Column("tool", Text),
+    Column("key", Text),  # Its idempotency key, for the feed. Released formats stored none.
     required("heartbeat", Boolean),
     Column("consent", Text),
     Column("started_by", Text),  # The fence: set once, and only whoever set it may run the tool.
     Column("outcome", Text),
     required("matched", ARRAY(Text)),
+    Column("script", Document),
+)
+
+# The calls that a script makes. Their results are what it is resumed from, and go when it ends.
+inner_calls = Table(
+    "inner_calls",
+    metadata,
+    owner("step_id", "steps", primary_key=True),
+    Column("index", Integer, primary_key=True),
+    Column("part", Integer, primary_key=True),
+    required("key"),
+    required("tool"),
+    required("arguments"),
+    required("digest"),
+    Column("consent", Text),
+    Column("started_by", Text),
+    Column("outcome", Text),
+    required("matched", ARRAY(Text), server_default="{}"),
+    Column("result", Document),
+    Column("excerpt", Text),
+    stamp(),
+    moment("completed_at"),
+)
+
+scratch_files = Table(
+    "scratch_files",
+    metadata,
+    owner("turn_id", "runs", primary_key=True),
+    Column("path", Text, primary_key=True),
+    required("data", LargeBinary),
 )
 
 waits = Table(
@@ -345,4 +380,27 @@ previews = Table(
     Column("ordinal", BigInteger, Identity(), primary_key=True),
     required("position", Integer),
     required("content", Document),
+)
+
+# Triggers fill it, so that no writer can forget to, and none pays a statement for it.
+events = Table(
+    "events",
+    metadata,
+    Column("id", BigInteger, Identity(), primary_key=True),
+    Column("seq", BigInteger),  # Given after the commit, since ids are not in the order of commits.
+    required("tenant_id"),
+    required("agent_id"),
+    owner("conversation_id", "conversations", index=True),
+    Column("run_id", Text),
+    required("kind"),
+    required("ref"),
+    Column("status", Text),
+    Column("name", Text),
+    Column("text", Text),  # Only a tool's progress has any.
+    required("for_customer", Boolean, server_default="false"),
+    required("created_at", DateTime(timezone=True), server_default=func.statement_timestamp()),
+    Index("new_events", "tenant_id", postgresql_where=text("seq IS NULL")),
+    Index("events_of_agent", "agent_id", "seq", postgresql_where=text("seq IS NOT NULL")),
+    Index("events_in_order", "tenant_id", "seq", postgresql_where=text("seq IS NOT NULL")),
+    Index("progress_of_call", "ref", postgresql_where=text("kind = 'progress'")),
 )

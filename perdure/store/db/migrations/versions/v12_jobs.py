@@ -10,6 +10,31 @@ _PARALLEL = """
 UPDATE tools SET parallel = true FROM tool_revisions r
 WHERE r.id = tools.revision AND r.content ->> 'idempotent' = 'true' AND tools.kind NOT IN ('edit', 'ask')
 """
+_INNER_CALLS = """
+CREATE TABLE inner_calls (
+    step_id text REFERENCES steps ON DELETE CASCADE,
+    index integer,
+    part integer,
+    key text NOT NULL,
+    tool text NOT NULL,
+    arguments text NOT NULL,
+    digest text NOT NULL,
+    consent text,
+    started_by text,
+    outcome text,
+    matched text[] NOT NULL DEFAULT '{}',
+    result json,
+    excerpt text,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    completed_at timestamptz,
+    PRIMARY KEY (step_id, index, part)
+)
+"""
+_SCRATCH_FILES = """
+CREATE TABLE scratch_files (
+    turn_id text REFERENCES runs ON DELETE CASCADE, path text, data bytea NOT NULL, PRIMARY KEY (turn_id, path)
+)
+"""
 _UPLOADS = """
 UPDATE waits SET payload = json_build_object('in_worker', true, 'uploads', result), result = NULL WHERE kind = 'worker'
 """
@@ -25,6 +50,9 @@ def _long_calls() -> None:
         op.add_column("tools", sa.Column(name, sa.Boolean(), server_default="false", nullable=False))
     op.execute(_PARALLEL)
     op.execute(_UPLOADS)
+    op.execute("ALTER TABLE calls ADD key text, ADD script json")
+    op.execute(_INNER_CALLS)
+    op.execute(_SCRATCH_FILES)
 
 
 def _controls() -> None:
