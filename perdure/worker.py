@@ -17,6 +17,7 @@ from perdure.activities.interceptor import ActivityInterceptor
 from perdure.activities.model.call import ModelActivities
 from perdure.activities.nexus import NexusService
 from perdure.activities.runs import RunActivities
+from perdure.activities.scripts import ScriptActivities
 from perdure.activities.signals import SignalActivities
 from perdure.activities.slots import ActivitySlots
 from perdure.activities.tools import ToolActivities
@@ -26,6 +27,7 @@ from perdure.background.retention import Retention
 from perdure.background.sweeps import Sweeps
 from perdure.runtime import Runtime
 from perdure.tools.python.call import CallApi
+from perdure.tools.scripts import Interpreter
 from perdure.workflows.agent import AgentWorkflow
 from perdure.workflows.following import FollowWorkflow
 from perdure.workflows.forgetting import ForgetWorkflow
@@ -59,7 +61,7 @@ async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Eve
     claims = ClaimActivities(database, settings, model, watch)
     ingestion, supervision = Ingestion(database, runtime.indexer), ActivityInterceptor(watch, inbox.fail)
     nexus, signals = NexusService(runtime), SignalActivities(runtime)
-    following = FollowingActivities(runtime)
+    following, interpreter = FollowingActivities(runtime), Interpreter(settings)
     worker = Worker(
         runtime.workflows.client,
         task_queue=settings.task_queue,
@@ -81,6 +83,7 @@ async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Eve
             tools.ask_agents,
             tools.set_aside,
             tools.collect_call,
+            ScriptActivities(database, interpreter, settings).run_script,
             following.report_result,
             following.poll_task,
             signals.store_signals,
@@ -106,6 +109,7 @@ async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Eve
         graceful_shutdown_timeout=timedelta(days=1),  # `drain` decides what is cut, and when.
     )
     async with AsyncExitStack() as stack:
+        await stack.enter_async_context(interpreter)
         await stack.enter_async_context(worker)
         stack.push_async_callback(drain, worker, supervision, settings.drain_seconds, hurry)
         loops = Sweeps(runtime).loops() | Retention(runtime).loops() | OutboxSender(runtime).loops()

@@ -30,7 +30,14 @@ _INDISPENSABLE = (
 )
 # These stop by themselves when their run ends.
 _WATCHED = {
-    each.name for each in (activities.CLAIM_AND_STEP, activities.CALL_MODEL, activities.COMPACT, activities.RUN_TOOL)
+    each.name
+    for each in (
+        activities.CLAIM_AND_STEP,
+        activities.CALL_MODEL,
+        activities.COMPACT,
+        activities.RUN_TOOL,
+        activities.RUN_SCRIPT,
+    )
 }
 OWN_FAILURES = 3  # How often work may outlast its deadline before its run is ended.
 

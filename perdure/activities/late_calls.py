@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from perdure.activities.inner_call import InnerCall
 from perdure.activities.open_call import OpenCall
 from perdure.control import late_results
 from perdure.domain.base import Json
@@ -37,7 +38,7 @@ async def lock_call(database: Database, request: CallRequest) -> AsyncIterator[O
             found = await _set_aside(locked, request) or found
         if found is None:
             raise RunOver
-        yield found
+        yield await InnerCall.of(found, request) if request.part else found
 
 
 async def _set_aside(locked: LockedRun, request: CallRequest) -> OpenCall | None:

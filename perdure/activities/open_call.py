@@ -10,7 +10,7 @@ from perdure.domain.base import Json, now
 from perdure.domain.errors import BadArguments, NotFound, Parked
 from perdure.domain.memory.blocks import Author
 from perdure.domain.rules.rules import compared_values, matched_labels
-from perdure.domain.runs.calls import Call, Consent, Objection, Outcome
+from perdure.domain.runs.calls import Call, Consent, Objection, Outcome, Progress
 from perdure.domain.runs.messages import Message, ToolCall
 from perdure.domain.runs.protocol import CallRequest
 from perdure.domain.runs.requesters import Audience
@@ -29,7 +29,7 @@ from perdure.tools.builtin.base import EditScope
 from perdure.tools.results import Result, result_of, with_uploads
 from perdure.tools.toolbox import Invocation
 
-_KEPT = "kept"  # In place of an owner, on a call that passes no fence, once it has a result to wait with.
+_NO_OWNER = "-"  # On a call that passes no fence, once something is stored for it.
 _BROKEN_ARGUMENTS = "The arguments were not a complete JSON object, so nothing was run. Make the call again."
 
 
@@ -75,7 +75,7 @@ class OpenCall:
     async def _edited_arguments(self) -> Json | None:
         if self.stored.call.consent is not Consent.APPROVED:
             return None
-        decision = await approvals.decision_on(self.locked.conn, self.stored.step_id, self.stored.index)
+        decision = await approvals.decision_on(self.locked.conn, self.stored)
         return decision.arguments if decision else None
 
     async def _check_still_attached(self) -> None:
@@ -137,7 +137,7 @@ class OpenCall:
             key = self.stored.idempotency_key
             place = {"id": wait_id(key), "call_key": key, **place_of(self.locked.run)}
             started = StartedCall(**place, key=self.written.name, kind=WaitKind.TOOL)
-            await self._change(started_by=_KEPT)
+            await self._change(started_by=_NO_OWNER)
         await waits.put(conn, started.but(result=result.as_json(), return_chars=limit, resolved_at=now()))
         return self.stored.call
 
@@ -195,28 +195,33 @@ class OpenCall:
         await self._change(started_by=owner)
         return True
 
+    async def note_progress(self, script: Progress) -> None:
+        """Of a script: where its calls have left the rules."""
+        await self._change(script=script, started_by=_NO_OWNER)
+
     async def _change(self, **changes: Any) -> None:
-        await steps.change_call(self.locked.conn, self.stored.step_id, self.stored.index, **changes)
+        await steps.change_call(self.locked.conn, self.stored.step_id, self.stored.index, self.stored.part, **changes)
 
     async def settle(self, result: Result, limit: int = RETURN_CHARS, outcome: Outcome | None = None) -> Call:
         """The result, the receipt and the move to another state commit together."""
-        locked, plan = self.locked, self.locked.plan
-        outcome = outcome or (Outcome.REFUSED if not result.ran else Outcome.SUCCESS if result.ok else Outcome.ERROR)
-        matched = matched_labels(
-            result.value if result.unmasked is None else result.unmasked,
-            outcome,
-            compared_values(self.written.name, plan.rules, plan.flow),
-        )
-        call = self.stored.call.but(outcome=outcome, matched=matched)
+        locked, plan, call = self.locked, self.locked.plan, self._judged(result, outcome)
         message = self._result_message(result, await self._told(result, limit))
         parts, file_data = [*message.parts, *(file for file, _ in result.files)], [data for _, data in result.files]
         message = await erase.without_erased(locked.conn, message.but(parts=parts, file_data=file_data or None))
-        state = (
-            plan.flow.without_text().after(locked.conversation.state, call) if plan.flow else locked.conversation.state
-        )
+        state = locked.conversation.state
+        if plan.flow and not call.script:  # A script's calls have moved it already.
+            state = plan.flow.without_text().after(state, call)
         await locked.append([rendering.measured(message)], state=state)
-        await self._change(outcome=outcome, matched=matched)
+        await self._change(outcome=call.outcome, matched=call.matched)
         return call
+
+    def _judged(self, result: Result, outcome: Outcome | None) -> Call:
+        """The call as rules see it, once it has this result."""
+        plan = self.locked.plan
+        outcome = outcome or (Outcome.REFUSED if not result.ran else Outcome.SUCCESS if result.ok else Outcome.ERROR)
+        value = result.value if result.unmasked is None else result.unmasked
+        matched = matched_labels(value, outcome, compared_values(self.written.name, plan.rules, plan.flow))
+        return self.stored.call.but(outcome=outcome, matched=matched)
 
     async def _told(self, result: Result, limit: int) -> str:
         if (edited := await self._edited_arguments()) is None:
@@ -247,7 +252,7 @@ class OpenCall:
         return await self.settle(Result(await self._objection(), ok=False, ran=False))
 
     async def client_result(self) -> Result:
-        decision = await approvals.decision_on(self.locked.conn, self.stored.step_id, self.stored.index)
+        decision = await approvals.decision_on(self.locked.conn, self.stored)
         assert decision, "the machine lets a client's call through only once it is answered"
         return Result(decision.result, decision.ok, "\n".join(decision.stdout or ()), "\n".join(decision.stderr or ()))
 
@@ -258,7 +263,7 @@ class OpenCall:
             case Objection.TURN_OVER:
                 return "[ToolConstraintError] This call was not run, because an earlier one ended the turn."
             case Objection.NO_CONSENT:
-                decision = await approvals.decision_on(self.locked.conn, self.stored.step_id, self.stored.index)
+                decision = await approvals.decision_on(self.locked.conn, self.stored)
                 if decision is None:
                     return (
                         _BROKEN_ARGUMENTS

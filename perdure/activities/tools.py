@@ -23,7 +23,7 @@ from perdure.logs import log_defect
 from perdure.memory.context import prompt_texts
 from perdure.runtime import Runtime
 from perdure.store.db.database import is_transient
-from perdure.store.runs import approvals, started_calls, waits
+from perdure.store.runs import approvals, scratch, started_calls, waits
 from perdure.tools.builtin.base import Ask
 from perdure.tools.builtin.core_memory import apply_changes
 from perdure.tools.builtin.registry import BUILTINS, answer_to, edit
@@ -204,6 +204,8 @@ class ToolActivities:
             async with lock_call(self._database, request) as found:
                 if found.stored.call.outcome:
                     return found.stored.call
+                if result.scratch and not found.locked.run.status.finished:
+                    await scratch.save(found.locked.conn, found.locked.run, result.scratch)
                 applied = result
                 if result.block_changes:
                     applied = await apply_changes(await found.edit_scope(self._settings), result)

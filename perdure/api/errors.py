@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from perdure.domain.base import Json
-from perdure.domain.errors import Conflict, NotFound, OverLimit, Refusal, describe_violations
+from perdure.domain.errors import Conflict, NotFound, OverLimit, Refusal, TooLate, describe_violations
 from perdure.domain.runs.approvals import ApprovalPending
 from perdure.domain.runs.runs import Failure
 from perdure.logs import log_defect

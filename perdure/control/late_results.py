@@ -5,6 +5,7 @@ That message joins a running turn of the same caller, or else has its own, with 
 
 from perdure.domain.base import Json
 from perdure.domain.runs.busy import IfBusy
+from perdure.domain.runs.calls import Outcome
 from perdure.domain.runs.messages import OUTCOME_NOTICE, Message, Role, Text
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Webhook
@@ -14,7 +15,7 @@ from perdure.domain.tools.tools import ToolKind
 from perdure.memory.context import prompt_texts
 from perdure.store.db import schema
 from perdure.store.db.database import Connection
-from perdure.store.runs import inbox, messages, run_lifecycle, started_calls, waits
+from perdure.store.runs import events, inbox, messages, run_lifecycle, started_calls, waits
 from perdure.store.runs.run_lifecycle import LockedRun
 from perdure.tools.builtin.registry import answer_to
 from perdure.tools.results import Result, result_of
@@ -24,6 +25,7 @@ async def deliver(asking: LockedRun, late: LateCall, result: Result, limit: int)
     """Ends the call's waits, and queues its result."""
     conn, run = asking.conn, asking.run
     await asking.stop_waiting(call_key=late.call_key)
+    await events.add_ending(conn, late, Outcome.SUCCESS if result.ok else Outcome.ERROR)
     replies = await messages.with_ids(conn, [late.message_id])
     call = replies[0].calls[late.index] if replies else None
     lines = result.told(limit).split("\n")

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar, get_type_hints, overload
 
 import docstring_parser
@@ -202,11 +201,11 @@ class _Tool:
             return await outlasting_deploys(run(ToolInput.model_validate(sent)), idempotent=self._options.idempotent)
 
         async def run(call: ToolInput) -> Json:
-            progress = asyncio.Queue[str]()
+            progress, loop = asyncio.Queue[str](), asyncio.get_running_loop()
             context = ToolContext(
                 **call.model_dump(exclude={"arguments", "has_secrets", "callback_url"}),
                 callback_url=server._absolute(call.callback_url),
-                on_progress=partial(asyncio.get_running_loop().call_soon_threadsafe, progress.put_nowait),
+                on_progress=lambda text: loop.call_soon_threadsafe(progress.put_nowait, text),
             )
             beside = [asyncio.create_task(_beat()), asyncio.create_task(server._report_progress(call, progress))]
             try:

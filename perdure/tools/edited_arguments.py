@@ -23,7 +23,7 @@ async def check(
             asked = await approvals.about_call(conn, conversation_id, decision.call_id, request_id)
             plan = (await runs.get(conn, asked.tenant_id, asked.run_id)).plan
             found = await tools.pinned(conn, [pin for pin in plan.tools if pin.name == asked.tool] if plan else [])
-            fixed = (await messages.get(conn, asked.agent_id, asked.message_id)).calls[asked.call_index].prefilled
+            fixed = (await messages.get(conn, asked.agent_id, asked.message_id)).call_at(asked.call_index).prefilled
         if changed := [name for name, value in (fixed or {}).items() if edited.get(name, value) != value]:
             raise Invalid(f"`arguments`: a rule of the agent sets `{changed[0]}`, so it cannot be changed.")
         for tool in found:

@@ -25,10 +25,9 @@ from perdure.domain.tools.masking import redacted
 from perdure.domain.tools.mcp import McpConnection, McpServer
 from perdure.domain.tools.tools import Tool, ToolKind
 from perdure.settings import Settings
-from perdure.tools.results import PENDING
 from perdure.tools.mcp_sessions import Sessions
 from perdure.tools.network import checked_client
-from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure
+from perdure.tools.results import OUTCOME_UNKNOWN, PENDING, Result, failure
 
 if TYPE_CHECKING:
     from mcp import Client

@@ -19,6 +19,7 @@ from perdure.domain.tools.masking import redacted
 from perdure.domain.tools.tools import clipped
 from perdure.memory.attachments import returned_by_a_tool
 from perdure.memory.context import prompt_texts
+from perdure.store.runs.scratch import Changes
 
 _A_FILE = "A file is {type, name, data, media_type?}, and a Python tool can give its `data` as bytes."
 OUTCOME_UNKNOWN = (
@@ -45,12 +46,13 @@ class Result:
     cites: list[str] = field(default_factory=list)
     unmasked: Any = field(default=None, repr=False)  # The value with its secrets, for rules to compare. Never stored.
     files: list[tuple[File, str]] = field(default_factory=list, repr=False)  # Each with its data.
+    scratch: Changes | None = field(default=None, repr=False)
     is_pending: bool = False  # The real one will come later.
     mcp_task: McpTask | None = None  # Which will bring it.
 
     def as_json(self) -> Json:
         """To be kept until its turn comes. Its changes must have been made."""
-        kept: Json = _ADAPTER.dump_python(self, mode="json", exclude={"unmasked", "block_changes"})
+        kept: Json = _ADAPTER.dump_python(self, mode="json", exclude={"unmasked", "block_changes", "scratch"})
         return kept
 
     @classmethod

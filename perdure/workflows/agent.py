@@ -117,7 +117,7 @@ class AgentWorkflow:
         if call := run.verdict:
             request = CallRequest(run_id=run.id, step=0, index=0, of_verdict=True, allowed=machine.allowed())
             request = request.but(objection=machine.objection_to_verdict(call))
-            machine = machine.after_verdict(await self._calls.make(run, request, call))
+            machine = machine.after_verdict(await self._calls.make(run, request, call, machine))
         reply = run.replies[0] if run.replies else None
         for step in range(machine.replies, run.max_steps):
             is_new = reply is None

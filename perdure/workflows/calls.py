@@ -43,7 +43,7 @@ class Calls:
             request = CallRequest.judged_by(machine, call, run.id, step, index)
             if index in ahead:
                 call = await self._collect(run, request, is_patient=not machine.has_set_aside())
-            machine = machine.after_call(await self.make(run, request, call))
+            machine = machine.after_call(await self.make(run, request, call, machine))
         return machine
 
     async def _start_together(
@@ -76,7 +76,7 @@ class Calls:
             return call
         return await locally(activities.COLLECT_CALL, request)
 
-    async def make(self, run: ClaimedRun, request: CallRequest, call: Call) -> Call:
+    async def make(self, run: ClaimedRun, request: CallRequest, call: Call, machine: RuleMachine) -> Call:
         if call.outcome:
             return call
         if request.objection or call.consent is Consent.RETURNED:
@@ -87,6 +87,8 @@ class Calls:
                 return await locally(activities.SETTLE_CALL, request)
             case ToolKind.ASK:
                 return (await locally(activities.ASK_AGENTS, request)).call
+            case ToolKind.SCRIPT:
+                return await self._run_script(run, request, call, machine)
             case _ if not run.steerable and request.place not in self._held:
                 return await self._run_slow(request, kind)
             case _ if call.tool in run.background_tools and request.may_set_aside:
@@ -97,7 +99,20 @@ class Calls:
                     held = held._replace(alerts=-1)
                 made = await self._wait(run, request, held, is_patient=True)
                 # It was started ahead, before the run was last parked.
-                return made if made.outcome else await self.make(run, request, call)
+                return made if made.outcome else await self.make(run, request, call, machine)
+
+    async def _run_script(self, run: ClaimedRun, request: CallRequest, call: Call, machine: RuleMachine) -> Call:
+        """The activity judges each inner call, since a script is taken up again from Postgres at any point."""
+        request = request.but(script_start=None if call.script else machine.in_script(call).progress())
+        while True:
+            step = await self._execution.run_activity(activities.RUN_SCRIPT, request)
+            if not step.request:
+                return step.call
+            if gives_a_task(run, step.call) and not step.request.objection:
+                await start_task(step.request)
+            await self.make(run, step.request, step.call, machine)
+            await self._execution.continue_as_new_if_long()
+            request = request.but(script_start=None)
 
     async def _start_in_background(self, request: CallRequest, kind: ToolKind) -> Call:
         call = await locally(activities.SET_ASIDE, request.but(in_background=True))

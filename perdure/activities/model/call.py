@@ -44,6 +44,7 @@ from perdure.store.runs import messages, steps
 from perdure.store.runs.run_lifecycle import LockedRun, lock_run
 
 _RECENT_MESSAGES = 60  # Enough to hold a loop, and few enough that a step costs the same however long its turn is.
+_MESSAGES_AFTER_A_FAILURE = 400
 
 
 @dataclass(frozen=True)
@@ -263,15 +264,12 @@ async def _with_room(
 
 
 async def _loop(locked: LockedRun, shown: list[Message]) -> Loop | None:
-    """Reads the whole turn only after a failure, since its start may have left the window."""
+    """Reads further back only after a failure, since the turn's start may have left the window."""
     latest = takewhile(lambda message: message.role is Role.TOOL, reversed(shown))
     if all(part.ok for message in latest for part in message.parts if isinstance(part, ToolResult)):
-        return repeats_in(
-            since_input([message for message in shown[-_RECENT_MESSAGES:] if message.run_id in locked.run_ids])
-        )
-    return failures_in(
-        since_input([m for run_id in locked.run_ids for m in await messages.of_run(locked.conn, run_id)])
-    )
+        return repeats_in(since_input([m for m in shown[-_RECENT_MESSAGES:] if m.run_id in locked.run_ids]))
+    recent = await messages.latest(locked.conn, locked.conversation, _MESSAGES_AFTER_A_FAILURE)
+    return failures_in(since_input([message for message in recent if message.run_id in locked.run_ids]))
 
 
 def _returned(result: faults.Next) -> StepResult:

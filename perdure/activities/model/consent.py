@@ -26,7 +26,12 @@ async def _needed(call: ToolCall, index: int, request: StepRequest, plan: RunPla
         return None
     # The rule machine refuses a later call that would be prefilled.
     arguments = call.parsed() | plan.prefilled(call.name, request.prefills.get(call.name, ()) if index == 0 else ())
-    applying = [rule for rule in plan.approval_rules(call.name) if await _applies(rule, arguments)]
+    return await for_arguments(call.name, arguments, plan)
+
+
+async def for_arguments(tool: str, arguments: Json, plan: RunPlan) -> Consent:
+    """For a call of a tool that a rule of approval is about."""
+    applying = [rule for rule in plan.approval_rules(tool) if await _applies(rule, arguments)]
     if not applying:
         return Consent.NOT_NEEDED
     return Consent.DEFERRED if all(rule.deferred for rule in applying) else Consent.PENDING

@@ -216,6 +216,8 @@ def show(group: Sequence[Message], view: View, *, instructions: str = "", errors
             shown = [UserMessage(**envelope(message), content=shown_content(message), files=message.file_links)]
         case Role.ASSISTANT if errors or not message.rejected or message.calls:
             shown = show_strands(message, list(enumerate(strands(message, view))))
+        case Role.APPROVAL if asked := message.request:
+            shown = show_strands(message, [(0, Strand("request", asked.effective_arguments, asked))])
         case Role.APPROVAL:
             shown = [_answers(message)]
         case Role.TOOL:

@@ -12,11 +12,11 @@ from perdure.api.messages.history import page_of_messages
 from perdure.api.messages.shapes import LettaMessage, View
 from perdure.api.runs.shapes import nanoseconds
 from perdure.api.shapes import Input, LongPageQuery, StepId, Tags
-from perdure.api.steps.shapes import Feedback, StepQuery, StepResponse
+from perdure.api.steps.shapes import CallResponse, Feedback, StepQuery, StepResponse, StepWithCalls
 from perdure.domain.base import Json
 from perdure.domain.runs.messages import Role
 from perdure.memory.context.requests import past_request
-from perdure.store.runs import messages, runs, steps
+from perdure.store.runs import inner_calls, messages, runs, steps
 
 routes = routing.router("steps")
 
@@ -54,9 +54,12 @@ async def list_steps(caller: Caller, query: Annotated[StepQuery, Query()]) -> li
 
 
 @routes.get("/steps/{step_id}")
-async def retrieve_step(caller: Caller, step_id: StepId) -> StepResponse:
+async def retrieve_step(caller: Caller, step_id: StepId) -> StepWithCalls:
     async with caller.database.connection() as conn:
-        return StepResponse.of(await steps.get(conn, caller.tenant_id, step_id), caller.prices)
+        step = await steps.get(conn, caller.tenant_id, step_id)
+        calls, inner = (await steps.reply(conn, step)).calls, await inner_calls.of_step(conn, step.id)
+    shown = [CallResponse.of(step, index, call, inner) for index, call in enumerate(calls)]
+    return StepWithCalls(**dict(StepResponse.of(step, caller.prices)), calls=shown)
 
 
 @routes.get("/steps/{step_id}/messages")

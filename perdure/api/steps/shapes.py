@@ -7,8 +7,10 @@ from pydantic import BaseModel, Field
 
 from perdure.api.shapes import PageQuery, UtcMoment
 from perdure.domain.base import Json
+from perdure.domain.runs.calls import Call, Outcome, call_key
 from perdure.domain.runs.steps import Step, StepKind, StepStatus
 from perdure.llm.prices import Prices
+from perdure.store.runs.inner_calls import InnerCallRow
 from perdure.store.runs.steps import StepFilter
 
 Feedback = Literal["positive", "negative"]
@@ -68,3 +70,33 @@ class StepResponse(BaseModel):
             cached_input_tokens=step.usage.cached_tokens,
             error_data={"message": step.error} if step.error else None,
         )
+
+
+class InnerCallResponse(BaseModel):
+    idempotency_key: str
+    tool: str
+    arguments: str = Field(description="Their first 1,000 characters.")
+    outcome: Outcome | None
+    result: str | None = Field(description="Its first 1,000 characters, unless it quotes memory.")
+    created_at: datetime
+    completed_at: datetime | None
+
+    @classmethod
+    def of(cls, row: InnerCallRow) -> "InnerCallResponse":
+        return cls(**row.model_dump(exclude={"result"}), idempotency_key=row.key, result=row.excerpt)
+
+
+class CallResponse(BaseModel):
+    idempotency_key: str
+    tool: str | None
+    outcome: Outcome | None
+    calls: list[InnerCallResponse] = Field(description="Those that it has made, if it is a script.")
+
+    @classmethod
+    def of(cls, step: Step, index: int, call: Call, inner: list[InnerCallRow]) -> "CallResponse":
+        own = [InnerCallResponse.of(row) for row in inner if row.index == index]
+        return cls(idempotency_key=call_key(step.id, index), tool=call.tool, outcome=call.outcome, calls=own)
+
+
+class StepWithCalls(StepResponse):
+    calls: list[CallResponse] = Field(description="Ours.")

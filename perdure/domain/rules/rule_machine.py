@@ -3,28 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from perdure.domain.base import Record
 from perdure.domain.rules.rules import Flow, Rule, RuleType, State, ToolChoice
-from perdure.domain.runs.calls import Call, Consent, Flaw, Objection, Outcome, Reply
+from perdure.domain.runs.calls import Call, Consent, Flaw, Objection, Outcome, Progress, Reply
 from perdure.domain.runs.stop_reasons import StopReason
-from perdure.domain.tools.tools import SEND_MESSAGE
+from perdure.domain.tools.tools import RUN_SCRIPT, SEND_MESSAGE
 
 FORMAT_RETRIES = 2
-
-
-class Progress(Record):
-    """Where a machine stands between two replies. Its size does not grow with them."""
-
-    state_name: str | None
-    counts: dict[str, int]
-    last: Call | None
-    step: tuple[Call, ...]
-    withdrawn: frozenset[str]
-    only_speech: bool
-    flaw: Flaw | None
-    wrong_formats: int
-    replies: int
-    replies_without_calls: int
 
 
 @dataclass(frozen=True)
@@ -38,6 +22,7 @@ class RuleMachine:
     flow: Flow | None = None
     state_name: str | None = None
     choice: ToolChoice = field(default_factory=ToolChoice)
+    has_scripts: bool = False  # A user's own tool may have the name of the built-in one.
 
     counts: Mapping[str, int] = field(default_factory=dict)  # How often each tool has run.
     last: Call | None = None  # The latest call that ran.
@@ -142,6 +127,8 @@ class RuleMachine:
             return Objection.NOT_ALLOWED
         if self.step and not self.parallel_calls:
             return Objection.ONE_CALL_ONLY
+        if self.step and call.tool == RUN_SCRIPT and self.has_scripts and self.gated():
+            return Objection.ONE_CALL_ONLY  # It may pause the turn, which must not come between a step's results.
         if call.tool == SEND_MESSAGE and self.flaw is Flaw.WRONG_FORMAT:
             return Objection.WRONG_FORMAT
         if call.tool in self.gated():
@@ -174,7 +161,18 @@ class RuleMachine:
             replies_without_calls=0 if reply.calls else self.replies_without_calls + 1,
         )
 
+    def in_script(self, call: Call) -> "RuleMachine":
+        """For the calls that a script makes. It counts as called once it begins."""
+        return replace(self.after_call(call.but(outcome=Outcome.SUCCESS)), step=(), parallel_calls=True)
+
+    def after_inner_call(self, call: Call) -> "RuleMachine":
+        """Each is judged as if it were a reply's first, unless one has ended the turn."""
+        after = self.after_call(call)
+        return after if after._exit_was_called() else replace(after, step=())
+
     def after_call(self, call: Call) -> "RuleMachine":
+        if call.script:
+            return replace(self.resumed(call.script), step=(*self.step, *call.script.step, call.but(script=None)))
         if call.tool and call.outcome in (Outcome.DEFERRED, Outcome.SET_ASIDE):
             counts = {**self.counts, call.tool: self.counts.get(call.tool, 0) + 1}
             is_held = self._demanded() is not None or bool(self.state and self.state.must_call)

@@ -20,6 +20,7 @@ from perdure.domain.runs.protocol import (
     NexusAsk,
     Remainder,
     Reported,
+    ScriptStep,
     SignalBatch,
     StepRequest,
     StepResult,
@@ -41,6 +42,8 @@ class Activity(Generic[A, R]):
 
 
 def _call(request: CallRequest) -> str:
+    if request.part:
+        return f"Call {request.part} of the script in step {request.step + 1} of {request.run_id}"
     if request.of_verdict:
         return f"The deferred call of {request.run_id}"
     return f"Call {request.index + 1} of step {request.step + 1} of {request.run_id}"
@@ -60,6 +63,7 @@ RUN_TOOL = Activity("run_tool", CallRequest, Call, _call)
 ASK_AGENTS = Activity("ask_agents", CallRequest, Asked, _call)
 SET_ASIDE = Activity("set_aside", CallRequest, Call, _call)
 COLLECT_CALL = Activity("collect_call", CallRequest, Call, _call)
+RUN_SCRIPT = Activity("run_script", CallRequest, ScriptStep, _call)
 REPORT_RESULT = Activity("report_result", Reported, bool, lambda reported: f"Store the result of {reported.call_key}")
 POLL_TASK = Activity("poll_task", str, Remainder, lambda call_key: f"Ask an MCP server about {call_key}")
 STORE_SIGNALS = Activity("store_signals", SignalBatch, bool, lambda batch: f"Signals: {len(batch.signals)}")

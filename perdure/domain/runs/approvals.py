@@ -27,6 +27,7 @@ class Approval(Wait):
     result: Decision | None = None
     step_id: str
     call_index: int
+    part: int = 0  # If a script has made it. Its message is then one of its own.
     message_id: str
     tool: str
     arguments: str

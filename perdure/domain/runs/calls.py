@@ -39,6 +39,7 @@ class Call(Record):
     consent: Consent | None = None
     outcome: Outcome | None = None
     matched: list[str] = Field(default_factory=list)  # The labels of the values that its result equals.
+    script: "Progress | None" = None  # If it is a script that has made calls: where those have left the rules.
 
 
 class Flaw(StrEnum):
@@ -47,6 +48,21 @@ class Flaw(StrEnum):
     CUT_OFF = "cut_off"
     WRONG_FORMAT = "wrong_format"
     UNFINISHED = "unfinished"  # In its last step, the model says that there is more to do.
+
+
+class Progress(Record):
+    """Where the rules stand between two replies. Its size does not grow with them."""
+
+    state_name: str | None
+    counts: dict[str, int]
+    last: Call | None
+    step: tuple[Call, ...]
+    withdrawn: frozenset[str]
+    only_speech: bool
+    flaw: Flaw | None
+    wrong_formats: int
+    replies: int
+    replies_without_calls: int
 
 
 class Reply(Record):
@@ -71,6 +87,11 @@ class Objection(StrEnum):
     DEFERRED = "deferred"
 
 
-def call_key(step_id: str, index: int) -> str:
+def call_id(kind: str, step_id: str, index: int, part: int = 0) -> str:
+    """An id that belongs to one call. `part` counts a script's calls from 1."""
+    return derived_id(kind, step_id, index, part) if part else derived_id(kind, step_id, index)
+
+
+def call_key(step_id: str, index: int, part: int = 0) -> str:
     """A call's idempotency key."""
-    return derived_id("call", step_id, index)
+    return call_id("call", step_id, index, part)

@@ -33,7 +33,7 @@ class Role(StrEnum):
     ASSISTANT = "assistant"
     TOOL = "tool"
     SUMMARY = "summary"
-    APPROVAL = "approval"  # Answers to calls that waited. The model reads only their results.
+    APPROVAL = "approval"  # Answers to calls that waited, or a script's request. The model reads only results.
 
     @property
     def is_input(self) -> bool:
@@ -212,7 +212,16 @@ class Message(Record):
 
     @property
     def calls(self) -> list[ToolCall]:
-        return [part for part in self.parts if isinstance(part, ToolCall)]
+        return [] if self.role is Role.APPROVAL else [part for part in self.parts if isinstance(part, ToolCall)]
+
+    @property
+    def request(self) -> ToolCall | None:
+        """The call of a script for which it asks approval. No result follows it, so it is not among its `calls`."""
+        asked = (part for part in self.parts if isinstance(part, ToolCall))
+        return next(asked, None) if self.role is Role.APPROVAL else None
+
+    def call_at(self, index: int) -> ToolCall:
+        return self.request or self.calls[index]
 
     @property
     def text(self) -> str:

@@ -3,14 +3,15 @@
 Running workflows hold these in their histories. Add fields with defaults; never rename or remove one.
 """
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field
 
 from perdure.domain.base import Json, Record
-from perdure.domain.rules.rule_machine import Progress, RuleMachine
+from perdure.domain.rules.rule_machine import RuleMachine
 from perdure.domain.rules.rules import Flow, Rule, ToolChoice
-from perdure.domain.runs.calls import Call, Consent, Objection, Reply
+from perdure.domain.runs.calls import Call, Consent, Objection, Progress, Reply
 from perdure.domain.runs.conversations import Conversation, Window
 from perdure.domain.runs.runs import RunKind
 from perdure.domain.runs.signals import Signal
@@ -97,7 +98,7 @@ class ClaimedRun(Record):
         start = RuleMachine(
             rules, tools, self.heartbeats, self.parallel_calls, self.flow, self.start_state, self.choice
         )
-        return start.resumed(self.progress)
+        return replace(start, has_scripts=ToolKind.SCRIPT in self.tools.values()).resumed(self.progress)
 
     def is_parallel(self, call: Call) -> bool:
         is_open = not call.outcome and call.consent is not Consent.RETURNED
@@ -234,10 +235,12 @@ class CallRequest(Record):
     only_start: bool = False  # It is to begin, but not to get its result, since the calls ahead of it have none yet.
     may_set_aside: bool = False
     in_background: bool = False
+    part: int = 0  # Of the calls that this one makes, if it is a script.
+    script_start: Progress | None = None  # Where the rules stand as that script begins.
 
     @property
-    def place(self) -> tuple[str, int, int, bool]:
-        return self.run_id, self.step, self.index, self.of_verdict
+    def place(self) -> tuple[str, int, int, int, bool]:
+        return self.run_id, self.step, self.index, self.part, self.of_verdict
 
     @classmethod
     def judged_by(cls, machine: RuleMachine, call: Call, run_id: str, step: int, index: int) -> "CallRequest":
@@ -247,6 +250,13 @@ class CallRequest(Record):
         allowed = machine.allowed() if call.tool == DELEGATE else []  # A task gets no more.
         prefills = machine.prefills().get(call.tool or "", [])
         return request.but(prefills=prefills, allowed=allowed, may_set_aside=machine.can_go_on_without(call))
+
+
+class ScriptStep(Record):
+    """The next call of a script, or else the script's own call with its result."""
+
+    call: Call
+    request: CallRequest | None = None
 
 
 class HeldCall(Record):

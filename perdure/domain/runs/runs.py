@@ -9,9 +9,10 @@ from pydantic import Field
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, Record, now
 from perdure.domain.models.models import Compaction, Model, TurnFormat
-from perdure.domain.rules.rule_machine import Progress, RuleMachine
+from perdure.domain.rules.rule_machine import RuleMachine
 from perdure.domain.rules.rules import Flow, Rule, RuleType, ToolChoice
 from perdure.domain.runs.busy import IfBusy
+from perdure.domain.runs.calls import Progress
 from perdure.domain.runs.conversations import Window
 from perdure.domain.runs.reports import Listener, WebhookAttempt
 from perdure.domain.runs.requesters import Allowance, Audience, Requester, caller_digest

@@ -16,6 +16,7 @@ TELL_CUSTOMER = "tell_customer"
 CONVERSATION_SEARCH = "conversation_search"
 DELEGATE = "delegate"
 WAIT = "wait"
+RUN_CODE = "run_code"
 RUN_SCRIPT = "run_script"
 FINISH_EDITS = "memory_finish_edits"
 THOUGHT_ARGUMENTS = ("thinking", "step_note")  # A MemGPT-style call has one of these, as its profile says.

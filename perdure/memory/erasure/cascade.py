@@ -96,7 +96,7 @@ class Erasure:
         await conn.execute(update(schema.messages).filter_by(id=message.id).values(**stored, file_data=None))
         if message.run_id:
             await conn.execute(delete(schema.previews).filter_by(run_id=message.run_id))
-        if message.calls:
+        if message.calls or message.request:
             for asked in await waits.find(
                 conn, Approval, waits.in_messages([message.id]), conversation_id=conversation_id
             ):

@@ -21,7 +21,8 @@ from perdure.store.agents.erasure_log import Entry, Erasable
 from perdure.store.db import schema
 from perdure.store.db.database import Connection
 from perdure.store.db.paging import delete_rows
-from perdure.store.runs import conversations, messages, steps, tasks, waits
+from perdure.store.runs import conversations, inner_calls, messages, steps, tasks, waits
+from perdure.store.runs.turns import in_turns_of
 
 _MESSAGES = schema.messages.c
 
@@ -39,7 +40,7 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
     ):
         raise Conflict("That message's calls have no results yet. Let them finish, or cancel the run, first.")
     in_it = waits.in_messages([message.id])
-    if message.calls and any(each.is_open for each in await waits.find(conn, Approval, in_it, agent_id=agent.id)):
+    if any(each.is_open or not each.result for each in await waits.find(conn, Approval, in_it, agent_id=agent.id)):
         raise Conflict("A call in that message is waiting for approval. Deny it first.")
     instructed = await request_texts.runs_with_texts(conn, [message])
     if await _goes_on(erasure, instructed):
@@ -48,7 +49,7 @@ async def erase_message(conn: Connection, agent: Agent, message_id: str) -> Eras
     (group,) = [[message]] if message.call_index else await messages.with_siblings(conn, [message])
     call_keys = await _call_keys(conn, group)
     late_results = await messages.with_ids(conn, [*map(late_result_id, call_keys)])
-    ids = [*{each.id: None for each in (*group, *late_results)}]
+    ids = [*{each.id: None for each in (*group, *late_results, *await _requests_of_scripts(erasure, message))}]
     ids += await erasure.scrub_decisions(message) + await _of_tasks(erasure, call_keys)
     ids += await request_texts.format_notices(conn, instructed)
     for conversation_id, each in await erasure.find(or_(_MESSAGES.id.in_(ids), _MESSAGES.copy_of.in_(ids))):
@@ -75,10 +76,21 @@ async def _goes_on(erasure: Erasure, instructed: Sequence[Run]) -> bool:
     return any(not run.status.finished for run in instructed) or any(each.is_open or not each.result for each in asked)
 
 
+async def _requests_of_scripts(erasure: Erasure, message: Message) -> list[Message]:
+    """Those with which the scripts of a message's step have asked for approval."""
+    if not (message.step_id and message.run_id):
+        return []
+    in_turn = select(schema.runs.c.id).where(in_turns_of([message.run_id]))
+    asking = (_MESSAGES.run_id.in_(in_turn), _MESSAGES.step_id == message.step_id, _MESSAGES.role == Role.APPROVAL)
+    return [each for _, each in await erasure.find(*asking)]
+
+
 async def _call_keys(conn: Connection, group: Sequence[Message]) -> set[str]:
     """Of the calls that these messages make, or whose results they are."""
     keys = {call_key(m.step_id or "", m.call_index or 0) for m in group if m.role is Role.TOOL}
     keys |= {call_key(m.step_id or "", index) for m in group for index in range(len(m.calls))}
+    for step_id in {m.step_id for m in group if m.step_id}:
+        keys |= {each.key for each in await inner_calls.of_step(conn, step_id)}
     for notice in (m for m in group if m.role is Role.NOTICE and m.cites):
         for reply in await messages.with_ids(conn, notice.cites[:1]):
             its_calls = (call_key(reply.step_id or "", index) for index in range(len(reply.calls)))

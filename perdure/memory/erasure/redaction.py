@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from perdure.domain.models.prompts import Snapshot
 from perdure.domain.runs.messages import ERASED, Decision, Message, Part, Reasoning, Span, Text, ToolCall, ToolResult
 from perdure.domain.text import to_json_text
+from perdure.domain.tools.tools import RUN_SCRIPT
 from perdure.memory.context import markup
 
 
@@ -47,7 +48,8 @@ def without_arguments(reply: Message, index: int) -> Message:
 def without(message: Message, ids: Collection[str]) -> Message:
     part = message.parts[0]
     assert isinstance(part, Text | ToolResult), "only these cite"
-    text = ERASED if len(message.cites) == 1 else "\n".join(_lines_without(part.text.split("\n"), message.cites, ids))
+    is_one_quote = len(message.cites) == 1 or (isinstance(part, ToolResult) and part.tool == RUN_SCRIPT)
+    text = ERASED if is_one_quote else "\n".join(_lines_without(part.text.split("\n"), message.cites, ids))
     return message.but(parts=[part.but(text=text)], file_data=None)
 
 

@@ -4,10 +4,11 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import delete, select, update
 
 from perdure.domain.base import Json
 from perdure.domain.runs.approvals import Approval
+from perdure.domain.runs.calls import call_key
 from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.messages import ERASED, Message, last_said
 from perdure.domain.runs.runs import Run, RunStatus
@@ -15,9 +16,9 @@ from perdure.domain.runs.waits import Delay, wait_id
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import within
-from perdure.store.db.schema import agents, outbox, runs, steps
+from perdure.store.db.schema import agents, outbox, runs, scratch_files, steps
 from perdure.store.db.schema.run_tables import WAITING
-from perdure.store.runs import messages, turns, waits
+from perdure.store.runs import events, inner_calls, messages, turns, waits
 from perdure.store.runs.runs import RUNS
 
 
@@ -30,6 +31,18 @@ async def scrub(
         asked_in = {message.run_id for message in rewritten if message.role.is_input and message.run_id}
         is_closed = runs.c.status.in_([RunStatus.FAILED, RunStatus.CANCELLED])
         await conn.execute(update(runs).where(turns.in_turns_of(asked_in), is_closed).values(requester=None))
+        ended = select(runs.c.turn_id).where(runs.c.id.in_({m.run_id for m in rewritten}), is_closed)
+        await conn.execute(delete(scratch_files).where(scratch_files.c.turn_id.in_(ended)))
+        await _scrub_calls(conn, rewritten)
+
+
+async def _scrub_calls(conn: Connection, rewritten: Collection[Message]) -> None:
+    """What their scripts' calls were given, and what any of their calls has said of its progress."""
+    keys = await inner_calls.erase(conn, {message.step_id for message in rewritten if message.step_id})
+    for message in rewritten:
+        indexes = range(len(message.calls)) if message.call_index is None else [message.call_index]
+        keys += [call_key(message.step_id or "", index) for index in indexes]
+    await events.erase_progress(conn, keys)
 
 
 async def _scrub_errors(

@@ -47,7 +47,7 @@ async def _erase_events(batch: Batch) -> Counts | None:
         return None
     events = schema.events
     old = select(events.c.id).where(events.c.conversation_id.in_(batch.free), events.c.created_at < batch.cutoffs.runs)
-    count = await delete_rows(batch.conn, events, events.c.id.in_(old.limit(BATCH * 10)))
+    count = (await batch.conn.execute(delete(events).where(events.c.id.in_(old.limit(BATCH * 10))))).rowcount
     return {"events": count} if count else None
 
 

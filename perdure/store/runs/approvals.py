@@ -9,12 +9,11 @@ from sqlalchemy import select
 
 from perdure.domain.base import now
 from perdure.domain.errors import BadArguments, Conflict, Invalid, NotFound
-from perdure.domain.ids import derived_id
 from perdure.domain.paging import Page
 from perdure.domain.runs.approvals import Approval, Deferral
-from perdure.domain.runs.calls import Call, Consent
+from perdure.domain.runs.calls import Call, Consent, call_id
 from perdure.domain.runs.conversations import Conversation
-from perdure.domain.runs.messages import Decision, Message, Role, Text
+from perdure.domain.runs.messages import Decision, Message, Role, Text, ToolCall
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Asker
 from perdure.domain.runs.requesters import Requester
@@ -69,6 +68,14 @@ async def pause(locked: LockedRun, policy: Policy) -> None:
     await locked.finish(StopReason.REQUIRES_APPROVAL)
 
 
+async def pause_script(locked: LockedRun, call: ToolCall, stored: StoredCall, policy: Policy) -> None:
+    """As `pause`, for a script's call. It is in no reply, so a message that the model is not shown asks for it."""
+    request = Message(role=Role.APPROVAL, parts=[call.but(waits=True)], step_id=stored.step_id)
+    await locked.append([request])
+    await _ask(locked, [_request(locked, request, stored, policy)], policy)
+    await locked.finish(StopReason.REQUIRES_APPROVAL)
+
+
 async def defer(locked: LockedRun, reply: Message, stored: StoredCall, policy: Policy) -> None:
     """Asks about a call while the turn goes on. Raises BadArguments if the same call already waits, or too many do."""
     deferral = Deferral(call=stored.call, state=locked.conversation.state, requester=locked.run.requester)
@@ -90,10 +97,10 @@ def _what_it_does(approval: Approval) -> tuple[object, ...]:
 
 
 def _request(locked: LockedRun, reply: Message, stored: StoredCall, policy: Policy) -> Approval:
-    call = reply.calls[stored.index]
+    call = reply.call_at(stored.index)
     for_client = any((tool.name, tool.kind) == (call.name, ToolKind.CLIENT) for tool in locked.plan.tools)
     return Approval(
-        id=derived_id("approval", stored.step_id, stored.index),
+        id=call_id("approval", stored.step_id, stored.index, stored.part),
         **place_of(locked.run),
         call_key=stored.idempotency_key,
         kind=WaitKind.CLIENT if for_client else WaitKind.APPROVAL,
@@ -102,6 +109,7 @@ def _request(locked: LockedRun, reply: Message, stored: StoredCall, policy: Poli
         due_at=now() + policy.lifetime,
         step_id=stored.step_id,
         call_index=stored.index,
+        part=stored.part,
         message_id=reply.id,
         tool=call.name,
         arguments=call.effective_arguments,
@@ -193,7 +201,7 @@ async def _decide(conn: Connection, conversation_id: str, decision: Decision, re
         raise Conflict(f"The call {approval.key} is already settled: it expired.")
     await waits.save(conn, decided := approval.but(result=decision, resolved_at=now()))
     if not approval.deferral:
-        await steps.change_call(conn, approval.step_id, approval.call_index, consent=decision.consent)
+        await steps.change_call(conn, approval.step_id, approval.call_index, approval.part, consent=decision.consent)
     return decided
 
 
@@ -247,10 +255,10 @@ async def _go_on(conn: Connection, approval: Approval, options: RunOptions | Non
 
 
 async def defer_pause(conn: Connection, conversation: Conversation, paused: Run) -> None:
-    """Has a paused turn go on while its calls wait for their verdicts, unless rules or a client need them first."""
+    """Has a paused turn go on while its calls wait for their verdicts, unless a rule, client or script needs them."""
     asked = await pending(conn, [conversation.id])
     assert paused.plan, "it ran, so it was pinned"
-    if any(each.for_client for each in asked) or paused.plan.machine(heartbeats=False).order_matters():
+    if any(each.for_client or each.part for each in asked) or paused.plan.machine(heartbeats=False).order_matters():
         return
     for each in asked:
         await steps.change_call(conn, each.step_id, each.call_index, consent=Consent.DEFERRED)
@@ -332,8 +340,9 @@ async def cancel_everything(conn: Connection, conversation_id: str) -> None:
     await run_lifecycle.cancel(conn, conversation_id, None)
 
 
-async def decision_on(conn: Connection, step_id: str, index: int) -> Decision | None:
-    decision = await conn.scalar(select(_ROW.result).filter_by(id=derived_id("approval", step_id, index)))
+async def decision_on(conn: Connection, call: StoredCall) -> Decision | None:
+    approval_id = call_id("approval", call.step_id, call.index, call.part)
+    decision = await conn.scalar(select(_ROW.result).filter_by(id=approval_id))
     return Decision.model_validate(decision) if decision else None
 
 

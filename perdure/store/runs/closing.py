@@ -8,7 +8,7 @@ from perdure.domain.runs.messages import Closing, Message, Role, Text
 from perdure.domain.runs.runs import Run
 from perdure.domain.runs.stop_reasons import StopReason
 from perdure.store.db.database import Connection
-from perdure.store.runs import deferred_calls, messages, steps
+from perdure.store.runs import deferred_calls, inner_calls, messages, steps
 
 _ENDINGS = {StopReason.CANCELLED: "was cancelled", StopReason.MAX_STEPS: "ran out of steps", None: "goes on elsewhere"}
 _MOST_TOOLS = 20
@@ -53,4 +53,5 @@ async def _tools_run(conn: Connection, run: Run) -> list[str]:
         if deferred.started_by and not deferred.call.outcome:
             begun.append(deferred.call)
     ended = [call for call in calls if call.outcome in (Outcome.SUCCESS, Outcome.ERROR, Outcome.SET_ASIDE)]
-    return [call.tool for call in (*ended, *begun) if call.tool]
+    in_scripts = await inner_calls.tools_run(conn, run.chain) if any(call.script for call in calls) else []
+    return [*(call.tool for call in (*ended, *begun) if call.tool), *in_scripts]

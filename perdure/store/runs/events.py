@@ -9,13 +9,14 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from sqlalchemy import func, insert, literal_column, select, text, update
+from sqlalchemy import any_, bindparam, func, insert, literal_column, select, text, update
 
 from perdure import watchdog
 from perdure.domain.errors import Invalid
+from perdure.domain.runs.calls import Outcome
 from perdure.domain.runs.events import MAX_PROGRESS_CHARS, Event
 from perdure.domain.runs.messages import ERASED
-from perdure.domain.runs.waits import StartedCall
+from perdure.domain.runs.waits import LateCall, StartedCall
 from perdure.store.db.database import Connection, Database, columns, load
 from perdure.store.db.notifications import Notifications, Subscription
 from perdure.store.db.schema import events
@@ -64,12 +65,22 @@ async def add_progress(conn: Connection, call: StartedCall, said: str) -> None:
         return
     if await conn.scalar(select(earlier.offset(MAX_PROGRESS_EVENTS - 1).exists())):
         raise Invalid(f"The call {call.call_key} has reached the limit of {MAX_PROGRESS_EVENTS:,} reports of progress.")
+    await _add(conn, call, kind="progress", text=said)
+
+
+async def add_ending(conn: Connection, call: LateCall, outcome: Outcome) -> None:
+    """A late call's row keeps the outcome that its run went on with, so no trigger tells of its real one."""
+    await _add(conn, call, kind="call", status=outcome)
+
+
+async def _add(conn: Connection, call: StartedCall | LateCall, **event: str) -> None:
     whose = call.model_dump(include={"tenant_id", "agent_id", "conversation_id", "run_id"})
-    await conn.execute(insert(events).values(**whose, kind="progress", ref=call.call_key, name=call.key, text=said))
+    await conn.execute(insert(events).values(**whose, **event, ref=call.call_key, name=call.key))
 
 
 async def erase_progress(conn: Connection, call_keys: Collection[str]) -> None:
-    await conn.execute(update(events).where(_IS_PROGRESS, events.c.ref.in_(call_keys)).values(text=ERASED))
+    theirs = update(events).where(_IS_PROGRESS, events.c.ref == any_(bindparam("keys")))
+    await conn.execute(theirs.values(text=ERASED), {"keys": list(call_keys)})
 
 
 class Feeds:

@@ -73,6 +73,13 @@ async def of_run(conn: Connection, run_id: str, after: int = -1) -> list[Message
     return [load(Message, row) for row in await conn.execute(_OF_RUN, {"run": run_id, "after": after})]
 
 
+async def latest(conn: Connection, conversation: Conversation, count: int) -> list[Message]:
+    """Oldest first."""
+    end = conversation.next_position
+    span = {"conversation": conversation.id, "first": end - count, "last": end}
+    return [load(Message, row) for row in await conn.execute(_RANGE, span)]
+
+
 async def of_answered(conn: Connection, run: Run) -> list[Message]:
     """Those of a run that a person has answered, though they may not be in the conversation yet."""
     note = select(runs.c.input).filter_by(conversation_id=run.conversation_id, idempotency_key=run.note_key)

@@ -41,9 +41,11 @@ from perdure.store.runs import (
     conversations,
     deferred_calls,
     holds,
+    inner_calls,
     messages,
     outbox,
     run_listeners,
+    scratch,
     sleeptime_cursors,
     started_calls,
     steps,
@@ -188,8 +190,10 @@ class LockedRun:
         if is_request and started and status is not RunStatus.COMPLETED:
             # First, since giving its open calls their results loses which of them had begun.
             closed = await closing.notice(self.conn, self.run, self.conversation, reason)
-        if (deferred := await deferred_calls.of_verdict(self.conn, self.run)) and not deferred.call.outcome:
+        deferred = await deferred_calls.of_verdict(self.conn, self.run)
+        if deferred and not deferred.call.outcome and reason is not StopReason.REQUIRES_APPROVAL:
             await deferred_calls.change(self.conn, self.run, outcome=Outcome.REFUSED)
+            await inner_calls.close(self.conn, deferred)
             if started:
                 how = _INTERRUPTED if deferred.started_by else _NOT_RUN
                 await self._note(f"About your call to {deferred.call.tool}, which was waiting for approval: {how}")
@@ -209,6 +213,8 @@ class LockedRun:
             await sleeptime_cursors.note_run(self.conn, self.agent, self.conversation)
             if self.agent.autoclear:
                 await conversations.clear_window(self.conn, self.conversation)
+        if status is not RunStatus.FAILED and reason is not StopReason.REQUIRES_APPROVAL:  # Or the turn may go on.
+            await scratch.drop(self.conn, self.run)
         dropped: Json = {"input": None}
         may_be_retried = closed or (self.run.options.retry_of and not started)
         if may_be_retried and self.run.requester and not self.run.options.is_task:
@@ -264,6 +270,7 @@ class LockedRun:
             result = result_message(reply, stored.index, text=_INTERRUPTED if stored.started_by else _NOT_RUN, ok=False)
             await self.append([result.but(tokens=_FIXED_TEXT_TOKENS)])
             await steps.change_call(self.conn, stored.step_id, stored.index, outcome=Outcome.REFUSED)
+            await inner_calls.close(self.conn, stored)
 
 
 def result_message(reply: Message, index: int, **fields: Any) -> Message:

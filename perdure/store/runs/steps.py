@@ -18,7 +18,7 @@ from perdure.domain.tools.tools import Tool
 from perdure.store.agents.graveyard import is_live
 from perdure.store.db.database import AnyRow, Connection, columns, load
 from perdure.store.db.paging import fetch_page, tagged
-from perdure.store.db.schema import calls, messages, steps, tool_revisions, tools
+from perdure.store.db.schema import calls, inner_calls, messages, steps, tool_revisions, tools
 from perdure.store.db.writes import RowWrite
 from perdure.store.runs.messages import MESSAGES
 
@@ -47,6 +47,7 @@ _FIND_CALL = (
 )
 _ADD_CALL = RowWrite.insert(calls)
 _CHANGE_CALL = RowWrite.update(calls, "step_id", "index")
+_CHANGE_INNER_CALL = RowWrite.update(inner_calls, "step_id", "index", "part")
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,11 @@ class StoredCall:
     index: int
     snapshot_id: str
     started_by: str | None
+    part: int = 0  # Of the calls that a script makes.
 
     @property
     def idempotency_key(self) -> str:
-        return call_key(self.step_id, self.index)
+        return call_key(self.step_id, self.index, self.part)
 
 
 @dataclass(frozen=True)
@@ -122,8 +124,11 @@ async def add_calls(conn: Connection, step_id: str, new: Sequence[Call]) -> None
         await conn.write_later(_ADD_CALL, step_id=step_id, index=index, key=call_key(step_id, index), **dict(call))
 
 
-async def change_call(conn: Connection, step_id: str, index: int, **changes: Any) -> None:
-    await conn.write_later(_CHANGE_CALL, step_id=step_id, index=index, **changes)
+async def change_call(conn: Connection, step_id: str, index: int, part: int = 0, **changes: Any) -> None:
+    if part:
+        await conn.write_later(_CHANGE_INNER_CALL, step_id=step_id, index=index, part=part, **changes)
+    else:
+        await conn.write_later(_CHANGE_CALL, step_id=step_id, index=index, **changes)
 
 
 async def find_call(conn: Connection, run: Run, number: int, index: int) -> tuple[StoredCall, Message, Tool | None]:

@@ -24,6 +24,7 @@ from perdure.tools.builtin.external_memory import ArchivalMemoryInsert, Archival
 from perdure.tools.builtin.facts import FactAssert, FactRetract, FactSearch
 from perdure.tools.builtin.files import GrepFiles, OpenFiles, SemanticSearchFiles
 from perdure.tools.builtin.mail import AskAgent, AskTaggedAgents, ScheduleWakeup, SendToAgent, TellCustomer
+from perdure.tools.builtin.script import RunScript
 from perdure.tools.builtin.skills import SkillOpen, SkillWrite
 from perdure.tools.builtin.turn_ends import FinishEdits, SendMessage
 from perdure.tools.builtin.wait import Wait
@@ -62,6 +63,7 @@ _ALL: tuple[type[Builtin], ...] = (
     Delegate,
     TellCustomer,
     Wait,
+    RunScript,
 )
 BUILTINS = {builtin.name: builtin for builtin in _ALL}
 

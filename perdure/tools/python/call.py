@@ -23,10 +23,9 @@ from perdure.domain.text import clean_text, parse_json, to_json_text
 from perdure.domain.tools.masking import redacted
 from perdure.domain.tools.tools import Tool, ToolCaller, clipped
 from perdure.settings import Settings
-from perdure.tools.results import PENDING
 from perdure.tools.python.sandbox import SERVER_PACKAGES, Launch
 from perdure.tools.python.signature import entry_of
-from perdure.tools.results import Result, failure
+from perdure.tools.results import PENDING, Result, failure
 
 MAX_OUTPUT_BYTES = 16 * 2**20  # Of the result, and of each of stdout and stderr.
 KEPT_OUTPUT_CHARS = 20_000

@@ -1,0 +1,107 @@
+"""The calls that a script makes. Their stored results are the truth from which it is run again."""
+
+from collections.abc import AsyncIterator, Collection, Sequence
+from datetime import datetime
+
+from pydantic import Field
+from sqlalchemy import case, func, null, select, update
+
+from perdure.domain.base import Json, Record, now
+from perdure.domain.runs.calls import Call, Consent, Outcome
+from perdure.domain.runs.messages import ERASED
+from perdure.store.db.database import Connection, Database, columns, load
+from perdure.store.db.schema import inner_calls, steps
+from perdure.store.db.writes import RowWrite
+from perdure.store.runs.steps import StoredCall
+
+EXCERPT_CHARS = 1_000
+_PAGE = 100
+_ROW = inner_calls.c
+_INSERT = RowWrite.insert(inner_calls)
+
+
+class InnerCallRow(Record):
+    """One call of a script."""
+
+    step_id: str
+    index: int
+    part: int
+    key: str
+    tool: str
+    arguments: str
+    digest: str  # Of what the script asked, so that one which goes another way when it is run again is found out.
+    consent: Consent | None = None
+    started_by: str | None = None
+    outcome: Outcome | None = None
+    matched: list[str] = Field(default_factory=list)
+    result: Json | None = None  # Until the script ends.
+    excerpt: str | None = None  # Of that, to be shown. It has none if it quotes what may be erased.
+    created_at: datetime = Field(default_factory=now)
+    completed_at: datetime | None = None
+
+    @property
+    def call(self) -> Call:
+        return Call(tool=self.tool, consent=self.consent, outcome=self.outcome, matched=self.matched)
+
+
+_CALLS = select(*columns(inner_calls, InnerCallRow))
+
+
+def _of(script: StoredCall) -> dict[str, object]:
+    return {"step_id": script.step_id, "index": script.index}
+
+
+async def add(conn: Connection, new: InnerCallRow) -> None:
+    await conn.write_later(_INSERT, **dict(new))
+
+
+async def get(conn: Connection, script: StoredCall, part: int) -> InnerCallRow:
+    return load(InnerCallRow, (await conn.execute(_CALLS.filter_by(**_of(script), part=part))).one())
+
+
+async def last(conn: Connection, script: StoredCall) -> InnerCallRow | None:
+    row = (await conn.execute(_CALLS.filter_by(**_of(script)).order_by(_ROW.part.desc()).limit(1))).first()
+    return load(InnerCallRow, row) if row else None
+
+
+async def between(database: Database, script: StoredCall, after: int, until: int) -> AsyncIterator[InnerCallRow]:
+    for start in range(after, until, _PAGE):
+        page = _CALLS.filter_by(**_of(script)).where(_ROW.part > start, _ROW.part <= min(start + _PAGE, until))
+        async with database.connection() as conn:
+            rows = (await conn.execute(page.order_by(_ROW.part))).all()
+        for row in rows:
+            yield load(InnerCallRow, row)
+
+
+async def quoting(conn: Connection, script: StoredCall) -> list[Json]:
+    """The results that cite something, or that have files."""
+    has_any = func.json_array_length(_ROW.result["cites"]) + func.json_array_length(_ROW.result["files"]) > 0
+    return list(await conn.scalars(select(_ROW.result).filter_by(**_of(script)).where(has_any).order_by(_ROW.part)))
+
+
+async def close(conn: Connection, script: StoredCall) -> None:
+    """Drops the results of a script that has ended. Does nothing for any other call."""
+    if script.call.script:
+        outcome = func.coalesce(_ROW.outcome, case((_ROW.started_by.is_(None), Outcome.REFUSED), else_=Outcome.ERROR))
+        await conn.execute(update(inner_calls).filter_by(**_of(script)).values(result=None, outcome=outcome))
+
+
+async def tools_run(conn: Connection, run_ids: Sequence[str], step_id: str | None = None) -> list[str]:
+    """One for each call that has run, or has begun to."""
+    has_run = _ROW.outcome.in_([Outcome.SUCCESS, Outcome.ERROR]) | _ROW.started_by.is_not(None)
+    found = select(_ROW.tool).join(steps).where(steps.c.run_id.in_(run_ids), has_run)
+    return list(await conn.scalars(found.where(_ROW.step_id == step_id) if step_id else found))
+
+
+async def of_step(conn: Connection, step_id: str) -> list[InnerCallRow]:
+    """Without their results, and with only the start of their arguments."""
+    shortened = {"result": null(), "arguments": func.left(_ROW.arguments, EXCERPT_CHARS)}
+    shown = select(*(shortened.get(name, _ROW[name]) for name in InnerCallRow.model_fields))
+    rows = await conn.execute(shown.where(_ROW.step_id == step_id).order_by(_ROW.index, _ROW.part))
+    return [load(InnerCallRow, row) for row in rows]
+
+
+async def erase(conn: Connection, step_ids: Collection[str]) -> list[str]:
+    """Blanks the text of those that have ended. Returns their keys."""
+    ended = update(inner_calls).where(_ROW.step_id.in_(step_ids), _ROW.outcome.is_not(None))
+    return list(await conn.scalars(ended.values(arguments="{}", excerpt=ERASED).returning(_ROW.key)))
