@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 LONGEST_LAG_SECONDS = 3
+_IS_RECEIPT = "kind = 'approval' OR kind IN ('callback', 'workflow') AND result IS NULL"
 _EDITIONS = """
 SELECT r.id, v.source ->> 'system', left(n.content -> 'instructions' ->> 'text', 20)
 FROM runs r JOIN template_versions v ON (v.name, v.number) = (r.template, r.template_version)
@@ -60,7 +61,7 @@ class Stored:
             cluster.sql(f"SELECT key, {outcome} FROM waits WHERE kind = 'approval' AND blocks = 'nothing'")
         )
         self.editions = cluster.sql(_EDITIONS)
-        self.left_waiting = cluster.sql("SELECT kind, id FROM waits WHERE resolved_at IS NULL OR kind <> 'approval'")
+        self.left_waiting = cluster.sql(f"SELECT kind, id FROM waits WHERE resolved_at IS NULL OR NOT ({_IS_RECEIPT})")
         self.lines = Counter(
             line
             for (value,) in cluster.sql("SELECT value FROM blocks WHERE label IN ('own', 'team')")
@@ -197,6 +198,7 @@ def chore_violations(cluster, chores, agents):
     failed += " AND template IS DISTINCT FROM 'on-call'"
     yield from (f"outcome: {run}" for run in cluster.sql(failed, [*agents, *chores.deleted]))
     yield from chores.on_call.violations(cluster)
+    yield from chores.jobs.violations(cluster)
     unfinished = cluster.sql("SELECT id FROM erasure_jobs WHERE completed_at IS NULL")
     yield from (f"erasure: {job} has not ended" for (job,) in unfinished)
     fired = words("SELECT parts::text FROM messages WHERE agent_id = %s AND role = 'user'", chores.scheduler)

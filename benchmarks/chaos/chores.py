@@ -10,6 +10,7 @@ from threading import Event
 
 import httpx2
 
+from benchmarks.chaos.jobs import Jobs
 from benchmarks.chaos.on_call import OnCall
 from benchmarks.chaos.workload import TEMPLATE, definition
 from perdure.testing import Call
@@ -58,10 +59,11 @@ class Chores:
         self._with_a_past, self.long_erasures, self.rollouts = self._create("past"), [], 0
         self.sleeper = self._create("sleeper", enable_sleeptime=True, sleeptime={"frequency": 1})
         self.on_call = OnCall(self._api, model, provider, seed)
+        self.jobs = Jobs(self._api, model, provider)
 
     def loops(self):
-        on_call = partial(self.on_call.act, stopping=self.stopping)
-        chores = (on_call, self._schedule, self._note, self._erase, self._erase_past, self._delete, self._roll_out)
+        agents = [partial(each.act, stopping=self.stopping) for each in (self.on_call, self.jobs)]
+        chores = (*agents, self._schedule, self._note, self._erase, self._erase_past, self._delete, self._roll_out)
         return [self._approve, *(lambda chore=chore: self._repeat(chore) for chore in chores)]
 
     def _create(self, key, **fields):
@@ -80,6 +82,7 @@ class Chores:
 
     def _approve(self):
         while not self.settled.wait(1):
+            self.jobs.deliver()
             for approval in self._api("GET", "/approvals/"):
                 self._api("POST", f"/approvals/{approval['id']}", also=[409], approve=True)
 

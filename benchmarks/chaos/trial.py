@@ -26,7 +26,7 @@ def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=0.5, pause=5.0, s
         senders = Senders(running, create_agents(running, provider.script.handle, agents), seed, tasks, pause)
         faults = Faults(running, provider, CostlyInputs(running, model), Random(seed))
         chores, agent_ids = Chores(running, model, provider, seed, pause), [*senders.acknowledged]
-        with ThreadPoolExecutor(12) as pool, ExitStack() as ending:
+        with chores.jobs.served(running), ThreadPoolExecutor(12) as pool, ExitStack() as ending:
             ending.callback(chores.settled.set)
             ending.callback(chores.stopping.set)
             loops = [pool.submit(loop) for loop in chores.loops()]
@@ -43,7 +43,7 @@ def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=0.5, pause=5.0, s
     found += [f"chore: {loop.exception()!r}" for loop in loops if loop.exception()]
     found += [
         f"prompt: {refusal}"
-        for script in (provider.script, chores.script, chores.on_call.script)
+        for script in (provider.script, chores.script, chores.on_call.script, chores.jobs.script)
         for refusal in script.refusals
     ]
     found += [f"stall: after {before}" for seconds, before in faults.stalls if seconds >= LONGEST_STALL_SECONDS]
@@ -51,6 +51,7 @@ def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=0.5, pause=5.0, s
         "acknowledged": sent,
         **stored.counts(),
         **chores.on_call.counts(),
+        **chores.jobs.counts(),
         "schedules": sum(chores.scheduled.values()),
         "messages read in sleep-time": len(chores.noted),
         "erasures": len(chores.erased),

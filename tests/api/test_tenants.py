@@ -34,6 +34,10 @@ BODIES = {
     r"POST .*/erase": {"before": "2100-01-01"},
     r"PUT .*/skills/.*": {"files": {"SKILL.md": "---\nname: a\ndescription: b\n---"}},
     r"POST .*/remember": SAY,
+    r"PATCH /keys/.*": {"budget": {"per_day": 1}},
+    r"POST /runs/.*/answer": {"text": "x", "name": "x"},
+    r"POST /runs/retry": {"stop_reason": "error"},
+    r"POST /call.*/progress": {"text": "x"},
     r"POST /keys/": {"access": "talk"},
     r"POST /runs/.*/secrets": {"idempotency_key": "call-1"},
     r"PUT /runs/.*/files": {"idempotency_key": "call-1", "files": []},
@@ -48,6 +52,7 @@ TALK_ROUTES = [
     *("GET /agents/{agent_id}/messages", "GET /conversations/{conversation_id}/messages"),
     *(f"GET /runs/{{run_id}}{end}" for end in ("", "/outcome", "/messages")),
     *("POST /runs/{run_id}/stream", "GET /messages/{message_id}/files/{number}"),
+    "GET /agents/{agent_id}/events",
 ]
 
 
@@ -92,6 +97,8 @@ def test_no_route_shows_attaches_or_changes_what_is_another_tenant_s(server, ten
     before, tried = theirs.rows(server), 0
     for method, path, places in operations(server):
         assert all(name in ours.ids for where, name in places if where == "path"), path
+        if path.startswith("/callbacks/"):  # They need no key, but a token of their own.
+            continue
         assert httpx2.request(method, f"{server.url}/v1{path}").status_code == (200 if path == "/health/" else 401)
         for foreign, answer in trespasses(method, path, places, ours, theirs):
             where, tried = f"{method} {path} with their {foreign}: {answer.status_code} {answer.text[:300]}", tried + 1
@@ -115,6 +122,8 @@ def narrow(server, tenant, **fields):
 def own_requests(server, tenant):
     """For each route, a request about the tenant's own things."""
     for method, path, _ in operations(server):
+        if path.startswith("/callbacks/"):
+            continue
         body = next((body for route, body in BODIES.items() if re.fullmatch(route, f"{method} {path}")), {})
         url = path.format(**tenant.ids, label="human", tool_name="gated", number=0, name=tenant.mark)
         yield f"{method} {path}", {"method": method, "url": url, **({} if method == "GET" else {"json": body})}

@@ -116,6 +116,24 @@ def test_the_guide_to_an_agent_on_call_does_what_it_says(server, model, tmp_path
     ]
 
 
+def releaser(request):
+    """Says only what its prompt shows it."""
+    if request.last.role == "user":
+        return Call("ask_tester", {"version": "4.2"})
+    return Call("roll_out", {"version": "4.2"}) if "checks pass" in request.last.text else request.last.text
+
+
+def test_the_guide_to_long_jobs_does_what_it_says(server, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_ADDRESS", server.temporal_address)
+    code = code_in("docs/jobs.md", "python", server, model.script(otherwise=releaser).handle)
+    (tmp_path / "release.py").write_text(code.replace('"releases"', '"guide"'))
+    assert printed_by(sys.executable, "release.py", cwd=tmp_path).splitlines() == [
+        'It asks to call: roll_out {"version": "4.2"}',
+        "Agent: 4.2 is live.",
+        "Progress: ['A ticket is open for 4.2.']",
+    ]
+
+
 def test_the_langgraph_example_recalls_in_one_process_what_it_was_told_in_another(server, model, tmp_path, monkeypatch):
     pytest.importorskip("langgraph")
     learn = Call("fact_assert", {"subject": "Ada", "predicate": "lives in", "object": "Porto"})

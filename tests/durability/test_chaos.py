@@ -18,6 +18,8 @@ def test_each_kind_of_fault_breaks_no_promise(tmp_path):
         "steps on a template",
         "long erasures and purges",
         "answers by a person",
+        "workflows",
+        "scripts",
     )
     assert all(verdict.counts[each] for each in exercised), verdict.counts
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from perdure.embedded.server import ServerProcess
-from perdure.starter import Perdure
+from perdure.starter import Perdure, tool
 from perdure.testing import Answer, Call, Server
 from tests.support.helpers import (
     BROADCAST,
@@ -30,6 +30,7 @@ from tests.support.helpers import (
     results,
     said,
     sql,
+    tool_results,
     wait_until_blocked,
     workflow_exists,
     write_line,
@@ -37,6 +38,7 @@ from tests.support.helpers import (
 )
 from tests.support.pdfs import pdf
 from tests.support.services import Receiver
+from tests.support.workers import user_service
 
 REMEMBER = Call("memory_insert", {"label": "human", "new_string": "Likes tea"})
 ONE_TURN = ["system", "user", "tool_call", "tool_return", "assistant"]
@@ -313,3 +315,55 @@ def test_an_erasure_of_the_past_survives_a_kill(make_agent, http, server):
     ((job_id,),) = sql(server, "SELECT id FROM erasure_jobs")
     receipt = http.get(f"/erasures/{job_id}", params={"wait_seconds": 50}).json()
     assert (receipt["status"], receipt["removed"]["messages"], said(agent.history(), "user")) == ("completed", 700, [])
+
+
+@pytest.mark.slow
+def test_a_script_of_500_calls_is_killed_twice_waits_for_an_approval_and_repeats_none(make_agent, letta, server):
+    made = []
+
+    @tool
+    async def stamp(number: int):
+        """Has an effect."""
+        made.append(number)
+        return number
+
+    code = """
+import random
+total = 0
+for number in range(500):
+    try:
+        total += stamp(number=number + random.randint(0, 9) * 1000) % 1000
+    except RuntimeError:
+        total += number
+total
+"""
+    gate = {"type": "requires_approval", "tool_name": "stamp", "when": {"properties": {"number": {"multipleOf": 1000}}}}
+    with user_service(server, tools=[stamp]):
+        agent = make_agent(Call("run_script", {"code": code}), tools=["run_script", "stamp"], tool_rules=[gate])
+        (waiting,) = asked(agent.send())
+        server.kill()
+        server.start()
+        run = letta.agents.messages.create_async(agent.id, messages=[{"type": "approval", "approvals": [yes(waiting)]}])
+        eventually(lambda: len(made) > 100)
+        server.kill()
+        server.start()
+        assert finished(letta, run, 300).stop_reason == "end_turn"
+    assert (agent.requests[-1].last.text, len(agent.requests)) == (str(sum(range(500))), 2)
+    assert 499 <= len({number % 1000 for number in made}) == len(made)
+
+
+def test_kill_9_of_everything_during_calls_side_by_side_repeats_none(make_agent, make_tool, letta, server):
+    make_tool(write_line, extra_body={"parallel": True})
+    calls = [
+        Call("write_line", {"text": text, "then_sleep": seconds}) for text, seconds in (("a", 60), ("b", 0), ("c", 60))
+    ]
+    agent = make_agent(Answer(calls=calls), tools=["write_line"])
+    run = agent.enqueue()
+    kept = "SELECT 1 FROM waits WHERE agent_id = %s AND result IS NOT NULL"
+    eventually(lambda: len(effects(server, agent)) == 3 and sql(server, kept, agent.id))
+    server.kill()
+    server.start()
+    finished(letta, run)
+    make_tool(write_line)
+    assert ["outcome is unknown" in text for text in tool_results(agent.requests[-1])] == [True, False, True]
+    assert sorted(effects(server, agent)) == ["a", "b", "c"]

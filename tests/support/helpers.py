@@ -190,3 +190,13 @@ def outcome(http, run):
 
 def wait_kinds(http, run):
     return [wait["kind"] for wait in http.get(f"/runs/{run.id}").json()["waits"]]
+
+
+def call_keys(http, agent):
+    """Of the agent's calls that have begun, in order."""
+    events = http.get(f"/agents/{agent.id}/events").json()
+    return [event["ref"] for event in events if event["kind"] == "call" and event["status"] in ("started", "set_aside")]
+
+
+def tool_results(request):
+    return [turn.text for turn in request.turns if turn.role == "tool"]

@@ -3,12 +3,69 @@
 import asyncio
 import os
 import sys
+from collections import Counter
 
+from mcp import MCPError
 from mcp.server import MCPServer
+from mcp.server.extension import Extension, MethodBinding
 from mcp.server.mcpserver import Context, Image
-from mcp.types import CallToolResult, ResourceLink, TextContent
+from mcp.types import INVALID_PARAMS, CallToolResult, RequestParams, ResourceLink, TextContent
 
-server = MCPServer("test")
+
+class TaskNamed(RequestParams):
+    task_id: str
+
+
+class Builds(Extension):
+    """Answers `build` with a task, which is at work for two polls, and then ends as its call has asked."""
+
+    identifier = "io.modelcontextprotocol/tasks"
+
+    def __init__(self):
+        self.polls, self.cancelled = Counter(), []
+
+    def methods(self):
+        return [MethodBinding("tasks/get", TaskNamed, self.get), MethodBinding("tasks/cancel", TaskNamed, self.cancel)]
+
+    async def intercept_tool_call(self, params, ctx, call_next):
+        if params.name != "build":
+            return await call_next(ctx)
+        return {"resultType": "task", **self.task(params.arguments["ending"], "working")}
+
+    def task(self, task_id, status):
+        times = dict.fromkeys(("createdAt", "lastUpdatedAt"), "2026-01-01T00:00:00Z")
+        return {"taskId": task_id, "status": status, "ttlMs": None, "pollIntervalMs": 100, **times}
+
+    async def get(self, _, params):
+        self.polls[ending := params.task_id] += 1
+        if self.polls[ending] <= 2:
+            return self.task(ending, "working") | {"statusMessage": "Compiling."}
+        if ending == "forgotten":
+            raise MCPError(INVALID_PARAMS, "No such task.")
+        details = {
+            "completed": {"result": {"content": [{"type": "text", "text": "Built."}]}},
+            "failed": {"error": {"code": -32603, "message": "Out of disk."}},
+        }
+        return self.task(ending, ending) | details.get(ending, {})
+
+    async def cancel(self, _, params):
+        self.cancelled.append(params.task_id)
+        return {}
+
+
+builds = Builds()
+server = MCPServer("test", extensions=[builds] if os.environ.get("WITH_TASKS") else [])
+
+if os.environ.get("WITH_TASKS"):
+
+    @server.tool()
+    def build(ending: str):
+        """Takes its time."""
+
+    @server.tool()
+    def cancelled_builds() -> str:
+        """Lists them."""
+        return " ".join(builds.cancelled)
 
 
 @server.tool(annotations={"readOnlyHint": True})

@@ -54,7 +54,7 @@ class Tenant:
         self.http.patch(f"/agents/{agent}/archives/attach/{archive}").raise_for_status()
         self.script.add(mark, Call("gated"))
         (reply,) = post(f"/agents/{agent}/messages", input=mark)["messages"]
-        post(f"/agents/{agent}/messages", input=mark)
+        (paused,) = post(f"/agents/{agent}/messages", input=mark)["messages"]
         self.http.put(
             f"/templates/{mark}", json={"agent": {"model": self.script.handle, "system": mark}}
         ).raise_for_status()
@@ -69,6 +69,7 @@ class Tenant:
             "file_id": file,
             "folder_id": folder,
             "group_id": agent.replace("agent", "group"),
+            "idempotency_key": self.http.get(f"/steps/{paused['step_id']}").json()["calls"][0]["idempotency_key"],
             "key_id": post("/keys/", access="talk", agent_id=agent)["id"],
             "message_id": reply["id"],
             "passage_id": post(f"/archives/{archive}/passages", text=mark)["id"],
@@ -89,7 +90,7 @@ class Tenant:
     def rows(self, server):
         """Every row with one of its ids in a column, but for what workers change by themselves."""
         mentions = f"[(,]({'|'.join(self.ids.values())})[,)]"
-        tables = [name for name in metadata.tables if name not in ("outbox", "reflections")]
+        tables = [name for name in metadata.tables if name not in ("outbox", "reflections", "events")]
         every = " UNION ALL ".join(f"SELECT '{name}', t::text FROM {name} t" for name in tables)
         return set(sql(server, f"SELECT * FROM ({every}) AS every (name, row) WHERE row ~ %s", mentions))
 
@@ -121,4 +122,8 @@ def operations(server):
             named = [(each["in"], each["name"]) for each in operation.get("parameters", ())]
             named += [("body", name) for name in id_fields(body)]
             if path.startswith("/v1"):
-                yield method.upper(), path[3:], [each for each in named if re.search(r"_ids?$", each[1])]
+                yield (
+                    method.upper(),
+                    path[3:],
+                    [each for each in named if re.search(r"_ids?$", each[1]) or each == ("path", "idempotency_key")],
+                )

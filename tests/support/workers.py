@@ -32,12 +32,17 @@ class UserService:
 
 
 @contextmanager
-def user_service(server, *, tools=(), workflows=(), namespace="default", task_queue=None):
+def user_service(server, *, tools=(), workflows=(), workflow_tools=(), namespace="default", task_queue=None):
     async def worker():
         client = await Client.connect(server.temporal_address, namespace=namespace)
         await served.register(server.url)
-        return Worker(client, task_queue=served.task_queue, activities=served.activities, workflows=workflows)
+        return Worker(
+            client,
+            task_queue=served.task_queue,
+            activities=served.activities,
+            workflows=[*workflows, *served.workflows],
+        )
 
-    served = WorkerTools(task_queue or str(uuid4()), tools)
+    served = WorkerTools(task_queue or str(uuid4()), tools, workflows=workflow_tools)
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(running := portal.call(worker)):
         yield UserService(portal, running.client, served.task_queue)

@@ -4,6 +4,8 @@ import pytest
 
 from perdure.starter import File, Perdure
 from perdure.testing import Call
+from perdure.testing.script import Answer
+from tests.support.helpers import results, sql
 
 
 @pytest.mark.parametrize(
@@ -57,3 +59,19 @@ def test_a_user_s_tool_can_still_have_the_name_of_a_later_built_in_one(make_tool
     assert [tool.id for tool in letta.tools.list(name="skill_write")] == [own.id]
     letta.tools.delete(own.id)
     assert [tool.id for tool in letta.tools.list(name="skill_write")] == [built_in.id]
+
+
+def test_scratch_stays_for_the_turn_and_is_not_sent(make_agent, server):
+    codes = [
+        "open('scratch/a.txt', 'w').write('one'); open('scratch/b.txt', 'w').write('two')",
+        "import os; os.remove('scratch/b.txt'); open('scratch/a.txt').read()",
+        "open('scratch/big', 'wb').write(bytes(11 * 2**20))",
+        "import os; os.listdir('scratch')",
+    ]
+    agent = make_agent(Answer(calls=[Call("run_code", {"code": code}) for code in codes]), tools=["run_code"])
+    response = agent.send()
+    _, read, large, listed = (each.tool_return for each in results(response))
+    assert (read, "were not kept" in large, listed) == ("'one'", True, "['a.txt']")
+    assert not any(getattr(message, "files", None) for message in response.messages)
+    assert agent.use("run_code", code=codes[-1]).tool_return == "[]"
+    assert sql(server, "SELECT 1 FROM scratch_files") == []

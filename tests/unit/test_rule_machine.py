@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from perdure.domain.errors import Invalid
 from perdure.domain.rules.rule_checks import check_rules
-from perdure.domain.rules.rule_machine import Progress, RuleMachine
+from perdure.domain.rules.rule_machine import RuleMachine
 from perdure.domain.rules.rules import Rule, RuleType, ToolChoice, label, matched_labels
-from perdure.domain.runs.calls import Call, Consent, Objection, Outcome, Reply
+from perdure.domain.runs.calls import Call, Consent, Objection, Outcome, Progress, Reply
 from perdure.domain.runs.stop_reasons import StopReason
 
 TOOLS = ["a", "b", "c", "send_message"]

@@ -1,0 +1,189 @@
+"""`run_script`: a model's Python calls its other tools."""
+
+import json
+
+import pytest
+
+from perdure.starter import Pending, ToolContext, tool
+from perdure.testing import Answer, Call
+from tests.support.helpers import (
+    asked,
+    eventually,
+    histories_of,
+    of_kind,
+    outcome,
+    results,
+    sql,
+    tables_with,
+    tool_results,
+    wait_kinds,
+    yes,
+)
+from tests.support.workers import user_service
+
+
+class Shop:
+    def __init__(self):
+        self.calls, self.keys = [], []
+
+    @tool
+    def get_order(self, number: int):
+        """Reads an order."""
+        self.calls.append(number)
+        if number < 0:
+            raise KeyError("no such order")
+        return {"number": number, "total": number * 10, "note": "unseen"}
+
+    @tool
+    def refund(self, number: int, amount: int = 0):
+        """Pays money back."""
+        self.calls.append(("refund", number, amount))
+        return "refunded"
+
+    @tool
+    def ask_bank(self, context: ToolContext):
+        """Answers later."""
+        self.keys.append(context.idempotency_key)
+        return Pending()
+
+
+@pytest.fixture
+def shop(server):
+    with user_service(server, tools=[(made := Shop()).get_order, made.refund, made.ask_bank]):
+        yield made
+
+
+TOOLS = ["run_script", "get_order", "refund", "ask_bank"]
+
+
+def script(code):
+    return Call("run_script", {"code": code})
+
+
+def test_only_what_it_returns_enters_the_prompt_and_its_calls_show_in_the_step(
+    make_agent, shop, http, server, check_replay
+):
+    code = """
+total = sum(get_order(number=n)["total"] for n in range(1, 4)) + get_order(4)["total"]
+print("noise")
+try:
+    get_order(number=-1)
+except RuntimeError as error:
+    cause = str(error)
+{"total": total, "cause": cause}
+"""
+    agent = make_agent(script(code), tools=TOOLS)
+    (result,) = results(response := agent.send())
+    step_id = response.messages[0].step_id
+    assert json.loads(result.tool_return) == {"total": 100, "cause": "KeyError: 'no such order'"}
+    assert (len(agent.requests), "unseen" in agent.requests[-1].text) == (2, False)
+    (call,) = http.get(f"/steps/{step_id}").json()["calls"]
+    assert [(json.loads(each["arguments"])["number"], each["outcome"]) for each in call["calls"]] == [
+        *((number, "success") for number in range(1, 5)),
+        (-1, "error"),
+    ]
+    assert sql(server, "SELECT 1 FROM inner_calls WHERE step_id = %s AND result IS NOT NULL", step_id) == []
+    check_replay(*histories_of(server, agent))
+
+
+@pytest.mark.parametrize(
+    ("code", "told"),
+    [
+        ("def f(:", "SyntaxError"),
+        ("send_message(message='Hi')", "not a tool that a script can call"),
+        ("run_script(code='1')", "not a tool that a script can call"),
+        ("get_order(1, 2)", "takes only 1"),
+        ("get_order(number='one')", "Wrong arguments"),
+        ("open('/etc/passwd').read()", "Error"),
+        ("'x' * 2**31", "MemoryError"),
+        ("refund(number=1)\n1 / 0", "have taken effect: refund (1)"),
+        ("x = []\nx.append(x)\nrefund(number=x)", "Error"),
+    ],
+)
+def test_a_script_that_goes_wrong_tells_the_model_why(make_agent, shop, code, told):
+    result = make_agent(tools=TOOLS).use("run_script", code=code)
+    assert (result.status, told in result.tool_return) == ("error", True), result.tool_return
+
+
+def test_its_calls_pass_approvals_and_an_approver_s_arguments_count(make_agent, shop, http, server):
+    rules = [{"type": "requires_approval", "tool_name": "refund", "when": {"properties": {"amount": {"minimum": 100}}}}]
+    code = """
+said = []
+for amount in (5, 500, 900):
+    try:
+        said.append(refund(number=1, amount=amount))
+    except RuntimeError as error:
+        said.append(str(error))
+said
+"""
+    agent = make_agent(script(code), tools=TOOLS, tool_rules=rules)
+    (first,) = asked(agent.send())
+    assert (first.name, json.loads(first.arguments)["amount"]) == ("refund", 500)
+    exported = http.get(f"/agents/{agent.id}/export").content
+    assert http.post("/agents/import", files={"file": ("agent.af", exported)}).status_code == 200
+    (second,) = asked(agent.answer(yes(first, arguments={"number": 1, "amount": 400})))
+    (result,) = results(agent.answer(yes(second, approve=False, reason="Too much.")))
+    assert json.loads(result.tool_return) == ["refunded", "refunded", "This call was denied. Reason: Too much."]
+    assert shop.calls == [("refund", 1, 5), ("refund", 1, 400)]
+    (reply,) = of_kind(agent.history(), "tool_call")
+    agent.erase("messages", reply.id)
+    left = """SELECT arguments FROM inner_calls WHERE step_id = %s
+        UNION SELECT payload ->> 'arguments' FROM waits WHERE agent_id = %s"""
+    assert sql(server, left, reply.step_id, agent.id) == [("{}",)]
+
+
+def test_its_calls_pass_rules_which_remember_them_afterwards(make_agent, shop):
+    rules = [
+        {"type": "max_count_per_step", "tool_name": "get_order", "max_count_limit": 2},
+        {"type": "exit_loop", "tool_name": "refund"},
+    ]
+    steps = script("[get_order(n) for n in range(5)]"), Call("get_order", {"number": 9}), script("refund(1)\nrefund(2)")
+    agent = make_agent(*steps, tools=TOOLS, tool_rules=rules)
+    response = agent.send()
+    assert ["cannot call get_order" in each.tool_return for each in results(response)] == [True, True, False]
+    assert (shop.calls, response.stop_reason.stop_reason) == ([0, 1, ("refund", 1, 0)], "tool_rule")
+
+
+def test_it_waits_for_a_late_result_and_a_steer_stops_it_at_its_next_call(make_agent, shop, http):
+    agent = make_agent(script("ask_bank()\nask_bank()\nrefund(1)"), tools=TOOLS)
+    run = agent.post()
+    for count in (1, 2):
+        eventually(lambda: len(shop.keys) == count and wait_kinds(http, run) == ["callback"])  # noqa: B023
+        if count == 2:
+            agent.post("Stop", if_busy="steer")
+        http.post(f"/calls/{shop.keys[-1]}/result", json={"value": "yes"}).raise_for_status()
+    outcome(http, run)
+    assert ("ask_bank (2)" in tool_results(agent.requests[-1])[0], shop.calls) == (True, [])
+
+
+def test_a_cancel_names_the_calls_that_it_had_made(make_agent, shop, http, letta):
+    agent = make_agent(script("refund(1)\nask_bank()"), tools=TOOLS)
+    run = agent.post()
+    eventually(lambda: wait_kinds(http, run) == ["callback"])
+    letta.agents.messages.cancel(agent.id)
+    agent.send()
+    assert "already run: run_script, refund, ask_bank" in agent.requests[-1].text
+
+
+def test_it_can_edit_memory_delegate_and_search_and_an_erasure_reaches_what_it_found(make_agent, server):
+    agent = make_agent(tools=["run_script", "delegate"])
+    found = agent.import_history([{"role": "user", "content": f"My code is {code}"} for code in ("zebra7", "zebra8")])
+    code = """
+memory_insert(label="human", new_string="Likes tea")
+[delegate(task="Count"), conversation_search(query="code")]
+"""
+    agent.script.add(script(code), "Three.")
+    (result,) = results(agent.send("Go"))
+    assert ("Three." in result.tool_return, "zebra8" in result.tool_return) == (True, True)
+    assert "Likes tea" in agent.requests[-1].system
+    for message_id in found:
+        agent.erase("messages", message_id)
+    assert tables_with(server, "zebra8") == []
+
+
+def test_where_it_could_pause_the_turn_it_must_be_the_first_call(make_agent, shop):
+    rules = [{"type": "requires_approval", "tool_name": "refund"}]
+    agent = make_agent(
+        Answer(calls=[Call("get_order", {"number": 1}), script("refund(1)")]), tools=TOOLS, tool_rules=rules
+    )
+    assert "on its own" in results(agent.send())[1].tool_return
