@@ -33,7 +33,7 @@ class InnerCall(OpenCall):
 
     @property
     def written(self) -> ToolCall:
-        return as_written(self.row)
+        return as_written(self.row).but(prefilled=self.locked.plan.prefilled(self.row.tool, self.request.prefills))
 
     async def must_give_way(self) -> bool:
         """A steer stops the script between two calls instead."""

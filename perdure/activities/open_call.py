@@ -113,7 +113,9 @@ class OpenCall:
             return self.stored.call
         if (started := await self.started()) and started.is_let_go:
             return await self.collect(started)
-        if not await self.must_give_way():
+        # A lookup passes no fence, so whoever sets it aside takes it to have begun.
+        is_lookup_ahead = self.request.only_start and self.pinned and self.pinned.kind.built_in
+        if is_lookup_ahead or not await self.must_give_way():
             return None
         return self.stored.call if self.request.only_start else await self.skip()
 
@@ -209,7 +211,7 @@ class OpenCall:
         parts, file_data = [*message.parts, *(file for file, _ in result.files)], [data for _, data in result.files]
         message = await erase.without_erased(locked.conn, message.but(parts=parts, file_data=file_data or None))
         state = locked.conversation.state
-        if plan.flow and not call.script:  # A script's calls have moved it already.
+        if plan.flow:
             state = plan.flow.without_text().after(state, call)
         await locked.append([rendering.measured(message)], state=state)
         await self._change(outcome=call.outcome, matched=call.matched)

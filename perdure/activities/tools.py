@@ -114,7 +114,9 @@ class ToolActivities:
         if request.only_start:
             task = ConversationRef(agent_id=locked.agent.id, conversation_id=asked[0].key)
             return Asked(call=found.stored.call, task=None if asked[0].resolved_at else task)
-        has_news = tool.ends_at_news and await joining.steers(locked, look_again=True)
+        # A script reads no late result, so one that is queued would end each of its waits.
+        find_news = joining.is_steered if request.part else joining.steers
+        has_news = tool.ends_at_news and await find_news(locked, look_again=True)
         if not (has_news or all(question.resolved_at for question in asked)):
             if request.may_set_aside and await joining.is_steered(locked, look_again=True):
                 return Asked(call=await found.set_aside())

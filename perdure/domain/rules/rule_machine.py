@@ -162,8 +162,19 @@ class RuleMachine:
         )
 
     def in_script(self, call: Call) -> "RuleMachine":
-        """For the calls that a script makes. It counts as called once it begins."""
-        return replace(self.after_call(call.but(outcome=Outcome.SUCCESS)), step=(), parallel_calls=True)
+        """For the calls that a script makes. It counts as called once it begins, but has no result until it ends."""
+        begun = self.after_call(call.but(outcome=Outcome.SUCCESS))
+        last = self.last if self._branches_on(call) else begun.last
+        return replace(begun, step=(), parallel_calls=True, last=last, state_name=self.state_name)
+
+    def _after_script(self, call: Call, progress: Progress) -> "RuleMachine":
+        inside, ended = self.resumed(progress), call.but(script=None)
+        last = ended if self._branches_on(call) else inside.last
+        state_name = self.flow.after(inside.state_name, ended) if self.flow else None
+        return replace(inside, step=(*self.step, *progress.step, ended), last=last, state_name=state_name)
+
+    def _branches_on(self, call: Call) -> bool:
+        return any(rule.tool_name == call.tool for rule in self._rules(RuleType.CONDITIONAL))
 
     def after_inner_call(self, call: Call) -> "RuleMachine":
         """Each is judged as if it were a reply's first, unless one has ended the turn."""
@@ -172,7 +183,7 @@ class RuleMachine:
 
     def after_call(self, call: Call) -> "RuleMachine":
         if call.script:
-            return replace(self.resumed(call.script), step=(*self.step, *call.script.step, call.but(script=None)))
+            return self._after_script(call, call.script)
         if call.tool and call.outcome in (Outcome.DEFERRED, Outcome.SET_ASIDE):
             counts = {**self.counts, call.tool: self.counts.get(call.tool, 0) + 1}
             is_held = self._demanded() is not None or bool(self.state and self.state.must_call)
