@@ -32,6 +32,7 @@ from perdure.tools.scripts import Answer, Interpreter, Script, Wanted
 
 _NOT_FOR_SCRIPTS = (RUN_SCRIPT, SEND_MESSAGE, TELL_CUSTOMER)  # What is said must be in a message.
 _STEERED = "The script was stopped, because a new message has come. Read that before you go on."
+_ERASED = "The script was stopped, because something that it had read or written has been erased."
 
 
 class ScriptActivities:
@@ -50,6 +51,8 @@ class ScriptActivities:
             last = await inner_calls.last(found.locked.conn, found.stored)
             if last and not last.outcome:
                 return _next(found, last)
+            if last and last.is_erased:
+                return await _end(found, failure(_ERASED))
             if last and await joining.is_steered(found.locked):
                 return await _end(found, failure(_STEERED))
             await found.stop_if_paused()
@@ -145,9 +148,7 @@ async def _end(script: OpenCall, result: Result) -> ScriptStep:
             counts = Counter(await inner_calls.tools_run(conn, [stored.run_id], stored.step_id))
             made = ", ".join(f"{tool} ({count})" for tool, count in counts.most_common()) or "none"
             note = f"The calls that it had made by then, which have taken effect: {made}. {note}".strip()
-        cites = sorted({cited for each in quoting for cited in each.cites})
-        result = replace(result, cites=cites, files=files, note=note)
-        await inner_calls.close(conn, stored)
+        result = replace(result, cites=await inner_calls.close(conn, stored), files=files, note=note)
     return ScriptStep(call=await script.settle(result))
 
 

@@ -187,3 +187,80 @@ def test_where_it_could_pause_the_turn_it_must_be_the_first_call(make_agent, sho
         Answer(calls=[Call("get_order", {"number": 1}), script("refund(1)")]), tools=TOOLS, tool_rules=rules
     )
     assert "on its own" in results(agent.send())[1].tool_return
+
+
+def test_an_approver_s_arguments_leave_those_that_a_rule_fixes(make_agent, shop):
+    child = {"name": "refund", "args": {"amount": 7}}
+    rules = [
+        {"type": "requires_approval", "tool_name": "refund"},
+        {"type": "constrain_child_tools", "tool_name": "get_order", "children": ["refund"], "child_arg_nodes": [child]},
+    ]
+    agent = make_agent(script("get_order(1)\nrefund(1)"), tools=TOOLS, tool_rules=rules)
+    agent.answer(yes(asked(agent.send())[0], arguments={"number": 2}))
+    assert shop.calls == [1, ("refund", 2, 7)]
+
+
+@pytest.mark.parametrize("ending", ["finished", "cancelled", "waiting"])
+def test_erasing_a_passage_reaches_the_script_that_wrote_it(make_agent, shop, http, letta, server, ending):
+    secret = f"okapi{ending}"
+    code = f"archival_memory_insert(content='{secret}')\nask_bank()\nrefund(1)"
+    agent = make_agent(script(code), tools=[*TOOLS, "archival_memory_insert"])
+    run = agent.post()
+    eventually(lambda: wait_kinds(http, run) == ["callback"])
+    if ending == "cancelled":
+        letta.agents.messages.cancel(agent.id)
+    elif ending == "finished":
+        http.post(f"/calls/{shop.keys[0]}/result", json={}).raise_for_status()
+        outcome(http, run)
+    agent.erase("archival-memory", letta.agents.passages.list(agent.id)[0].id)
+    assert tables_with(server, secret) == []
+    if ending == "waiting":
+        http.post(f"/calls/{shop.keys[0]}/result", json={}).raise_for_status()
+        outcome(http, run)
+        assert ("has been erased" in tool_results(agent.requests[-1])[0], shop.calls) == (True, [])
+
+
+def test_erasing_a_script_reaches_the_answers_to_its_approvals(make_agent, shop, server):
+    rules = [{"type": "requires_approval", "tool_name": "refund"}]
+    agent = make_agent(script("refund(1)"), tools=TOOLS, tool_rules=rules)
+    answered = agent.answer(yes(asked(agent.send())[0], approve=False, reason="tapir9"))
+    (result,) = of_kind(answered.messages, "tool_return")
+    agent.erase("messages", result.id)
+    assert tables_with(server, "tapir9") == []
+
+
+def test_a_transition_follows_how_the_script_ends(make_agent, shop):
+    moves = [{"tool": "run_script", "to": "pay"}]
+    states = [
+        {"name": "look", "tools": ["run_script", "get_order"], "transitions": moves},
+        {"name": "pay", "tools": ["refund"]},
+    ]
+    steps = (
+        script("get_order(1)\nrefund(1)"),
+        Call("refund", {"number": 2}),
+        script("get_order(3)"),
+        Call("refund", {"number": 4}),
+    )
+    make_agent(*steps, tools=TOOLS, extra_body={"flow": {"states": states}}).send()
+    assert shop.calls == [1, 3, ("refund", 4, 0)]
+
+
+def test_a_late_result_does_not_cut_a_script_s_waits_short(make_agent, server, http):
+    keys = []
+
+    @tool(background=True)
+    def build(context: ToolContext):
+        """Answers later."""
+        keys.append(context.idempotency_key)
+        return Pending()
+
+    with user_service(server, tools=[build]):
+        agent = make_agent(
+            Call("build"), script("wait(seconds=3)\nwait(seconds=3600)"), tools=["run_script", "wait", "build"]
+        )
+        run = agent.post()
+        eventually(lambda: keys and "sleep" in wait_kinds(http, run))
+        http.post(f"/calls/{keys[0]}/result", json={}).raise_for_status()
+        is_long = "SELECT 1 FROM waits WHERE run_id = %s AND blocks = 'run' AND due_at > now() + interval '50 minutes'"
+        eventually(lambda: sql(server, is_long, run.id))
+    assert len(agent.requests) == 2

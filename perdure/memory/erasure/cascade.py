@@ -18,6 +18,7 @@ from perdure.domain.runs.messages import ERASED, OUTCOME_NOTICE, Decision, Messa
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.runs import RunKind, RunOptions
 from perdure.domain.runs.submissions import Submission
+from perdure.domain.runs.waits import StartedCall, WaitKind
 from perdure.domain.tools.tools import Trait, names_with
 from perdure.memory.context.rendering import measured
 from perdure.memory.erasure import redaction, request_texts, run_records
@@ -25,7 +26,7 @@ from perdure.store.agents import tools
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import Condition
-from perdure.store.runs import conversations, inbox, run_lifecycle, runs, waits
+from perdure.store.runs import conversations, inbox, inner_calls, run_lifecycle, runs, waits
 from perdure.store.runs.messages import MESSAGES
 from perdure.store.runs.turns import in_turns_of
 
@@ -162,9 +163,12 @@ class Erasure:
         return [message_id for of_one in self.rewritten.values() for message_id in of_one]
 
     async def _scrub_quotes(self, ids: set[str]) -> None:
+        scripts = await inner_calls.citing(self.conn, ids)
         for conversation_id, message in await self.find(text("cites <> '{}'"), _MESSAGES.cites.overlap(list(ids))):  # type: ignore[arg-type]
             await self.rewrite(conversation_id, redaction.without(message, ids))
-            if message.role is Role.TOOL and message.cites[0] in ids:
+            if redaction.is_of_script(message):
+                scripts.append((message.step_id or "", message.call_index or 0))
+            elif message.role is Role.TOOL and message.cites[0] in ids:
                 here = (_MESSAGES.conversation_id == conversation_id, _MESSAGES.step_id == message.step_id)
                 for _, reply in await self.find(
                     *here, _MESSAGES.role == Role.ASSISTANT, _MESSAGES.position < message.position
@@ -172,6 +176,23 @@ class Erasure:
                     tenant_id, name = self.locked[conversation_id].tenant_id, reply.calls[message.call_index or 0].name
                     if names_with(Trait.QUOTES_MEMORY, await tools.existing(self.conn, tenant_id, [name])):
                         await self.rewrite(conversation_id, redaction.without_arguments(reply, message.call_index or 0))
+        for step_id, index in dict.fromkeys(scripts):
+            await self._scrub_script(step_id, index)
+        await self._scrub_kept_results(ids)
+
+    async def _scrub_script(self, step_id: str, index: int) -> None:
+        """Its code may hold what it wrote, and its requests for approval what it read."""
+        of_step = (_MESSAGES.conversation_id.in_(self.locked), _MESSAGES.step_id == step_id)
+        for conversation_id, message in await self.find(*of_step, _MESSAGES.role.in_([Role.ASSISTANT, Role.APPROVAL])):
+            blank = redaction.erased(message) if message.request else redaction.without_arguments(message, index)
+            await self.rewrite(conversation_id, blank)
+
+    async def _scrub_kept_results(self, ids: set[str]) -> None:
+        """Those that wait for the calls before them."""
+        theirs = schema.waits.c.conversation_id.in_(self.locked)
+        for kept in await waits.find(self.conn, StartedCall, theirs, kind=WaitKind.TOOL):
+            if kept.result and not ids.isdisjoint(kept.result["cites"]):
+                await waits.save(self.conn, kept.but(result=kept.result | {"value": ERASED, "cites": [], "files": []}))
 
     async def _scrub_summaries(self) -> None:
         """Those that cover a rewritten message, those that were built on one that did, and forks' copies of them."""
@@ -266,6 +287,8 @@ class Erasure:
 
 def _tells_of(message: Message, asked: Approval) -> bool:
     """Whether a message holds an approval's answer, or the call whose arguments that answer replaced."""
+    if asked.part and asked.step_id == message.step_id:  # A script's code and result may hold any of it.
+        return True
     if message.id == asked.message_id:
         return bool(asked.result and asked.result.arguments is not None)
     if asked.deferral and _is_verdict(message) and message.run_id == asked.next_run_id:

@@ -45,10 +45,14 @@ def without_arguments(reply: Message, index: int) -> Message:
     return reply.but(parts=parts, reasoning_tokens=0)
 
 
+def is_of_script(message: Message) -> bool:
+    return any(isinstance(part, ToolResult) and part.tool == RUN_SCRIPT for part in message.parts)
+
+
 def without(message: Message, ids: Collection[str]) -> Message:
     part = message.parts[0]
     assert isinstance(part, Text | ToolResult), "only these cite"
-    is_one_quote = len(message.cites) == 1 or (isinstance(part, ToolResult) and part.tool == RUN_SCRIPT)
+    is_one_quote = len(message.cites) == 1 or is_of_script(message)
     text = ERASED if is_one_quote else "\n".join(_lines_without(part.text.split("\n"), message.cites, ids))
     return message.but(parts=[part.but(text=text)], file_data=None)
 

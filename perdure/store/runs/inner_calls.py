@@ -4,7 +4,8 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from datetime import datetime
 
 from pydantic import Field
-from sqlalchemy import case, func, null, select, update
+from sqlalchemy import case, cast, func, null, select, update
+from sqlalchemy.dialects.postgresql import JSONB, array
 
 from perdure.domain.base import Json, Record, now
 from perdure.domain.runs.calls import Call, Consent, Outcome
@@ -38,6 +39,10 @@ class InnerCallRow(Record):
     excerpt: str | None = None  # Of that, to be shown. It has none if it quotes what may be erased.
     created_at: datetime = Field(default_factory=now)
     completed_at: datetime | None = None
+
+    @property
+    def is_erased(self) -> bool:
+        return self.digest == ERASED
 
     @property
     def call(self) -> Call:
@@ -79,11 +84,16 @@ async def quoting(conn: Connection, script: StoredCall) -> list[Json]:
     return list(await conn.scalars(select(_ROW.result).filter_by(**_of(script)).where(has_any).order_by(_ROW.part)))
 
 
-async def close(conn: Connection, script: StoredCall) -> None:
-    """Drops the results of a script that has ended. Does nothing for any other call."""
-    if script.call.script:
-        outcome = func.coalesce(_ROW.outcome, case((_ROW.started_by.is_(None), Outcome.REFUSED), else_=Outcome.ERROR))
-        await conn.execute(update(inner_calls).filter_by(**_of(script)).values(result=None, outcome=outcome))
+async def close(conn: Connection, script: StoredCall) -> list[str]:
+    """Drops the results of a script that has ended, and returns what they cited. Does nothing for any other call."""
+    if not script.call.script:
+        return []
+    cites = {cited for result in await quoting(conn, script) for cited in result["cites"]}
+    outcome = func.coalesce(_ROW.outcome, case((_ROW.started_by.is_(None), Outcome.REFUSED), else_=Outcome.ERROR))
+    await conn.execute(update(inner_calls).filter_by(**_of(script)).values(result=None, outcome=outcome))
+    if (latest := await last(conn, script)) and latest.is_erased:
+        await erase(conn, [script.step_id])
+    return sorted(cites)
 
 
 async def tools_run(conn: Connection, run_ids: Sequence[str], step_id: str | None = None) -> list[str]:
@@ -102,6 +112,14 @@ async def of_step(conn: Connection, step_id: str) -> list[InnerCallRow]:
 
 
 async def erase(conn: Connection, step_ids: Collection[str]) -> list[str]:
-    """Blanks the text of those that have ended. Returns their keys."""
-    ended = update(inner_calls).where(_ROW.step_id.in_(step_ids), _ROW.outcome.is_not(None))
-    return list(await conn.scalars(ended.values(arguments="{}", excerpt=ERASED).returning(_ROW.key)))
+    """Blanks those that have ended, and marks all, so that their script goes no further. Returns their keys."""
+    theirs = update(inner_calls).where(_ROW.step_id.in_(step_ids))
+    await conn.execute(theirs.where(_ROW.outcome.is_not(None)).values(arguments="{}", excerpt=ERASED, result=None))
+    return list(await conn.scalars(theirs.values(digest=ERASED).returning(_ROW.key)))
+
+
+async def citing(conn: Connection, ids: Collection[str]) -> list[tuple[str, int]]:
+    """The step and the index of each script that has yet to end, and that has read or written one of these."""
+    cites = cast(_ROW.result["cites"], JSONB).has_any(array(list(ids)))
+    found = select(_ROW.step_id, _ROW.index).where(_ROW.result.is_not(None), cites).distinct()
+    return [(step_id, index) for step_id, index in await conn.execute(found)]

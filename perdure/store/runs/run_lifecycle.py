@@ -268,9 +268,9 @@ class LockedRun:
         for stored in await steps.open_calls(self.conn, self.run_ids):
             reply = await messages.reply_of(self.conn, stored.run_id, stored.step_id)
             result = result_message(reply, stored.index, text=_INTERRUPTED if stored.started_by else _NOT_RUN, ok=False)
-            await self.append([result.but(tokens=_FIXED_TEXT_TOKENS)])
+            cites = await inner_calls.close(self.conn, stored)
+            await self.append([result.but(tokens=_FIXED_TEXT_TOKENS, cites=cites)])
             await steps.change_call(self.conn, stored.step_id, stored.index, outcome=Outcome.REFUSED)
-            await inner_calls.close(self.conn, stored)
 
 
 def result_message(reply: Message, index: int, **fields: Any) -> Message:

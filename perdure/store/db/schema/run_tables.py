@@ -207,6 +207,7 @@ inner_calls = Table(
     Column("excerpt", Text),
     stamp(),
     moment("completed_at"),
+    Index("calls_of_open_scripts", "step_id", postgresql_where=text("result IS NOT NULL")),
 )
 
 scratch_files = Table(
