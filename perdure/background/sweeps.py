@@ -10,10 +10,11 @@ from temporalio.service import RPCError
 
 from perdure import watchdog
 from perdure.background.pacing import PATIENCE, SOME, Paced
-from perdure.control import alarms
+from perdure.control import alarms, deliveries
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import new_id
 from perdure.domain.runs.protocol import ConversationRef, Forgetting, Upload
+from perdure.domain.runs.waits import StartedCall
 from perdure.llm.faults import ProviderFault
 from perdure.memory import files, recall, sleeptime
 from perdure.memory.index import vector_indexes
@@ -109,7 +110,7 @@ class Sweeps(Paced):
             await self._workflows.wake(ref)
 
     async def restore_workflows(self) -> None:
-        """Covers the loss of Temporal's database, for agents that have nothing to do but may be signalled.
+        """Covers the loss of Temporal's database, for idle agents that may be signalled, and for calls that wait.
 
         One worker at a time does it. After a failure, it or another goes on where it stopped.
         """
@@ -122,9 +123,17 @@ class Sweeps(Paced):
                 if not (ids := await agents.ids_after(conn, last_id, _RESTORE_BATCH)):
                     await sweep_leases.finish(conn, _RESTORE, self._name, self._settings.restore_sweep_seconds)
                     return
+                followed = await deliveries.followed(conn, ids)
             await self._wake_missing([*map(ConversationRef.main, ids)])
+            await for_each(followed, self._recover_if_lost)
             async with self._database.connection() as conn:
                 await sweep_leases.advance(conn, _RESTORE, self._name, ids[-1])
+
+    async def _recover_if_lost(self, call: StartedCall) -> None:
+        if not await self._workflows.is_following(call.agent_id, call.call_key):
+            with suppress(NotFound):
+                async with self._database.transaction() as conn:
+                    await deliveries.recover(conn, call.call_key, self._settings)
 
     async def forget_old_records(self) -> None:
         watchdog.allow(LARGE_SECONDS)

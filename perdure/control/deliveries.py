@@ -1,8 +1,11 @@
 """Results that come after their tool has answered "pending", or from a call's own workflow. The first one stands."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import StrEnum
+
+from sqlalchemy import select
 
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict, NotFound, RunOver, TooLate
@@ -11,10 +14,12 @@ from perdure.domain.runs.protocol import ConversationRef, Returned
 from perdure.domain.runs.requesters import Requester
 from perdure.domain.runs.waits import LateCall, McpTask, StartedCall, WaitKind, wait_id
 from perdure.settings import Settings
+from perdure.store.agents import secrets
 from perdure.store.agents.secrets import Vault
+from perdure.store.db import schema
 from perdure.store.db.database import Connection
 from perdure.store.runs import outbox, run_lifecycle, started_calls, waits
-from perdure.tools.results import Result, from_worker
+from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure, from_worker
 
 
 class Delivered(StrEnum):
@@ -63,7 +68,8 @@ async def deliver(conn: Connection, vault: Vault, call_key: str, returned: Retur
         raise Conflict(f"The call {call_key} has already had another result, which stands.")
     require_waiting(started)
     await waits.put(conn, started.but(kind=WaitKind.CALLBACK, delivered=sent))
-    await resolve(conn, started, from_worker(returned, None).without(vault.secrets_of(requester)))
+    hidden = await secrets.of_call(conn, vault, started.agent_id, requester)
+    await resolve(conn, started, from_worker(returned, None).without(hidden))
     return Delivered.ACCEPTED if started.due_at else Delivered.EARLY
 
 
@@ -80,6 +86,23 @@ async def resolve(conn: Connection, started: StartedCall, result: Result) -> Non
     """Gives a locked call its result, unless it has had one."""
     if await waits.resolve(conn, started.id, result.as_json()):
         await outbox.wake(conn, started.tenant_id, [_conversation_of(started)])
+
+
+async def followed(conn: Connection, agent_ids: Sequence[str]) -> list[StartedCall]:
+    """The calls of these agents whose own workflows have been started, and should be running."""
+    is_in_outbox = select(schema.outbox.c.id).where(schema.outbox.c.lane == schema.waits.c.call_key).exists()
+    theirs = schema.waits.c.agent_id.in_(agent_ids)
+    waiting = await waits.find(conn, StartedCall, waits.IS_DELIVERED, waits.PENDING, theirs, ~is_in_outbox)
+    return [each for each in waiting if each.is_followed or each.mcp_task]
+
+
+async def recover(conn: Connection, call_key: str, settings: Settings) -> None:
+    """Deals with a call whose own workflow is gone. Only a poll is safe to start again."""
+    started, _ = await lock(conn, call_key)
+    if started.mcp_task and not started.resolved_at:
+        await started_calls.follow(conn, started, None, settings.heartbeat_seconds)
+    elif started.is_followed:
+        await resolve(conn, started, failure(OUTCOME_UNKNOWN.format(cause="its workflow was lost")))
 
 
 def _conversation_of(started: StartedCall) -> ConversationRef:

@@ -15,7 +15,7 @@ from temporalio.api.workflowservice.v1 import (
     DescribeTaskQueueResponse,
     SignalWorkflowExecutionRequest,
 )
-from temporalio.client import Client, WorkflowFailureError
+from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.client import WorkflowExecution as Execution
 from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
@@ -36,6 +36,7 @@ from perdure.domain.runs.protocol import (
     Forgetting,
     Returned,
     Upload,
+    following_id,
 )
 from perdure.domain.runs.reports import ReplyTo
 from perdure.domain.text import to_json_text
@@ -71,20 +72,25 @@ class AgentWorkflows:
         await self._start_once(FORGET_WORKFLOW, forgetting, f"forget/{forgetting.item_id}")
 
     async def follow(self, following: Following) -> None:
-        """Starts a call's own workflow, unless it has ever been started."""
+        """Starts a call's own workflow, unless it has ever been started. A poll may be started again."""
+        reuse = WorkflowIDReusePolicy.REJECT_DUPLICATE if following.dispatch else WorkflowIDReusePolicy.ALLOW_DUPLICATE
         with suppress(WorkflowAlreadyStartedError):
             await self.client.start_workflow(
                 FOLLOW_WORKFLOW,
                 following,
-                id=f"{following.agent_id}/{following.call_key}",
+                id=following_id(following.agent_id, following.call_key),
                 task_queue=self.task_queue,
                 task_timeout=WORKFLOW_TASK_TIMEOUT,
-                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                id_reuse_policy=reuse,
             )
 
     async def unfollow(self, agent_id: str, call_key: str) -> None:
         with _unless_gone():
-            await self.client.get_workflow_handle(f"{agent_id}/{call_key}").cancel()
+            await self.client.get_workflow_handle(following_id(agent_id, call_key)).cancel()
+
+    async def is_following(self, agent_id: str, call_key: str) -> bool:
+        latest = await self.latest_execution(following_id(agent_id, call_key))
+        return bool(latest and latest.status is WorkflowExecutionStatus.RUNNING)
 
     async def _start_once(self, workflow: str, argument: Record, workflow_id: str) -> None:
         """Does nothing if it is under way."""

@@ -144,7 +144,7 @@ class Toolbox:
         assert started.mcp_task
         async with self._database.connection() as conn:
             server = await mcp_servers.get(conn, self._vault, started.tenant_id, started.mcp_task.server_id)
-            hidden = await secrets.of_agent(conn, self._vault, started.agent_id) | self._vault.secrets_of(requester)
+            hidden = await secrets.of_call(conn, self._vault, started.agent_id, requester)
         server = server.but(connection=server.connection.filled(hidden, requester.context))
         task_id, cancel = started.mcp_task.task_id, started.resolved_at is not None
         return await mcp.ask_about_task(
@@ -204,7 +204,7 @@ class Toolbox:
         )
 
     async def _secrets(self, conn: Connection, call: Invocation) -> dict[str, str]:
-        return await secrets.of_agent(conn, self._vault, call.agent.id) | self._vault.secrets_of(call.requester)
+        return await secrets.of_call(conn, self._vault, call.agent.id, call.requester)
 
     async def _look_up(self, call: Invocation) -> Result:
         lookup = BUILTINS[call.tool.name].parse(call.arguments)

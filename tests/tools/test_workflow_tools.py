@@ -5,14 +5,17 @@ from temporalio.client import WorkflowExecutionStatus
 
 from perdure.testing import Answer, Call
 from tests.support.helpers import (
+    asked,
     call_keys,
     eventually,
     histories_of,
     outcome,
     results,
+    sql,
     tool_results,
     wait_kinds,
     with_temporal,
+    yes,
 )
 from tests.support.release_workflows import Batch, Endless, RollOut, Soak
 from tests.support.workers import user_service
@@ -111,3 +114,27 @@ def test_it_needs_a_queue_that_is_not_perdure_s_and_goes_with_an_export(make_age
     assert "will start the workflow Forget" in imported.text
     (again,) = http.get("/tools/", params={"name": "forget_all"}).json()
     assert (again["workflow_type"], again["background"]) == ("Forget", True)
+
+
+def test_a_call_whose_own_workflow_is_lost_has_an_unknown_outcome(make_agent, server, http):
+    with releases(server):
+        agent = make_agent(Call("soak", {"service": "api"}), tools=TOOLS)
+        run = agent.post()
+        following = f"{agent.id}/{started(server, http, agent)}"
+        with_temporal(server, lambda client: client.get_workflow_handle(following).terminate())
+        sql(server, "DELETE FROM sweep_leases")  # So that the sweep is due.
+        outcome(http, run)
+    assert "its workflow was lost" in tool_results(agent.requests[-1])[0]
+
+
+def test_cancelling_the_run_after_a_pause_cancels_what_was_started_before_it(make_agent, server, http, letta):
+    rules = [{"type": "requires_approval", "tool_name": "soak"}]
+    with releases(server):
+        agent = make_agent(Call("batch"), Call("soak"), tools=TOOLS, tool_rules=rules)
+        (call,) = asked(agent.send())
+        key = started(server, http, agent)
+        going_on = letta.agents.messages.create_async(
+            agent.id, messages=[{"type": "approval", "approvals": [yes(call)]}]
+        )
+        letta.agents.messages.cancel(agent.id, run_ids=[going_on.id])
+        eventually(lambda: status_of(server, key) is WorkflowExecutionStatus.CANCELED)

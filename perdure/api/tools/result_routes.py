@@ -17,6 +17,7 @@ from perdure.domain.runs.events import MAX_PROGRESS_CHARS
 from perdure.domain.runs.protocol import Returned
 from perdure.domain.tools.masking import redacted
 from perdure.runtime import Runtime
+from perdure.store.agents import secrets
 from perdure.store.runs import events, started_calls
 
 routes = routing.router("late results")
@@ -82,6 +83,8 @@ async def _deliver(runtime: Runtime, tenant_id: str, call_key: str, body: Result
 async def _report(runtime: Runtime, tenant_id: str, call_key: str, body: ProgressRequest) -> Json:
     async with runtime.database.transaction() as conn:
         started, requester = await deliveries.lock(conn, call_key, tenant_id=tenant_id)
-        deliveries.require_waiting(started)
-        await events.add_progress(conn, started, redacted(body.text, runtime.vault.secrets_of(requester)))
+        if not started.in_worker:  # An early result may overtake what its tool has reported.
+            deliveries.require_waiting(started)
+        hidden = await secrets.of_call(conn, runtime.vault, started.agent_id, requester)
+        await events.add_progress(conn, started, redacted(body.text, hidden))
     return {}

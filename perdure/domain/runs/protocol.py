@@ -204,6 +204,10 @@ class Dispatch(Record):
     workflow_arguments: list[Any] = Field(default_factory=list)
 
 
+def following_id(agent_id: str, call_key: str) -> str:
+    return f"{agent_id}/{call_key}"
+
+
 class Following(Record):
     """A call that a workflow of its own sees to its end. With no `dispatch`, it is an MCP server's task."""
 

@@ -118,6 +118,11 @@ async def of_agent(conn: Connection, vault: Vault, agent_id: str) -> dict[str, s
     return {name: vault.open(sealed) for name, sealed in rows}
 
 
+async def of_call(conn: Connection, vault: Vault, agent_id: str, requester: Requester | None) -> dict[str, str]:
+    """All that a tool may have been given."""
+    return await of_agent(conn, vault, agent_id) | vault.secrets_of(requester)
+
+
 async def names(conn: Connection, agent_ids: Sequence[str]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {agent_id: [] for agent_id in agent_ids}
     query = select(agent_secrets.c.agent_id, agent_secrets.c.name).where(agent_secrets.c.agent_id.in_(agent_ids))

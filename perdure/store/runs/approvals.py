@@ -284,11 +284,13 @@ async def cancel_runs_and_pause(conn: Connection, conversation_id: str, run_ids:
     A verdict that is still queued is cancelled only by its id: whoever stops a turn does not mean to undo an approval.
     """
     await conversations.get(conn, conversation_id, lock=True)
+    earlier = []  # Before a pause. Their calls may run on.
     if named := set(run_ids or ()):
         in_their_turns = await turns.runs_of(conn, named)
         named |= {run.served_by for run in in_their_turns if run.id in named}  # The model has read it.
         continuing = [run.id for run in in_their_turns if named.intersection(run.chain)]
         run_ids = [*named, *continuing]
+        earlier = [run_id for run in in_their_turns if run.id in named for run_id in run.chain]
     cancelled, asked = [], await pending(conn, [conversation_id])
     if asked and (not run_ids or asked[0].run_id in run_ids):
         closer = await _settle(conn, asked, Consent.CANCELLED)
@@ -296,7 +298,7 @@ async def cancel_runs_and_pause(conn: Connection, conversation_id: str, run_ids:
         await run_lifecycle.cancel(conn, conversation_id, [closer.id])
         cancelled.append(asked[0].run_id)
     cancelled += await run_lifecycle.cancel(conn, conversation_id, run_ids, spare_verdicts=not run_ids)
-    return cancelled + await _cancel_late_calls(conn, conversation_id, run_ids)
+    return cancelled + await _cancel_late_calls(conn, conversation_id, [*earlier, *(run_ids or ())])
 
 
 async def _cancel_late_calls(conn: Connection, conversation_id: str, run_ids: Sequence[str] | None) -> list[str]:
