@@ -8,14 +8,16 @@ from typing import Any
 from pydantic import Field
 
 from perdure.domain.base import Json, Record, now
+from perdure.domain.chat import Chat
 from perdure.domain.models.models import Compaction, Model, ResponseFormat
+from perdure.domain.rules.checks import Check
 from perdure.domain.rules.rules import Flow, Rule, RuleType
 from perdure.domain.runs.busy import IfBusy
 from perdure.domain.runs.limits import DEFAULT_MAX_STEPS, Budget
 from perdure.domain.tools.tools import FINISH_EDITS
 
 # These have the same name and form in requests, answers and agent files.
-JOB_SETTINGS = ("max_steps", "if_busy", "merge_seconds", "budget")
+JOB_SETTINGS = ("max_steps", "if_busy", "merge_seconds", "budget", "checks", "chat")
 # The fields of an agent that follow its template. The others are only what a new agent starts with.
 FOLLOWED = (
     *("instructions", "model", "fallback_model", "tokens_per_day", "context_window_limit", "compaction"),
@@ -87,6 +89,8 @@ class Agent(Record):
     if_busy: IfBusy = IfBusy.QUEUE
     merge_seconds: float = 0
     budget: Budget | None = None  # It covers its sleep-time agent too.
+    checks: list[Check] = Field(default_factory=list)
+    chat: Chat = Chat()
     context_window_limit: int | None = None  # The user's choice, which wins over the model's window.
     compaction: Compaction = Compaction()
     response_format: ResponseFormat | None = None
@@ -128,7 +132,8 @@ class Agent(Record):
     def model_handles(self) -> list[str]:
         """Of the models that its own settings have it call."""
         summarizer = self.compaction.model.handle if self.compaction.model else None
-        return [handle for handle in (self.model.handle, summarizer, self.fallback_model) if handle]
+        judges = [check.model for check in self.checks]
+        return [handle for handle in (self.model.handle, summarizer, self.fallback_model, *judges) if handle]
 
     def revised(self, **changes: Any) -> "Agent":
         return self.but(**changes, version=self.version + 1, updated_at=now())

@@ -1,7 +1,7 @@
 """Reads an agent's fields from a request, and checks its rules. Creating, updating and templates share this."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 
 from perdure import schema_checks
@@ -10,11 +10,14 @@ from perdure.api.dependencies import Scope
 from perdure.api.server.model_shapes import resolve_model
 from perdure.domain.agents import JOB_SETTINGS, Agent
 from perdure.domain.base import Json, given
-from perdure.domain.errors import Invalid
-from perdure.domain.json_schema import unknown_keywords
+from perdure.domain.chat import Chat
+from perdure.domain.errors import Invalid, Refusal
+from perdure.domain.json_schema import object_schema, unknown_keywords
 from perdure.domain.models.models import NEW_COMPACTION, Model
+from perdure.domain.rules.checks import Check, Subject
 from perdure.domain.rules.rule_checks import check_rules
 from perdure.domain.rules.rules import Rule, RuleType
+from perdure.domain.tools.tools import Tool, ToolKind
 from perdure.store.agents import tools
 from perdure.store.db.database import Connection
 
@@ -36,6 +39,10 @@ async def changes(scope: Scope, body: AgentSettings, current: Agent | None) -> J
         fields["fallback_model"] = handle = None if body.fallback_model == "default" else body.fallback_model
         if handle and handle != (current and current.fallback_model):
             await scope.services.catalog.confirms(handle)
+    if body.checks:
+        await _check_checks(scope, body.checks)
+    if body.chat:
+        await _check_chat(body.chat)
     if body.flow:
         fields["flow"] = body.flow.flow()
     for holder in (body.llm_config, body.model_settings, body):
@@ -50,6 +57,39 @@ async def changes(scope: Scope, body: AgentSettings, current: Agent | None) -> J
     if body.retention is not None:
         fields["retention"] = body.retention.retention()
     return fields
+
+
+async def _check_checks(scope: Scope, checks: Sequence[Check]) -> None:
+    """A check that cannot run would block every turn, and one that misspells a call would guard nothing."""
+    for number, check in enumerate(checks):
+        try:
+            if check.model:
+                await scope.services.catalog.confirms(check.model)
+            async with scope.database.connection() as conn:
+                for tool in await tools.resolve(conn, scope.tenant_id, [check.tool] if check.tool else []):
+                    _check_can_judge(tool)
+                known = await tools.names(conn, scope.tenant_id) if check.calls else set()
+            for name in sorted({*(check.calls or ())} - known):  # It may be a client's tool, or one yet to come.
+                if near := get_close_matches(name.lower(), known, 1, cutoff=0.8):
+                    raise Invalid(f"`calls` names {name}, and there is no such tool. Did you mean {near[0]}?")
+        except Refusal as refusal:
+            raise Invalid(f"checks.{number}: {refusal}") from None
+
+
+def _check_can_judge(tool: Tool) -> None:
+    if tool.kind not in (ToolKind.PYTHON, ToolKind.WORKER, ToolKind.MCP):
+        raise Invalid(f"{tool.name} cannot be a check. Use a Python tool, an MCP tool or one in your worker.")
+    if strange := set(tool.parameters.get("required", ())) - set(Subject.model_fields):
+        raise Invalid(f"{tool.name} needs `{min(strange)}`, and a check is given {', '.join(Subject.model_fields)}.")
+
+
+async def _check_chat(chat: Chat) -> None:
+    schemas = {tool.name: tool.parameters for tool in chat.client_tools}
+    if len(schemas) < len(chat.client_tools):
+        raise Invalid("chat.client_tools: two have the same name.")
+    await schema_checks.check(schemas)
+    for name, schema in schemas.items():
+        object_schema(schema, name)
 
 
 async def model_of(scope: Scope, body: AgentSettings, current: Model | None) -> Model:

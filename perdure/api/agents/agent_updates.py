@@ -48,7 +48,9 @@ async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
         agent = await _add_and_remove_tools(conn, agent, body)
         if body.tool_rules:
             await agent_fields.check_approval_names(conn, agent, rules_before)
-        if agent.budget and (helper_model or changes.keys() & {"budget", "model", "compaction", "fallback_model"}):
+        if agent.budget and (
+            helper_model or changes.keys() & {"budget", "model", "compaction", "fallback_model", "checks"}
+        ):
             priced = [await agents.get(conn, agent.tenant_id, each, metadata=False) for each in agent.with_helper]
             budgets.require_prices(scope.prices, [handle for each in priced for handle in each.model_handles])
         if body.template is not None or body.drop_overrides or "budget" in changes:

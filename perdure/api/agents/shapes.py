@@ -28,7 +28,9 @@ from perdure.api.shapes import Document, Input, Name, PageQuery, Small, Tags
 from perdure.api.tools.shapes import ToolResponse
 from perdure.domain.agents import FOLLOWED, FOLLOWED_PARTS, Agent, AgentType, Retention, Sleeptime
 from perdure.domain.base import Json, given
+from perdure.domain.chat import Chat
 from perdure.domain.memory.skills import MAX_SKILLS
+from perdure.domain.rules.checks import Check, Checks
 from perdure.domain.rules.rules import Flow
 from perdure.domain.runs.busy import IfBusy, MergeSeconds
 from perdure.domain.runs.limits import Budget, MaxSteps
@@ -125,6 +127,8 @@ class AgentSettings(ChoosesEmbedding):
     if_busy: IfBusy | None = Field(None, description="Ours. Likewise.")
     merge_seconds: MergeSeconds | None = Field(None, description="Ours. Likewise, for those that merge.")
     budget: Budget | None = Field(None, description="Ours. `{}`: none.")
+    checks: Checks | None = Field(None, description="Ours. On its input, its calls and its words.")
+    chat: Chat | None = Field(None, description="Ours. What a talk key is shown, and the tools that its page runs.")
     context_window_limit: ContextWindow | None = None
     compaction_settings: CompactionInput | None = None
     response_format: ResponseFormatInput | None = None
@@ -289,6 +293,8 @@ class AgentState(BaseModel):
     if_busy: IfBusy
     merge_seconds: float
     budget: Budget | None
+    checks: list[Check]
+    chat: Chat
     paused: bool = Field(description="Ours. By itself, or with its template.")
     llm_config: LlmConfig
     embedding: str

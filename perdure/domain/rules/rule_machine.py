@@ -205,6 +205,8 @@ class RuleMachine:
 
     def stop_reason(self) -> StopReason | None:
         """Why the turn ends after the latest reply and its calls, or None if it goes on."""
+        if self.flaw is Flaw.SENT_BACK:
+            return None
         if self.flaw is Flaw.UNFINISHED:
             return StopReason.MAX_STEPS
         if self.flaw is Flaw.WRONG_FORMAT:

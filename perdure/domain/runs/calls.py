@@ -48,6 +48,7 @@ class Flaw(StrEnum):
     CUT_OFF = "cut_off"
     WRONG_FORMAT = "wrong_format"
     UNFINISHED = "unfinished"  # In its last step, the model says that there is more to do.
+    SENT_BACK = "sent_back"  # By a check. None of its calls is made.
 
 
 class Progress(Record):

@@ -19,7 +19,7 @@ class Window(Record):
     images_from: int = 0  # Earlier images are left out: a provider refused a prompt that held them.
     pdfs_from: int = 0  # Earlier PDFs are sent as their text, for the same reason.
     withheld: tuple[int, ...] = ()  # Shown as pointers into recall: a provider refused them.
-    edition: int = 0  # Counts the erasures that reached it.
+    edition: int = 0  # Counts the erasures and regenerations that reached it.
     shrunk_through: int = 0  # Tools' results up to here are shown as pointers into recall, unless they are pinned.
     pinned: tuple[int, ...] = ()  # A user has asked that these never leave.
 
@@ -65,6 +65,7 @@ class Conversation(BaseModel):
     title: str | None = None
     description: str | None = None
     hidden: bool = False
+    holder: str | None = Field(None, exclude_if=lambda holder: holder is None)  # The customer who has started it.
     side: Side | None = Field(None, exclude_if=lambda side: side is None)
     model: Model | None = None  # This and the next override the agent's.
     context_window_limit: int | None = None

@@ -20,6 +20,7 @@ ERASED = "[Erased.]"
 SEARCHED_FILE_CHARS = 20_000  # Of a message's files. A folder is the place for what must be found whole.
 OUTCOME_NOTICE = "outcome"  # The name on a notice that is for the run's caller too.
 RETRY_NOTICE = "retry"
+EFFECTS_NOTICE = "effects"  # Of a turn that was regenerated.
 
 
 class Role(StrEnum):
@@ -110,6 +111,7 @@ class ToolCall(Record):
     prefilled: Json | None = None  # Rules' arguments, which override the model's.
     waits: bool = False  # For an approval, or for a client to run it.
     in_doubt: bool = False  # It may yet be refused, so what it says is delivered with its result.
+    blocked: bool = Field(False, exclude_if=lambda blocked: not blocked)  # By a check.
 
     @property
     def effective_arguments(self) -> str:
@@ -194,7 +196,8 @@ class Message(Record):
     otid: str | None = None
     sender_id: str | None = None
     monologue: bool = False  # MemGPT style: its prose and `thinking` arguments are thoughts, not speech.
-    rejected: bool = False  # It broke the response format, and the caller was not given it.
+    rejected: bool = False  # It broke the response format, or a check refused it, or it tells the model of that check.
+    replaced_at: datetime | None = None  # When its turn was regenerated.
     awaited: bool = False  # The agent that sent it waits for the reply.
     cites: list[str] = Field(default_factory=list)  # The ids of what it quotes: one for each line, or one for all.
     copy_of: str | None = None  # In a fork: the original, which is the one that recall shows.
@@ -230,7 +233,7 @@ class Message(Record):
     @property
     def spoken(self) -> str:
         """What it said to its reader. This is what recall searches."""
-        if self.rejected or self.role in (Role.NOTICE, Role.SUMMARY):
+        if self.rejected or self.replaced_at or self.role in (Role.NOTICE, Role.SUMMARY):
             return ""
         if speech := self._late_speech:
             return speech
@@ -238,6 +241,16 @@ class Message(Record):
             return self.written[: len(self.text) + SEARCHED_FILE_CHARS]
         said = [None if self.monologue else self.text, *(call.speech() for call in self.calls if not call.in_doubt)]
         return "\n".join(filter(None, said))
+
+    @property
+    def is_from_outside(self) -> bool:
+        """Of a run's input: whether a caller wrote it, as a chat client does its whole history."""
+        return self.role not in (Role.NOTICE, Role.APPROVAL)
+
+    @property
+    def is_held_back(self) -> bool:
+        """Whether only those who ask for errors are shown it. A reply in the wrong format still makes its calls."""
+        return bool(self.replaced_at) or (self.rejected and all(call.blocked for call in self.calls))
 
     @property
     def voice(self) -> Role:

@@ -1,6 +1,7 @@
 """A run: the work that one request causes."""
 
-from collections.abc import Collection, Iterable
+import json
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from enum import StrEnum
 
@@ -8,7 +9,9 @@ from pydantic import Field
 
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, Record, now
+from perdure.domain.ids import digest
 from perdure.domain.models.models import Compaction, Model, TurnFormat
+from perdure.domain.rules.checks import Check, CheckVerdict, Ruling, Stage
 from perdure.domain.rules.rule_machine import RuleMachine
 from perdure.domain.rules.rules import Flow, Rule, RuleType, ToolChoice
 from perdure.domain.runs.busy import IfBusy
@@ -17,7 +20,17 @@ from perdure.domain.runs.conversations import Window
 from perdure.domain.runs.reports import Listener, WebhookAttempt
 from perdure.domain.runs.requesters import Allowance, Audience, Requester, caller_digest
 from perdure.domain.runs.stop_reasons import StopReason
-from perdure.domain.tools.tools import DELEGATE, WAIT, PinnedTool, Tool, ToolKind, ToolSchema, Trait, names_with
+from perdure.domain.tools.tools import (
+    ADDED_ARGUMENTS,
+    DELEGATE,
+    WAIT,
+    PinnedTool,
+    Tool,
+    ToolKind,
+    ToolSchema,
+    Trait,
+    names_with,
+)
 
 
 class RunKind(StrEnum):
@@ -66,6 +79,21 @@ class Verdict(Record):
     state: str | None = None
 
 
+class Effects(Record):
+    """What a turn had done outside Perdure before it was regenerated."""
+
+    calls: list[tuple[str, str]] = Field(default_factory=list)  # Each tool, with a digest of its arguments.
+    is_edited: bool = False  # Its message has changed, and may call for the same tool with other arguments.
+
+    @staticmethod
+    def entry(tool: str, arguments: Json) -> tuple[str, str]:
+        own = {name: value for name, value in arguments.items() if name not in ADDED_ARGUMENTS and value is not None}
+        return tool, digest(json.dumps(own, sort_keys=True))[:16]
+
+    def would_repeat(self, tool: str, arguments: Json) -> bool:
+        return self.entry(tool, arguments) in self.calls if self.is_edited else tool in dict(self.calls)
+
+
 class RunOptions(Record):
     """What a request asked for, beyond its messages."""
 
@@ -75,8 +103,12 @@ class RunOptions(Record):
     respond: bool = True  # False: its input joins the conversation, and no model is called.
     cause_id: str | None = None  # Of a task or a pass: the run whose cost it is part of.
     retry_of: str | None = None
+    regenerates: str | None = None
+    effects: Effects | None = None
+    needs_reader: bool = False  # It is cancelled once no page has its stream open.
     answered_by: str | None = None  # A person, in the agent's place.
     is_late_result: bool = False  # It steers, but makes no call give way.
+    is_checked: bool = False  # Its input has passed its agent's checks.
     audience: Audience = Audience.INTERNAL
     allowance: Allowance | None = None
     model: Model | None = None
@@ -106,7 +138,7 @@ class RunOptions(Record):
         answer = answer or RunOptions(background=True, view=self.view)
         renewable = ("max_steps", "model", "instructions", "client_instructions", "format")
         inherited = {name: getattr(answer, name) or getattr(self, name) for name in renewable}
-        lasting = ("audience", "allowance", "client_tools", "reflection", "verdict", "cause_id")
+        lasting = ("audience", "allowance", "client_tools", "reflection", "verdict", "cause_id", "effects")
         kept = {name: getattr(self, name) for name in lasting}
         include_memory = (answer if answer.instructions else self).include_memory
         return answer.but(**inherited, **kept, include_memory=include_memory)
@@ -212,6 +244,20 @@ class Failure(Record):
             ),
         }.get(reason)
 
+    @classmethod
+    def after_check(cls, verdict: CheckVerdict) -> "Failure":
+        """Without the reason, which may quote what was blocked."""
+        what, where = verdict.on.noun, f"GET /v1/runs/{verdict.run_id} says why."
+        if verdict.verdict is Ruling.FAILED:
+            return cls(
+                type="check_failed", message=f"The check {verdict.check} failed, which blocks the {what}. {where}"
+            )
+        return cls(type="blocked", message=f"The check {verdict.check} has blocked the {what}. {where}")
+
+    @property
+    def is_from_check(self) -> bool:
+        return self.type in ("blocked", "check_failed")
+
 
 OUT_OF_STEPS = Failure(type="max_steps", message="The agent used all its steps, and may not have finished.")
 
@@ -297,6 +343,13 @@ class Run(Record):
     @property
     def _powers(self) -> str:
         return caller_digest(self.requester and self.requester.but(sender=None), self.options.audience)
+
+    def checks_among(self, checks: Sequence[Check]) -> list[Check]:
+        """Those that apply. Where the agent works by itself, nobody speaks to it and nobody hears it."""
+        options = self.options
+        is_alone = options.reflection or (options.is_task and not options.aside_of)
+        is_heard = self.kind in (RunKind.TURN, RunKind.NOTE) and not is_alone
+        return [check for check in checks if is_heard or check.on is Stage.TOOL]
 
     @property
     def steps_allowed(self) -> int:

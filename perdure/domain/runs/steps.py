@@ -12,10 +12,11 @@ from perdure.domain.runs.calls import Flaw
 
 
 class StepKind(StrEnum):
-    """Whether a step asks for a reply or for a summary."""
+    """Whether a step asks for a reply, a summary or a rubric's verdict."""
 
     REPLY = "reply"
     SUMMARY = "summary"
+    CHECK = "check"
 
 
 class StepStatus(StrEnum):

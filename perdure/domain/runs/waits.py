@@ -8,6 +8,7 @@ from pydantic import Field
 
 from perdure.domain.base import Json, Record, now
 from perdure.domain.ids import derived_id
+from perdure.domain.runs.calls import Consent
 from perdure.domain.runs.messages import Message
 from perdure.domain.runs.reports import Report
 from perdure.domain.runs.requesters import Requester
@@ -35,6 +36,7 @@ class WaitKind(StrEnum):
     BUDGET = "budget"
     MERGE = "merge"  # More messages, to share its turn.
     LATE = "late"  # The result of a call that was set aside.
+    CHECK = "check"  # Verdicts on a reply.
 
 
 class Blocks(StrEnum):
@@ -146,6 +148,28 @@ class Hold(Wait):
     @classmethod
     def of(cls, run: Run, kind: WaitKind, reason: str, due_at: datetime | None = None) -> "Hold":
         return cls(id=f"hold-{run.id}", **place_of(run), kind=kind, reason=reason, due_at=due_at)
+
+
+class PaidReply(Record):
+    """What a model has answered, with all that is needed to store it."""
+
+    message: Message
+    is_cut_off: bool
+    violation: str | None  # How it fails the response format.
+    consents: list[Consent | None]
+    token_ratio: float
+
+
+class HeldReply(Wait):
+    """A reply that is kept out of the conversation, and so from everyone, until its checks have judged it."""
+
+    kind: WaitKind = WaitKind.CHECK
+    blocks: Blocks = Blocks.NOTHING
+    reply: PaidReply
+
+
+def held_reply_id(run_id: str) -> str:
+    return f"reply-{run_id}"
 
 
 class LateCall(Wait):

@@ -14,11 +14,21 @@ SEND_MESSAGE = "send_message"
 HANDED_BACK = "HandedBack"  # The type of failure with which a worker that is stopping gives a call up.
 TELL_CUSTOMER = "tell_customer"
 CONVERSATION_SEARCH = "conversation_search"
+ARCHIVAL_INSERT = "archival_memory_insert"
+SCHEDULE_WAKEUP = "schedule_wakeup"
 DELEGATE = "delegate"
 WAIT = "wait"
 RUN_CODE = "run_code"
 RUN_SCRIPT = "run_script"
 FINISH_EDITS = "memory_finish_edits"
+# The built-in tools that say something to someone, each with the argument that holds it.
+SPEECH_ARGUMENTS = {
+    SEND_MESSAGE: "message",
+    TELL_CUSTOMER: "text",
+    "send_message_to_agent_async": "message",
+    "send_message_to_agent_and_wait_for_reply": "message",
+    "send_message_to_agents_matching_tags": "message",
+}
 THOUGHT_ARGUMENTS = ("thinking", "step_note")  # A MemGPT-style call has one of these, as its profile says.
 REQUEST_HEARTBEAT = "request_heartbeat"
 ADDED_ARGUMENTS = (*THOUGHT_ARGUMENTS, REQUEST_HEARTBEAT)

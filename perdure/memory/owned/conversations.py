@@ -98,6 +98,7 @@ async def _unpack(conn: Connection, agent: Agent, copy: ConversationCopy) -> Non
             "title",
             "description",
             "hidden",
+            "holder",
             "model",
             "context_window_limit",
             "window",
@@ -165,6 +166,10 @@ async def _ends(conn: Connection, step: Step, run: Run) -> dict[str, int]:
     return {row.conversation_id: row.end for row in rows}
 
 
+def _as_then(message: Message, step: Step) -> Message:
+    return message.but(replaced_at=None) if message.replaced_at and message.replaced_at > step.created_at else message
+
+
 def _conversations_at(
     copies: list[ConversationCopy], step: Step, run: Run, snapshot: Snapshot, ends: dict[str, int]
 ) -> list[ConversationCopy]:
@@ -176,7 +181,7 @@ def _conversations_at(
     changes = {"id": step.agent_id, "window": snapshot.window, "summary_id": summary_id, "state": state}
     main = ConversationCopy(
         conversation=own.conversation.model_copy(update=changes | {"model": None, "context_window_limit": None}),
-        messages=Spool(Message, (m for m in own.messages if m.position <= step.recipe.last_position)),
+        messages=Spool(Message, (_as_then(m, step) for m in own.messages if m.position <= step.recipe.last_position)),
     )
     others = []
     for each in (each for each in copies if each is not own and each.conversation.id in ends):

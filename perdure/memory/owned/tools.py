@@ -27,6 +27,8 @@ class Tools(Owned):
 
     async def pack_shared(self, conn: Connection, copies: list[AgentCopy], *, with_files: bool) -> Json:
         names = [name for copy in copies for name in copy.tools]
+        judges = [check.tool for copy in copies for check in copy.agent.checks if check.tool]
+        names += [tool.name for tool in await tools.existing(conn, copies[0].agent.tenant_id, judges)]
         return {"tools": await tools.resolve(conn, copies[0].agent.tenant_id, names)}
 
     async def unpack(self, conn: Connection, agent: Agent, copy: AgentCopy) -> None:

@@ -56,6 +56,11 @@ class ApiKey(Record):
         return self.model_dump(mode="json", exclude={"requester"}) | {"tokens_per_day": limit}
 
     @property
+    def customer(self) -> str:
+        """The same for an agent's talk keys with one sender, and for those of its copy after an import."""
+        return digest("customer", self.requester.sender if self.requester else None)[:32]
+
+    @property
     def allowance(self) -> Allowance:
         sender = self.requester.sender if self.requester else None
         return Allowance(

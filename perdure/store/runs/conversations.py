@@ -9,7 +9,7 @@ from sqlalchemy import Column, ColumnElement, bindparam, func, select
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.base import Json
-from perdure.domain.errors import NotFound
+from perdure.domain.errors import NotFound, OverLimit
 from perdure.domain.models.prompts import Snapshot
 from perdure.domain.paging import Page
 from perdure.domain.runs.conversations import Conversation, Window
@@ -23,6 +23,7 @@ from perdure.store.runs import waits
 
 ConversationOrder = Literal["created_at", "last_run_completion", "last_message_at"]
 
+MAX_HELD = 1_000
 _CONVERSATIONS = select(*columns(conversations, Conversation))
 _GET = _CONVERSATIONS.where(conversations.c.id == bindparam("id"))
 _LOCK = _GET.with_for_update(key_share=True)
@@ -38,9 +39,14 @@ class ConversationFilter:
     agent_id: str | None
     archived: bool | None
     title_contains: str | None
+    holder: str | None = None
 
 
 async def create(conn: Connection, conversation: Conversation, opening: Sequence[Message] = ()) -> None:
+    if conversation.holder:
+        held = select(conversations.c.id).filter_by(agent_id=conversation.agent_id, holder=conversation.holder)
+        if await conn.scalar(held.offset(MAX_HELD - 1).limit(1)):
+            raise OverLimit(f"A customer can have {MAX_HELD:,} conversations. Delete some.")
     await conn.execute(insert(conversations), dict(conversation))
     await append(conn, conversation, [Message(role=Role.INSTRUCTIONS, parts=[]), *opening])
 
@@ -50,6 +56,10 @@ async def get(conn: Connection, conversation_id: str, *, lock: bool = False) -> 
     if row is None:
         raise not_found(conversation_id)
     return load(Conversation, row)
+
+
+async def of_message(conn: Connection, message_id: str) -> Conversation:
+    return await get(conn, await conn.scalar(select(messages.c.conversation_id).filter_by(id=message_id)) or "")
 
 
 def not_found(conversation_id: str) -> NotFound:
@@ -133,6 +143,8 @@ async def search(
     query = _CONVERSATIONS.where(table.tenant_id == tenant_id, table.id != table.agent_id, ~table.hidden)
     if wanted.agent_id:
         query = query.where(table.agent_id == wanted.agent_id)
+    if wanted.holder:
+        query = query.where(table.holder == wanted.holder)
     if wanted.archived is not None:
         query = query.where(table.archived_at.is_not(None) == wanted.archived)
     if wanted.title_contains:

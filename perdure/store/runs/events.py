@@ -19,7 +19,7 @@ from perdure.domain.runs.messages import ERASED
 from perdure.domain.runs.waits import LateCall, StartedCall
 from perdure.store.db.database import Connection, Database, columns, load
 from perdure.store.db.notifications import Notifications, Subscription
-from perdure.store.db.schema import events
+from perdure.store.db.schema import conversations, events
 
 MAX_PROGRESS_EVENTS = 10_000  # Of one call.
 POLL_SECONDS = 0.25
@@ -49,8 +49,13 @@ async def number(database: Database, tenant_id: str) -> None:
                 return
 
 
-async def after(conn: Connection, seq: int, limit: int, **whose: object) -> list[Event]:
+async def after(conn: Connection, seq: int, limit: int, customer: str | None = None, **whose: object) -> list[Event]:
     later = select(*columns(events, Event)).filter_by(**whose).where(events.c.seq > seq)
+    if customer:
+        of_another = select(conversations.c.id).where(
+            conversations.c.id == events.c.conversation_id, conversations.c.holder != customer
+        )
+        later = later.where(events.c.for_customer, ~of_another.exists())
     return [load(Event, row) for row in await conn.execute(later.order_by(events.c.seq).limit(limit))]
 
 

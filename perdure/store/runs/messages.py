@@ -1,10 +1,10 @@
-"""Reading messages. They are written by `conversations.append`, and changed only by an erasure.
+"""Reading messages. They are written by `conversations.append`, and changed only by an erasure or a regeneration.
 
 A message's files are a column that most queries leave out, so whatever copies or erases the message takes them along.
 """
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from sqlalchemy import (
@@ -24,6 +24,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import JSONB
 
+from perdure.domain.base import given
 from perdure.domain.errors import NotFound
 from perdure.domain.paging import Page
 from perdure.domain.runs.conversations import Conversation, Window
@@ -41,11 +42,13 @@ def _with_file_data(which: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
 
 MESSAGES, WITH_FILES = _with_file_data(null()), _with_file_data(messages.c.file_data)
 
+_NOW = datetime.max.replace(tzinfo=UTC)
 # A prompt can hold a user's files, and never a tool's.
 _SHOWN = _with_file_data(case((messages.c.role == Role.USER, messages.c.file_data))).where(
     messages.c.conversation_id == bindparam("conversation"),
     messages.c.role != Role.SUMMARY,
     messages.c.role != Role.APPROVAL,
+    messages.c.replaced_at.is_(None) | (messages.c.replaced_at > bindparam("as_of", _NOW)),
 )
 _RANGE = _SHOWN.where(messages.c.position.between(bindparam("first"), bindparam("last"))).order_by(messages.c.position)
 _KEPT = _SHOWN.where(messages.c.position == any_(bindparam("kept", type_=ARRAY(Integer)))).order_by(messages.c.position)
@@ -59,13 +62,14 @@ _REPLY = _OF_STEP.where(messages.c.role == Role.ASSISTANT)
 
 
 async def in_window(
-    conn: Connection, conversation_id: str, window: Window, last: int, *, ahead: bool = False
+    conn: Connection, conversation_id: str, window: Window, last: int, *, ahead: bool = False, as_of: datetime = _NOW
 ) -> list[Message]:
     """With `ahead`, none of them is among the connection's writes that are put off."""
     execute = conn.read_ahead if ahead else conn.execute
-    rows = list(await execute(_RANGE, {"conversation": conversation_id, "first": window.start, "last": last}))
+    here = {"conversation": conversation_id, "as_of": as_of}
+    rows = list(await execute(_RANGE, {**here, "first": window.start, "last": last}))
     if earlier := window.before_start:
-        rows[:0] = await execute(_KEPT, {"conversation": conversation_id, "kept": earlier})
+        rows[:0] = await execute(_KEPT, {**here, "kept": earlier})
     return [load(Message, row) for row in rows]
 
 
@@ -92,6 +96,15 @@ async def inputs_of(conn: Connection, run_ids: Sequence[str]) -> list[Message]:
     is_input = messages.c.role.in_([role for role in Role if role.is_input]) & messages.c.copy_of.is_(None)
     found = WITH_FILES.where(messages.c.run_id.in_(run_ids), is_input | messages.c.closing.is_not(None))
     return [load(Message, row) for row in await conn.execute(found.order_by(messages.c.position))]
+
+
+async def latest_inputs(conn: Connection, conversation_id: str, audience: Audience | None, limit: int) -> list[Message]:
+    """What callers have sent, newest first."""
+    sent = MESSAGES.filter_by(
+        conversation_id=conversation_id, copy_of=None, replaced_at=None, **given(audience=audience)
+    )
+    sent = sent.where(messages.c.role.in_([role for role in Role if role.is_input]))
+    return [load(Message, row) for row in await conn.execute(sent.order_by(messages.c.position.desc()).limit(limit))]
 
 
 async def first_position(conn: Connection, run_ids: Sequence[str]) -> int | None:
@@ -145,6 +158,7 @@ async def latest_with_files(conn: Connection, conversation: Conversation, limit:
     in_view = select(messages.c.id).where(
         messages.c.conversation_id == conversation.id, (position >= window.start) | position.in_(window.before_start)
     )
+    in_view = in_view.where(messages.c.replaced_at.is_(None))
     has_image = cast(messages.c.parts, JSONB).contains([{"kind": "image"}])
     ids = in_view.where(messages.c.file_data.is_not(None) | ((messages.c.role == Role.USER) & has_image))
     found = []

@@ -18,6 +18,7 @@ from perdure.domain.base import Json, now
 from perdure.domain.errors import NotFound, Parked, RunOver
 from perdure.domain.ids import DELETED_TENANT, derived_id
 from perdure.domain.models.models import ResponseFormat
+from perdure.domain.rules.checks import Check, CheckVerdict, Stage
 from perdure.domain.runs.calls import Outcome
 from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.limits import Budget
@@ -140,6 +141,13 @@ class LockedRun:
     def response_format(self) -> ResponseFormat | None:
         return own.wanted if (own := self.run.options.format) else self.agent.response_format
 
+    @property
+    def checks(self) -> list[Check]:
+        return self.run.checks_among(self.agent.checks)
+
+    def checks_on(self, stage: Stage) -> list[Check]:
+        return [check for check in self.checks if check.on is stage]
+
     async def change_run(self, **changes: Any) -> None:
         await self.conn.write_later(_UPDATE, id=self.run.id, **changes)
         self.run = self.run.but(**{name: value for name, value in changes.items() if name in Run.model_fields})
@@ -234,6 +242,11 @@ class LockedRun:
             await run_listeners.tell(self.conn, self.run, self.run.listeners)
         if self.run.plan and self.run.plan.is_shared:
             await run_listeners.end_joined(self.conn, self.run)
+
+    async def block(self, verdict: CheckVerdict) -> None:
+        if not self.run.plan:  # So that its version is judged by it.
+            await self.change_run(template=self.agent.template, template_version=self.agent.template_version)
+        await self.finish(StopReason.ERROR, Failure.after_check(verdict))
 
     async def stop_waiting(self, *which: Condition, **of_call: str) -> None:
         """Drops the waits of one call, or all but approvals. What nobody waits for any longer is cancelled."""

@@ -48,6 +48,8 @@ async def report_on(conn: Connection, run: Run) -> Report:
         report = report.but(approvals=[*map(_waiting_call, still_open)] or None)
     if run.stop_reason is StopReason.MAX_STEPS:
         return report.but(status=ReportStatus.FAILED, error=f"max_steps: {OUT_OF_STEPS.message}")
+    if run.failure and run.failure.is_from_check:
+        return report.but(error=f"{run.failure.type}: {run.failure.message}")
     if report.status is ReportStatus.FAILED:
         return report.but(error=f"{run.stop_reason}: The run failed. GET /v1/runs/{run.id} has the cause.")
     return report

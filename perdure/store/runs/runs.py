@@ -53,11 +53,16 @@ class RunFilter:
     failed_tool: str | None = None  # A name, or ANY_TOOL.
 
 
+def shown_to(audience: Audience) -> Condition:
+    is_theirs: Condition = runs.c.options["audience"].as_string() == audience
+    return is_theirs
+
+
 async def current(conn: Connection, conversation_id: str, audience: Audience | None = None) -> Run | None:
     """The turn in progress, or else the latest. With an audience, only of its turns."""
     turns = RUNS.filter_by(conversation_id=conversation_id, kind=RunKind.TURN, merged_into=None).limit(1)
     if audience:
-        turns = turns.where(runs.c.options["audience"].as_string() == audience)
+        turns = turns.where(shown_to(audience))
     for query in (
         turns.where(UNFINISHED).order_by(runs.c.started_at, runs.c.ordinal),
         turns.order_by(runs.c.ordinal.desc()),
@@ -87,6 +92,21 @@ async def input_of(conn: Connection, run_id: str) -> list[Message]:
 
 async def change(conn: Connection, run_id: str, **changes: Any) -> None:
     await conn.execute(update(runs).filter_by(id=run_id).values(changes))
+
+
+async def mark_read(conn: Connection, run_id: str) -> None:
+    await conn.execute(update(runs).filter_by(id=run_id).where(UNFINISHED).values(read_at=func.now()))
+
+
+async def is_unread(conn: Connection, run_id: str, since: timedelta) -> bool:
+    is_recent = func.coalesce(runs.c.read_at > func.now() - since, False)
+    return bool(await conn.scalar(select(runs.c.id).filter_by(id=run_id).where(UNFINISHED, ~is_recent)))
+
+
+async def unfinished(conn: Connection, conversation_id: str) -> list[Run]:
+    """Oldest first."""
+    found = RUNS.filter_by(conversation_id=conversation_id).where(UNFINISHED).order_by(runs.c.ordinal)
+    return [load(Run, row) for row in await conn.execute(found)]
 
 
 async def mark_delivered(conn: Connection, run_id: str) -> None:

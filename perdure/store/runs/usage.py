@@ -11,6 +11,7 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.sql.dml import UpdateBase
 
 from perdure.domain.base import Record
+from perdure.domain.rules.checks import Ruling
 from perdure.domain.runs.runs import Run, RunKind, RunStatus
 from perdure.domain.runs.steps import Usage
 from perdure.store.db.database import Connection
@@ -37,12 +38,25 @@ class Totals:
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     completion_tokens: int = 0
+    checks_passed: int = 0
+    checks_retried: int = 0
+    checks_blocked: int = 0
+    checks_failed: int = 0
     cost: float | None = 0
 
     @classmethod
     def of_call(cls, used: Usage, cost: float | None, *, is_reply: bool) -> "Totals":
         counts = {name: min(max(getattr(used, name), 0), _MOST_TOKENS) for name in _TOKENS}
         return cls(steps=int(is_reply), cost=cost if used.total_tokens else 0, **counts)
+
+    @classmethod
+    def of_verdict(cls, verdict: Ruling) -> "Totals":
+        return cls(
+            checks_passed=int(verdict is Ruling.PASS),
+            checks_retried=int(verdict is Ruling.RETRY),
+            checks_blocked=int(verdict is Ruling.BLOCK),
+            checks_failed=int(verdict is Ruling.FAILED),
+        )
 
     @classmethod
     def of_ending(cls, run: Run) -> "Totals":
@@ -151,9 +165,10 @@ def _by_group(
 ) -> dict[tuple[Any, ...], Sums]:
     found: dict[tuple[Any, ...], Sums] = {}
     for row in rows:
-        *key, unpriced, ran, failed, taken, seconds, prompt, cached, written, completion, cost = row
-        group, counts = tuple(key), (prompt, cached, written, completion)
-        part = Totals(ran, failed, taken, seconds, *map(int, counts), cost)  # type: ignore[call-arg]
+        *key, unpriced = row[: -len(_SUMMED)]
+        group, part = tuple(key), Totals(*row[-len(_SUMMED) :])
+        for name in _TOKENS:
+            setattr(part, name, int(getattr(part, name)))
         if unpriced:
             part.cost = price(unpriced, Usage(**vars(part)))
         found.setdefault(group, Sums()).include(part, unpriced)

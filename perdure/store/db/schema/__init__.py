@@ -53,6 +53,7 @@ from perdure.store.db.schema.run_tables import (
     steps,
     talk_spending,
     usage,
+    verdicts,
     waits,
 )
 from perdure.store.db.schema.search_tables import corpora, entries, postings, spaces, vectors

@@ -48,6 +48,8 @@ agents = Table(
     required("if_busy", server_default="queue"),
     required("merge_seconds", Double, server_default="0"),
     Column("budget", Document),
+    required("checks", Document, server_default="[]"),
+    required("chat", Document, server_default="{}"),
     Column("context_window_limit", Integer),
     required("compaction", Document),
     Column("response_format", Document),

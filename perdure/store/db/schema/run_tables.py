@@ -26,6 +26,7 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from perdure.store.db.schema.columns import (
     UNFINISHED,
     Document,
+    counter,
     id_column,
     metadata,
     moment,
@@ -47,6 +48,7 @@ conversations = Table(
     Column("title", Text),
     Column("description", Text),
     required("hidden", Boolean),
+    Column("holder", Text),
     Column("side", Document),
     Column("model", Document),
     Column("context_window_limit", Integer),
@@ -107,6 +109,7 @@ runs = Table(
     Column("template", Text),
     Column("template_version", Integer),
     stamp("woken_at"),
+    moment("read_at"),  # When a page last had its stream open.
     stamp(),
     moment("started_at"),
     moment("completed_at"),
@@ -210,6 +213,20 @@ inner_calls = Table(
     Index("calls_of_open_scripts", "step_id", postgresql_where=text("result IS NOT NULL")),
 )
 
+verdicts = Table(
+    "verdicts",
+    metadata,
+    id_column(),
+    ordinal(),
+    owner("run_id", "runs", index=True),
+    Column("step_id", Text),
+    required("check"),
+    required("on"),
+    required("verdict"),
+    required("reason"),
+    stamp(),
+)
+
 scratch_files = Table(
     "scratch_files",
     metadata,
@@ -272,6 +289,7 @@ messages = Table(
     Column("sender_id", Text),
     required("monologue", Boolean),
     required("rejected", Boolean),
+    moment("replaced_at"),
     required("awaited", Boolean),
     required("cites", ARRAY(Text)),
     Column("closing", Document),
@@ -332,6 +350,7 @@ usage = Table(
     required("seconds", Double),
     *(required(f"{kind}_tokens", BigInteger) for kind in ("prompt", "cached", "cache_write", "completion")),
     *(required(name, Integer) for name in ("runs", "failed_runs", "steps")),
+    *(counter(f"checks_{verdict}") for verdict in ("passed", "retried", "blocked", "failed")),
     required("tenant_id"),
     required("agent_id"),
     required("model"),
