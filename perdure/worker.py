@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from temporalio.worker import FixedSizeSlotSupplier, UnsandboxedWorkflowRunner, Worker, WorkerTuner
 
+from perdure.activities.checks.checker import Checker
 from perdure.activities.claims import ClaimActivities
 from perdure.activities.compaction import CompactionActivities
 from perdure.activities.drain import drain
@@ -57,8 +58,9 @@ NEXUS_TASKS = 16
 async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Event) -> AsyncIterator[None]:
     settings, database = runtime.settings, runtime.database
     inbox, tools = RunActivities(database, settings), ToolActivities(runtime, call_api)
-    watch, model = RunWatch(database, runtime.events), ModelActivities(database, runtime.providers, settings)
-    claims = ClaimActivities(database, settings, model, watch)
+    watch, checker = RunWatch(database, runtime.events), Checker(runtime, call_api)
+    model = ModelActivities(runtime, checker)
+    claims = ClaimActivities(runtime, model, checker, watch)
     ingestion, supervision = Ingestion(database, runtime.indexer), ActivityInterceptor(watch, inbox.fail)
     nexus, signals = NexusService(runtime), SignalActivities(runtime)
     following, interpreter = FollowingActivities(runtime), Interpreter(settings)
@@ -83,7 +85,7 @@ async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Eve
             tools.ask_agents,
             tools.set_aside,
             tools.collect_call,
-            ScriptActivities(database, interpreter, settings).run_script,
+            ScriptActivities(database, interpreter, checker, settings).run_script,
             following.report_result,
             following.poll_task,
             signals.store_signals,

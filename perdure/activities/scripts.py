@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
+from perdure.activities.checks import subjects
+from perdure.activities.checks.checker import Case, Checker
 from perdure.activities.definition import implements
 from perdure.activities.inner_call import as_written, machine_in
 from perdure.activities.interceptor import TryAgain
@@ -13,6 +15,7 @@ from perdure.activities.open_call import OpenCall
 from perdure.control import joining
 from perdure.domain.base import Json
 from perdure.domain.errors import Refusal, RunOver
+from perdure.domain.rules.checks import CheckVerdict, Ruling
 from perdure.domain.runs import activities
 from perdure.domain.runs.attachments import MAX_BYTES, MAX_FILES
 from perdure.domain.runs.calls import Call, Consent, Objection, call_key
@@ -32,13 +35,15 @@ from perdure.tools.scripts import Answer, Interpreter, Script, Wanted
 
 _NOT_FOR_SCRIPTS = (RUN_SCRIPT, SEND_MESSAGE, TELL_CUSTOMER)  # What is said must be in a message.
 _STEERED = "The script was stopped, because a new message has come. Read that before you go on."
+_SENT_BACK = "The script was stopped, because a check has refused its call to {tool}. Put this right: {reason}"
 _ERASED = "The script was stopped, because something that it had read or written has been erased."
 
 
 class ScriptActivities:
     """The `run_script` activity."""
 
-    def __init__(self, database: Database, interpreter: Interpreter, settings: Settings) -> None:
+    def __init__(self, database: Database, interpreter: Interpreter, checker: Checker, settings: Settings) -> None:
+        self._checker = checker
         self._database = database
         self._interpreter = interpreter
         self._settings = settings
@@ -67,14 +72,27 @@ class ScriptActivities:
         if isinstance(wanted, Wanted) and made >= self._settings.script_calls:
             wanted = failure(f"The script was stopped, since it may make at most {made:,} calls.")
         needed = await _consent(found, wanted) if isinstance(wanted, Wanted) else None
+        objection = await self._checked(found, made + 1, wanted) if isinstance(wanted, Wanted) else None
         async with lock_call(self._database, request) as found:
             if found.stored.call.outcome or await inner_calls.last(found.locked.conn, found.stored) != last:
                 raise TryAgain(0.01)  # Another attempt has got further.
             if isinstance(wanted, Result):
                 return await _end(found, wanted)
-            if step := await self._add(found, made + 1, wanted, needed):
+            if objection and objection.verdict is Ruling.RETRY:
+                return await _end(found, failure(_SENT_BACK.format(tool=wanted.tool, reason=objection.reason)))
+            if objection:
+                await found.locked.block(objection)
+            elif step := await self._add(found, made + 1, wanted, needed):
                 return step
-        raise RunOver  # It has paused.
+        raise RunOver  # It is blocked, or has paused.
+
+    async def _checked(self, script: OpenCall, part: int, wanted: Wanted) -> CheckVerdict | None:
+        locked, stored = script.locked, script.stored
+        if not locked.checks:
+            return None
+        judged = subjects.of_inner_call(wanted.tool, wanted.arguments | _prefilled(script, wanted.tool))
+        key = call_key(stored.step_id, stored.index, part)
+        return await self._checker.objection(Case(locked.run, locked.agent, judged, key, stored.step_id))
 
     async def _answers(self, script: StoredCall, after: int, until: int) -> AsyncIterator[Answer]:
         async for row in inner_calls.between(self._database, script, after, until):

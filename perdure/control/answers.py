@@ -4,6 +4,7 @@ from perdure import schema_checks
 from perdure.control import joining
 from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.ids import derived_id
+from perdure.domain.rules.checks import Stage
 from perdure.domain.runs.busy import IfBusy
 from perdure.domain.runs.messages import Message, Role, Text, last_said
 from perdure.domain.runs.protocol import ConversationRef
@@ -57,15 +58,16 @@ async def _store(conn: Connection, run: Run, text: str, name: str) -> Run:
     reply = Message(role=Role.ASSISTANT, parts=[Text(text=text)], name=name, step_id=derived_id("step", run.id))
     said = [*await runs.input_of(conn, run.id), notice(prompt_texts.ANSWERED_BY.format(name=name)), reply]
     ref = ConversationRef.of(locked.conversation)
-    if await runs.at_work(conn, here) or await approvals.paused_run_id(conn, here):
-        # Nothing may come between a turn's calls and their results.
+    is_unchecked = locked.checks_on(Stage.INPUT) and not run.options.is_checked
+    if is_unchecked or await runs.at_work(conn, here) or await approvals.paused_run_id(conn, here):
+        # A worker must check it first, or else it would come between a turn's calls and their results.
         note = Submission(
             tenant_id=run.tenant_id,
             to=ref,
             said=said,
             kind=RunKind.NOTE,
             if_busy=IfBusy.INTERRUPT,
-            options=RunOptions(audience=run.shown_to, respond=False),
+            options=RunOptions(audience=run.shown_to, respond=False, is_checked=run.options.is_checked),
             idempotency_key=run.note_key,
             turn_id=run.id,
         )

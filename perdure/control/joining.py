@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from perdure.control import late_results
 from perdure.domain.base import now
+from perdure.domain.rules.checks import Stage
 from perdure.domain.runs.busy import IfBusy
 from perdure.domain.runs.messages import Message
 from perdure.domain.runs.requesters import Requester
@@ -27,14 +28,18 @@ async def as_input(locked: LockedRun, said: Sequence[Message]) -> list[Message]:
     return await all_measured([await erase.without_erased(locked.conn, message) for message in said])
 
 
+async def mergers(locked: LockedRun) -> list[Run]:
+    """The messages right behind a run, as far as they can merge with it."""
+    if locked.run.if_busy is not IfBusy.MERGE:
+        return []
+    others = (schema.runs.c.if_busy != IfBusy.STEER, schema.runs.c.id != locked.run.id)
+    behind = await runs.queued(locked.conn, locked.conversation.id, MOST_AT_ONCE, *others)
+    return list(takewhile(lambda run: run.if_busy is IfBusy.MERGE and locked.run.can_be_joined_by(run), behind))
+
+
 async def merge(locked: LockedRun) -> None:
-    """Has the messages right behind a run that has just started join it, as far as they can."""
-    if locked.run.if_busy is IfBusy.MERGE:
-        behind = await runs.queued(
-            locked.conn, locked.conversation.id, MOST_AT_ONCE, schema.runs.c.if_busy != IfBusy.STEER
-        )
-        merging = takewhile(lambda run: run.if_busy is IfBusy.MERGE and locked.run.can_be_joined_by(run), behind)
-        await _join(locked, list(merging), taken=sum(message.tokens for message in locked.appended))
+    """Has them join a run that has just started."""
+    await _join(locked, await mergers(locked), taken=sum(message.tokens for message in locked.appended))
 
 
 async def steers(locked: LockedRun, *, look_again: bool = False) -> list[Run]:
@@ -60,6 +65,8 @@ async def take_steers(locked: LockedRun) -> bool:
 async def _join(locked: LockedRun, joining: Sequence[Run], taken: int) -> None:
     for run in joining:
         said = await as_input(locked, await runs.input_of(locked.conn, run.id))
+        if locked.checks_on(Stage.INPUT) and not run.options.is_checked and any(m.is_from_outside for m in said):
+            return
         size = sum(message.tokens for message in said)
         if taken and taken + size > locked.agent.context_window * WINDOW_SHARE:
             return

@@ -118,13 +118,16 @@ class AgentWorkflows:
         )
         await self.client.workflow_service.signal_workflow_execution(request, retry=True)
 
-    async def call_worker_tool(self, dispatch: Dispatch) -> Returned:
+    async def call_worker_tool(self, dispatch: Dispatch, timeout: timedelta | None = None) -> Returned:  # noqa: ASYNC109
+        """If the same call is under way, it waits for that."""
         returned: Returned = await self.client.execute_workflow(
             TOOL_WORKFLOW,
             dispatch,
             id=f"{dispatch.input.agent_id}/{dispatch.input.idempotency_key}",
             task_queue=self.task_queue,
             result_type=Returned,
+            execution_timeout=timeout,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
         )
         return returned
 

@@ -84,7 +84,7 @@ class ModelRequest:
 
     @property
     def is_summary(self) -> bool:
-        return not self.tools and len(self.turns) == 1 and "<transcript>" in self.last.text
+        return not self.tools and len(self.turns) == 1 and self.last.text.endswith("Write the summary.")
 
 
 Reply = str | Call | Answer | Fault

@@ -35,7 +35,7 @@ async def stop_if_spent(locked: LockedRun, model: str, prices: Prices, settings:
     if not budgets.limits_of(locked):
         return None
     if not prices.knows(model):
-        if locked.plan.stand_in:
+        if locked.run.plan and locked.plan.stand_in and locked.plan.stand_in.handle == model:
             return await outages.leave_the_fallback(locked, Invalid(budgets.no_price(model)), settings)
         return await outages.fail(locked, StopReason.ERROR, "no_price", budgets.no_price(model))
     if not (limit := await budgets.reached(locked)):

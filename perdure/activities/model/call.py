@@ -1,25 +1,28 @@
 """One step's model call: compile the context, ask the provider, store the reply."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from itertools import takewhile
 
+from perdure.activities.checks import inputs, subjects
+from perdure.activities.checks.checker import Checker
 from perdure.activities.definition import implements
 from perdure.activities.interceptor import TryAgain
-from perdure.activities.model import budget, consent, faults, outages
+from perdure.activities.model import budget, consent, faults, holding, outages
 from perdure.activities.model.paid import Bill, Payer
 from perdure.activities.model.previews import previewing
-from perdure.activities.model.reply import in_format, is_unfinished, store_reply
+from perdure.activities.model.reply import in_format, is_unfinished, store_refused, store_reply
 from perdure.activities.model.request import Outgoing, record
 from perdure.activities.shares import BackgroundSlots
 from perdure.control import joining
 from perdure.domain.errors import Parked, RunOver
 from perdure.domain.ids import new_id
 from perdure.domain.models.models import Model, ResponseFormat
+from perdure.domain.rules.checks import Stage
 from perdure.domain.runs import activities
-from perdure.domain.runs.calls import Consent
 from perdure.domain.runs.conversations import Window
 from perdure.domain.runs.loops import Loop, failures_in, repeats_in, since_input
 from perdure.domain.runs.messages import Message, Preview, Reasoning, Role, ToolResult
@@ -27,20 +30,19 @@ from perdure.domain.runs.protocol import StepRequest, StepResult
 from perdure.domain.runs.runs import Failure, Run, RunKind, RunPlan
 from perdure.domain.runs.steps import Recipe, Step, StepKind, StepStatus, Usage
 from perdure.domain.runs.stop_reasons import StopReason
+from perdure.domain.runs.waits import PaidReply
 from perdure.domain.tools.tools import SEND_MESSAGE
 from perdure.llm import tokens
 from perdure.llm.catalog import Catalog
 from perdure.llm.draft import Draft
 from perdure.llm.faults import ProviderFault
-from perdure.llm.providers import Providers
 from perdure.memory.context import assembly, pressure, prompt_texts, rendering
 from perdure.memory.context.assembly import Context, TooLarge
 from perdure.memory.context.notices import with_notices
 from perdure.memory.context.snapshots import Setup
 from perdure.memory.context.window_cache import RecentWindows
-from perdure.settings import Settings
-from perdure.store.db.database import Database
-from perdure.store.runs import messages, steps
+from perdure.runtime import Runtime
+from perdure.store.runs import messages, run_lifecycle, steps
 from perdure.store.runs.run_lifecycle import LockedRun, lock_run
 
 _RECENT_MESSAGES = 60  # Enough to hold a loop, and few enough that a step costs the same however long its turn is.
@@ -61,16 +63,26 @@ class _Attempt:
     unpreviewed_tools: set[str]  # Their calls are shown as something other than what the model writes.
 
 
+@dataclass(frozen=True)
+class _UncheckedSteers:
+    conversation_id: str
+    run_ids: list[str]
+
+
+Prepared = _Attempt | holding.Held | _UncheckedSteers | faults.Next
+
+
 class ModelActivities:
     """The `call_model` activity."""
 
-    def __init__(self, database: Database, providers: Providers, settings: Settings) -> None:
-        self._database = database
-        self._providers = providers
-        self._settings = settings
+    def __init__(self, runtime: Runtime, checker: Checker) -> None:
+        self._database = runtime.database
+        self._providers = runtime.providers
+        self._settings = runtime.settings
+        self._checker = checker
         self._windows = RecentWindows()
-        self._catalog = Catalog(providers, None)
-        self._slots = BackgroundSlots(settings)
+        self._catalog = Catalog(runtime.providers, None)
+        self._slots = BackgroundSlots(runtime.settings)
 
     @implements(activities.CALL_MODEL)
     async def call_model(self, request: StepRequest) -> StepResult:
@@ -81,7 +93,7 @@ class ModelActivities:
 
     async def prepare(
         self, locked: LockedRun, request: StepRequest, slot: ExitStack, *, is_first_attempt: bool = False
-    ) -> _Attempt | faults.Next:
+    ) -> Prepared:
         """The part of a step that comes before the provider's call, and commits first."""
         if not self._slots.has_room_for(locked.run):
             return await outages.wait_for_a_slot(locked, self._settings)
@@ -89,15 +101,36 @@ class ModelActivities:
         earlier = []
         if not is_first_attempt:
             earlier = await steps.attempts(locked.conn, locked.run.id, StepKind.REPLY, request.step)
-        return await _stored_reply(locked, earlier) or await self._compile(locked, request, earlier)
+        if earlier and (answered := await _stored_reply(locked, earlier) or await holding.find(locked, request)):
+            return answered
+        return await _unchecked_steers(locked) or await self._compile(locked, request, earlier)
 
-    async def complete(self, request: StepRequest, prepared: _Attempt | faults.Next) -> StepResult:
+    async def complete(self, request: StepRequest, prepared: Prepared) -> StepResult:
+        if isinstance(prepared, _UncheckedSteers):
+            await inputs.check_all(self._checker, prepared.run_ids)
+            async with self._database.connection() as conn:
+                is_parked = (await run_lifecycle.upcoming(conn, prepared.conversation_id)).is_parked
+            raise Parked if is_parked else TryAgain(0.01)
         if isinstance(prepared, _Attempt):
-            return await self._call(request, prepared)
+            prepared = await self._call(request, prepared)
+        if isinstance(prepared, holding.Held):
+            prepared = await self._release(request, prepared)
         return _returned(prepared)
 
-    async def _call(self, request: StepRequest, attempt: _Attempt) -> StepResult:
+    async def _release(self, request: StepRequest, held: holding.Held) -> faults.Next:
+        objection = await self._checker.objection(held.case)
+        async with lock_run(self._database, request.run_id) as locked:
+            paid = await holding.take(locked, held)
+            if (overtaken := await _overtaken(locked, held.step)) or not paid:
+                return overtaken or TryAgain(0.1)
+            bill = Bill(Payer.of(locked, self._settings, self._providers.prices), held.step, Usage())
+            if objection:
+                return await store_refused(locked, bill, paid, objection)
+            return await store_reply(locked, request, bill, paid)
+
+    async def _call(self, request: StepRequest, attempt: _Attempt) -> holding.Held | faults.Next:
         step = attempt.outgoing.step
+        store: Callable[[LockedRun], Awaitable[holding.Held | faults.Next]]
         draft = Draft({call.id for message in attempt.context.messages for call in message.calls})
         try:
             message = await self._ask(attempt, draft)
@@ -114,8 +147,13 @@ class ModelActivities:
             wanted = None if is_unfinished(message, attempt.run, request.step) else attempt.response_format
             message, violation = await in_format(message, wanted)
             consents = await consent.needed_by(message, request, attempt.plan)
-            store = partial(self._after_reply, request, attempt, bill, draft, message, violation, consents)
-        return _returned(await bill.settle(self._database, store))
+            # Never below 1: some servers leave cached or truncated tokens out of their count.
+            ratio = max(draft.usage.prompt_tokens / attempt.context.tokens, 1.0)
+            paid = PaidReply(
+                message=message, is_cut_off=draft.cut_off, violation=violation, consents=consents, token_ratio=ratio
+            )
+            store = partial(self._after_reply, request, bill, paid)
+        return await bill.settle(self._database, store)
 
     async def _after_fault(
         self,
@@ -127,25 +165,20 @@ class ModelActivities:
         locked: LockedRun,
     ) -> faults.Next:
         await bill.count(locked.conn)
-        return await _overtaken(locked, attempt) or await faults.after_fault(
+        return await _overtaken(locked, bill.step) or await faults.after_fault(
             locked, fault, bill.step, attempt.context, request, self._settings, fallback
         )
 
     async def _after_reply(
-        self,
-        request: StepRequest,
-        attempt: _Attempt,
-        bill: Bill,
-        draft: Draft,
-        message: Message,
-        violation: str | None,
-        consents: list[Consent | None],
-        locked: LockedRun,
-    ) -> faults.Next:
-        if overtaken := await _overtaken(locked, attempt):
+        self, request: StepRequest, bill: Bill, paid: PaidReply, locked: LockedRun
+    ) -> holding.Held | faults.Next:
+        if overtaken := await _overtaken(locked, bill.step):
             await bill.count(locked.conn)
             return overtaken
-        return await store_reply(locked, request, bill, attempt.context, draft, message, violation, consents)
+        paid = paid.but(message=subjects.without_remarks(paid.message, locked.plan, locked.checks))
+        if holding.case_of(locked, request, paid):
+            return await holding.hold(locked, request, bill, paid)
+        return await store_reply(locked, request, bill, paid)
 
     async def _compile(self, locked: LockedRun, request: StepRequest, earlier: list[Step]) -> _Attempt | faults.Next:
         if await locked.hold_if_paused():
@@ -207,8 +240,9 @@ class ModelActivities:
             recipe,
             compiled.rendered,
         )
-        # A reply that may yet be rejected for its format must not reach the caller early.
-        previewed = locked.run.options.stream_tokens and locked.response_format is None
+        # A reply that may yet be refused, for its format or by a check, must not reach the caller early.
+        may_be_refused = locked.response_format or locked.checks_on(Stage.OUTPUT) or locked.checks_on(Stage.TOOL)
+        previewed = locked.run.options.stream_tokens and not may_be_refused
         speech_in_doubt = request.order_matters or SEND_MESSAGE not in request.allowed
         unpreviewed = {*request.gated, *request.prefills, *([SEND_MESSAGE] if speech_in_doubt else [])}
         return _Attempt(
@@ -279,14 +313,20 @@ def _returned(result: faults.Next) -> StepResult:
     return result
 
 
+async def _unchecked_steers(locked: LockedRun) -> _UncheckedSteers | None:
+    waiting = await joining.steers(locked) if locked.checks_on(Stage.INPUT) else []
+    run_ids = [run.id for run in waiting if not run.options.is_checked]
+    return _UncheckedSteers(locked.conversation.id, run_ids) if run_ids else None
+
+
 async def _stored_reply(locked: LockedRun, attempts: list[Step]) -> StepResult | None:
     answered = next((step for step in attempts if step.status is StepStatus.SUCCESS), None)
     return StepResult(reply=await steps.reply(locked.conn, answered)) if answered else None
 
 
-async def _overtaken(locked: LockedRun, attempt: _Attempt) -> faults.Next | None:
+async def _overtaken(locked: LockedRun, step: Step) -> faults.Next | None:
     """Says what to do if another attempt has answered this step, or moved the conversation on, meanwhile."""
-    step, conversation = attempt.outgoing.step, locked.conversation
+    conversation = locked.conversation
     if conversation.next_position == step.recipe.last_position + 1 and conversation.snapshot_id == step.snapshot_id:
         return None
     return await _stored_reply(

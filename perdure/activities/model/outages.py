@@ -56,7 +56,7 @@ async def wait_out(
         if step.wasted_replies + 1 >= BROKEN_REPLIES:
             return await fail(locked, StopReason.LLM_API_ERROR, "llm_error", f"{fault} ({BROKEN_REPLIES} attempts)")
         await steps.change(locked.conn, step.id, wasted_replies=step.wasted_replies + 1, error=str(fault))
-    return await _wait(locked, fault, settings)
+    return await wait(locked, fault, settings)
 
 
 async def leave_the_fallback(locked: LockedRun, cause: Exception, settings: Settings) -> Parked | RunOver:
@@ -64,7 +64,7 @@ async def leave_the_fallback(locked: LockedRun, cause: Exception, settings: Sett
     await locked.change_run(plan=locked.plan.but(stand_in=None))
     still_asked = (locked.run.waiting.retry_at - now()).total_seconds() if locked.run.waiting else 0
     fault = ProviderFault(FaultKind.PASSING, f"The fallback failed too. {cause}", retry_after=max(still_asked, 0))
-    return await _wait(locked, fault, settings)
+    return await wait(locked, fault, settings)
 
 
 async def wait_for_a_slot(locked: LockedRun, settings: Settings) -> Parked:
@@ -108,7 +108,8 @@ def _is_outage(locked: LockedRun, fault: ProviderFault, settings: Settings) -> b
     return isinstance(fault, Silence) or waited + (fault.retry_after or 0) >= settings.fallback_after_seconds
 
 
-async def _wait(locked: LockedRun, fault: ProviderFault, settings: Settings) -> Parked | RunOver:
+async def wait(locked: LockedRun, fault: ProviderFault, settings: Settings) -> Parked | RunOver:
+    """Parks the run until it is time to ask again, or fails it if the outage has lasted too long."""
     waiting = _waiting(locked, fault)
     faults, patience = waiting.faults, settings.retry_for_seconds - (now() - waiting.since).total_seconds()
     is_long = faults >= SAVING_ATTEMPTS or (fault.retry_after or 0) > SAVING_RETRY_AFTER_SECONDS

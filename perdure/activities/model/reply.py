@@ -7,31 +7,22 @@ from perdure.activities.model.paid import Bill
 from perdure.control import joining
 from perdure.domain.base import now
 from perdure.domain.models.models import ResponseFormat
-from perdure.domain.runs.calls import Call, Consent, Flaw, Reply
+from perdure.domain.rules.checks import CheckVerdict, Ruling
+from perdure.domain.runs.calls import Call, Consent, Flaw, Outcome, Reply
 from perdure.domain.runs.messages import Message, Text, ToolCall
 from perdure.domain.runs.protocol import StepRequest, StepResult
 from perdure.domain.runs.runs import Failure, Run, RunPlan
 from perdure.domain.runs.steps import StepStatus
+from perdure.domain.runs.waits import PaidReply
 from perdure.domain.text import to_json_text
 from perdure.domain.tools.tools import REQUEST_HEARTBEAT, ToolKind
-from perdure.llm.draft import Draft
 from perdure.memory.context import prompt_texts, rendering
-from perdure.memory.context.assembly import Context
 from perdure.store.runs import steps
-from perdure.store.runs.run_lifecycle import LockedRun
+from perdure.store.runs.run_lifecycle import LockedRun, result_message
 
 
-async def store_reply(
-    locked: LockedRun,
-    request: StepRequest,
-    bill: Bill,
-    context: Context,
-    draft: Draft,
-    message: Message,
-    violation: str | None,
-    consents: Sequence[Consent | None],
-) -> StepResult:
-    step = bill.step
+async def store_reply(locked: LockedRun, request: StepRequest, bill: Bill, paid: PaidReply) -> StepResult:
+    step, message, violation, consents = bill.step, paid.message, paid.violation, paid.consents
     await bill.count_for_the_day(locked.conn)
     steers = await joining.steers(locked)
     if any(not steer.options.is_late_result for steer in steers):  # Nobody is asked about a call that will be skipped.
@@ -44,19 +35,13 @@ async def store_reply(
     flaws = {
         Flaw.UNFINISHED: is_unfinished(message, locked.run, request.step),
         Flaw.WRONG_FORMAT: bool(violation),
-        Flaw.CUT_OFF: draft.cut_off,
+        Flaw.CUT_OFF: paid.is_cut_off,
     }
     reply = Reply(calls=calls, flaw=next((flaw for flaw, applies in flaws.items() if applies), None))
     new = [message.but(rejected=bool(violation))]
     if violation and not calls:
         new.append(rendering.notice(prompt_texts.WRONG_FORMAT.format(violation=violation)))
-    # Never below 1: some servers leave cached or truncated tokens out of their count.
-    ratio = max(draft.usage.prompt_tokens / context.tokens, 1.0)
-    await locked.append(new, token_ratio=ratio, last_reply_at=now())
-    await steps.end(
-        locked.conn, step.id, StepStatus.SUCCESS, usage=step.usage + draft.usage, flaw=reply.flaw, error=None
-    )
-    await steps.add_calls(locked.conn, step.id, calls)
+    await _append(locked, bill, paid, new, reply)
     if (reason := request.plain_reply_ends) and reply == Reply() and not steers:
         await locked.finish(reason, Failure.behind(reason), last_call=(step.model, bill.totals(is_reply=True)))
         await bill.warn_of_budgets(locked.conn)
@@ -64,6 +49,29 @@ async def store_reply(
     await bill.count_for_the_run(locked.conn, is_reply=True)
     await locked.end_delay()
     return StepResult(reply=reply)
+
+
+async def store_refused(locked: LockedRun, bill: Bill, paid: PaidReply, verdict: CheckVerdict) -> StepResult:
+    """Stores a reply that a check has refused, for the model alone to see. Each of its calls has its result at once."""
+    parts = [part.but(blocked=True) if isinstance(part, ToolCall) else part for part in paid.message.parts]
+    message, told = paid.message.but(parts=parts), prompt_texts.refused_by(verdict)
+    results = [result_message(message, index, text=told, ok=False) for index in range(len(message.calls))]
+    new = [message, *([*map(rendering.measured, results)] or [rendering.notice(told)])]
+    calls = [_reduced(call, None, locked.plan).but(outcome=Outcome.REFUSED) for call in message.calls]
+    reply = Reply(calls=calls, flaw=Flaw.SENT_BACK)
+    await _append(locked, bill, paid, [each.but(rejected=True) for each in new], reply)
+    await bill.count_for_the_run(locked.conn, is_reply=True)
+    await locked.end_delay()
+    if has_ended := verdict.verdict is not Ruling.RETRY:
+        await locked.block(verdict)
+    return StepResult(reply=reply, run_ended=has_ended)
+
+
+async def _append(locked: LockedRun, bill: Bill, paid: PaidReply, new: Sequence[Message], reply: Reply) -> None:
+    await locked.append(new, token_ratio=paid.token_ratio, last_reply_at=now())
+    usage = bill.step.usage + bill.usage
+    await steps.end(locked.conn, bill.step.id, StepStatus.SUCCESS, usage=usage, flaw=reply.flaw, error=None)
+    await steps.add_calls(locked.conn, bill.step.id, reply.calls)
 
 
 def is_unfinished(message: Message, run: Run, step: int) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from perdure.domain.memory.diffs import hunks
 from perdure.domain.models.models import ResponseFormat
+from perdure.domain.rules.checks import CheckVerdict, Ruling
 from perdure.domain.runs.loops import Loop
 from perdure.domain.runs.messages import ToolCall
 from perdure.domain.runs.protocol import StepRequest
@@ -91,6 +92,12 @@ LAST_STEP = f"""\
 This is the last step of this turn, so answer now. If the work is not done, begin with "{UNFINISHED}:", and say what \
 you have done and what is left."""
 CARRY_ON = "Carry on from here."
+ALREADY_DONE = "{tool} was not run again. It has already run for this request, and a notice above says what it did."
+EFFECTS = (
+    "An earlier attempt at the user's request has been discarded, but all that is listed above has happened, and "
+    "stands. Do not do it again."
+)
+ANSWER_AGAIN = "Now answer the user's last message."
 EARLIER_MESSAGES = "The conversation began before this point."
 
 SUMMARIZER_INSTRUCTIONS = """\
@@ -191,3 +198,11 @@ def stuck(plan: RunPlan) -> str:
     missing = sorted({tool for rule in plan.rules if rule.tool_name in attached for tool in rule.tools()} - attached)
     hint = f" They name {', '.join(missing)}, which the agent does not have." if missing else ""
     return f"The run ended, because its tool rules demand a call and leave no tool that may be called.{hint}"
+
+
+def refused_by(verdict: CheckVerdict) -> str:
+    """The reason for a block is the operator's, and the model might repeat it."""
+    outcome = "Nothing of that reply was shown to anyone, and none of its calls was made."
+    if verdict.verdict is not Ruling.RETRY:
+        return f"A check has blocked your {verdict.on.noun}. {outcome}"
+    return f"A check has sent your {verdict.on.noun} back. {outcome} Put this right, and go on: {verdict.reason}"

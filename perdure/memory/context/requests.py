@@ -9,7 +9,7 @@ from perdure.domain.models.prompts import Snapshot
 from perdure.domain.runs.messages import Message
 from perdure.domain.runs.steps import Recipe, Step, StepKind
 from perdure.llm.dialects.requests import request_for
-from perdure.memory.context import closed_requests, rendering, summaries
+from perdure.memory.context import closed_requests, rendering, rubrics, summaries
 from perdure.store.db.database import Connection
 from perdure.store.runs import conversations, messages
 
@@ -24,18 +24,20 @@ def request_body(
 ) -> Json:
     if recipe.renderer == 1:
         snapshot = snapshot.but(profile=first_profile(snapshot.model))
-    prompt = (
-        summaries.render(snapshot, shown, recipe, conversation_id)
-        if kind is StepKind.SUMMARY
-        else rendering.render(snapshot, shown, recipe, conversation_id, rendered)
-    )
-    return request_for(prompt)
+    match kind:
+        case StepKind.REPLY:
+            return request_for(rendering.render(snapshot, shown, recipe, conversation_id, rendered))
+        case StepKind.SUMMARY:
+            return request_for(summaries.render(snapshot, shown, recipe, conversation_id))
+        case StepKind.CHECK:
+            return request_for(rubrics.render(snapshot, recipe, conversation_id))
 
 
 async def past_request(conn: Connection, step: Step, conversation_id: str) -> tuple[Json, bool]:
     """The request, and whether it hashes to what was sent."""
     snapshot = await conversations.get_snapshot(conn, step.snapshot_id)
-    shown = await messages.in_window(conn, conversation_id, snapshot.window, step.recipe.last_position)
+    last = 0 if step.kind is StepKind.CHECK else step.recipe.last_position
+    shown = await messages.in_window(conn, conversation_id, snapshot.window, last, as_of=step.created_at)
     shown = closed_requests.without(shown, snapshot.left_out)
     body = request_body(step.kind, snapshot, shown, step.recipe, conversation_id, {})
     return body, digest(body) == step.request_hash

@@ -1,6 +1,7 @@
 """A worker's copy of the windows that it has lately read, so that a step reads only the messages that are new.
 
-Stored messages and snapshots change only by an erasure, which changes the conversation's window and its snapshot's id.
+Stored messages and snapshots change only by an erasure or a regeneration, which change the conversation's window and
+its snapshot's id.
 """
 
 from collections.abc import Sequence

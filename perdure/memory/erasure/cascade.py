@@ -256,6 +256,7 @@ class Erasure:
         # A new edition makes a model call or a summary that is in flight come to nothing.
         window = conversation.window.but(edition=conversation.window.edition + 1)
         await conversations.change(self.conn, conversation, window=window, snapshot_id=None)
+        await waits.remove(self.conn, conversation_id=conversation.id, kind=WaitKind.CHECK)
 
     async def summarize_again(self, conversation: Conversation, span: Span, since: datetime | None = None) -> bool:
         """Moves the window back, and queues a run that moves it on. Returns whether anything is left to summarize."""
@@ -275,7 +276,11 @@ class Erasure:
         self, conversation: Conversation, span: Span, since: datetime | None
     ) -> tuple[str | None, int]:
         here = _MESSAGES.conversation_id == conversation.id
-        sound = [m for _, m in await self.find(here, _IS_SUMMARY, ~IS_ERASED) if m.span.first == span.first]
+        sound = [
+            m
+            for _, m in await self.find(here, _IS_SUMMARY, ~IS_ERASED)
+            if m.span.first == span.first and not m.replaced_at
+        ]
         least = max(sound[-1].span.end if sound else span.first, span.end - RESUMMARIZED)
         start = select(_MESSAGES.position).where(
             here, _MESSAGES.position >= least, _MESSAGES.role.not_in([Role.TOOL, Role.APPROVAL])

@@ -18,7 +18,7 @@ from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import within
 from perdure.store.db.schema import agents, outbox, runs, scratch_files, steps
 from perdure.store.db.schema.run_tables import WAITING
-from perdure.store.runs import events, inner_calls, messages, turns, waits
+from perdure.store.runs import events, inner_calls, messages, turns, verdicts, waits
 from perdure.store.runs.runs import RUNS
 
 
@@ -34,6 +34,7 @@ async def scrub(
         ended = select(runs.c.turn_id).where(runs.c.id.in_({m.run_id for m in rewritten}), is_closed)
         await conn.execute(delete(scratch_files).where(scratch_files.c.turn_id.in_(ended)))
         await _scrub_calls(conn, rewritten)
+        await verdicts.erase(conn, {message.run_id for message in rewritten if message.run_id})
 
 
 async def _scrub_calls(conn: Connection, rewritten: Collection[Message]) -> None:
