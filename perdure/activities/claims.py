@@ -3,11 +3,13 @@
 from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta
 
+from perdure.activities.checks import inputs
+from perdure.activities.checks.checker import Checker
 from perdure.activities.definition import implements
 from perdure.activities.model.call import ModelActivities
 from perdure.activities.shares import StartTimes
 from perdure.activities.watch import RunWatch
-from perdure.control import alarms, joining, late_results, progress, retries
+from perdure.control import alarms, joining, late_results, progress, regeneration, retries
 from perdure.domain.agents import AgentType
 from perdure.domain.base import now
 from perdure.domain.errors import NotFound, RunOver
@@ -28,10 +30,10 @@ from perdure.domain.runs.stop_reasons import StopReason
 from perdure.domain.runs.waits import WaitKind
 from perdure.domain.tools.tools import PinnedTool
 from perdure.logs import log_defect
-from perdure.settings import Settings
+from perdure.runtime import Runtime
 from perdure.setup.templates import catch_up
 from perdure.store.agents import templates, tools
-from perdure.store.db.database import Database, is_transient
+from perdure.store.db.database import is_transient
 from perdure.store.runs import deferred_calls, run_lifecycle
 from perdure.store.runs.run_lifecycle import LockedRun, Upcoming, lock_run
 from perdure.tools.builtin.registry import default_tools
@@ -45,8 +47,10 @@ _OVER_SHARE = "Its tenant has more queued runs than its share of the worker, so 
 class ClaimActivities:
     """The activities that claim a run. Neither removes anything from the inbox, so a repeat is safe."""
 
-    def __init__(self, database: Database, settings: Settings, model: ModelActivities, watch: RunWatch) -> None:
-        self._database = database
+    def __init__(self, runtime: Runtime, model: ModelActivities, checker: Checker, watch: RunWatch) -> None:
+        settings = runtime.settings
+        self._database = runtime.database
+        self._checker = checker
         self._model = model
         self._watch = watch
         self._start_times = StartTimes(settings.tenant_runs_per_second)
@@ -71,8 +75,10 @@ class ClaimActivities:
             try:
                 async with lock_run(self._database, upcoming.run_id) as locked:
                     if not locked.run.merged_into and not await self._put_off(locked):
-                        run = await _start_or_resume(locked, await tools.pins(locked.conn, ref.agent_id))
-                        if run:
+                        pins = await _on_its_version(locked, await tools.pins(locked.conn, ref.agent_id))
+                        if inputs.is_unchecked(locked):  # That is too slow for this activity, so it asks for the other.
+                            return Claim(pace=self._pace, has_more=True, late_calls=late_calls)
+                        if run := await _start_or_resume(locked, pins):
                             return self._claim_of(run, upcoming).but(late_calls=late_calls)
             except RunOver:
                 continue
@@ -88,9 +94,13 @@ class ClaimActivities:
     @implements(activities.CLAIM_AND_STEP)
     async def claim_and_step(self, ref: ConversationRef) -> Claim:
         """Also takes a turn's first step, which follows from its plan alone. So a plain turn is one activity."""
-        return await self._claim_with_first_step(ref) or await self.claim(ref)
+        while isinstance(claimed := await self._claim_with_first_step(ref), list):
+            async with self._watch.while_live(claimed[0]):
+                await inputs.check_all(self._checker, claimed)
+        return claimed or await self.claim(ref)
 
-    async def _claim_with_first_step(self, ref: ConversationRef) -> Claim | None:
+    async def _claim_with_first_step(self, ref: ConversationRef) -> Claim | list[str] | None:
+        """Or else the runs whose input is to be checked first."""
         with ExitStack() as slot:
             async with self._database.transaction() as conn:
                 if not (found := await run_lifecycle.lock_next(conn, ref.conversation_id)):
@@ -98,6 +108,9 @@ class ClaimActivities:
                 locked, pins, upcoming = found
                 if locked.run.merged_into or await self._put_off(locked):
                     return None
+                pins = await _on_its_version(locked, pins)
+                if inputs.is_unchecked(locked):
+                    return [locked.run.id, *(run.id for run in await joining.mergers(locked))]
                 is_new = locked.run.status is RunStatus.CREATED
                 if not (run := await _start_or_resume(locked, pins)):
                     return None
@@ -206,15 +219,26 @@ async def _start_or_resume(locked: LockedRun, pins: list[PinnedTool]) -> Claimed
     )
 
 
+async def _on_its_version(locked: LockedRun, pins: list[PinnedTool]) -> list[PinnedTool]:
+    """Brings a queued run's agent up to its template. Returns its tools, as they then are."""
+    conn, run = locked.conn, locked.run
+    if (
+        run.status is not RunStatus.CREATED
+        or run.options.is_task
+        or not await templates.version_due(conn, locked.agent)
+    ):
+        return pins
+    await catch_up(conn, locked.agent)
+    caught_up = await run_lifecycle.lock(conn, run.id)
+    locked.agent, locked.conversation = caught_up.agent, caught_up.conversation
+    locked.agent_budget = caught_up.agent_budget
+    return await tools.pins(conn, run.agent_id)
+
+
 async def _start(locked: LockedRun, pins: list[PinnedTool]) -> None:
     """Pins a queued run's plan, and moves its input into the conversation."""
+    told = await regeneration.begin(locked)
     conn, run = locked.conn, locked.run
-    if not run.options.is_task and await templates.version_due(conn, locked.agent):
-        await catch_up(conn, locked.agent)
-        caught_up = await run_lifecycle.lock(conn, run.id)
-        locked.agent, locked.conversation = caught_up.agent, caught_up.conversation
-        locked.agent_budget = caught_up.agent_budget
-        pins = await tools.pins(conn, run.agent_id)
     if locked.conversation.side and not run.plan:
         pins = await _tools_for_learning(locked)
     plan = run.plan or RunPlan.of(locked.agent, pins, run.options, locked.conversation.state)
@@ -227,6 +251,8 @@ async def _start(locked: LockedRun, pins: list[PinnedTool]) -> None:
         await locked.append(
             await joining.as_input(locked, [*map(Message.model_validate, locked.queued_input)]), state=state
         )
+    if told:
+        await locked.append(told, state=state)
     await locked.start(plan)
     await (retries.begin(locked) if run.options.retry_of else joining.merge(locked))
 

@@ -7,7 +7,7 @@ from structlog.contextvars import bind_contextvars
 
 from perdure.control import deliveries, joining
 from perdure.domain.base import Json, now
-from perdure.domain.errors import BadArguments, NotFound, Parked
+from perdure.domain.errors import BadArguments, Invalid, NotFound, Parked
 from perdure.domain.memory.blocks import Author
 from perdure.domain.rules.rules import compared_values, matched_labels
 from perdure.domain.runs.calls import Call, Consent, Objection, Outcome, Progress
@@ -67,6 +67,8 @@ class OpenCall:
             await self._check_still_attached()
         edited = await self._edited_arguments()
         arguments = self._model_arguments() if edited is None else edited | (written.prefilled or {})
+        if (effects := locked.run.options.effects) and effects.would_repeat(written.name, arguments):
+            raise Invalid(prompt_texts.ALREADY_DONE.format(tool=written.name))
         return Invocation.in_run(locked.run, self.tool, arguments, locked.agent, self.stored.idempotency_key)
 
     def _model_arguments(self) -> Json:

@@ -16,7 +16,7 @@ from perdure.memory.context import prompt_texts
 from perdure.memory.context.rendering import notice
 from perdure.store.agents import keys
 from perdure.store.db.database import Connection
-from perdure.store.runs import closing, conversations, inbox, messages, runs, steps
+from perdure.store.runs import closing, conversations, inbox, messages, runs, steps, turns
 from perdure.store.runs.run_lifecycle import LockedRun
 
 _SHOWN_AGAIN = 40  # Of the messages of a turn that has left the window.
@@ -61,6 +61,11 @@ async def requester_for(conn: Connection, failed: Run, given: Requester | None) 
         raise Conflict(f"Only a failed or cancelled run can be retried, and {failed.id} is {failed.status}.")
     if failed.kind is not RunKind.TURN or failed.options.is_task or failed.options.reflection:
         raise Conflict(f"{failed.id} is a task, an aside or upkeep, and cannot be retried by itself.")
+    if any(
+        run.options.regenerates and run.created_at > failed.created_at and (run.started_at or not run.status.finished)
+        for run in await turns.runs_of(conn, [failed.id])
+    ):
+        raise Conflict(f"{failed.id} has been regenerated.")
     said = await messages.inputs_of(conn, failed.chain)
     if not ((failed.started_at or failed.options.retry_of) and said):
         raise Conflict(f"{failed.id} ended before it began, so its message was not kept. Send it again.")

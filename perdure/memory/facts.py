@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import takewhile
 from operator import itemgetter
 from zoneinfo import ZoneInfo
 
@@ -158,6 +159,24 @@ async def remove_before(conn: Connection, agent_id: str, before: datetime, limit
         unused = (table.c.predicate_key.in_({key for _, key in gone}), table.c.predicate_key.not_in(in_use))
         await conn.execute(delete(table).filter_by(agent_id=agent_id).where(*unused))
     return ids
+
+
+async def take_back(
+    conn: Connection, agent_id: str, message_ids: Sequence[str], since: datetime, until: datetime
+) -> list[FactClaim]:
+    """Removes what was claimed on those messages in that time. Returns those that stay, since others follow them."""
+    own = select(*columns(claims, FactClaim)).filter_by(agent_id=agent_id)
+    own = own.where(claims.c.message_id.in_(message_ids), claims.c.created_at.between(since, until))
+    if not (made := [load(FactClaim, row) for row in await conn.execute(own)]):
+        return []
+    version, staying = await _next_version(conn, agent_id), []
+    for topic in {_topic(claim.subject, claim.predicate) for claim in made}:
+        in_order = sorted((await _claims(conn, agent_id, topic, None)).items(), key=itemgetter(1), reverse=True)
+        last = [claim for claim, _ in takewhile(lambda pair: pair[0] in made, in_order)]
+        staying += [claim for claim, _ in in_order[len(last) :] if claim in made]
+        await conn.execute(delete(claims).where(claims.c.id.in_([claim.id for claim in last])))
+        await _derive(conn, agent_id, topic, version)
+    return staying
 
 
 async def restore(

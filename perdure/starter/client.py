@@ -60,6 +60,7 @@ class _Base:
     resume_template = _Operation(control_operations.resume_template)
     answer = _Operation(control_operations.answer)
     retry = _Operation(control_operations.retry)
+    regenerate = _Operation(control_operations.regenerate)
     retry_all = _Operation(control_operations.retry_all)
     deliver_result = _Operation(control_operations.deliver_result)
     events = _Operation(control_operations.events)

@@ -43,6 +43,18 @@ def retry(run_id: Name, *, secrets: Mapping[str, str] | None = None, max_steps: 
     return str((yield Request("POST", path("runs", run_id, "retry"), body))["id"])
 
 
+def regenerate(
+    run_id: Name,
+    text: str | None = None,
+    *,
+    context: Mapping[str, Any] | None = None,
+    secrets: Mapping[str, str] | None = None,
+) -> Steps[str]:
+    """Has the agent answer its last message afresh, or `text` in its place. Returns the new run's id."""
+    body = given(input=text, context=to_jsonable_python(context), secrets=to_jsonable_python(secrets))
+    return str((yield Request("POST", path("runs", run_id, "regenerate"), body))["id"])
+
+
 def retry_all(
     *,
     since: AwareDatetime | None = None,

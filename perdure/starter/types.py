@@ -146,6 +146,10 @@ class Usage:
     known_cost: float  # That of the tokens which have a price.
     unpriced_tokens: int
     unpriced_models: list[str]
+    checks_passed: int = 0
+    checks_retried: int = 0
+    checks_blocked: int = 0
+    checks_failed: int = 0
 
 
 @dataclass(frozen=True)

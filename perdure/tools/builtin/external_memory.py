@@ -8,7 +8,7 @@ from perdure.domain.agents import AgentType
 from perdure.domain.errors import NotFound
 from perdure.domain.memory.passages import Passage
 from perdure.domain.runs.messages import Role
-from perdure.domain.tools.tools import CONVERSATION_SEARCH, Occasion, Trait
+from perdure.domain.tools.tools import ARCHIVAL_INSERT, CONVERSATION_SEARCH, Occasion, Trait
 from perdure.llm import tokens
 from perdure.memory import archival, archives
 from perdure.memory.context import rendering
@@ -75,6 +75,8 @@ class ConversationSearch(Lookup):
                 message = await messages.get(conn, scope.agent.id, self.message_id)
             except NotFound:
                 message = await messages.get(conn, scope.agent.memory_id, self.message_id)
+        if message.replaced_at:
+            raise NotFound(f"Message {message.id} was not found.")
         text = tokens.head(message.written[self.offset :], max(scope.result_tokens - NOTE_TOKENS, 20))
         end = self.offset + len(text)
         rest = len(message.written) - end
@@ -85,7 +87,7 @@ class ConversationSearch(Lookup):
 class ArchivalMemoryInsert(Edit):
     """Store a self-contained note in archival memory, which is unlimited but out of view until searched."""
 
-    name = "archival_memory_insert"
+    name = ARCHIVAL_INSERT
     traits = (Trait.WRITES_MEMORY, Trait.SAVES, Trait.QUOTES_MEMORY)
     default_for = (AgentType.SLEEPTIME,)
     advanced_arguments = ("tags",)

@@ -15,7 +15,7 @@ from perdure.domain.runs.reports import ReportStatus
 from perdure.domain.runs.runs import RunOptions
 from perdure.domain.runs.schedules import Schedule
 from perdure.domain.runs.waits import Question
-from perdure.domain.tools.tools import RETURN_CHARS, TELL_CUSTOMER, clipped
+from perdure.domain.tools.tools import RETURN_CHARS, SCHEDULE_WAKEUP, TELL_CUSTOMER, clipped
 from perdure.memory.context import rendering
 from perdure.store.agents import tools
 from perdure.store.runs import mail, schedules
@@ -134,7 +134,7 @@ class TellCustomer(Edit):
 class ScheduleWakeup(Edit):
     """Have a note to yourself start a new turn later. Give either a time or a delay."""
 
-    name = "schedule_wakeup"
+    name = SCHEDULE_WAKEUP
     message: Said = Field(description="What you will need to know then.")
     time: str = Field("", description="YYYY-MM-DDTHH:MM, in your time zone.")
     delay_seconds: float = Field(0, ge=0, le=TEN_YEARS)
