@@ -247,6 +247,7 @@ class Settings(BaseSettings):
     stall_seconds: PositiveFloat = 120
     index_seconds: PositiveFloat = 2
     ping_seconds: PositiveFloat = 15
+    reload_seconds: float = Field(5, ge=1)
     drain_seconds: PositiveFloat = 60
     concurrent_activities: PositiveInt = 1000
     tenant_runs_per_second: PositiveFloat = 5

@@ -36,6 +36,7 @@ from perdure.api.recall import remember_routes as remember
 from perdure.api.recall import routes as search
 from perdure.api.rules import routes as rules
 from perdure.api.runs import control_routes as run_control
+from perdure.api.runs import regenerate_routes as regeneration
 from perdure.api.runs import routes as runs
 from perdure.api.schedules import routes as schedules
 from perdure.api.server import probe_routes as probes
@@ -46,6 +47,7 @@ from perdure.api.templates import routes as templates
 from perdure.api.tools import result_routes as results
 from perdure.api.tools import routes as tools
 from perdure.api.tools import worker_call_routes as worker_calls
+from perdure.api.ui import routes as ui
 from perdure.api.usage import routes as usage
 from perdure.runtime import Runtime
 
@@ -53,7 +55,7 @@ _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
     *(transfer, context, runs, steps, tools, rules, approvals, mcp_servers, keys, worker_calls),
     *(results, events),
-    *(run_control, remember, skills, erasures, templates, usage, server, probes),
+    *(run_control, regeneration, ui, remember, skills, erasures, templates, usage, server, probes),
     *(completions, responses),  # After `server`, whose /models/embedding is no agent.
 )
 

@@ -15,6 +15,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import KEY_PREFIX
+from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.requesters import Audience
 from perdure.domain.runs.runs import Run
@@ -155,6 +156,20 @@ class Scope:
     def sees(self, agent_id: str, audience: Audience | None) -> bool:
         return self.reaches(agent_id) and self.audience in (None, audience)
 
+    @property
+    def customer(self) -> str | None:
+        return self.talk_key.customer if self.talk_key else None
+
+    def may_enter(self, conversation: Conversation) -> bool:
+        """One that a customer has started is closed to other customers."""
+        return not self.talk_key or conversation.holder in (None, self.customer)
+
+    def owns(self, run: Run) -> bool:
+        """Whether this request may stop a run, regenerate it or answer for its client."""
+        allowance = run.options.allowance
+        is_own = self.talk_key and allowance and allowance.holder == self.talk_key.allowance.holder
+        return not self.talk_key or bool(is_own and run.shown_to is Audience.CUSTOMER)
+
     async def is_still_admitted(self) -> bool:
         """For an answer that has no end: its key may since have expired, or been revoked."""
         try:
@@ -199,7 +214,8 @@ class Scope:
     async def run(self, run_id: str) -> Run:
         async with self.database.connection() as conn:
             run = await runs.get(conn, self.tenant_id, run_id)
-        if not self.sees(run.agent_id, run.shown_to):
+            is_closed = self.talk_key and not self.may_enter(await conversations.get(conn, run.conversation_id))
+        if is_closed or not self.sees(run.agent_id, run.shown_to):
             raise NotFound(f"Run {run_id} was not found.")
         return run
 
@@ -217,7 +233,11 @@ class Scope:
             return Target(await self.agent(agent_id, metadata=False), agent_id)
         async with self.database.connection() as conn:
             conversation = await conversations.get(conn, conversation_id)
-        is_ours = conversation.tenant_id == self.tenant_id and self.reaches(conversation.agent_id)
+        is_ours = (
+            conversation.tenant_id == self.tenant_id
+            and self.reaches(conversation.agent_id)
+            and self.may_enter(conversation)
+        )
         is_inner = bool(conversation.side) or conversation.id == recall.remembered_id(conversation.agent_id)
         is_private = is_inner or conversation.id == recall.imports_id(conversation.agent_id)
         if not is_ours or agent_id not in (None, conversation.agent_id) or (is_private and self.talk_key):

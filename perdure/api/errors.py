@@ -26,6 +26,7 @@ _FAILURE_STATUS = {
     "token_limit": 429,
     "budget": 429,
     "no_price": 400,
+    "blocked": 400,
 }
 
 

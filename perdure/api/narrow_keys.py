@@ -13,23 +13,30 @@ _ROUTES = {
     KeyAccess.READ: re.compile(rf"GET (?!/v1/webhooks/secret).*|POST /v1/(messages|passages)/search|{_RESUME}"),
     KeyAccess.TALK: re.compile(
         r"(GET|POST) /v1/(agents|conversations)/\{\w+\}/messages"
-        r"|POST /v1/agents/\{agent_id\}/messages/(stream|async)"
+        r"|POST /v1/agents/\{agent_id\}/messages/(stream|async|cancel)"
         r"|GET /v1/agents/\{agent_id\}/events"
+        r"|(GET|POST) /v1/agents/\{agent_id\}/ui(/\{chat_id\}(/stream|/stop)?)?"
+        r"|(GET|POST) /v1/conversations/|(GET|PATCH|DELETE) /v1/conversations/\{conversation_id\}"
+        r"|POST /v1/conversations/\{conversation_id\}/cancel"
         r"|GET /v1/messages/\{message_id\}/files/\{number\}"
+        r"|PATCH /v1/steps/\{step_id\}/feedback"
+        r"|POST /v1/runs/\{run_id\}/regenerate"
         rf"|GET /v1/runs/\{{run_id\}}(/outcome|/messages)?|{_RESUME}"
     ),
 }
 _REFUSALS = {
     KeyAccess.READ: "This API key can only read.",
-    KeyAccess.TALK: "This API key can only send its agent messages, and read the replies.",
+    KeyAccess.TALK: "This API key can only chat with its agent.",
 }
 # A talk key's holder is a customer, who must not say who they are, instruct the agent or answer its approvals.
 _TALK_FIELDS = {
     *("agent_id", "conversation_id", "messages", "input", "streaming", "stream_tokens", "background", "include_pings"),
     *("limit", "after", "before", "order", "order_by", "run_id", "otid", "starting_after", "wait_seconds"),
-    *("through_approvals", "files", "since", "until", "if_busy", "stream"),
+    *("through_approvals", "files", "since", "until", "if_busy", "stream", "run_ids", "feedback"),
+    *("summary", "archived", "archive_status", "summary_search"),
 }
 _TALK_MESSAGE_FIELDS = {"type", "role", "content", "otid", "files"}
+_TALK_RESULT_FIELDS = {"type", "tool_call_id", "tool_return", "status"}
 
 
 def check_route(key: ApiKey, route: str, query: Iterable[str]) -> None:
@@ -39,18 +46,25 @@ def check_route(key: ApiKey, route: str, query: Iterable[str]) -> None:
         _refuse_others(query, _TALK_FIELDS)
 
 
-def check_body(key: ApiKey, body: Any) -> None:
-    if key.access is not KeyAccess.TALK or not isinstance(body, dict):
+def check_body(key: ApiKey, path: str, body: Any) -> None:
+    """The AI SDK's route has a body of its own, which holds nothing that a customer may not send."""
+    if key.access is not KeyAccess.TALK or not isinstance(body, dict) or path == "/v1/agents/{agent_id}/ui":
         return
     _refuse_others(_given(body), _TALK_FIELDS)
     for message in messages if isinstance(messages := body.get("messages"), list) else ():
-        if (
-            not isinstance(message, dict)
-            or message.get("role") != "user"
-            or message.get("type") not in (None, "message")
-        ):
-            raise HTTPException(403, "With this API key, `messages` can only be a user's.")
-        _refuse_others(_given(message), _TALK_MESSAGE_FIELDS)
+        if isinstance(message, dict) and message.get("type") in ("approval", "tool_return"):
+            _check_results(message)
+        elif isinstance(message, dict) and message.get("role") == "user" and message.get("type") in (None, "message"):
+            _refuse_others(_given(message), _TALK_MESSAGE_FIELDS)
+        else:
+            raise HTTPException(403, "With this API key, `messages` can only be a user's, or a client tool's results.")
+
+
+def _check_results(answer: dict[str, Any]) -> None:
+    _refuse_others(_given(answer), {"type", "approvals", "tool_returns", "otid"})
+    for results in (answer.get("approvals"), answer.get("tool_returns")):
+        for result in results if isinstance(results, list) else ():
+            _refuse_others(_given(result) if isinstance(result, dict) else (), _TALK_RESULT_FIELDS)
 
 
 def _given(fields: dict[str, Any]) -> list[str]:

@@ -45,7 +45,7 @@ class _CleanRequest(Request):
         except ValueError as error:
             raise HTTPException(422, f"The request body is not usable JSON: {error}") from None
         if key := self.scope.get(NARROW_KEY):
-            narrow_keys.check_body(key, parsed)
+            narrow_keys.check_body(key, self.scope["route"].path, parsed)
         return await agent_keys.resolve_in_body(self, parsed)
 
 

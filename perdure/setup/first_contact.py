@@ -33,11 +33,17 @@ async def agent_id(conn: Connection, tenant_id: str, named: str, template: str |
     return new
 
 
-async def conversation(conn: Connection, agent_id: str, key: str) -> Conversation:
-    main, own_id = await conversations.get(conn, agent_id), derived_id("conv", agent_id, "key", key)
+def conversation_id(agent_id: str, key: str, holder: str | None = None) -> str:
+    """Each customer's keys are their own."""
+    return derived_id("conv", agent_id, holder or "key", key)
+
+
+async def conversation(
+    conn: Connection, agent_id: str, key: str, holder: str | None = None, title: str | None = None
+) -> Conversation:
+    main, own_id = await conversations.get(conn, agent_id), conversation_id(agent_id, key, holder)
     await conn.execute(select(func.pg_advisory_xact_lock(func.hashtext(own_id))))
     if not await conn.scalar(select(schema.conversations.c.id).filter_by(id=own_id)):
-        await conversations.create(
-            conn, Conversation(id=own_id, tenant_id=main.tenant_id, agent_id=agent_id, title=key)
-        )
+        new = Conversation(id=own_id, tenant_id=main.tenant_id, agent_id=agent_id, title=title or key, holder=holder)
+        await conversations.create(conn, new)
     return await conversations.get(conn, own_id)

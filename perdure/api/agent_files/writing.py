@@ -181,7 +181,9 @@ def _in_view(copy: ConversationCopy, names: _Names) -> Iterator[Json]:
     conversation = copy.conversation
     held = [m for m in copy.messages if conversation.window.holds(m.position) or m.id == conversation.summary_id]
     summary = [message for message in held if message.id == conversation.summary_id]
-    shown = [message for message in held if message.role not in (Role.SUMMARY, Role.APPROVAL)]
+    shown = [
+        message for message in held if message.role not in (Role.SUMMARY, Role.APPROVAL) and not message.replaced_at
+    ]
     for message in (*summary, *shown):
         yield {"id": names[message.id], "created_at": message.created_at, "name": message.name, **_stored(message)}
 

@@ -1,8 +1,9 @@
 """Routes for an agent's further conversations."""
 
+from dataclasses import replace
 from typing import Annotated
 
-from fastapi import BackgroundTasks, Query, Response
+from fastapi import BackgroundTasks, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 
 from perdure.api import routing
@@ -21,10 +22,10 @@ from perdure.api.conversations.shapes import (
     RecompileRequest,
     ResumeRequest,
 )
-from perdure.api.dependencies import Caller, Scope
-from perdure.api.messages import messaging, streaming
+from perdure.api.dependencies import Caller, Scope, Target
+from perdure.api.messages import customers, messaging, streaming
 from perdure.api.messages.history import page_of_messages
-from perdure.api.messages.shapes import ONLY_SPEECH, LettaMessage
+from perdure.api.messages.shapes import LettaMessage
 from perdure.api.runs.shapes import TurnResponse
 from perdure.api.server.model_shapes import resolve_model
 from perdure.api.shapes import EVENT_STREAM
@@ -52,11 +53,25 @@ async def _changes(scope: Scope, agent: Agent, body: ConversationFields) -> Json
     return changes
 
 
-async def _shown(conn: Connection, conversation: Conversation) -> ConversationResponse:
+async def _shown(conn: Connection, scope: Scope, conversation: Conversation) -> ConversationResponse:
     times = await conversations.last_message_times(conn, [conversation.id])
-    return ConversationResponse.of(
-        conversation, times.get(conversation.id), await messages.ids_in_view(conn, conversation)
-    )
+    in_view = None if scope.talk_key else await messages.ids_in_view(conn, conversation)
+    return _for_caller(scope, ConversationResponse.of(conversation, times.get(conversation.id), in_view))
+
+
+def _for_caller(scope: Scope, shown: ConversationResponse) -> ConversationResponse:
+    settings = ("description", "model", "model_settings", "context_window_limit")
+    return shown.model_copy(update=dict.fromkeys(settings)) if scope.talk_key else shown
+
+
+async def _own(scope: Scope, conversation_id: str) -> Target:
+    """A talk key can talk in a conversation that it was only told of, but cannot manage it."""
+    target = await scope.conversation(conversation_id)
+    if scope.talk_key:
+        async with scope.database.connection() as conn:
+            if (await conversations.get(conn, conversation_id)).holder != scope.customer:
+                raise HTTPException(403, "This API key can manage only the conversations that its holder has started.")
+    return target
 
 
 @routes.post("/conversations/")
@@ -67,38 +82,47 @@ async def create_conversation(
     agent, body = await caller.agent(agent_id), body or ConversationCreate()
     fields = await _changes(caller, agent, body)
     conversation = Conversation(
-        id=new_id("conv"), tenant_id=agent.tenant_id, agent_id=agent.id, hidden=body.hidden, **fields
+        id=new_id("conv"),
+        tenant_id=agent.tenant_id,
+        agent_id=agent.id,
+        hidden=body.hidden,
+        holder=caller.customer,
+        **fields,
     )
     async with caller.database.transaction() as conn:
         await conversations.get(conn, agent.id, lock=True)  # Against the deletion of the agent.
         await conversations.create(conn, conversation)
-        return await _shown(conn, conversation)
+        return await _shown(conn, caller, conversation)
 
 
 @routes.get("/conversations/")
 async def list_conversations(
     caller: Caller, query: Annotated[ConversationQuery, Query()]
 ) -> list[ConversationResponse]:
+    wanted = query.filter()
+    if key := caller.talk_key:
+        agent = await caller.agent(query.agent_id or key.agent_id or "", metadata=False)
+        wanted = replace(wanted, agent_id=agent.id, holder=key.customer)
     async with caller.database.connection() as conn:
         found = await conversations.search(
-            conn, caller.tenant_id, query.filter(), query.page(caller.tenant_id, "desc"), query.order_by
+            conn, caller.tenant_id, wanted, query.page(caller.tenant_id, "desc"), query.order_by
         )
         times = await conversations.last_message_times(conn, [each.id for each in found])
-    return [ConversationResponse.of(each, times.get(each.id)) for each in found]
+    return [_for_caller(caller, ConversationResponse.of(each, times.get(each.id))) for each in found]
 
 
 @routes.get(_ONE)
 async def retrieve_conversation(caller: Caller, conversation_id: ConversationId) -> ConversationResponse:
-    target = await caller.conversation(conversation_id)
+    target = await _own(caller, conversation_id)
     async with caller.database.connection() as conn:
-        return await _shown(conn, await conversations.get(conn, target.conversation_id))
+        return await _shown(conn, caller, await conversations.get(conn, target.conversation_id))
 
 
 @routes.patch(_ONE)
 async def update_conversation(
     caller: Caller, conversation_id: ConversationId, body: ConversationUpdate
 ) -> ConversationResponse:
-    changes = await _changes(caller, (await caller.conversation(conversation_id)).agent, body)
+    changes = await _changes(caller, (await _own(caller, conversation_id)).agent, body)
     async with caller.database.transaction() as conn:
         conversation = await conversations.get(conn, conversation_id, lock=True)
         if body.archived is not None:
@@ -106,13 +130,13 @@ async def update_conversation(
         if "model" in changes:
             changes["window"] = conversation.window.with_nothing_withheld()
         await conversations.change(conn, conversation, **changes, updated_at=now())
-        return await _shown(conn, conversation)
+        return await _shown(conn, caller, conversation)
 
 
 @routes.delete(_ONE)
 async def delete_conversation(caller: Caller, conversation_id: ConversationId) -> dict[str, str]:
     """Its messages leave recall too. To put it away and keep them, archive it."""
-    target = await caller.conversation(conversation_id)
+    target = await _own(caller, conversation_id)
     async with caller.database.large_transaction(caller.tenant_id) as conn:
         await deletion.remove_conversation(conn, caller.tenant_id, target.conversation_id)
     return {"message": f"Conversation {conversation_id} was deleted."}
@@ -134,7 +158,7 @@ async def fork_conversation(
         new = Conversation(id=new_id("conv"), hidden=hidden, **source.model_dump(include=inherited))
         await conversations.create(conn, new)
         await forks.fork(conn, source, new, message_id)
-        return await _shown(conn, new)
+        return await _shown(conn, caller, new)
 
 
 @routes.post(_ONE + "/messages", response_model=TurnResponse, responses=EVENT_STREAM)
@@ -152,11 +176,12 @@ async def list_conversation_messages(
     caller: Caller, conversation_id: AnyConversationId, query: Annotated[ConversationMessageQuery, Query()]
 ) -> list[LettaMessage]:
     target = await caller.conversation(conversation_id, query.agent_id)
+    view = await customers.view_for(caller, query)
     async with caller.database.connection() as conn:
         return await page_of_messages(
             conn,
             query.page(caller.tenant_id, "desc"),
-            ONLY_SPEECH if caller.talk_key else query,
+            view,
             instructions=target.agent.instructions,
             errors=query.include_err,
             period=query,

@@ -47,8 +47,7 @@ async def list_events(caller: Caller, query: Annotated[FeedQuery, Query()]) -> l
 
 async def _answer(scope: Scope, agent_id: str | None, query: FeedQuery) -> list[Event] | StreamingResponse:
     whose = {"tenant_id": scope.tenant_id, **given(agent_id=agent_id), **query.given("conversation_id", "run_id")}
-    if scope.talk_key:
-        whose["for_customer"] = True
+    whose["customer"] = scope.customer
     await events.number(scope.database, scope.tenant_id)
     async with scope.database.connection() as conn:
         latest = await events.latest(conn, scope.tenant_id)

@@ -9,7 +9,7 @@ from perdure.domain.runs.messages import Delta, Message, Part, Preview, Reasonin
 
 class TokenStream:
     def __init__(self, run_id: str, view: View) -> None:
-        self._run_id, self._view = run_id, view
+        self._run_id, self.view = run_id, view
         self._draft: Message | None = None
         self._pieces: dict[int, Delta] = {}
         self._sent: dict[tuple[str, str | None], str] = {}
@@ -37,17 +37,20 @@ class TokenStream:
         self._stored.add(group[0].id)
         if self._draft and self._draft.id == group[0].id:
             return self._growth(group[0], partial=False)
-        return show(group, self._view)
+        return show(group, self.view)
+
+    def is_stored(self, message_id: str) -> bool:
+        return message_id in self._stored
 
     def _growth(self, message: Message, *, partial: bool) -> list[LettaMessage]:
-        shown, numbered = [], list(enumerate(strands(message, self._view, partial=partial)))
+        shown, numbered = [], list(enumerate(strands(message, self.view, partial=partial)))
         for index, strand in (item for item in numbered if item[1].kind != "request"):
             sent = self._sent.get(strand.key, "")
             if len(strand.text) > len(sent) and strand.text.startswith(sent):
                 self._sent[strand.key] = strand.text
                 shown += show_strands(message, [(index, replace(strand, text=strand.text[len(sent) :]))], earlier=sent)
         shown += show_strands(message, [item for item in numbered if item[1].kind == "request"])
-        return [item for item in shown if self._view.wants(item.message_type)]
+        return [item for item in shown if self.view.wants(item.message_type)]
 
 
 def _part(piece: Delta) -> Part:

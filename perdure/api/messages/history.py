@@ -6,8 +6,9 @@ from perdure.api.messages.shapes import LettaMessage, View, show
 from perdure.api.shapes import Period
 from perdure.domain.paging import Page
 from perdure.domain.runs.requesters import Audience
+from perdure.domain.runs.runs import Run
 from perdure.store.db.database import Connection
-from perdure.store.runs import messages
+from perdure.store.runs import messages, runs
 
 _LEAST_BATCH = 50
 
@@ -45,3 +46,9 @@ async def page_of_messages(
     visible = visible[: page.limit]
     ordered = visible[::-1] if backwards else visible
     return [item for items in ordered for item in (items if page.ascending else items[::-1])]
+
+
+async def queued_input(conn: Connection, run: Run, view: View) -> list[LettaMessage]:
+    """Without the links to its files, which work once it is in the conversation."""
+    sent = [message.but(run_id=run.id) for message in await runs.input_of(conn, run.id) if message.role.is_input]
+    return [item.model_copy(update={"files": None}) for message in sent for item in show([message], view)]

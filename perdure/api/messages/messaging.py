@@ -3,25 +3,26 @@
 from datetime import timedelta
 
 import httpx2
-from fastapi import BackgroundTasks, Response
+from fastapi import BackgroundTasks, HTTPException, Response
 
 from perdure.api.approvals.shapes import AnswerInput
 from perdure.api.conversations.shapes import CompactResponse
 from perdure.api.dependencies import MISSING_KEY, Scope, Target
 from perdure.api.errors import RunFailed
-from perdure.api.messages import streaming
+from perdure.api.messages import customers, streaming
 from perdure.api.messages.image_links import check_image_links, has_image_links
 from perdure.api.messages.inputs import SendRequest, SentMessage, StreamableRequest, client_schemas
-from perdure.api.messages.shapes import ONLY_SPEECH, View, is_output, show
+from perdure.api.messages.shapes import View, is_output, show
 from perdure.api.runs import turns
 from perdure.api.runs.shapes import StopReasonMessage, TurnResponse, UsageStatistics
 from perdure.api.server.model_shapes import CompactionInput, model_with, resolve_model
+from perdure.control import regeneration
 from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.models.models import Compaction, Model
 from perdure.domain.runs.messages import Message, Role, Text
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Webhook
-from perdure.domain.runs.requesters import Audience
+from perdure.domain.runs.requesters import Audience, Requester
 from perdure.domain.runs.runs import Run, RunKind, RunOptions, RunPlan, RunStatus
 from perdure.domain.runs.steps import Step
 from perdure.domain.runs.stop_reasons import StopReason
@@ -34,6 +35,7 @@ from perdure.setup import first_contact
 from perdure.store.agents import tools
 from perdure.store.db.database import Connection
 from perdure.store.runs import approvals, conversations, inbox, messages, run_lifecycle
+from perdure.store.runs.turns import runs_of
 from perdure.tools.network import checked_route
 
 SAVING_STEPS = 4
@@ -101,6 +103,8 @@ async def _accept_each(scope: Scope, to: ConversationRef, body: SendRequest, **d
         if has_image_links(said):
             check_image_links(scope, model or (await scope.target(to)).agent.model, said)
         options = options.but(**body.given("if_busy", "merge_seconds", "respond"))
+        if scope.talk_key:
+            options = options.but(client_tools=customers.browser_tools((await scope.target(to)).agent))
         asked = Submission(tenant_id=scope.tenant_id, to=to, said=said, options=options, requester=requester)
         accepted.append(await turns.submit(scope, asked.but(listeners=[webhook] if webhook else [])))
     return accepted
@@ -140,7 +144,8 @@ async def send(
         if run.stop_reason is StopReason.REQUIRES_APPROVAL:
             break  # The messages wait behind this new pause.
     usage = UsageStatistics.of(taken)
-    shown = [item for group in messages.grouped(made) for item in show(group, ONLY_SPEECH if scope.talk_key else body)]
+    view = await customers.view_for(scope, body)
+    shown = [item for group in messages.grouped(made) for item in show(group, view)]
     files = [link for message in made for link in message.file_links]
     return TurnResponse(messages=shown, files=files, stop_reason=StopReasonMessage.of(run), usage=usage)
 
@@ -158,10 +163,30 @@ async def stream(scope: Scope, to: ConversationRef, body: StreamableRequest) -> 
 
 async def cancel(scope: Scope, target: Target, run_ids: list[str] | None) -> dict[str, RunStatus]:
     async with scope.database.transaction() as conn:
+        if scope.talk_key:
+            await conversations.get(conn, target.conversation_id, lock=True)
+            own = await customers.own_work(conn, scope, target.conversation_id)
+            if not (run_ids := [each for each in own if each in (run_ids or own)]):
+                return {}
         cancelled = await approvals.cancel_runs_and_pause(conn, target.conversation_id, run_ids)
     if cancelled:
         scope.services.waker.wake(target.ref)
     return dict.fromkeys(cancelled, RunStatus.CANCELLED)
+
+
+async def regenerate(
+    scope: Scope, old: Run, edited: list[Message], options: RunOptions, requester: Requester | None
+) -> Run:
+    limit = scope.services.runtime.settings.max_inbox
+    if has_image_links(edited):
+        check_image_links(scope, (await scope.agent(old.agent_id, metadata=False)).model, edited)
+    if scope.talk_key:
+        options, limit = options.but(allowance=scope.talk_key.allowance), turns.TALK_INBOX
+    async with scope.database.transaction() as conn:
+        await conversations.get(conn, old.conversation_id, lock=True)
+        if not all(map(scope.owns, await runs_of(conn, [old.id]))):
+            raise HTTPException(403, "This API key can regenerate only a turn that is its own alone.")
+        return await regeneration.regenerate(conn, old, edited, options, requester, limit=limit)
 
 
 def something_cancelled(cancelled: dict[str, RunStatus]) -> dict[str, RunStatus]:

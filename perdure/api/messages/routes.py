@@ -13,10 +13,10 @@ from perdure.api.agents.agent_states import state_of
 from perdure.api.agents.shapes import AgentState
 from perdure.api.conversations.shapes import CompactRequest, CompactResponse, MessageQuery
 from perdure.api.dependencies import Caller, Target
-from perdure.api.messages import messaging
+from perdure.api.messages import customers, messaging
 from perdure.api.messages.history import page_of_messages
 from perdure.api.messages.inputs import SendRequest, StreamableRequest
-from perdure.api.messages.shapes import ONLY_SPEECH, LettaMessage, View, show
+from perdure.api.messages.shapes import LettaMessage, View, show
 from perdure.api.runs import turns
 from perdure.api.runs.shapes import RunResponse, TurnResponse
 from perdure.api.shapes import EVENT_STREAM, AgentId, Input, MessageId
@@ -85,13 +85,14 @@ async def list_messages(
 ) -> list[LettaMessage]:
     """All of recall, or one conversation's part of it. Newest first, unless `order=asc`."""
     target = await caller.conversation(query.conversation_id, agent_id)
+    view = await customers.view_for(caller, query)
     only_one = query.conversation_id or caller.talk_key
     owner = {"conversation_id": target.conversation_id} if only_one else {"agent_id": agent_id}
     async with caller.database.connection() as conn:
         return await page_of_messages(
             conn,
             query.page(caller.tenant_id, "desc"),
-            ONLY_SPEECH if caller.talk_key else query,
+            view,
             instructions=target.agent.instructions,
             errors=query.include_err,
             period=query,
@@ -132,7 +133,8 @@ async def download_file(caller: Caller, message_id: MessageId, number: Annotated
     async with caller.database.connection() as conn:
         agent_id = await messages.owner(conn, caller.tenant_id, message_id)
         message = await messages.get(conn, agent_id, message_id)
-        if not caller.sees(agent_id, message.audience):
+        is_closed = caller.talk_key and not caller.may_enter(await conversations.of_message(conn, message_id))
+        if is_closed or not caller.sees(agent_id, message.audience):
             raise NotFound(f"Message {message_id} was not found.")
         if number >= len(message.files) or not (data := await messages.file_data(conn, message.id, number)):
             raise NotFound(f"Message {message_id} has no file {number}.")

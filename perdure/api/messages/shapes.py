@@ -9,7 +9,10 @@ from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
 from perdure.api.shapes import Input, Small
+from perdure.domain.agents import Agent
 from perdure.domain.base import Json, given
+from perdure.domain.chat import Chat
+from perdure.domain.rules.checks import Stage
 from perdure.domain.runs.attachments import FileLink
 from perdure.domain.runs.calls import Consent
 from perdure.domain.runs.messages import (
@@ -53,18 +56,31 @@ class View(Input):
     def speaks(self, tool: str) -> bool:
         return self.use_assistant_message and tool == self.assistant_message_tool_name
 
+    def shows(self, tool: str) -> bool:
+        return True
+
     def wants(self, message_type: str) -> bool:
         return not self.include_return_message_types or message_type in self.include_return_message_types
 
 
-class _CustomersView(View):
-    """No instructions, thoughts, calls or results. A tool's files come on an assistant's message with no words."""
+class CustomersView(View):
+    """Words, and what the agent's `chat` adds. A tool's files come on an assistant's message with no words."""
+
+    chat: Chat
+
+    @classmethod
+    def of(cls, agent: Agent) -> "CustomersView":
+        kinds: list[MessageType] = ["user_message", "assistant_message"]
+        kinds += ["tool_call_message", "tool_return_message", "approval_request_message"]
+        if agent.chat.show_reasoning and all(check.on is not Stage.OUTPUT for check in agent.checks):  # None reads it.
+            kinds.append("reasoning_message")
+        return cls(chat=agent.chat, include_return_message_types=kinds)
 
     def speaks(self, tool: str) -> bool:
         return tool in (SEND_MESSAGE, TELL_CUSTOMER)
 
-
-ONLY_SPEECH = _CustomersView(include_return_message_types=["user_message", "assistant_message"])
+    def shows(self, tool: str) -> bool:
+        return self.chat.shows(tool) and not self.speaks(tool)
 
 
 class Envelope(BaseModel):
@@ -196,15 +212,17 @@ def envelope(message: Message, index: int = 0) -> Json:
         "sender_id": message.sender_id,
         "run_id": message.run_id,
         "step_id": message.step_id if message.run_id else None,
-        "is_err": message.rejected or None,
+        "is_err": bool(message.rejected or message.replaced_at) or None,
     }
 
 
 def show(group: Sequence[Message], view: View, *, instructions: str = "", errors: bool = False) -> list[LettaMessage]:
     """Presents stored messages in Letta's shapes. `group` is one message, or the results of one step's calls."""
-    if group[1:] and isinstance(view, _CustomersView):  # Its lists have each result alone, and ids must agree.
+    if group[1:] and isinstance(view, CustomersView):  # Its lists have each result alone, and ids must agree.
         return [item for result in group for item in show([result], view)]
     message = group[0]
+    if message.is_held_back and not errors:
+        return []
     shown: list[LettaMessage] = []
     match message.role:
         case Role.INSTRUCTIONS | Role.SYSTEM | Role.NOTICE:
@@ -214,10 +232,11 @@ def show(group: Sequence[Message], view: View, *, instructions: str = "", errors
             shown = [SystemMessage(**envelope(message), content=said)]
         case Role.USER:
             shown = [UserMessage(**envelope(message), content=shown_content(message), files=message.file_links)]
-        case Role.ASSISTANT if errors or not message.rejected or message.calls:
+        case Role.ASSISTANT:
             shown = show_strands(message, list(enumerate(strands(message, view))))
         case Role.APPROVAL if asked := message.request:
-            shown = show_strands(message, [(0, Strand("request", asked.effective_arguments, asked))])
+            request = Strand("request", asked.effective_arguments, asked)
+            shown = show_strands(message, [(0, request)]) if view.shows(asked.name) else []
         case Role.APPROVAL:
             shown = [_answers(message)]
         case Role.TOOL:
@@ -225,7 +244,7 @@ def show(group: Sequence[Message], view: View, *, instructions: str = "", errors
         case Role.SUMMARY if view.include_compaction_messages:
             shown = [SummaryMessage(**envelope(message), summary=message.text)]
     files = [link for each in group if each.role is not Role.USER for link in each.file_links]
-    if files and isinstance(view, _CustomersView):
+    if files and isinstance(view, CustomersView):
         shown.append(AssistantMessage(**envelope(message, len(group) + 1) | {"name": None}, content="", files=files))
     return [item for item in shown if view.wants(item.message_type)]
 
@@ -236,7 +255,7 @@ def strands(message: Message, view: View, *, partial: bool = False) -> Iterator[
         yield Strand("reasoning", readable)
     elif reasoning:
         yield Strand("hidden", "redacted" if "data" in (reasoning[0].opaque or {}) else "omitted")
-    if message.text:
+    if message.text and not (message.rejected and isinstance(view, CustomersView)):
         yield Strand("thought" if message.monologue else "speech", message.text)
     for call in message.calls:
         speaks = view.speaks(call.name) and not message.rejected and not call.in_doubt
@@ -246,6 +265,8 @@ def strands(message: Message, view: View, *, partial: bool = False) -> Iterator[
             yield from [Strand("thought", thought, call)] if thought and isinstance(thought, str) else []
         if speaks and isinstance(speech := arguments.get(view.assistant_message_tool_kwarg), str):
             yield Strand("speech", speech, call)
+        elif not view.shows(call.name):
+            continue
         elif call.unparsed is not None:
             yield Strand("call", to_json_text({"unparsed": call.unparsed}), call)
         elif not (partial and (speaks or message.monologue)):
@@ -324,19 +345,21 @@ def _arguments(call: ToolCall) -> Json:
 
 def _returns(group: Sequence[Message], view: View) -> list[LettaMessage]:
     results = [part for message in group for part in message.parts if isinstance(part, ToolResult)]
+    is_for_customer = isinstance(view, CustomersView)
     entries = [
         ReturnEntry(
             tool_call_id=result.call_id,
             status="success" if result.ok else "error",
             tool_return=result.text,
-            stdout=result.stdout,
-            stderr=result.stderr,
+            stdout=None if is_for_customer else result.stdout,
+            stderr=None if is_for_customer else result.stderr,
         )
         for result in results
-        if result.speech is not None or not (result.ok and view.speaks(result.tool))
+        if view.shows(result.tool) and (result.speech is not None or not (result.ok and view.speaks(result.tool)))
     ]
     speeches = [result.speech for result in results if result.speech is not None and view.speaks(result.tool)]
     about = {**envelope(group[0]), "files": [link for message in group for link in message.file_links]}
+    about |= {"files": []} if is_for_customer else {}
     returns = [ToolReturnMessage(**about, **dict(entries[0]), tool_returns=entries)] if entries else []
     return [*returns, *(AssistantMessage(**envelope(group[0], n), content=text) for n, text in enumerate(speeches, 1))]
 

@@ -8,8 +8,9 @@ from pydantic import BaseModel
 from sqlalchemy.exc import SQLAlchemyError
 
 from perdure.api.dependencies import Scope
+from perdure.api.messages import customers
 from perdure.api.messages.deltas import TokenStream
-from perdure.api.messages.shapes import ONLY_SPEECH, LettaMessage, View, is_output
+from perdure.api.messages.shapes import CustomersView, LettaMessage, View, is_output
 from perdure.api.runs import turns
 from perdure.api.runs.shapes import ErrorMessage, Ping, StopReasonMessage, UsageStatistics
 from perdure.domain.base import now
@@ -49,13 +50,13 @@ def resumable(scope: Scope, run: Run, *, after: int, pings: bool) -> StreamingRe
     """
     if after and run.options.keeps_previews and run.completed_at and now() - run.completed_at > previews.LIFETIME:
         raise Conflict("This run's token stream has expired. Stream it from the start, to get its messages whole.")
-    reader = _Reader(scope, run, View(**run.options.view), after)
-    return response(_framed(_events(scope, run, reader, tokens=False), pings))
+    reader = Reader(scope, run, View(**run.options.view), after)
+    return response(_framed(read(scope, run, reader, tokens=False), pings))
 
 
 def events(scope: Scope, run: Run, view: View, *, tokens: bool) -> AsyncIterator[BaseModel]:
     """Pings and messages, and then a stop reason with its usage or an error."""
-    return _events(scope, run, _Reader(scope, run, view, None), tokens=tokens)
+    return read(scope, run, Reader(scope, run, view, None), tokens=tokens)
 
 
 def response(frames: AsyncIterator[str]) -> StreamingResponse:
@@ -78,11 +79,11 @@ def _error(run: Run, failure: Failure) -> ErrorMessage:
     return ErrorMessage(run_id=run.id, error_type=failure.type, message=failure.message, detail=failure.message)
 
 
-class _Reader:
+class Reader:
     """Reads a run's output once each. With `after`, it numbers the events, and skips that many."""
 
     def __init__(self, scope: Scope, run: Run, view: View, after: int | None) -> None:
-        self.stream = TokenStream(run.id, ONLY_SPEECH if scope.talk_key else view)
+        self.stream = TokenStream(run.id, view)
         self._database, self.run, self._after = scope.database, run, after
         self._position, self._previews_read, self._seq_id = -1, 0, 0
         self._results: list[Message] = []
@@ -123,7 +124,7 @@ class _Reader:
         return group
 
 
-async def _events(scope: Scope, run: Run, reader: _Reader, *, tokens: bool) -> AsyncIterator[BaseModel]:
+async def read(scope: Scope, run: Run, reader: Reader, *, tokens: bool) -> AsyncIterator[BaseModel]:
     ping_seconds = scope.services.runtime.settings.ping_seconds
     next_ping, waiting = time.monotonic() + ping_seconds, None
     with scope.services.runtime.events.subscribe(run.id, progress=True) as subscription:
@@ -132,12 +133,14 @@ async def _events(scope: Scope, run: Run, reader: _Reader, *, tokens: bool) -> A
         is_behind = True
         while not scope.services.closing:
             try:
+                if scope.talk_key and not isinstance(reader.stream.view, CustomersView):
+                    reader.stream.view = await customers.view_for(scope, reader.stream.view)
                 if is_behind := subscription.take_news() or is_behind:
                     # The run first: if it had finished then, the messages read after it are all there are.
                     run = await turns.reread(scope, run)
                     if run.merged_into:
                         reader.run = await scope.run(run.merged_into)
-                        async for event in _events(scope, reader.run, reader, tokens=tokens):
+                        async for event in read(scope, reader.run, reader, tokens=tokens):
                             yield event
                         return
                     reader.run = run
@@ -158,7 +161,8 @@ async def _events(scope: Scope, run: Run, reader: _Reader, *, tokens: bool) -> A
                 next_ping, waiting = time.monotonic() + ping_seconds, run.waiting
                 yield _ping(scope, run)
             while preview := await subscription.next():
-                for piece in reader.stream.previewed(preview) if tokens else ():
+                is_fit_to_show = not scope.talk_key or isinstance(reader.stream.view, CustomersView)
+                for piece in reader.stream.previewed(preview) if tokens and is_fit_to_show else ():
                     yield piece
     yield _error(run, Failure(type="server_stopping", message=f"The server is stopping. {run.id} will finish later."))
 

@@ -10,9 +10,9 @@ from pydantic import BaseModel
 from perdure.api import routing
 from perdure.api.conversations.shapes import ResumeRequest
 from perdure.api.dependencies import Caller
-from perdure.api.messages import streaming
-from perdure.api.messages.history import page_of_messages
-from perdure.api.messages.shapes import ONLY_SPEECH, LettaMessage, View
+from perdure.api.messages import customers, streaming
+from perdure.api.messages.history import page_of_messages, queued_input
+from perdure.api.messages.shapes import LettaMessage, View
 from perdure.api.runs import standing, turns
 from perdure.api.runs.shapes import RunQuery, RunResponse, total_usage
 from perdure.api.shapes import EVENT_STREAM, LongPageQuery, RunId, order_from
@@ -20,7 +20,8 @@ from perdure.api.steps.shapes import StepResponse
 from perdure.domain.errors import Invalid
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Report
-from perdure.store.runs import costs, runs, steps
+from perdure.domain.runs.runs import RunStatus
+from perdure.store.runs import costs, runs, steps, verdicts
 from perdure.store.runs.steps import StepFilter
 
 routes = routing.router("runs")
@@ -56,6 +57,7 @@ async def retrieve_run(caller: Caller, run_id: RunId) -> RunResponse:
     if not caller.talk_key:
         async with caller.database.connection() as conn:
             shown.waits = await standing.waits_of(conn, run)
+            shown.verdicts = await verdicts.latest(conn, run.id, 100)
             shown.cost = (await costs.of_runs(conn, [run.id]))[run.id]
     return shown
 
@@ -64,10 +66,12 @@ async def retrieve_run(caller: Caller, run_id: RunId) -> RunResponse:
 async def list_run_messages(
     caller: Caller, run_id: RunId, query: Annotated[LongPageQuery, Query()]
 ) -> list[LettaMessage]:
-    """Its input and its output. A run that is still queued has neither."""
+    """Its input and its output. One that is still queued has its input, on one page."""
     run = await caller.run(run_id)
-    view = ONLY_SPEECH if caller.talk_key else View(**run.options.view)
+    view = await customers.view_for(caller, View(**run.options.view))
     async with caller.database.connection() as conn:
+        if run.status is RunStatus.CREATED and not (query.after or query.before) and caller.owns(run):
+            return await queued_input(conn, run, view)
         return await page_of_messages(
             conn, query.page(caller.tenant_id, "asc"), view, audience=caller.audience, run_id=run.served_by
         )

@@ -10,6 +10,7 @@ from perdure.api.messages.shapes import LettaMessage
 from perdure.api.shapes import MAX_INT, LongPageQuery, Period
 from perdure.domain.base import Json, Record, now
 from perdure.domain.ids import new_id
+from perdure.domain.rules.checks import CheckVerdict
 from perdure.domain.runs.attachments import FileLink
 from perdure.domain.runs.reports import Webhook
 from perdure.domain.runs.requesters import Audience
@@ -121,6 +122,7 @@ class RunResponse(BaseModel):
     request_config: Json
     merged_into: str | None = Field(description="Ours. The run whose turn it has joined, and whose outcome it gets.")
     retry_of: str | None = Field(description="Ours.")
+    regenerates: str | None = Field(description="Ours.")
     answered_by: str | None = Field(description="Ours. The person who replied in the agent's place.")
     audience: Audience = Field(description="Ours. Who it was made for.")
     template: str | None = Field(description="Ours. With the next, what it ran under, once it has begun.")
@@ -128,6 +130,7 @@ class RunResponse(BaseModel):
     cost: float | None = Field(None, description="Ours. US dollars, with its tasks and passes. Null if unknown.")
     metadata: RunMetadata
     waits: list[RunWait] | None = Field(None, description="Ours. What it waits for. Only when one run is retrieved.")
+    verdicts: list[CheckVerdict] | None = Field(None, description="Ours. Its checks' last 100. Likewise.")
 
     @classmethod
     def of(cls, run: Run) -> "RunResponse":
@@ -140,6 +143,7 @@ class RunResponse(BaseModel):
             callback_error=attempt.error if attempt else None,
             background=run.options.background,
             retry_of=run.options.retry_of,
+            regenerates=run.options.regenerates,
             answered_by=run.options.answered_by,
             audience=run.shown_to,
             total_duration_ns=nanoseconds(run.created_at, run.completed_at),

@@ -49,6 +49,8 @@ def _shown(row: AnyRow) -> RunWait:
             return shown.but(description=f"the result of {row.key}, for {row.call_key}")
         case WaitKind.WORKFLOW:
             return shown.but(description=f"the workflow {row.call_key}, for {row.key}")
+        case WaitKind.CHECK:
+            return shown.but(description="the checks on its reply")
         case WaitKind.SLEEP:
             return shown.but(description="the time that the agent has asked to wait")
         case WaitKind.WORKER | WaitKind.TOOL:

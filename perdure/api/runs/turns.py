@@ -16,7 +16,8 @@ from perdure.control import admission
 from perdure.domain.base import Json
 from perdure.domain.errors import Conflict, Invalid, NotFound, OverLimit
 from perdure.domain.runs.approvals import ApprovalPending
-from perdure.domain.runs.messages import Message, Role
+from perdure.domain.runs.calls import Consent
+from perdure.domain.runs.messages import Decision, Message, Role
 from perdure.domain.runs.reports import Report, ReportStatus, Webhook
 from perdure.domain.runs.requesters import Audience, Requester
 from perdure.domain.runs.runs import Failure, Run, RunKind, RunOptions, RunStatus
@@ -43,11 +44,11 @@ def requester_of(
     return scope.services.runtime.vault.requester(sender, context, secrets) if sender or context or secrets else None
 
 
-async def submit(scope: Scope, asked: Submission) -> Run:
+async def submit(scope: Scope, asked: Submission, keys: Sequence[str] = ()) -> Run:
     """Stores a request's run and wakes its workflow. Once this returns, the run will have an outcome."""
     if len(header_key := scope.request.headers.get("idempotency-key", "")) > MAX_KEY_CHARS:
         raise Invalid(f"Idempotency-Key is longer than {MAX_KEY_CHARS} characters.")
-    keys = [header_key] if header_key else [message.otid for message in asked.said if message.otid]
+    keys = [header_key] if header_key else keys or [message.otid for message in asked.said if message.otid]
     asked = asked.but(idempotency_key=scope.message_key(keys) if keys else None, may_be_resent=True)
     if scope.talk_key:
         asked = asked.but(options=asked.options.but(audience=Audience.CUSTOMER, allowance=scope.talk_key.allowance))
@@ -128,14 +129,29 @@ async def accept_answer(
             raise Invalid("That request has several calls, so give `arguments` for one of them, in `approvals`.")
     await edited_arguments.check(scope.database, here, decisions, answer.approval_request_id)
     async with scope.database.transaction() as conn:
+        paused = await _paused_for_its_tools(conn, scope, here, decisions) if scope.talk_key else None
         if not (run := await approvals.decide(conn, here, decisions, answer.approval_request_id, options, requester)):
-            missing = ", ".join(approval.key for approval in await approvals.pending(conn, [here]))
+            if paused and not any(each.for_client for each in await approvals.pending(conn, [here])):
+                return paused  # The rest are for an approver.
+            waiting = await approvals.pending(conn, [here])
+            missing = ", ".join(approval.key for approval in waiting if approval.for_client or not paused)
             raise Invalid(f"Answer all of the request's calls at once. These are missing: {missing}.")
         if options.client_tools not in ([], run.options.client_tools):
             raise Invalid("`client_tools` cannot change in the middle of a turn. Send the same ones, or none.")
         if webhook and webhook not in run.listeners:
             await run_listeners.listen(conn, run, webhook)
     scope.services.waker.wake(target.ref)
+    return run
+
+
+async def _paused_for_its_tools(conn: Connection, scope: Scope, here: str, decisions: Sequence[Decision]) -> Run:
+    """A talk key gives results only for the tools that its own page runs."""
+    await conversations.get(conn, here, lock=True)
+    for decision in decisions:
+        asked = await approvals.about_call(conn, here, decision.call_id, None)
+        run = await runs.get(conn, scope.tenant_id, asked.run_id)
+        if not (asked.for_client and decision.consent is Consent.RETURNED and scope.owns(run)):
+            raise HTTPException(403, "This API key can answer only the client tools of its own turns.")
     return run
 
 
@@ -214,7 +230,8 @@ async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: boo
                 report = report.but(status=ReportStatus.AWAITING_APPROVAL)
             if report.status not in unsettled or time.monotonic() >= deadline or scope.services.closing:
                 if scope.talk_key:
-                    report = report.but(approvals=None)
+                    own = {tool.name for tool in run.options.client_tools} if scope.owns(run) else set()
+                    report = report.but(approvals=[call for call in report.approvals or () if call.name in own] or None)
                 elif report.status in unsettled:
                     async with scope.database.snapshot() as conn:
                         report = report.but(waits_for=standing.in_words(await standing.waits_of(conn, run)))

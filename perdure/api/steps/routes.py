@@ -1,5 +1,6 @@
 """Routes that list steps and show their prompts again."""
 
+from contextlib import suppress
 from datetime import datetime
 from typing import Annotated
 
@@ -7,16 +8,18 @@ from fastapi import Query
 from pydantic import BaseModel, Field
 
 from perdure.api import routing
-from perdure.api.dependencies import Caller
+from perdure.api.dependencies import Caller, Scope
 from perdure.api.messages.history import page_of_messages
 from perdure.api.messages.shapes import LettaMessage, View
 from perdure.api.runs.shapes import nanoseconds
 from perdure.api.shapes import Input, LongPageQuery, StepId, Tags
 from perdure.api.steps.shapes import CallResponse, Feedback, StepQuery, StepResponse, StepWithCalls
 from perdure.domain.base import Json
+from perdure.domain.errors import NotFound
 from perdure.domain.runs.messages import Role
+from perdure.domain.runs.steps import Step, StepKind
 from perdure.memory.context.requests import past_request
-from perdure.store.runs import inner_calls, messages, runs, steps
+from perdure.store.runs import inner_calls, messages, runs, steps, verdicts
 
 routes = routing.router("steps")
 
@@ -24,6 +27,13 @@ routes = routing.router("steps")
 class FeedbackRequest(Input):
     feedback: Feedback | None = None
     tags: Tags | None = None
+
+
+class Rating(BaseModel):
+    """What a talk key is told of a step that it has rated."""
+
+    id: str
+    feedback: Feedback | None
 
 
 class StepMetrics(BaseModel):
@@ -58,8 +68,11 @@ async def retrieve_step(caller: Caller, step_id: StepId) -> StepWithCalls:
     async with caller.database.connection() as conn:
         step = await steps.get(conn, caller.tenant_id, step_id)
         calls, inner = (await steps.reply(conn, step)).calls, await inner_calls.of_step(conn, step.id)
+        judged = await verdicts.find(conn, run_id=step.run_id, step_id=step.id)
+        if (step.kind, step.number) == (StepKind.REPLY, 0):
+            judged[:0] = await verdicts.find(conn, run_id=step.run_id, step_id=None)
     shown = [CallResponse.of(step, index, call, inner) for index, call in enumerate(calls)]
-    return StepWithCalls(**dict(StepResponse.of(step, caller.prices)), calls=shown)
+    return StepWithCalls(**dict(StepResponse.of(step, caller.prices)), calls=shown, verdicts=judged)
 
 
 @routes.get("/steps/{step_id}/messages")
@@ -100,10 +113,23 @@ async def retrieve_step_trace(caller: Caller, step_id: StepId) -> StepTrace:
 
 
 @routes.patch("/steps/{step_id}/feedback")
-async def set_step_feedback(caller: Caller, step_id: StepId, body: FeedbackRequest) -> StepResponse:
+async def set_step_feedback(caller: Caller, step_id: StepId, body: FeedbackRequest) -> StepResponse | Rating:
     """Without `feedback`, takes back the one that was given."""
     changes = {"feedback": body.feedback, **body.given("tags")}
     async with caller.database.connection() as conn:
         step = await steps.get(conn, caller.tenant_id, step_id)
+    if caller.talk_key and not await _is_in_view(caller, step):
+        raise NotFound(f"Step {step_id} was not found.")
+    async with caller.database.connection() as conn:
         await steps.change(conn, step.id, **changes)
-    return StepResponse.of(step.but(**changes), caller.prices)
+    return (
+        Rating(id=step.id, feedback=body.feedback)
+        if caller.talk_key
+        else StepResponse.of(step.but(**changes), caller.prices)
+    )
+
+
+async def _is_in_view(scope: Scope, step: Step) -> bool:
+    with suppress(NotFound):
+        return bool(await scope.run(step.run_id))
+    return False

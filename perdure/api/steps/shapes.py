@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from perdure.api.shapes import PageQuery, UtcMoment
 from perdure.domain.base import Json
+from perdure.domain.rules.checks import CheckVerdict
 from perdure.domain.runs.calls import Call, Outcome, call_key
 from perdure.domain.runs.steps import Step, StepKind, StepStatus
 from perdure.llm.prices import Prices
@@ -100,3 +101,4 @@ class CallResponse(BaseModel):
 
 class StepWithCalls(StepResponse):
     calls: list[CallResponse] = Field(description="Ours.")
+    verdicts: list[CheckVerdict] = Field(description="Ours. A turn's first step also has those on its input.")

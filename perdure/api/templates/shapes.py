@@ -78,6 +78,10 @@ class VersionFigures(BaseModel):
     version: int
     runs: int
     failed_runs: int
+    checks_passed: int
+    checks_retried: int
+    checks_blocked: int
+    checks_failed: int
     steps: int
     prompt_tokens: int
     cached_tokens: int

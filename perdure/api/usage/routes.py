@@ -31,6 +31,10 @@ class UsageRow(BaseModel):
     group: str | None = Field(description="An agent's id, a handle, a day in UTC, or `<template>@<version>`.")
     runs: int
     failed_runs: int
+    checks_passed: int
+    checks_retried: int
+    checks_blocked: int
+    checks_failed: int
     prompt_tokens: int
     cached_tokens: int = Field(description="Part of the prompt's.")
     completion_tokens: int

@@ -1,0 +1,1 @@
+"""A chat in the Vercel AI SDK's protocol, for `useChat`."""
