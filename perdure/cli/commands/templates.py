@@ -183,7 +183,11 @@ def compare(
         return print_json(found)
     heads = [_heading(each["version"], template["canary"]) for each in found]
     rows = ["runs", "failed", "steps a run", "tokens a run", "cached", "cost a run", "seconds a run"]
-    return print_table(["", *heads], [[*row] for row in zip(rows, *map(_figures, found), strict=True)])
+    table = [[*row] for row in zip(rows, *map(_figures, found), strict=True)]
+    for verdict in ("passed", "retried", "blocked", "failed"):
+        if any(counts := [each[f"checks_{verdict}"] for each in found]):
+            table.append([f"checks {verdict}", *(f"{count:,}" for count in counts)])
+    return print_table(["", *heads], table)
 
 
 def _figures(sums: "Json") -> list[object]:

@@ -6,12 +6,14 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from perdure.cli.client import Client
-from perdure.cli.evals.suite import Expectations
+from perdure.cli.evals import rubrics
+from perdure.cli.evals.suite import Expectations, Step
 from perdure.domain.base import Json
 from perdure.domain.text import to_json_text
 
 
-def unmet(client: Client, agent_id: str, expect: Expectations, turn: Json, stubbed: Collection[str]) -> Iterator[str]:
+def unmet(client: Client, agent_id: str, step: Step, turn: Json, stubbed: Collection[str]) -> Iterator[str]:
+    expect = step.expect
     yield from _unmet_calls(expect, [call for message in turn["messages"] for call in message.get("tool_calls") or ()])
     reply = "\n".join(
         message["content"] for message in turn["messages"] if message["message_type"] == "assistant_message"
@@ -29,6 +31,8 @@ def unmet(client: Client, agent_id: str, expect: Expectations, turn: Json, stubb
     if expect.stop_reason not in (None, reason := turn["stop_reason"]["stop_reason"]):
         yield f"expected it to stop with {expect.stop_reason}, not {reason}."
     state = client.agent(agent_id)
+    for wanted in expect.rubric:
+        yield from rubrics.unmet(client, state, wanted, step.say, turn, reply)
     tools = {*(tool["name"] for tool in state["tools"]), *stubbed}
     yield from (
         f"the agent has no tool {name}, so `not_called` tests nothing."

@@ -52,7 +52,7 @@ def run_case(client: Client, case: Case, model: str | None, patience: float) -> 
                 for number, step in enumerate(case.steps, 1):
                     with waits.explained(client, agent_id, patience):
                         turn = _take(client, agent_id, step, case.stubs)
-                    unmet = checks.unmet(client, agent_id, step.expect, turn, case.stubs)
+                    unmet = checks.unmet(client, agent_id, step, turn, case.stubs)
                     failures += [f"step {number}: {each}" for each in unmet]
             except PerdureError as refusal:
                 error = str(refusal)

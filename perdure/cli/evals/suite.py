@@ -50,6 +50,7 @@ class Expectations(BaseModel, extra="forbid"):
     no_calls: bool = False
     reply_matches: Patterns = []
     reply_lacks: Patterns = []
+    rubric: Texts = []  # Its words, or the name of one of the agent's checks.
     block_contains: dict[str, Texts] = {}
     block_lacks: dict[str, Texts] = {}
     facts_contain: Texts = []
