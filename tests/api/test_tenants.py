@@ -38,6 +38,7 @@ BODIES = {
     r"POST /runs/.*/answer": {"text": "x", "name": "x"},
     r"POST /runs/retry": {"stop_reason": "error"},
     r"POST /call.*/progress": {"text": "x"},
+    r"POST .*/ui": {"id": "x", "messages": [{"id": "m", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}]},
     r"POST /keys/": {"access": "talk"},
     r"POST /runs/.*/secrets": {"idempotency_key": "call-1"},
     r"PUT /runs/.*/files": {"idempotency_key": "call-1", "files": []},
@@ -52,7 +53,11 @@ TALK_ROUTES = [
     *("GET /agents/{agent_id}/messages", "GET /conversations/{conversation_id}/messages"),
     *(f"GET /runs/{{run_id}}{end}" for end in ("", "/outcome", "/messages")),
     *("POST /runs/{run_id}/stream", "GET /messages/{message_id}/files/{number}"),
-    "GET /agents/{agent_id}/events",
+    *("GET /agents/{agent_id}/events", "POST /agents/{agent_id}/messages/cancel", "POST /runs/{run_id}/regenerate"),
+    *("POST /agents/{agent_id}/ui", "POST /agents/{agent_id}/ui/{chat_id}/stop", "PATCH /steps/{step_id}/feedback"),
+    *("GET /agents/{agent_id}/ui/{chat_id}", "GET /agents/{agent_id}/ui/{chat_id}/stream"),
+    *(f"{method} /conversations/{{conversation_id}}" for method in ("GET", "PATCH", "DELETE")),
+    "POST /conversations/{conversation_id}/cancel",
 ]
 
 
@@ -153,6 +158,8 @@ def test_a_talk_key_gets_into_few_routes_and_finds_no_other_agent_there(server, 
     assert by_key[0] == by_key[1]
     assert {route: status for route, status in answers.items() if status != 403} == {
         "GET /health/": 200,
+        "GET /conversations/": 200,
+        "POST /conversations/": 422,  # It names no agent.
         **dict.fromkeys(TALK_ROUTES, 404),
     }
 

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from benchmarks.harness import ApiServer
+from perdure.activities.checks.checker import Checker
 from perdure.activities.claims import ClaimActivities
 from perdure.activities.compaction import CompactionActivities
 from perdure.activities.interceptor import TryAgain
@@ -42,14 +43,14 @@ class Activities:
         database, providers, settings = runtime.database, runtime.providers, runtime.settings
         self.inbox, self.tools = (
             RunActivities(database, settings),
-            ToolActivities(database, runtime.toolbox, None, settings),
+            ToolActivities(runtime, None),
         )
         self.model, self.compactor = (
-            ModelActivities(database, providers, settings),
+            ModelActivities(runtime, Checker(runtime, None)),
             CompactionActivities(database, providers, settings),
         )
 
-        self.claims = ClaimActivities(database, settings, self.model, RunWatch(database, runtime.events))
+        self.claims = ClaimActivities(runtime, self.model, Checker(runtime, None), RunWatch(database, runtime.events))
 
     async def claim(self, agent):
         return (await self.claims.claim(ConversationRef.main(agent.id))).run

@@ -21,7 +21,7 @@ def keys(server, *arguments):
     return forked.run(["keys", *arguments, "--data-dir", server.data_dir], server.environment)
 
 
-def own_server(model):
+def own_server(model, **settings):
     return Server(
         model,
         QUICK
@@ -30,7 +30,8 @@ def own_server(model):
             "PERDURE_PRIVATE_HOSTS": "127.0.0.1",
             "UV_OFFLINE": "true",
             "PERDURE_ALLOWED_ORIGINS": "HTTPS://shop.example:443/",
-        },
+        }
+        | settings,
     )
 
 
@@ -81,6 +82,7 @@ class Tenant:
             "step_id": reply["step_id"],
             "tool_id": tool,
         }
+        self.ids["chat_id"] = self.ids["conversation_id"]
 
     def post(self, path, **body):
         answer = self.http.post(path, json=body)
