@@ -5,11 +5,13 @@ import re
 import subprocess
 import sys
 
+import httpx2
 import pytest
 
 from perdure.starter import Perdure
 from perdure.testing import Answer, Call
-from tests.support.helpers import ROOT, prepared, run_cli
+from tests.support.helpers import ROOT, eventually, prepared, run_cli
+from tests.support.tenants import keys, own_server
 
 
 def code_in(page, language, server, handle):
@@ -64,23 +66,25 @@ def support_clerk(request):
     told, refunds = request.last.text, re.findall(r"Refunded (\d+) to customer 815", request.text)
     if "JSON" in told:
         return json.dumps({"resolved": True, "refunded": sum(map(int, set(refunds)))})
-    if wanted := re.search(r"Please refund (\d+)", told):
+    if wanted := re.search(r"Please refund (\d+)", request.text if "card number" in told else told):
         return Call("refund", {"amount": int(wanted[1])})
     if refunded := re.search("Refunded.*", told):
         return refunded[0]
     return "I have asked a manager." if "waiting for approval" in told else "Not yet."
 
 
-def test_the_guide_to_customers_does_what_it_says(server, model, tmp_path):
-    script = model.script(otherwise=support_clerk)
-    (tmp_path / "support.py").write_text(code_in("docs/customers.md", "python", server, script.handle))
-    assert printed_by(sys.executable, "support.py", cwd=tmp_path).splitlines() == [
-        "Agent: Refunded 5 to customer 815.",
-        "Agent: I have asked a manager.",
-        "Agent: Not yet.",
-        "Agent, later: Refunded 60 to customer 815.",
-        "Verdict: resolved=True refunded=65",
-    ]
+def test_the_guide_to_customers_does_what_it_says(model, tmp_path, monkeypatch):
+    script = model.script("Your card is 4111 1111 1111 1111.", otherwise=support_clerk)
+    with own_server(model) as server:
+        monkeypatch.setenv("PERDURE_API_KEY", json.loads(keys(server, "create", "--json").stdout)["key"])
+        eventually(lambda: httpx2.get(f"{server.url}/v1/agents/").status_code == 401)
+        (tmp_path / "support.py").write_text(code_in("docs/customers.md", "python", server, script.handle))
+        assert printed_by(sys.executable, "support.py", cwd=tmp_path).splitlines()[1:] == [
+            "Agent: Refunded 5 to customer 815.",
+            "Agent: I have asked a manager.",
+            "Agent, later: Refunded 60 to customer 815.",
+            "Verdict: resolved=True refunded=65",
+        ]
     assert "st-93f1c2" not in script.requests[-1].text
 
 
