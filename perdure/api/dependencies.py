@@ -167,7 +167,7 @@ class Scope:
     def owns(self, run: Run) -> bool:
         """Whether this request may stop a run, regenerate it or answer for its client."""
         allowance = run.options.allowance
-        is_own = self.talk_key and allowance and allowance.holder == self.talk_key.allowance.holder
+        is_own = self.talk_key and allowance and allowance.customer == self.customer and self.reaches(run.agent_id)
         return not self.talk_key or bool(is_own and run.shown_to is Audience.CUSTOMER)
 
     async def is_still_admitted(self) -> bool:

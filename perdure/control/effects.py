@@ -6,15 +6,17 @@ from typing import NamedTuple
 
 from sqlalchemy import select
 
-from perdure.domain.runs.calls import Outcome
-from perdure.domain.runs.messages import Message, Role
+from perdure.domain.base import Json
+from perdure.domain.runs.calls import Call, Consent, Outcome
+from perdure.domain.runs.messages import Message, Role, ToolCall
 from perdure.domain.runs.runs import Effects
 from perdure.domain.runs.turns import Turn
 from perdure.domain.text import to_json_text
 from perdure.domain.tools.tools import DELEGATE, SCHEDULE_WAKEUP, SEND_MESSAGE, SPEECH_ARGUMENTS, TELL_CUSTOMER, clipped
 from perdure.store.agents import tools
 from perdure.store.db import schema
-from perdure.store.db.database import Connection
+from perdure.store.db.database import Connection, columns, load
+from perdure.store.runs.inner_calls import InnerCallRow
 
 _LINE_CHARS = 1_000
 _BUILT_IN = {*SPEECH_ARGUMENTS, DELEGATE, SCHEDULE_WAKEUP} - {SEND_MESSAGE, TELL_CUSTOMER}
@@ -49,30 +51,43 @@ async def of_turn(conn: Connection, turn: Turn, written: Sequence[Message]) -> l
     results = {(m.step_id, m.call_index): m for m in written if m.role is Role.TOOL}
     pins = {pin for run in turn.runs if run.plan for pin in run.plan.tools}
     safe = {t.name for t in await tools.pinned(conn, [*pins]) if t.idempotent or t.kind.built_in} - _BUILT_IN
-    approved = {
-        (each.step_id, each.call_index)
-        for each in turn.approvals
-        if each.deferral and _has_run(each.deferral.started_by, each.deferral.call.outcome, each.tool)
+    deferred = {(each.step_id, each.call_index): each.deferral for each in turn.approvals if each.deferral}
+    edited = {
+        (each.step_id, each.call_index, each.part): each.result.arguments for each in turn.approvals if each.result
     }
     found = []
     for row in await conn.execute(select(schema.calls).where(schema.calls.c.step_id.in_(replies))):
         place = (row.step_id, index := row._mapping["index"])
-        if (
-            row.tool not in safe
-            and place in results
-            and (place in approved or _has_run(row.started_by, row.outcome, row.tool))
-        ):
+        later = deferred.get(place)
+        has_run = _has_run(later.call, later.started_by) if later else _has_run(Call(**row._mapping), row.started_by)
+        if has_run and row.tool not in safe and place in results:
             reply, result = replies[row.step_id], results[place]
-            found.append(Effect(row.tool, reply.calls[index].effective_arguments, result.text, reply.id, result.id))
+            arguments = _as_run(reply.calls[index], edited.get((*place, 0)))
+            found.append(Effect(row.tool, arguments, result.text, reply.id, result.id))
     inner = schema.inner_calls.c
-    for row in await conn.execute(select(schema.inner_calls).where(inner.step_id.in_(replies)).order_by(inner.part)):
-        if row.tool not in safe and _has_run(row.started_by, row.outcome, row.tool):
-            reply_id = replies[row.step_id].id
-            found.append(Effect(row.tool, row.arguments, row.excerpt or "", reply_id, reply_id))
+    for row in await conn.execute(
+        select(*columns(schema.inner_calls, InnerCallRow)).where(inner.step_id.in_(replies)).order_by(inner.part)
+    ):
+        call = load(InnerCallRow, row)
+        if call.tool not in safe and _has_run(call.call, call.started_by):
+            reply_id, written_as = (
+                replies[call.step_id].id,
+                ToolCall(id=call.key, name=call.tool, arguments=call.arguments),
+            )
+            arguments = _as_run(written_as, edited.get((call.step_id, call.index, call.part)))
+            found.append(Effect(call.tool, arguments, call.excerpt or "", reply_id, reply_id))
     order = {message.id: message.position for message in written}
     return sorted(found, key=lambda effect: order[effect.result_id])
 
 
-def _has_run(started_by: str | None, outcome: str | None, tool: str) -> bool:
-    """A built-in edit passes no fence."""
-    return bool(started_by) or (tool in _BUILT_IN and outcome == Outcome.SUCCESS)
+def _as_run(call: ToolCall, by_approver: Json | None) -> str:
+    return (call if by_approver is None else call.but(arguments=to_json_text(by_approver))).effective_arguments
+
+
+def _has_run(call: Call, started_by: str | None) -> bool:
+    """Neither a client's tool nor a built-in edit passes the fence."""
+    return (
+        bool(started_by)
+        or call.consent is Consent.RETURNED
+        or (call.tool in _BUILT_IN and call.outcome is Outcome.SUCCESS)
+    )

@@ -5,12 +5,13 @@ The new run is part of the same turn. Nothing changes until it starts, so an edi
 
 from collections.abc import Sequence
 
-from sqlalchemy import delete, text, update
+from sqlalchemy import delete, select, text, update
 
 from perdure.control import effects
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict
 from perdure.domain.ids import digest
+from perdure.domain.rules.rules import ToolChoice
 from perdure.domain.runs.conversations import Window
 from perdure.domain.runs.messages import EFFECTS_NOTICE, OUTCOME_NOTICE, Message, Role
 from perdure.domain.runs.protocol import ConversationRef
@@ -23,6 +24,7 @@ from perdure.memory.context import prompt_texts
 from perdure.memory.context.rendering import notice
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, load
+from perdure.store.db.paging import Condition
 from perdure.store.runs import approvals, conversations, inbox, messages, outbox, runs, turns, waits
 from perdure.store.runs.run_lifecycle import LockedRun
 
@@ -77,9 +79,18 @@ async def _require_last(conn: Connection, old: Run, turn: Turn) -> None:
         raise Conflict("Only a conversation's last turn can be regenerated, and only while no other is queued.")
     if last[0].is_erased:
         raise Conflict(f"The message of {old.id} has been erased.")
+    if await _started_since(conn, old, schema.runs.c.kind == RunKind.RESET):
+        raise Conflict("The conversation has been reset since that turn.")
     late = await waits.count(conn, waits.IS_LATE, schema.waits.c.run_id.in_([run.id for run in turn.runs]))
     if late or any(each.deferral and each.is_open for each in turn.approvals):
         raise Conflict("A call of that turn still waits for its result or its approval.")
+
+
+async def _started_since(conn: Connection, run: Run, which: Condition) -> bool:
+    table = schema.runs.c
+    later = select(table.id).filter_by(conversation_id=run.conversation_id).where(which, table.turn_id != run.turn_id)
+    ordinal = select(table.ordinal).filter_by(id=run.id).scalar_subquery().correlate(None)
+    return bool(await conn.scalar(later.where(table.ordinal > ordinal, table.started_at.is_not(None)).limit(1)))
 
 
 async def begin(locked: LockedRun) -> list[Message]:
@@ -98,10 +109,13 @@ async def begin(locked: LockedRun) -> list[Message]:
     done = await effects.of_turn(conn, turn, written)
     staying = await undo.undo(conn, locked.agent, written, attempt.started_at)
     await _replace(locked, written, is_edited=is_edited)
-    await conversations.change(conn, locked.conversation, state=attempt.plan.start_state)
+    if not await _started_since(conn, attempt, schema.runs.c.kind == RunKind.TURN):  # Or that has moved the flow on.
+        await conversations.change(conn, locked.conversation, state=attempt.plan.start_state)
     earlier = attempt.options.effects.calls if attempt.options.effects else []
     known = Effects(calls=sorted({*earlier, *(effect.entry for effect in done)}), is_edited=is_edited)
-    await locked.change_run(options=run.options.but(effects=known))
+    # A client's tool is not run by us, so only the rules can keep it from being called.
+    barred = [] if is_edited else [tool.name for tool in run.options.client_tools if known.would_repeat(tool.name, {})]
+    await locked.change_run(options=run.options.but(effects=known, tool_choice=ToolChoice(barred=barred)))
     told = [_effects_notice(done, staying)] if done or staying else []
     ends_with_input = all(
         m.role in (Role.NOTICE, Role.USER, Role.SYSTEM, Role.AGENT) for m in await _since(locked, written[0])

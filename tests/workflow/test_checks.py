@@ -143,19 +143,19 @@ def test_steers_merged_messages_and_those_that_a_person_answers_are_checked_too(
     assert outcome(http, by_hand)["text"] == "Sam says no."
 
 
-def test_a_client_tool_s_result_is_input(make_agent, guard):
+def test_a_client_tool_s_result_is_input(make_agent, guard, server):
     agent = make_agent(Call("locate"), **on("input"))
     (asked,) = of_kind(agent.send(client_tools=[{"name": "locate"}]).messages, "approval_request")
     result = {
         "type": "tool",
         "tool_call_id": asked.tool_call.tool_call_id,
-        "tool_return": "BLOCK it",
+        "tool_return": "BLOCK marmot5",
         "status": "success",
     }
     with pytest.raises(BadRequestError, match="has blocked the message"):
         agent.answer(result)
     agent.send()
-    assert "BLOCK" not in agent.requests[-1].text
+    assert ("BLOCK" in agent.requests[-1].text, tables_with(server, "marmot5")) == (False, [])
 
 
 @pytest.mark.parametrize("style", ["letta_v1_agent", "memgpt_v2_agent"])

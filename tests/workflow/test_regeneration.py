@@ -5,7 +5,18 @@ import threading
 import pytest
 
 from perdure.testing import Answer, Call
-from tests.support.helpers import effects, eventually, of_kind, outcome, prose, said, tables_with, write_line
+from tests.support.helpers import (
+    asked,
+    effects,
+    eventually,
+    of_kind,
+    outcome,
+    prose,
+    said,
+    tables_with,
+    write_line,
+    yes,
+)
 
 LEARN = [
     Call("memory_insert", {"label": "human", "new_string": "Owns a wombat"}),
@@ -115,3 +126,27 @@ def test_a_turn_that_has_left_the_window_comes_back_without_its_summary(make_age
         http.post(f"/agents/{agent.id}/summarize", json={"compaction_settings": {"mode": "all"}}).raise_for_status()
     regenerate(run)
     assert ("Guess my pet" in agent.requests[-1].text, "wombat" in agent.requests[-1].text) == (True, False)
+
+
+def test_neither_a_client_s_tool_nor_a_call_that_an_approver_changed_is_repeated(
+    make_agent, make_tool, server, regenerate
+):
+    make_tool(write_line)
+    rules = [
+        {"type": "requires_approval", "tool_name": "write_line", "when": {"properties": {"text": {"const": "80"}}}}
+    ]
+    both = Answer(calls=[Call("add_to_cart"), Call("write_line", {"text": "80"})])
+    steps = both, "Done.", Call("add_to_cart"), "Again.", Call("write_line", {"text": "60"})
+    agent = make_agent(*steps, tools=["write_line"], tool_rules=rules)
+    cart, refund = asked(agent.send(client_tools=[{"name": "add_to_cart"}]))
+    added = {"type": "tool", "tool_call_id": cart.tool_call_id, "tool_return": "added", "status": "success"}
+    agent.answer(added, yes(refund, arguments={"text": "60"}))
+    regenerate(regenerate(agent.runs()[-1]), input="Refund 60")
+    assert ("You called add_to_cart" in agent.requests[2].text, effects(server, agent)) == (True, ["60"])
+
+
+def test_a_turn_from_before_a_reset_is_not_brought_back(make_agent, http, letta):
+    agent = make_agent()
+    run = finished_turn(agent, http)
+    letta.agents.messages.reset(agent.id)
+    assert "has been reset" in http.post(f"/runs/{run.id}/regenerate").text

@@ -136,11 +136,13 @@ class Checker:
 
 async def _store(check: Check, verdict: CheckVerdict, bill: Bill | None, locked: LockedRun) -> CheckVerdict:
     conn = locked.conn
-    if bill:
+    stored = await verdicts.find(conn, id=verdict.id)
+    is_own = stored and stored[0].created_at == verdict.created_at  # Only the confirmation of its commit was lost.
+    if bill and not is_own:
         await bill.count(conn)
         await steps.end(conn, bill.step.id, StepStatus.SUCCESS, error=None)
-    for first in await verdicts.find(conn, id=verdict.id):  # Another attempt's.
-        return first
+    if stored:
+        return stored[0]
     if verdict.verdict is Ruling.RETRY and not await _may_send_back(locked, check):
         verdict = verdict.but(verdict=Ruling.BLOCK)
     await verdicts.add(conn, verdict)

@@ -4,13 +4,17 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
+from sqlalchemy import update
+
 from perdure.activities.checks.checker import Case, Checker
 from perdure.domain.errors import Parked, RunOver
 from perdure.domain.rules.checks import Stage, Subject
 from perdure.domain.runs.approvals import Approval
+from perdure.domain.runs.messages import Decision
 from perdure.domain.runs.runs import RunKind, RunStatus
+from perdure.memory.erasure import redaction
 from perdure.store.db import schema
-from perdure.store.runs import runs, verdicts, waits
+from perdure.store.runs import messages, runs, verdicts, waits
 from perdure.store.runs.run_lifecycle import LockedRun, lock_run
 
 _AT_ONCE = 8
@@ -49,9 +53,28 @@ async def _check(checker: Checker, run_id: str) -> None:
             said = await runs.input_of(locked.conn, run_id)
             await locked.change_run(input=[message for message in said if not message.role.is_input])
         elif objection:
+            await _drop_results(locked)
             await locked.block(objection)
             return
         await locked.change_run(options=locked.run.options.but(is_checked=True))
+
+
+async def _drop_results(locked: LockedRun) -> None:
+    """Those of a client's tools were stored when they came, with the answer that they were part of."""
+    for asked in await _answered(locked):
+        await waits.save(locked.conn, asked.but(result=asked.result and redaction.blank_decision(asked.result)))
+    for answer in await messages.of_run(locked.conn, locked.run.id):
+        blank = redaction.without_decisions(
+            answer, [part.call_id for part in answer.parts if isinstance(part, Decision)]
+        )
+        await locked.conn.execute(update(schema.messages).filter_by(id=answer.id).values(parts=blank.parts))
+
+
+async def _answered(locked: LockedRun) -> list[Approval]:
+    """The calls of the pause from which the run goes on."""
+    before = schema.waits.c.run_id.in_(locked.run.chain[-2:-1])
+    found = await waits.find(locked.conn, Approval, waits.IS_APPROVAL, before)
+    return [each for each in found if each.next_run_id == locked.run.id]
 
 
 async def _texts(locked: LockedRun) -> list[str]:
@@ -59,8 +82,4 @@ async def _texts(locked: LockedRun) -> list[str]:
         sent = [message for message in await runs.input_of(locked.conn, locked.run.id) if message.is_from_outside]
         sent = [message for message in sent if message.role.is_input or locked.run.kind is not RunKind.NOTE]
         return ["\n".join(message.written for message in sent)] if sent else []
-    answered = schema.waits.c.run_id == locked.run.chain[-2]
-    found = await waits.find(locked.conn, Approval, waits.IS_APPROVAL, answered)
-    return [
-        each.result.result for each in found if each.next_run_id == locked.run.id and each.result and each.result.result
-    ]
+    return [each.result.result for each in await _answered(locked) if each.result and each.result.result]

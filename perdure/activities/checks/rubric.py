@@ -8,11 +8,12 @@ from perdure import schema_checks
 from perdure.activities.model import budget, outages
 from perdure.activities.model.paid import Bill, Payer
 from perdure.activities.model.request import WASTED_REPLIES, Outgoing, record
-from perdure.domain.errors import Invalid
+from perdure.domain.errors import Invalid, Parked, RunOver
 from perdure.domain.models.models import Model, ModelSettings
 from perdure.domain.rules.checks import Check, Opinion, Stage, Subject
 from perdure.domain.runs.messages import Message, Role, Text
 from perdure.domain.runs.steps import Recipe, StepKind, StepStatus, Usage
+from perdure.domain.runs.stop_reasons import StopReason
 from perdure.llm.catalog import Catalog
 from perdure.llm.draft import Draft
 from perdure.llm.faults import BrokenOff, FaultKind, ProviderFault
@@ -39,9 +40,7 @@ class RubricJudge:
         while True:
             async with lock_run(self._database, run_id) as locked:
                 model = chosen or locked.agent.model
-                if not (
-                    stop := await budget.stop_if_spent(locked, model.handle, self._providers.prices, self._settings)
-                ):
+                if not (stop := await self._stop_if_spent(locked, model)):
                     outgoing = await self._record(locked, check, subject, model, number)
                     payer = Payer.of(on_its_version(locked), self._settings, self._providers.prices)
             if stop:
@@ -55,6 +54,11 @@ class RubricJudge:
                     bill = Bill(payer, outgoing.step, draft.usage)
                     if ending := await bill.settle(self._database, partial(self._after_fault, bill, fault)):
                         raise ending from None
+
+    async def _stop_if_spent(self, locked: LockedRun, model: Model) -> Parked | RunOver | None:
+        if failure := await budget.exhausted(locked, self._settings):
+            return await outages.fail(locked, StopReason.INSUFFICIENT_CREDITS, failure.type, failure.message)
+        return await budget.stop_if_spent(locked, model.handle, self._providers.prices, self._settings)
 
     async def _record(self, locked: LockedRun, check: Check, subject: Subject, model: Model, number: int) -> Outgoing:
         work = [] if subject.on is Stage.INPUT else await _work_of(locked)

@@ -42,7 +42,7 @@ from perdure.memory.context.notices import with_notices
 from perdure.memory.context.snapshots import Setup
 from perdure.memory.context.window_cache import RecentWindows
 from perdure.runtime import Runtime
-from perdure.store.runs import messages, run_lifecycle, steps
+from perdure.store.runs import messages, run_lifecycle, steps, verdicts
 from perdure.store.runs.run_lifecycle import LockedRun, lock_run
 
 _RECENT_MESSAGES = 60  # Enough to hold a loop, and few enough that a step costs the same however long its turn is.
@@ -122,6 +122,8 @@ class ModelActivities:
         async with lock_run(self._database, request.run_id) as locked:
             paid = await holding.take(locked, held)
             if (overtaken := await _overtaken(locked, held.step)) or not paid:
+                if not isinstance(overtaken, StepResult):  # An erasure may have come while it was being judged.
+                    await verdicts.erase(locked.conn, [locked.run.id])
                 return overtaken or TryAgain(0.1)
             bill = Bill(Payer.of(locked, self._settings, self._providers.prices), held.step, Usage())
             if objection:

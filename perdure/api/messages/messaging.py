@@ -186,6 +186,7 @@ async def regenerate(
         await conversations.get(conn, old.conversation_id, lock=True)
         if not all(map(scope.owns, await runs_of(conn, [old.id]))):
             raise HTTPException(403, "This API key can regenerate only a turn that is its own alone.")
+        await turns.require_tokens_left(conn, options.allowance)
         return await regeneration.regenerate(conn, old, edited, options, requester, limit=limit)
 
 

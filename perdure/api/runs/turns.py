@@ -19,7 +19,7 @@ from perdure.domain.runs.approvals import ApprovalPending
 from perdure.domain.runs.calls import Consent
 from perdure.domain.runs.messages import Decision, Message, Role
 from perdure.domain.runs.reports import Report, ReportStatus, Webhook
-from perdure.domain.runs.requesters import Audience, Requester
+from perdure.domain.runs.requesters import Allowance, Audience, Requester
 from perdure.domain.runs.runs import Failure, Run, RunKind, RunOptions, RunStatus
 from perdure.domain.runs.submissions import Submission
 from perdure.domain.tools.tools import ToolCaller
@@ -74,10 +74,8 @@ async def _store(
         return await inbox.join(conn, first, asked)
     if options.aside_of:
         return _if_the_same(await asides.submit(conn, asked, wake=False), asked)
-    if options.allowance and options.allowance.tokens_per_day:
-        is_new = not (key and await inbox.with_key(conn, here, key))
-        if is_new and (cause := await token_usage.exhausted(conn, DailyLimit.of_talk_key(options.allowance))):
-            raise OverLimit(cause)
+    if options.allowance and not (key and await inbox.with_key(conn, here, key)):
+        await require_tokens_left(conn, options.allowance)
     limit = TALK_INBOX if scope.talk_key else scope.services.runtime.settings.max_inbox
     # A caller who does not wait for the reply can wait for an approval too.
     caller_waits = options.stream_steps or not options.background
@@ -88,6 +86,12 @@ async def _store(
             raise ApprovalPending(waiting, discreet=bool(scope.talk_key)) from None
         run = await admit(conn, asked, limit=limit, wake=False)
     return run and _if_the_same(run, asked)
+
+
+async def require_tokens_left(conn: Connection, allowance: Allowance | None) -> None:
+    is_limited = allowance and allowance.tokens_per_day
+    if allowance and is_limited and (cause := await token_usage.exhausted(conn, DailyLimit.of_talk_key(allowance))):
+        raise OverLimit(cause)
 
 
 def _if_the_same(run: Run, asked: Submission) -> Run:

@@ -31,6 +31,7 @@ class Allowance(Record):
     holder: str  # The same for all talk keys of one agent and sender, so that logging in again starts no new count.
     tokens_per_day: int  # 0 is no limit.
     key_id: str | None = None
+    customer: str | None = None
     budget: Budget | None = None
 
 

@@ -1,5 +1,6 @@
 """API keys. Only a hash is stored, and a fast one will do, since a key is 256 random bits."""
 
+import json
 import re
 import secrets
 from datetime import datetime, timedelta
@@ -57,8 +58,9 @@ class ApiKey(Record):
 
     @property
     def customer(self) -> str:
-        """The same for an agent's talk keys with one sender, and for those of its copy after an import."""
-        return digest("customer", self.requester.sender if self.requester else None)[:32]
+        """Who holds a talk key: its sender or, if it has none, its context. An import of its agent changes nothing."""
+        requester = self.requester or Requester()
+        return digest("customer", requester.sender or json.dumps(requester.context or {}, sort_keys=True))[:32]
 
     @property
     def allowance(self) -> Allowance:
@@ -67,6 +69,7 @@ class ApiKey(Record):
             holder=digest(self.agent_id, sender)[:32],
             tokens_per_day=self.tokens_per_day,
             key_id=self.id,
+            customer=self.customer,
             budget=self.budget,
         )
 

@@ -51,6 +51,7 @@ from perdure.store.runs import (
     started_calls,
     steps,
     usage,
+    verdicts,
     waits,
 )
 from perdure.store.runs.runs import IS_PASS, IS_STEER, RUN_COLUMNS
@@ -106,6 +107,7 @@ _CANCEL_PLAIN = (
     update(runs)
     .where(runs.c.id == any_(bindparam("ids")), runs.c.status == RunStatus.CREATED)
     .where(func.json_array_length(runs.c.listeners) == 0, ~IS_PASS, ~_IS_VERDICT, runs.c.plan.is_(None))
+    .where(~select(schema.steps.c.id).where(schema.steps.c.run_id == runs.c.id).exists())
     .values(status=RunStatus.CANCELLED, stop_reason=StopReason.CANCELLED, input=None, requester=None)
     .values(completed_at=func.now())
     .returning(runs.c.id)
@@ -209,6 +211,8 @@ class LockedRun:
             await self._close_open_calls()
             ending = StepStatus.CANCELLED if status is RunStatus.CANCELLED else StepStatus.FAILED
             await steps.end_pending(self.conn, self.run.id, ending, failure.message if failure else None)
+        if not started and self.agent.checks:  # No erasure would find its message there.
+            await verdicts.erase_prompts(self.conn, [self.run.id])
         if status is RunStatus.CANCELLED:
             await self.stop_waiting()
         elif status is RunStatus.FAILED:  # What it has set aside runs on, and a retry wants the result.
