@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 import platformdirs
 from pydantic import (
@@ -25,6 +26,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from perdure.domain.errors import SetupError, describe_violations
+from perdure.domain.hosts import is_loopback
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.domain.models.profiles import DialectName, ProfileOverrides
 from perdure.domain.models.providers import PROVIDERS
@@ -39,6 +41,18 @@ def _http_url(url: str) -> str:
     if not url.startswith(("http://", "https://")):
         raise ValueError("must start with http:// or https://")
     return url.rstrip("/")
+
+
+def _safe_from_listeners(url: str) -> str:
+    if url.startswith("http://") and not is_loopback(urlsplit(url).hostname or ""):
+        raise ValueError("must start with https://, since whoever can change its answers can sign in as anyone")
+    return url
+
+
+def _with_subject(pattern: str) -> str:
+    if "{subject}" not in pattern:
+        raise ValueError("must hold {subject}, as in user-{subject}, or all customers would share one agent")
+    return pattern
 
 
 def _comma_separated(value: str | list[str]) -> list[str]:
@@ -166,6 +180,19 @@ class Settings(BaseSettings):
     data_dir: Folder = Field(default_factory=_data_dir)
     cache_dir: Folder = Field(default_factory=_cache_dir)
     api_key: SecretStr | None = None
+    oidc_issuer: Annotated[HttpUrl, AfterValidator(_safe_from_listeners)] | None = None
+    oidc_audience: str | None = Field(None, validate_default=True)
+    oidc_subject_claim: str = "sub"
+    oidc_roles_claim: str = "roles"
+    oidc_groups_claim: str = "groups"
+    oidc_tenant_claim: str | None = None
+    oidc_customer_key: Annotated[str, AfterValidator(_with_subject)] | None = None
+    oidc_customer_template: str | None = None
+    oidc_client_id: str | None = None
+    oidc_client_secret: SecretStr | None = None
+    oidc_sign_in_parameters: dict[str, str] = Field(default_factory=dict)
+    audit_reads: bool = False
+    audit_days: PositiveFloat | None = None
     public_url: HttpUrl | None = None
     allowed_origins: Annotated[list[Origin], NoDecode, BeforeValidator(_comma_separated)] = []
     log_level: Literal["debug", "info", "warning", "error"] = "info"
@@ -201,6 +228,7 @@ class Settings(BaseSettings):
     _provider_variables: dict[str, SecretStr] = PrivateAttr(default_factory=_read_provider_variables)
 
     secret_key: SecretStr | None = None
+    old_secret_keys: SecretStr | None = None
     tool_network: bool = False
     tool_client: ClientReach = ClientReach.TENANT
     tool_seconds: PositiveFloat = 180
@@ -272,6 +300,13 @@ class Settings(BaseSettings):
         if not value and info.field_name == needed:
             raise ValueError(f"must be set for {service}")
         return value
+
+    @field_validator("oidc_audience")
+    @classmethod
+    def _goes_with_an_issuer(cls, audience: str | None, info: ValidationInfo) -> str | None:
+        if "oidc_issuer" in info.data and bool(audience) != bool(info.data["oidc_issuer"]):
+            raise ValueError("and PERDURE_OIDC_ISSUER must be set together")
+        return audience
 
     @field_validator("limits")
     @classmethod

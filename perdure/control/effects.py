@@ -62,7 +62,7 @@ async def of_turn(conn: Connection, turn: Turn, written: Sequence[Message]) -> l
         has_run = _has_run(later.call, later.started_by) if later else _has_run(Call(**row._mapping), row.started_by)
         if has_run and row.tool not in safe and place in results:
             reply, result = replies[row.step_id], results[place]
-            arguments = _as_run(reply.calls[index], edited.get((*place, 0)))
+            arguments = _as_run(reply.calls[index], edited.get((row.step_id, index, 0)))
             found.append(Effect(row.tool, arguments, result.text, reply.id, result.id))
     inner = schema.inner_calls.c
     for row in await conn.execute(

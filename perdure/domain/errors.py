@@ -13,8 +13,16 @@ class Invalid(Refusal):
     """The request is malformed, or asks for something that cannot be done."""
 
 
+class PrivateHost(Invalid):
+    """A URL leads to a private address that the operator has not allowed."""
+
+
 class BadArguments(Invalid):
     """The tool was never reached, so no rule counts it as called."""
+
+
+class Forbidden(Refusal):
+    """Someone else may do this, but not who has asked."""
 
 
 class NotFound(Refusal):

@@ -59,9 +59,11 @@ from perdure.store.db.schema.run_tables import (
 from perdure.store.db.schema.search_tables import corpora, entries, postings, spaces, vectors
 from perdure.store.db.schema.tenant_tables import (
     api_keys,
+    audit,
     provider_shares,
     signal_receipts,
     sweep_leases,
+    tenant_providers,
     tenants,
     tombstones,
 )

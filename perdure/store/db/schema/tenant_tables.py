@@ -1,8 +1,9 @@
 """Tenants, their keys, and what belongs to the installation as a whole."""
 
-from sqlalchemy import BigInteger, Column, Double, Integer, LargeBinary, Table, Text
+from sqlalchemy import BigInteger, Column, Double, ForeignKey, Index, Integer, LargeBinary, Table, Text
+from sqlalchemy.dialects.postgresql import ARRAY
 
-from perdure.store.db.schema.columns import Document, id_column, metadata, moment, required, stamp, tenant
+from perdure.store.db.schema.columns import Document, id_column, metadata, moment, ordinal, required, stamp, tenant
 
 tenants = Table(
     "tenants", metadata, id_column(), Column("sealed_webhook_secret", LargeBinary), Column("budget", Document), stamp()
@@ -24,6 +25,39 @@ api_keys = Table(
     Column("requester", Document),
     required("tokens_per_day", BigInteger, server_default="5000000"),
     Column("budget", Document),
+    required("scopes", Document, server_default="[]"),
+    required("groups", Document, server_default="[]"),
+)
+
+tenant_providers = Table(
+    "tenant_providers",
+    metadata,
+    Column("tenant_id", Text, ForeignKey("tenants.id"), primary_key=True),
+    Column("name", Text, primary_key=True),
+    required("sealed_key", LargeBinary),
+    Column("base_url", Text),
+    Column("limits", Document),
+    stamp("updated_at"),
+)
+
+# No foreign key, so that an entry outlasts all that it names.
+audit = Table(
+    "audit",
+    metadata,
+    id_column(),
+    ordinal(),
+    required("tenant_id"),
+    required("actor"),
+    required("action"),
+    required("ids", ARRAY(Text)),
+    required("fields", ARRAY(Text)),
+    Column("address", Text),
+    required("outcome"),
+    stamp(),
+    Index("audit_in_order", "tenant_id", "ordinal"),
+    Index("audit_by_actor", "tenant_id", "actor", "ordinal"),
+    Index("audit_by_id", "ids", postgresql_using="gin"),
+    Index("audit_by_time", "created_at", postgresql_using="brin"),
 )
 
 provider_shares = Table(
