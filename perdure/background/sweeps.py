@@ -20,7 +20,7 @@ from perdure.memory import files, recall, sleeptime
 from perdure.memory.index import vector_indexes
 from perdure.runtime import Runtime
 from perdure.starter.temporal_client import LISTING_GAP_SECONDS
-from perdure.store.agents import agents, erasure_jobs, graveyard, keys
+from perdure.store.agents import agents, audit, erasure_jobs, graveyard, keys
 from perdure.store.db import paging, sweep_leases
 from perdure.store.db.database import LARGE_SECONDS
 from perdure.store.runs import (
@@ -141,6 +141,8 @@ class Sweeps(Paced):
             await paging.forget_old_tombstones(conn)
             for records in (previews, signal_receipts, refusals, rate_limits, keys, erasure_jobs, costs):
                 await records.forget_old(conn)
+            if days := self._settings.audit_days:
+                await audit.forget_older_than(conn, timedelta(days=days))
 
     async def resume_forgetting(self) -> None:
         """Covers an erasure, a purge or a delete whose workflow has failed, or has been lost."""

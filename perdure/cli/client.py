@@ -40,8 +40,11 @@ class Client:
         return self._http.send(Request(method, path, **parts))
 
     def download(self, path: str, **query: Any) -> bytes:
+        return b"".join(self.chunks(path, **query))
+
+    def chunks(self, path: str, **query: Any) -> Iterator[bytes]:
         with self._http.open(Request("GET", path, query=query)) as response:
-            return response.read()
+            yield from response.iter_bytes()
 
     def every(self, path: str, **query: Any) -> Iterator[Json]:
         while page := self.get(path, **query):

@@ -11,6 +11,7 @@ import typer
 from perdure.cli.commands import (
     agents,
     approvals,
+    audit,
     backups,
     blocks,
     files,
@@ -181,6 +182,7 @@ app.command()(backups.restore)
 app.command()(templates.apply)
 app.command()(usage.usage)
 app.command()(usage.budget)
+app.command()(audit.audit)
 app.command()(transfer.export)
 app.command("import")(transfer.import_)
 app.command("eval")(transfer.eval_)

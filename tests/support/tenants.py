@@ -15,6 +15,39 @@ SAY = {"messages": [{"role": "user", "content": "Hi"}]}
 SCHEDULE = {**SAY, "schedule": {"type": "recurring", "cron_expression": "0 0 1 1 *"}}
 SHOP = "https://shop.example"
 FACT = {"subject": "a", "predicate": "b", "object": "c"}
+MCP = {"mcp_server_type": "streamable_http", "server_url": "http://127.0.0.1:1/mcp"}
+# What a route needs in its body to get past validation.
+BODIES = {
+    r"POST /agents/.*/messages(/stream|/async|/import)?|POST /conversations/.*/messages": SAY,
+    r"POST /chat/completions": SAY,
+    r"POST /responses": {"input": "Hi"},
+    r"POST .*/schedule": SCHEDULE,
+    r"POST /blocks/": {"label": "x", "value": "x"},
+    r"POST .*/restore": {"version": 1},
+    r"POST .*/(archival-memory|passages)": {"text": "x"},
+    r"POST .*/passages/batch": {"passages": [{"text": "x"}]},
+    r"POST .*/facts": FACT,
+    r"PUT .*/predicates": {"predicate": "b", "many": True},
+    r"POST .*/search": {"query": "mark"},
+    r"PATCH /groups/.*": {"manager_config": {"manager_type": "sleeptime", "sleeptime_agent_frequency": 2}},
+    r"PATCH .*/approval/.*": {"requires_approval": True},
+    r"POST .*/erase": {"before": "2100-01-01"},
+    r"PUT .*/skills/.*": {"files": {"SKILL.md": "---\nname: a\ndescription: b\n---"}},
+    r"POST .*/remember": SAY,
+    r"PATCH /keys/.*": {"budget": {"per_day": 1}},
+    r"POST /runs/.*/answer": {"text": "x", "name": "x"},
+    r"POST /runs/retry": {"stop_reason": "error"},
+    r"POST /call.*/progress": {"text": "x"},
+    r"POST .*/ui": {"id": "x", "messages": [{"id": "m", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}]},
+    r"PUT /providers/.*": {"api_key": "x"},
+    r"POST /keys/": {"access": "talk"},
+    r"POST /runs/.*/secrets": {"idempotency_key": "call-1"},
+    r"PUT /runs/.*/files": {"idempotency_key": "call-1", "files": []},
+    r"POST /approvals/.*": {"approve": True},
+    r"PATCH /mcp-servers/[^/]*": {"config": MCP},
+    r"PATCH .*/feedback": {"feedback": "positive"},
+    r"PATCH (/blocks/[^/]*|.*/blocks/\{label\})": {"value": "Overwritten"},
+}
 
 
 def keys(server, *arguments):
@@ -59,6 +92,7 @@ class Tenant:
         self.http.put(
             f"/templates/{mark}", json={"agent": {"model": self.script.handle, "system": mark}}
         ).raise_for_status()
+        self.http.put(f"/providers/{mark}", json={"api_key": mark, "base_url": model.url}).raise_for_status()
         self.ids = {
             "agent_id": agent,
             "approval_id": self.http.get("/approvals/").json()[0]["id"],
@@ -92,7 +126,7 @@ class Tenant:
     def rows(self, server):
         """Every row with one of its ids in a column, but for what workers change by themselves."""
         mentions = f"[(,]({'|'.join(self.ids.values())})[,)]"
-        tables = [name for name in metadata.tables if name not in ("outbox", "reflections", "events")]
+        tables = [name for name in metadata.tables if name not in ("outbox", "reflections", "events", "audit")]
         every = " UNION ALL ".join(f"SELECT '{name}', t::text FROM {name} t" for name in tables)
         return set(sql(server, f"SELECT * FROM ({every}) AS every (name, row) WHERE row ~ %s", mentions))
 
@@ -129,3 +163,13 @@ def operations(server):
                     path[3:],
                     [each for each in named if re.search(r"_ids?$", each[1]) or each == ("path", "idempotency_key")],
                 )
+
+
+def own_requests(server, tenant):
+    """For each route, a request about the tenant's own things."""
+    for method, path, _ in operations(server):
+        if path.startswith(("/callbacks/", "/sign-in")):
+            continue
+        body = next((body for route, body in BODIES.items() if re.fullmatch(route, f"{method} {path}")), {})
+        url = path.format(**tenant.ids, label="human", tool_name="gated", number=0, name=tenant.mark)
+        yield f"{method} {path}", {"method": method, "url": url, **({} if method == "GET" else {"json": body})}

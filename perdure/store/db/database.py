@@ -5,8 +5,9 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 import psycopg
@@ -31,6 +32,17 @@ _UNWRITABLE_SECONDS = 10  # How long one refused write counts. A full disk still
 LARGE_CONNECTIONS = 4
 LARGE_SECONDS = 3600
 _LARGE_IDLE_SECONDS = 120
+
+
+class Witness(Protocol):
+    """Must be written down in the same transaction as the next change."""
+
+    is_waiting: bool
+
+    async def write_if_changed(self, conn: Connection) -> bool: ...
+
+
+witness: ContextVar[Witness | None] = ContextVar("witness", default=None)
 
 
 class Database:
@@ -59,6 +71,8 @@ class Database:
 
     def connection(self) -> AbstractAsyncContextManager[Connection]:
         """Lends a connection with no transaction, for reads and for writes of one statement."""
+        if _waiting_witness():
+            return _transaction(self._engine)
         return _without_a_transaction(self._engine)
 
     def snapshot(self) -> AbstractAsyncContextManager[Connection]:
@@ -155,6 +169,15 @@ async def _transaction(engine: AsyncEngine, *, snapshot: bool = False) -> AsyncI
         async with conn.begin():
             yield conn
             await conn.flush()
+            waiting = _waiting_witness()
+            is_written = waiting and await waiting.write_if_changed(conn)
+        if waiting and is_written:
+            waiting.is_waiting = False
+
+
+def _waiting_witness() -> Witness | None:
+    current = witness.get()
+    return current if current and current.is_waiting else None
 
 
 def sqlstate(error: BaseException) -> str:
