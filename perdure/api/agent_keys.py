@@ -7,7 +7,8 @@ from urllib.parse import quote, unquote, urlencode
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from perdure.api.dependencies import MISSING_KEY, NARROW_KEY, scope_of
+from perdure.api.dependencies import MISSING_KEY, scope_of
+from perdure.domain.actors import KeyScope
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import KEY_PREFIX, new_id
 from perdure.store.agents import leftovers
@@ -54,7 +55,7 @@ async def _resolved_in_path(request: Request, named: str) -> str:
     try:
         return await _resolved(request, named)
     except NotFound:
-        if request.method == "POST" and _SENDING.search(request.url.path) and not request.scope.get(NARROW_KEY):
+        if request.method == "POST" and _SENDING.search(request.url.path) and scope_of(request).may(KeyScope.SEND):
             request.scope[MISSING_KEY] = named
             return new_id("agent")  # Of nobody, until the route has read the body.
         if request.method == "DELETE" and "purge" in request.query_params:

@@ -1,11 +1,16 @@
 """On whose behalf a request is made."""
 
 import time
+from dataclasses import dataclass
 from hmac import compare_digest
 
 from cachetools import TTLCache
 from fastapi import HTTPException, Request
 
+from perdure.api import claims
+from perdure.api.oidc import IdentityProvider
+from perdure.domain import actors
+from perdure.domain.actors import Actor
 from perdure.domain.base import now
 from perdure.domain.hosts import is_loopback
 from perdure.domain.ids import DEFAULT_TENANT
@@ -17,8 +22,17 @@ from perdure.store.db.database import Database
 TRUSTED_SECONDS = 1  # How long an answer from Postgres is used. Making or revoking a key takes effect within this.
 
 
+@dataclass(frozen=True)
+class Identity:
+    """Who makes a request, and in which tenant."""
+
+    tenant_id: str
+    actor: Actor
+    narrow_key: ApiKey | None = None  # Unless it may do everything there.
+
+
 class Access:
-    """Finds the tenant that a request's key belongs to."""
+    """Finds out whose a request's key or token is."""
 
     def __init__(self, settings: Settings, database: Database) -> None:
         self._database = database
@@ -26,28 +40,33 @@ class Access:
         # Clients read the same variable. A stored key in it must keep its own tenant, and stay revoked.
         self._static_hash = keys.hashed(static) if static and not keys.MADE_HERE.fullmatch(static) else ""
         self._keyless_until = 0.0
-        self._is_keyed = bool(settings.api_key)
-        self._origins = settings.allowed_origins
+        self._is_keyed = bool(settings.api_key or settings.oidc_issuer)
+        self._settings = settings
+        self.provider = IdentityProvider(settings) if settings.oidc_issuer else None
         self._known: TTLCache[str, ApiKey] = TTLCache(10_000, TRUSTED_SECONDS)
 
-    async def identify(self, request: Request) -> tuple[str, ApiKey | None]:
-        """The request's tenant, and its key if that is a narrow one."""
+    async def identify(self, request: Request) -> Identity:
         if not await self.needs_key():
-            if request.headers.get("origin", "*") not in set(self._origins) - {"*"}:
+            if request.headers.get("origin", "*") not in set(self._settings.allowed_origins) - {"*"}:
                 _refuse_strangers(request)
-            return DEFAULT_TENANT, None
-        offered = keys.hashed(request.headers.get("authorization", "").partition(" ")[2].strip())
-        if compare_digest(offered, self._static_hash):
-            return DEFAULT_TENANT, None
-        if (key := self._known.get(offered)) is None:
-            async with self._database.connection() as conn:
-                key = await keys.find(conn, offered)
-            if key is None:
-                raise HTTPException(401, "This server needs one of its API keys as a bearer token.")
-            self._known[offered] = key
+            return Identity(DEFAULT_TENANT, actors.LOCAL)
+        offered = request.headers.get("authorization", "").partition(" ")[2].strip()
+        if compare_digest(hashed := keys.hashed(offered), self._static_hash):
+            return Identity(DEFAULT_TENANT, actors.STATIC_KEY)
+        if (key := self._known.get(hashed)) is None:
+            key = self._known[hashed] = await self._key_behind(offered)
         if key.expires_at and key.expires_at <= now():
             raise HTTPException(401, "This API key has expired.")
-        return key.tenant_id, None if key.access is KeyAccess.FULL else key
+        return Identity(key.tenant_id, key.actor, None if key.access is KeyAccess.FULL else key)
+
+    async def _key_behind(self, offered: str) -> ApiKey:
+        if self.provider and offered.count(".") == 2:
+            return await claims.key_for(await self.provider.claims(offered), self._settings, self._database)
+        async with self._database.connection() as conn:
+            if key := await keys.find(conn, keys.hashed(offered)):
+                return key
+        also = ", or a JWT from its identity provider," if self.provider else ""
+        raise HTTPException(401, f"This server needs one of its API keys{also} as a bearer token.")
 
     async def needs_key(self) -> bool:
         if not self._is_keyed and time.monotonic() > self._keyless_until:

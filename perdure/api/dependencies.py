@@ -10,7 +10,8 @@ from fastapi import Depends, HTTPException, Request
 from starlette.types import ASGIApp, Receive, Send
 from temporalio.service import RPCError
 
-from perdure.api.auth import Access
+from perdure.api.auth import Access, Identity
+from perdure.domain.actors import Actor, KeyScope
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, NotFound
@@ -21,12 +22,12 @@ from perdure.domain.runs.requesters import Audience
 from perdure.domain.runs.runs import Run
 from perdure.domain.runs.submissions import stored_key
 from perdure.domain.tools.tools import ToolCaller
-from perdure.llm.catalog import Catalog
 from perdure.llm.prices import Prices
 from perdure.logs import log
 from perdure.memory import recall
 from perdure.runtime import Runtime
 from perdure.setup.templates import catch_up
+from perdure.setup.tenant_models import Models
 from perdure.starter.temporal_client import AgentWorkflows
 from perdure.store.agents import agents, templates
 from perdure.store.agents.keys import ApiKey, KeyAccess
@@ -34,8 +35,7 @@ from perdure.store.db.database import Connection, Database
 from perdure.store.runs import conversations, outbox, runs
 
 START_SECONDS = 5
-TENANT_KEY = "perdure.tenant"  # In the ASGI scope, once the gate knows it or if the request was made in this process.
-NARROW_KEY = "perdure.key"  # Beside it, if the request's API key is not a full one.
+IDENTITY_KEY = "perdure.identity"  # In the ASGI scope, once the gate knows it, or if this process made the request.
 TOOL_KEY = "perdure.tool"  # Beside it, if a Python tool's `client` made the request.
 MISSING_KEY = "perdure.missing"  # The `key:` in its path, if no agent has it.
 
@@ -84,7 +84,6 @@ class Services:
 
     runtime: Runtime
     access: Access = field(init=False)
-    catalog: Catalog = field(init=False)
     waker: Waker = field(init=False)
     app: ASGIApp = field(init=False)
     accepting: bool = True
@@ -92,14 +91,14 @@ class Services:
 
     def __post_init__(self) -> None:
         self.access = Access(self.runtime.settings, self.runtime.database)
-        self.catalog = Catalog(self.runtime.providers, self.runtime.settings.model)
         self.waker = Waker(self.runtime.workflows, self.runtime.database)
 
     async def call_api(self, tool: ToolCaller, method: str, target: str, body: str) -> Json:
         """A request from a Python tool's `client`. It passes through no socket, and can act for no other tenant."""
 
         async def as_tenant(scope: MutableMapping[str, Any], receive: Receive, send: Send) -> None:
-            await self.app({**scope, TENANT_KEY: tool.tenant_id, TOOL_KEY: tool}, receive, send)
+            identity = Identity(tool.tenant_id, Actor.of_tool(tool.agent_id))
+            await self.app({**scope, IDENTITY_KEY: identity, TOOL_KEY: tool}, receive, send)
 
         async with httpx2.AsyncClient(transport=httpx2.ASGITransport(as_tenant, raise_app_exceptions=False)) as http:
             url = f"http://localhost/{target.lstrip('/')}"
@@ -125,7 +124,18 @@ class Scope:
 
     request: Request
     services: Services
-    tenant_id: str
+    identity: Identity
+
+    @property
+    def tenant_id(self) -> str:
+        return self.identity.tenant_id
+
+    @property
+    def actor(self) -> Actor:
+        return self.identity.actor
+
+    def may(self, scope: KeyScope) -> bool:
+        return not self.identity.narrow_key or self.identity.narrow_key.allows(scope)
 
     @property
     def database(self) -> Database:
@@ -133,7 +143,11 @@ class Scope:
 
     @property
     def prices(self) -> Prices:
-        return self.services.runtime.providers.prices
+        return self.services.runtime.prices
+
+    @property
+    def models(self) -> Models:
+        return self.services.runtime.models.of(self.tenant_id)
 
     @property
     def tool(self) -> ToolCaller | None:
@@ -142,7 +156,7 @@ class Scope:
     @property
     def talk_key(self) -> ApiKey | None:
         """The request's key, if it can only talk to one agent."""
-        key: ApiKey | None = self.request.scope.get(NARROW_KEY)
+        key = self.identity.narrow_key
         return key if key and key.access is KeyAccess.TALK else None
 
     def reaches(self, agent_id: str) -> bool:
@@ -262,7 +276,7 @@ class Scope:
 
 
 def scope_of(request: Request) -> Scope:
-    return Scope(request, request.app.state.services, request.scope[TENANT_KEY])
+    return Scope(request, request.app.state.services, request.scope[IDENTITY_KEY])
 
 
 async def _scope(request: Request) -> Scope:

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from perdure.domain.base import Json
-from perdure.domain.errors import Conflict, NotFound, OverLimit, Refusal, TooLate, describe_violations
+from perdure.domain.errors import Conflict, Forbidden, NotFound, OverLimit, Refusal, TooLate, describe_violations
 from perdure.domain.runs.approvals import ApprovalPending
 from perdure.domain.runs.runs import Failure
 from perdure.logs import log_defect
@@ -63,6 +63,8 @@ def _described(request: Request, error: Exception) -> tuple[int, Json]:
             )
         case OverLimit():
             return 429, {"detail": str(error)}
+        case Forbidden():
+            return 403, {"detail": str(error)}
         case TooLate():
             return 410, {"detail": str(error)}
         case Refusal():

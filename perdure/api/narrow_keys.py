@@ -1,33 +1,39 @@
-"""What a key may do that only reads, or only talks to one agent. Whatever is not listed here is refused."""
+"""What a key may do that has only some scopes, or only talks to one agent. Whatever is not listed here is refused."""
 
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from fastapi import HTTPException
-
+from perdure.domain.actors import KeyScope
+from perdure.domain.errors import Forbidden
 from perdure.store.agents.keys import ApiKey, KeyAccess
 
 _RESUME = r"POST /v1/(runs|conversations)/\{\w+\}/stream"
-_ROUTES = {
-    KeyAccess.READ: re.compile(rf"GET (?!/v1/webhooks/secret).*|POST /v1/(messages|passages)/search|{_RESUME}"),
-    KeyAccess.TALK: re.compile(
-        r"(GET|POST) /v1/(agents|conversations)/\{\w+\}/messages"
-        r"|POST /v1/agents/\{agent_id\}/messages/(stream|async|cancel)"
-        r"|GET /v1/agents/\{agent_id\}/events"
-        r"|(GET|POST) /v1/agents/\{agent_id\}/ui(/\{chat_id\}(/stream|/stop)?)?"
-        r"|(GET|POST) /v1/conversations/|(GET|PATCH|DELETE) /v1/conversations/\{conversation_id\}"
-        r"|POST /v1/conversations/\{conversation_id\}/cancel"
-        r"|GET /v1/messages/\{message_id\}/files/\{number\}"
-        r"|PATCH /v1/steps/\{step_id\}/feedback"
-        r"|POST /v1/runs/\{run_id\}/regenerate"
+_OF_SCOPE = {
+    KeyScope.READ: re.compile(rf"GET (?!/v1/webhooks/secret).*|POST /v1/(messages|passages)/search|{_RESUME}"),
+    KeyScope.SEND: re.compile(
+        r"POST /v1/agents/\{agent_id\}/messages(/stream|/async|/cancel)?"
+        r"|POST /v1/conversations/(\{conversation_id\}/(messages|cancel))?"
+        r"|POST /v1/agents/\{agent_id\}/ui(/\{chat_id\}/stop)?"
+        r"|POST /v1/(chat/completions|responses)"
+        r"|POST /v1/calls/\{idempotency_key\}/(result|progress)"
+        r"|GET /v1/messages/\{message_id\}/files/\{number\}|GET /v1/keys/current"
         rf"|GET /v1/runs/\{{run_id\}}(/outcome|/messages)?|{_RESUME}"
     ),
+    KeyScope.APPROVE: re.compile(r"(GET|POST) /v1/approvals/.*|GET /v1/keys/current"),
 }
-_REFUSALS = {
-    KeyAccess.READ: "This API key can only read.",
-    KeyAccess.TALK: "This API key can only chat with its agent.",
-}
+_OF_TALK = re.compile(
+    r"(GET|POST) /v1/(agents|conversations)/\{\w+\}/messages"
+    r"|POST /v1/agents/\{agent_id\}/messages/(stream|async|cancel)"
+    r"|GET /v1/agents/\{agent_id\}/events"
+    r"|(GET|POST) /v1/agents/\{agent_id\}/ui(/\{chat_id\}(/stream|/stop)?)?"
+    r"|(GET|POST) /v1/conversations/|(GET|PATCH|DELETE) /v1/conversations/\{conversation_id\}"
+    r"|POST /v1/conversations/\{conversation_id\}/cancel"
+    r"|GET /v1/messages/\{message_id\}/files/\{number\}"
+    r"|PATCH /v1/steps/\{step_id\}/feedback"
+    r"|POST /v1/runs/\{run_id\}/regenerate"
+    rf"|GET /v1/runs/\{{run_id\}}(/outcome|/messages)?|{_RESUME}"
+)
 # A talk key's holder is a customer, who must not say who they are, instruct the agent or answer its approvals.
 _TALK_FIELDS = {
     *("agent_id", "conversation_id", "messages", "input", "streaming", "stream_tokens", "background", "include_pings"),
@@ -40,10 +46,14 @@ _TALK_RESULT_FIELDS = {"type", "tool_call_id", "tool_return", "status"}
 
 
 def check_route(key: ApiKey, route: str, query: Iterable[str]) -> None:
-    if not _ROUTES[key.access].fullmatch(route):
-        raise HTTPException(403, _REFUSALS[key.access])
     if key.access is KeyAccess.TALK:
+        if not _OF_TALK.fullmatch(route):
+            raise Forbidden("This API key can only chat with its agent.")
         _refuse_others(query, _TALK_FIELDS)
+        return
+    scopes = [scope for scope in KeyScope if key.allows(scope)]
+    if not any(_OF_SCOPE[scope].fullmatch(route) for scope in scopes):
+        raise Forbidden(f"This API key can only {' and '.join(scopes)}.")
 
 
 def check_body(key: ApiKey, path: str, body: Any) -> None:
@@ -57,7 +67,7 @@ def check_body(key: ApiKey, path: str, body: Any) -> None:
         elif isinstance(message, dict) and message.get("role") == "user" and message.get("type") in (None, "message"):
             _refuse_others(_given(message), _TALK_MESSAGE_FIELDS)
         else:
-            raise HTTPException(403, "With this API key, `messages` can only be a user's, or a client tool's results.")
+            raise Forbidden("With this API key, `messages` can only be a user's, or a client tool's results.")
 
 
 def _check_results(answer: dict[str, Any]) -> None:
@@ -73,4 +83,4 @@ def _given(fields: dict[str, Any]) -> list[str]:
 
 def _refuse_others(names: Iterable[str], allowed: set[str]) -> None:
     if refused := sorted(set(names) - allowed):
-        raise HTTPException(403, f"This API key cannot send `{refused[0][:100]}`.")
+        raise Forbidden(f"This API key cannot send `{refused[0][:100]}`.")

@@ -10,11 +10,13 @@ from fastapi.routing import APIRoute
 from opentelemetry.trace import SpanKind
 
 from perdure import metrics, tracing
-from perdure.api import agent_keys, errors, narrow_keys, tool_access
-from perdure.api.dependencies import NARROW_KEY, TENANT_KEY, TOOL_KEY
+from perdure.api import agent_keys, audit_trail, errors, narrow_keys, tool_access
+from perdure.api.auth import Identity
+from perdure.api.dependencies import IDENTITY_KEY, TOOL_KEY, scope_of
+from perdure.domain.actors import CALLBACK
 from perdure.domain.text import parse_json
 
-OPEN_PATHS = ("/v1/health/", "/ready", "/v1/callbacks/")  # A callback's URL holds a token of its own.
+OPEN_PATHS = ("/v1/health/", "/ready", "/v1/sign-in", "/v1/callbacks/")  # A callback's URL has a token of its own.
 _SMALL_BODY = 100_000
 
 
@@ -44,17 +46,23 @@ class _CleanRequest(Request):
             parsed = parse_json(body) if len(body) < _SMALL_BODY else await asyncio.to_thread(parse_json, body)
         except ValueError as error:
             raise HTTPException(422, f"The request body is not usable JSON: {error}") from None
-        if key := self.scope.get(NARROW_KEY):
-            narrow_keys.check_body(key, self.scope["route"].path, parsed)
-        return await agent_keys.resolve_in_body(self, parsed)
+        if (identity := self.scope.get(IDENTITY_KEY)) and identity.narrow_key:
+            narrow_keys.check_body(identity.narrow_key, self.scope["route"].path, parsed)
+        parsed = await agent_keys.resolve_in_body(self, parsed)
+        audit_trail.note_body(parsed)
+        return parsed
 
 
-async def _admit(request: Request, route: str) -> None:
-    if TENANT_KEY not in request.scope:
-        access = request.app.state.services.access
-        request.scope[TENANT_KEY], request.scope[NARROW_KEY] = await access.identify(request)
-    if key := request.scope.get(NARROW_KEY):
-        narrow_keys.check_route(key, route, request.query_params)
+async def _identify(request: Request) -> Identity:
+    if IDENTITY_KEY not in request.scope:
+        request.scope[IDENTITY_KEY] = await request.app.state.services.access.identify(request)
+    return scope_of(request).identity
+
+
+async def _admit(request: Request, route: str, identity: Identity) -> None:
+    audit_trail.note_url(request, route)
+    if identity.narrow_key:
+        narrow_keys.check_route(identity.narrow_key, route, request.query_params)
     if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
         raise HTTPException(422, "The URL contains U+0000.")
     await agent_keys.resolve_in_url(request)
@@ -66,17 +74,26 @@ class _GatedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def admitted(request: Request) -> Response:
-            if not self.path.startswith(OPEN_PATHS):
-                await _admit(request, f"{request.method} {self.path}")
-            return await handle(_CleanRequest(request.scope, request.receive))
+        async def admitted(request: Request, route: str) -> Response:
+            identity = None if self.path.startswith(OPEN_PATHS) else await _identify(request)
+            tenant_id, actor = (identity.tenant_id, identity.actor) if identity else (None, CALLBACK)
+            async with audit_trail.recording(request, route, tenant_id, actor):
+                if identity:
+                    await _admit(request, route, identity)
+                request = _CleanRequest(request.scope, request.receive)
+                audit_trail.note_url(request, route)  # Again, with the ids that `key:` stood for.
+                response = await handle(request)
+                audit_trail.note_answer(request, response)
+                return response
 
         async def observed(request: Request) -> Response:
             route, started = f"{request.method} {self.path}", time.monotonic()
             tracing.follow(request.headers.get("traceparent"))
-            with tracing.span(route, {"http.route": self.path}, SpanKind.SERVER) as span:
+            with tracing.span(
+                route, {"http.request.method": request.method, "http.route": self.path}, SpanKind.SERVER
+            ) as span:
                 try:
-                    response = await admitted(request)
+                    response = await admitted(request, route)
                 except Exception as error:  # noqa: BLE001
                     response = await errors.answer(request, error)
                 span.set_attribute("http.response.status_code", response.status_code)

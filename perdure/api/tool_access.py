@@ -2,8 +2,9 @@
 
 import re
 
-from fastapi import HTTPException, Request
+from fastapi import Request
 
+from perdure.domain.errors import Forbidden
 from perdure.domain.tools.tools import ClientReach, ToolCaller
 
 # Its memory and its past. Not what would attach another's memory, change its tools or answer its approvals.
@@ -20,7 +21,7 @@ _NOT_ITS_OWN = (
 
 def check(tool: ToolCaller, route: str, request: Request) -> None:
     if tool.reach is ClientReach.NONE:
-        raise HTTPException(403, "This tool has no `client`.")
+        raise Forbidden("This tool has no `client`.")
     is_own = _OWN_AGENT.fullmatch(route) and request.path_params["agent_id"] == tool.agent_id
     if tool.reach is ClientReach.AGENT and not is_own:
-        raise HTTPException(403, _NOT_ITS_OWN)
+        raise Forbidden(_NOT_ITS_OWN)

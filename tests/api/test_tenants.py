@@ -3,6 +3,7 @@
 import json
 import re
 from hashlib import sha256
+from types import SimpleNamespace
 from uuid import uuid4
 
 import httpx2
@@ -13,40 +14,17 @@ from perdure.embedded.service import free_port
 from perdure.starter import Perdure, ReturnedFile
 from perdure.testing import Call, Fault
 from tests.support.helpers import ASK, BROADCAST, TELL, eventually, sql
-from tests.support.tenants import FACT, SAY, SCHEDULE, SHOP, keys, operations, own_server, two_tenants
+from tests.support.tenants import (
+    BODIES,
+    SAY,
+    SHOP,
+    keys,
+    operations,
+    own_requests,
+    own_server,
+    two_tenants,
+)
 
-MCP = {"mcp_server_type": "streamable_http", "server_url": "http://127.0.0.1:1/mcp"}
-# What a route needs in its body to get past validation.
-BODIES = {
-    r"POST /agents/.*/messages(/stream|/async|/import)?|POST /conversations/.*/messages": SAY,
-    r"POST /chat/completions": SAY,
-    r"POST /responses": {"input": "Hi"},
-    r"POST .*/schedule": SCHEDULE,
-    r"POST /blocks/": {"label": "x", "value": "x"},
-    r"POST .*/restore": {"version": 1},
-    r"POST .*/(archival-memory|passages)": {"text": "x"},
-    r"POST .*/passages/batch": {"passages": [{"text": "x"}]},
-    r"POST .*/facts": FACT,
-    r"PUT .*/predicates": {"predicate": "b", "many": True},
-    r"POST .*/search": {"query": "mark"},
-    r"PATCH /groups/.*": {"manager_config": {"manager_type": "sleeptime", "sleeptime_agent_frequency": 2}},
-    r"PATCH .*/approval/.*": {"requires_approval": True},
-    r"POST .*/erase": {"before": "2100-01-01"},
-    r"PUT .*/skills/.*": {"files": {"SKILL.md": "---\nname: a\ndescription: b\n---"}},
-    r"POST .*/remember": SAY,
-    r"PATCH /keys/.*": {"budget": {"per_day": 1}},
-    r"POST /runs/.*/answer": {"text": "x", "name": "x"},
-    r"POST /runs/retry": {"stop_reason": "error"},
-    r"POST /call.*/progress": {"text": "x"},
-    r"POST .*/ui": {"id": "x", "messages": [{"id": "m", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}]},
-    r"POST /keys/": {"access": "talk"},
-    r"POST /runs/.*/secrets": {"idempotency_key": "call-1"},
-    r"PUT /runs/.*/files": {"idempotency_key": "call-1", "files": []},
-    r"POST /approvals/.*": {"approve": True},
-    r"PATCH /mcp-servers/[^/]*": {"config": MCP},
-    r"PATCH .*/feedback": {"feedback": "positive"},
-    r"PATCH (/blocks/[^/]*|.*/blocks/\{label\})": {"value": "Overwritten"},
-}
 TALK_ROUTES = [
     *(f"POST /agents/{{agent_id}}/messages{end}" for end in ("", "/stream", "/async")),
     *(f"POST /conversations/{{conversation_id}}/{end}" for end in ("messages", "stream")),
@@ -59,6 +37,15 @@ TALK_ROUTES = [
     *(f"{method} /conversations/{{conversation_id}}" for method in ("GET", "PATCH", "DELETE")),
     "POST /conversations/{conversation_id}/cancel",
 ]
+SEND_ROUTES = {
+    *(f"POST /agents/{{agent_id}}/messages{end}" for end in ("", "/stream", "/async", "/cancel")),
+    *(f"POST /conversations/{{conversation_id}}/{end}" for end in ("messages", "stream", "cancel")),
+    *(f"GET /runs/{{run_id}}{end}" for end in ("", "/outcome", "/messages")),
+    *(f"POST /calls/{{idempotency_key}}/{end}" for end in ("result", "progress")),
+    *("POST /runs/{run_id}/stream", "GET /messages/{message_id}/files/{number}", "POST /conversations/"),
+    *("POST /agents/{agent_id}/ui", "POST /agents/{agent_id}/ui/{chat_id}/stop"),
+    *("POST /chat/completions", "POST /responses"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -102,13 +89,16 @@ def test_no_route_shows_attaches_or_changes_what_is_another_tenant_s(server, ten
     before, tried = theirs.rows(server), 0
     for method, path, places in operations(server):
         assert all(name in ours.ids for where, name in places if where == "path"), path
-        if path.startswith("/callbacks/"):  # They need no key, but a token of their own.
+        if path.startswith(("/callbacks/", "/sign-in")):  # They need no key, but a token of their own.
             continue
         assert httpx2.request(method, f"{server.url}/v1{path}").status_code == (200 if path == "/health/" else 401)
         for foreign, answer in trespasses(method, path, places, ours, theirs):
             where, tried = f"{method} {path} with their {foreign}: {answer.status_code} {answer.text[:300]}", tried + 1
             sent = f"{answer.request.url} {answer.request.read()}"
             assert theirs.mark not in answer.text or ("{name}" in path and answer.status_code in (400, 404)), where
+            if path.startswith("/audit"):  # It rightly shows the ids that our own earlier requests have named.
+                assert '"theirs"' not in answer.text, where
+                continue
             assert all(each[-36:] in sent for each in theirs.ids.values() if each in answer.text), where
             assert (
                 answer.status_code in (200, 400, 404, 409) or "takes no" in answer.text or "not supp" in answer.text
@@ -124,16 +114,6 @@ def narrow(server, tenant, **fields):
     return httpx2.Client(base_url=f"{server.url}/v1", headers={"authorization": f"Bearer {key['key']}"}, timeout=60)
 
 
-def own_requests(server, tenant):
-    """For each route, a request about the tenant's own things."""
-    for method, path, _ in operations(server):
-        if path.startswith("/callbacks/"):
-            continue
-        body = next((body for route, body in BODIES.items() if re.fullmatch(route, f"{method} {path}")), {})
-        url = path.format(**tenant.ids, label="human", tool_name="gated", number=0, name=tenant.mark)
-        yield f"{method} {path}", {"method": method, "url": url, **({} if method == "GET" else {"json": body})}
-
-
 def test_a_read_key_reads_every_route_but_the_webhook_secret_and_changes_nothing(server, tenants):
     ours, _ = tenants
     with narrow(server, ours, access="read") as reader:
@@ -145,6 +125,24 @@ def test_a_read_key_reads_every_route_but_the_webhook_secret_and_changes_nothing
     gets = {route for route, _ in own_requests(server, ours) if route.startswith("GET")}
     assert gets - set(let_in) == {"GET /webhooks/secret"}
     assert {route.rpartition("/")[2] for route in set(let_in) - gets} == {"search", "stream"}
+
+
+@pytest.mark.parametrize(
+    ("scope", "routes"),
+    [
+        ("approve", {"GET /approvals/", "GET /approvals/{approval_id}", "POST /approvals/{approval_id}"}),
+        ("send", SEND_ROUTES),
+    ],
+)
+def test_a_scope_opens_its_own_routes_and_no_other(server, tenants, scope, routes):
+    nothing = SimpleNamespace(ids=dict.fromkeys(tenants[0].ids, "none"), mark="none")
+    with narrow(server, tenants[0], access=scope) as scoped:
+        answers = {route: scoped.request(**request).status_code for route, request in own_requests(server, nothing)}
+    assert {route for route, status in answers.items() if status != 403} == {
+        *routes,
+        "GET /health/",
+        "GET /keys/current",
+    }
 
 
 def test_a_talk_key_gets_into_few_routes_and_finds_no_other_agent_there(server, tenants):

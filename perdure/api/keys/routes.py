@@ -3,15 +3,16 @@
 from datetime import datetime, timedelta
 from typing import Annotated, Literal, Self
 
-from fastapi import HTTPException, Path
+from fastapi import Path
 from pydantic import BaseModel, Field, model_validator
 
 from perdure.api import routing
-from perdure.api.dependencies import NARROW_KEY, Caller
+from perdure.api.dependencies import Caller
 from perdure.api.shapes import Input, Name
 from perdure.control import budgets
+from perdure.domain.actors import KeyScope
 from perdure.domain.base import now
-from perdure.domain.errors import Conflict
+from perdure.domain.errors import Conflict, Forbidden
 from perdure.domain.ids import id_pattern
 from perdure.domain.runs.limits import Budget
 from perdure.domain.runs.requesters import RequestContext, RequestSecrets
@@ -24,7 +25,8 @@ KeyId = Annotated[str, Path(pattern=id_pattern("key"))]
 
 
 class KeyCreate(Input):
-    access: Literal["read", "talk"]
+    access: Literal["talk"] | KeyScope | None = Field(None, description="`talk`, or the one scope that it has.")
+    scopes: list[KeyScope] | None = Field(None, min_length=1, description="In place of `access`, for several.")
     name: Name | None = None
     expires_in_seconds: float = Field(keys.DEFAULT_SECONDS, gt=0, le=keys.LONGEST_SECONDS)
     agent_id: str | None = Field(None, description="The one agent that a talk key reaches.")
@@ -36,9 +38,11 @@ class KeyCreate(Input):
 
     @model_validator(mode="after")
     def _fits_its_access(self) -> Self:
+        if bool(self.access) == bool(self.scopes):
+            raise ValueError("give either `access` or `scopes`")
         if self.access == "talk" and not self.agent_id:
             raise ValueError("a talk key needs an `agent_id`")
-        if self.access == "read" and (
+        if self.access != "talk" and (
             given := self.given("agent_id", "sender", "context", "secrets", "tokens_per_day", "budget")
         ):
             raise ValueError(f"only a talk key has `{min(given)}`")
@@ -49,6 +53,7 @@ class KeyResponse(BaseModel):
     id: str
     key: str = Field(description="It cannot be shown again.")
     access: KeyAccess
+    scopes: list[KeyScope]
     name: str | None
     agent_id: str | None
     expires_at: datetime
@@ -63,20 +68,29 @@ class KeyUpdate(Input):
 class CurrentKey(BaseModel):
     tenant: str
     access: KeyAccess
+    actor: str = Field(description="What verdicts and the audit log call it.")
+    scopes: list[KeyScope]
+    groups: list[str]
 
 
 @routes.get("/keys/current")
 async def retrieve_current_key(caller: Caller) -> CurrentKey:
     """Whose key this request has."""
-    narrow = caller.request.scope.get(NARROW_KEY)
-    return CurrentKey(tenant=caller.tenant_id, access=narrow.access if narrow else KeyAccess.FULL)
+    narrow = caller.identity.narrow_key
+    return CurrentKey(
+        tenant=caller.tenant_id,
+        access=narrow.access if narrow else KeyAccess.FULL,
+        actor=caller.actor.id,
+        scopes=[scope for scope in KeyScope if caller.may(scope)],
+        groups=caller.actor.groups,
+    )
 
 
 @routes.post("/keys/")
 async def create_key(caller: Caller, body: KeyCreate) -> KeyResponse:
-    """Makes a key that only reads, or one that can only talk to one agent and is safe to hand to a browser."""
+    """Makes a key with some scopes, or one that can only talk to one agent and is safe to hand to a browser."""
     if caller.tool:
-        raise HTTPException(403, "A tool's `client` cannot make keys.")
+        raise Forbidden("A tool's `client` cannot make keys.")
     if not await caller.services.access.needs_key():
         raise Conflict(
             "This server lets anyone in, so a narrow key would limit nobody. Run `perdure keys create` first."
@@ -84,7 +98,10 @@ async def create_key(caller: Caller, body: KeyCreate) -> KeyResponse:
     agent = await caller.agent(body.agent_id, metadata=False) if body.agent_id else None
     if agent and body.budget:
         budgets.require_prices(caller.prices, agent.model_handles)
+    scopes = [scope for scope in KeyScope if scope == body.access or scope in (body.scopes or ())]
+    access = KeyAccess.of(scopes) if scopes else KeyAccess.TALK
     limits = {
+        "scopes": scopes,
         "agent_id": agent.id if agent else None,
         "budget": body.budget or None,
         "expires_at": now() + timedelta(seconds=body.expires_in_seconds),
@@ -92,7 +109,7 @@ async def create_key(caller: Caller, body: KeyCreate) -> KeyResponse:
         **body.given("tokens_per_day"),
     }
     async with caller.database.transaction() as conn:
-        made, secret = await keys.create(conn, caller.tenant_id, body.name, KeyAccess(body.access), **limits)
+        made, secret = await keys.create(conn, caller.tenant_id, body.name, access, **limits)
     return KeyResponse(**made.shown(), key=secret)
 
 

@@ -14,7 +14,7 @@ import { Runs } from "./runs.js";
 import { Schedules } from "./schedules.js";
 import { Search } from "./search.js";
 import { Settings } from "./settings.js";
-import { SignIn } from "./sign-in.js";
+import { isBackFromProvider, SignIn } from "./sign-in.js";
 import { Skills } from "./skills.js";
 import { button, empty, h, muted } from "./ui.js";
 import { render } from "./vendor/preact.js";
@@ -60,7 +60,7 @@ function AgentPage({ id, view, linked }) {
 }
 
 function App() {
-  const [[hash, setHash], [needsKey, setNeedsKey]] = [useState(location.hash), useState(false)];
+  const [[hash, setHash], [needsKey, setNeedsKey]] = [useState(location.hash), useState(isBackFromProvider)];
   useEffect(() => {
     addEventListener("hashchange", () => setHash(location.hash));
     addEventListener("unauthorized", () => setNeedsKey(true));

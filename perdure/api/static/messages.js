@@ -37,10 +37,12 @@ function callRow(call) {
   return fold(".event.edit", [name, peek(edit.label)], () => diff(edit.lines), { key: "edit", startsOpen: edit.lines.length <= 12 });
 }
 
-function verdictRow({ approve, approver, reason, edited_arguments }, call) {
+function verdictRow({ approve, approver, actor, reason, edited_arguments }, call) {
   const [word, tone] = approve ? ["Approved", "good"] : approve === false ? ["Denied", "bad"] : ["Answered", "plain"];
   const about = call && [h("code", {}, call.name), peek(edited_arguments ? JSON.stringify(edited_arguments) : call.arguments)];
-  return h(".row.verdict", {}, badge(`${edited_arguments ? "Edited and approved" : word} by ${approver}`, tone), about, reason && h("q", {}, reason));
+  const claim = !["api", "inspector", actor].includes(approver) && h("span.muted", {}, `claims to be ${approver}`);
+  const by = actor ? ` by ${actor}` : "";
+  return h(".row.verdict", {}, badge(`${edited_arguments ? "Edited and approved" : word}${by}`, tone), claim, about, reason && h("q", {}, reason));
 }
 
 function body(message, calls) {

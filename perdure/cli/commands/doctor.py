@@ -83,6 +83,8 @@ class _Doctor:
     async def _access(self) -> str:
         async with open_database(self._settings, upgrade=False) as database, database.connection() as conn:
             stored = await keys.every(conn)
+        if self._settings.oidc_issuer:
+            return f"tokens of {self._settings.oidc_issuer}; usable keys: {sum(not key.revoked_at for key in stored)}"
         if not stored and not self._settings.api_key:
             return "no key, so only local programs are served"
         if not (usable := sum(not key.revoked_at for key in stored) + bool(self._settings.api_key)):

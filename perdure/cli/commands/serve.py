@@ -35,7 +35,8 @@ def host_until_stopped(
         log.warning("these variables are not settings, and are ignored", names=unknown)
     # On someone else's database, the parts of a deployment leave the schema to `perdure migrate`.
     upgrade = len(roles) > 1 or not settings.database_url
-    if address and not (is_loopback(address[0]) or settings.api_key or _has_stored_keys(data_dir, upgrade)):
+    is_keyed = settings.api_key or settings.oidc_issuer
+    if address and not (is_loopback(address[0]) or is_keyed or _has_stored_keys(data_dir, upgrade)):
         raise SetupError(
             f"Refusing to listen on {address[0]} without a key. "
             "Run `perdure keys create`, set PERDURE_API_KEY, or use 127.0.0.1."

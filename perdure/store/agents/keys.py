@@ -3,14 +3,17 @@
 import json
 import re
 import secrets
+from collections.abc import Collection
 from datetime import datetime, timedelta
 from enum import StrEnum
 from hashlib import sha256
 from typing import Any
 
+from pydantic import Field
 from sqlalchemy import delete, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
+from perdure.domain.actors import Actor, KeyScope
 from perdure.domain.base import Json, Record, now
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import digest, new_id
@@ -20,7 +23,7 @@ from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.schema import api_keys, talk_spending, tenants
 from perdure.store.runs import holds
 
-MADE_HERE = re.compile(r"perdure-(read-|talk-)?[0-9a-f]{64}")
+MADE_HERE = re.compile(r"perdure-(read-|talk-|scoped-)?[0-9a-f]{64}")
 DEFAULT_SECONDS, LONGEST_SECONDS = 3600, 365 * 24 * 3600
 TALK_TOKENS_PER_DAY = 5_000_000
 EXPIRED_KEPT = timedelta(days=1)  # So that its holder is told why it is refused.
@@ -33,6 +36,11 @@ class KeyAccess(StrEnum):
     FULL = "full"
     READ = "read"
     TALK = "talk"  # To one agent, and nothing else.
+    SCOPED = "scoped"  # What its scopes allow.
+
+    @classmethod
+    def of(cls, scopes: Collection[KeyScope]) -> "KeyAccess":
+        return cls.READ if set(scopes) == {KeyScope.READ} else cls.SCOPED
 
 
 class ApiKey(Record):
@@ -50,6 +58,16 @@ class ApiKey(Record):
     requester: Requester | None = None  # Of every turn that a talk key asks for.
     tokens_per_day: int = TALK_TOKENS_PER_DAY  # Of a talk key. 0 is no limit.
     budget: Budget | None = None  # Of a talk key.
+    scopes: list[KeyScope] = Field(default_factory=list)
+    groups: list[str] = Field(default_factory=list)  # For the rules of approvals.
+
+    def allows(self, scope: KeyScope) -> bool:
+        is_reading = (self.access, scope) == (KeyAccess.READ, KeyScope.READ)
+        return self.access is KeyAccess.FULL or is_reading or scope in self.scopes
+
+    @property
+    def actor(self) -> Actor:
+        return Actor(id=self.id, groups=self.groups, is_proven=True, may_approve=self.allows(KeyScope.APPROVE))
 
     def shown(self) -> Json:
         """Without what it carries for its turns."""
@@ -100,7 +118,8 @@ async def every(conn: Connection) -> list[ApiKey]:
     return [load(ApiKey, row) for row in rows]
 
 
-async def revoke(conn: Connection, key_id: str, narrow_of_tenant: str | None = None) -> None:
+async def revoke(conn: Connection, key_id: str, narrow_of_tenant: str | None = None) -> str:
+    """Returns the key's tenant."""
     revoked = update(api_keys).filter_by(id=key_id)
     if narrow_of_tenant:
         revoked = revoked.where(api_keys.c.tenant_id == narrow_of_tenant, api_keys.c.access != KeyAccess.FULL)
@@ -108,6 +127,7 @@ async def revoke(conn: Connection, key_id: str, narrow_of_tenant: str | None = N
     if not (tenant_id := await conn.scalar(revoked.returning(api_keys.c.tenant_id))):
         raise NotFound(f"There is no key with the id {key_id}. `perdure keys list` shows them all.")
     await holds.release_budgets(conn, tenant_id)  # The runs that wait for its budget then fail.
+    return str(tenant_id)
 
 
 async def forget_old(conn: Connection) -> None:
@@ -124,6 +144,10 @@ async def forget_old(conn: Connection) -> None:
 async def ever_made(conn: Connection) -> bool:
     """Whether any key has been made. Revoked keys count, so that revoking the last one does not open the server."""
     return await conn.scalar(select(api_keys.c.id).limit(1)) is not None
+
+
+async def is_tenant(conn: Connection, name: str) -> bool:
+    return bool(_TENANT.fullmatch(name) and await conn.scalar(select(tenants.c.id).filter_by(id=name)))
 
 
 async def find(conn: Connection, key_hash: str) -> ApiKey | None:
