@@ -4,11 +4,13 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
+from perdure import tracing
 from perdure.activities import intake
 from perdure.activities.definition import implements
 from perdure.control import answers, deliveries, retries
+from perdure.domain.actors import SIGNAL
 from perdure.domain.errors import Invalid, NotFound
-from perdure.domain.ids import DEFAULT_TENANT
+from perdure.domain.ids import DEFAULT_TENANT, derived_id
 from perdure.domain.runs import activities
 from perdure.domain.runs.protocol import ConversationRef, Returned, SignalBatch
 from perdure.domain.runs.reports import ReplyTo, Report, ReportStatus
@@ -32,6 +34,8 @@ from perdure.domain.runs.signals import (
 )
 from perdure.logs import log
 from perdure.runtime import Runtime
+from perdure.store.agents import audit
+from perdure.store.agents.audit import Entry
 from perdure.store.db.database import Connection, is_transient
 from perdure.store.runs import approvals, holds, outbox, refusals, run_listeners, runs, signal_receipts
 from perdure.store.runs.refusals import Refused
@@ -75,14 +79,19 @@ class SignalActivities:
         }
         if signal.name not in takers:
             raise Invalid(f"An agent takes the signals {', '.join(f'`{name}`' for name in takers)}.")
-        await takers[signal.name](ref, signal)
+        tracing.follow(signal.traceparent)
+        entry = Entry(
+            id=derived_id("audit", signal.id), actor=SIGNAL.id, action=f"signal {signal.name}", ids=[ref.agent_id]
+        )
+        async with audit.recording(self._database, entry):
+            await takers[signal.name](ref, signal)
 
     async def _take_approval(self, ref: ConversationRef, signal: Signal) -> None:
         body = ApprovalBody.model_validate(signal.checked())
         conversation, decision = await intake.decision_for(self._database, ref, body)
         async with self._database.transaction() as conn:
             if await signal_receipts.take(conn, signal.id):
-                await approvals.decide(conn, conversation.id, [decision])
+                await approvals.decide(conn, SIGNAL, conversation.id, [decision])
                 if conversation.id != ref.conversation_id:
                     await outbox.wake(conn, conversation.tenant_id, [ConversationRef.of(conversation)])
 

@@ -180,13 +180,14 @@ def print_approvals(approvals: list[Json]) -> None:
             a["id"],
             a["agent_id"],
             a["status"],
+            a.get("actor"),
             a["decided_by"],
             f"{a['tool']} {a['arguments']}",
             _about_approval(a),
         ]
         for a in approvals
     ]
-    print_table(["id", "agent", "status", "by", "call", ""], rows)
+    print_table(["id", "agent", "status", "by", "claims to be", "call", ""], rows)
 
 
 def completed_receipt(client: Client, receipt: Json) -> Json:

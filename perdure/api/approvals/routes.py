@@ -53,7 +53,7 @@ async def decide_approval(caller: Caller, approval_id: ApprovalId, body: Approva
     answer = approval.conversation_id, [body.decision(approval.key)], approval.message_id
     await edited_arguments.check(caller.database, *answer)
     async with caller.database.transaction() as conn:
-        await approvals.decide(conn, *answer)
+        await approvals.decide(conn, caller.actor, *answer)
         approval = await approvals.get(conn, caller.tenant_id, approval_id)
     caller.services.waker.wake(ConversationRef(agent_id=approval.agent_id, conversation_id=approval.conversation_id))
     return ApprovalResponse.of(approval, None)

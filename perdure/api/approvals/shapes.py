@@ -108,7 +108,8 @@ class ApprovalResponse(BaseModel):
     status: Consent
     edited_arguments: Json | None
     reason: str | None
-    decided_by: str | None
+    decided_by: str | None = Field(description="The name that the caller gave, which proves nothing.")
+    actor: str | None = Field(description="The key or the person that really gave the verdict.")
     next_run_id: str | None = Field(description="The run that went on, once all of its step's calls were answered.")
     created_at: datetime
     expires_at: datetime
@@ -130,4 +131,5 @@ class ApprovalResponse(BaseModel):
             edited_arguments=decision.arguments if decision else None,
             reason=reason,
             decided_by=decided_by,
+            actor=decision.actor if decision else None,
         )

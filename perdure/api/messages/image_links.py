@@ -15,6 +15,6 @@ def has_image_links(messages: Sequence[Message]) -> bool:
 def check_image_links(scope: Scope, model: Model, messages: Sequence[Message]) -> None:
     if not has_image_links(messages):
         return
-    profile = scope.services.runtime.providers.endpoints.profile(model)
+    profile = scope.models.providers.endpoints.profile(model)
     if profile.images and not profile.image_links:
         raise Invalid("This agent's provider does not fetch an image by its `url`. Send the image itself, in base64.")

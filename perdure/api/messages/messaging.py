@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 import httpx2
-from fastapi import BackgroundTasks, HTTPException, Response
+from fastapi import BackgroundTasks, Response
 
 from perdure.api.approvals.shapes import AnswerInput
 from perdure.api.conversations.shapes import CompactResponse
@@ -17,7 +17,7 @@ from perdure.api.runs import turns
 from perdure.api.runs.shapes import StopReasonMessage, TurnResponse, UsageStatistics
 from perdure.api.server.model_shapes import CompactionInput, model_with, resolve_model
 from perdure.control import regeneration
-from perdure.domain.errors import Conflict, Invalid
+from perdure.domain.errors import Conflict, Forbidden, Invalid
 from perdure.domain.models.models import Compaction, Model
 from perdure.domain.runs.messages import Message, Role, Text
 from perdure.domain.runs.protocol import ConversationRef
@@ -32,7 +32,7 @@ from perdure.memory.context import assembly, pressure, prompt_texts
 from perdure.memory.context.assembly import Context
 from perdure.memory.context.snapshots import Setup
 from perdure.setup import first_contact
-from perdure.store.agents import tools
+from perdure.store.agents import audit, tools
 from perdure.store.db.database import Connection
 from perdure.store.runs import approvals, conversations, inbox, messages, run_lifecycle
 from perdure.store.runs.turns import runs_of
@@ -59,6 +59,7 @@ async def addressee(
     if missing := scope.request.scope.get(MISSING_KEY):
         async with scope.database.transaction() as conn:
             agent_id = await first_contact.agent_id(conn, scope.tenant_id, missing, body.template)
+            audit.note(agent_id)
     if not body.conversation_key:
         return await scope.inbox(conversation_id, agent_id)
     if conversation_id not in (None, "default"):
@@ -116,9 +117,9 @@ async def _model_for(scope: Scope, to: ConversationRef, body: SendRequest) -> Mo
         return None
     model = (await scope.target(to)).agent.model
     if body.override_model:
-        model = await resolve_model(scope.services.catalog, body.override_model, {}, model)
+        model = await resolve_model(scope.models.catalog, body.override_model, {}, model)
     if not body.enable_thinking:
-        return (await model_with(scope.services.catalog, model, {"reasoning": False}))[0]
+        return (await model_with(scope.models.catalog, model, {"reasoning": False}))[0]
     return model
 
 
@@ -177,7 +178,7 @@ async def cancel(scope: Scope, target: Target, run_ids: list[str] | None) -> dic
 async def regenerate(
     scope: Scope, old: Run, edited: list[Message], options: RunOptions, requester: Requester | None
 ) -> Run:
-    limit = scope.services.runtime.settings.max_inbox
+    limit, options = scope.services.runtime.settings.max_inbox, options.but(asked_by=scope.actor.id)
     if has_image_links(edited):
         check_image_links(scope, (await scope.agent(old.agent_id, metadata=False)).model, edited)
     if scope.talk_key:
@@ -185,7 +186,7 @@ async def regenerate(
     async with scope.database.transaction() as conn:
         await conversations.get(conn, old.conversation_id, lock=True)
         if not all(map(scope.owns, await runs_of(conn, [old.id]))):
-            raise HTTPException(403, "This API key can regenerate only a turn that is its own alone.")
+            raise Forbidden("This API key can regenerate only a turn that is its own alone.")
         await turns.require_tokens_left(conn, options.allowance)
         return await regeneration.regenerate(conn, old, edited, options, requester, limit=limit)
 
@@ -222,7 +223,7 @@ async def queue_save_run(scope: Scope, target: Target, settings: Compaction) -> 
 
 async def compact(scope: Scope, target: Target, wanted: CompactionInput | None) -> CompactResponse:
     agent = target.agent
-    settings = await wanted.applied_to(agent.compaction, agent.model, scope.services.catalog) if wanted else None
+    settings = await wanted.applied_to(agent.compaction, agent.model, scope.models.catalog) if wanted else None
     async with scope.database.connection() as conn:
         before = set(await messages.ids_in_view(conn, await conversations.get(conn, target.conversation_id)))
     saving = await queue_save_run(scope, target, settings or agent.compaction)
@@ -236,9 +237,7 @@ async def compact(scope: Scope, target: Target, wanted: CompactionInput | None) 
 
 
 async def next_context(conn: Connection, scope: Scope, target: Target, cache_seconds: float) -> Context:
-    setup = Setup.of(
-        target.agent, await tools.pins(conn, target.agent.id), RunOptions(), scope.services.runtime.providers
-    )
+    setup = Setup.of(target.agent, await tools.pins(conn, target.agent.id), RunOptions(), scope.models.providers)
     conversation = await conversations.get(conn, target.conversation_id)
     return await assembly.assemble(conn, setup, conversation, cache_lifetime=timedelta(seconds=cache_seconds))
 

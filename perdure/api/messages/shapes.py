@@ -327,7 +327,7 @@ def _answers(message: Message) -> ApprovalResponseMessage:
     return ApprovalResponseMessage(
         **envelope(message),
         approvals=[
-            entry | given(approver=d.decided_by, edited_arguments=d.arguments)
+            entry | given(approver=d.decided_by, actor=d.actor, edited_arguments=d.arguments)
             for entry, d in zip(entries, decisions, strict=True)
         ],
         approve=all(entry.get("approve", True) for entry in entries),

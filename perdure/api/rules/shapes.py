@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from perdure.api.shapes import MAX_INT, Document, Input, Small
+from perdure.api.shapes import MAX_INT, Document, Input, Name, Small
 from perdure.domain.base import Json, given
 from perdure.domain.rules.rules import Flow, Rule, RuleType
 from perdure.domain.text import to_json_text
@@ -24,7 +24,7 @@ _FIELDS: dict[RuleType, tuple[str | None, ...]] = {
     RuleType.PARENT: ("children",),
     RuleType.CONDITIONAL: ("child_output_mapping", "default_child", "require_output_mapping"),
     RuleType.MAX_COUNT: ("max_count_limit",),
-    RuleType.APPROVAL: (None, "deferred", "when"),
+    RuleType.APPROVAL: (None, "deferred", "when", "group", "other_than_asker", "refuse_signals"),
 }
 
 
@@ -47,6 +47,9 @@ class ToolRule(Input):
     max_count_limit: int | None = Field(None, ge=1, le=MAX_INT)
     deferred: bool | None = Field(None, description="Ours. The conversation goes on while the call waits.")
     when: Document | None = Field(None, description="Ours. A JSON Schema: only arguments that fit it need approval.")
+    group: Name | None = Field(None, description="Ours. Only a key or a person in this group gives the verdict.")
+    other_than_asker: bool | None = Field(None, description="Ours. Whoever sent the message cannot approve.")
+    refuse_signals: bool | None = Field(None, description="Ours. No verdict is taken by signal or Nexus.")
 
     @model_validator(mode="after")
     def _has_the_fields_of_its_type(self) -> Self:
@@ -74,6 +77,9 @@ class ToolRule(Input):
             limit=self.max_count_limit or 0,
             deferred=bool(self.deferred),
             when=self.when,
+            group=self.group,
+            other_than_asker=bool(self.other_than_asker),
+            refuse_signals=bool(self.refuse_signals),
         )
 
 
@@ -92,6 +98,7 @@ def show_rule(rule: Rule) -> Json:
         "tool_name": rule.tool_name,
         **{name: fields[name] for name in _FIELDS.get(rule.type, ()) if name and name in fields},
         **given(deferred=rule.deferred or None, when=rule.when),
+        **rule.model_dump(include={"group", "other_than_asker", "refuse_signals"}),
     }
 
 

@@ -14,7 +14,7 @@ from perdure.api.runs import standing
 from perdure.api.runs.shapes import RunResponse
 from perdure.control import admission
 from perdure.domain.base import Json
-from perdure.domain.errors import Conflict, Invalid, NotFound, OverLimit
+from perdure.domain.errors import Conflict, Forbidden, Invalid, NotFound, OverLimit
 from perdure.domain.runs.approvals import ApprovalPending
 from perdure.domain.runs.calls import Consent
 from perdure.domain.runs.messages import Decision, Message, Role
@@ -50,6 +50,7 @@ async def submit(scope: Scope, asked: Submission, keys: Sequence[str] = ()) -> R
         raise Invalid(f"Idempotency-Key is longer than {MAX_KEY_CHARS} characters.")
     keys = [header_key] if header_key else keys or [message.otid for message in asked.said if message.otid]
     asked = asked.but(idempotency_key=scope.message_key(keys) if keys else None, may_be_resent=True)
+    asked = asked.but(options=asked.options.but(asked_by=scope.actor.id))
     if scope.talk_key:
         asked = asked.but(options=asked.options.but(audience=Audience.CUSTOMER, allowance=scope.talk_key.allowance))
     run = None
@@ -107,7 +108,7 @@ async def _as_mail(conn: Connection, scope: Scope, tool: ToolCaller, asked: Subm
     origin_id, hops = await mail.spend(
         conn, tool.tenant_id, cause, 1, mail.ExchangeLimits.of(scope.services.runtime.settings)
     )
-    options = asked.options.but(allowance=cause.options.allowance if cause else None)
+    options = asked.options.caused_by(cause.options) if cause else asked.options
     return asked.but(origin_id=origin_id, hops=hops, options=options)
 
 
@@ -134,7 +135,8 @@ async def accept_answer(
     await edited_arguments.check(scope.database, here, decisions, answer.approval_request_id)
     async with scope.database.transaction() as conn:
         paused = await _paused_for_its_tools(conn, scope, here, decisions) if scope.talk_key else None
-        if not (run := await approvals.decide(conn, here, decisions, answer.approval_request_id, options, requester)):
+        run = await approvals.decide(conn, scope.actor, here, decisions, answer.approval_request_id, options, requester)
+        if not run:
             if paused and not any(each.for_client for each in await approvals.pending(conn, [here])):
                 return paused  # The rest are for an approver.
             waiting = await approvals.pending(conn, [here])
@@ -155,7 +157,7 @@ async def _paused_for_its_tools(conn: Connection, scope: Scope, here: str, decis
         asked = await approvals.about_call(conn, here, decision.call_id, None)
         run = await runs.get(conn, scope.tenant_id, asked.run_id)
         if not (asked.for_client and decision.consent is Consent.RETURNED and scope.owns(run)):
-            raise HTTPException(403, "This API key can answer only the client tools of its own turns.")
+            raise Forbidden("This API key can answer only the client tools of its own turns.")
     return run
 
 

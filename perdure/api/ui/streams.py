@@ -12,11 +12,12 @@ from datetime import timedelta
 from fastapi.responses import StreamingResponse
 from sqlalchemy.exc import SQLAlchemyError
 
-from perdure.api.dependencies import NARROW_KEY, Scope
+from perdure.api.dependencies import Scope
 from perdure.api.messages import messaging, streaming
 from perdure.api.messages.shapes import View
 from perdure.api.runs.shapes import ErrorMessage, Ping, StopReasonMessage
 from perdure.api.ui.chunks import Chunks
+from perdure.domain.actors import KeyScope
 from perdure.domain.base import Json
 from perdure.domain.errors import NotFound
 from perdure.domain.runs.protocol import ConversationRef
@@ -52,7 +53,7 @@ async def _frames(scope: Scope, chain: Sequence[Run], known_calls: Collection[st
         yield streaming.DONE
     finally:
         reading.cancel()
-        may_cancel = scope.owns(run) and (scope.talk_key or not scope.request.scope.get(NARROW_KEY))
+        may_cancel = scope.owns(run) and (scope.talk_key or scope.may(KeyScope.SEND))
         if run.options.needs_reader and may_cancel and not has_ended:
             _LEAVING.add(leaving := asyncio.create_task(_cancel_unless_resumed(scope, run)))
             leaving.add_done_callback(_LEAVING.discard)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import StrEnum
+from operator import not_
 from typing import Any, Literal
 
 from pydantic import Field
@@ -45,10 +46,19 @@ class Rule(Record):
     limit: int = 0
     deferred: bool = False
     when: Json | None = None  # A JSON Schema. Only arguments that fit it need approval.
+    # Who may give the verdict. Left out where unset, so that a rule from before these is still the same text.
+    group: str | None = Field(default=None, exclude_if=not_)
+    other_than_asker: bool = Field(default=False, exclude_if=not_)
+    refuse_signals: bool = Field(default=False, exclude_if=not_)
+
+    @property
+    def limits_approvers(self) -> bool:
+        return bool(self.group or self.other_than_asker or self.refuse_signals)
 
     def without_text(self) -> "Rule":
         branches = {label(value): child for value, child in self.branches.items()}
-        return self.but(prefills={tool: {} for tool in self.prefills}, branches=branches, when=None)
+        prefills: Json = {tool: {} for tool in self.prefills}
+        return self.but(prefills=prefills, branches=branches, when=None, group=None)
 
     def branch_for(self, call: Call) -> str | None:
         """The rule must be `without_text`."""

@@ -158,7 +158,8 @@ class Decision(Record):
     kind: Literal["decision"] = "decision"
     call_id: str
     consent: Consent
-    decided_by: str
+    decided_by: str  # The name that they gave.
+    actor: str | None = None  # Who it really was.
     reason: str | None = None
     arguments: Json | None = None  # In place of the model's.
     result: str = ""  # This and the rest come from a client that has run its own tool.

@@ -102,6 +102,7 @@ class RunOptions(Record):
     merge_seconds: float | None = None
     respond: bool = True  # False: its input joins the conversation, and no model is called.
     cause_id: str | None = None  # Of a task or a pass: the run whose cost it is part of.
+    asked_by: str | None = None  # An actor's id.
     retry_of: str | None = None
     regenerates: str | None = None
     effects: Effects | None = None
@@ -133,12 +134,16 @@ class RunOptions(Record):
     def keeps_previews(self) -> bool:
         return self.background and self.stream_tokens
 
+    def caused_by(self, cause: "RunOptions") -> "RunOptions":
+        """What a turn sets off is paid for, and was asked for, by the same caller."""
+        return self.but(allowance=cause.allowance, asked_by=cause.asked_by)
+
     def continued_by(self, answer: "RunOptions | None") -> "RunOptions":
         """The options of the run that goes on after a pause. It keeps the model, instructions and format by default."""
         answer = answer or RunOptions(background=True, view=self.view)
         renewable = ("max_steps", "model", "instructions", "client_instructions", "format")
         inherited = {name: getattr(answer, name) or getattr(self, name) for name in renewable}
-        lasting = ("audience", "allowance", "client_tools", "reflection", "verdict", "cause_id", "effects")
+        lasting = ("audience", "allowance", "client_tools", "reflection", "verdict", "cause_id", "effects", "asked_by")
         kept = {name: getattr(self, name) for name in lasting}
         include_memory = (answer if answer.instructions else self).include_memory
         return answer.but(**inherited, **kept, include_memory=include_memory)
@@ -184,11 +189,11 @@ class RunPlan(Record):
         return self.but(**kept, start_state=start_state)
 
     def approval_rules(self, tool: str) -> list[Rule]:
-        """A rule that says when or how to ask replaces the plain ones. A client's tool always waits."""
+        """A rule that says when, how or whom to ask replaces the plain ones. A client's tool always waits."""
         rules = [rule for rule in self.rules if (rule.type, rule.tool_name) == (RuleType.APPROVAL, tool)]
         if any((each.name, each.kind) == (tool, ToolKind.CLIENT) for each in self.tools):
             return [Rule(type=RuleType.APPROVAL, tool_name=tool)]
-        return [rule for rule in rules if rule.deferred or rule.when is not None] or rules
+        return [rule for rule in rules if rule.deferred or rule.when is not None or rule.limits_approvers] or rules
 
     def prefilled(self, tool: str, places: Iterable[int]) -> Json:
         """The arguments that the rules at those places fill in for a tool."""

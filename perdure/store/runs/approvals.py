@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import select
 
+from perdure.domain.actors import PERDURE, Actor
 from perdure.domain.base import now
 from perdure.domain.errors import BadArguments, Conflict, Invalid, NotFound
 from perdure.domain.paging import Page
@@ -19,14 +20,16 @@ from perdure.domain.runs.reports import Asker
 from perdure.domain.runs.requesters import Requester
 from perdure.domain.runs.runs import Run, RunKind, RunOptions, RunStatus, Verdict
 from perdure.domain.runs.stop_reasons import StopReason
-from perdure.domain.runs.submissions import Submission
+from perdure.domain.runs.submissions import OF_THE_TURN, Submission
 from perdure.domain.runs.waits import Blocks, LateCall, WaitKind, place_of
 from perdure.domain.tools.tools import ADDED_ARGUMENTS, ToolKind
 from perdure.settings import Settings
+from perdure.store.agents import audit
 from perdure.store.db import notifications, schema
 from perdure.store.db.database import Connection
 from perdure.store.db.paging import fetch_page
 from perdure.store.runs import (
+    approval_rules,
     conversations,
     inbox,
     messages,
@@ -159,6 +162,7 @@ async def conversation_of_call(conn: Connection, agent_id: str, call_id: str) ->
 
 async def decide(
     conn: Connection,
+    actor: Actor,
     conversation_id: str,
     decisions: Sequence[Decision],
     request_id: str | None = None,
@@ -167,7 +171,7 @@ async def decide(
 ) -> Run | None:
     """Returns the run that goes on, once no call is left waiting. The same answer again returns the same run."""
     await conversations.get(conn, conversation_id, lock=True)
-    answered = [await _decide(conn, conversation_id, decision, request_id) for decision in decisions]
+    answered = [await _decide(conn, actor, conversation_id, decision, request_id) for decision in decisions]
     if len({(approval.run_id, approval.deferral is None) for approval in answered}) > 1:
         raise Invalid("These calls belong to different approval requests.")
     if (first := answered[0]).deferral:
@@ -187,8 +191,11 @@ async def about_call(conn: Connection, conversation_id: str, call_id: str, reque
     return waits.load_wait(Approval, row)
 
 
-async def _decide(conn: Connection, conversation_id: str, decision: Decision, request_id: str | None) -> Approval:
+async def _decide(
+    conn: Connection, actor: Actor, conversation_id: str, decision: Decision, request_id: str | None
+) -> Approval:
     approval = await about_call(conn, conversation_id, decision.call_id, request_id)
+    await approval_rules.require_approver(conn, approval, decision, actor)
     if earlier := approval.result:
         if any(getattr(earlier, name) != getattr(decision, name) for name in ("consent", "result", "arguments")):
             raise Conflict(f"The call {approval.key} is already settled: {earlier.consent} ({earlier.decided_by}).")
@@ -199,7 +206,9 @@ async def _decide(conn: Connection, conversation_id: str, decision: Decision, re
         raise Invalid(f"The call {approval.key} to {approval.tool} is deferred, and needs an approval, not a result.")
     if approval.due_at < now() and decision.consent not in (Consent.EXPIRED, Consent.CANCELLED):
         raise Conflict(f"The call {approval.key} is already settled: it expired.")
-    await waits.save(conn, decided := approval.but(result=decision, resolved_at=now()))
+    await waits.save(conn, decided := approval.but(result=decision.but(actor=actor.id), resolved_at=now()))
+    if not approval.for_client:
+        await audit.add_verdict(conn, decided, actor)
     if not approval.deferral:
         await steps.change_call(conn, approval.step_id, approval.call_index, approval.part, consent=decision.consent)
     return decided
@@ -218,7 +227,7 @@ async def _verdict_run(
     # The client that offered tools has gone.
     own = {"verdict": verdict, "reflection": None, "client_tools": options.client_tools if options else []}
     submission = Submission(
-        **asking.model_dump(include={"tenant_id", "turn_id", "origin_id", "hops"}),
+        **asking.model_dump(include=OF_THE_TURN),
         to=ConversationRef(agent_id=asking.agent_id, conversation_id=asking.conversation_id),
         said=[Message(role=Role.APPROVAL, parts=[approval.result])],
         listeners=[listener for listener in asking.listeners if not isinstance(listener, Asker)],
@@ -236,8 +245,7 @@ async def _go_on(conn: Connection, approval: Approval, options: RunOptions | Non
     assert paused.plan, "it ran, so it was pinned"
     earlier_steps = await steps.count_replies(conn, paused.chain)
     submission = Submission(
-        **paused.model_dump(include={"tenant_id", "turn_id", "listeners", "origin_id", "hops"}),
-        **paused.model_dump(include={"template", "template_version"}),
+        **paused.model_dump(include={*OF_THE_TURN, "listeners", "template", "template_version"}),
         to=ConversationRef(agent_id=paused.agent_id, conversation_id=paused.conversation_id),
         plan=paused.plan.but(earlier_runs=paused.chain, earlier_steps=earlier_steps, stand_in=None, is_shared=False),
         options=paused.options.continued_by(options),
@@ -274,8 +282,8 @@ async def expire(conn: Connection, approval: Approval) -> None:
 async def _settle(
     conn: Connection, asked: Sequence[Approval], consent: Consent, reason: str | None = None
 ) -> Run | None:
-    decisions = [Decision(call_id=each.key, consent=consent, decided_by="perdure", reason=reason) for each in asked]
-    return await decide(conn, asked[0].conversation_id, decisions, asked[0].message_id)
+    decisions = [Decision(call_id=each.key, consent=consent, decided_by=PERDURE.id, reason=reason) for each in asked]
+    return await decide(conn, PERDURE, asked[0].conversation_id, decisions, asked[0].message_id)
 
 
 async def cancel_runs_and_pause(conn: Connection, conversation_id: str, run_ids: Sequence[str] | None) -> list[str]:

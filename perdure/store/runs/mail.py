@@ -102,7 +102,7 @@ async def send(
             tenant_id=sender.tenant_id,
             to=ConversationRef.main(recipient.id),
             said=[message.but(id=new_id("message"), awaited=question is not None)],
-            options=RunOptions(allowance=cause.options.allowance if cause else None, background=True),
+            options=RunOptions(background=True).caused_by(cause.options if cause else RunOptions()),
             listeners=[Asker(question_id=question.id)] if question else [],
             origin_id=origin_id,
             hops=hops,

@@ -148,7 +148,7 @@ class ScheduleWakeup(Edit):
             agent_id=agent.id,
             conversation_id=scope.conversation.id if scope.conversation else agent.id,
             messages=[note],
-            options=RunOptions(audience=asked.audience, allowance=asked.allowance, background=True),
+            options=RunOptions(audience=asked.audience, background=True).caused_by(asked),
             due_at=due_at,
             by_agent=True,
         )
