@@ -1,26 +1,25 @@
 """The connections that the API and the worker both need, and share when they run in one process."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import partial
 
 from temporalio.client import Client, TLSConfig
 from temporalio.contrib.pydantic import pydantic_data_converter
-from temporalio.runtime import LogForwardingConfig, LoggingConfig, TelemetryConfig
-from temporalio.runtime import Runtime as TemporalRuntime
 from temporalio.service import RPCError
 
+from perdure import temporal_metrics
 from perdure.codec import TolerantCodec
 from perdure.domain.errors import NotFound, Refusal, SetupError
 from perdure.llm import tokens
-from perdure.llm.embeddings import Embedder
+from perdure.llm.prices import Prices
 from perdure.llm.providers import Providers
 from perdure.logs import log
 from perdure.memory.search.indexer import Indexer
 from perdure.settings import Settings
+from perdure.setup.tenant_models import TenantModels
 from perdure.starter.temporal_client import AgentWorkflows
 from perdure.store.agents.secrets import Vault
 from perdure.store.db.database import Database, is_transient
@@ -31,7 +30,7 @@ from perdure.store.runs.rate_limits import Throttle
 from perdure.tools.builtin import registry
 from perdure.tools.python.sandbox import FindBubblewrap, Sandbox
 from perdure.tools.toolbox import Toolbox
-from perdure.watchdog import Watchdog, measure_lag
+from perdure.watchdog import Loop, Watchdog, measure_lag
 
 
 @dataclass(frozen=True)
@@ -43,19 +42,22 @@ class Runtime:
     events: Notifications
     feeds: Feeds
     workflows: AgentWorkflows
-    providers: Providers
-    embedder: Embedder
+    models: TenantModels
     indexer: Indexer
     vault: Vault
     toolbox: Toolbox
     watchdog: Watchdog
 
+    @property
+    def prices(self) -> Prices:
+        return self.models.operators.providers.prices
+
     async def warm_up(self) -> None:
         """Loads what is slow to load, off the event loop, so that the first turn need not."""
         await asyncio.to_thread(tokens.encoding)
-        await self.providers.warm_up()
+        await self.models.operators.providers.warm_up()
         try:
-            await self.embedder.check(self.settings.embedding)
+            await self.models.operators.embedder.check(self.settings.embedding)
         except Refusal as refusal:  # The agents that exist must go on, so this does not stop the server.
             log.warning(
                 "PERDURE_EMBEDDING cannot be used, so agents that name no other are refused", cause=str(refusal)
@@ -70,27 +72,27 @@ async def open_runtime(
         async with database.transaction() as conn:
             await registry.install(conn)
         workflows, events = await connect_temporal(settings), Notifications(database)
-        throttle = Throttle(database, events, settings)
-        providers = Providers(settings, throttle.slot)
+        throttle, vault = Throttle(database, events, settings), Vault(settings)
+        models = TenantModels(settings, database, vault, throttle)
+        await models.refresh()
+        providers = models.operators.providers
         if settings.fallback_model:
             check_handle(providers, "PERDURE_FALLBACK_MODEL", settings.fallback_model)
-        embedder = Embedder(providers, settings.cache_dir)
-        indexer, vault = Indexer(database, embedder, providers.prices), Vault(settings)
+        indexer = Indexer(database, lambda tenant_id: models.of(tenant_id).embedder, providers.prices)
         toolbox = Toolbox(settings, database, indexer, vault, Sandbox(settings, find_bubblewrap))
         watchdog = Watchdog(settings.stall_seconds, lambda error: isinstance(error, RPCError) or is_transient(error))
         feeds = Feeds(database, events)
-        loops = {
+        loops: dict[str, Loop] = {
             "poll_feeds": feeds.poll,
             "listen": events.listen,
             "poll_runs": events.poll,
             "measure_lag": measure_lag,
+            "follow_providers": partial(models.follow, events),
             **throttle.loops,
         }
         try:
             async with watchdog.running(loops):
-                yield Runtime(
-                    settings, database, events, feeds, workflows, providers, embedder, indexer, vault, toolbox, watchdog
-                )
+                yield Runtime(settings, database, events, feeds, workflows, models, indexer, vault, toolbox, watchdog)
         finally:
             await toolbox.mcp_sessions.close()
             await providers.close()
@@ -113,13 +115,6 @@ def _tls(settings: Settings) -> TLSConfig | bool | None:
     )
 
 
-@cache
-def _temporal_runtime() -> TemporalRuntime:
-    """Makes Temporal's native core log through ours."""
-    forwarded = LoggingConfig(LoggingConfig.default.filter, LogForwardingConfig(logging.getLogger("temporalio.core")))
-    return TemporalRuntime(telemetry=TelemetryConfig(logging=forwarded))
-
-
 async def connect_temporal(settings: Settings) -> AgentWorkflows:
     assert settings.temporal_address, "the embedded stack fills this in"
     codec = TolerantCodec(settings.temporal_codec) if settings.temporal_codec else None
@@ -128,7 +123,7 @@ async def connect_temporal(settings: Settings) -> AgentWorkflows:
             settings.temporal_address,
             namespace=settings.temporal_namespace,
             tls=_tls(settings),
-            runtime=_temporal_runtime(),
+            runtime=temporal_metrics.temporal_runtime(),
             api_key=settings.temporal_api_key.get_secret_value() if settings.temporal_api_key else None,
             data_converter=replace(pydantic_data_converter, payload_codec=codec),
         )

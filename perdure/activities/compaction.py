@@ -19,15 +19,14 @@ from perdure.domain.runs.protocol import CompactRequest
 from perdure.domain.runs.runs import RunKind
 from perdure.domain.runs.steps import Recipe, Step, StepKind, StepStatus, Usage
 from perdure.domain.runs.stop_reasons import StopReason
-from perdure.llm.catalog import Catalog
 from perdure.llm.draft import Draft
 from perdure.llm.faults import FaultKind, ProviderFault
 from perdure.llm.providers import Providers
 from perdure.logs import log
 from perdure.memory.context import assembly, closed_requests, rendering, snapshots, summaries
 from perdure.memory.context.snapshots import Setup
+from perdure.runtime import Runtime
 from perdure.settings import Settings
-from perdure.store.db.database import Database
 from perdure.store.runs import conversations, messages, sleeptime_cursors, steps
 from perdure.store.runs.run_lifecycle import LockedRun, lock_run
 
@@ -47,11 +46,10 @@ class _Pass:
 class CompactionActivities:
     """The `compact` activity."""
 
-    def __init__(self, database: Database, providers: Providers, settings: Settings) -> None:
-        self._database = database
-        self._providers = providers
-        self._settings = settings
-        self._catalog = Catalog(providers, None)
+    def __init__(self, runtime: Runtime) -> None:
+        self._database = runtime.database
+        self._models = runtime.models
+        self._settings = runtime.settings
 
     @implements(activities.COMPACT)
     async def compact(self, request: CompactRequest) -> bool:
@@ -59,11 +57,10 @@ class CompactionActivities:
             async with lock_run(self._database, request.run_id) as locked:
                 if await locked.hold_if_paused():
                     raise Parked
-                target = (
-                    request.target or locked.run.options.compact_to or await _pinned_target(locked, self._providers)
-                )
-                next_pass = await _next_pass(locked, target, self._providers, self._settings)
-                payer = Payer.of(locked, self._settings, self._providers.prices)
+                providers = self._models.of(locked.run.tenant_id).providers
+                target = request.target or locked.run.options.compact_to or await _pinned_target(locked, providers)
+                next_pass = await _next_pass(locked, target, providers, self._settings)
+                payer = Payer.of(locked, self._settings, providers.prices)
             if isinstance(next_pass, Parked | RunOver):
                 raise next_pass
             if next_pass is None:
@@ -73,15 +70,16 @@ class CompactionActivities:
 
     async def _summarize(self, current: _Pass, payer: Payer) -> None:
         step, draft = current.outgoing.step, Draft()
+        models = self._models.of(step.tenant_id)
         try:
-            await current.outgoing.send(self._database, self._providers, draft)
+            await current.outgoing.send(self._database, models.providers, draft)
             summary = _summary_in(draft, current.agent)
         except ProviderFault as fault:
             log.warning("a summarizer call failed", model=step.model, kind=fault.kind.name, status=fault.status)
-            if current.outgoing.adapt_to(fault, self._providers):
+            if current.outgoing.adapt_to(fault, models.providers):
                 return
             model = current.outgoing.snapshot.model
-            fallback = await outages.fallback_for(model, current.fallback_model, self._catalog, self._settings)
+            fallback = await outages.fallback_for(model, current.fallback_model, models.catalog, self._settings)
             bill = Bill(payer, step, draft.usage)
             store = partial(self._after_fault, bill, current, fault, fallback)
             raise await bill.settle(self._database, store) from None

@@ -19,6 +19,7 @@ from perdure.api.agents import sleeptime_routes as sleeptime
 from perdure.api.approvals import routes as approvals
 from perdure.api.archives import passage_routes as passages
 from perdure.api.archives import routes as archives
+from perdure.api.audit import routes as audit
 from perdure.api.blocks import routes as blocks
 from perdure.api.conversations import routes as conversations
 from perdure.api.dependencies import Services
@@ -28,10 +29,12 @@ from perdure.api.facts import routes as facts
 from perdure.api.files import folder_routes as folders
 from perdure.api.files import routes as files
 from perdure.api.keys import routes as keys
+from perdure.api.keys import sign_in_routes as sign_in
 from perdure.api.mcp_servers import routes as mcp_servers
 from perdure.api.messages import routes as messages
 from perdure.api.openai import completion_routes as completions
 from perdure.api.openai import response_routes as responses
+from perdure.api.providers import routes as providers
 from perdure.api.recall import remember_routes as remember
 from perdure.api.recall import routes as search
 from perdure.api.rules import routes as rules
@@ -54,7 +57,7 @@ from perdure.runtime import Runtime
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
     *(transfer, context, runs, steps, tools, rules, approvals, mcp_servers, keys, worker_calls),
-    *(results, events),
+    *(results, events, audit, sign_in, providers),
     *(run_control, regeneration, ui, remember, skills, erasures, templates, usage, server, probes),
     *(completions, responses),  # After `server`, whose /models/embedding is no agent.
 )

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -43,12 +44,14 @@ class Embedder:
 
     def __init__(self, providers: Providers, cache_dir: Path) -> None:
         self._providers = providers
-        self._cache_dir = cache_dir
-        self._local: TextEmbedding | None = None
-        self._thread = ThreadPoolExecutor(1, "embedder")  # One, so that embedding leaves cores for turns.
-        self._background = ThreadPoolExecutor(1, "background embedder", _yield_to_others)
-        self._loading = threading.Lock()
+        self._local = _LocalModel(cache_dir)
         self._checked: TTLCache[str, bool] = TTLCache(1_000, CHECK_LIFETIME_SECONDS)
+
+    def through(self, providers: Providers) -> "Embedder":
+        """One for other providers, which shares the local model."""
+        changed = copy(self)
+        changed._providers, changed._checked = providers, TTLCache(1_000, CHECK_LIFETIME_SECONDS)
+        return changed
 
     def check_handle(self, handle: str) -> None:
         if handle != LOCAL_EMBEDDING and (
@@ -77,9 +80,7 @@ class Embedder:
         """Vectors of length 1. Raises ProviderFault."""
         texts = [tokens.head(text, EMBEDDED_TOKENS) for text in texts]
         if handle == LOCAL_EMBEDDING:
-            return await asyncio.get_running_loop().run_in_executor(
-                self._background if background else self._thread, self._embed_locally, texts
-            )
+            return await self._local.embed(texts, background=background)
         try:
             vectors = await self._providers.embed(handle, texts, REMOTE_SECONDS, background=background)
         except ProviderFault as fault:
@@ -98,13 +99,28 @@ class Embedder:
             await self._providers.embed(handle, ["test"], REMOTE_SECONDS, background=True)
         return fault.status == 500 or fault.kind in (FaultKind.REJECTED, FaultKind.UNCLEAR, FaultKind.OVERFLOW)
 
-    def _embed_locally(self, texts: list[str]) -> list[Vector]:
-        with self._loading:
-            self._local = self._local or self._load_local()
-        # One by one: a batch is padded to its longest text, which wastes more than batching saves.
-        return [vector.tolist() for vector in self._local.embed(texts, batch_size=1)]
 
-    def _load_local(self) -> "TextEmbedding":
+class _LocalModel:
+    """Is loaded when it is first needed."""
+
+    def __init__(self, cache_dir: Path) -> None:
+        self._cache_dir = cache_dir
+        self._model: TextEmbedding | None = None
+        self._thread = ThreadPoolExecutor(1, "embedder")  # One, so that embedding leaves cores for turns.
+        self._background = ThreadPoolExecutor(1, "background embedder", _yield_to_others)
+        self._loading = threading.Lock()
+
+    async def embed(self, texts: list[str], *, background: bool) -> list[Vector]:
+        thread = self._background if background else self._thread
+        return await asyncio.get_running_loop().run_in_executor(thread, self._embed, texts)
+
+    def _embed(self, texts: list[str]) -> list[Vector]:
+        with self._loading:
+            self._model = self._model or self._load()
+        # One by one: a batch is padded to its longest text, which wastes more than batching saves.
+        return [vector.tolist() for vector in self._model.embed(texts, batch_size=1)]
+
+    def _load(self) -> "TextEmbedding":
         if not find_spec("fastembed"):
             raise ProviderFault(FaultKind.MISCONFIGURED, _NO_LOCAL_RUNTIME)
         os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")

@@ -2,12 +2,13 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 from perdure.domain.base import Json
-from perdure.domain.errors import NotFound, SetupError
+from perdure.domain.errors import Invalid, NotFound, SetupError
 from perdure.domain.models.models import Model
 from perdure.domain.models.profiles import DialectName, Profile
 from perdure.domain.models.providers import PROVIDERS, Provider, known_facts, provider_at
@@ -15,6 +16,7 @@ from perdure.settings import NamedEndpoint, Settings
 
 PROXY = "openai-proxy"
 OPENAI_URL, ANTHROPIC_URL = PROVIDERS["openai"].url or "", PROVIDERS["anthropic"].url or ""
+_OPERATORS_ONLY = ("local", "bedrock", "vertex")
 _FIXED_DIALECTS: dict[str, DialectName] = {"anthropic": "messages", "openai": "responses", "ollama": "ollama"}
 
 
@@ -33,6 +35,18 @@ class Endpoint:
     needs: str | None = None  # The variable without which it cannot be called.
     key_variable: str = ""
     uses_sdk_variables: bool = False  # Such as OPENAI_ORG_ID, which is meant for one endpoint and no other.
+    tenant_id: str | None = None  # If it is a tenant's own, and not the operator's.
+    is_guarded: bool = False  # A tenant has chosen its URL.
+
+    @property
+    def account(self) -> str:
+        """Calls with the same one share their limits."""
+        return f"{self.tenant_id}/{self.name}" if self.tenant_id else self.name
+
+    @property
+    def label(self) -> str:
+        """For metrics, whose number of series must not grow with the tenants."""
+        return "tenant" if self.tenant_id else self.name
 
     @property
     def provider(self) -> Provider:
@@ -75,6 +89,25 @@ class Endpoints:
         variables = {name: value.get_secret_value() for name, value in settings.provider_variables.items()}
         self._by_name = {name: _endpoint(name, named.get(name), variables) for name in names}
         self._local_model = settings.model if url else None
+
+    def with_own(self, own: Iterable[Endpoint]) -> "Endpoints":
+        """A tenant's come first, and hide the operator's of the same names."""
+        changed, by_name = copy(self), {endpoint.name: endpoint for endpoint in own}
+        changed._by_name = by_name | self._by_name | by_name
+        return changed
+
+    def for_tenant(self, tenant_id: str, name: str, base_url: str | None) -> Endpoint:
+        """An endpoint with no key yet, and none of the operator's credentials. Raises Invalid if there can be none."""
+        if name in _OPERATORS_ONLY:
+            raise Invalid(f"A tenant cannot have its own `{name}`, which uses the server's own machine or account.")
+        if base_url:
+            endpoint = replace(_at(name, base_url, NamedEndpoint(url=base_url)), is_guarded=True)
+        elif (known := self._by_name.get(name)) and known.url and known.provider.cloud not in _OPERATORS_ONLY:
+            options = known.options.model_copy(update={"api_key": None, "headers": {}, "entra": False})
+            endpoint = Endpoint(name, known.url, None, {}, known.provider_name, known.dialect, options)
+        else:
+            raise Invalid(f"This server knows no address for the provider `{name}`. Give a `base_url`.")
+        return replace(endpoint, tenant_id=tenant_id)
 
     def configured(self) -> list[Endpoint]:
         return [endpoint for endpoint in self._by_name.values() if endpoint.configured]

@@ -8,8 +8,9 @@ import asyncio
 import json
 import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from copy import copy
 from typing import Any
 from urllib.parse import quote
 
@@ -19,17 +20,17 @@ from opentelemetry.trace import SpanKind
 
 from perdure import metrics, tracing
 from perdure.domain.base import Json
-from perdure.domain.errors import NotFound
+from perdure.domain.errors import Invalid, NotFound, PrivateHost
 from perdure.domain.models.models import Model
 from perdure.domain.models.profiles import Profile
-from perdure.llm import prices, sdks
+from perdure.llm import conventions, prices, sdks
 from perdure.llm.dialects.guided_calls import GuidedReader
 from perdure.llm.dialects.requests import DIALECTS
 from perdure.llm.draft import Draft
 from perdure.llm.endpoints import Endpoint, Endpoints
 from perdure.llm.faults import BadKey, FaultKind, ProviderFault, Silence, classify
 from perdure.llm.inline_tags import TagReader, TextReader
-from perdure.llm.sdks import Sdk
+from perdure.llm.sdks import GuardedClient, Sdk
 from perdure.logs import log
 from perdure.settings import Settings
 
@@ -38,7 +39,7 @@ WAIT_SECONDS = 0.1  # For a slot. Less is only the trip to ask for one.
 REMEMBERED_REMEDIES = 10_000
 _EXPIRED_CERTIFICATE = 10  # OpenSSL's code. Its owner will renew it, so it is an outage like any other.
 
-# Given a provider's name and whether the call is background work, waits until its limits allow one.
+# Given an endpoint's account and whether the call is background work, waits until its limits allow one.
 Slot = Callable[[str, bool], AbstractAsyncContextManager[None]]
 
 
@@ -51,9 +52,18 @@ class Providers:
         self.prices = prices.Prices(self.endpoints, settings.prices)
         self._settings = settings
         self._sdks: dict[str, Sdk] = {}
+        self._tenants_sdks: dict[str, Sdk] = {}
+        self._guarded_client: GuardedClient | None = None
         self._loading = asyncio.Lock()
         # For each agent, since an error can quote a message, and one agent's must not change another's requests.
         self._remedies: LRUCache[tuple[str, str], Json] = LRUCache(REMEMBERED_REMEDIES)
+
+    def with_own(self, own: Iterable[Endpoint], guarded_client: GuardedClient) -> "Providers":
+        """As one tenant sees them. They share the clients of the operator's endpoints."""
+        changed = copy(self)
+        changed.endpoints, changed._tenants_sdks = self.endpoints.with_own(own), {}
+        changed._guarded_client = guarded_client
+        return changed
 
     def profile(self, agent_id: str, model: Model) -> Profile:
         return self.endpoints.profile(model, self._remedies.get((agent_id, model.handle)))
@@ -88,26 +98,27 @@ class Providers:
         *,
         background: bool,
         after_a_wait: Callable[[], Awaitable[None]] | None = None,
+        traced: tracing.Attributes | None = None,
     ) -> None:
         """Streams one reply into the draft. Raises ProviderFault."""
         endpoint = self.endpoint(handle)
-        attributes = {"gen_ai.provider.name": endpoint.name, "gen_ai.request.model": handle.partition("/")[2]}
-        asked = time.monotonic()
-        async with self._slot(endpoint.name, background):
+        model_id, asked = handle.partition("/")[2], time.monotonic()
+        attributes = {**conventions.of_request(endpoint, model_id), **(traced or {})}
+        async with self._slot(endpoint.account, background):
             if after_a_wait and time.monotonic() - asked > WAIT_SECONDS:
                 await after_a_wait()
             with (
-                tracing.span(f"chat {handle}", attributes, SpanKind.CLIENT) as span,
-                metrics.timed(metrics.MODEL_CALLS, endpoint.name),
+                tracing.span(f"chat {model_id}", attributes, SpanKind.CLIENT) as span,
+                metrics.timed(metrics.MODEL_CALLS, endpoint.label),
             ):
                 try:
                     await self._stream(endpoint, profile, body, draft)
                 except ProviderFault as fault:
                     raise self._with_advice(fault, handle, profile) from None
-                span.set_attribute("gen_ai.usage.input_tokens", draft.usage.prompt_tokens)
-                span.set_attribute("gen_ai.usage.output_tokens", draft.usage.completion_tokens)
+                if span.is_recording():
+                    span.set_attributes(conventions.of_reply(draft))
         for kind, count in vars(draft.usage).items():
-            metrics.TOKENS.labels(endpoint.name, kind.removesuffix("_tokens")).inc(max(count, 0))
+            metrics.TOKENS.labels(endpoint.label, kind.removesuffix("_tokens")).inc(max(count, 0))
 
     async def _stream(self, endpoint: Endpoint, profile: Profile, body: Json, draft: Draft) -> None:
         dialect, patience = DIALECTS[profile.dialect], self._settings.model_timeout_seconds
@@ -147,7 +158,7 @@ class Providers:
         endpoint, model_id = self.endpoint(handle), handle.partition("/")[2]
         profile, vectors = endpoint.profile(model_id), []
         for at in range(0, len(texts), profile.embedding_batch):
-            async with self._slot(endpoint.name, background), self._calling(endpoint, profile) as sdk:
+            async with self._slot(endpoint.account, background), self._calling(endpoint, profile) as sdk:
                 batch = texts[at : at + profile.embedding_batch]
                 answer = await sdk.client.embeddings.create(model=model_id, input=batch, timeout=seconds)
                 vectors += [item.embedding for item in answer.data]
@@ -215,12 +226,13 @@ class Providers:
             raise
 
     async def _sdk(self, endpoint: Endpoint) -> Sdk:
-        if endpoint.name not in self._sdks:
+        loaded = self._tenants_sdks if endpoint.tenant_id else self._sdks
+        if endpoint.name not in loaded:
             async with self._loading:
-                if endpoint.name not in self._sdks:
+                if endpoint.name not in loaded:
                     timeout = httpx2.Timeout(self._settings.model_timeout_seconds, connect=CONNECT_SECONDS)
-                    self._sdks[endpoint.name] = await asyncio.to_thread(sdks.load, endpoint, timeout)
-        return self._sdks[endpoint.name]
+                    loaded[endpoint.name] = await asyncio.to_thread(sdks.load, endpoint, timeout, self._guarded_client)
+        return loaded[endpoint.name]
 
 
 def _reader(profile: Profile, body: Json) -> TextReader | None:
@@ -234,6 +246,10 @@ def _fault_from(error: Exception, endpoint: Endpoint, profile: Profile, module: 
     for each in (error, cause):  # The SDKs wrap what our hooks raise.
         if isinstance(each, ProviderFault):
             return each
+        if isinstance(each, Invalid):  # From the guard. A name that was not found may be found later.
+            return ProviderFault(
+                FaultKind.MISCONFIGURED if isinstance(each, PrivateHost) else FaultKind.PASSING, str(each)
+            )
     if fault := sdks.sign_in_fault(endpoint, error) or sdks.sign_in_fault(endpoint, cause):
         return fault
     if isinstance(error, module.APITimeoutError | httpx2.TimeoutException | TimeoutError):
@@ -247,7 +263,9 @@ def _fault_from(error: Exception, endpoint: Endpoint, profile: Profile, module: 
         status, headers = (response.status_code, response.headers) if response is not None else (200, {})
         body = _without(endpoint.secrets, error.body)
         fault = classify(body, None if status == 200 else status, headers, profile.overflow_wording)
-        if isinstance(fault, BadKey) and not endpoint.provider.cloud:
+        if isinstance(fault, BadKey) and endpoint.tenant_id:
+            fault.add(f"Check the key that was given to PUT /v1/providers/{endpoint.name}.")
+        elif isinstance(fault, BadKey) and not endpoint.provider.cloud:
             fault.add(f"Check {endpoint.key_variable} in the server's environment.")
         return fault
     if isinstance(error, ValueError | LookupError | TypeError | AttributeError):

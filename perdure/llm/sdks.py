@@ -25,6 +25,9 @@ _NETWORK_ERRORS = {
 }
 
 
+GuardedClient = Callable[..., httpx2.AsyncClient]  # Makes a client that reaches no private address.
+
+
 @dataclass(frozen=True)
 class Sdk:
     """A provider's official client, with the module that its errors come from."""
@@ -33,7 +36,7 @@ class Sdk:
     client: Any
 
 
-def load(endpoint: Endpoint, timeout: httpx2.Timeout) -> Sdk:
+def load(endpoint: Endpoint, timeout: httpx2.Timeout, guarded_client: GuardedClient | None = None) -> Sdk:
     """Takes seconds the first time. Raises ProviderFault."""
     vendor = "anthropic" if endpoint.dialect == "messages" else "openai"
     module, cloud, options = import_module(vendor), endpoint.provider.cloud, endpoint.options
@@ -44,9 +47,12 @@ def load(endpoint: Endpoint, timeout: httpx2.Timeout) -> Sdk:
     # A proxy cannot reach this machine's loopback, and must not be shown what was meant to stay on it.
     address = httpx2.URL(endpoint.url)
     direct = {f"all://{address.netloc.decode()}": None} if is_loopback(address.host) else {}
-    common["http_client"] = module.DefaultAsyncHttpxClient(
-        mounts=direct, event_hooks={"response": [_refuse_other_hosts]}
-    )
+    hooks = {"response": [_refuse_other_hosts]}
+    if endpoint.is_guarded:
+        assert guarded_client, "whoever adds a tenant's endpoint gives one"
+        common["http_client"] = guarded_client(event_hooks=hooks, follow_redirects=True)
+    else:
+        common["http_client"] = module.DefaultAsyncHttpxClient(mounts=direct, event_hooks=hooks)
     if vendor == "openai":
         client = module.AsyncOpenAI(api_key=_entra(endpoint) or key, **common)
         if not endpoint.uses_sdk_variables:

@@ -11,7 +11,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import httpx2
 
-from perdure.domain.errors import Invalid
+from perdure.domain.errors import Invalid, PrivateHost
 
 _NAT64 = ip_network("64:ff9b::/96")
 _PRIVATE_DOMAINS = {
@@ -48,7 +48,9 @@ async def checked_route(url: httpx2.URL, private_hosts: Collection[str]) -> Rout
     if not all(map(is_public, addresses)):
         if is_named:
             return Route()
-        raise Invalid(f"{url.host} is a private address. The server's operator can add it to PERDURE_PRIVATE_HOSTS.")
+        raise PrivateHost(
+            f"{url.host} is a private address. The server's operator can add it to PERDURE_PRIVATE_HOSTS."
+        )
     # Proxies allow hosts by name, and often only they can look public names up. If a name then leads the proxy to a
     # private address, no service there has its certificate. Plain HTTP has no such proof, so it goes by address.
     if proxy and (is_named or (url.scheme == "https" and (addresses or _is_public_name(url.host)))):

@@ -40,14 +40,14 @@ def server(model):
 
 class Activities:
     def __init__(self, runtime):
-        database, providers, settings = runtime.database, runtime.providers, runtime.settings
+        database, settings = runtime.database, runtime.settings
         self.inbox, self.tools = (
             RunActivities(database, settings),
             ToolActivities(runtime, None),
         )
         self.model, self.compactor = (
             ModelActivities(runtime, Checker(runtime, None)),
-            CompactionActivities(database, providers, settings),
+            CompactionActivities(runtime),
         )
 
         self.claims = ClaimActivities(runtime, self.model, Checker(runtime, None), RunWatch(database, runtime.events))

@@ -31,7 +31,7 @@ async def two_processes(server, own_settings):
         sql(server, "DELETE FROM provider_shares")
         runtimes = [await stack.enter_async_context(open_runtime(settings, upgrade=False)) for _ in range(2)]
         await asyncio.gather(*(runtime.warm_up() for runtime in runtimes))
-        return [runtime.providers for runtime in runtimes]
+        return [runtime.models.operators.providers for runtime in runtimes]
 
     async with AsyncExitStack() as stack:
         yield start

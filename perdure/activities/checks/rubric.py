@@ -14,7 +14,6 @@ from perdure.domain.rules.checks import Check, Opinion, Stage, Subject
 from perdure.domain.runs.messages import Message, Role, Text
 from perdure.domain.runs.steps import Recipe, StepKind, StepStatus, Usage
 from perdure.domain.runs.stop_reasons import StopReason
-from perdure.llm.catalog import Catalog
 from perdure.llm.draft import Draft
 from perdure.llm.faults import BrokenOff, FaultKind, ProviderFault
 from perdure.memory.context import rendering, rubrics
@@ -30,27 +29,29 @@ class RubricJudge:
 
     def __init__(self, runtime: Runtime) -> None:
         self._database = runtime.database
-        self._providers = runtime.providers
+        self._models = runtime.models
+        self._prices = runtime.prices
         self._settings = runtime.settings
-        self._catalog = Catalog(runtime.providers, None)
 
     async def ask(self, run_id: str, check: Check, subject: Subject, number: int) -> tuple[Opinion, Bill]:
         """The caller settles the bill. Raises Parked in an outage, and a Refusal if no verdict will come."""
-        chosen = await self._catalog.resolve(check.model, ModelSettings()) if check.model else None
+        async with lock_run(self._database, run_id) as locked:
+            models = self._models.of(locked.run.tenant_id)
+        chosen = await models.catalog.resolve(check.model, ModelSettings()) if check.model else None
         while True:
             async with lock_run(self._database, run_id) as locked:
                 model = chosen or locked.agent.model
                 if not (stop := await self._stop_if_spent(locked, model)):
                     outgoing = await self._record(locked, check, subject, model, number)
-                    payer = Payer.of(on_its_version(locked), self._settings, self._providers.prices)
+                    payer = Payer.of(on_its_version(locked), self._settings, self._prices)
             if stop:
                 raise stop
             draft, estimate = Draft(), Usage(prompt_tokens=outgoing.snapshot.summary.tokens)
             try:
-                await outgoing.send(self._database, self._providers, draft)
+                await outgoing.send(self._database, models.providers, draft)
                 return await _opinion_in(draft, subject.on), Bill(payer, outgoing.step, draft.usage, estimate)
             except ProviderFault as fault:
-                if not outgoing.adapt_to(fault, self._providers):
+                if not outgoing.adapt_to(fault, models.providers):
                     bill = Bill(payer, outgoing.step, draft.usage)
                     if ending := await bill.settle(self._database, partial(self._after_fault, bill, fault)):
                         raise ending from None
@@ -58,11 +59,11 @@ class RubricJudge:
     async def _stop_if_spent(self, locked: LockedRun, model: Model) -> Parked | RunOver | None:
         if failure := await budget.exhausted(locked, self._settings):
             return await outages.fail(locked, StopReason.INSUFFICIENT_CREDITS, failure.type, failure.message)
-        return await budget.stop_if_spent(locked, model.handle, self._providers.prices, self._settings)
+        return await budget.stop_if_spent(locked, model.handle, self._prices, self._settings)
 
     async def _record(self, locked: LockedRun, check: Check, subject: Subject, model: Model, number: int) -> Outgoing:
         work = [] if subject.on is Stage.INPUT else await _work_of(locked)
-        profile = self._providers.profile(locked.agent.id, model)
+        profile = self._models.of(locked.run.tenant_id).providers.profile(locked.agent.id, model)
         snapshot = await asyncio.to_thread(
             rubrics.snapshot, check.rubric or "", subject, work, model, profile, locked.run.id
         )

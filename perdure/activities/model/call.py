@@ -33,9 +33,9 @@ from perdure.domain.runs.stop_reasons import StopReason
 from perdure.domain.runs.waits import PaidReply
 from perdure.domain.tools.tools import SEND_MESSAGE
 from perdure.llm import tokens
-from perdure.llm.catalog import Catalog
 from perdure.llm.draft import Draft
 from perdure.llm.faults import ProviderFault
+from perdure.llm.providers import Providers
 from perdure.memory.context import assembly, pressure, prompt_texts, rendering
 from perdure.memory.context.assembly import Context, TooLarge
 from perdure.memory.context.notices import with_notices
@@ -77,11 +77,11 @@ class ModelActivities:
 
     def __init__(self, runtime: Runtime, checker: Checker) -> None:
         self._database = runtime.database
-        self._providers = runtime.providers
+        self._models = runtime.models
+        self._prices = runtime.prices
         self._settings = runtime.settings
         self._checker = checker
         self._windows = RecentWindows()
-        self._catalog = Catalog(runtime.providers, None)
         self._slots = BackgroundSlots(runtime.settings)
 
     @implements(activities.CALL_MODEL)
@@ -125,23 +125,23 @@ class ModelActivities:
                 if not isinstance(overtaken, StepResult):  # An erasure may have come while it was being judged.
                     await verdicts.erase(locked.conn, [locked.run.id])
                 return overtaken or TryAgain(0.1)
-            bill = Bill(Payer.of(locked, self._settings, self._providers.prices), held.step, Usage())
+            bill = Bill(Payer.of(locked, self._settings, self._prices), held.step, Usage())
             if objection:
                 return await store_refused(locked, bill, paid, objection)
             return await store_reply(locked, request, bill, paid)
 
     async def _call(self, request: StepRequest, attempt: _Attempt) -> holding.Held | faults.Next:
-        step = attempt.outgoing.step
+        step, models = attempt.outgoing.step, self._models.of(attempt.run.tenant_id)
         store: Callable[[LockedRun], Awaitable[holding.Held | faults.Next]]
         draft = Draft({call.id for message in attempt.context.messages for call in message.calls})
         try:
-            message = await self._ask(attempt, draft)
+            message = await self._ask(attempt, models.providers, draft)
         except ProviderFault as fault:
-            if attempt.outgoing.adapt_to(fault, self._providers):
+            if attempt.outgoing.adapt_to(fault, models.providers):
                 raise TryAgain(0.01) from None
             bill = Bill(attempt.payer, step, draft.usage)
             model = attempt.context.snapshot.model
-            fallback = await outages.fallback_for(model, attempt.fallback_model, self._catalog, self._settings)
+            fallback = await outages.fallback_for(model, attempt.fallback_model, models.catalog, self._settings)
             store = partial(self._after_fault, request, attempt, bill, fault, fallback)
         else:
             estimate = Usage(prompt_tokens=attempt.context.tokens, completion_tokens=message.tokens)
@@ -189,10 +189,10 @@ class ModelActivities:
             await locked.finish(StopReason.INSUFFICIENT_CREDITS, failure)
             return RunOver()
         model = locked.plan.stand_in or locked.run.options.model or locked.agent.model
-        if stop := await budget.stop_if_spent(locked, model.handle, self._providers.prices, self._settings):
+        if stop := await budget.stop_if_spent(locked, model.handle, self._prices, self._settings):
             return stop
         await joining.take_steers(locked)
-        setup = Setup.of_run(locked, self._providers)
+        setup = Setup.of_run(locked, self._models.of(locked.run.tenant_id).providers)
         cache_lifetime = timedelta(seconds=self._settings.prompt_cache_seconds) if request.step == 0 else None
         stored = await self._windows.read(locked.conn, locked.conversation, locked.appended)
         compiled = await assembly.assemble(
@@ -252,7 +252,7 @@ class ModelActivities:
             locked.plan,
             locked.agent.fallback_model,
             locked.response_format,
-            Payer.of(locked, self._settings, self._providers.prices),
+            Payer.of(locked, self._settings, self._prices),
             outgoing,
             compiled,
             (locked.agent.type.heartbeats and request.must_call) or locked.run.kind is RunKind.SAVE,
@@ -260,14 +260,14 @@ class ModelActivities:
             unpreviewed,
         )
 
-    async def _ask(self, attempt: _Attempt, draft: Draft) -> Message:
+    async def _ask(self, attempt: _Attempt, providers: Providers, draft: Draft) -> Message:
         step, message_id = attempt.outgoing.step, new_id("message")
         if attempt.previewed:
             preview = Preview(message_id=message_id, step_id=step.id, monologue=attempt.monologue, deltas=[])
             async with previewing(self._database, attempt.run, preview, attempt.unpreviewed_tools) as draft.on_delta:
-                await attempt.outgoing.send(self._database, self._providers, draft)
+                await attempt.outgoing.send(self._database, providers, draft)
         else:
-            await attempt.outgoing.send(self._database, self._providers, draft)
+            await attempt.outgoing.send(self._database, providers, draft)
         parts = draft.parts()
         replayed = [part for part in parts if isinstance(part, Reasoning) and part.opaque]
         reasoning = (

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from structlog.contextvars import bind_contextvars
 
+from perdure import tracing
 from perdure.activities.interceptor import TryAgain
 from perdure.domain.base import Json
 from perdure.domain.ids import derived_id, digest
 from perdure.domain.models.prompts import Snapshot
 from perdure.domain.runs.messages import Message
 from perdure.domain.runs.steps import Recipe, Step, StepKind
+from perdure.llm import conventions
 from perdure.llm.draft import Draft
 from perdure.llm.faults import ProviderFault
 from perdure.llm.providers import Providers
@@ -31,6 +33,7 @@ class Outgoing:
     body: Json
     background: bool
     edition: int
+    traced: tracing.Attributes
 
     async def send(self, database: Database, providers: Providers, draft: Draft) -> None:
         async def recheck() -> None:
@@ -46,6 +49,7 @@ class Outgoing:
             draft,
             background=self.background,
             after_a_wait=recheck,
+            traced=self.traced,
         )
 
     def adapt_to(self, fault: ProviderFault, providers: Providers) -> bool:
@@ -80,5 +84,10 @@ async def record(
     step = await steps.begin(locked.conn, step, earlier)
     bind_contextvars(step=step.id)
     return Outgoing(
-        step, snapshot, body, background=not locked.run.is_awaited, edition=locked.conversation.window.edition
+        step,
+        snapshot,
+        body,
+        background=not locked.run.is_awaited,
+        edition=locked.conversation.window.edition,
+        traced=conventions.of_prompt(locked.conversation.id, shown),
     )

@@ -45,8 +45,8 @@ async def import_file(scope: Scope, data: BinaryIO, options: Options) -> tuple[l
     """Returns the agents in the file's order, and what was changed or left out."""
     file = await asyncio.to_thread(parse, data)
     if options.embedding:
-        await scope.services.runtime.embedder.check(options.embedding)
-    reader = Reader(scope.services, file, options.model, options.embedding)
+        await scope.models.embedder.check(options.embedding)
+    reader = Reader(scope, file, options.model, options.embedding)
     bundle, notes = await reader.bundle(), reader.notes
     pairs = enumerate(zip(bundle.agents, file.agents, strict=True))
     bundle = bundle.but(agents=[_as_asked(copy, stored, index == 0, options) for index, (copy, stored) in pairs])

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from perdure.api.agent_files.format import StoredAgent, as_far_as_valid, some
-from perdure.api.dependencies import Services
+from perdure.api.dependencies import Scope
 from perdure.api.server.model_shapes import LlmConfigInput, ModelSettingsInput, with_settings
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, NotFound, Refusal
@@ -25,29 +25,29 @@ _SETTINGS = (
 )
 
 
-async def is_usable(services: Services, handle: str) -> bool:
+async def is_usable(scope: Scope, handle: str) -> bool:
     with suppress(Refusal):
-        await services.catalog.confirms(handle)
-        endpoint = services.runtime.providers.endpoints.of(handle)
+        await scope.models.catalog.confirms(handle)
+        endpoint = scope.models.providers.endpoints.of(handle)
         return endpoint.configured or endpoint.name != "ollama"
     return False
 
 
-async def fallback(services: Services, named: str | None, notes: list[str], where: str) -> str | None:
-    if not named or await is_usable(services, named):
+async def fallback(scope: Scope, named: str | None, notes: list[str], where: str) -> str | None:
+    if not named or await is_usable(scope, named):
         return named
     notes.append(f"{where}: its fallback model was left out, since {named} is not set up on this server.")
     return None
 
 
-async def chat_model(services: Services, stored: StoredAgent, override: str | None, notes: list[str]) -> Model:
+async def chat_model(scope: Scope, stored: StoredAgent, override: str | None, notes: list[str]) -> Model:
     config = stored.llm_config
     named = str(
         config.get("handle") or stored.rest.get("model") or f"{config.get('model_endpoint_type')}/{config.get('model')}"
     )
     if override:
-        await services.catalog.confirms(override)
-    handle = override or await _nearest(services, named, stored.name, notes)
+        await scope.models.catalog.confirms(override)
+    handle = override or await _nearest(scope, named, stored.name, notes)
     if str(config.get("model_endpoint") or "").rstrip("/").removesuffix("/v1") not in (
         "",
         ANTHROPIC_URL,
@@ -60,21 +60,21 @@ async def chat_model(services: Services, stored: StoredAgent, override: str | No
         wanted = some(wanted, *_PORTABLE)
     for name, value in wanted.items():
         try:
-            await with_settings(services.catalog, handle, {**accepted, name: value})
+            await with_settings(scope.models.catalog, handle, {**accepted, name: value})
             accepted[name] = value
         except Invalid as refusal:
             notes.append(f"{stored.name}: left out {name}. {refusal}")
-    return await with_settings(services.catalog, handle, accepted)
+    return await with_settings(scope.models.catalog, handle, accepted)
 
 
-async def _nearest(services: Services, named: str, agent: str, notes: list[str]) -> str:
-    if await is_usable(services, named):
+async def _nearest(scope: Scope, named: str, agent: str, notes: list[str]) -> str:
+    if await is_usable(scope, named):
         return named
-    for default in (await services.catalog.chat_models())[:1]:
+    for default in (await scope.models.catalog.chat_models())[:1]:
         notes.append(f"{agent}: {named} is not set up on this server, so it uses {default.handle}.")
         return default.handle
     try:
-        services.runtime.providers.endpoints.of(named)
+        scope.models.providers.endpoints.of(named)
     except NotFound:
         raise Invalid(
             f"{agent} uses {named}, which this server does not have, and it has no other model. Give `model`."
@@ -91,11 +91,10 @@ def _settings(stored: StoredAgent, notes: list[str]) -> Json:
     return as_far_as_valid(LlmConfigInput, unused | some(stored.llm_config, *_SETTINGS), notes, stored.name).settings()
 
 
-def embedding(services: Services, config: Json, override: str | None, notes: list[str], where: str) -> str:
-    runtime = services.runtime
+def embedding(scope: Scope, config: Json, override: str | None, notes: list[str], where: str) -> str:
     if override:
         return override
-    default = runtime.settings.embedding
+    default = scope.services.runtime.settings.embedding
     named = (
         str(config.get("handle") or f"{config.get('embedding_endpoint_type')}/{config.get('embedding_model')}")
         if config
@@ -104,8 +103,8 @@ def embedding(services: Services, config: Json, override: str | None, notes: lis
     if named in (default, LOCAL_EMBEDDING):
         return named
     with suppress(NotFound):
-        runtime.embedder.check_handle(named)
-        if runtime.providers.endpoints.of(named).configured:
+        scope.models.embedder.check_handle(named)
+        if scope.models.providers.endpoints.of(named).configured:
             return named
     notes.append(f"{where}: {named} is not set up on this server, so it embeds with {default}.")
     return default

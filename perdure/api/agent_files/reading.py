@@ -21,7 +21,7 @@ from perdure.api.agent_files.format import (
 from perdure.api.agents.shapes import AgentUpdate
 from perdure.api.archives.shapes import FolderUpdate
 from perdure.api.blocks.shapes import MAX_BLOCK_LIMIT, BlockFields
-from perdure.api.dependencies import Services
+from perdure.api.dependencies import Scope
 from perdure.api.rules.shapes import ToolRule
 from perdure.api.server.model_shapes import CompactionInput
 from perdure.domain.agents import JOB_SETTINGS, Agent, AgentType, Sleeptime
@@ -68,7 +68,7 @@ _NOT_CARRIED = (
 class Reader:
     """Turns an agent file into a bundle, and notes what it cannot carry over."""
 
-    services: Services
+    scope: Scope
     file: AgentFile
     model: str | None
     embedding: str | None
@@ -136,7 +136,7 @@ class Reader:
             archive=Archive(
                 id=stored.id, tenant_id="", kind=kind, name=stored.name[:200], chunk_tokens=chunk_tokens, **fields
             ),
-            embedding=models.embedding(self.services, stored.embedding_config, self.embedding, self.notes, where),
+            embedding=models.embedding(self.scope, stored.embedding_config, self.embedding, self.notes, where),
             passages=stored.passages if isinstance(stored, StoredArchive) else [],
             files=[copy for each in held.values() for copy in self._file(each)],
         )
@@ -173,7 +173,7 @@ class Reader:
                 letta_messages.conversations_of, stored, agent.type.heartbeats, self.notes, self.message_ids
             )
         for each in conversations:
-            if (own := each.conversation.model) and (self.model or not models.is_usable(self.services, own.handle)):
+            if (own := each.conversation.model) and (self.model or not await models.is_usable(self.scope, own.handle)):
                 self.notes.append(f"{name}: a conversation that used {own.handle} uses the agent's model.")
                 each.conversation.model = None
         known = {each.id for each in (*self.file.sources, *self.file.perdure.archives)}
@@ -240,12 +240,12 @@ class Reader:
             else stored.rest.get("context_window_limit") or stored.llm_config.get("context_window")
         )
         fields = some(stored.rest, *_SAME) | given(name=name, flow=extras.flow, context_window_limit=window)
-        fallback = await models.fallback(self.services, extras.fallback_model, self.notes, name)
+        fallback = await models.fallback(self.scope, extras.fallback_model, self.notes, name)
         fields |= given(fallback_model=fallback, tokens_per_day=extras.tokens_per_day or None)
         fields |= given(retention=extras.retention) | some(extras.job_settings, *JOB_SETTINGS)
         body, model = (
             as_far_as_valid(AgentUpdate, fields, self.notes, name),
-            await models.chat_model(self.services, stored, self.model, self.notes),
+            await models.chat_model(self.scope, stored, self.model, self.notes),
         )
         if stored.agent_type not in set(AgentType):
             self.notes.append(f"{name}: Perdure has no {stored.agent_type}, so it is a {AgentType.LETTA_V1}.")
@@ -267,7 +267,7 @@ class Reader:
             instructions=prompt_texts.DEFAULT_INSTRUCTIONS if body.system is None else body.system,
             memory_instructions=extras.memory_instructions,
             model=model,
-            embedding=models.embedding(self.services, stored.embedding_config, self.embedding, self.notes, name),
+            embedding=models.embedding(self.scope, stored.embedding_config, self.embedding, self.notes, name),
             compaction=await self._compaction(stored, model),
             response_format=body.response_format and await body.response_format.response_format(),
             rules=[*self._rules(stored)],
@@ -296,13 +296,13 @@ class Reader:
             return NEW_COMPACTION
         fields = some(settings, *CompactionInput.model_fields)
         if (summarizer := fields.get("model")) and (
-            self.model or not await models.is_usable(self.services, str(summarizer))
+            self.model or not await models.is_usable(self.scope, str(summarizer))
         ):
             self.notes.append(f"{stored.name}: its own model summarizes, instead of {summarizer}.")
             fields |= {"model": None, "model_settings": None}
         try:
             return await as_far_as_valid(CompactionInput, fields, self.notes, stored.name).applied_to(
-                NEW_COMPACTION, model, self.services.catalog
+                NEW_COMPACTION, model, self.scope.models.catalog
             )
         except Invalid as refusal:
             self.notes.append(f"{stored.name}: its compaction settings were left out. {refusal}")

@@ -131,7 +131,7 @@ async def fork_at_step(caller: Caller, step_id: StepId, body: ForkRequest | None
         **given(instructions=body.system),
     }
     if body.model:
-        model = await resolve_model(caller.services.catalog, body.model, {}, copy.agent.model)
+        model = await resolve_model(caller.models.catalog, body.model, {}, copy.agent.model)
         changes |= {"model": model, "context_window_limit": (await caller.agent(step.agent_id)).context_window_limit}
     shared_files = {view.file_id for view in copy.open_files}
     bundle = await asyncio.to_thread(

@@ -84,7 +84,7 @@ async def define(scope: Scope, body: AgentCreate, version: Version | None = None
         own = [*fields, *(["sleeptime"] if body.sleeptime or body.enable_sleeptime is not None else [])]
         agent = agent.overriding([*own, *([] if body.include_base_tools else ["tools"])], dict.fromkeys(named, True))
         agent = agent.but(tags=[*dict.fromkeys([*base.agent.tags, *agent.tags])])
-    await runtime.embedder.check(agent.embedding)
+    await scope.models.embedder.check(agent.embedding)
     helper_model = await agent_fields.helper_model(scope, body, has_helper=bool(base.sleeptime))
     pace = (base.sleeptime or SleeptimePace()).but(**body.sleeptime.pace() if body.sleeptime else {})
     definition = Definition(

@@ -38,7 +38,7 @@ async def changes(scope: Scope, body: AgentSettings, current: Agent | None) -> J
     if body.fallback_model is not None:
         fields["fallback_model"] = handle = None if body.fallback_model == "default" else body.fallback_model
         if handle and handle != (current and current.fallback_model):
-            await scope.services.catalog.confirms(handle)
+            await scope.models.catalog.confirms(handle)
     if body.checks:
         await _check_checks(scope, body.checks)
     if body.chat:
@@ -53,7 +53,7 @@ async def changes(scope: Scope, body: AgentSettings, current: Agent | None) -> J
         fields["model"] = model
     if body.compaction_settings:
         compaction = current.compaction if current else NEW_COMPACTION
-        fields["compaction"] = await body.compaction_settings.applied_to(compaction, model, scope.services.catalog)
+        fields["compaction"] = await body.compaction_settings.applied_to(compaction, model, scope.models.catalog)
     if body.retention is not None:
         fields["retention"] = body.retention.retention()
     return fields
@@ -64,7 +64,7 @@ async def _check_checks(scope: Scope, checks: Sequence[Check]) -> None:
     for number, check in enumerate(checks):
         try:
             if check.model:
-                await scope.services.catalog.confirms(check.model)
+                await scope.models.catalog.confirms(check.model)
             async with scope.database.connection() as conn:
                 for tool in await tools.resolve(conn, scope.tenant_id, [check.tool] if check.tool else []):
                     _check_can_judge(tool)
@@ -107,14 +107,14 @@ async def model_of(scope: Scope, body: AgentSettings, current: Model | None) -> 
     if not handle:
         raise Invalid("An agent needs a `model`, such as openai/gpt-6.1-terra. GET /v1/models/ lists some.")
     settings, last = (whole_settings.settings(), None) if whole_settings else ({}, current)
-    return await resolve_model(scope.services.catalog, handle, settings | single_settings, last)
+    return await resolve_model(scope.models.catalog, handle, settings | single_settings, last)
 
 
 async def helper_model(scope: Scope, body: AgentSettings, *, has_helper: bool) -> Model | None:
     if body.sleeptime and not (body.enable_sleeptime or (has_helper and body.enable_sleeptime is None)):
         raise Invalid("`sleeptime` needs `enable_sleeptime`.")
     handle = body.sleeptime.model if body.sleeptime else None
-    return await resolve_model(scope.services.catalog, handle, {}) if handle else None
+    return await resolve_model(scope.models.catalog, handle, {}) if handle else None
 
 
 async def check_rules_of(conn: Connection, agent: Agent) -> None:

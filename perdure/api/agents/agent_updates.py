@@ -27,7 +27,7 @@ async def update_agent(scope: Scope, agent_id: str, body: AgentUpdate) -> Agent:
     changes = await agent_fields.changes(scope, body, agent)
     helper_model = await agent_fields.helper_model(scope, body, has_helper=bool(agent.sleeptime))
     if changes.get("embedding", agent.embedding) != agent.embedding:
-        await scope.services.runtime.embedder.check(changes["embedding"])
+        await scope.models.embedder.check(changes["embedding"])
     async with scope.database.transaction() as conn:
         await conversations.of_agent(conn, agent_id)  # Every writer locks these before the agent.
         agent = await agents.get(conn, scope.tenant_id, agent_id, lock=True)

@@ -10,7 +10,7 @@ from perdure.memory.index import corpora
 
 async def create(scope: Scope, kind: ArchiveKind, body: ArchiveUpdate) -> ArchiveResponse:
     runtime = scope.services.runtime
-    await runtime.embedder.check(handle := body.embedding_handle() or runtime.settings.embedding)
+    await scope.models.embedder.check(handle := body.embedding_handle() or runtime.settings.embedding)
     archive = Archive(id=new_id(kind.id_prefix), tenant_id=scope.tenant_id, kind=kind, **body.changes())
     async with scope.database.transaction() as conn:
         await archives.create(conn, archive, handle)
@@ -24,7 +24,7 @@ async def retrieve(scope: Scope, kind: ArchiveKind, archive_id: str) -> ArchiveR
 
 async def update(scope: Scope, kind: ArchiveKind, archive_id: str, body: ArchiveUpdate) -> ArchiveResponse:
     if handle := body.embedding_handle():
-        await scope.services.runtime.embedder.check(handle)
+        await scope.models.embedder.check(handle)
     async with scope.database.transaction() as conn:
         archive = await archives.get(conn, scope.tenant_id, kind, archive_id)
         if handle:

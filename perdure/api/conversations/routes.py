@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated
 
-from fastapi import BackgroundTasks, HTTPException, Query, Response
+from fastapi import BackgroundTasks, Query, Response
 from fastapi.responses import StreamingResponse
 
 from perdure.api import routing
@@ -31,7 +31,7 @@ from perdure.api.server.model_shapes import resolve_model
 from perdure.api.shapes import EVENT_STREAM
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json, given, now
-from perdure.domain.errors import Invalid, NotFound
+from perdure.domain.errors import Forbidden, Invalid, NotFound
 from perdure.domain.ids import new_id
 from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.runs import Run, RunStatus
@@ -49,7 +49,7 @@ async def _changes(scope: Scope, agent: Agent, body: ConversationFields) -> Json
     if body.model or body.model_settings:
         handle = body.model or agent.model.handle
         settings, last = (body.model_settings.settings(), None) if body.model_settings else ({}, agent.model)
-        changes["model"] = await resolve_model(scope.services.catalog, handle, settings, last)
+        changes["model"] = await resolve_model(scope.models.catalog, handle, settings, last)
     return changes
 
 
@@ -70,7 +70,7 @@ async def _own(scope: Scope, conversation_id: str) -> Target:
     if scope.talk_key:
         async with scope.database.connection() as conn:
             if (await conversations.get(conn, conversation_id)).holder != scope.customer:
-                raise HTTPException(403, "This API key can manage only the conversations that its holder has started.")
+                raise Forbidden("This API key can manage only the conversations that its holder has started.")
     return target
 
 

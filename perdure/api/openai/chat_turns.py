@@ -60,7 +60,7 @@ async def target_of(scope: Scope, model: str) -> Target:
 
 
 async def accept(scope: Scope, target: Target, body: CompletionRequest) -> ChatTurn:
-    model, ignored = await model_with(scope.services.catalog, target.agent.model, body.settings())
+    model, ignored = await model_with(scope.models.catalog, target.agent.model, body.settings())
     asked = body.response_format
     options = RunOptions(
         audience=body.audience,

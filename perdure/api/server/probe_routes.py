@@ -4,14 +4,15 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Literal
 
-from fastapi import HTTPException, Request, Response
+from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
 from sqlalchemy import delete, false
 
-from perdure import metrics
+from perdure import metrics, temporal_metrics
 from perdure.api import routing
 from perdure.api.dependencies import Caller
+from perdure.domain.errors import Forbidden
 from perdure.domain.ids import DEFAULT_TENANT
 from perdure.store.db.database import Database
 from perdure.store.db.schema import tenants
@@ -76,11 +77,11 @@ async def _succeeds(probe: Coroutine[None, None, None]) -> bool:
 async def scrape(caller: Caller) -> Response:
     """In Prometheus's format. They cover all tenants, so only the default one may read them."""
     if caller.tenant_id != DEFAULT_TENANT:
-        raise HTTPException(403, "Only a key of the default tenant can read the metrics.")
+        raise Forbidden("Only a key of the default tenant can read the metrics.")
     metrics.BACKLOG.clear()
     metrics.OLDEST.clear()
     await _succeeds(_measure_backlog(caller.database))  # The process's own metrics matter most when this fails.
-    return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest() + await temporal_metrics.scrape(), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _measure_backlog(database: Database) -> None:

@@ -54,7 +54,7 @@ async def list_models(caller: Caller, query: Annotated[ModelQuery, Query()]) -> 
             provider_type=provider_type(model.provider),
             max_context_window=model.window,
         )
-        for model in await caller.services.catalog.chat_models()
+        for model in await caller.models.catalog.chat_models()
         if query.provider_name in (None, model.provider)
         and query.provider_type in (None, provider_type(model.provider))
         and "base" in query.provider_category
@@ -63,7 +63,7 @@ async def list_models(caller: Caller, query: Annotated[ModelQuery, Query()]) -> 
 
 @routes.get("/models/embedding")
 async def list_embedding_models(caller: Caller) -> list[EmbeddingModelResponse]:
-    default, listed = caller.services.runtime.settings.embedding, await caller.services.catalog.embedding_handles()
+    default, listed = caller.services.runtime.settings.embedding, await caller.models.catalog.embedding_handles()
     return [
         EmbeddingModelResponse(
             **dict(config),

@@ -62,7 +62,7 @@ async def _check_models(scope: Scope, body: AgentCreate, notes: list[str]) -> No
     }
     for place, handle in given(model=body.model, **others).items():
         with _at(place):
-            if not await scope.services.catalog.confirms(handle):
+            if not await scope.models.catalog.confirms(handle):
                 notes.append(
                     f"Its provider did not confirm that {handle} exists. Try it with `perdure doctor --model`."
                 )
@@ -73,7 +73,7 @@ async def _check_models(scope: Scope, body: AgentCreate, notes: list[str]) -> No
             await body.response_format.response_format()
     if handle := body.embedding_handle():
         with _at("embedding"):
-            await scope.services.runtime.embedder.check(handle)
+            await scope.models.embedder.check(handle)
 
 
 async def _check_names(conn: Connection, tenant_id: str, body: AgentCreate) -> None:

@@ -52,6 +52,6 @@ async def run_directly(scope: Scope, agent: Agent, tool: Tool, arguments: Json) 
 
 
 async def _edit_scope(conn: Connection, scope: Scope, agent: Agent) -> EditScope:
-    setup = snapshots.Setup.of(agent, await tools.pins(conn, agent.id), RunOptions(), scope.services.runtime.providers)
+    setup = snapshots.Setup.of(agent, await tools.pins(conn, agent.id), RunOptions(), scope.models.providers)
     snapshot = await snapshots.build(conn, setup, await conversations.get(conn, agent.id), basis="")
     return EditScope(conn, agent, None, snapshot, Author(), None, scope.services.runtime.settings)

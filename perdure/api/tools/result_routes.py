@@ -17,7 +17,7 @@ from perdure.domain.runs.events import MAX_PROGRESS_CHARS
 from perdure.domain.runs.protocol import Returned
 from perdure.domain.tools.masking import redacted
 from perdure.runtime import Runtime
-from perdure.store.agents import secrets
+from perdure.store.agents import audit, secrets
 from perdure.store.runs import events, started_calls
 
 routes = routing.router("late results")
@@ -69,8 +69,10 @@ async def report_progress_by_callback(
 async def _tenant_of(runtime: Runtime, call_key: str, token: str) -> str:
     async with runtime.database.connection() as conn:
         started = await started_calls.get(conn, call_key)
-    if not (started and compare_digest(started.token_digest, digest(token))):
+    valid = [started.token_digest, *map(digest, runtime.vault.callback_tokens(call_key))] if started else []
+    if not (started and started.token_digest and any(compare_digest(each, digest(token)) for each in valid)):
         raise deliveries.not_found(call_key)
+    audit.note(started.agent_id, tenant_id=started.tenant_id)
     return started.tenant_id
 
 

@@ -2,15 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
-from sqlalchemy import bindparam, delete, func, select, update
+from sqlalchemy import bindparam, case, delete, func, select, tuple_, update
 from sqlalchemy.dialects.postgresql import insert
 
 from perdure.domain.errors import NotFound
+from perdure.domain.ids import DELETED_TENANT
 from perdure.domain.runs.messages import Message
 from perdure.llm.embeddings import Embedder, Vector
 from perdure.llm.faults import FaultKind, ProviderFault
@@ -21,8 +22,9 @@ from perdure.memory.index import corpora
 from perdure.memory.index.corpora import SPACES, Space
 from perdure.memory.search import embedding_costs
 from perdure.settings import LOCAL_EMBEDDING
+from perdure.store.db import schema
 from perdure.store.db.database import Connection, Database, load
-from perdure.store.db.schema import entries, messages, passages, spaces, vectors
+from perdure.store.db.schema import agents, archives, entries, messages, passages, spaces, vectors
 from perdure.store.runs.messages import MESSAGES
 
 BATCH = 128
@@ -37,16 +39,24 @@ _TEXTS = (
     .select_from(entries.outerjoin(messages).outerjoin(passages))
     .where(entries.c.corpus_id == bindparam("corpus"), entries.c.number.between(bindparam("first"), bindparam("last")))
 )
+_OWNER = (
+    select(func.coalesce(agents.c.tenant_id, archives.c.tenant_id))
+    .select_from(schema.corpora)
+    .outerjoin(agents, agents.c.id == schema.corpora.c.agent_id)
+    .outerjoin(archives, archives.c.id == schema.corpora.c.archive_id)
+    .where(schema.corpora.c.id == spaces.c.corpus_id)
+)
+_TENANT = case((spaces.c.model == LOCAL_EMBEDDING, ""), else_=_OWNER.correlate(spaces).scalar_subquery())
 
 
 class Indexer:
     """Brings the word index and the vectors up to date."""
 
-    def __init__(self, database: Database, embedder: Embedder, prices: Prices) -> None:
+    def __init__(self, database: Database, embedder_of: Callable[[str], Embedder], prices: Prices) -> None:
         self.database = database
-        self._embedder = embedder
+        self._embedder_of = embedder_of
         self._prices = prices
-        self._resting_until: dict[str, float] = {}
+        self._resting_until: dict[tuple[str, str], float] = {}  # By tenant and model.
         self._busy: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
     async def index_batch(self, conversation_id: str) -> bool:
@@ -68,10 +78,9 @@ class Indexer:
 
     async def spaces_behind(self, conn: Connection, limit: int, but: Sequence[int]) -> list[int]:
         """Some spaces that have texts to embed: at random, so that several workers seldom embed the same batch."""
-        resting = [model for model in self._resting_until if self._rests(model)]
-        behind = select(spaces.c.id).where(
-            spaces.c.embedded_until < spaces.c.size, spaces.c.model.not_in(resting), spaces.c.id.not_in(but)
-        )
+        behind = select(spaces.c.id).where(spaces.c.embedded_until < spaces.c.size, spaces.c.id.not_in(but))
+        if resting := [each for each in self._resting_until if self._rests(*each)]:
+            behind = behind.where(tuple_(_TENANT, spaces.c.model).not_in(resting))
         return list(await conn.scalars(behind.order_by(func.random()).limit(limit)))
 
     async def embed_all(self, key: str) -> None:
@@ -103,7 +112,7 @@ class Indexer:
                         while 0 < space.backlog <= _SHORT_BACKLOG and await self.embed_batch(space.id):
                             pass
                         if space.model not in found:
-                            (found[space.model],) = await self._embed(space.model, [text], background=False)
+                            (found[space.model],) = await self._embed(space, [text], background=False)
                             if self._is_paid(space):
                                 async with self.database.connection() as conn:
                                     await embedding_costs.of_query(conn, self._prices, space, text, run_id)
@@ -125,7 +134,7 @@ class Indexer:
                     _TEXTS, {"corpus": space.corpus_id, "first": space.embedded_until, "last": until - 1}
                 )
             texts = {row.number: row.text or load(Message, row).spoken for row in rows}
-            embedded = await self._embed(space.model, [*texts.values()], background=background) if texts else []
+            embedded = await self._embed(space, [*texts.values()], background=background) if texts else []
             if embedded and space.width not in (None, len(embedded[0])):
                 await self._start_over(space, len(embedded[0]))
             async with self.database.transaction() as conn:
@@ -148,16 +157,28 @@ class Indexer:
     def _is_paid(self, space: Space) -> bool:
         return space.model != LOCAL_EMBEDDING and self._prices.knows(space.model)
 
-    def _rests(self, model: str) -> bool:
-        return self._resting_until.get(model, 0) > time.monotonic()
+    async def _tenant_of(self, space: Space) -> str:
+        """Whose provider embeds it. The local model is everyone's."""
+        if space.model == LOCAL_EMBEDDING:
+            return ""
+        async with self.database.connection() as conn:
+            return (
+                await conn.scalar(select(_TENANT).select_from(spaces).where(spaces.c.id == space.id)) or DELETED_TENANT
+            )
 
-    async def _embed(self, model: str, texts: list[str], *, background: bool) -> list[Vector]:
-        if self._rests(model):
+    def _rests(self, tenant_id: str, model: str) -> bool:
+        return self._resting_until.get((tenant_id, model), 0) > time.monotonic()
+
+    async def _embed(self, space: Space, texts: list[str], *, background: bool) -> list[Vector]:
+        tenant_id, model = await self._tenant_of(space), space.model
+        if tenant_id == DELETED_TENANT:
+            raise ProviderFault(FaultKind.PASSING, "These texts are being deleted.")
+        if self._rests(tenant_id, model):
             raise ProviderFault(FaultKind.PASSING, f"{model} failed a moment ago.")
         try:
-            return await self._embedder.embed(model, texts, background=background)
+            return await self._embedder_of(tenant_id).embed(model, texts, background=background)
         except ProviderFault as fault:
-            self._resting_until[model] = time.monotonic() + REST_SECONDS
+            self._resting_until[tenant_id, model] = time.monotonic() + REST_SECONDS
             log.warning(
                 "embedding failed; search goes by words meanwhile",
                 model=model,

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from uuid import uuid4
 
 from sqlalchemy import delete, extract, func, select
@@ -27,6 +28,7 @@ from perdure.store.db.schema import provider_shares
 
 _BACKGROUND = 1e10  # Added to a rank, which is otherwise the time of asking.
 _EARLY_SECONDS = 0.1  # How far ahead of the even pace a call may start, so that a quick pace needs no trip for each.
+_NEW_QUEUE = "new limits"
 _SHARES = provider_shares.c
 
 
@@ -40,23 +42,47 @@ class Throttle:
     """Makes calls to a provider wait until its limits allow them."""
 
     def __init__(self, database: Database, news: Notifications, settings: Settings) -> None:
-        lease = timedelta(seconds=settings.heartbeat_seconds)
-        self._queues = {name: _Queue(database, news, name, limits, lease) for name, limits in settings.limits.items()}
+        self._news = news
+        self._new_queue = partial(_Queue, database, news, lease=timedelta(seconds=settings.heartbeat_seconds))
+        self._queues = {name: self._new_queue(name, limits) for name, limits in settings.limits.items()}
+        self._of_tenants: dict[str, _Queue] = {}
 
     @property
     def loops(self) -> dict[str, watchdog.Loop]:
-        return {f"limits:{provider}": queue.run for provider, queue in self._queues.items()}
+        loops = {f"limits:{provider}": queue.run for provider, queue in self._queues.items()}
+        return {**loops, "tenants_limits": self._run_tenants_queues}
+
+    def set_limits(self, account: str, limits: ProviderLimits | None) -> None:
+        """For a tenant's own provider. Calls that already wait get the new ones too."""
+        if queue := self._of_tenants.get(account):
+            queue.limits = limits or ProviderLimits()
+        elif limits:
+            self._of_tenants[account] = self._new_queue(account, limits)
+            self._news.hint(_NEW_QUEUE)
+
+    async def _run_tenants_queues(self) -> None:
+        running = set[str]()
+        with self._news.subscribe(_NEW_QUEUE) as subscription:
+            async with asyncio.TaskGroup() as group:
+                while True:
+                    for account in self._of_tenants.keys() - running:
+                        group.create_task(self._of_tenants[account].run())
+                        running.add(account)
+                    watchdog.progressed()
+                    await subscription.any()
 
     @asynccontextmanager
     async def slot(self, provider: str, background: bool) -> AsyncIterator[None]:
-        if not (queue := self._queues.get(provider)):
+        if not (queue := self._queues.get(provider) or self._of_tenants.get(provider)):
             yield
             return
         waiter, asked = _Waiter(time.time() + _BACKGROUND * background), time.monotonic()
         queue.join(waiter)
         try:
             await waiter.admitted.wait()
-            metrics.THROTTLED.labels(provider).observe(time.monotonic() - asked)
+            metrics.THROTTLED.labels(provider if provider in self._queues else "tenant").observe(
+                time.monotonic() - asked
+            )
             yield
         finally:
             queue.leave(waiter)
@@ -67,7 +93,7 @@ class _Queue:
         self, database: Database, news: Notifications, provider: str, limits: ProviderLimits, lease: timedelta
     ):
         self._database, self._news = database, news
-        self._provider, self._limits, self._lease = provider, limits, lease
+        self._provider, self.limits, self._lease = provider, limits, lease
         self._topic, self._process = f"limits:{provider}", uuid4().hex
         self._waiting: list[_Waiter] = []
         self._running = 0
@@ -100,9 +126,9 @@ class _Queue:
             )
             await conn.execute(select(patience, func.pg_advisory_xact_lock(func.hashtext(self._topic))))
             clock, paced_until, running, best_rank = await self._others(conn)
-            gap, admitted = 60 / (self._limits.per_minute or float("inf")), list[_Waiter]()
+            gap, admitted = 60 / (self.limits.per_minute or float("inf")), list[_Waiter]()
             for waiter in self._waiting:
-                is_full = running + self._running + len(admitted) >= (self._limits.concurrent or float("inf"))
+                is_full = running + self._running + len(admitted) >= (self.limits.concurrent or float("inf"))
                 if is_full or waiter.rank > best_rank or paced_until > clock + _EARLY_SECONDS:
                     break
                 paced_until += gap

@@ -1,0 +1,1 @@
+"""The providers that a tenant brings."""
