@@ -5,6 +5,7 @@ from temporalio.service import RPCError
 
 from perdure.domain.errors import SetupError
 from perdure.domain.ids import new_id
+from perdure.logs import log
 from perdure.starter.temporal_client import AgentWorkflows
 from perdure.store.agents import agents, secrets
 from perdure.store.agents.secrets import Vault
@@ -20,9 +21,12 @@ async def check_secret_key(database: Database, vault: Vault) -> None:
         sealed = await secrets.sample(conn)
     if sealed and not any(map(vault.can_open, sealed)):
         raise SetupError(
-            "The stored secrets were sealed with another key. Set PERDURE_SECRET_KEY to that one, or bring back the "
-            "data folder's secret.key. If it is lost for good, run `perdure keys abandon-secret-key`."
+            "The stored secrets were sealed with another key. Set PERDURE_SECRET_KEY to that one, add it to "
+            "PERDURE_OLD_SECRET_KEYS, or bring back the data folder's secret.key. "
+            "If it is lost for good, run `perdure keys abandon-secret-key`."
         )
+    if not all(map(vault.can_open, sealed)):
+        log.warning("some stored secrets were sealed with a key that is not in PERDURE_OLD_SECRET_KEYS")
 
 
 async def check_task_queue(database: Database, workflows: AgentWorkflows) -> None:

@@ -11,7 +11,7 @@ from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 
-from cryptography.fernet import Fernet, InvalidToken
+from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 from sqlalchemy import delete, func, insert, select, update
 
 from perdure.domain.base import Json
@@ -19,14 +19,20 @@ from perdure.domain.errors import Invalid
 from perdure.domain.runs.requesters import Requester
 from perdure.settings import SECRET_KEY_FILE, Settings
 from perdure.store.db.database import Connection
-from perdure.store.db.schema import UNFINISHED, agent_secrets, api_keys, mcp_servers, runs, tenants
+from perdure.store.db.schema import UNFINISHED, agent_secrets, api_keys, mcp_servers, runs, tenant_providers, tenants
 
 MASK = "********"  # Shown in place of a value. Sent back, it keeps the value.
+SEALED_COLUMNS = (
+    agent_secrets.c.sealed,
+    mcp_servers.c.sealed,
+    tenants.c.sealed_webhook_secret,
+    tenant_providers.c.sealed_key,
+)
 _SAMPLED = 100
 
 
 class Vault:
-    """Encrypts and decrypts with `PERDURE_SECRET_KEY`."""
+    """Encrypts with `PERDURE_SECRET_KEY`, and decrypts with that or one of `PERDURE_OLD_SECRET_KEYS`."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -39,12 +45,19 @@ class Vault:
             return self._fernet.decrypt(sealed).decode()
         except InvalidToken:
             raise Invalid(
-                "A secret was stored under another key. Give every process the same PERDURE_SECRET_KEY."
+                "A secret was stored under another key. "
+                "Give every process that one, as PERDURE_SECRET_KEY or in PERDURE_OLD_SECRET_KEYS."
             ) from None
 
     def can_open(self, sealed: bytes) -> bool:
         with suppress(InvalidToken):
             self._fernet.decrypt(sealed)
+            return True
+        return False
+
+    def is_current(self, sealed: bytes) -> bool:
+        with suppress(InvalidToken):
+            _fernet_of(self._key).decrypt(sealed)
             return True
         return False
 
@@ -58,21 +71,44 @@ class Vault:
 
     def callback_token(self, call_key: str) -> str:
         """The same for each attempt at a call."""
-        return hmac.new(self._key, b"callback of " + call_key.encode(), sha256).hexdigest()[:40]
+        return _callback_token(self._key, call_key)
+
+    def callback_tokens(self, call_key: str) -> list[str]:
+        """All that its attempts may have been given, if the key has changed between them."""
+        return [_callback_token(key, call_key) for key in (self._key, *self._old_keys)]
 
     def secrets_of(self, requester: Requester | None) -> dict[str, str]:
         sealed = requester and requester.sealed_secrets
         return json.loads(self.open(sealed.encode())) if sealed else {}
 
     @cached_property
-    def _fernet(self) -> Fernet:
-        return Fernet(urlsafe_b64encode(self._key))
+    def _fernet(self) -> MultiFernet:
+        return MultiFernet(map(_fernet_of, (self._key, *self._old_keys)))
+
+    @cached_property
+    def _old_keys(self) -> list[bytes]:
+        given = self._settings.old_secret_keys
+        listed = given.get_secret_value() if given else ""
+        # The whole too, since a key may itself have a comma.
+        return [_derived(key) for key in dict.fromkeys([*listed.split(","), listed]) if key.strip()]
 
     @cached_property
     def _key(self) -> bytes:
         given = self._settings.secret_key
         key = given.get_secret_value() if given else _generated_key(self._settings.data_dir)
-        return sha256(key.strip().encode()).digest()
+        return _derived(key)
+
+
+def _derived(key: str) -> bytes:
+    return sha256(key.strip().encode()).digest()
+
+
+def _fernet_of(key: bytes) -> Fernet:
+    return Fernet(urlsafe_b64encode(key))
+
+
+def _callback_token(key: bytes, call_key: str) -> str:
+    return hmac.new(key, b"callback of " + call_key.encode(), sha256).hexdigest()[:40]
 
 
 def _generated_key(data_dir: Path) -> str:
@@ -134,7 +170,7 @@ async def names(conn: Connection, agent_ids: Sequence[str]) -> dict[str, list[st
 async def sample(conn: Connection) -> list[bytes]:
     """Some encrypted values of each kind that is stored, to try a key on."""
     found: list[bytes] = []
-    for kind in (agent_secrets.c.sealed, mcp_servers.c.sealed, tenants.c.sealed_webhook_secret):
+    for kind in SEALED_COLUMNS:
         found += await conn.scalars(select(kind).where(kind.is_not(None)).limit(_SAMPLED))
     for table, which in ((api_keys, api_keys.c.revoked_at.is_(None)), (runs, UNFINISHED)):
         text = table.c.requester["sealed_secrets"].as_string()
