@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from perdure.starter.client import AsyncPerdure, Perdure
     from perdure.starter.in_workflow import answer_approval, ask_agent, pause_agent, resume_agent
+    from perdure.starter.plugin import PerdurePlugin
     from perdure.starter.tools import Pending, ToolContext, WorkerTools, tool
     from perdure.starter.types import (
         Agent,
@@ -38,6 +39,7 @@ __all__ = [
     "Pending",
     "Perdure",
     "PerdureError",
+    "PerdurePlugin",
     "Recalled",
     "RecalledItem",
     "Remembered",
@@ -61,6 +63,7 @@ _MODULES = {
     **dict.fromkeys(["answer_approval", "ask_agent", "pause_agent", "resume_agent"], "in_workflow"),
     **dict.fromkeys(["AsyncPerdure", "Perdure"], "client"),
     **dict.fromkeys(["Pending", "ToolContext", "WorkerTools", "tool"], "tools"),
+    "PerdurePlugin": "plugin",
 }
 
 if not TYPE_CHECKING:

@@ -49,6 +49,7 @@ class ToolContext:
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     callback_url: str | None = field(default=None, repr=False)  # Takes this call's late result, and needs no key.
     on_progress: Callable[[str], object] | None = field(default=None, repr=False)
+    traceparent: str | None = None  # Of the call's span, for a worker that does its own tracing.
 
     def progress(self, text: str) -> None:
         """Adds an event to the agent's feed. It does not wait, so call it alike from sync and async tools."""
