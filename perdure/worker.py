@@ -35,6 +35,7 @@ from perdure.workflows.forgetting import ForgetWorkflow
 from perdure.workflows.ingestion import IngestionWorkflow
 from perdure.workflows.nexus_ask import NexusAskWorkflow
 from perdure.workflows.same_database import SameDatabaseWorkflow
+from perdure.workflows.trace_headers import TraceHeaders
 from perdure.workflows.worker_tools import ToolWorkflow
 
 WORKFLOWS = [
@@ -78,7 +79,7 @@ async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Eve
             inbox.reset,
             inbox.finish,
             model.call_model,
-            CompactionActivities(database, runtime.providers, settings).compact,
+            CompactionActivities(runtime).compact,
             tools.settle_call,
             tools.fence_call,
             tools.run_tool,
@@ -98,7 +99,7 @@ async def running_worker(runtime: Runtime, call_api: CallApi, hurry: asyncio.Eve
             nexus.find_agent,
         ],
         nexus_service_handlers=[nexus] if settings.nexus_endpoints else [],
-        interceptors=[supervision],
+        interceptors=[supervision, TraceHeaders()],
         tuner=WorkerTuner.create_composite(
             workflow_supplier=FixedSizeSlotSupplier(WORKFLOW_TASKS),
             activity_supplier=ActivitySlots(settings.concurrent_activities),

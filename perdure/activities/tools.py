@@ -1,6 +1,6 @@
 """Runs tool calls. An edit commits with its result; an outside effect comes after a fence."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable
 from dataclasses import replace
 from uuid import uuid4
 
@@ -66,8 +66,9 @@ class ToolActivities:
             try:
                 call = await found.invocation()
                 async with found.locked.conn.savepoint():
-                    with _traced(call):
-                        result = await edit(call.tool, call.arguments, await found.edit_scope(self._settings))
+                    result = await _traced(
+                        call, edit(call.tool, call.arguments, await found.edit_scope(self._settings))
+                    )
             except Exception as error:  # noqa: BLE001
                 return await _refuse(found, error)
             return await found.settle(result, call.tool.return_chars)
@@ -76,6 +77,8 @@ class ToolActivities:
         tool = found.pinned  # It may have been deleted meanwhile, but it has run.
         result = from_worker(returned, tool.task_queue if tool else None)
         result = result.without(self._vault.secrets_of(found.locked.run.requester))
+        if tracing.is_on() and not result.is_pending and (started := await found.started()):
+            tracing.record_call(found.locked.run, started.key, started.call_key, started.created_at, ok=result.ok)
         return await found.take(result, tool.return_chars if tool else RETURN_CHARS, self._settings)
 
     @implements(activities.COLLECT_CALL)
@@ -198,8 +201,7 @@ class ToolActivities:
                     if found.stored.call.outcome or not await found.pass_fence(call.tool, uuid4().hex):
                         return _UNKNOWN
                     await waits.add_once(found.locked.conn, self._toolbox.started(call, found.locked.run))
-            with _traced(call):
-                return await run()
+            return await _traced(call, run())
 
     async def _store(self, request: CallRequest, result: Result, limit: int) -> Call:
         async def store() -> Call:
@@ -234,8 +236,14 @@ async def _to_background(found: OpenCall) -> Call:
     return await found.settle(Result(full, ok=False, ran=False))
 
 
-def _traced(call: Invocation) -> AbstractContextManager[object]:
-    return tracing.span(f"execute_tool {call.tool.name}", {"gen_ai.tool.name": call.tool.name})
+async def _traced(call: Invocation, work: Awaitable[Result]) -> Result:
+    with tracing.tool_span(call.tool.name, call.idempotency_key, call.arguments) as span:
+        result = await work
+        if not result.ok:
+            tracing.mark_failed(span, "tool_error")
+        elif tracing.captures_content():
+            span.set_attribute("gen_ai.tool.call.result", result.text)
+        return result
 
 
 async def _refuse(found: OpenCall, error: Exception) -> Call:

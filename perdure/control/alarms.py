@@ -2,6 +2,7 @@
 
 from sqlalchemy import select
 
+from perdure import tracing
 from perdure.control import admission, late_results
 from perdure.domain.base import now
 from perdure.domain.ids import new_id
@@ -53,7 +54,8 @@ async def _fire(conn: Connection, schedule: Schedule) -> None:
     last_status = await conn.scalar(select(schema.runs.c.status).filter_by(id=run_id))
     if last_status != RunStatus.CREATED:  # Firings must not pile up behind a pause or an outage.
         try:
-            run_id = (await admission.submit(conn, _submission(schedule), limit=None, wake=False)).id
+            with tracing.apart():
+                run_id = (await admission.submit(conn, _submission(schedule), limit=None, wake=False)).id
         except Busy as busy:
             await refusals.record(
                 conn, Refused(agent_id=schedule.agent_id, what=f"schedule {schedule.id}", reason=str(busy))

@@ -7,6 +7,7 @@ from enum import StrEnum
 
 from sqlalchemy import select
 
+from perdure import tracing
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict, NotFound, RunOver, TooLate
 from perdure.domain.ids import digest
@@ -18,7 +19,7 @@ from perdure.store.agents import secrets
 from perdure.store.agents.secrets import Vault
 from perdure.store.db import schema
 from perdure.store.db.database import Connection
-from perdure.store.runs import outbox, run_lifecycle, started_calls, waits
+from perdure.store.runs import outbox, run_lifecycle, runs, started_calls, waits
 from perdure.tools.results import OUTCOME_UNKNOWN, Result, failure, from_worker
 
 
@@ -86,6 +87,9 @@ async def resolve(conn: Connection, started: StartedCall, result: Result) -> Non
     """Gives a locked call its result, unless it has had one."""
     if await waits.resolve(conn, started.id, result.as_json()):
         await outbox.wake(conn, started.tenant_id, [_conversation_of(started)])
+        if tracing.is_on():
+            run = await runs.get(conn, started.tenant_id, started.run_id)
+            tracing.record_call(run, started.key, started.call_key, started.created_at, ok=result.ok)
 
 
 async def followed(conn: Connection, agent_ids: Sequence[str]) -> list[StartedCall]:

@@ -9,7 +9,7 @@ from perdure.domain.runs.calls import Outcome
 from perdure.domain.runs.messages import OUTCOME_NOTICE, Message, Role, Text
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Webhook
-from perdure.domain.runs.submissions import Submission
+from perdure.domain.runs.submissions import OF_THE_TURN, Submission
 from perdure.domain.runs.waits import LateCall, Question, StartedCall, late_result_id
 from perdure.domain.tools.tools import ToolKind
 from perdure.memory.context import prompt_texts
@@ -42,7 +42,7 @@ async def deliver(asking: LockedRun, late: LateCall, result: Result, limit: int)
     )
     own: Json = {"is_late_result": True, "max_steps": None, "verdict": None, "client_tools": []}
     submission = Submission(
-        **run.model_dump(include={"tenant_id", "turn_id", "origin_id", "hops"}),
+        **run.model_dump(include=OF_THE_TURN),
         to=ConversationRef.of(asking.conversation),
         said=[notice],
         if_busy=IfBusy.STEER,

@@ -17,7 +17,7 @@ from perdure.domain.runs.messages import EFFECTS_NOTICE, OUTCOME_NOTICE, Message
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.requesters import Audience, Requester
 from perdure.domain.runs.runs import Effects, Run, RunKind, RunOptions
-from perdure.domain.runs.submissions import Submission
+from perdure.domain.runs.submissions import OF_THE_TURN, Submission
 from perdure.domain.runs.turns import Turn
 from perdure.memory import undo
 from perdure.memory.context import prompt_texts
@@ -55,7 +55,7 @@ async def regenerate(
         await approvals.cancel_runs_and_pause(conn, here, going_on)
     asked = next(run for run in reversed(turn.runs) if run.plan).options
     again = Submission(
-        **old.model_dump(include={"tenant_id", "turn_id", "origin_id", "hops"}),
+        **old.model_dump(include=OF_THE_TURN),
         to=ConversationRef(agent_id=old.agent_id, conversation_id=here),
         said=list(edited),
         options=options.but(**{name: getattr(asked, name) for name in _INHERITED}, regenerates=old.id),

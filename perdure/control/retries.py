@@ -11,7 +11,7 @@ from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.reports import Asker, Listener, ReplyTo
 from perdure.domain.runs.requesters import Audience, Requester
 from perdure.domain.runs.runs import Run, RunKind, RunStatus
-from perdure.domain.runs.submissions import Submission
+from perdure.domain.runs.submissions import OF_THE_TURN, Submission
 from perdure.memory.context import prompt_texts
 from perdure.memory.context.rendering import notice
 from perdure.store.agents import keys
@@ -39,7 +39,7 @@ async def retry(
     }
     unwatched = {"background": True, "stream_steps": False, "stream_tokens": False}
     again = Submission(
-        **failed.model_dump(include={"tenant_id", "turn_id", "origin_id", "hops"}),
+        **failed.model_dump(include=OF_THE_TURN),
         to=ConversationRef(agent_id=failed.agent_id, conversation_id=failed.conversation_id),
         plan=failed.plan.but(**earlier, is_shared=False),
         options=failed.options.but(**unwatched, retry_of=failed.id, max_steps=max_steps or failed.options.max_steps),

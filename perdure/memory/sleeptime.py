@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import select
 
+from perdure import tracing
 from perdure.domain.agents import Agent
 from perdure.domain.ids import derived_id
 from perdure.domain.paging import Page
@@ -66,7 +67,10 @@ async def start_pass(conn: Connection, conversation_id: str) -> bool:
     if not cursor.failures:  # The budget of its cause may be why a pass failed, and that one never starts afresh.
         cause_id = next((message.run_id for message in reversed(batch[:taken]) if message.run_id), None)
     options = RunOptions(max_steps=MAX_STEPS, background=True, reflection=read, cause_id=cause_id)
-    run = await inbox.submit(conn, Submission(tenant_id=helper.tenant_id, to=ref, said=[transcript], options=options))
+    with tracing.apart():
+        run = await inbox.submit(
+            conn, Submission(tenant_id=helper.tenant_id, to=ref, said=[transcript], options=options)
+        )
     await sleeptime_cursors.begin(conn, cursor, run)
     return True
 

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from perdure import schema_checks
+from perdure import schema_checks, tracing
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import BadArguments, Invalid
@@ -53,11 +53,13 @@ class Invocation:
     conversation_id: str | None = None
     requester: Requester = Requester()  # noqa: RUF009
     result_tokens: int = MAX_RESULT_TOKENS
+    traceparent: str | None = None
 
     @classmethod
     def in_run(cls, run: Run, tool: Tool, arguments: Json, agent: Agent, idempotency_key: str) -> "Invocation":
         audience, requester = run.options.audience, run.requester or Requester()
-        return cls(tool, arguments, agent, idempotency_key, run.id, audience, run.conversation_id, requester)
+        call = cls(tool, arguments, agent, idempotency_key, run.id, audience, run.conversation_id, requester)
+        return replace(call, traceparent=tracing.traceparent_of_call(run, idempotency_key))
 
 
 async def checked_arguments(tool: Tool, arguments: Json) -> Json:
@@ -177,6 +179,7 @@ class Toolbox:
                 sender=call.requester.sender,
                 context=call.requester.context or {},
                 has_secrets=bool(call.requester.sealed_secrets),
+                traceparent=call.traceparent,
             ),
         )
 

@@ -21,7 +21,7 @@ with workflow.unsafe.imports_passed_through():
     from perdure.domain.text import clean_text, parse_json
 
 _POLLS = 100  # In one execution.
-_IN_MEMO = {"agent_id", "agent_key", "conversation_id", "run_id", "idempotency_key", "sender", "context"}
+_IN_MEMO = {"agent_id", "agent_key", "conversation_id", "run_id", "idempotency_key", "sender", "context", "traceparent"}
 
 
 @workflow.defn(name=FOLLOW_WORKFLOW)

@@ -10,6 +10,7 @@ from temporalio import workflow
 from temporalio.common import RawValue
 
 from perdure.workflows.activity_calls import locally
+from perdure.workflows.trace_headers import senders_traceparent
 
 with workflow.unsafe.imports_passed_through():
     from perdure.domain.runs import activities
@@ -31,7 +32,8 @@ class Signals:
     def receive(self, name: str, arguments: Sequence[RawValue]) -> None:
         self._received += 1
         signal_id = f"{workflow.info().run_id}-{self._received}"
-        self._unstored.append(Signal.received(signal_id, name, [argument.payload.data for argument in arguments]))
+        signal = Signal.received(signal_id, name, [argument.payload.data for argument in arguments])
+        self._unstored.append(signal.but(traceparent=senders_traceparent.get()))
 
     async def keep_storing(self, after_each_batch: Callable[[], None]) -> None:
         """Stores signals as they come. It runs beside the step loop, so that a slow run delays none."""

@@ -1,7 +1,9 @@
 """One server, as its operator sees it: logs, metrics, traces, probes, the doctor, deploys and backups."""
 
 import json
+import re
 import shutil
+import subprocess
 import tarfile
 import threading
 import time
@@ -19,10 +21,12 @@ from tests.support import forked
 from tests.support.helpers import (
     NO_ANTHROPIC,
     QUICK,
+    ROOT,
     connect,
     effects,
     eventually,
     finished,
+    prepared,
     results,
     said,
     sql,
@@ -66,12 +70,16 @@ def test_a_turn_leaves_logs_metrics_and_one_trace_and_none_holds_its_text(make_a
     def spans():
         batches = [ExportTraceServiceRequest.FromString(body) for body, _ in collector.requests]
         every = [s for batch in batches for r in batch.resource_spans for scope in r.scope_spans for s in scope.spans]
-        return len(found := [span for span in every if span.trace_id.hex() == TRACE]) >= 5 and found
+        return len(found := [span for span in every if span.trace_id.hex() == TRACE]) >= 6 and found
 
-    request, *within = sorted(eventually(spans), key=lambda span: span.start_time_unix_nano)
-    assert request.name == "POST /v1/agents/{agent_id}/messages"
+    request, run, *within = sorted(eventually(spans), key=lambda span: span.start_time_unix_nano)
+    assert (request.name, run.name, run.parent_span_id) == (
+        "POST /v1/agents/{agent_id}/messages",
+        "invoke_agent",
+        request.span_id,
+    )
     assert [(span.name.split()[0], span.status.message, span.parent_span_id) for span in within] == [
-        (name, status, request.span_id)
+        (name, status, run.span_id)
         for name, status in (("chat", "ProviderFault"), ("chat", ""), ("execute_tool", ""), ("chat", ""))
     ]
     scraped = httpx2.get(f"{server.url}/metrics").text
@@ -97,6 +105,20 @@ def test_readiness_follows_each_service(server, name):
             process.resume()
     assert (answer.status_code, [part for part, fine in answer.json().items() if not fine]) == (503, [name])
     eventually(lambda: httpx2.get(f"{server.url}/ready").is_success)
+
+
+def test_the_alert_rules_pass_promtool_and_name_metrics_that_are_served(make_agent, server):
+    make_agent().send()
+    promtool = prepared("prometheus") / "promtool"
+    for arguments in (
+        ["check", "rules", ROOT / "deploy/alerts.yaml"],
+        ["test", "rules", ROOT / "tests/support/alerts_test.yaml"],
+    ):
+        checked = subprocess.run([promtool, *arguments], capture_output=True, text=True, check=False)
+        assert checked.returncode == 0, checked.stdout + checked.stderr
+    scraped = httpx2.get(f"{server.url}/metrics").text
+    named = set(re.findall(r"\b(?:perdure|temporal)_\w+", (ROOT / "deploy/alerts.yaml").read_text()))
+    assert {name for name in named if not re.search(rf"^(# TYPE )?{name}\b", scraped, re.MULTILINE)} == set()
 
 
 def test_the_doctor_passes_a_sound_server_and_names_what_is_wrong(make_agent, server):

@@ -179,6 +179,7 @@ class ToolInput(Record):
     context: Json = Field(default_factory=dict)
     callback_url: str | None = None  # Only a path, if the server does not know its own address.
     has_secrets: bool = False  # The worker fetches them over REST, so that no history holds them.
+    traceparent: str | None = None  # Of the call's span.
 
 
 class Returned(Record):
@@ -307,6 +308,7 @@ class NexusAsk(Record):
 
     tenant_id: str
     message: Signal
+    endpoint: str = ""
 
 
 class Taken(Record):

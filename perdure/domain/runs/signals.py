@@ -35,6 +35,7 @@ class Signal(Record):
     name: str
     body: str
     flaw: str | None = None
+    traceparent: str | None = None
 
     @classmethod
     def received(cls, signal_id: str, name: str, arguments: Sequence[bytes]) -> Self:

@@ -32,6 +32,7 @@ class Submission(Record):
     # These are as on a run.
     if_busy: IfBusy = IfBusy.QUEUE
     turn_id: str | None = None
+    traceparent: str | None = None
     origin_id: str | None = None
     hops: int = 0
     template: str | None = None
@@ -54,6 +55,10 @@ class Submission(Record):
         run_id = new_id("run")
         fields = dict(self) | dict(self.to) | {"turn_id": self.turn_id or run_id, "request_hash": self.request_hash}
         return Run(id=run_id, **fields)
+
+
+# What a run passes on to the next one of its turn.
+OF_THE_TURN = {"tenant_id", "turn_id", "traceparent", "origin_id", "hops"}
 
 
 def stored_key(keys: Sequence[str]) -> str:

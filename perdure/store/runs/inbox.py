@@ -78,8 +78,10 @@ async def submit(
     With a wake or listeners, it needs a transaction.
     """
     run, key = submission.as_run(), submission.idempotency_key
+    if not submission.turn_id:
+        run = run.but(traceparent=current_traceparent())
     row = {name: getattr(run, name) for name in STORED_FIELDS}
-    row |= {"input": [*submission.preamble, *submission.said], "traceparent": current_traceparent()}
+    row |= {"input": [*submission.preamble, *submission.said]}
     row |= {"others": limit and limit - 1, "unless_paused": unless_paused, "unless_defaults": unless_defaults}
     await conn.flush()  # So that an earlier write's error is not taken for this one's.
     try:

@@ -239,6 +239,7 @@ class LockedRun:
         await usage.add(self.conn, self.run, self.agent.memory_id, model, used + Totals.of_ending(self.run))
         seconds = (now() - self.run.created_at).total_seconds()
         metrics.RUNS.labels(reason).observe(seconds)
+        tracing.record_run(self.run)
         log.info(
             "a run ended", agent=self.agent.id, run=self.run.id, stop_reason=reason.value, seconds=round(seconds, 3)
         )
@@ -323,7 +324,7 @@ async def lock_run(database: Database, run_id: str, *, even_if_over: bool = Fals
 
 def _work_for(run: Run) -> None:
     bind_contextvars(agent=run.agent_id, run=run.id)
-    tracing.follow(run.traceparent)
+    tracing.follow_run(run)
 
 
 async def _load(conn: Connection, row: AnyRow) -> LockedRun:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from sqlalchemy import update
 
+from perdure import tracing
 from perdure.domain.base import Json
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import digest
@@ -99,6 +100,7 @@ async def end_joined(conn: Connection, run: Run) -> None:
     for row in await conn.execute(RUNS.where(table.merged_into == run.id).order_by(table.ordinal)):
         joined = load(Run, row)
         notifications.announce(conn, joined.id)
+        tracing.record_run(joined, served_by=run)
         await _tell(conn, joined, joined.listeners, report.but(run_id=joined.id))
         listeners += [each for each in joined.listeners if each not in listeners]
     await runs.change(conn, run.id, listeners=listeners)
