@@ -103,6 +103,8 @@ class Chores:
         agent, mark = self._forgetter, f"{SECRET}{number}x"
         run = self._api.send(agent, f"secret{number}", f"The word is {mark}")
         self._api.wait_for(self._api.send(agent, f"search{number}", "Search."), self.stopping)
+        if self.stopping.is_set():  # The message may still be queued, and then it is not yet in the history.
+            return
         for message in self._api("GET", f"/runs/{run}/messages")[:1]:
             self._api("DELETE", f"/agents/{agent}/messages/{message['id']}")
             self.erased.append(mark)

@@ -52,6 +52,7 @@ def test_a_total_has_summaries_and_passes_and_outlives_its_agent(make_agent, let
         "group": None,
         "runs": 3,
         "failed_runs": 1,
+        **{f"checks_{verdict}": 0 for verdict in ("passed", "retried", "blocked", "failed")},
         "prompt_tokens": sum(step["prompt_tokens"] for step in steps),
         "cached_tokens": sum(step["cached_input_tokens"] for step in steps),
         "completion_tokens": sum(step["completion_tokens"] for step in steps),

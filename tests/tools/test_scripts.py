@@ -34,7 +34,7 @@ class Shop:
             raise KeyError("no such order")
         return {"number": number, "total": number * 10, "note": "unseen"}
 
-    @tool
+    @tool(requires_approval=False)  # Another module has one of this name that needs it.
     def refund(self, number: int, amount: int = 0):
         """Pays money back."""
         self.calls.append(("refund", number, amount))

@@ -43,6 +43,7 @@ def usage(
         print_json(rows)
     elif as_csv:
         columns = ["group", *_COUNTS, "cost", "known_cost", "unpriced_tokens", "unpriced_models"]
+        columns += [f"checks_{verdict}" for verdict in ("passed", "retried", "blocked", "failed")]
         (writer := csv.DictWriter(sys.stdout, columns, lineterminator="\n")).writeheader()
         writer.writerows(row | {"unpriced_models": ";".join(row["unpriced_models"])} for row in rows)
     else:
