@@ -136,7 +136,8 @@ def record_run(run: Run, served_by: Run | None = None) -> None:
         "perdure.turn_id": run.turn_id,
         "perdure.stop_reason": str(run.stop_reason),
     }
-    parent = _from_traceparent(run.traceparent) if run.id == run.turn_id else _within(_ids_of(run, run.turn_id))
+    is_first = run.id == run.turn_id or served_by
+    parent = _from_traceparent(run.traceparent) if is_first else _within(_ids_of(run, run.turn_id))
     links = [Link(_ids_of(served_by, served_by.id))] if served_by else []
     failure = run.failure.type if run.failure else None
     _record("invoke_agent", _ids_of(run, run.id), parent, attributes, run.created_at, failure, links)

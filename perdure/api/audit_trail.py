@@ -1,11 +1,14 @@
 """Which requests go in the audit log, and what it keeps of each. No route needs a line for that."""
 
 import re
+from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from functools import cache
 from ipaddress import ip_address
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from fastapi import Request, Response
+from pydantic import BaseModel
 from pydantic_core import from_json
 
 from perdure.domain.actors import Actor
@@ -29,16 +32,20 @@ def recording(request: Request, route: str, tenant_id: str | None, actor: Actor)
 
 
 def note_url(request: Request, route: str) -> None:
-    audit.note(*request.path_params.values(), *request.query_params.values(), fields=request.query_params)
+    audit.note(
+        *request.path_params.values(), *request.query_params.values(), fields=_known(request, request.query_params)
+    )
     if named := _NAMED.search(route):
         audit.note_name(named[1], request.path_params["name"])
 
 
-def note_body(body: Any) -> None:
+def note_body(request: Request, body: Any) -> None:
     if isinstance(body, dict):
         single = [value for name, value in body.items() if name.endswith("_id")]
         lists = [value for name, value in body.items() if name.endswith("_ids") and isinstance(value, list)]
-        audit.note(*single, *(each for values in lists for each in values[: audit.MAX_IDS]), fields=body)
+        audit.note(
+            *single, *(each for values in lists for each in values[: audit.MAX_IDS]), fields=_known(request, body)
+        )
 
 
 def note_answer(request: Request, response: Response) -> None:
@@ -49,6 +56,21 @@ def note_answer(request: Request, response: Response) -> None:
         for made in answer if isinstance(answer, list) else [answer]:
             if isinstance(made, dict):
                 audit.note(made.get("id"), *(made.get("agent_ids") or ()))
+
+
+def _known(request: Request, names: Iterable[str]) -> list[str]:
+    """A name that the route does not have may be any text."""
+    declared = _fields_of(request.scope["route"].endpoint)
+    return [name for name in names if name in declared]
+
+
+@cache
+def _fields_of(endpoint: Callable[..., Any]) -> frozenset[str]:
+    hints = get_type_hints(endpoint)
+    hints.pop("return", None)
+    kinds = [kind for hint in hints.values() for kind in (hint, *get_args(hint))]
+    shapes = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
+    return frozenset([*hints, *(name for shape in shapes for name in shape.model_fields)])
 
 
 def _address(request: Request) -> str | None:

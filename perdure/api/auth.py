@@ -45,7 +45,8 @@ class Access:
         self.provider = IdentityProvider(settings) if settings.oidc_issuer else None
         self._known: TTLCache[str, ApiKey] = TTLCache(10_000, TRUSTED_SECONDS)
 
-    async def identify(self, request: Request) -> Identity:
+    async def identify(self, request: Request, *, may_create: bool = True) -> Identity:
+        """A customer's token may create their agent."""
         if not await self.needs_key():
             if request.headers.get("origin", "*") not in set(self._settings.allowed_origins) - {"*"}:
                 _refuse_strangers(request)
@@ -54,14 +55,15 @@ class Access:
         if compare_digest(hashed := keys.hashed(offered), self._static_hash):
             return Identity(DEFAULT_TENANT, actors.STATIC_KEY)
         if (key := self._known.get(hashed)) is None:
-            key = self._known[hashed] = await self._key_behind(offered)
+            key = self._known[hashed] = await self._key_behind(offered, may_create)
         if key.expires_at and key.expires_at <= now():
             raise HTTPException(401, "This API key has expired.")
         return Identity(key.tenant_id, key.actor, None if key.access is KeyAccess.FULL else key)
 
-    async def _key_behind(self, offered: str) -> ApiKey:
+    async def _key_behind(self, offered: str, may_create: bool) -> ApiKey:
         if self.provider and offered.count(".") == 2:
-            return await claims.key_for(await self.provider.claims(offered), self._settings, self._database)
+            said = await self.provider.claims(offered)
+            return await claims.key_for(said, self._settings, self._database, may_create=may_create)
         async with self._database.connection() as conn:
             if key := await keys.find(conn, keys.hashed(offered)):
                 return key

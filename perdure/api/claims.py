@@ -11,7 +11,8 @@ from perdure.domain.ids import DEFAULT_TENANT, KEY_PREFIX
 from perdure.domain.runs.requesters import Requester
 from perdure.settings import Settings
 from perdure.setup import first_contact
-from perdure.store.agents import keys
+from perdure.store.agents import agents, audit, keys
+from perdure.store.agents.audit import Entry
 from perdure.store.agents.keys import ApiKey, KeyAccess
 from perdure.store.db.database import Database
 
@@ -20,7 +21,7 @@ ADMIN_ROLE = f"{ROLE_PREFIX}admin"
 MAX_SUBJECT_CHARS = 255
 
 
-async def key_for(claims: Json, settings: Settings, database: Database) -> ApiKey:
+async def key_for(claims: Json, settings: Settings, database: Database, *, may_create: bool) -> ApiKey:
     subject, roles = _subject(claims, settings), _names(claims, settings.oidc_roles_claim)
     person = ApiKey(
         id=f"oidc:{subject}",
@@ -37,10 +38,16 @@ async def key_for(claims: Json, settings: Settings, database: Database) -> ApiKe
     if not settings.oidc_customer_key:
         wanted = ", ".join([ADMIN_ROLE, *(ROLE_PREFIX + scope for scope in KeyScope)])
         raise HTTPException(403, f"This token's claim `{settings.oidc_roles_claim}` has none of {wanted}.")
-    named = KEY_PREFIX + settings.oidc_customer_key.replace("{subject}", subject)
+    agent_key = settings.oidc_customer_key.replace("{subject}", subject)
     try:
         async with database.transaction() as conn:
-            agent_id = await first_contact.agent_id(conn, person.tenant_id, named, settings.oidc_customer_template)
+            is_new = may_create and not await agents.with_key(conn, person.tenant_id, agent_key)
+            template = settings.oidc_customer_template if is_new else None
+            agent_id = await first_contact.agent_id(conn, person.tenant_id, KEY_PREFIX + agent_key, template)
+            if is_new:
+                await audit.add(
+                    conn, Entry(tenant_id=person.tenant_id, actor=person.id, action="first contact", ids=[agent_id])
+                )
     except NotFound:
         raise HTTPException(403, "There is no agent for this token's holder.") from None
     return person.but(access=KeyAccess.TALK, agent_id=agent_id, requester=Requester(sender=subject), groups=[])
@@ -50,7 +57,7 @@ def _subject(claims: Json, settings: Settings) -> str:
     subject = _claim(claims, name := settings.oidc_subject_claim)
     if not (isinstance(subject, str) and 0 < len(subject) <= MAX_SUBJECT_CHARS and subject.isprintable()):
         raise HTTPException(403, f"This token's claim `{name}` must be a text of 1 to {MAX_SUBJECT_CHARS} characters.")
-    if name == "email" and claims.get("email_verified") in (False, "false"):
+    if name == "email" and claims.get("email_verified") not in (True, "true"):
         raise HTTPException(403, "This token's `email` is not verified, so it may be someone else's.")
     return subject
 

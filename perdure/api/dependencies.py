@@ -187,7 +187,7 @@ class Scope:
     async def is_still_admitted(self) -> bool:
         """For an answer that has no end: its key may since have expired, or been revoked."""
         try:
-            await self.services.access.identify(self.request)
+            await self.services.access.identify(self.request, may_create=False)
         except HTTPException:
             return False
         return True

@@ -49,7 +49,7 @@ class _CleanRequest(Request):
         if (identity := self.scope.get(IDENTITY_KEY)) and identity.narrow_key:
             narrow_keys.check_body(identity.narrow_key, self.scope["route"].path, parsed)
         parsed = await agent_keys.resolve_in_body(self, parsed)
-        audit_trail.note_body(parsed)
+        audit_trail.note_body(self, parsed)
         return parsed
 
 

@@ -70,6 +70,7 @@ async def _store(conn: Connection, run: Run, text: str, name: str) -> Run:
             options=RunOptions(audience=run.shown_to, respond=False, is_checked=run.options.is_checked),
             idempotency_key=run.note_key,
             turn_id=run.id,
+            traceparent=run.traceparent,
         )
         await inbox.submit(conn, note, wake=False)
     else:

@@ -97,5 +97,7 @@ async def _share(locked: LockedRun, joining: Run) -> None:
         requester = requester.but(sender=None)  # A tool must not act for one sender in the name of another.
     streamed = {name: True for name in ("stream_steps", "stream_tokens") if getattr(joining.options, name)}
     await locked.change_run(
-        plan=locked.plan.but(is_shared=True), options=turn.options.but(**streamed), requester=requester
+        plan=locked.plan.but(is_shared=True),
+        options=turn.options.but(**streamed).asked_by(*joining.options.askers),
+        requester=requester,
     )

@@ -103,6 +103,8 @@ class Endpoints:
         if base_url:
             endpoint = replace(_at(name, base_url, NamedEndpoint(url=base_url)), is_guarded=True)
         elif (known := self._by_name.get(name)) and known.url and known.provider.cloud not in _OPERATORS_ONLY:
+            if not (known.api_key or known.needs or known.options.entra):  # Any key would do, and escape its limits.
+                raise Invalid(f"This server's `{name}` takes no key. Give a `base_url` of your own.")
             options = known.options.model_copy(update={"api_key": None, "headers": {}, "entra": False})
             endpoint = Endpoint(name, known.url, None, {}, known.provider_name, known.dialect, options)
         else:

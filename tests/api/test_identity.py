@@ -16,7 +16,7 @@ from perdure.settings import load_settings
 from perdure.starter import Perdure
 from perdure.testing import Answer, Call
 from tests.inspector.conftest import browser as browser
-from tests.support.helpers import eventually, said
+from tests.support.helpers import TELL, eventually, said
 from tests.support.oidc import AUDIENCE, IdentityProvider, new_signing_key
 from tests.support.services import signal
 from tests.support.tenants import keys, own_server
@@ -148,6 +148,9 @@ def test_a_customer_s_token_reaches_only_their_own_agent(person, model):
     assert "Hello." in customer.post(path, json={"input": "Hi"}).text
     assert [each.get(path).status_code for each in (customer, other)] == [200, 404]
     assert customer.get("/agents/key:user-customer").status_code == 403
+    assert customer.post(path, params={"my_card_is": 1}, json={"input": "Hi"}).status_code == 403
+    logged = person("admin").get("/audit", params={"actor": "oidc:customer", "order": "asc"}).json()
+    assert (logged[0]["action"], logged[-1]["outcome"], logged[-1]["fields"]) == ("first contact", "refused", [])
     assert customer.post(path, json={"input": "Hi", "context": {"user": "admin"}}).status_code == 403
 
 
@@ -208,6 +211,20 @@ def test_whoever_has_steered_a_turn_has_asked_too_and_may_only_deny(person, paye
     steered.set()
     path = f"/approvals/{agent.waiting()['id']}"
     assert [person("ada").post(path, json={"approve": each}).status_code for each in (True, False)] == [403, 200]
+
+
+def test_whoever_has_asked_through_another_agent_cannot_approve(person, payer, model):
+    agent, admin = payer(Call("pay", {"amount": 5}), other_than_asker=True), person("admin")
+    script = model.script(Call(TELL, {"other_agent_id": agent.id, "message": "Pay."}))
+    front = admin.post("/agents/", json={"model": script.handle, "tools": [TELL]}).json()["id"]
+    admin.post(f"/agents/{front}/pause").raise_for_status()
+    for name in ("service", "ada"):
+        person(name).post(
+            f"/agents/{front}/messages/async", json={"input": "Hi", "if_busy": "merge"}
+        ).raise_for_status()
+    admin.post(f"/agents/{front}/resume").raise_for_status()
+    path = f"/approvals/{agent.waiting()['id']}"
+    assert [person(name).post(path, json={"approve": True}).status_code for name in ("ada", "bob")] == [403, 200]
 
 
 def test_an_edit_cannot_bring_a_call_under_a_rule_that_its_approver_does_not_pass(person, payer):

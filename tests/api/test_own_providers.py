@@ -114,6 +114,7 @@ def test_a_url_that_the_guard_refuses_is_neither_saved_nor_called(server, own_mo
         ("lab", {"base_url": own_model.url.replace("//", "//me:pw@")}, "no password"),
         ("lab", {"base_url": "file:///etc"}, "must start with http"),
         ("lab", {}, "Give a `base_url`"),
+        ("ollama", {}, "takes no key"),
         ("bedrock", {}, "cannot have its own"),
         ("openai", {"api_key": "a\nb"}, "line break"),
         ("openai", {"api_key": " "}, "1 to 4000"),
@@ -160,7 +161,9 @@ def test_the_secret_key_is_changed_while_turns_wait_and_every_secret_opens_after
     )
     for agent in (paused, deferring):
         tenant.request("POST", f"/agents/{agent}/messages", {"input": "Hi", "secrets": {"OF_REQUEST": "requests"}})
-    talk_key = tenant.create_talk_key(talking, secrets={"OF_REQUEST": "requests"}).key
+    talk_key = tenant.create_talk_key(
+        talking, secrets={"OF_REQUEST": "requests"}, context={"sealed_secrets": "gAAAAx"}
+    ).key
     webhook_secret = tenant.request("GET", "/webhooks/secret")
     with configured("streamable_http") as mcp:
         tenant.request("POST", "/mcp-servers/", {"server_name": "a", "config": mcp})

@@ -133,6 +133,22 @@ def test_each_turn_has_its_own_trace_and_an_answer_s_caller_does_not_take_it_ove
     assert first != second == third
 
 
+def test_a_message_that_joins_a_turn_stays_in_its_caller_s_trace(make_agent, collector):
+    agent = make_agent()
+    agent.pause()
+    runs = [agent.post(if_busy="merge") for _ in range(2)]
+    agent.resume()
+
+    def joined():
+        every = spans_in(collector)
+        own = [
+            span for span in every if span.name == "invoke_agent" and span.attributes["perdure.run_id"] == runs[1].id
+        ]
+        return [span.name for span in every if own and (span.trace, span.id) == (own[0].trace, own[0].parent)]
+
+    assert eventually(joined, 20) == ["POST /v1/agents/{agent_id}/messages/async"]
+
+
 @tool
 def look_up(order: str) -> str:
     """Finds an order."""

@@ -178,7 +178,7 @@ async def cancel(scope: Scope, target: Target, run_ids: list[str] | None) -> dic
 async def regenerate(
     scope: Scope, old: Run, edited: list[Message], options: RunOptions, requester: Requester | None
 ) -> Run:
-    limit, options = scope.services.runtime.settings.max_inbox, options.but(asked_by=scope.actor.id)
+    limit, options = scope.services.runtime.settings.max_inbox, options.asked_by(scope.actor.id)
     if has_image_links(edited):
         check_image_links(scope, (await scope.agent(old.agent_id, metadata=False)).model, edited)
     if scope.talk_key:

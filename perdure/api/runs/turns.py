@@ -50,7 +50,7 @@ async def submit(scope: Scope, asked: Submission, keys: Sequence[str] = ()) -> R
         raise Invalid(f"Idempotency-Key is longer than {MAX_KEY_CHARS} characters.")
     keys = [header_key] if header_key else keys or [message.otid for message in asked.said if message.otid]
     asked = asked.but(idempotency_key=scope.message_key(keys) if keys else None, may_be_resent=True)
-    asked = asked.but(options=asked.options.but(asked_by=scope.actor.id))
+    asked = asked.but(options=asked.options.asked_by(scope.actor.id))
     if scope.talk_key:
         asked = asked.but(options=asked.options.but(audience=Audience.CUSTOMER, allowance=scope.talk_key.allowance))
     run = None
@@ -132,6 +132,12 @@ async def accept_answer(
             raise Invalid(f"{answer.approval_request_id} is not a request for approval.")
         if len(decisions) > 1 and answer.arguments is not None:
             raise Invalid("That request has several calls, so give `arguments` for one of them, in `approvals`.")
+    if (
+        options.instructions
+        or options.client_instructions
+        or any(each.consent is Consent.RETURNED for each in decisions)
+    ):
+        options = options.asked_by(scope.actor.id)  # They give the model words of their own.
     await edited_arguments.check(scope.database, here, decisions, answer.approval_request_id)
     async with scope.database.transaction() as conn:
         paused = await _paused_for_its_tools(conn, scope, here, decisions) if scope.talk_key else None

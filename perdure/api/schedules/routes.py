@@ -36,7 +36,7 @@ async def create_schedule(caller: Caller, agent_id: AgentId, body: ScheduleCreat
             options=RunOptions(
                 **body.given("max_steps", "if_busy", "merge_seconds", "respond"),
                 audience=body.audience,
-                asked_by=caller.actor.id,
+                askers=[caller.actor.id],
                 background=True,
                 view=body.given("include_return_message_types"),
             ),

@@ -9,7 +9,7 @@ from perdure.domain.memory.blocks import Author
 from perdure.domain.runs.runs import RunOptions
 from perdure.domain.tools.tools import Tool, ToolKind
 from perdure.memory.context import snapshots
-from perdure.store.agents import tools
+from perdure.store.agents import audit, tools
 from perdure.store.db.database import Connection
 from perdure.store.runs import conversations
 from perdure.tools.builtin.base import EditScope
@@ -33,6 +33,7 @@ async def run_directly(scope: Scope, agent: Agent, tool: Tool, arguments: Json) 
     # Run by another tool, it spends from the mail budget of that one's run.
     call = Invocation(tool, arguments, agent, new_id("call"), scope.tool.run_id if scope.tool else None)
     runtime = scope.services.runtime
+    await audit.store_now(scope.database)
     try:
         if tool.kind is ToolKind.WORKER:
             return from_worker(

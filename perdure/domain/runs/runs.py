@@ -102,7 +102,7 @@ class RunOptions(Record):
     merge_seconds: float | None = None
     respond: bool = True  # False: its input joins the conversation, and no model is called.
     cause_id: str | None = None  # Of a task or a pass: the run whose cost it is part of.
-    asked_by: str | None = None  # An actor's id.
+    askers: list[str] = Field(default_factory=list)  # The actors that have sent to its turn, or have caused it.
     retry_of: str | None = None
     regenerates: str | None = None
     effects: Effects | None = None
@@ -136,17 +136,20 @@ class RunOptions(Record):
 
     def caused_by(self, cause: "RunOptions") -> "RunOptions":
         """What a turn sets off is paid for, and was asked for, by the same caller."""
-        return self.but(allowance=cause.allowance, asked_by=cause.asked_by)
+        return self.but(allowance=cause.allowance).asked_by(*cause.askers)
+
+    def asked_by(self, *actor_ids: str) -> "RunOptions":
+        return self.but(askers=[*dict.fromkeys([*self.askers, *actor_ids])])
 
     def continued_by(self, answer: "RunOptions | None") -> "RunOptions":
         """The options of the run that goes on after a pause. It keeps the model, instructions and format by default."""
         answer = answer or RunOptions(background=True, view=self.view)
         renewable = ("max_steps", "model", "instructions", "client_instructions", "format")
         inherited = {name: getattr(answer, name) or getattr(self, name) for name in renewable}
-        lasting = ("audience", "allowance", "client_tools", "reflection", "verdict", "cause_id", "effects", "asked_by")
+        lasting = ("audience", "allowance", "client_tools", "reflection", "verdict", "cause_id", "effects")
         kept = {name: getattr(self, name) for name in lasting}
         include_memory = (answer if answer.instructions else self).include_memory
-        return answer.but(**inherited, **kept, include_memory=include_memory)
+        return answer.but(**inherited, **kept, include_memory=include_memory).asked_by(*self.askers)
 
 
 class RunPlan(Record):

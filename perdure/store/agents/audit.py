@@ -91,6 +91,12 @@ class Recording:
             self._stored = self.entry
         return is_written
 
+    async def store(self, database: Database) -> None:
+        if self.is_waiting:
+            async with database.connection() as conn:
+                await add(conn, self.entry)
+            self.is_waiting, self._stored = False, self.entry
+
     async def end(self, database: Database, outcome: Outcome) -> None:
         """What has failed without changing anything leaves no entry."""
         is_stored, self.is_waiting = not self.is_waiting, False
@@ -120,11 +126,17 @@ async def recording(database: Database, entry: Entry) -> AsyncIterator[None]:
         witness.reset(token)
 
 
+async def store_now(database: Database) -> None:
+    """Comes before an effect outside the database, with which no entry can commit."""
+    if current := _current():
+        await current.store(database)
+
+
 def note(*values: object, fields: Iterable[str] = (), tenant_id: str | None = None) -> None:
     """Adds to the entry that is being recorded, if one is. Of the values, only ids are kept."""
     if current := _current():
         ids = [value for value in values if isinstance(value, str) and _ID.fullmatch(value)]
-        _extend(current, ids, [name for name in fields if _NAME.fullmatch(name)])
+        _extend(current, ids, [*fields])
         current.entry = current.entry.but(tenant_id=tenant_id or current.entry.tenant_id)
 
 

@@ -4,20 +4,23 @@ Each value is replaced by one statement, and only if it is still there. So serve
 run that is cut short has lost nothing.
 """
 
-import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import JSON, Column, LargeBinary, Text, cast, func, select, tuple_, update
+from sqlalchemy import JSON, Column, ColumnElement, LargeBinary, Text, cast, func, select, tuple_, update
 
 from perdure.store.agents.secrets import SEALED_COLUMNS, Vault
 from perdure.store.db.database import AnyRow, Database
 from perdure.store.db.schema import api_keys, runs, waits
 
-_WITH_REQUESTERS = (api_keys.c.requester, runs.c.requester, waits.c.payload)
-# Where a requester is JSON in a text, as in a call's arguments, its quotes are escaped and this does not match.
-_IN_JSON = re.compile(r'"sealed_secrets": ?"(gAAAA[\w=-]+)"')
+# Each column that may hold a requester, and where in its JSON that is.
+_REQUESTERS = (
+    (api_keys.c.requester, ()),
+    (runs.c.requester, ()),
+    (waits.c.payload, ("requester",)),
+    (waits.c.payload, ("deferral", "requester")),
+)
 _AT_ONCE = 500
 
 
@@ -33,25 +36,23 @@ class Tally:
 async def reseal(database: Database, vault: Vault) -> Tally:
     """One pass. A turn may meanwhile hand its secrets to a row that it has passed, so repeat until none is resealed."""
     tally = Tally()
-    for column in (*SEALED_COLUMNS, *_WITH_REQUESTERS):
-        async for *place, held in _rows(database, column):
-            for sealed in [held] if isinstance(held, bytes) else map(str.encode, _IN_JSON.findall(held)):
-                if vault.is_current(sealed):
-                    tally.current += 1
-                elif vault.can_open(sealed):
-                    await _replace(database, column, place, sealed, vault.seal(vault.open(sealed)))
-                    tally.resealed += 1
-                else:
-                    tally.unreadable += 1
+    places: list[tuple[Column[Any], ColumnElement[Any]]] = [(column, column) for column in SEALED_COLUMNS]
+    places += [(column, column[(*path, "sealed_secrets")].as_string()) for column, path in _REQUESTERS]
+    for column, value in places:
+        async for *place, held in _rows(database, column, value):
+            if vault.is_current(sealed := held if isinstance(held, bytes) else held.encode()):
+                tally.current += 1
+            elif vault.can_open(sealed):
+                await _replace(database, column, place, sealed, vault.seal(vault.open(sealed)))
+                tally.resealed += 1
+            else:
+                tally.unreadable += 1
     return tally
 
 
-async def _rows(database: Database, column: Column[Any]) -> AsyncIterator[AnyRow]:
+async def _rows(database: Database, column: Column[Any], value: ColumnElement[Any]) -> AsyncIterator[AnyRow]:
     key = [*column.table.primary_key]
-    if isinstance(column.type, LargeBinary):
-        first = select(*key, column).where(column.is_not(None))
-    else:
-        first = select(*key, cast(column, Text).label("held")).where(cast(column, Text).contains('"gAAAA'))
+    first = select(*key, value).where(value.is_not(None))
     query = first
     while True:
         async with database.large_transaction() as conn:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
-from sqlalchemy import select
 
 from perdure import schema_checks
 from perdure.domain.actors import Actor
@@ -16,7 +15,6 @@ from perdure.domain.runs.approvals import Approval
 from perdure.domain.runs.calls import Consent
 from perdure.domain.runs.messages import Decision
 from perdure.domain.runs.runs import Run
-from perdure.store.db import schema
 from perdure.store.db.database import Connection
 from perdure.store.runs import runs, turns
 
@@ -47,18 +45,8 @@ async def _require_fit(conn: Connection, rule: Rule, run: Run, decision: Decisio
     if rule.other_than_asker and decision.consent is not Consent.DENIED:
         if not actor.is_proven:
             raise Forbidden(f"{rule.tool_name} needs an approver who shows a key or a token, and {actor.id} has none.")
-        if actor.id in await _askers(conn, run):
+        if any(actor.id in each.options.askers for each in await turns.runs_of(conn, [run.id])):
             raise Forbidden(f"{rule.tool_name} needs the approval of someone other than who asked.")
-
-
-async def _askers(conn: Connection, run: Run) -> set[str | None]:
-    """All who have sent a message to the run's turn, be it the first, a merged one or a steer."""
-    own = await turns.runs_of(conn, [run.id])
-    row = schema.runs.c
-    joined = select(row.options["asked_by"].as_string()).where(
-        row.agent_id == run.agent_id, row.merged_into.in_([each.id for each in own])
-    )
-    return {*(each.options.asked_by for each in own), *await conn.scalars(joined)}
 
 
 async def applies(rule: Rule, arguments: Json) -> bool:
