@@ -9,6 +9,22 @@ from typing import Any
 MAX_NESTING = 64
 MAX_VALUES = 1_000_000
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_AS_TYPED = str.maketrans(
+    {
+        **dict.fromkeys("\xad\u200b\u200e\u200f\u2060\ufeff\u0640"),  # These show nothing, or only stretch a word.
+        **dict.fromkeys("\u2018\u2019\u02bc\xb4", "'"),
+        **dict.fromkeys("\u201c\u201d", '"'),
+        **dict.fromkeys("\u2010\u2011\u2212", "-"),
+        # Radicals that fonts put for common characters, and that Unicode's normal forms leave as they are.
+        **dict(
+            zip(
+                "⻄⺠⻅⻆⻉⻋⻑⻓⻔⻘⻙⻚⻛⻜⻝⻢⻣⻤⻥⻦⻨⻩⻬⻭⻮⻯⻰⻲⻳",
+                "西民见角贝车長长门青韦页风飞食马骨鬼鱼鸟麦黄齐歯齿竜龙亀龟",
+                strict=True,
+            )
+        ),
+    }
+)
 _TOO_DEEP = f"JSON is nested more than {MAX_NESTING} levels deep"
 
 
@@ -57,6 +73,11 @@ def to_json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def as_typed(text: str) -> str:
+    """The same for texts that look the same: in accents, ligatures, widths, quotes and spaces. It keeps their case."""
+    return text if text.isascii() else unicodedata.normalize("NFKC", text.translate(_AS_TYPED))
+
+
 def canonical(text: str) -> str:
-    """The same for texts that differ only in case and spacing."""
+    """The same for texts that differ only in case and spacing. Stored keys are made of it, so it must not change."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

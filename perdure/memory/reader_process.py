@@ -22,8 +22,8 @@ class Crashed(Exception):
 
 
 def is_small(start: bytes, size: int, media_type: str) -> bool:
-    """Whether reading a file costs far less than starting a process. One that is packed can hold anything."""
-    if media_type == formats.PDF or start.startswith(formats.ZIP_START):
+    """Whether reading a file costs far less than starting a process."""
+    if formats.is_packed(start, media_type):
         return False
     return size <= (_SMALL_NESTED_BYTES if media_type in (formats.HTML, formats.JSON) else _SMALL_BYTES)
 
@@ -57,7 +57,6 @@ async def reading(file: IO[bytes], media_type: str, skip: int = 0) -> AsyncItera
 async def _from_thread(content: bytes, media_type: str, skip: int) -> AsyncIterator[tuple[int, str]]:
     def read() -> list[str]:
         with formats.parsing("It"):
-            formats.refuse_known(content)
             return file_reader.paged(text.text_of(content, media_type))
 
     pages = await asyncio.to_thread(read)

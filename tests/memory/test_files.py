@@ -47,7 +47,7 @@ READABLE = {
     "excel.csv": (b"sep=;\r\nname;legs\r\nzebra;4", "name;legs\nzebra;4"),
     "unnamed": (pdf(["One", "Zebra"], password=""), "One\nZebra"),
     "a.docx": (docx(paragraph("Zebra")), "Zebra"),
-    "a.xlsx": (xlsx(Zoo=[["name"], ["zebra"]]), "# Zoo\n\n| name |\n| --- |\n| zebra |"),
+    "a.xlsx": (xlsx(Zoo=[["name"], ["zebra"]]), "## Zoo\n\n| name |\n| --- |\n| zebra |"),
     "a.pptx": (pptx("Zebra"), "## Zebra"),
 }
 UNREADABLE = {

@@ -9,7 +9,8 @@ SCHEMAS = "http://schemas.openxmlformats.org"
 RELATIONS = f"{SCHEMAS}/officeDocument/2006/relationships"
 NAMESPACES = (
     f'xmlns:w="{SCHEMAS}/wordprocessingml/2006/main" xmlns:p="{SCHEMAS}/presentationml/2006/main" '
-    f'xmlns:a="{SCHEMAS}/drawingml/2006/main" xmlns:r="{RELATIONS}"'
+    f'xmlns:a="{SCHEMAS}/drawingml/2006/main" xmlns:r="{RELATIONS}" '
+    f'xmlns:m="{SCHEMAS}/officeDocument/2006/math" xmlns:w14="http://schemas.microsoft.com/office/word/2010/wordml"'
 )
 
 
@@ -43,13 +44,15 @@ def table(*rows):
     return "<w:tbl>" + "".join(f"<w:tr>{row}</w:tr>" for row in cells) + "</w:tbl>"
 
 
-def docx(body, footnote=""):
+def docx(body, footnote="", **parts):
+    """`parts` has the content of further ones, such as `numbering`."""
     note = f'<w:footnote w:id="1">{paragraph(footnote)}</w:footnote>'
     return zipped(
         {
             "_rels/.rels": _relation("officeDocument", "word/document.xml"),
             "word/document.xml": f"<w:document {NAMESPACES}><w:body>{body}</w:body></w:document>",
             "word/footnotes.xml": f"<w:footnotes {NAMESPACES}>{note}</w:footnotes>",
+            **{f"word/{name}.xml": f"<w:{name} {NAMESPACES}>{xml}</w:{name}>" for name, xml in parts.items()},
         }
     )
 

@@ -1,13 +1,15 @@
 """What the reader makes of files as people have them."""
 
 from datetime import date, datetime
+from email.message import EmailMessage
 from io import BytesIO
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import pytest
+from openpyxl import load_workbook
 
 from perdure.domain.errors import Invalid
-from perdure.memory.file_reader import PDF, decoded, markdown_of, media_type_of, office, tables
+from perdure.memory.file_reader import PDF, decoded, markdown_of, media_type_of, tables
 from perdure.memory.file_reader.__main__ import read
 from tests.support.office import docx, paragraph, pptx, run, table, xlsx, zipped
 from tests.support.pdfs import drawn, pdf
@@ -117,13 +119,13 @@ def test_a_word_document_is_read_with_its_tables_and_footnotes():
         [("Total", '<w:gridSpan w:val="2"/>'), "4"],
     )
     assert [line for line in text_of("a.docx", docx(body, "Before tax.")).splitlines() if line] == [
-        "Pay in full soon 10^6[1]",
+        "Pay in full soon 10^6[^fn1]",
         "| Region | Town | Sales |",
         "| --- | --- | --- |",
         r"| North | York | 1\|2 |",
         "| North | Leeds | 3 |",
-        "| Total | | 4 |",
-        "1. Before tax.",
+        "| Total |  | 4 |",
+        "[^fn1]: Before tax.",
     ]
 
 
@@ -137,15 +139,125 @@ def test_a_workbook_is_read_sheet_by_sheet_with_values_as_they_are_meant():
         ],
     )
     assert [line for line in text_of("unnamed", book).splitlines() if line and "---" not in line] == [
-        "# Stock",
+        "## Stock",
         "Stock in March",
         "| part | code | share |",
         r"| a\|b c | 00042 | 7.5% |",
-        "# Days",
+        "## Days",
         "| day | open | sum |",
         "| 2024-03-14 | TRUE | 0.3 |",
-        "| 2024-03-15 09:30:00 |",
+        "| 2024-03-15 09:30:00 |  |  |",
     ]
+
+
+def lines_of(name, data):
+    return [line for line in text_of(name, data).splitlines() if line and "---" not in line]
+
+
+def test_a_word_form_says_which_boxes_are_ticked_and_drops_nothing_without_a_mark():
+    def box(is_ticked, shown):
+        control = f'<w14:checkbox><w14:checked w14:val="{is_ticked}"/></w14:checkbox>'
+        return f"<w:sdt><w:sdtPr>{control}</w:sdtPr><w:sdtContent>{run(shown)}</w:sdtContent></w:sdt>"
+
+    old_box = '<w:fldChar w:fldCharType="begin"><w:ffData><w:checkBox><w:checked/></w:checkBox></w:ffData></w:fldChar>'
+    field = [old_box, "<w:instrText> FORMCHECKBOX </w:instrText>", '<w:fldChar w:fldCharType="end"/>']
+    half = "<m:f><m:num><m:r><m:t>1</m:t></m:r></m:num><m:den><m:r><m:t>2</m:t></m:r></m:den></m:f>"
+    body = (
+        paragraph("Smoker ", box(1, "☒") + run(" Diabetic ") + box(0, "☐"))
+        + paragraph("Insured ", "".join(f"<w:r>{each}</w:r>" for each in field))
+        + paragraph(
+            "Retired ", '<w:r><w:sym w:font="Wingdings" w:char="F0A8"/><w:sym w:font="Symbol" w:char="F061"/></w:r>'
+        )
+        + paragraph("Give ", f"<m:oMath>{half}</m:oMath>" + run(" each day"))
+        + paragraph("snake_case 5*3 ", run("withdrawn", "<w:strike/>"))
+    )
+    assert lines_of("a.docx", docx(body, comments=paragraph("Check this."), header1=paragraph("Draft"))) == [
+        "Smoker ☒ Diabetic ☐",
+        "Insured ☒",
+        "Retired ☐[Symbol]",
+        r"Give $\frac{1}{2}$ each day",
+        "snake_case 5*3 ~~withdrawn~~",
+        "[Comment: Check this.]",
+        "[Header: Draft]",
+    ]
+
+
+def test_clauses_and_headings_are_numbered_as_word_shows_them():
+    def numbered(text, level, more=""):
+        place = f'<w:numPr><w:ilvl w:val="{level}"/><w:numId w:val="1"/></w:numPr>'
+        return f"<w:p><w:pPr>{more}{place}</w:pPr>{run(text)}</w:p>"
+
+    levels = "".join(
+        f'<w:lvl w:ilvl="{at}"><w:start w:val="1"/><w:numFmt w:val="{kind}"/><w:lvlText w:val="{text}"/></w:lvl>'
+        for at, (kind, text) in enumerate([("decimal", "%1."), ("decimal", "%1.%2"), ("lowerRoman", "%3.")])
+    )
+    numbering = f'<w:abstractNum w:abstractNumId="0">{levels}</w:abstractNum>'
+    numbering += '<w:num w:numId="1"><w:abstractNumId w:val="0"/></w:num>'
+    body = numbered("Term", 0) + paragraph("A year.") + numbered("Fees", 0) + numbered("Late", 1) + numbered("Once", 2)
+    body += numbered("Ending", 0, '<w:outlineLvl w:val="0"/>')
+    read = [line.strip() for line in lines_of("a.docx", docx(body, numbering=numbering))]
+    assert read == ["1. Term", "A year.", "2. Fees", "2.1 Late", "i. Once", "# 3. Ending"]
+
+
+def test_each_table_of_a_sheet_keeps_its_columns_and_its_own_heading():
+    owed = [["who", "paid", "owed"], ["Ada", 40, None], ["Bo", None, 40]]
+    book = xlsx(A=[["item", 2023], ["tea", 1], [], ["item", 2022], ["tea", 2], [], *owed])
+    lines = text_of("a.xlsx", book).splitlines()
+    headed = {
+        line: header.partition("\n")[0] for line, header in zip(lines, tables.markdown_headers(lines), strict=True)
+    }
+    assert {line: header for line, header in headed.items() if header} == {
+        "| tea | 1 |": "| item | 2023 |",
+        "| tea | 2 |": "| item | 2022 |",
+        "| Ada | 40 |  |": "| who | paid | owed |",
+        "| Bo |  | 40 |": "| who | paid | owed |",
+    }
+
+
+def test_hidden_sheets_rows_and_columns_are_read():
+    book = load_workbook(BytesIO(plain := xlsx(A=[["a", "b"], [1, 2], [3, 4]], B=[["c", "d"], [5, 6]])))
+    book["A"].row_dimensions[2].hidden = book["A"].column_dimensions["B"].hidden = True
+    book["B"].sheet_state = "hidden"
+    book.save(hidden := BytesIO())
+    assert text_of("a.xlsx", hidden.getvalue()) == text_of("a.xlsx", plain)
+
+
+def test_rtf_and_opendocument_are_read_whatever_their_names():
+    urn = "urn:oasis:names:tc:opendocument:xmlns"
+    content = f'<office:document-content xmlns:office="{urn}:office:1.0" xmlns:text="{urn}:text:1.0"><office:body>'
+    content += "<office:text><text:p>Café</text:p></office:text></office:body></office:document-content>"
+    odt = zipped({"mimetype": "application/vnd.oasis.opendocument.text", "content.xml": content})
+    assert [text_of("a.doc", data) for data in (rb"{\rtf1\ansi\ansicpg1252 Caf\'e9}", odt)] == ["Café"] * 2
+
+
+def test_an_email_is_read_with_its_attachments():
+    mail, forwarded = EmailMessage(), EmailMessage()
+    mail["From"], mail["Subject"], forwarded["Subject"] = "ada@example.com", "Café", "Earlier"
+    forwarded.set_content("Łódź", charset="iso-8859-2", cte="quoted-printable")
+    mail.set_content("View this in a browser.")
+    mail.add_alternative("<p>Pay £5.</p>", subtype="html", cte="base64")
+    for name, data in (
+        ("a.pdf", pdf(["Invoice 7"])),
+        ("b.docx", docx(paragraph("Terms"))),
+        ("c.bin", bytes(range(32))),
+    ):
+        mail.add_attachment(data, "application", "octet-stream", filename=name)
+    mail.add_attachment(forwarded)
+    assert lines_of("a.eml", mail.as_bytes()) == [
+        *("From: ada@example.com", "Subject: Café", "Pay £5."),
+        *("# Attachment: a.pdf", "Invoice 7", "# Attachment: b.docx", "Terms"),
+        "[The attachment c.bin was not read. It is not text.]",
+        *("# Attached e-mail", "Subject: Earlier", "Łódź"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("letters", "text"),
+    [(["م", "لا", "س"], "سلام"), (["\ufee1", "\ufefc", "\ufeb3"], "سلام"), (["\u2f42", "\u2ed1", "\u2f08"], "文長人")],
+    ids=["lam-alef", "shaped", "radicals"],
+)
+def test_a_pdf_s_letters_are_those_that_a_person_would_type(letters, text):
+    assert text_of("a.pdf", drawn("(abc) Tj", letters=letters)) == text
 
 
 def test_slides_are_read_with_their_tables():
@@ -156,25 +268,22 @@ def test_slides_are_read_with_their_tables():
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("a.rtf", rb"{\rtf1\ansi Hello}", "It is RTF"),
-        ("a.doc", rb"{\rtf1\ansi Hello}", "It is RTF"),
-        ("a.xls", COMPOUND + "Workbook".encode("utf-16-le"), "old binary Office format"),
+        ("a.xls", COMPOUND + "Workbook".encode("utf-16-le"), "not text"),
+        ("a.docx", docx(paragraph("Kept") + paragraph("1<2") + paragraph("Lost")), "Office file is broken"),
         ("a.xlsx", COMPOUND + "EncryptedPackage".encode("utf-16-le"), "password-protected"),
         ("a.zip", zipped({"a.txt": "Hello"}), "not text"),
         ("a.docx", docx(paragraph("Hello"))[:200], "Office file is broken"),
         ("a.docx", docx("<w:p>"), "Office file is broken"),
         ("a.pptx", zipped({"ppt/presentation.xml": "?"}), "Office file is broken"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_a_file_that_is_not_read_is_refused_with_the_cause(name, data, cause):
     with pytest.raises(Invalid, match=cause):
         text_of(name, data)
 
 
-@pytest.mark.parametrize(
-    ("part", "limit"), [("word/document.xml", 32), ("xl/workbook.xml", 64), ("ppt/media/film.mp4", 256)]
-)
+@pytest.mark.parametrize(("part", "limit"), [("xl/workbook.xml", 64), ("ppt/media/film.mp4", 256)])
 def test_an_archive_that_unpacks_to_too_much_is_refused_unopened(monkeypatch, part, limit):
     with ZipFile(data := BytesIO(), "w", ZIP_DEFLATED, compresslevel=1) as archive, archive.open(part, "w") as content:
         for _ in range(limit + 1):
@@ -182,9 +291,3 @@ def test_an_archive_that_unpacks_to_too_much_is_refused_unopened(monkeypatch, pa
     monkeypatch.delattr(ZipFile, "open")
     with pytest.raises(Invalid, match=f"unpacks to {(limit + 1) * 2**20:,} bytes, and the limit is {limit} MiB"):
         text_of("a.docx", data.getvalue())
-
-
-def test_a_workbook_that_shows_too_much_text_is_refused(monkeypatch):
-    monkeypatch.setattr(office, "MAX_CELL_CHARS", 1000)
-    with pytest.raises(Invalid, match="over 1,000 characters"):
-        text_of("a.xlsx", xlsx(Same=[["x" * 100]] * 11))

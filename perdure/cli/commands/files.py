@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Upload files for agents to read and search.", no_args_is_help=True)
 
 SUFFIXES = {".pdf", ".md", ".markdown", ".txt", ".rst", ".html", ".htm", ".csv", ".tsv", ".json", ".jsonl"}
-SUFFIXES |= {".docx", ".xlsx", ".pptx"}
+SUFFIXES |= {".docx", ".xlsx", ".pptx", ".doc", ".xls", ".ppt", ".odt", ".ods", ".odp", ".rtf", ".epub", ".eml"}
 _READING_SHARE = 0.3  # Of a file's bar. The rest is embedding.
 Json = dict[str, Any]
 

@@ -9,11 +9,12 @@ import os
 import resource
 import sys
 from collections.abc import Iterator
+from io import BytesIO
 from typing import BinaryIO
 
 from perdure.domain.errors import Invalid
 from perdure.domain.text import clean_text
-from perdure.memory.file_reader import formats, office, text
+from perdure.memory.file_reader import emails, formats, office, text
 from perdure.memory.file_reader.pages import paged
 
 MEMORY_BYTES = 2 * 2**30
@@ -25,14 +26,19 @@ def read(file: BinaryIO, media_type: str, skip: int = 0) -> Iterator[tuple[int, 
         from perdure.memory.file_reader import pdf
 
         return pdf.pages_of(file, skip)
-    start = file.read(8)
-    file.seek(0)
-    if start.startswith(formats.ZIP_START):
-        pages = paged(office.markdown_in(file), repeat_headers=True)
-    else:
-        formats.refuse_known(data := file.read())
-        pages = paged(text.text_of(data, media_type))
+    data = file.read()
+    pages = paged(_text_of(data, media_type), repeat_headers=formats.is_packed(data, media_type))
     return ((len(pages), page) for page in pages[skip:])
+
+
+def _text_of(data: bytes, media_type: str) -> str:
+    if media_type == formats.PDF:
+        return "\n\n".join(page for _, page in read(BytesIO(data), media_type)).strip()
+    if data.startswith(formats.OFFICE_STARTS):
+        return office.markdown_in(data)
+    if media_type == formats.EMAIL:
+        return emails.markdown_in(data, _text_of)
+    return text.text_of(data, media_type)
 
 
 def main(media_type: str, skip: str) -> None:

@@ -8,7 +8,13 @@ from perdure.domain.errors import Invalid
 
 PDF, HTML, JSON, CSV = "application/pdf", "text/html", "application/json", "text/csv"
 ZIP_START = b"PK\x03\x04"
-NOT_TEXT = "It is not text. Perdure reads PDF, .docx, .xlsx, .pptx, Markdown, text, HTML, CSV and JSON."
+EMAIL = "message/rfc822"
+OFFICE_STARTS = (ZIP_START, b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", rb"{\rtf")  # The second is of Office's old formats.
+NOT_TEXT = (
+    "It is not text. Perdure reads PDF, Word, Excel, PowerPoint, OpenDocument, RTF, EPUB, .eml, Markdown, text, HTML, "
+    "CSV and JSON."
+)
+_OPEN = "application/vnd.oasis.opendocument"
 _OFFICE = "application/vnd.openxmlformats-officedocument"
 _READ_AS = {
     ".pdf": PDF,
@@ -22,8 +28,16 @@ _READ_AS = {
     ".docx": f"{_OFFICE}.wordprocessingml.document",
     ".xlsx": f"{_OFFICE}.spreadsheetml.sheet",
     ".pptx": f"{_OFFICE}.presentationml.presentation",
+    ".doc": "application/msword",
+    ".xls": "application/vnd.ms-excel",
+    ".ppt": "application/vnd.ms-powerpoint",
+    ".odt": f"{_OPEN}.text",
+    ".ods": f"{_OPEN}.spreadsheet",
+    ".odp": f"{_OPEN}.presentation",
+    ".rtf": "application/rtf",
+    ".epub": "application/epub+zip",
+    ".eml": EMAIL,
 }
-_COMPOUND_START = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"  # Holds both Office's old formats and its encrypted new ones.
 
 
 def media_type_of(start: bytes, names: Sequence[str], declared: str | None) -> str:
@@ -37,15 +51,9 @@ def media_type_of(start: bytes, names: Sequence[str], declared: str | None) -> s
     )
 
 
-def refuse_known(data: bytes) -> None:
-    """Raises Invalid, with what to do, for a format that Perdure can name and does not read."""
-    if data.startswith(rb"{\rtf"):
-        raise Invalid("It is RTF, which Perdure does not read. Save it as .docx or PDF.")
-    if not data.startswith(_COMPOUND_START):
-        return
-    if "EncryptedPackage".encode("utf-16-le") in data:
-        raise Invalid("It is a password-protected Office file. Upload a copy that opens without a password.")
-    raise Invalid("It is in an old binary Office format, such as .doc, .xls or .ppt. Save it as .docx, .xlsx or .pptx.")
+def is_packed(start: bytes, media_type: str) -> bool:
+    """Whether a file can hold far more than its size."""
+    return media_type in (PDF, EMAIL) or start.startswith(OFFICE_STARTS)
 
 
 @contextmanager

@@ -2,20 +2,24 @@
 
 import ctypes
 import re
-import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from itertools import groupby
 from typing import Any, BinaryIO
 
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from perdure.domain.errors import Invalid
+from perdure.domain.text import as_typed
 from perdure.memory.file_reader.formats import parsing
 from perdure.memory.file_reader.pages import MAX_PAGE_CHARS, lines_of
 
 _PAGES_PER_OPENING = 50  # PDFium keeps all that it has parsed until the document is closed.
-_LIGATURE = re.compile("[\ufb00-\ufb06]")
+# Ligatures, Arabic letters in their shapes, and the radicals that fonts put for Chinese characters.
+_LIGATURE = re.compile("[\ufb00-\ufdff\ufe70-\ufefc\u2e80-\u2fd5]")
+_ALEF_LAM = re.compile("[\u0622\u0623\u0625\u0627]\u0644")
+_ARABIC = re.compile("[\u0620-\u06ff]{2,}")
 _LINE_END_HYPHEN = "\x02"  # PDFium puts this for the hyphen, and drops the line break.
 _BROKEN_WORD = re.compile(rf"(?<![\w-])([\w-]*+){_LINE_END_HYPHEN}\s*([\w-]*)")
 _MAY_BE_A_MARK = re.compile(r"(?<=\S)\d|(?<=\d)(?!(?:st|nd|rd|th|er?)\b)[a-z]")
@@ -55,12 +59,28 @@ def _text(page: pdfium.PdfPage, where: str) -> str:
         raise too_long
     # One at a time, since the page's whole text leaves some out, and so would not line up with their boxes.
     text = "".join(chr(raw.FPDFText_GetUnicode(printed, index)) for index in range(count))
+    text = _in_reading_order(printed, text)
     text = _MAY_BE_A_MARK.sub(lambda found: "^" * _is_raised(printed, found.start()) + found[0], text)
-    text = _LIGATURE.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
+    text = _LIGATURE.sub(lambda found: as_typed(found[0]), text)
     text = "\n".join([_unbroken(text).replace("\xad", "-"), *dict.fromkeys(_answers(page, printed))])
     if len(text) > MAX_PAGE_CHARS:
         raise too_long
     return text
+
+
+def _in_reading_order(printed: pdfium.PdfTextPage, text: str) -> str:
+    """Where a font says that one glyph is several Arabic letters, PDFium reverses them along with the line.
+
+    It gets those right that Unicode has a ligature for. Lam-alef, which nearly every line has, tells which a page uses.
+    """
+
+    def glyphs(word: re.Match[str]) -> list[str]:
+        same_box = groupby(enumerate(word[0], word.start()), lambda letter: printed.get_charbox(letter[0]))
+        return ["".join(letter for _, letter in letters) for _, letters in same_box]
+
+    if not any(_ALEF_LAM.fullmatch(glyph) for word in _ARABIC.finditer(text) for glyph in glyphs(word)):
+        return text
+    return _ARABIC.sub(lambda word: "".join(glyph[::-1] for glyph in glyphs(word)), text)
 
 
 def _is_raised(printed: pdfium.PdfTextPage, index: int) -> bool:

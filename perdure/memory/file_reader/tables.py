@@ -11,7 +11,7 @@ _DELIMITERS = "\t;|,"  # The comma loses a tie, since it is also in sentences an
 _RULE = re.compile(r"\|(?: *:?-+:? *\|)+ *")
 
 
-def header_index(rows: Sequence[Sequence[str]]) -> int:
+def _header_index(rows: Sequence[Sequence[str]]) -> int:
     """Which row names the columns: the first that reaches as far right as most do. A title stops short of that."""
     reaches = [max((end for end, cell in enumerate(row, 1) if cell.strip()), default=0) for row in rows]
     filled = [reach for reach in reaches if reach]
@@ -28,9 +28,9 @@ def csv_header(lines: Sequence[str]) -> tuple[str, int]:
     if not records:
         return "", 0
     rows = [row for row, _ in records]
-    index = header_index(rows)
+    index = _header_index(rows)
     if _is_title(rows[index], next((row for row in rows[index + 1 :] if any(row)), [])):
-        index += 1 + header_index(rows[index + 1 :])
+        index += 1 + _header_index(rows[index + 1 :])
     start, end = records[index - 1][1] if index else 0, records[index][1]
     if end == len(lines):  # A quote that is never closed has taken in the rows.
         end = start + 1
@@ -54,7 +54,7 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     width = max(map(len, rows), default=0)
     for index, row in enumerate(rows):
         cells = [" ".join(cell.split()).replace("|", r"\|") for cell in row]
-        yield f"| {' | '.join(cells if index else cells + [''] * (width - len(cells)))} |"
+        yield f"| {' | '.join(cells)} |"
         if not index:
             yield "|" + " --- |" * width
 

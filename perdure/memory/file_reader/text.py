@@ -3,14 +3,10 @@
 import json
 import re
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from perdure.domain.errors import Invalid
 from perdure.memory.file_reader.formats import CSV, HTML, JSON, NOT_TEXT
 from perdure.memory.file_reader.pages import LINE_CHARS
-
-if TYPE_CHECKING:
-    from bs4 import BeautifulSoup
 
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")  # Not whitespace, nor the escape that colours logs.
 _SAMPLE_CHARS = 100_000
@@ -33,15 +29,9 @@ def decoded(data: bytes, encoding: str | None = None) -> str:
 def markdown_of(html: bytes, encoding: str | None = None) -> str:
     """Turns a web page into Markdown, without its scripts and images."""
     from bs4 import BeautifulSoup
-
-    # It asks chardet about a page that names no encoding.
-    return markdown_of_page(BeautifulSoup(html, "html.parser", from_encoding=encoding))
-
-
-def markdown_of_page(page: "BeautifulSoup") -> str:
-    """Turns parsed HTML into Markdown."""
     from markdownify import MarkdownConverter
 
+    page = BeautifulSoup(html, "html.parser", from_encoding=encoding)  # It asks chardet about one that names none.
     for raised in page.find_all("sup"):
         if raised.get_text()[:1].isdigit():  # Or a footnote's mark would join the number before it.
             raised.insert(0, "^")
