@@ -140,9 +140,9 @@ def test_many_skills_keep_to_their_share_of_the_window(count, budget):
         ({"skill.md": skill_md()}, "It has skill.md"),
         ({"SKILL.md": skill_md(description="Refund order #12")}, "end the `description` at its #"),
         ({"SKILL.md": "# Refunds"}, "SKILL.md must start"),
-        ({"SKILL.md": skill_md(description="Use when: asked")}, "(?s)SKILL.md .* needs quotes.* line 3"),
+        ({"SKILL.md": skill_md(description="@home")}, "(?s)SKILL.md .* needs quotes.* line 3"),
         ({"SKILL.md": skill_md(description="")}, "SKILL.md: `description`"),
-        ({"SKILL.md": skill_md("Refunds")}, "SKILL.md: `name` must"),
+        ({"SKILL.md": skill_md("Refunds!")}, "SKILL.md: `name` must"),
         ({"SKILL.md": skill_md("other")}, "SKILL.md: `name` is other"),
         *(
             ({"SKILL.md": skill_md(), path: ""}, "leaves the skill's folder")
@@ -178,3 +178,14 @@ def test_skill_md_is_the_same_however_it_was_saved():
     saved = [text.encode("utf-16"), text.encode("cp1252"), text.replace("\n", "\r"), text.replace(" ", "\xa0")]
     read = {checks.described(checks.from_zip(zipped({"SKILL.md": each}))) for each in [text, *saved]}
     assert read == {("refunds", "Rembourser une commande déjà payée à la livraison.")}
+
+
+@pytest.mark.parametrize(
+    ("name", "description"),
+    [("refunds", "Use when: it's asked for,\n  as in: now"), ("refunds", "x" * 1068), ("Refunds", "Pays back.")],
+    ids=["colon", "long", "capitals"],
+)
+def test_a_skill_that_other_agents_load_is_taken(make_agent, http, name, description):
+    files = {"SKILL.md": skill_md(name, description)}
+    skill = http.put(f"/agents/{make_agent().id}/skills/refunds", json={"files": files}).raise_for_status().json()
+    assert (skill["name"], skill["description"]) == ("refunds", " ".join(description.split()))

@@ -14,7 +14,7 @@ SKILL_NAME = re.compile(r"(?=.{1,64}\Z)[a-z0-9]+(-[a-z0-9]+)*")
 MAX_SKILLS = 1_000  # Of one agent.
 MAX_FILES = 500
 MAX_BYTES = 10 * 2**20  # Of one skill's files together.
-MAX_DESCRIPTION_CHARS = 1_024
+MAX_DESCRIPTION_CHARS = 4_096  # The specification has 1,024, which published skills go past.
 
 
 class SkillFiles(Record):

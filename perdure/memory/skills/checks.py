@@ -18,6 +18,7 @@ from perdure.memory.file_reader.text import decoded
 
 _FRONT_MATTER = re.compile(r"\A\ufeff?\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 _CUT_BY_A_COMMENT = re.compile(r"^description: +[^\s\"'|>].* #\S", re.MULTILINE)
+_PLAIN_TEXT = re.compile(r"^([\w-]+: +)(\w.*(?:\n +\S.*)*)", re.MULTILINE)
 _FRONT_MATTER_CHARS = 20_000
 _MAX_PATH_BYTES = 255
 _LITTER = re.compile(r"(^|/)(\.[^./]|__MACOSX/|__pycache__/|Thumbs\.db$)")
@@ -36,10 +37,9 @@ def described(content: SkillFiles, wanted_name: str | None = None) -> tuple[str,
         raise Invalid(cause)
     fields = _front_matter(content.files[SKILL_FILE])
     name, description = fields.get("name"), fields.get("description")
-    if not (isinstance(name, str) and SKILL_NAME.fullmatch(name)):
-        raise Invalid(
-            f"{SKILL_FILE}: `name` must be up to 64 lower-case letters and digits, with single hyphens between."
-        )
+    name = "-".join(name.lower().split()) if isinstance(name, str) else ""
+    if not SKILL_NAME.fullmatch(name):
+        raise Invalid(f"{SKILL_FILE}: `name` must be up to 64 letters and digits, with single hyphens between.")
     if wanted_name not in (None, name):
         raise Invalid(f"{SKILL_FILE}: `name` is {name}, and the skill is to be named {wanted_name}.")
     if not (isinstance(description, str) and 0 < len(description.strip()) <= MAX_DESCRIPTION_CHARS):
@@ -53,13 +53,21 @@ def _front_matter(text: str) -> Mapping[str, object]:
         raise Invalid(f"{SKILL_FILE} must start with its `name` and `description` in YAML, between two lines of ---.")
     if _CUT_BY_A_COMMENT.search(found[1]):
         raise Invalid(f"{SKILL_FILE}: YAML would end the `description` at its #. Put the text in quotes.")
+    quoted = _PLAIN_TEXT.sub(_in_quotes, found[1])
     try:
-        fields = YAML(typ="base", pure=True).load("\n" + found[1])  # With its lines numbered as the file's.
+        fields = YAML(typ="base", pure=True).load("\n" + quoted)  # With its lines numbered as the file's.
     except (YAMLError, RecursionError) as error:
-        raise Invalid(
-            f"{SKILL_FILE} is not valid YAML. A text with `: `, or that starts with a sign, needs quotes. {error}"
-        ) from None
+        raise Invalid(f"{SKILL_FILE} is not valid YAML. A text that starts with a sign needs quotes. {error}") from None
     return fields if isinstance(fields, dict) else {}
+
+
+def _in_quotes(field: re.Match[str]) -> str:
+    """Other agents take a `: ` in a text, where YAML does not."""
+    name, text = field.groups()
+    if not re.search(r":(\s|$)", text):
+        return field[0]
+    escaped = text.rstrip().replace("'", "''")
+    return f"{name}'{escaped}'"
 
 
 def _check_paths(paths: list[str]) -> None:

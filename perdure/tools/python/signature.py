@@ -1,6 +1,7 @@
 """Reads a Python tool's name and schema from its source, without running any of it."""
 
 import ast
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -66,7 +67,7 @@ def schema_of(source: str, name: str | None = None, given_description: str | Non
             continue
         if argument.annotation is None:
             raise Invalid(f"The parameter `{argument.arg}` of {function.name} needs a type annotation.")
-        field = _Field.of(argument.arg, defaults.get(argument))
+        field = _Field.of(argument.arg, argument.annotation, defaults.get(argument))
         properties[field.name] = (
             types.schema(argument.annotation) | _described(described.get(argument.arg)) | field.schema
         )
@@ -117,25 +118,48 @@ def _enum(nodes: list[ast.expr]) -> Json:
     return {} if None in kinds or not values else {**({"type": kinds.pop()} if len(kinds) == 1 else {}), "enum": values}
 
 
+def _given_to_fields(nodes: Iterable[ast.expr | None]) -> Json:
+    """The arguments of those that are pydantic's `Field(...)`. One that is no literal is None."""
+    given: Json = {}
+    for node in nodes:
+        if isinstance(node, ast.Call) and _name(node.func) == "Field":
+            given |= {keyword.arg or "": _literal(keyword.value) for keyword in node.keywords}
+            if node.args:
+                given["default"] = _literal(node.args[0])
+    return given
+
+
+def _literal(node: ast.expr) -> object:
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError):
+        return None
+
+
+def _constraints(given: Json) -> Json:
+    bounds = {bound: given[key] for key, bound in _BOUNDS.items() if isinstance(given.get(key), int | float)}
+    return bounds | _described(given.get("description"))
+
+
 @dataclass(frozen=True)
 class _Field:
-    """What a default, which may be pydantic's `Field(...)`, says about a parameter or an attribute."""
+    """What its default and any `Field(...)` say about a parameter or an attribute."""
 
     name: str
     required: bool
     schema: Json
 
     @classmethod
-    def of(cls, name: str, default: ast.expr | None) -> "_Field":
-        if not (isinstance(default, ast.Call) and _name(default.func) == "Field"):
-            return cls(name, default is None, {})
-        given = {keyword.arg: getattr(keyword.value, "value", None) for keyword in default.keywords}
-        if default.args:
-            given["default"] = getattr(default.args[0], "value", None)
-        bounds = {bound: given[key] for key, bound in _BOUNDS.items() if isinstance(given.get(key), int | float)}
+    def of(cls, name: str, annotation: ast.expr, default: ast.expr | None) -> "_Field":
+        notes: list[ast.expr] = []
+        if isinstance(annotation, ast.Subscript) and _name(annotation.value) == "Annotated":
+            notes = getattr(annotation.slice, "elts", [])
+        given = _given_to_fields([*notes, default])
+        if default and not (isinstance(default, ast.Call) and _name(default.func) == "Field"):
+            given["default"] = None
         alias = given.get("alias")
         required = given.get("default", ...) is ... and "default_factory" not in given
-        return cls(alias if isinstance(alias, str) else name, required, bounds | _described(given.get("description")))
+        return cls(alias if isinstance(alias, str) else name, required, _constraints(given))
 
 
 class _Types:
@@ -179,7 +203,8 @@ class _Types:
             case "Union", _:
                 return self._union(inner, depth)
             case "Annotated", _:
-                return self.schema(inner[0], depth + 1) | _described(getattr(inner[-1], "value", None))
+                schema = self.schema(inner[0], depth + 1) | _described(getattr(inner[-1], "value", None))
+                return schema | _constraints(_given_to_fields(inner[1:]))
             case _, "array":
                 return {"type": "array", "items": self.schema(inner[0], depth + 1) if len(inner) == 1 else {}}
             case _, "object":
@@ -205,7 +230,7 @@ class _Types:
         required = [name for parent in parents for name in parent.get("required", [])]
         for member in node.body:
             if isinstance(member, ast.AnnAssign) and (name := _name(member.target)):
-                field = _Field.of(name, member.value)
+                field = _Field.of(name, member.annotation, member.value)
                 properties[field.name] = self.schema(member.annotation, depth + 1) | field.schema
                 if field.required:
                     required.append(field.name)
