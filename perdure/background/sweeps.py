@@ -17,7 +17,7 @@ from perdure.domain.runs.protocol import ConversationRef, Forgetting, Upload
 from perdure.domain.runs.waits import StartedCall
 from perdure.llm.faults import ProviderFault
 from perdure.memory import files, recall, sleeptime
-from perdure.memory.index import vector_indexes
+from perdure.memory.index import corpora, vector_indexes
 from perdure.runtime import Runtime
 from perdure.starter.temporal_client import LISTING_GAP_SECONDS
 from perdure.store.agents import agents, audit, erasure_jobs, graveyard, keys
@@ -53,7 +53,7 @@ class Sweeps(Paced):
     def loops(self) -> dict[str, watchdog.Loop]:
         often, seldom = self._settings.wake_sweep_seconds, self._settings.restore_sweep_seconds
         paces = [
-            (often, [self.wake_overdue, self.resolve_overdue_waits]),
+            (often, [self.wake_overdue, self.resolve_overdue_waits, self.refresh_index]),
             (
                 often * 6,
                 [self.resume_ingestion, self.resume_forgetting, self.build_vector_indexes, self.restore_workflows],
@@ -166,6 +166,13 @@ class Sweeps(Paced):
 
     async def embed(self) -> None:
         await self._until_done(self._indexer.spaces_behind, self._embed_batch)
+
+    async def refresh_index(self) -> None:
+        await self._until_done(corpora.stale, self._add_other_forms)
+
+    async def _add_other_forms(self, corpus_id: int) -> bool:
+        async with self._database.gentle_transaction() as conn:
+            return await corpora.add_other_forms(conn, corpus_id)
 
     async def _embed_batch(self, space_id: int) -> bool:
         watchdog.allow(self._settings.model_timeout_seconds)

@@ -9,7 +9,7 @@ from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import digest
 from perdure.domain.memory.passages import Passage
 from perdure.domain.paging import Page
-from perdure.domain.text import canonical
+from perdure.domain.text import as_typed, canonical
 from perdure.llm import tokens
 from perdure.llm.embeddings import Vector
 from perdure.memory.index import corpora
@@ -21,8 +21,7 @@ from perdure.store.db.schema import entries, passages, spaces, vectors
 MAX_PASSAGE_TOKENS = 8_192
 # An overview goes into every snapshot, so its cost must not grow with the archive.
 _COUNTED, _TAGS_FROM_LATEST, _TAGS_SHOWN, _TAG_CHARS = 10_000, 1_000, 12, 30
-# The last is what `canonical` makes of an acute accent, which many keyboards offer for an apostrophe.
-_APOSTROPHE = re.compile(r"[\u2018\u2019\u02bc]|(?<=\w)(?:`| \u0301)(?=\w)")
+_BACKTICK = re.compile(r"(?<=\w)`(?=\w)")  # Many keyboards offer it for an apostrophe.
 _FINAL_MARKS = " .!?,;:\u3002\u3001\u0964\u061f"
 _USUAL_ENDINGS = ("", ".", "!", "?", "...", "\u3002")
 
@@ -78,7 +77,7 @@ def _possible_keys(passage: Passage) -> list[str]:
 
 
 def _wording(text: str) -> str:
-    text = _APOSTROPHE.sub("'", canonical(text))
+    text = _BACKTICK.sub("'", canonical(as_typed(text)))
     return text.rstrip(_FINAL_MARKS) or text
 
 

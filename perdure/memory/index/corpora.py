@@ -8,20 +8,23 @@ B-tree can stop after a term's newest 3,000, where GIN must collect every match.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from sqlalchemy import ARRAY, Integer, Text, any_, cast, delete, func, insert, literal, select, true, update
+from sqlalchemy import ARRAY, Integer, Text, any_, cast, delete, func, insert, literal, select, text, true, update
+from sqlalchemy.dialects.postgresql import insert as upsert
 
 from perdure.domain.base import Record
 from perdure.domain.errors import NotFound
-from perdure.memory.index.terms import terms_of
+from perdure.memory.index.terms import other_forms, terms_of
 from perdure.store.db.database import Connection, columns, load
 from perdure.store.db.schema import corpora, entries, postings, spaces
 
 SEARCHED_CHARS = 100_000
 MAX_SPEAKERS = 200
+_REFRESHED_AT_ONCE = 200
 
 
 class Corpus(Record):
@@ -137,6 +140,34 @@ async def add(conn: Connection, key: str, documents: Sequence[Document]) -> None
     grown = update(corpora).filter_by(id=corpus.id)
     await conn.execute(grown.values(size=size, total_length=total_length, speakers=speakers[-MAX_SPEAKERS:]))
     await conn.execute(update(spaces).filter_by(corpus_id=corpus.id).values(size=size))
+
+
+async def stale(conn: Connection, limit: int, but: Sequence[int]) -> list[int]:
+    behind = select(corpora.c.id).where(text("stale_until > 0"), corpora.c.id.not_in(but))
+    return list(await conn.scalars(behind.limit(limit)))
+
+
+async def add_other_forms(conn: Connection, corpus_id: int) -> bool:
+    """Brings a corpus's newest stale entries up to date. Returns whether it has more."""
+    locked = select(corpora.c.stale_until).filter_by(id=corpus_id).with_for_update(key_share=True)
+    end = await conn.scalar(locked) or 0
+    first = max(end - _REFRESHED_AT_ONCE, 0)
+    own = (entries.c.corpus_id == corpus_id, entries.c.number >= first, entries.c.number < end)
+    for number, terms in await conn.execute(select(entries.c.number, entries.c.terms).where(*own)):
+        if not (added := other_forms(terms)):
+            continue
+        whole = Counter(terms) + added
+        changed = update(entries).filter_by(corpus_id=corpus_id, number=number).values(terms=dict(whole))
+        if (await conn.execute(changed)).rowcount:  # Unless it has just been erased.
+            rows = [{"corpus_id": corpus_id, "number": number, "term": term, "count": whole[term]} for term in added]
+            new = upsert(postings).values(rows)
+            await conn.execute(
+                new.on_conflict_do_update(
+                    index_elements=["corpus_id", "term", "number"], set_={"count": new.excluded["count"]}
+                )
+            )
+    await conn.execute(update(corpora).filter_by(id=corpus_id).values(stale_until=first))
+    return first > 0
 
 
 async def start_over(conn: Connection, space: Space) -> None:

@@ -2,9 +2,12 @@
 
 import unicodedata
 from collections import Counter
+from collections.abc import Mapping
 
 import regex
 from snowballstemmer import stemmer
+
+from perdure.domain.text import as_typed
 
 EXACT = "="  # Marks an identifier, which is matched whole.
 LONGEST_TERM = 100
@@ -12,6 +15,8 @@ LONGEST_TERM = 100
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー"
 _WORD = regex.compile(rf"(?V1)(?<unspaced>[{_UNSPACED}]+)|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+")
 _ACCENT = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Cyrillic}\p{Arabic}\p{Hebrew}])\p{Mn}+")
+_DOTLESS_I = "\u0131"
+_ARABIC_ARTICLE = regex.compile(r"^[\u0648\u0641]?(?:[\u0628\u0643]?\u0627\u0644|\u0644\u0644)(?=..)")
 _CODE = regex.compile(r"[a-z0-9]++(?:[-_.+@][a-z0-9]++)*+")
 _UUID = regex.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _IN_PROSE = regex.compile(r"(?:19|20)\d\d(?:-\d\d){0,2}|\d+(?:\.\d+)?[a-z]{1,4}|\d{1,2}(?:[-.]\d\d?|(?:-[a-z]+)+)")
@@ -33,13 +38,26 @@ def terms_of(text: str) -> Counter[str]:
         elif match[0] not in _STOP_WORDS:
             words.append(match[0])
     stems: list[str] = stemmer("english").stemWords(words)
-    return Counter(term[:LONGEST_TERM] for term in (*stems, *pieces, *(EXACT + code for code in _identifiers(text))))
+    terms = Counter(term[:LONGEST_TERM] for term in (*stems, *pieces, *(EXACT + code for code in _identifiers(text))))
+    return terms + other_forms(terms)
+
+
+def other_forms(terms: Mapping[str, int]) -> Counter[str]:
+    """Words without the Turkish dotless i, or the Arabic article and what is joined before it.
+
+    They stand beside the words as written, so an entry that was stored without them is still found by those.
+    """
+    forms = Counter[str]()
+    for term, count in terms.items():
+        if not term.isascii() and (plain := _ARABIC_ARTICLE.sub("", term.replace(_DOTLESS_I, "i"))) != term:
+            forms[stemmer("english").stemWord(plain)] += count
+    return forms
 
 
 def _folded(text: str) -> str:
     if text.isascii():
         return text.lower()
-    return unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFKD", text.casefold())))
+    return unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFKD", as_typed(text).casefold())))
 
 
 def _identifiers(text: str) -> set[str]:

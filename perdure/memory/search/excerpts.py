@@ -8,14 +8,14 @@ from perdure.memory.index.corpora import SEARCHED_CHARS
 from perdure.memory.index.terms import terms_of
 
 _PIECE = re.compile(r"\S.{0,159}?(?:[.!?](?=\s)|[。!?]|$)|\S.{0,159}(?=\s)|\S.{0,159}", re.MULTILINE)
-_CHARS_PER_TOKEN = 3  # On the low side, so that the stretch which is chosen does fit.
+_CHARS_PER_TOKEN = 3  # On the low side, so that the stretch which is chosen does fit. Japanese has fewer still.
 
 
 def excerpt(text: str, question: str, room: int) -> str:
     """The whole text if it fits `room` tokens, or else the stretch with the most of the question's terms."""
     if (head := tokens.head(text, room)) == text or room < 2:
         return head
-    start = _best_start(text[:SEARCHED_CHARS], set(terms_of(question)), room * _CHARS_PER_TOKEN)
+    start = _best_start(text[:SEARCHED_CHARS], set(terms_of(question)), min(room * _CHARS_PER_TOKEN, len(head)))
     return "…" + tokens.head(text[start:], room - 1) if start else head
 
 

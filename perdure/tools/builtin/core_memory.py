@@ -3,11 +3,13 @@
 from abc import abstractmethod
 from dataclasses import replace
 
+import regex
 from pydantic import AliasChoices, Field
 
 from perdure.domain.agents import AgentType
 from perdure.domain.errors import Conflict, Invalid, Refusal
 from perdure.domain.memory.blocks import Block
+from perdure.domain.text import as_typed
 from perdure.domain.tools.tools import Occasion, Trait
 from perdure.llm import tokens
 from perdure.memory import blocks
@@ -108,12 +110,28 @@ def _appended(value: str, addition: str) -> str:
     return value + addition if not value or value.endswith("\n") else f"{value}\n{addition}"
 
 
+def _places_that_look_like(wanted: str, text: str) -> list[slice]:
+    typed, places = list[str](), {0: 0}  # Where each letter of the text ends, by where it ends as typed.
+    length = 0
+    for letter in regex.finditer(r"\X", text):
+        typed.append(as_typed(letter[0]))
+        length += len(typed[-1])
+        places[length] = letter.end()
+    found = regex.finditer(regex.escape(as_typed(wanted)), "".join(typed))
+    return [
+        slice(places[each.start()], places[each.end()]) for each in found if each[0] and {*each.span()} <= places.keys()
+    ]
+
+
 def _replaced(block: Block, old: str, new: str) -> str:
     if not old and block.value:
         raise Invalid("The text to replace is empty. Quote it from the block.")
     old = old if old in block.value else markup.unescape(old)
     if (found := block.value.count(old)) == 1:
         return block.value.replace(old, new)
+    alike = [] if found else _places_that_look_like(old, block.value)
+    if (found := found or len(alike)) == 1:
+        return block.value[: alike[0].start] + new + block.value[alike[0].stop :]
     if not found and old.strip() and (shown := f"{block.value}\n").endswith(old):  # As the prompt shows its last line.
         return shown.removesuffix(old) + new.removesuffix("\n")
     if found:

@@ -28,6 +28,8 @@ corpora = Table(
     counter("size"),
     required("total_length", BigInteger, server_default="0"),
     required("speakers", ARRAY(Text), server_default="{}"),
+    counter("stale_until"),  # Entries before this number lack their words' other forms.
+    Index("stale_corpora", "id", postgresql_where=text("stale_until > 0")),
 )
 
 # A trigger deletes an entry's postings and vectors with it. Foreign keys would need a second index on each.
