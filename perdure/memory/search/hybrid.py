@@ -45,6 +45,7 @@ class Query:
     timezone: str = "UTC"
     mode: Mode = "hybrid"
     run_id: str | None = None  # Who pays for embedding it.
+    but_for: frozenset[str] = frozenset()  # Hits that have been shown. They still count in the ranking of the rest.
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,13 @@ async def search(
     but_for: Collection[str] = (),
 ) -> Found:
     text, end = query.text[:MAX_QUERY_CHARS].strip(), query.offset + query.limit
+    left_out = {*but_for, *query.but_for}
     async with indexer.database.connection() as conn:
         searched = await _likeliest(conn, [c for c in await corpora.with_keys(conn, keys) if c.size], text)
         selections = [await Selection(c, tuple(conditions)).between(conn, query.since, query.until) for c in searched]
         if not text:
-            latest = [each for s in selections for each in await candidates.newest(conn, s, end + len(but_for))]
-            ids = [found for *_, found in sorted(latest, reverse=True) if found not in but_for]
+            latest = [each for s in selections for each in await candidates.newest(conn, s, end + len(left_out))]
+            ids = [found for *_, found in sorted(latest, reverse=True) if found not in left_out]
             return Found(dict.fromkeys(ids[query.offset : end], 0.0))
         serving = (
             []
@@ -89,7 +91,7 @@ async def search(
         meanings = {space.corpus_id: (space, embedded[space.model]) for space, *_ in spaces if space.model in embedded}
         for depth in DEPTHS:
             deeper, exhausted = await _ranked(conn, selections, question, meanings, depth, but_for)
-            ranked |= {found: score for found, score in deeper if found not in ranked}
+            ranked |= {found: score for found, score in deeper if found not in ranked and found not in left_out}
             if exhausted or len(ranked) >= end:
                 break
     return Found(dict([*ranked.items()][query.offset : end]), words_only=any(s.model not in embedded for s in serving))

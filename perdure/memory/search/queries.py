@@ -13,7 +13,7 @@ from perdure.memory import recall
 from perdure.memory.archival import PASSAGES
 from perdure.memory.search.hybrid import Query, search
 from perdure.memory.search.indexer import Indexer
-from perdure.store.db.database import load
+from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import Condition, tagged
 from perdure.store.db.schema import entries, messages, passages
 from perdure.store.runs.messages import MESSAGES
@@ -67,6 +67,20 @@ async def find_messages(
         )
     by_id = {row.id: Recalled(load(Message, row), row.agent_id, row.conversation_id) for row in rows}
     return Results([(by_id[each], score) for each, score in found.scores.items() if each in by_id], found.words_only)
+
+
+async def neighbours(conn: Connection, message_id: str, count: int, audience: Audience) -> list[Message]:
+    """A message with those on each side of it in its conversation, as far as a search could find them."""
+    place = select(messages.c.conversation_id, messages.c.position).filter_by(id=message_id)
+    conversation_id, position = (await conn.execute(place)).one()
+    is_found = select(entries.c.number).where(entries.c.message_id == messages.c.id, entries.c.role != Role.TOOL)
+    if audience is Audience.CUSTOMER:
+        is_found = is_found.where(entries.c.audience.is_distinct_from(Audience.INTERNAL))
+    near = MESSAGES.where(messages.c.conversation_id == conversation_id, is_found.exists())
+    before = near.where(messages.c.position < position).order_by(messages.c.position.desc()).limit(count)
+    after = near.where(messages.c.position >= position).order_by(messages.c.position).limit(count + 1)
+    rows = [*reversed((await conn.execute(before)).all()), *await conn.execute(after)]
+    return [load(Message, row) for row in rows]
 
 
 async def find_passages(

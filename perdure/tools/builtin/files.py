@@ -12,6 +12,7 @@ from perdure.domain.agents import Agent
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.memory.files import File, OpenFile
 from perdure.domain.memory.passages import ArchiveKind
+from perdure.domain.text import as_typed
 from perdure.llm import tokens
 from perdure.memory import archives, files
 from perdure.memory.context import open_files
@@ -19,7 +20,7 @@ from perdure.memory.search import queries
 from perdure.store.db.database import Connection
 from perdure.store.runs import conversations
 from perdure.tools.builtin.base import Edit, EditScope, Lookup, LookupScope
-from perdure.tools.builtin.result_pages import NOTE_TOKENS, Count, Offset, page, query_of
+from perdure.tools.builtin.result_pages import NOTE_TOKENS, Count, Offset, after_earlier_pages, page, query_of
 from perdure.tools.results import Result
 
 GREP_SECONDS = 20
@@ -133,12 +134,19 @@ def _compiled(pattern: str) -> "regex.Pattern[str]":
     # Counted repeats are unrolled when a pattern is compiled, which no timeout covers.
     if math.prod(max(int(count), 1) for count in regex.findall(r"\{(\d+)", pattern)) > 100_000:
         raise Invalid("The pattern's counted repeats are too large.")
-    return regex.compile(pattern, regex.IGNORECASE)
+    # A full-width bracket becomes a plain one, and must then still stand for itself.
+    typed = regex.sub(r"\\?([^\x00-\x7f]\p{M}*)|\\.|\w\p{M}+", _literal_as_typed, pattern)
+    return regex.compile(typed, regex.IGNORECASE)
+
+
+def _literal_as_typed(found: "regex.Match[str]") -> str:
+    text = found[1] or found[0]
+    return text if text.isascii() else regex.escape(as_typed(text))
 
 
 def _hits(pattern: "regex.Pattern[str]", lines: Sequence[str], deadline: float) -> list[tuple[int, int]]:
     found = (
-        (n, pattern.search(line, timeout=max(deadline - time.monotonic(), 1e-6), concurrent=True))
+        (n, pattern.search(as_typed(line), timeout=max(deadline - time.monotonic(), 1e-6), concurrent=True))
         for n, line in enumerate(lines)
     )
     return [(number, match.start()) for number, match in found if match]
@@ -153,7 +161,7 @@ class SemanticSearchFiles(Lookup):
     offset: Offset = Field(0, description="Results to skip.")
 
     async def find(self, scope: LookupScope) -> Result:
-        query = query_of(scope, self.query, self.limit, self.offset)
+        query = await after_earlier_pages(scope, self, query_of(scope, self.query, self.limit, self.offset))
         async with scope.database.connection() as conn:
             folder_ids = await archives.ids_of_agent(conn, scope.agent, ArchiveKind.FOLDER)
         found = await queries.find_passages(scope.indexer, folder_ids, query)
