@@ -38,6 +38,7 @@ from perdure.api.providers import routes as providers
 from perdure.api.recall import remember_routes as remember
 from perdure.api.recall import routes as search
 from perdure.api.rules import routes as rules
+from perdure.api.runs import attention_routes as attention
 from perdure.api.runs import control_routes as run_control
 from perdure.api.runs import regenerate_routes as regeneration
 from perdure.api.runs import routes as runs
@@ -57,7 +58,7 @@ from perdure.runtime import Runtime
 _RESOURCES = (
     *(messages, conversations, schedules, agents, blocks, passages, archives, folders, files, facts, search, sleeptime),
     *(transfer, context, runs, steps, tools, rules, approvals, mcp_servers, keys, worker_calls),
-    *(results, events, audit, sign_in, providers),
+    *(results, events, audit, sign_in, providers, attention),
     *(run_control, regeneration, ui, remember, skills, erasures, templates, usage, server, probes),
     *(completions, responses),  # After `server`, whose /models/embedding is no agent.
 )
@@ -121,6 +122,7 @@ async def serving(
         yield
     finally:
         services.accepting, server.should_exit = False, True
+        services.runtime.events.hint_all()  # A feed has no end of its own to wait for.
         hurried = asyncio.create_task(hurry.wait())
         await asyncio.wait([running, hurried], timeout=drain, return_when=asyncio.FIRST_COMPLETED)
         hurried.cancel()

@@ -65,7 +65,7 @@ async def _frames(scope: Scope, agent_id: str | None, whose: Json, after: int, l
     runtime, is_behind = scope.services.runtime, True
     with runtime.feeds.subscribe(scope.tenant_id, agent_id, latest) as subscription:
         yield f"id: {after}\n\n"
-        while not scope.services.closing:
+        while scope.services.accepting:
             try:
                 if not await scope.is_still_admitted():
                     return

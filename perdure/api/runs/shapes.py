@@ -161,6 +161,7 @@ class RunQuery(LongPageQuery, Period):
     background: bool | None = None
     stop_reason: str | None = None
     ascending: bool = False
+    ids: list[str] = Field([], max_length=100, description="Ours. Only these runs.")
     tag: str | None = Field(None, description="Ours. One that its agent has.")
     template: str | None = Field(None, description="Ours.")
     template_version: int | None = Field(None, ge=1, le=MAX_INT, description="Ours.")
@@ -177,4 +178,5 @@ class RunQuery(LongPageQuery, Period):
             self.stop_reason,
             conversation_id,
             **self.given("since", "until", "tag", "template", "template_version", "failed_tool"),
+            ids=self.ids,
         )

@@ -27,7 +27,7 @@ async def waits_of(conn: Connection, run: Run) -> list[RunWait]:
             table.ordinal
         )
     )
-    found = [*map(_shown, rows)]
+    found = [*map(shown_wait, rows)]
     if run.status.finished or not all(each.deferred for each in found):
         return found
     return [await _work(conn, run), *found]
@@ -37,7 +37,7 @@ def in_words(found: Sequence[RunWait]) -> str | None:
     return "; ".join(each.description for each in found if not each.deferred) or None
 
 
-def _shown(row: AnyRow) -> RunWait:
+def shown_wait(row: AnyRow) -> RunWait:
     shown = RunWait(kind=row.kind, id=row.id, description="", since=row.created_at, due_at=row.due_at)
     match row.kind:
         case WaitKind.APPROVAL | WaitKind.CLIENT:

@@ -7,6 +7,7 @@ from fastapi import Query
 from perdure.api import routing
 from perdure.api.agents.agent_definitions import definition_of
 from perdure.api.dependencies import Caller, Scope
+from perdure.api.runs.standing import shown_wait
 from perdure.api.shapes import MAX_INT, AgentId, Input, Period
 from perdure.api.templates import template_checks
 from perdure.api.templates.shapes import (
@@ -25,7 +26,7 @@ from perdure.domain.errors import Conflict, Invalid
 from perdure.domain.templates import Template, Version
 from perdure.store.agents import templates
 from perdure.store.db.database import Connection
-from perdure.store.runs import holds, usage
+from perdure.store.runs import attention, holds, usage
 from perdure.store.runs.usage import Totals, UsageFilter
 
 routes = routing.router("templates")
@@ -187,8 +188,18 @@ async def compare_versions(
         since = period.since or (template.changed_at if template.canary else None)
         wanted = UsageFilter(since=since, until=period.until, template=name)
         found = await usage.report(conn, caller.tenant_id, wanted, "template_version", caller.prices.own_cost)
-    groups = [(name, template.version), (name, template.canary)] if template.canary else [*found]
-    return [VersionFigures.model_validate({"version": each[1], **vars(found.get(each, Totals()))}) for each in groups]
+        held = await attention.waits_by_version(conn, caller.tenant_id, name)
+    have_run = sorted({*(number for _, number in found if isinstance(number, int)), *held})
+    versions = [template.version, template.canary] if template.canary else have_run
+    return [
+        VersionFigures(
+            **vars(found.get((name, version), Totals())),
+            version=version,
+            waiting_runs=sum(row.total for row in held.get(version, ())),
+            waiting_for=[shown_wait(row).description for row in held.get(version, ())],
+        )
+        for version in versions
+    ]
 
 
 @routes.delete(_ONE)

@@ -88,3 +88,5 @@ class VersionFigures(BaseModel):
     completion_tokens: int
     cost: float | None
     seconds: float = Field(description="The sum, from each run's start to its end.")
+    waiting_runs: int = Field(description="Those that are held up now. The other figures do not have them yet.")
+    waiting_for: list[str]

@@ -18,7 +18,7 @@ from perdure.domain.runs.runs import Run, RunKind, RunStatus
 from perdure.domain.runs.stop_reasons import StopReason
 from perdure.store.agents.graveyard import is_live
 from perdure.store.db.database import Connection, load
-from perdure.store.db.paging import Condition, fetch_page, within
+from perdure.store.db.paging import AnySelect, Condition, fetch_page, within
 from perdure.store.db.schema import UNFINISHED, WAITING, agents, calls, runs, steps, waits
 from perdure.store.runs.waits import is_parked
 
@@ -51,6 +51,7 @@ class RunFilter:
     template: str | None = None
     template_version: int | None = None
     failed_tool: str | None = None  # A name, or ANY_TOOL.
+    ids: list[str] = field(default_factory=list)
 
 
 def shown_to(audience: Audience) -> Condition:
@@ -122,6 +123,8 @@ async def get(conn: Connection, tenant_id: str, run_id: str) -> Run:
 
 async def search(conn: Connection, tenant_id: str, wanted: RunFilter, page: Page) -> list[Run]:
     query = RUNS.where(runs.c.tenant_id == tenant_id, runs.c.kind == RunKind.TURN, is_live(runs.c.agent_id))
+    if wanted.ids:
+        query = query.where(runs.c.id.in_(wanted.ids))
     if wanted.agent_ids:
         query = query.where(runs.c.agent_id.in_(wanted.agent_ids))
     if wanted.conversation_id:
@@ -167,12 +170,23 @@ async def not_retried(
     conn: Connection, tenant_id: str, wanted: Failures, after: str | None, limit: int
 ) -> tuple[list[Run], int]:
     """The oldest of the failed requests that have no retry yet, and how many there are in all."""
+    query = without_retry(tenant_id, wanted)
+    if after:
+        other = runs.alias()
+        query = query.where(
+            runs.c.ordinal > select(other.c.ordinal).filter_by(id=after, tenant_id=tenant_id).scalar_subquery()
+        )
+    rows = (await conn.execute(query.add_columns(func.count().over()).order_by(runs.c.ordinal).limit(limit))).all()
+    return [load(Run, row) for row in rows], rows[0][-1] if rows else 0
+
+
+def without_retry(tenant_id: str, wanted: Failures) -> AnySelect:
     other = runs.alias()
     retry = select(other.c.id).where(
         other.c.conversation_id == runs.c.conversation_id, other.c.idempotency_key == RETRY_KEY + runs.c.id
     )
     query = RUNS.filter_by(tenant_id=tenant_id, kind=RunKind.TURN, merged_into=None)
-    query = query.filter_by(**wanted.model_dump(exclude={"since", "until"}, exclude_none=True)).where(
+    return query.filter_by(**wanted.model_dump(exclude={"since", "until"}, exclude_none=True)).where(
         text("runs.status = 'cancelled'" if wanted.stop_reason is StopReason.CANCELLED else "runs.status = 'failed'"),
         *within(runs.c.completed_at, wanted.since, wanted.until),
         is_live(runs.c.agent_id),
@@ -180,12 +194,6 @@ async def not_retried(
         runs.c.options["is_task"].as_boolean().is_not(True),
         ~retry.exists(),
     )
-    if after:
-        query = query.where(
-            runs.c.ordinal > select(other.c.ordinal).filter_by(id=after, tenant_id=tenant_id).scalar_subquery()
-        )
-    rows = (await conn.execute(query.add_columns(func.count().over()).order_by(runs.c.ordinal).limit(limit))).all()
-    return [load(Run, row) for row in rows], rows[0][-1] if rows else 0
 
 
 def _has_failed_call(tool: str) -> Condition:
