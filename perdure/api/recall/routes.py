@@ -74,7 +74,7 @@ async def search_messages(caller: Caller, body: MessageSearch) -> list[FoundMess
         else None
     )
     async with caller.database.connection() as conn:
-        agent_ids = [target.agent.id] if target else await agents.ids_of_tenant(conn, caller.tenant_id)
+        agent_ids = [target.agent.memory_id] if target else await agents.ids_of_tenant(conn, caller.tenant_id)
     found = await queries.find_messages(
         caller.services.runtime.indexer,
         agent_ids,

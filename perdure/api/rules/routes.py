@@ -32,12 +32,13 @@ class RuleState(BaseModel):
 
 
 @routes.get("/agents/{agent_id}/rules")
-async def retrieve_rule_state(caller: Caller, agent_id: AgentId) -> RuleState:
+async def retrieve_rule_state(caller: Caller, agent_id: AgentId, conversation_id: str | None = None) -> RuleState:
     """Where the rule machine stands, folded from the stored outcomes just as the workflow folds them."""
-    agent = await caller.agent(agent_id)
+    target = await caller.conversation(conversation_id, agent_id)
+    agent, here = target.agent, target.conversation_id
     async with caller.database.connection() as conn:
-        conversation = await conversations.get(conn, agent.id)
-        run_id = await approvals.paused_run_id(conn, agent.id) or (await run_lifecycle.upcoming(conn, agent.id)).run_id
+        conversation = await conversations.get(conn, here)
+        run_id = await approvals.paused_run_id(conn, here) or (await run_lifecycle.upcoming(conn, here)).run_id
         run = await runs.get(conn, caller.tenant_id, run_id) if run_id else None
         deferred = await deferred_calls.of_verdict(conn, run) if run else None
         if run and run.plan and run.status is not RunStatus.CREATED:

@@ -46,8 +46,9 @@ async def put_agent_skill(caller: Caller, agent_id: AgentId, name: SkillName, bo
 
 @routes.post(_OF_AGENT + "/upload")
 async def upload_agent_skill(caller: Caller, agent_id: AgentId, file: UploadFile) -> Skill:
-    """The same, from a zip of a skill's folder."""
-    return await _put(caller, await caller.agent(agent_id), await asyncio.to_thread(checks.from_zip, file.file))
+    """The same, from a zip of a skill's folder, or from a SKILL.md alone."""
+    read = checks.from_markdown if (file.filename or "").lower().endswith(".md") else checks.from_zip
+    return await _put(caller, await caller.agent(agent_id), await asyncio.to_thread(read, file.file))
 
 
 async def _put(

@@ -18,6 +18,7 @@ from perdure.domain.base import Json
 from perdure.domain.errors import NotFound
 from perdure.domain.runs.messages import Role
 from perdure.domain.runs.steps import Step, StepKind
+from perdure.memory import blocks
 from perdure.memory.context.requests import past_request
 from perdure.store.runs import inner_calls, messages, runs, steps, verdicts
 
@@ -44,6 +45,13 @@ class StepMetrics(BaseModel):
     step_ns: int | None
     llm_request_ns: int | None = Field(description="Includes any waiting between attempts.")
     tool_execution_ns: int | None
+
+
+class BlockEdit(BaseModel):
+    block_id: str
+    label: str
+    version: int
+    diff: str
 
 
 class StepTrace(BaseModel):
@@ -84,6 +92,17 @@ async def list_step_messages(
         return await page_of_messages(
             conn, query.page(caller.tenant_id, "asc"), View(), errors=True, run_id=step.run_id, step_id=step.id
         )
+
+
+@routes.get("/steps/{step_id}/edits")
+async def list_step_edits(caller: Caller, step_id: StepId) -> list[BlockEdit]:
+    """What its calls have really done to blocks, from the stored versions."""
+    async with caller.database.connection() as conn:
+        step = await steps.get(conn, caller.tenant_id, step_id)
+        return [
+            BlockEdit(**dict(revision), diff=await blocks.diff(conn, revision, None))
+            for revision in await blocks.revisions_in(conn, [step.id])
+        ]
 
 
 @routes.get("/steps/{step_id}/metrics")

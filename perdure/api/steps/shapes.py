@@ -38,6 +38,7 @@ class StepResponse(BaseModel):
     agent_id: str
     run_id: str
     kind: StepKind
+    number: int = Field(description="Ours. Its place among its turn's steps of its kind, from 0.")
     status: StepStatus
     model: str
     model_handle: str

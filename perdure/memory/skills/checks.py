@@ -100,6 +100,10 @@ def is_litter(path: str) -> bool:
     return bool(_LITTER.search(path))
 
 
+def from_markdown(file: BinaryIO) -> SkillFiles:
+    return _sorted_by_kind({SKILL_FILE: file.read(MAX_BYTES + 1)})
+
+
 def from_zip(file: BinaryIO) -> SkillFiles:
     """Reads a zip of a skill's files, or of its folder."""
     try:
