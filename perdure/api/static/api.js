@@ -23,7 +23,8 @@ export const send = async (method, path, body) => JSON.parse((await (await reque
 export const post = (path, body = {}) => send("POST", path, body);
 
 export function get(path, query = {}) {
-  const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
+  const pairs = Object.entries(query).flatMap(([name, value]) => [value].flat().map((each) => [name, each]));
+  const given = pairs.filter(([, value]) => value != null && value !== "");
   return send("GET", `${path}?${new URLSearchParams(given)}`);
 }
 
@@ -39,8 +40,9 @@ export async function download(path, name) {
   URL.revokeObjectURL(href);
 }
 
+// Without a body, it is a GET.
 export async function* stream(path, body, signal) {
-  const reader = (await request("POST", path, body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
+  const reader = (await request(body ? "POST" : "GET", path, body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
   try {
     for (let chunk; !(chunk = await reader.read()).done; ) {

@@ -1,7 +1,22 @@
 // Calls that wait for an answer: one card, and the inbox of all.
 import { get, post } from "./api.js";
-import { shown, useDraft, useLive, usePaged } from "./hooks.js";
-import { badge, bound, button, empty, h, muted, pretty } from "./ui.js";
+import { shown, useDraft, useLive, usePaged, useRef, useState } from "./hooks.js";
+import { badge, bound, button, empty, h, muted, pretty, when } from "./ui.js";
+import { useLayoutEffect } from "./vendor/preact-hooks.js";
+
+const SETTLING_MILLISECONDS = 700;
+
+// Whether an element has only just come to its place, so that a click on it was meant for what stood there before.
+function useHasJustMoved(element) {
+  const [[hasMoved, setMoved], last] = [useState(true), useRef({}).current];
+  useLayoutEffect(() => {
+    if (element.current.offsetTop === last.top) return;
+    clearTimeout(last.timer);
+    Object.assign(last, { top: element.current.offsetTop, timer: setTimeout(() => setMoved(false), SETTLING_MILLISECONDS) });
+    setMoved(true);
+  });
+  return hasMoved;
+}
 
 export function AgentLink({ id, view = "chat", conversation }) {
   const { data } = useLive(() => get(`/agents/${id}`), id, { seconds: 0 });
@@ -17,27 +32,32 @@ export function Approval({ approval, namesAgent }) {
     const verdict = { approve, reason: reason || null, approver: "inspector", arguments: approve ? edited : null };
     await post(`/approvals/${approval.id}`, verdict);
   };
+  const cancel = () => confirm("Cancel this run? None of its waiting calls is made.") && post(`/agents/${approval.agent_id}/messages/cancel`, { run_ids: [approval.run_id] });
+  const card = useRef();
+  const hasMoved = useHasJustMoved(card);
   const asker = [approval.sender, approval.context && JSON.stringify(approval.context)].filter(Boolean).join(" · ");
   const edit = edited === null ? button("Edit", () => setEdited(pretty(approval.arguments))) : button("Undo edits", () => setEdited(null));
   return h(
     ".card.approval",
-    {},
+    { ref: card },
     h(
       "header",
       {},
       badge(approval.for_client ? "waits for its client" : "needs approval", "warn"),
+      approval.deferred && badge("deferred: the turn goes on"),
       h("code.grow", {}, approval.tool),
       namesAgent && h(AgentLink, { id: approval.agent_id, conversation: approval.conversation_id }),
     ),
-    asker && muted(`Asked for by ${asker}`),
+    muted(`Asked ${when(approval.created_at)}${asker && ` by ${asker}`} · expires ${when(approval.expires_at)}`),
     edited === null ? h("pre", {}, pretty(approval.arguments)) : h("textarea.code", { "aria-label": "Arguments", ...bound(edited, setEdited) }),
     h(
       ".row",
       {},
       h("input", { placeholder: "Reason, if any", "aria-label": "Reason", ...bound(reason, setReason) }),
       !approval.for_client && edit,
-      button("Deny", decide(false)),
-      !approval.for_client && button("Approve", decide(true), "primary"),
+      !approval.deferred && button("Cancel run", cancel),
+      button("Deny", decide(false), "quiet", hasMoved),
+      !approval.for_client && button("Approve", decide(true), "primary", hasMoved),
     ),
   );
 }

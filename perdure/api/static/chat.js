@@ -1,13 +1,16 @@
 // A conversation, with its choice of thread and its composer.
-import { get, post, stream } from "./api.js";
+import { get, post, send, stream } from "./api.js";
 import { Approval } from "./approvals.js";
-import { ALL, useConversation } from "./conversation.js";
+import { ALL, PAGE, useConversation } from "./conversation.js";
 import { useDraft, useLive, useRef, useState } from "./hooks.js";
 import { callsOf, keyOf, Message } from "./messages.js";
-import { button, empty, form, h, picker, when } from "./ui.js";
+import { textIn } from "./steps.js";
+import { button, counted, empty, field, form, h, muted, Opener, picker, when } from "./ui.js";
 import { useLayoutEffect } from "./vendor/preact-hooks.js";
 
 const NEAR_THE_END = 80;
+const MOST_QUEUED = 10;
+const BUSY = [["queue", "Queue for its own turn"], ["steer", "Steer the running turn"]];
 const ENDINGS = {
   max_tokens_exceeded: "The reply was cut off at its limit of tokens.",
   cancelled: "This run was stopped.",
@@ -18,19 +21,41 @@ export const ending = (run) => (run.metadata.error ? `This run failed. ${run.met
 // Messages, with a note after the last one of each run that did not end well.
 function transcript(messages, runs) {
   const calls = new Map(messages.flatMap(callsOf).map((call) => [call.tool_call_id, call]));
-  const notes = Map.groupBy(runs.filter(ending).reverse(), (run) => {
-    const own = messages.findLast((message) => message.run_id === run.id);
-    return own ?? messages.findLast((message) => Date.parse(message.date) <= Date.parse(run.completed_at));
-  });
-  const note = (run) => h("p.note", { key: run.id, class: run.metadata.error && "over" }, ending(run));
+  const lastOf = new Map(messages.map((message) => [message.run_id, message]));
+  const retried = new Set([...runs.values()].map((run) => run.retry_of));
+  const ended = [...runs.values()].filter((run) => ending(run) && !run.merged_into).sort((a, b) => a.created_at.localeCompare(b.created_at));
+  const notes = Map.groupBy(ended, (run) => lastOf.get(run.id) ?? messages.findLast((message) => Date.parse(message.date) <= Date.parse(run.completed_at)));
+  const note = (run) => {
+    const hasBegun = lastOf.has(run.id);
+    const text = !hasBegun && run.status === "cancelled" ? `A queued message of ${when(run.created_at)} was cancelled.` : ending(run);
+    const mayRetry = (hasBegun || run.retry_of) && run.status !== "completed" && !retried.has(run.id);
+    return h(".row", { key: run.id }, h("p.note", { class: run.metadata.error && "over" }, text), mayRetry && button("Retry", () => post(`/runs/${run.id}/retry`)));
+  };
   const notesAfter = (message) => (notes.get(message) ?? []).map(note);
-  if (!messages.length) return notesAfter(undefined);
-  return messages.flatMap((message) => [h(Message, { key: keyOf(message), message, calls }), ...notesAfter(message)]);
+  const row = (message) => h(Message, { key: keyOf(message), message, calls, isForCustomer: runs.get(message.run_id)?.audience === "customer" });
+  return [...notesAfter(undefined), ...messages.flatMap((message) => [row(message), ...notesAfter(message)])];
+}
+
+function Queued({ agent, run }) {
+  const said = useLive(() => get(`/runs/${run.id}/messages`, { limit: 1 }), run.id, { seconds: 0 }).data?.[0];
+  const answer = (close) =>
+    form(
+      ".stack",
+      (reply) => post(`/runs/${run.id}/answer`, reply).then(close),
+      field("Your answer", h("textarea", { name: "text", required: true })),
+      field("Your name, which the agent is told", h("input", { name: "name", required: true })),
+      h("button.primary", {}, "Answer"),
+    );
+  const cancel = () => confirm("Cancel this one message? Its text is not kept.") && post(`/agents/${agent.id}/messages/cancel`, { run_ids: [run.id] });
+  return [
+    said?.content && h(".bubble.user.queued", {}, textIn(said.content)),
+    h(".row.wrap.of-queued", {}, muted("Queued"), h(Opener, { label: "Answer in its place", title: "Answer in the agent's place", body: answer }), button("Cancel", cancel)),
+  ];
 }
 
 function Threads({ agent, conversation, choose, setLeaving }) {
   const further = useLive(() => get("/conversations/", { agent_id: agent.id, limit: 200 }), agent.id, { seconds: 15 }).data ?? [];
-  const named = further.map(({ id, summary, created_at }) => [id, summary || `Begun ${when(created_at)}`]);
+  const named = further.map(({ id, summary, created_at }) => [id, `${summary || "Unnamed"} · ${when(created_at)} · ${id.slice(-4)}`]);
   const options = new Map([["default", "Main conversation"], ...named, [ALL, "All messages, imported ones too"]]);
   if (!options.has(conversation)) options.set(conversation, conversation);
   const start = async () => {
@@ -41,9 +66,14 @@ function Threads({ agent, conversation, choose, setLeaving }) {
       setLeaving(false);
     }
   };
+  const chosen = further.find(({ id }) => id === conversation);
+  const rename = () => {
+    const summary = prompt("A name for this conversation", chosen.summary ?? "")?.trim();
+    return summary && send("PATCH", `/conversations/${conversation}`, { summary });
+  };
   const select = { "aria-label": "Conversation", value: conversation, onChange: ({ target }) => choose(target.value) };
   const list = [...options].map(([value, label]) => h("option", { key: value, value }, label));
-  return h(".row.threads", {}, h("select", select, list), button("New conversation", start));
+  return h(".row.threads", {}, h("select", select, list), chosen && button("Rename", rename), button("New conversation", start));
 }
 
 const encoded = (file) =>
@@ -56,16 +86,16 @@ function Composer({ agent, conversation, onSent, stop, disabled }) {
   // The otid stays with the text, so sending it again after a failure cannot store it twice.
   const [draft, setDraft] = useDraft(`message to ${agent.id} ${conversation}`, { text: "" });
   const [files, setFiles] = useState([]);
-  const say = async ({ text }) => {
+  const say = async ({ text, if_busy }) => {
     if (!text.trim() && !files.length) return;
     const otid = draft.otid ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
     setDraft({ text, otid });
     const message = { role: "user", content: text.trim() ? text : [], otid, files: await Promise.all(files.map(encoded)) };
-    const body = { agent_id: agent.id, messages: [message], streaming: true, background: true, stream_tokens: true };
-    for await (const { run_id } of stream(`/conversations/${conversation}/messages`, body)) {
+    const body = { agent_id: agent.id, messages: [message], streaming: true, background: true, stream_tokens: true, if_busy };
+    for await (const _ of stream(`/conversations/${conversation}/messages`, body)) {
       setDraft((now) => (now.text === text ? null : { text: now.text.startsWith(text) ? now.text.slice(text.length) : now.text }));
       setFiles((now) => now.filter((file) => !files.includes(file)));
-      return onSent({ run_id, text });
+      return onSent();
     }
   };
   const onKeyDown = (event) => {
@@ -78,7 +108,7 @@ function Composer({ agent, conversation, onSent, stop, disabled }) {
   return form(
     ".composer",
     say,
-    h(".row.wrap", {}, files.map(chip)),
+    h(".row.wrap", {}, files.map(chip), stop && h("select", { name: "if_busy", "aria-label": "While it works" }, BUSY.map(([value, label]) => h("option", { value }, label)))),
     h(
       ".row",
       {},
@@ -91,41 +121,47 @@ function Composer({ agent, conversation, onSent, stop, disabled }) {
 }
 
 export function Chat({ agent, conversation, choose }) {
-  const { data, error, pieces, showEarlier } = useConversation(agent, conversation);
-  const [isLeaving, setLeaving] = useState(false);
-  const { messages = [], runs = [], approvals = [], active, standing, hasEarlier } = data ?? {};
-  const [[sent, setSent], log, atEnd] = [useDraft(`sent to ${agent.id} ${conversation}`, []), useRef(), useRef(true)];
+  const [[part, setPart], [isLeaving, setLeaving]] = [useState({ wanted: PAGE, fromStart: false }), useState(false)];
+  const { data, error, pieces } = useConversation(agent, conversation, part);
+  const { messages = [], runs = new Map(), approvals = [], queued = [], active, standing, hasMore } = data ?? {};
+  const [log, place] = [useRef(), useRef({ atEnd: true }).current];
   useLayoutEffect(() => {
-    if (atEnd.current) log.current.scrollTop = log.current.scrollHeight;
+    const box = log.current;
+    if (place.atEnd) box.scrollTop = box.scrollHeight;
+    else if (place.count !== undefined && place.count !== messages.length) {
+      box.scrollTop = box.scrollHeight - place.fromEnd; // Earlier ones have come in above what is being read.
+      place.count = undefined;
+    }
   });
-  const onScroll = ({ target }) => (atEnd.current = target.scrollHeight - target.scrollTop - target.clientHeight < NEAR_THE_END);
-  const stored = new Set(messages.map(({ id }) => id));
-  const taken = new Set([...messages.map(({ run_id }) => run_id), ...runs.filter((run) => run.completed_at).map(({ id }) => id)]);
-  const queued = sent.filter(({ run_id }) => !taken.has(run_id));
-  if (queued.length < sent.length) setSent(queued);
-  const ofOthers = runs.filter((run) => !taken.has(run.id) && run !== active && !queued.some(({ run_id }) => run_id === run.id));
-  const onSent = (message) => {
-    atEnd.current = true;
-    setSent([...queued, message]);
+  const onScroll = ({ target }) => (place.atEnd = !part.fromStart && target.scrollHeight - target.scrollTop - target.clientHeight < NEAR_THE_END);
+  const showMore = () => {
+    if (!part.fromStart) Object.assign(place, { atEnd: false, count: messages.length, fromEnd: log.current.scrollHeight - log.current.scrollTop });
+    setPart({ ...part, wanted: part.wanted + PAGE });
   };
+  const goTo = (fromStart) => () => {
+    Object.assign(place, { atEnd: !fromStart, count: undefined });
+    if (fromStart !== part.fromStart) setPart({ wanted: PAGE, fromStart });
+  };
+  const stored = new Set(messages.map(({ id }) => id));
   const stop = active && (() => post(`/agents/${agent.id}/messages/cancel`, { run_ids: [active.id] }));
-  const isBlank = data && !runs.length && !queued.length && messages.every(({ message_type }) => message_type === "system_message");
+  const isBlank = data && !runs.size && !active && messages.every(({ message_type }) => message_type === "system_message");
   return h(
     "section.chat",
     {},
     h(Threads, { agent, conversation, choose, setLeaving }),
     h(
       ".log",
-      { role: "log", ref: log, onScroll },
-      hasEarlier && button("Show earlier", showEarlier),
-      transcript([...messages, ...pieces.filter(({ id }) => !stored.has(id))], runs),
-      data && queued.map(({ run_id, text }) => h(".bubble.user.queued", { key: run_id }, text)),
-      ofOthers.length > 0 && h("p.note", {}, `Runs that wait their turn: ${ofOthers.length}`),
+      { role: "log", tabindex: 0, ref: log, onScroll },
+      hasMore && !part.fromStart && h(".row", {}, button("Show earlier", showMore), button("Go to the start", goTo(true))),
+      transcript([...messages, ...(part.fromStart ? [] : pieces.filter(({ id }) => !stored.has(id)))], runs),
+      data && part.fromStart && h(".row", {}, hasMore && button("Show later", showMore), button("Go to the end", goTo(false))),
       isBlank && conversation !== ALL && empty("Nothing has been said here. Imported history is under “All messages”."),
       active && h(".working", { role: "status" }, standing.waits_for ? `Waiting for ${standing.waits_for}` : "Working"),
       approvals.map((approval) => h(Approval, { key: approval.id, approval })),
+      queued.slice(0, MOST_QUEUED).map((run) => h(Queued, { key: run.id, agent, run })),
+      queued.length > MOST_QUEUED && h("p.note", {}, `At least ${counted(queued.length - MOST_QUEUED, "more message")} wait.`),
       error && h("p.note.over", {}, `${error.message} Trying again…`),
     ),
-    conversation !== ALL && h(Composer, { agent, conversation, onSent, stop, disabled: isLeaving }),
+    conversation !== ALL && h(Composer, { agent, conversation, onSent: goTo(false), stop, disabled: isLeaving }),
   );
 }

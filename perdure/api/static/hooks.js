@@ -1,15 +1,55 @@
 // How views hold state: data that follows the server, and text that outlasts the view.
-import { get } from "./api.js";
-import { button, empty } from "./ui.js";
+import { get, stream } from "./api.js";
+import { button, empty, refresh } from "./ui.js";
 import { useEffect, useRef, useState } from "./vendor/preact-hooks.js";
 
 export { useEffect, useRef, useState };
 
 const MOST_AT_ONCE = 1000;
+const RECONNECT_MILLISECONDS = 2000;
 
-// What `load` gives, read again every few seconds and after any action. The last good value stands while it fails.
+// Has every view read again when a feed of events moves, at most once in so many seconds.
+export function useFeed(path, seconds) {
+  useEffect(() => {
+    let [leaving, timer, isDue] = [];
+    const moved = () => {
+      if ((isDue = Boolean(timer))) return;
+      refresh();
+      timer = setTimeout(() => {
+        timer = null;
+        if (isDue) moved();
+      }, 1000 * seconds);
+    };
+    const follow = async ({ signal }) => {
+      while (!signal.aborted) {
+        try {
+          for await (const _ of stream(`${path}?stream=true&after=latest`, null, signal)) moved();
+        } catch (error) {
+          if (error.status < 500) return;
+        }
+        await new Promise((done) => setTimeout(done, RECONNECT_MILLISECONDS));
+        if (!signal.aborted) moved(); // For what it has missed, and to show an outage.
+      }
+    };
+    // A browser has few connections to a server, so a hidden tab gives its own up.
+    const followIfSeen = () => {
+      leaving?.abort();
+      if (!document.hidden) follow((leaving = new AbortController()));
+    };
+    followIfSeen();
+    addEventListener("visibilitychange", followIfSeen);
+    return () => {
+      leaving?.abort();
+      clearTimeout(timer);
+      removeEventListener("visibilitychange", followIfSeen);
+    };
+  }, [path]);
+}
+
+// What `load` gives, read again when the feed moves and after any action. The last good value stands while it fails.
+// `seconds` is for changes that no event tells of. With 0 it is read once, and with `isCostly` only by the clock.
 // It is dropped when `about` changes. A change of `more` only has it read again.
-export function useLive(load, about, { seconds = 3, more } = {}) {
+export function useLive(load, about, { seconds = 10, more, isCostly } = {}) {
   const [subject, [state, setState]] = [JSON.stringify(about), useState({})];
   useEffect(() => {
     let [timer, isLoading, isDue, isOver] = [];
@@ -25,8 +65,13 @@ export function useLive(load, about, { seconds = 3, more } = {}) {
       if (isDue) read();
       else if (seconds || mayPass) timer = setTimeout(seconds ? readIfSeen : read, 1000 * (mayPass ? 2 : seconds));
     };
-    const readIfSeen = () => !document.hidden && read();
-    const events = seconds ? ["refresh", "visibilitychange"] : [];
+    // What is behind a dialog stands still, since the dialog would go with its row.
+    const readIfSeen = () => {
+      if (!document.hidden && !document.querySelector("dialog[open]")) return read();
+      clearTimeout(timer);
+      timer = setTimeout(readIfSeen, 1000);
+    };
+    const events = seconds && !isCostly ? ["refresh", "visibilitychange"] : [];
     events.forEach((name) => addEventListener(name, readIfSeen));
     read();
     return () => {
@@ -44,7 +89,7 @@ export function shown({ data, error }, draw) {
   return [error && empty(`This may be out of date. ${error.message}`), draw(data)];
 }
 
-export const Loaded = ({ load, about, seconds = 0, draw }) => shown(useLive(load, about, { seconds }), draw);
+export const Loaded = ({ load, about, seconds = 0, isCostly, draw }) => shown(useLive(load, about, { seconds, isCostly }), draw);
 
 // A live list whose data is `{items, more}`, where `more` is a button if there may be more.
 // `page(limit, last, count)` gives the items that follow those read so far.

@@ -1,40 +1,41 @@
 // Draws one message of a conversation.
-import { download } from "./api.js";
+import { download, get } from "./api.js";
+import { useLive } from "./hooks.js";
 import { markdown } from "./markdown.js";
 import { badge, button, diff, fold, h, pretty, when } from "./ui.js";
 import { useMemo } from "./vendor/preact-hooks.js";
 
-// For each tool that edits a block, its arguments for the text that goes and the text that comes.
-const EDITS = {
-  memory_insert: [null, "new_string"],
-  memory_replace: ["old_string", "new_string"],
-  memory_rethink: [null, "new_memory"],
-  core_memory_append: [null, "content"],
-  core_memory_replace: ["old_content", "new_content"],
-};
+const MAY_EDIT = /memory/; // A tool's name.
+const SHORT_DIFF = 12;
 
 export const keyOf = (message) => `${message.id} ${message.otid} ${message.message_type}`;
 export const callsOf = (message) => [message.tool_calls ?? []].flat();
 
-const textOf = (content) => (Array.isArray(content) ? content.map((part) => part.text ?? "[image]").join("\n") : content);
+// Only an image that came with its message is shown, since the page loads nothing from elsewhere.
+function partOf({ text, source }) {
+  if (!source) return h("div", {}, text);
+  return source.data ? h("img", { src: `data:${source.media_type};base64,${source.data}`, alt: "An attached image" }) : h("div", {}, `[An image at ${source.url}]`);
+}
+
 const peek = (text) => h("span.peek", {}, text.slice(0, 200));
 const folded = (selector, label, text) => fold(selector, [label, peek(text)], () => h("pre", {}, pretty(text)));
 const Reply = ({ text }) => useMemo(() => markdown(text), [text]);
 
-function editIn(call) {
-  try {
-    const given = JSON.parse(call.arguments);
-    const [gone, come] = EDITS[call.name].map((name) => (given[name] ? given[name].split("\n") : []));
-    return { label: `${given.label}`, lines: [...gone.map((line) => `-${line}`), ...come.map((line) => `+${line}`)] };
-  } catch {
-    return null; // It is no edit, or is still being written.
-  }
+// What a step has really changed. `results` is how many of its calls have ended.
+function Edits({ stepId, results }) {
+  const edits = useLive(() => get(`/steps/${stepId}/edits`), stepId, { seconds: 0, more: results }).data ?? [];
+  return edits.map((edit) => {
+    const lines = edit.diff.split("\n").slice(2);
+    return fold(".event.edit", [badge("changed", "good"), peek(edit.label)], () => diff(lines), { key: `${edit.block_id} ${edit.version}`, startsOpen: lines.length <= SHORT_DIFF });
+  });
 }
 
-function callRow(call) {
-  const [name, edit] = [h("code", {}, call.name), editIn(call)];
-  if (!edit) return folded(".event", name, call.arguments);
-  return fold(".event.edit", [name, peek(edit.label)], () => diff(edit.lines), { key: "edit", startsOpen: edit.lines.length <= 12 });
+const callRow = (call) => folded(".event", h("code", {}, call.name), call.arguments);
+
+function resultRows({ tool_returns, step_id }, calls) {
+  const row = ({ status, tool_return }) => folded(".event.result", status === "success" ? badge("result", "good") : badge("error", "bad"), tool_return);
+  const mayHaveEdited = tool_returns.some(({ tool_call_id }) => MAY_EDIT.test(calls.get(tool_call_id)?.name ?? "memory"));
+  return [tool_returns.map(row), mayHaveEdited && step_id && h(Edits, { stepId: step_id, results: tool_returns.length })];
 }
 
 function verdictRow({ approve, approver, actor, reason, edited_arguments }, call) {
@@ -49,7 +50,7 @@ function body(message, calls) {
   const title = when(message.date);
   switch (message.message_type) {
     case "user_message":
-      return h(".bubble.user", { title }, message.name && h("small", {}, message.name), textOf(message.content));
+      return h(".bubble.user", { title }, message.name && h("small", {}, message.name), Array.isArray(message.content) ? message.content.map(partOf) : message.content);
     case "assistant_message":
       return h(".bubble.assistant", { title }, h(Reply, { text: message.content }));
     case "reasoning_message":
@@ -60,9 +61,7 @@ function body(message, calls) {
     case "approval_request_message":
       return callsOf(message).map(callRow);
     case "tool_return_message":
-      return message.tool_returns.map(({ status, tool_return }) =>
-        folded(".event.result", status === "success" ? badge("result", "good") : badge("error", "bad"), tool_return),
-      );
+      return resultRows(message, calls);
     case "approval_response_message":
       return message.approvals.map((verdict) => verdictRow(verdict, calls.get(verdict.tool_call_id)));
     case "summary_message":
@@ -73,7 +72,9 @@ function body(message, calls) {
 }
 
 // `calls` has the conversation's calls by id.
-export function Message({ message, calls }) {
+export function Message({ message, calls, isForCustomer }) {
   const save = (file) => button(file.name, () => download(file.url.replace(/^\/v1/, ""), file.name));
-  return [body(message, calls), message.files && h(".row.wrap.attached", {}, message.files.map(save))];
+  const isSeen = isForCustomer && ["user_message", "assistant_message"].includes(message.message_type);
+  const mark = isSeen && h("span.muted.seen", { class: message.message_type }, "The customer sees this");
+  return [body(message, calls), mark, message.files && h(".row.wrap.attached", {}, message.files.map(save))];
 }

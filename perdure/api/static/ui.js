@@ -16,6 +16,7 @@ export const field = (label, input) => h("label.field", {}, h("span", {}, label)
 export const number = (value) => value.toLocaleString("en");
 export const dollars = (value) => (value === null ? "price unknown" : `$${value.toFixed(value && value < 1 ? 4 : 2)}`);
 export const when = (time, timeZone) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short", timeZone });
+export const counted = (count, thing) => `${number(count)} ${thing}${count === 1 ? "" : "s"}`;
 export const stat = (value, label) => h(".stat", {}, h("strong", {}, value), muted(label));
 export const bound = (value, set) => ({ value, onInput: ({ target }) => set(target.value) });
 
@@ -31,6 +32,13 @@ export function pretty(text) {
   } catch {
     return visible(text);
   }
+}
+
+// It scrolls sideways where it must, so the keyboard has to reach it.
+export function table(name, head, rows) {
+  const line = (tag) => (cells) => h("tr", {}, cells.map((cell) => h(tag, {}, cell)));
+  const whole = h("table", {}, h("thead", {}, line("th")(head)), h("tbody", {}, rows.map(line("td"))));
+  return h(".scrolls", { tabindex: 0, role: "group", "aria-label": name }, whole);
 }
 
 export function diff(lines) {
@@ -66,10 +74,10 @@ function useAction(action) {
   return [act, isBusy];
 }
 
-function Button({ action, kind, children }) {
+function Button({ action, kind, isOff, children }) {
   const [act, isBusy] = useAction(action);
   // A quick action is over before the second click of a double click.
-  return h(`button.${kind}`, { type: "button", "aria-busy": isBusy, onClick: (event) => event.detail < 2 && act() }, children);
+  return h(`button.${kind}`, { type: "button", "aria-busy": isBusy, "aria-disabled": isOff, onClick: (event) => event.detail < 2 && !isOff && act() }, children);
 }
 
 function Form({ selector, action, children }) {
@@ -109,7 +117,7 @@ export function Dialog({ title, onClose, large, children }) {
   const hasText = () => [...box.current.querySelectorAll("textarea")].some(({ value }) => value);
   const mayClose = () => !box.current.querySelector('form[aria-busy="true"]') && (!hasText() || confirm("Discard what you have typed?"));
   const header = h("header", {}, h("h2", {}, title), button("Close", () => mayClose() && onClose()));
-  return h("dialog", { ref: box, onClose, onCancel: (event) => mayClose() || event.preventDefault(), class: large && "large" }, header, children);
+  return h("dialog", { ref: box, onClose, onCancel: (event) => mayClose() || event.preventDefault(), class: large && "large", "aria-label": title }, header, children);
 }
 
 // A button that opens a dialog. `body` is given the way to close it.
@@ -119,7 +127,7 @@ export function Opener({ label, title, kind, large, body }) {
   return [button(label, () => setOpen(true), kind), isOpen && h(Dialog, { title, onClose, large }, body(onClose))];
 }
 
-export const button = (label, action, kind = "quiet") => h(Button, { key: label, action, kind }, label);
+export const button = (label, action, kind = "quiet", isOff) => h(Button, { key: label, action, kind, isOff }, label);
 export const form = (selector, action, ...children) => h(Form, { selector, action }, children);
 export const picker = (label, action, options) => h(Picker, { label, action, ...options });
 // `body` is called only while it is open.
