@@ -20,7 +20,7 @@ function newAgent(close) {
   const create = async ({ name, model, persona, human, more }) => {
     const memory_blocks = Object.entries({ persona, human }).map(([label, value]) => ({ label, value }));
     const timezone = Intl.DateTimeFormat().resolvedOptions().timeZone;
-    const agent = await post("/agents/", { name: name || null, model, memory_blocks, timezone, tools: more ? MEMORY_TOOLS : [] });
+    const agent = await post("/agents/", { name: name.trim() || null, model, memory_blocks, timezone, tools: more ? MEMORY_TOOLS : [] });
     close();
     location.hash = `#/${agent.id}`;
   };
@@ -63,7 +63,7 @@ async function matching(text, limit, last) {
 export function AgentList({ place }) {
   const [text, setText] = useState("");
   const agents = useList((limit, last) => matching(text.trim(), limit, last), text.trim(), { seconds: 15 });
-  const waiting = useLive(() => get("/approvals/", { limit: MOST_COUNTED }), "approvals", { seconds: 5 }).data?.length;
+  const waiting = useLive(() => get("/approvals/", { limit: MOST_COUNTED }), "approvals").data?.length;
   const { data: key } = useLive(() => get("/keys/current"), "key", { seconds: 0 });
   const link = (to, ...children) => h("a", { key: to, href: `#/${to}`, "aria-current": to === place ? "page" : null }, children);
   const rows = ({ items, more }) => [
@@ -80,6 +80,7 @@ export function AgentList({ place }) {
       {},
       link("overview", "Overview"),
       link("approvals", "Approvals", waiting > 0 && badge(waiting < MOST_COUNTED ? waiting : `${MOST_COUNTED - 1}+`, "warn")),
+      link("audit", "Audit log"),
     ),
     h(".row", {}, h(Opener, { label: "New agent", title: "New agent", kind: "primary", body: newAgent }), h(Import)),
     h("input", { type: "search", placeholder: "Name, id or key:…", "aria-label": "Search agents", ...bound(text, setText) }),

@@ -1,11 +1,9 @@
-// The whole fleet: runs, failures and cost by day, the latest failures, and templates.
+// The whole fleet: what needs a person, templates, and runs, failures and cost by day.
 import { get } from "./api.js";
-import { AgentLink } from "./approvals.js";
-import { ending } from "./chat.js";
-import { shown, useLive, usePaged } from "./hooks.js";
-import { promptButton } from "./steps.js";
+import { Attention } from "./attention.js";
+import { shown, useLive } from "./hooks.js";
 import { Templates } from "./templates.js";
-import { dollars, empty, h, muted, number, when } from "./ui.js";
+import { dollars, fold, h, muted, number, table } from "./ui.js";
 
 const [DAYS, DAY_MILLISECONDS] = [30, 86_400_000];
 
@@ -29,6 +27,7 @@ function chart(title, tone, values, written, unpriced = values.map(() => [])) {
     h(".columns", { role: "img", "aria-label": `${title} by day` }, values.map(column)),
     h(".axis", {}, muted(days[0]), muted("today")),
     allUnpriced.length > 0 && muted(`Hatched: no price for ${allUnpriced.join(", ")}`),
+    fold(".history", "Figures", () => table(title, ["Day", title], days.map((day, index) => [day, figure(values[index], unpriced[index])]).reverse())),
   );
 }
 
@@ -44,23 +43,7 @@ function charts(rows) {
   );
 }
 
-const failure = (run) =>
-  h(
-    ".row.line.failure",
-    { key: run.id },
-    h(".grow", {}, h(AgentLink, { id: run.agent_id, view: "runs" }), muted(` · ${when(run.created_at)}`), h("p.over", {}, run.metadata.error?.message ?? ending(run))),
-    promptButton(async () => (await get(`/runs/${run.id}/steps`, { limit: 1 }))[0]),
-  );
-
 export function Home() {
-  const usage = useLive(() => get("/usage", { since: lastDays()[0], group_by: "day" }), "usage", { seconds: 60 });
-  const failed = usePaged("/runs/", { statuses: "failed" }, { size: 10, seconds: 15 });
-  return [
-    h("h2", {}, `The last ${DAYS} days`, muted(" in UTC")),
-    shown(usage, charts),
-    h("h2", {}, "Latest failures"),
-    shown(failed, ({ items, more }) => h(".card.lines", {}, items.length ? [items.map(failure), more] : empty("No run has failed."))),
-    h("h2", {}, "Templates"),
-    h(Templates),
-  ];
+  const usage = useLive(() => get("/usage", { since: lastDays()[0], group_by: "day" }), "usage", { seconds: 60, isCostly: true });
+  return [h("h2", {}, "Needs a person"), h(Attention), h("h2", {}, `The last ${DAYS} days`, muted(" in UTC")), shown(usage, charts), h("h2", {}, "Templates"), h(Templates)];
 }

@@ -1,7 +1,9 @@
 // An agent's instructions, model and tools, and deleting it.
 import { ModelField } from "./agents.js";
 import { get, send } from "./api.js";
+import { auditOf } from "./audit.js";
 import { shown, useDraft, useList } from "./hooks.js";
+import { limits } from "./limits.js";
 import { bound, button, field, form, h, muted } from "./ui.js";
 
 const TEXTS = ["name", "model", "system"];
@@ -41,19 +43,23 @@ export function Settings({ agent }) {
     const all = new Map([...agent.tools, ...items].map((tool) => [tool.name, tool]));
     return [h(".tools", {}, [...all.values()].sort((a, b) => a.name.localeCompare(b.name)).map(box)), more];
   };
+  const change = (fields) => send("PATCH", route, { ...fields, if_version: agent.version });
+  const overridden = (name) => button(`${name} ✕`, () => confirm(`Drop its own ${name}, and follow the template again?`) && change({ drop_overrides: [name] }));
   const isChanged = changed.length + wishes.length > 0;
   return [
     form(
       ".card",
       save,
-      agent.template && muted(`It is on the template ${agent.template}. What you change here no longer follows that.`),
-      field("Name", h("input", { required: true, ...text("name") })),
+      agent.template && muted(`It is on version ${agent.template_version} of the template ${agent.template}. What you change here no longer follows that.`),
+      agent.overrides?.length > 0 && h(".row.wrap", {}, muted("Overridden"), agent.overrides.map(overridden)),
+      field("Name", h("input", { required: true, pattern: ".*\\S.*", title: "A name cannot be blank.", ...text("name") })),
       h(ModelField, text("model")),
       field("Instructions", h("textarea", text("system"))),
       h("strong", {}, "Tools"),
       shown(known, boxes),
       h(".row", {}, h("button.primary", { disabled: !isChanged }, "Save"), isChanged && button("Discard", () => setDraft(null))),
     ),
+    h(".card", {}, limits(agent.name, agent, change), auditOf(agent.id)),
     h(".row", {}, button("Delete this agent", remove, "danger")),
   ];
 }

@@ -1,7 +1,7 @@
 // One step of a run: its figures, the prompt that it sent, and forking there.
 import { get, post } from "./api.js";
 import { Loaded } from "./hooks.js";
-import { badge, dollars, field, fold, form, h, muted, number, Opener, when } from "./ui.js";
+import { badge, counted, dollars, field, fold, form, h, muted, number, Opener, when } from "./ui.js";
 
 const TONES = { completed: "good", success: "good", failed: "bad", cancelled: "plain" };
 
@@ -60,7 +60,18 @@ function forkButton(agent, step) {
   return h(Opener, { label: "Fork", title: "Fork at this step", body });
 }
 
-export function stepRow(agent, step, index) {
+const verdictRow = ({ check, on, verdict, reason }) => h("div", {}, badge(`${check} on ${on}: ${verdict}`, verdict === "pass" ? "good" : "bad"), " ", muted(reason));
+const callBadge = ({ tool, outcome }) => badge(`${tool}: ${outcome ?? "running"}`.replace("set_aside", "set aside"), { success: "good", error: "bad" }[outcome] ?? "warn");
+
+function callsAndChecks({ calls, verdicts }) {
+  const inner = (call) => h("div", {}, callBadge(call), " ", h("code", {}, call.arguments));
+  const script = ({ tool, calls: own }) => own.length > 0 && fold(".event", `${tool} made ${counted(own.length, "call")}`, () => own.map(inner));
+  return [h(".row.wrap", {}, calls.map(callBadge)), calls.map(script), verdicts.map(verdictRow), !calls.length && !verdicts.length && muted("None.")];
+}
+
+// Only the latest step is followed, since the others have ended.
+export function stepRow(agent, step, { isRecent, isLatest }) {
+  const details = () => h(Loaded, { load: () => get(`/steps/${step.id}`), about: [step.id, isLatest], seconds: isLatest ? 10 : 0, draw: callsAndChecks });
   const cached = step.prompt_tokens && Math.round((100 * step.cached_input_tokens) / step.prompt_tokens);
   const figures = [
     step.completed_at && duration(Date.parse(step.completed_at) - Date.parse(step.created_at)),
@@ -75,7 +86,7 @@ export function stepRow(agent, step, index) {
     h(
       ".row",
       {},
-      h("strong", {}, step.kind === "summary" ? "Summary" : `Step ${index + 1}`),
+      h("strong", {}, step.kind === "summary" ? "Summary" : `Step ${step.number + 1}`),
       step.status !== "success" && status(step.status),
       h(".grow"),
       promptButton(() => step),
@@ -83,5 +94,6 @@ export function stepRow(agent, step, index) {
     ),
     muted(figures.filter(Boolean).join(" · ")),
     step.error_data && h("p.over", {}, step.error_data.message),
+    fold(".event", "Calls and checks", details, { startsOpen: isRecent }),
   );
 }
