@@ -1,6 +1,6 @@
 // An agent's blocks, to edit, compare and restore.
 import { get, post, send } from "./api.js";
-import { Loaded, shown, useDraft, useList, useLive } from "./hooks.js";
+import { Loaded, shown, useDraft, useList, useLive, usePaged } from "./hooks.js";
 import { badge, bound, button, diff, empty, fold, h, muted, number, when } from "./ui.js";
 
 const changes = (block, query) =>
@@ -22,7 +22,8 @@ function History({ agent, block }) {
 function Block({ agent, block }) {
   const route = `/blocks/${block.id}`;
   const [draft, setDraft] = useDraft(block.id); // What has been typed, and the version that it began from.
-  const others = useLive(() => get(`${route}/agents`), block.id, { seconds: 0 }).data?.filter(({ id }) => id !== agent.id) ?? [];
+  const sharers = usePaged(`${route}/agents`, {}, { size: 20, seconds: 15 }).data;
+  const others = sharers?.items.filter(({ id }) => id !== agent.id) ?? [];
   const { data: forAll } = useLive(async () => block.read_only && (await get(route)).read_only, [block.id, block.read_only], { seconds: 0 });
   const lock = block.read_only && `read-only for ${forAll ? "all agents" : "this agent"}`;
   const isBehind = draft && draft.version < block.version && draft.text !== block.value;
@@ -50,7 +51,7 @@ function Block({ agent, block }) {
     h("textarea", { "aria-label": `Block ${block.label}`, onBlur, ...bound(text, type) }),
     isBehind && [h("p.waits", {}, "Someone has changed it since you began. Work that into your text, or overwrite it."), changes(block, { since: draft.version, version: block.version })],
     draft && !draft.isSaved && text !== block.value && h(".row", {}, button(isBehind ? "Overwrite" : "Save", save, "primary"), button("Discard", () => setDraft(null))),
-    others.length > 0 && h(".row.wrap", {}, muted("Shared with"), others.map(({ id, name }) => h("a.badge.link", { href: `#/${id}/blocks` }, name))),
+    others.length > 0 && h(".row.wrap", {}, muted("Shared with"), others.map(({ id, name }) => h("a.badge.link", { href: `#/${id}/blocks` }, name)), sharers.more),
     fold(".history", `History · version ${block.version}`, () => h(History, { agent, block })),
   );
 }

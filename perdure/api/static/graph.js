@@ -51,7 +51,7 @@ function drawEdge(edge, from, to, side) {
     labelAt = [(x1 + x2) / 8 + side * 0.75, (y1 + y2) / 2 + 4];
   }
   const line = h("path", { d: path, class: `edge ${edge.style}`, "marker-end": "url(#arrow)" });
-  return [line, h("text", { x: labelAt[0], y: labelAt[1], class: "label" }, shortened(edge.label))];
+  return [line, h("text", { x: labelAt[0], y: labelAt[1], class: "label" }, edge.label)];
 }
 
 function drawNode({ x, y, width, height, lines, shape, current }) {
@@ -66,13 +66,16 @@ export function drawing(graph) {
   const right = Math.max(...[...boxes.values()].map(({ x, width }) => x + width));
   const bottom = Math.max(...[...boxes.values()].map(({ y, height }) => y + height)) + PAD;
   let side = right;
+  const legend = []; // Labels would overprint each other on the edges, so those get numbers.
   const edges = [...Map.groupBy(graph.edges, ({ source, target }) => `${source} ${target}`).values()].map((alike) => {
     const [from, to] = [boxes.get(alike[0].source), boxes.get(alike[0].target)];
     const label = alike.map((edge) => edge.label).filter(Boolean).join(", ");
-    return drawEdge({ ...alike[0], label }, from, to, to.rank === from.rank + 1 ? 0 : (side += 56));
+    const mark = label && `${legend.push(`${from.lines[0]} → ${to.lines[0]}: ${label}`)}`;
+    return drawEdge({ ...alike[0], label: mark }, from, to, to.rank === from.rank + 1 ? 0 : (side += 56));
   });
   const width = right + side + 2 * GAP_X + (side > right ? 40 : 0);
   const arrow = h("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 6, refY: 4, markerWidth: 6, markerHeight: 6, orient: "auto" }, h("path", { d: "M0,0 L8,4 L0,8z" }));
   const frame = { viewBox: `${-right - GAP_X} 0 ${width} ${bottom}`, width, role: "img", "aria-label": "The rule machine" };
-  return h("svg", frame, arrow, edges.map(([line]) => line), [...boxes.values()].map(drawNode), edges.map(([, label]) => label));
+  const picture = h("svg", frame, arrow, edges.map(([line]) => line), [...boxes.values()].map(drawNode), edges.map(([, label]) => label));
+  return [picture, legend.length > 0 && h("ol.legend", {}, legend.map((line) => h("li", {}, line)))];
 }

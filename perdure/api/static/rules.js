@@ -1,5 +1,6 @@
 // The rule machine, and where it stands.
 import { get } from "./api.js";
+import { ALL } from "./conversation.js";
 import { drawing } from "./graph.js";
 import { shown, useLive } from "./hooks.js";
 import { badge, h, muted } from "./ui.js";
@@ -22,4 +23,5 @@ function draw(machine) {
   ];
 }
 
-export const Rules = ({ agent }) => shown(useLive(() => get(`/agents/${agent.id}/rules`), agent.id), draw);
+export const Rules = ({ agent, conversation }) =>
+  shown(useLive(() => get(`/agents/${agent.id}/rules`, { conversation_id: conversation === ALL ? null : conversation }), [agent.id, conversation]), draw);

@@ -3,16 +3,17 @@ import { get, post } from "./api.js";
 import { shown, useDraft, useList } from "./hooks.js";
 import { badge, empty, form, h, muted, when } from "./ui.js";
 
-const hit = (labels, time, text) => h(".card", {}, h("header", {}, h(".row.wrap.grow", {}, labels), muted(when(time))), h(".text", {}, text));
+const hit = ({ timezone }, labels, time, text) =>
+  h(".card", {}, h("header", {}, h(".row.wrap.grow", {}, labels), muted(`${when(time, timezone)}, ${timezone}`)), h(".text", {}, text));
 
 const SOURCES = {
   Recall: async (agent, query, limit, offset) =>
     (await post("/messages/search", { agent_id: agent.id, query, limit, offset })).map((each) =>
-      hit(badge(each.name ?? each.message_type.replace("_message", "")), each.created_at, each.excerpt ?? each.content),
+      hit(agent, badge(each.name ?? each.message_type.replace("_message", "")), each.created_at, each.excerpt ?? each.content),
     ),
   "Archival memory": async (agent, query, top_k, offset) =>
     (await get(`/agents/${agent.id}/archival-memory/search`, { query, top_k, offset })).results.map((each) =>
-      hit(each.tags.map((tag) => badge(tag)), each.timestamp, each.content),
+      hit(agent, each.tags.map((tag) => badge(tag)), each.timestamp, each.content),
     ),
 };
 

@@ -8,11 +8,11 @@ const FRONT_MATTER_NAME = /^name:\s*["']?([\w-]+)/m;
 export function Skills({ agent }) {
   const own = `/agents/${agent.id}/skills`;
   const add = async ([file]) => {
-    const text = file.name.toLowerCase().endsWith(".md") ? await file.text() : null;
-    const name = text?.match(FRONT_MATTER_NAME)?.[1] ?? "unnamed";
-    const mayReplace = (await get(own)).some((skill) => text === null || skill.name === name);
+    // The text is only to find its name. The server gets the bytes, and works out their encoding.
+    const name = (await file.text()).match(FRONT_MATTER_NAME)?.[1].toLowerCase();
+    const mayReplace = (await get(own)).some((skill) => !name || file.name.endsWith(".zip") || skill.name === name);
     if (mayReplace && !confirm("This replaces all the files of any skill of the same name, for all who share it. Go on?")) return;
-    await (text === null ? upload(`${own}/upload`, file) : send("PUT", `${own}/${name}`, { files: { "SKILL.md": text } }));
+    await upload(`${own}/upload`, file);
   };
   const row = ({ id, name, description, version }) => {
     const remove = () => confirm(`Remove ${name}? Unless it is shared, it is deleted with its history.`) && send("DELETE", `${own}/${name}`);
