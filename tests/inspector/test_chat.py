@@ -88,7 +88,7 @@ def test_each_approval_shows_what_will_run_and_keeps_its_reason_and_its_verdict(
     own.get_by_role("link").click()
     expect(page.get_by_label("Reason")).to_have_value("Too old")
     press(page, "Deny")
-    verdicts = [re.compile(r"Denied.*: 1\}Too old"), re.compile("Edited and approved.*6787")]
+    verdicts = [re.compile(r"Denied by local.*: 1\}Too old"), re.compile("Edited and approved.*6787")]
     expect(page.locator(".verdict")).to_have_text(verdicts)
     expect(page.locator(".event.result").last).to_contain_text("1234567890123456787")
 
