@@ -63,7 +63,7 @@ def install(programs: Programs, cache_dir: Path) -> Path:
         except Exception as error:  # rattler's errors share no base class.
             raise SetupError(
                 f"Could not install {programs.name} from conda-forge: {error}\n"
-                "Check the network, or use your own servers, as docs/configuration.md describes."
+                "Check the network, or use your own servers, as docs/settings.md describes."
             ) from error
         finally:
             os.umask(umask)

@@ -1,10 +1,10 @@
-"""The manual's links lead somewhere, and it names every setting."""
+"""The manual's links lead somewhere, and its reference is up to date."""
 
 import re
 
 import pytest
 
-from perdure.settings import Settings
+from tests.support import reference
 from tests.support.helpers import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("client/*.md")])
@@ -38,9 +38,9 @@ def test_a_missing_page_and_a_missing_heading_are_both_noticed(tmp_path):
     assert list(dead_links(page)) == ["a.md#gone", "b.md"]
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"](docs/{page.name})" not in readme] == []
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs/README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"]({page.name})" not in index] == ["README.md"]
 
 
 def test_the_map_of_the_code_names_paths_that_exist():
@@ -48,6 +48,6 @@ def test_the_map_of_the_code_names_paths_that_exist():
     assert [path for path in named if not ((ROOT / "perdure" / path).exists() or (ROOT / path).exists())] == []
 
 
-def test_every_setting_is_documented():
-    page = (ROOT / "docs/configuration.md").read_text()
-    assert [name for name in Settings.model_fields if f"PERDURE_{name.upper()}" not in page] == []
+@pytest.mark.parametrize("page", reference.PAGES, ids=lambda page: page.name)
+def test_the_reference_is_as_the_code_makes_it(page):
+    assert page.read_text() == reference.PAGES[page](), "run `./run python -m tests.support.reference`"

@@ -67,7 +67,7 @@ class _Doctor:
                 check_handle(self._providers, name, handle)
         await Embedder(self._providers, given.cache_dir).check(given.embedding)
         if unknown := unknown_variables():
-            raise Doubt(f"Not settings, and so ignored: {', '.join(unknown)}. See docs/configuration.md.")
+            raise Doubt(f"Not settings, and so ignored: {', '.join(unknown)}. See docs/settings.md.")
         return "all are valid"
 
     async def _postgres(self) -> str:
