@@ -214,6 +214,27 @@ def test_each_table_of_a_sheet_keeps_its_columns_and_its_own_heading():
     }
 
 
+def test_a_gap_within_a_table_leaves_its_rows_under_its_header():
+    book = xlsx(A=[["who", "paid", "owed"], [], ["Ada", 1, 2], [], [None, 40, None], [], [None, None, 40]])
+    assert lines_of("a.xlsx", book)[1:] == ["| who | paid | owed |", "| Ada | 1 | 2 |", "|  | 40 |  |", "|  |  | 40 |"]
+
+
+def test_a_raised_digit_in_rtf_does_not_join_its_number():
+    assert text_of("a.rtf", rb"{\rtf1\ansi 10{\super 6} units}") == "10^6 units"
+
+
+def test_an_email_s_text_is_kept_beside_a_page_of_pictures_and_an_invitation():
+    mail = EmailMessage()
+    mail.set_content("Come to the café.".encode(), "text", "plain", params={"charset": "us-ascii"})
+    mail.add_alternative('<img src="a.png">', subtype="html")
+    mail.add_alternative("DTSTART:20270105", subtype="calendar")
+    assert lines_of("a.eml", mail.as_bytes()) == [
+        "Come to the café.",
+        "# Attachment: text/calendar",
+        "DTSTART:20270105",
+    ]
+
+
 def test_hidden_sheets_rows_and_columns_are_read():
     book = load_workbook(BytesIO(plain := xlsx(A=[["a", "b"], [1, 2], [3, 4]], B=[["c", "d"], [5, 6]])))
     book["A"].row_dimensions[2].hidden = book["A"].column_dimensions["B"].hidden = True

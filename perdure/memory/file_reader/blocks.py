@@ -3,6 +3,7 @@
 Its own Markdown has bold, italics and backslashes, which break up the phrases that people search for.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
@@ -10,6 +11,7 @@ from anydoc import Block, Document, Inline, List, Table
 
 from perdure.memory.file_reader.tables import markdown_table
 
+_FIGURE = re.compile(r"(?!(?:19|20)\d\d$)\W{0,3}\d[\d\W]*")
 _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
 _ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
 
@@ -87,18 +89,32 @@ def _label(marker: str, number: int) -> str:
 
 
 def _tables(table: Table) -> Iterator[str]:
-    """An empty row ends a table, so that no row stands under another table's header."""
+    """An empty row may end a table, and no row must stand under another table's header."""
     if table.kind == "layout":
         yield from filter(None, (_blocks(slot.cell.blocks) for row in table.grid for slot in row if slot.cell))
         return
-    for is_filled, group in groupby(_rows(table), any):
+    every = _rows(table)
+    left = min((column for row in every for column, cell in enumerate(row) if cell), default=0)
+    parts: list[tuple[list[str], list[list[str]]]] = []  # Each one's titles, and its rows.
+    for is_filled, group in groupby((row[left:] for row in every), any):
         if not is_filled:
             continue
         rows = list(group)
-        filled = [column for column in range(len(rows[0])) if any(row[column] for row in rows)]
-        rows = [row[filled[0] : filled[-1] + 1] for row in rows]
         titles = next((at for at, row in enumerate(rows) if any(row[1:])), 0 if rows[1:] else 1)
-        yield "\n".join([*(row[0] for row in rows[:titles]), *markdown_table(rows[titles:])])
+        if parts and not titles and _goes_on(parts[-1][1], rows[0]):
+            parts[-1][1].extend(rows)
+        else:
+            parts.append(([row[0] for row in rows[:titles]], rows[titles:]))
+    for above, rows in parts:
+        width = max((column for row in rows for column, cell in enumerate(row, 1) if cell), default=0)
+        yield "\n".join([*above, *markdown_table([row[:width] for row in rows])])
+
+
+def _goes_on(table: list[list[str]], row: list[str]) -> bool:
+    """Whether a row after a gap is more of a table. A header has no figures but years, or is like the last header."""
+    if not table or any(cell and cell == name for cell, name in zip(row, table[0], strict=True)):
+        return False
+    return any(_FIGURE.fullmatch(cell) for cell in row)
 
 
 def _rows(table: Table) -> Sequence[list[str]]:

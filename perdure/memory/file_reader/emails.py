@@ -10,6 +10,9 @@ from perdure.memory.file_reader.formats import media_type_of, parsing
 
 _HEADERS = ("From", "To", "Cc", "Date", "Subject")
 
+# Mail programs name the first, and write the second.
+_SUPERSETS = {"us-ascii": "utf-8", "iso-8859-1": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932", "euc-kr": "cp949"}
+
 ReadFile = Callable[[bytes, str], str]  # Is given a file and its media type.
 
 
@@ -30,8 +33,12 @@ def _part(part: MIMEPart, read_file: ReadFile) -> Iterator[str]:
         yield "# Attached e-mail"
         yield from _message(part.get_content(), read_file)
     elif kind == "multipart/alternative":  # The last is the fullest. The first may only say "view this in a browser".
-        readable = [each for each in part.iter_parts() if each.get_content_type() != "text/calendar"]
-        for each in readable[-1:]:
+        invitations = [each for each in part.iter_parts() if each.get_content_type() == "text/calendar"]
+        bodies = (
+            "\n\n".join(_part(each, read_file)) for each in reversed([*part.iter_parts()]) if each not in invitations
+        )
+        yield next(filter(str.strip, bodies), "")
+        for each in invitations:
             yield from _part(each, read_file)
     elif part.is_multipart():
         for each in part.iter_parts():
@@ -39,7 +46,7 @@ def _part(part: MIMEPart, read_file: ReadFile) -> Iterator[str]:
     elif isinstance(content := part.get_payload(decode=True), bytes):
         if not name and kind in ("text/plain", "text/html"):
             as_text = text.markdown_of if kind == "text/html" else text.decoded
-            yield as_text(content, part.get_content_charset()).strip()
+            yield as_text(content, _SUPERSETS.get(charset := part.get_content_charset(""), charset)).strip()
             return
         try:
             attached = read_file(content, media_type_of(content[:1024], [name or ""], kind))

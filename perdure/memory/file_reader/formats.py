@@ -9,7 +9,8 @@ from perdure.domain.errors import Invalid
 PDF, HTML, JSON, CSV = "application/pdf", "text/html", "application/json", "text/csv"
 ZIP_START = b"PK\x03\x04"
 EMAIL = "message/rfc822"
-OFFICE_STARTS = (ZIP_START, b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", rb"{\rtf")  # The second is of Office's old formats.
+RTF_START = rb"{\rtf"
+OFFICE_STARTS = (ZIP_START, RTF_START, b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1")  # The last is of Office's old formats.
 NOT_TEXT = (
     "It is not text. Perdure reads PDF, Word, Excel, PowerPoint, OpenDocument, RTF, EPUB, .eml, Markdown, text, HTML, "
     "CSV and JSON."

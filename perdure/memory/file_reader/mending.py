@@ -9,6 +9,10 @@ _RAISED_DIGIT = re.compile(
     r'<w:(?:vertAlign w:val="superscript"|position w:val="[1-9]\d*") ?/>(?:<[^<>]*>){0,12}?<w:t(?: [^<>]*)?>(?=[-\d])'
 )
 _FORM_BOX = re.compile(r"<w:fldChar [^<>]*><w:ffData>(?:<[^<>]*>){0,12}?<w:checkBox>((?:<[^<>]*>){0,6}?)</w:checkBox>")
+_RAISED_STYLE = re.compile(r'style:name="([^"]*)"[^<>]*><style:text-properties [^<>]*text-position="(?:super|[1-9])')
+_SPAN_OF_DIGITS = re.compile(r'<text:span text:style-name="([^"]*)">(?=[-\d])')
+_COMMENT_START = re.compile(r"<office:annotation[ >]")
+_RAISED_IN_RTF = re.compile(rb"(?<!\\)\\(?:super|up[1-9]\d*+)(?:\s*+\\[a-z]++-?\d*+){0,20}+\s++(?=[-\d])")
 _SYMBOL = re.compile(r"<w:sym ([^<>]*)/>")
 _TICKS = {
     "Wingdings": {"FE": "☒", "FD": "☒", "78": "☒", "A8": "☐", "6F": "☐", "71": "☐", "FC": "✓", "FB": "✗"},
@@ -28,8 +32,15 @@ def mended(name: str, content: bytes) -> bytes:
     elif name.startswith("xl/"):
         xml = _HIDDEN_IN_EXCEL.sub(r"\1", xml)
     else:
+        raised = set(_RAISED_STYLE.findall(xml))
+        xml = _SPAN_OF_DIGITS.sub(lambda span: span[0] + "^" if span[1] in raised else span[0], xml)
         xml = _HIDDEN_IN_OPENDOCUMENT.sub("", xml)
+        xml = _COMMENT_START.sub(r" [Comment: \g<0>", xml).replace("</office:annotation>", "</office:annotation>] ")
     return xml.encode(errors="surrogateescape")
+
+
+def mended_rtf(content: bytes) -> bytes:
+    return _RAISED_IN_RTF.sub(rb"\g<0>^", content)
 
 
 def _form_box(field: re.Match[str]) -> str:

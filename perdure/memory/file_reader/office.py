@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 from zipfile import ZipFile
 
 from perdure.domain.errors import Invalid
-from perdure.memory.file_reader.formats import NOT_TEXT, ZIP_START, parsing
-from perdure.memory.file_reader.mending import mended
+from perdure.memory.file_reader.formats import NOT_TEXT, RTF_START, ZIP_START, parsing
+from perdure.memory.file_reader.mending import mended, mended_rtf
 
 MAX_UNPACKED_BYTES = 256 * 2**20
 MAX_XML_BYTES = 64 * 2**20  # Pictures are passed over, but XML is parsed.
@@ -23,6 +23,8 @@ def markdown_in(data: bytes) -> str:
 
     with parsing("The Office file"):
         data, margins = _prepared(data) if data.startswith(ZIP_START) else (data, [])
+        if data.startswith(RTF_START):
+            data = mended_rtf(data)
         try:
             document = anydoc.to_document(data)
         except anydoc.EncryptedError:
