@@ -64,7 +64,7 @@ def test_an_agent_writes_its_own_with_history_but_not_a_shared_one(make_agent, h
     assert http.post(f"/skills/{skill['id']}/restore", json={"version": 1}).json()["version"] == 3
     assert other.use("skill_open", name="tea").tool_return.endswith("Step one.")
     assert "is shared" in agent.use("skill_write", name="tea", description="x", instructions="y").tool_return
-    assert "`name` must be" in agent.use("skill_write", name="Green Tea", description="x", instructions="y").tool_return
+    assert "`name` must be" in agent.use("skill_write", name="green/tea", description="x", instructions="y").tool_return
 
 
 def test_an_erasure_lists_the_skill_that_was_written_in_the_message_s_run(make_agent, http):
@@ -182,8 +182,13 @@ def test_skill_md_is_the_same_however_it_was_saved():
 
 @pytest.mark.parametrize(
     ("name", "description"),
-    [("refunds", "Use when: it's asked for,\n  as in: now"), ("refunds", "x" * 1068), ("Refunds", "Pays back.")],
-    ids=["colon", "long", "capitals"],
+    [
+        ("refunds", "Use when: it's asked for,\n  as in: now"),
+        ("refunds # note: x", "\n  Use when: asked\n\n  or later"),
+        ("refunds", "x" * 1068),
+        ("Refunds", "Pays back."),
+    ],
+    ids=["colon", "paragraphs", "long", "capitals"],
 )
 def test_a_skill_that_other_agents_load_is_taken(make_agent, http, name, description):
     files = {"SKILL.md": skill_md(name, description)}

@@ -18,7 +18,7 @@ from perdure.memory.file_reader.text import decoded
 
 _FRONT_MATTER = re.compile(r"\A\ufeff?\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 _CUT_BY_A_COMMENT = re.compile(r"^description: +[^\s\"'|>].* #\S", re.MULTILINE)
-_PLAIN_TEXT = re.compile(r"^([\w-]+: +)(\w.*(?:\n +\S.*)*)", re.MULTILINE)
+_PLAIN_TEXT = re.compile(r"^(description:\s+|(?!name:)[\w-]+: +)(\w.*(?:\n\s*\n +\S.*|\n +\S.*)*)", re.MULTILINE)
 _FRONT_MATTER_CHARS = 20_000
 _MAX_PATH_BYTES = 255
 _LITTER = re.compile(r"(^|/)(\.[^./]|__MACOSX/|__pycache__/|Thumbs\.db$)")
