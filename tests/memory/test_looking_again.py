@@ -12,6 +12,7 @@ from tests.support.helpers import eventually, results, sql
 LOOK_THE_SAME = [
     ("cafe\u0301 au lait", "café au lait"),
     ("Ada\u2019s \ufb01rst\xa0cus\xadtomer", "Ada's first customer"),
+    ("\uff76\uff9e\uff7d", "ガス"),
     ("\u2f42\u2ed1\uff08\uff11\uff09", "文長(1)"),
 ]
 

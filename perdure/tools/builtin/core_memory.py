@@ -1,6 +1,7 @@
 """The tools with which an agent edits its blocks."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 
 import regex
@@ -110,30 +111,31 @@ def _appended(value: str, addition: str) -> str:
     return value + addition if not value or value.endswith("\n") else f"{value}\n{addition}"
 
 
-def _places_that_look_like(wanted: str, text: str) -> list[slice]:
-    typed, places = list[str](), {0: 0}  # Where each letter of the text ends, by where it ends as typed.
+def _places_of(wanted: str, text: str, form: Callable[[str], str]) -> list[slice]:
+    """Where a text has another, once both are in one form. No place begins or ends between a letter and its accent."""
+    if text.isascii():
+        return [slice(*each.span()) for each in regex.finditer(regex.escape(form(wanted)), text) if each[0]]
+    letters, places = list[str](), {0: 0}  # Where each letter of the text ends, by where it ends in that form.
     length = 0
-    for letter in regex.finditer(r"\X", text):
-        typed.append(as_typed(letter[0]))
-        length += len(typed[-1])
+    for letter in regex.finditer(r"\r|\X", text):
+        letters.append(form(letter[0]))
+        length += len(letters[-1])
         places[length] = letter.end()
-    found = regex.finditer(regex.escape(as_typed(wanted)), "".join(typed))
-    return [
-        slice(places[each.start()], places[each.end()]) for each in found if each[0] and {*each.span()} <= places.keys()
-    ]
+    spans = (each.span() for each in regex.finditer(regex.escape(form(wanted)), "".join(letters)) if each[0])
+    return [slice(places[start], places[end]) for start, end in spans if start in places and end in places]
 
 
 def _replaced(block: Block, old: str, new: str) -> str:
     if not old and block.value:
         raise Invalid("The text to replace is empty. Quote it from the block.")
     old = old if old in block.value else markup.unescape(old)
-    if (found := block.value.count(old)) == 1:
-        return block.value.replace(old, new)
-    alike = [] if found else _places_that_look_like(old, block.value)
-    if (found := found or len(alike)) == 1:
-        return block.value[: alike[0].start] + new + block.value[alike[0].stop :]
-    if not found and old.strip() and (shown := f"{block.value}\n").endswith(old):  # As the prompt shows its last line.
-        return shown.removesuffix(old) + new.removesuffix("\n")
+    if not old:
+        return new
+    places = _places_of(old, block.value, str) or _places_of(old, block.value, as_typed)
+    if (found := len(places)) == 1:
+        return block.value[: places[0].start] + new + block.value[places[0].stop :]
+    if not found and old.strip() and (last := _places_of(old, f"{block.value}\n", as_typed)):
+        return block.value[: last[0].start] + new.removesuffix("\n")  # As the prompt shows its last line.
     if found:
         raise Invalid(f"That text is in block {block.label!r} {found} times. Quote enough around it to single one out.")
     raise Invalid(

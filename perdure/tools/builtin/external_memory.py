@@ -86,8 +86,8 @@ class ConversationSearch(Lookup):
         await scope.indexer.index_all(scope.agent.memory_id)
         async with scope.database.connection() as conn:
             near = await queries.neighbours(conn, message.id, self.around, scope.audience)
-        hits = [_hit(each, scope.agent.timezone) for each in near]
-        return page(hits, Query(self.query, limit=len(hits) + 1), scope.result_tokens)
+        hits = [_hit(each, scope.agent.timezone) for each in near[self.offset :]]
+        return page(hits, Query(self.query, limit=len(hits) + 1, offset=self.offset), scope.result_tokens)
 
     async def _read(self, scope: LookupScope) -> Result:
         message = await self._message(scope)

@@ -26,6 +26,7 @@ from perdure.tools.results import Result
 GREP_SECONDS = 20
 GREP_MATCHES = 20
 _LINE_CHARS = 400
+_PART_OF_PATTERN = regex.compile(r"\[(?:\\.|[^\]\\])*+\]|\\[\x00-\x7f]|\\?(?<letter>\X)")  # A class stays as it is.
 
 
 async def _find(conn: Connection, agent: Agent, name: str) -> File:
@@ -110,7 +111,7 @@ class GrepFiles(Lookup):
         return "\n--\n".join([*shown, *notes]) or "Nothing was found."
 
     async def _matches(self, scope: LookupScope, deadline: float) -> AsyncIterator[str]:
-        pattern, include = (_compiled(each) for each in (self.pattern, self.include))
+        pattern, include = (_Pattern(each) for each in (self.pattern, self.include))
         async with scope.database.connection() as conn:
             every = await files.readable(conn, await archives.ids_of_agent(conn, scope.agent, ArchiveKind.FOLDER))
         for index, _ in await asyncio.to_thread(_hits, include, [file.name for file in every], deadline):
@@ -130,25 +131,34 @@ class GrepFiles(Lookup):
                 line += len(lines)
 
 
-def _compiled(pattern: str) -> "regex.Pattern[str]":
-    # Counted repeats are unrolled when a pattern is compiled, which no timeout covers.
-    if math.prod(max(int(count), 1) for count in regex.findall(r"\{(\d+)", pattern)) > 100_000:
-        raise Invalid("The pattern's counted repeats are too large.")
-    # A full-width bracket becomes a plain one, and must then still stand for itself.
-    typed = regex.sub(r"\\?([^\x00-\x7f]\p{M}*)|\\.|\w\p{M}+", _literal_as_typed, pattern)
-    return regex.compile(typed, regex.IGNORECASE)
+class _Pattern:
+    """Finds what is written as the pattern has it, and what only looks the same."""
+
+    def __init__(self, pattern: str) -> None:
+        # Counted repeats are unrolled when a pattern is compiled, which no timeout covers.
+        if math.prod(max(int(count), 1) for count in regex.findall(r"\{(\d+)", pattern)) > 100_000:
+            raise Invalid("The pattern's counted repeats are too large.")
+        self._exact = regex.compile(pattern, regex.IGNORECASE)
+        self._typed = regex.compile(_PART_OF_PATTERN.sub(_part_as_typed, pattern), regex.IGNORECASE)
+
+    def search(self, line: str, deadline: float) -> "regex.Match[str] | None":
+        def in_time(pattern: "regex.Pattern[str]", text: str) -> "regex.Match[str] | None":
+            return pattern.search(text, timeout=max(deadline - time.monotonic(), 1e-6), concurrent=True)
+
+        found, typed = in_time(self._exact, line), as_typed(line)
+        if found or (typed == line and self._typed.pattern == self._exact.pattern):
+            return found
+        return in_time(self._typed, typed)
 
 
-def _literal_as_typed(found: "regex.Match[str]") -> str:
-    text = found[1] or found[0]
-    return text if text.isascii() else regex.escape(as_typed(text))
+def _part_as_typed(part: "regex.Match[str]") -> str:
+    """A full-width bracket becomes a plain one, and must then still stand for itself."""
+    letter = part["letter"]
+    return part[0] if not letter or letter.isascii() else regex.escape(as_typed(letter))
 
 
-def _hits(pattern: "regex.Pattern[str]", lines: Sequence[str], deadline: float) -> list[tuple[int, int]]:
-    found = (
-        (n, pattern.search(as_typed(line), timeout=max(deadline - time.monotonic(), 1e-6), concurrent=True))
-        for n, line in enumerate(lines)
-    )
+def _hits(pattern: _Pattern, lines: Sequence[str], deadline: float) -> list[tuple[int, int]]:
+    found = ((number, pattern.search(line, deadline)) for number, line in enumerate(lines))
     return [(number, match.start()) for number, match in found if match]
 
 
