@@ -9,12 +9,22 @@ const SETTLING_MILLISECONDS = 700;
 // Whether an element has only just come to its place, so that a click on it was meant for what stood there before.
 function useHasJustMoved(element) {
   const [[hasMoved, setMoved], last] = [useState(true), useRef({}).current];
-  useLayoutEffect(() => {
-    if (element.current.offsetTop === last.top) return;
+  const settle = () => {
     clearTimeout(last.timer);
-    Object.assign(last, { top: element.current.offsetTop, timer: setTimeout(() => setMoved(false), SETTLING_MILLISECONDS) });
+    Object.assign(last, { top: element.current?.offsetTop, timer: setTimeout(() => setMoved(false), SETTLING_MILLISECONDS) });
     setMoved(true);
+  };
+  useLayoutEffect(() => {
+    if (element.current.offsetTop !== last.top) settle();
   });
+  // When a card goes, scrolling may bring any other to its place.
+  useLayoutEffect(() => {
+    addEventListener("card-gone", settle);
+    return () => {
+      removeEventListener("card-gone", settle);
+      dispatchEvent(new Event("card-gone"));
+    };
+  }, []);
   return hasMoved;
 }
 

@@ -22,7 +22,7 @@ function History({ agent, block }) {
 function Block({ agent, block }) {
   const route = `/blocks/${block.id}`;
   const [draft, setDraft] = useDraft(block.id); // What has been typed, and the version that it began from.
-  const sharers = usePaged(`${route}/agents`, {}, { size: 20, seconds: 15 }).data;
+  const sharers = usePaged(`${route}/agents`, {}, { size: 20, seconds: 15, isCostly: true }).data;
   const others = sharers?.items.filter(({ id }) => id !== agent.id) ?? [];
   const { data: forAll } = useLive(async () => block.read_only && (await get(route)).read_only, [block.id, block.read_only], { seconds: 0 });
   const lock = block.read_only && `read-only for ${forAll ? "all agents" : "this agent"}`;

@@ -143,7 +143,7 @@ export function Chat({ agent, conversation, choose }) {
     if (fromStart !== part.fromStart) setPart({ wanted: PAGE, fromStart });
   };
   const stored = new Set(messages.map(({ id }) => id));
-  const stop = active && (() => post(`/agents/${agent.id}/messages/cancel`, { run_ids: [active.id] }));
+  const stop = active?.status === "running" && (() => post(`/agents/${agent.id}/messages/cancel`, { run_ids: [active.id] }));
   const isBlank = data && !runs.size && !active && messages.every(({ message_type }) => message_type === "system_message");
   return h(
     "section.chat",

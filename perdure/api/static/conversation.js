@@ -75,7 +75,7 @@ function usePieces(runId) {
         if (event.message_type === "stop_reason") return true;
         if (event.waiting?.faults) pieces.clear(); // What the provider had begun is void.
         if (event.id && event.message_type !== "ping") pieces.set(keyOf(event), grown(pieces.get(keyOf(event)), event));
-        if (["ping", "tool_return_message"].includes(event.message_type)) refresh();
+        if (event.waiting) refresh();
         setState({ runId, pieces: [...pieces.values()] });
       }
     };

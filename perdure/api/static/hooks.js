@@ -1,6 +1,6 @@
 // How views hold state: data that follows the server, and text that outlasts the view.
 import { get, stream } from "./api.js";
-import { button, empty, refresh } from "./ui.js";
+import { button, empty } from "./ui.js";
 import { useEffect, useRef, useState } from "./vendor/preact-hooks.js";
 
 export { useEffect, useRef, useState };
@@ -14,7 +14,7 @@ export function useFeed(path, seconds) {
     let [leaving, timer, isDue] = [];
     const moved = () => {
       if ((isDue = Boolean(timer))) return;
-      refresh();
+      dispatchEvent(new Event("feed"));
       timer = setTimeout(() => {
         timer = null;
         if (isDue) moved();
@@ -47,7 +47,7 @@ export function useFeed(path, seconds) {
 }
 
 // What `load` gives, read again when the feed moves and after any action. The last good value stands while it fails.
-// `seconds` is for changes that no event tells of. With 0 it is read once, and with `isCostly` only by the clock.
+// `seconds` is for changes that no event tells of. With 0 it is read once, and with `isCostly` not for the feed.
 // It is dropped when `about` changes. A change of `more` only has it read again.
 export function useLive(load, about, { seconds = 10, more, isCostly } = {}) {
   const [subject, [state, setState]] = [JSON.stringify(about), useState({})];
@@ -71,7 +71,7 @@ export function useLive(load, about, { seconds = 10, more, isCostly } = {}) {
       clearTimeout(timer);
       timer = setTimeout(readIfSeen, 1000);
     };
-    const events = seconds && !isCostly ? ["refresh", "visibilitychange"] : [];
+    const events = seconds ? ["refresh", "visibilitychange", ...(isCostly ? [] : ["feed"])] : [];
     events.forEach((name) => addEventListener(name, readIfSeen));
     read();
     return () => {
@@ -93,7 +93,7 @@ export const Loaded = ({ load, about, seconds = 0, isCostly, draw }) => shown(us
 
 // A live list whose data is `{items, more}`, where `more` is a button if there may be more.
 // `page(limit, last, count)` gives the items that follow those read so far.
-export function useList(page, about, { size = 30, seconds } = {}) {
+export function useList(page, about, { size = 30, ...options } = {}) {
   const [subject, [grown, setGrown]] = [JSON.stringify(about), useState({})];
   const wanted = grown.subject === subject ? grown.wanted : size;
   const load = async () => {
@@ -104,7 +104,7 @@ export function useList(page, about, { size = 30, seconds } = {}) {
     }
     return { items, more: items.length === wanted && button("Show more", () => setGrown({ subject, wanted: wanted + size })) };
   };
-  return useLive(load, about, { seconds, more: wanted });
+  return useLive(load, about, { ...options, more: wanted });
 }
 
 export const usePaged = (path, query, options) =>
