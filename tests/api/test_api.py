@@ -313,3 +313,10 @@ def test_a_body_over_the_limit_is_refused(http):
 @pytest.mark.parametrize("headers", [{"origin": "https://elsewhere.example"}, {"host": "elsewhere.example"}])
 def test_with_no_key_a_foreign_page_is_turned_away(http, headers):
     assert http.get("/agents/", headers=headers).status_code == 403
+
+
+def test_the_client_pages_to_the_end_of_a_queued_run_s_messages(make_agent, letta, http):
+    agent = make_agent()
+    http.post(f"/agents/{agent.id}/pause").raise_for_status()
+    run = agent.enqueue("Later")
+    assert [message.content for message in letta.runs.messages.list(run.id)] == ["Later"]

@@ -70,8 +70,12 @@ async def list_run_messages(
     run = await caller.run(run_id)
     view = await customers.view_for(caller, View(**run.options.view))
     async with caller.database.connection() as conn:
-        if run.status is RunStatus.CREATED and not (query.after or query.before) and caller.owns(run):
-            return await queued_input(conn, run, view)
+        queued = await queued_input(conn, run, view) if caller.owns(run) else []
+        cursor = query.after or query.before
+        if any(item.id == cursor for item in queued):
+            return []
+        if queued and run.status is RunStatus.CREATED and not cursor:
+            return queued
         return await page_of_messages(
             conn, query.page(caller.tenant_id, "asc"), view, audience=caller.audience, run_id=run.served_by
         )
