@@ -50,7 +50,7 @@ async def import_file(scope: Scope, data: BinaryIO, options: Options) -> tuple[l
     bundle, notes = await reader.bundle(), reader.notes
     pairs = enumerate(zip(bundle.agents, file.agents, strict=True))
     bundle = bundle.but(agents=[_as_asked(copy, stored, index == 0, options) for index, (copy, stored) in pairs])
-    bundle = bundle.but(agents=[_with_schedules(copy, options, notes) for copy in bundle.agents])
+    bundle = bundle.but(agents=[_with_schedules(scope, copy, options, notes) for copy in bundle.agents])
     bundle = await asyncio.to_thread(renumbered, bundle, _is_ours if options.keep_ids else None)
     try:
         async with scope.database.large_transaction(scope.tenant_id) as conn:
@@ -93,14 +93,14 @@ def _as_asked(copy: AgentCopy, stored: StoredAgent, is_first: bool, options: Opt
     return copy.but(agent=copy.agent.but(name=name, created_at=since or copy.agent.created_at))
 
 
-def _with_schedules(copy: AgentCopy, options: Options, notes: list[str]) -> AgentCopy:
+def _with_schedules(scope: Scope, copy: AgentCopy, options: Options, notes: list[str]) -> AgentCopy:
     """An agent that is moved still owes what fell due on the way. A copy would only do it a second time."""
     kept = [each for each in copy.schedules if options.keep_ids or each.cron or each.due_at > now()]
     if past := len(copy.schedules) - len(kept):
         notes.append(f"{copy.agent.name}: {past} one-time schedules were left out, since their time is past.")
     if kept:
         notes.append(f"{copy.agent.name}: its {len(kept)} schedules will fire here too.")
-    return copy.but(schedules=kept)
+    return copy.but(schedules=[each.but(options=each.options.asked_by(scope.actor.id)) for each in kept])
 
 
 async def _with_tools(

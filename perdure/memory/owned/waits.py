@@ -38,7 +38,9 @@ class Waits(Owned):
     erasers = MappingProxyType({"wake_ups": _erase_wake_ups})
 
     async def pack(self, conn: Connection, agent: Agent) -> Json:
-        return {"schedules": await schedules.page_of(conn, agent.id, EVERYTHING)}
+        found = await schedules.page_of(conn, agent.id, EVERYTHING)
+        # Who asked is a key or a person of this server, and means nothing on another.
+        return {"schedules": [each.but(options=each.options.but(askers=[])) for each in found]}
 
     async def unpack(self, conn: Connection, agent: Agent, copy: AgentCopy) -> None:
         for schedule in copy.schedules:
