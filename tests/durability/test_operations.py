@@ -109,7 +109,7 @@ def test_readiness_follows_each_service(server, name):
 
 def test_the_alert_rules_pass_promtool_and_name_metrics_that_are_served(make_agent, server):
     make_agent().send()
-    promtool = prepared("prometheus") / "promtool"
+    promtool = prepared("promtool") / "usr/bin/promtool"
     for arguments in (
         ["check", "rules", ROOT / "deploy/alerts.yaml"],
         ["test", "rules", ROOT / "tests/support/alerts_test.yaml"],
