@@ -8,9 +8,9 @@ from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from perdure.api.dependencies import MISSING_KEY, scope_of
-from perdure.domain.actors import KeyScope
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import KEY_PREFIX, new_id
+from perdure.domain.key_scopes import KeyScope
 from perdure.store.agents import leftovers
 
 _FIELDS = ("agent_id", "agent_ids")

@@ -4,10 +4,10 @@ from typing import Any
 
 from fastapi import HTTPException
 
-from perdure.domain.actors import KeyScope
 from perdure.domain.base import Json, now
 from perdure.domain.errors import NotFound
 from perdure.domain.ids import DEFAULT_TENANT, KEY_PREFIX
+from perdure.domain.key_scopes import KeyScope
 from perdure.domain.runs.requesters import Requester
 from perdure.settings import Settings
 from perdure.setup import first_contact

@@ -11,11 +11,12 @@ from starlette.types import ASGIApp, Receive, Send
 from temporalio.service import RPCError
 
 from perdure.api.auth import Access, Identity
-from perdure.domain.actors import Actor, KeyScope
+from perdure.domain.actors import Actor
 from perdure.domain.agents import Agent
 from perdure.domain.base import Json
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import KEY_PREFIX
+from perdure.domain.key_scopes import KeyScope
 from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.requesters import Audience

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from perdure.domain.actors import KeyScope
 from perdure.domain.errors import Forbidden
+from perdure.domain.key_scopes import KeyScope
 from perdure.store.agents.keys import ApiKey, KeyAccess
 
 _RESUME = r"POST /v1/(runs|conversations)/\{\w+\}/stream"

@@ -1,18 +1,8 @@
 """Who really does something, whatever name they give."""
 
-from enum import StrEnum
-
 from pydantic import Field
 
 from perdure.domain.base import Record
-
-
-class KeyScope(StrEnum):
-    """A part of what a full key can do."""
-
-    READ = "read"
-    SEND = "send"
-    APPROVE = "approve"
 
 
 class Actor(Record):

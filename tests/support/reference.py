@@ -12,9 +12,9 @@ from types import SimpleNamespace
 from perdure.api import narrow_keys
 from perdure.api.app import create_app
 from perdure.api.routing import OPEN_PATHS
-from perdure.domain.actors import KeyScope
 from perdure.domain.base import now
 from perdure.domain.errors import Forbidden
+from perdure.domain.key_scopes import KeyScope
 from perdure.settings import Settings
 from perdure.store.agents.keys import ApiKey, KeyAccess
 from tests.support.helpers import ROOT

@@ -10,10 +10,10 @@ from perdure.api import routing
 from perdure.api.dependencies import Caller
 from perdure.api.shapes import Input, Name
 from perdure.control import budgets
-from perdure.domain.actors import KeyScope
 from perdure.domain.base import now
 from perdure.domain.errors import Conflict, Forbidden
 from perdure.domain.ids import id_pattern
+from perdure.domain.key_scopes import KeyScope
 from perdure.domain.runs.limits import Budget
 from perdure.domain.runs.requesters import RequestContext, RequestSecrets
 from perdure.store.agents import agents, keys

@@ -17,9 +17,9 @@ from perdure.api.messages import messaging, streaming
 from perdure.api.messages.shapes import View
 from perdure.api.runs.shapes import ErrorMessage, Ping, StopReasonMessage
 from perdure.api.ui.chunks import Chunks
-from perdure.domain.actors import KeyScope
 from perdure.domain.base import Json
 from perdure.domain.errors import NotFound
+from perdure.domain.key_scopes import KeyScope
 from perdure.domain.runs.protocol import ConversationRef
 from perdure.domain.runs.runs import Run
 from perdure.domain.runs.stop_reasons import StopReason

@@ -7,9 +7,9 @@ import typer
 
 from perdure.cli.options import AsJson, DataDir
 from perdure.cli.screen import aside, print_json, print_table, say, when
-from perdure.domain.actors import OPERATOR, KeyScope
 from perdure.domain.errors import SetupError
 from perdure.domain.ids import DEFAULT_TENANT
+from perdure.domain.key_scopes import KeyScope
 
 if TYPE_CHECKING:
     from perdure.store.agents.keys import ApiKey
@@ -39,6 +39,7 @@ def create(
 ) -> None:
     """Print a new key. From the first one on, every request needs a key."""
     from perdure.cli.database import in_transaction
+    from perdure.domain.actors import OPERATOR
     from perdure.domain.base import given, now
     from perdure.store.agents import agents, audit, keys
     from perdure.store.agents.audit import Entry
@@ -103,6 +104,7 @@ def list_keys(as_json: AsJson = False, data_dir: DataDir = None) -> None:
 def revoke(key_id: Annotated[str, typer.Argument(metavar="ID")], data_dir: DataDir = None) -> None:
     """Refuse a key from now on. Its tenant's agents carry on."""
     from perdure.cli.database import in_transaction
+    from perdure.domain.actors import OPERATOR
     from perdure.store.agents import audit, keys
     from perdure.store.agents.audit import Entry
 
@@ -121,6 +123,7 @@ def reseal(data_dir: DataDir = None) -> None:
     Servers can work meanwhile. If it is cut short, run it again.
     """
     from perdure.cli.database import with_database
+    from perdure.domain.actors import OPERATOR
     from perdure.settings import load_settings
     from perdure.store.agents import audit, resealing, secrets
     from perdure.store.agents.audit import Entry
@@ -150,6 +153,7 @@ def reseal(data_dir: DataDir = None) -> None:
 def abandon_secret_key(data_dir: DataDir = None) -> None:
     """Let servers start with the present secret key, when the one that sealed the stored secrets is lost."""
     from perdure.cli.database import in_transaction
+    from perdure.domain.actors import OPERATOR
     from perdure.settings import load_settings
     from perdure.store.agents import audit, secrets
     from perdure.store.agents.audit import Entry

@@ -13,10 +13,11 @@ from pydantic import Field
 from sqlalchemy import delete, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
-from perdure.domain.actors import Actor, KeyScope
+from perdure.domain.actors import Actor
 from perdure.domain.base import Json, Record, now
 from perdure.domain.errors import Invalid, NotFound
 from perdure.domain.ids import digest, new_id
+from perdure.domain.key_scopes import KeyScope
 from perdure.domain.runs.limits import Budget
 from perdure.domain.runs.requesters import Allowance, Requester
 from perdure.store.db.database import Connection, columns, load
