@@ -209,7 +209,7 @@ def chore_violations(cluster, chores, agents):
     read = words(f"SELECT m.parts::text {of_helper}", chores.sleeper)
     yield from (f"sleep-time: {mark} was read {read[mark]} times" for mark in chores.noted if read[mark] != 1)
     gone = "|".join([*chores.erased, *chores.deleted])  # What a deleted agent cost stays in `usage`.
-    only_ids = "('tombstones', 'usage', 'leftovers', 'erasure_jobs', 'erasure_log', 'daily_costs')"
+    only_ids = "('tombstones', 'usage', 'leftovers', 'erasure_jobs', 'erasure_log', 'daily_costs', 'audit')"
     tables = f"SELECT tablename FROM pg_tables WHERE schemaname = 'public' AND tablename NOT IN {only_ids}"
     for (table,) in cluster.sql(tables):
         for (mark,) in cluster.sql(

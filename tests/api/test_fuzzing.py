@@ -16,6 +16,7 @@ EXAMPLES = 12
 # With these, the server would call out to whichever host, program or package was made up.
 OUTWARD = (
     "callback_url",
+    "base_url",
     "config",
     "pip_requirements",
     "model",
@@ -43,7 +44,7 @@ def tenants(server, model):
 def test_no_request_gets_a_500(server, tenants):
     tenant, failures, statuses = tenants[0], {}, []
     tenant.http.post(f"/agents/{tenant.ids['agent_id']}/messages/cancel", json={})
-    real = {**tenant.ids, "label": "human", "tool_name": "gated", "number": 0, "name": tenant.mark}
+    real = {**tenant.ids, "label": "human", "tool_name": "gated", "number": 0, "name": tenant.mark, "token": "none"}
     operations = [
         each.ok() for each in schemathesis.openapi.from_url(f"{server.url}/openapi.json").get_all_operations()
     ]

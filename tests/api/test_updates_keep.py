@@ -145,7 +145,10 @@ def test_the_migration_locks_what_a_rollback_left_writable_and_not_what_a_person
     with connect(server, autocommit=True) as database:
         database.execute(v7_memory._LOCK_AGAIN)
     assert [client.blocks(agent_id)["policy"].read_only for agent_id in (by_template, by_hand)] == [True, False]
-    assert sql(server, "SELECT version FROM block_revisions WHERE block_id = %s AND read_only", ids[0]) == [(1,), (3,)]
+    assert sql(server, "SELECT version FROM block_revisions WHERE block_id = %s AND read_only ORDER BY 1", ids[0]) == [
+        (1,),
+        (3,),
+    ]
 
 
 def test_a_model_that_is_misspelt_or_has_no_key_is_refused_wherever_it_is_named(make_agent, model, http, monkeypatch):

@@ -119,7 +119,8 @@ def test_approvals_are_listed_and_answered_and_rules_are_drawn(make_agent, serve
         "approvals", "deny", waiting, "--reason", "No.", "--approver", "ada", "--url", server.url
     )
     assert re.search(
-        "denied +ada +memory_insert", perdure("approvals", "list", "--all", "--agent", agent.id, "--url", server.url)
+        "denied +local +ada +memory_insert",
+        perdure("approvals", "list", "--all", "--agent", agent.id, "--url", server.url),
     )
     assert (
         perdure("agents", "rules", agent.id, "--url", server.url)

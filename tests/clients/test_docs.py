@@ -127,7 +127,7 @@ def releaser(request):
     return Call("roll_out", {"version": "4.2"}) if "checks pass" in request.last.text else request.last.text
 
 
-def test_the_guide_to_long_jobs_does_what_it_says(server, model, tmp_path, monkeypatch):
+def test_the_guide_to_long_jobs_does_what_it_says(server, http, model, tmp_path, monkeypatch):
     monkeypatch.setenv("TEMPORAL_ADDRESS", server.temporal_address)
     code = code_in("docs/jobs.md", "python", server, model.script(otherwise=releaser).handle)
     (tmp_path / "release.py").write_text(code.replace('"releases"', '"guide"'))
@@ -136,6 +136,8 @@ def test_the_guide_to_long_jobs_does_what_it_says(server, model, tmp_path, monke
         "Agent: 4.2 is live.",
         "Progress: ['A ticket is open for 4.2.']",
     ]
+    (roll_out,) = http.get("/tools/", params={"name": "roll_out"}).json()
+    http.delete(f"/tools/{roll_out['id']}").raise_for_status()  # Or its need of approval passes to others of that name.
 
 
 def test_the_langgraph_example_recalls_in_one_process_what_it_was_told_in_another(server, model, tmp_path, monkeypatch):
