@@ -23,10 +23,11 @@ export function Settings({ agent }) {
   const named = (wanted) => wishes.filter(([, isWanted]) => isWanted === wanted).map(([name]) => name);
   const changed = TEXTS.filter((name) => name in draft && draft[name] !== agent[name]);
   const save = async () => {
-    const clashes = changed.filter((name) => draft.from[name] !== agent[name]);
+    const stored = await get(route); // The page may be behind, since a change of settings has no event.
+    const clashes = changed.filter((name) => draft.from[name] !== stored[name]);
     if (clashes.length && !confirm(`Someone has changed its ${clashes.join(" and ").replace("system", "instructions")} since you began. Overwrite that?`)) return;
     const texts = Object.fromEntries(changed.map((name) => [name, draft[name]]));
-    await send("PATCH", route, { ...texts, add_tools: named(true), remove_tools: named(false), if_version: agent.version });
+    await send("PATCH", route, { ...texts, add_tools: named(true), remove_tools: named(false), if_version: stored.version });
     setDraft((now) => (JSON.stringify(now) === JSON.stringify(draft) ? null : { ...now, from: { ...now.from, ...texts } }));
   };
   const remove = async () => {
