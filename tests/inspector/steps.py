@@ -21,3 +21,8 @@ def say(page, text):
 
 def text_file(name, text):
     return {"name": name, "mimeType": "text/plain", "buffer": text.encode()}
+
+
+def come_back(page):
+    """Returns to the tab, which then reads at once what no event has told it of."""
+    page.evaluate("dispatchEvent(new Event('visibilitychange'))")

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from perdure.testing import Answer, Fault
-from tests.inspector.steps import MARKUP, REMEMBER, press, tab, text_file
+from tests.inspector.steps import MARKUP, REMEMBER, come_back, press, tab, text_file
 from tests.support.helpers import PROVIDERS, ROOT
 
 
@@ -33,6 +33,7 @@ def test_a_block_keeps_what_was_typed_and_is_merged_compared_and_restored(page, 
     expect(editor).to_have_value("Typed during the save")
     assert agent.block().value == MARKUP
     letta.agents.blocks.update("human", agent_id=agent.id, value="Someone else's", read_only=True)
+    come_back(page)
     expect(page.locator(".block > .diff .added")).to_have_text("+Someone else's")
     expect(page.locator(".block .warn")).to_have_text("read-only for this agent")
     with page.expect_event("dialog"):

@@ -9,7 +9,7 @@ import httpx2
 from playwright.sync_api import expect
 
 from perdure.testing import Answer, Fault
-from tests.inspector.steps import MARKUP, press, say, tab, text_file
+from tests.inspector.steps import MARKUP, come_back, press, say, tab, text_file
 from tests.support.helpers import eventually
 from tests.support.tenants import keys, own_server
 
@@ -22,6 +22,7 @@ def test_an_agent_is_edited_given_a_skill_and_a_schedule_and_deleted(page, make_
     page.get_by_label("fact_assert").check()
     page.get_by_label("memory_replace", exact=True).uncheck()
     agent.update(system="Someone else's.", name="Renamed")
+    come_back(page)
     expect(page.locator("h1")).to_have_text("Renamed")
     with page.expect_event("dialog") as asked:
         press(page, "Save")
@@ -134,6 +135,7 @@ def test_a_key_is_asked_for_checked_and_named_and_leaves_nothing_behind(page, mo
             enter(first["key"])
             expect(own.locator(".list strong, .tenant")).to_have_text(["Of Acme", "acme"])
             keys(locked, "revoke", first["id"])
+            come_back(own)
             expect(own.locator(".over")).to_contain_text("no longer takes")
             enter(second["key"])
             expect(own.locator(".list strong, .tenant")).to_have_text(["beta"])

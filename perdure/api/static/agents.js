@@ -62,7 +62,7 @@ async function matching(text, limit, last) {
 
 export function AgentList({ place }) {
   const [text, setText] = useState("");
-  const agents = useList((limit, last) => matching(text.trim(), limit, last), text.trim(), { seconds: 15, isCostly: true });
+  const agents = useList((limit, last) => matching(text.trim(), limit, last), text.trim(), { isCostly: true });
   const waiting = useLive(() => get("/approvals/", { limit: MOST_COUNTED }), "approvals").data?.length;
   const { data: key } = useLive(() => get("/keys/current"), "key", { seconds: 0 });
   const link = (to, ...children) => h("a", { key: to, href: `#/${to}`, "aria-current": to === place ? "page" : null }, children);

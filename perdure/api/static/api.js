@@ -41,9 +41,10 @@ export async function download(path, name) {
 }
 
 // Without a body, it is a GET.
-export async function* stream(path, body, signal) {
+export async function* stream(path, body, signal, onOpen) {
   const reader = (await request(body ? "POST" : "GET", path, body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
+  onOpen?.();
   try {
     for (let chunk; !(chunk = await reader.read()).done; ) {
       const lines = (unread + chunk.value).split("\n");

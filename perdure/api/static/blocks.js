@@ -10,7 +10,7 @@ const mayChange = (block) => !block.read_only || confirm("This block is read-onl
 
 function History({ agent, block }) {
   const route = `/blocks/${block.id}`;
-  const revisions = useList((limit, last) => get(`${route}/revisions`, { limit, before: last?.version }), block.id, { size: 20, seconds: 10 });
+  const revisions = useList((limit, last) => get(`${route}/revisions`, { limit, before: last?.version }), block.id, { size: 20 });
   const row = ({ version, author, created_at }) => {
     const restore = () => mayChange(block) && post(`${route}/restore`, { version, if_version: block.version });
     const summary = [badge(`v${version}`), h("span.grow", {}, author === agent.id ? agent.name : author), muted(when(created_at))];
@@ -22,7 +22,7 @@ function History({ agent, block }) {
 function Block({ agent, block }) {
   const route = `/blocks/${block.id}`;
   const [draft, setDraft] = useDraft(block.id); // What has been typed, and the version that it began from.
-  const sharers = usePaged(`${route}/agents`, {}, { size: 20, seconds: 15, isCostly: true }).data;
+  const sharers = usePaged(`${route}/agents`, {}, { size: 20, isCostly: true }).data;
   const others = sharers?.items.filter(({ id }) => id !== agent.id) ?? [];
   const { data: forAll } = useLive(async () => block.read_only && (await get(route)).read_only, [block.id, block.read_only], { seconds: 0 });
   const lock = block.read_only && `read-only for ${forAll ? "all agents" : "this agent"}`;

@@ -54,7 +54,7 @@ function Queued({ agent, run }) {
 }
 
 function Threads({ agent, conversation, choose, setLeaving }) {
-  const further = useLive(() => get("/conversations/", { agent_id: agent.id, limit: 200 }), agent.id, { seconds: 15 }).data ?? [];
+  const further = useLive(() => get("/conversations/", { agent_id: agent.id, limit: 200 }), agent.id).data ?? [];
   const named = further.map(({ id, summary, created_at }) => [id, `${summary || "Unnamed"} · ${when(created_at)} · ${id.slice(-4)}`]);
   const options = new Map([["default", "Main conversation"], ...named, [ALL, "All messages, imported ones too"]]);
   if (!options.has(conversation)) options.set(conversation, conversation);

@@ -45,5 +45,5 @@ function draw(now) {
 
 export function Context({ agent, conversation }) {
   const conversation_id = conversation === ALL ? null : conversation;
-  return shown(useLive(() => get(`/agents/${agent.id}/context`, { conversation_id }), conversation_id, { seconds: 5 }), draw);
+  return shown(useLive(() => get(`/agents/${agent.id}/context`, { conversation_id }), conversation_id), draw);
 }

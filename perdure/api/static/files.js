@@ -5,6 +5,8 @@ import { badge, button, counted, empty, fold, h, muted, number, picker } from ".
 
 const SHOWN_CHARS = 50_000;
 
+const isBeingRead = (file) => !["completed", "error"].includes(file.processing_status);
+
 // Asks before a change to a folder that other agents read too.
 async function mayChange(agent, folderId, what) {
   const others = (await get(`/folders/${folderId}/agents`, { limit: 1000 })).filter((id) => id !== agent.id).length;
@@ -37,7 +39,7 @@ function Folder({ agent, folder, inView, uploader }) {
     more,
     !items.length && empty("This folder is empty."),
   ];
-  const files = usePaged(`/folders/${folder.id}/files`, {}, { seconds: 2 });
+  const files = usePaged(`/folders/${folder.id}/files`, {}, { isUnderWay: ({ items }) => items.some(isBeingRead) });
   return [h(".row", {}, h("h2.grow", {}, folder.name), uploader), h(".card.lines", {}, shown(files, rows))];
 }
 

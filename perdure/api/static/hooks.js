@@ -7,6 +7,8 @@ export { useEffect, useRef, useState };
 
 const MOST_AT_ONCE = 1000;
 const RECONNECT_MILLISECONDS = 2000;
+const SOON_SECONDS = 2;
+export const QUIET_SECONDS = 15;
 
 // Has every view read again when a feed of events moves, at most once in so many seconds.
 export function useFeed(path, seconds) {
@@ -23,12 +25,13 @@ export function useFeed(path, seconds) {
     const follow = async ({ signal }) => {
       while (!signal.aborted) {
         try {
-          for await (const _ of stream(`${path}?stream=true&after=latest`, null, signal)) moved();
+          // Its opening counts as a move, for what has happened since the views last read.
+          for await (const _ of stream(`${path}?stream=true&after=latest`, null, signal, moved)) moved();
         } catch (error) {
           if (error.status < 500) return;
         }
         await new Promise((done) => setTimeout(done, RECONNECT_MILLISECONDS));
-        if (!signal.aborted) moved(); // For what it has missed, and to show an outage.
+        if (!signal.aborted) moved(); // To show an outage.
       }
     };
     // A browser has few connections to a server, so a hidden tab gives its own up.
@@ -48,8 +51,9 @@ export function useFeed(path, seconds) {
 
 // What `load` gives, read again when the feed moves and after any action. The last good value stands while it fails.
 // `seconds` is for changes that no event tells of. With 0 it is read once, and with `isCostly` not for the feed.
+// While `isUnderWay(data)`, it is read more often.
 // It is dropped when `about` changes. A change of `more` only has it read again.
-export function useLive(load, about, { seconds = 10, more, isCostly } = {}) {
+export function useLive(load, about, { seconds = QUIET_SECONDS, more, isCostly, isUnderWay } = {}) {
   const [subject, [state, setState]] = [JSON.stringify(about), useState({})];
   useEffect(() => {
     let [timer, isLoading, isDue, isOver] = [];
@@ -62,8 +66,9 @@ export function useLive(load, about, { seconds = 10, more, isCostly } = {}) {
       if (isOver) return;
       setState((old) => ({ ...(old.subject === subject && old), subject, ...news }));
       const mayPass = news.error && !(news.error.status < 500);
+      const isSoon = mayPass || (news.data && isUnderWay?.(news.data));
       if (isDue) read();
-      else if (seconds || mayPass) timer = setTimeout(seconds ? readIfSeen : read, 1000 * (mayPass ? 2 : seconds));
+      else if (seconds || mayPass) timer = setTimeout(seconds ? readIfSeen : read, 1000 * (isSoon ? SOON_SECONDS : seconds));
     };
     // What is behind a dialog stands still, since the dialog would go with its row.
     const readIfSeen = () => {

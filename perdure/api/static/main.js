@@ -30,7 +30,7 @@ function page(title, content) {
 }
 
 function AgentPage({ id, view, linked }) {
-  const { data: agent, error } = useLive(() => get(`/agents/${id}`), id, { seconds: 5 });
+  const { data: agent, error } = useLive(() => get(`/agents/${id}`), id);
   const [conversation, choose] = useDraft(`conversation of ${id}`, "default");
   useEffect(() => {
     if (!linked) return;

@@ -1,6 +1,6 @@
 // One step of a run: its figures, the prompt that it sent, and forking there.
 import { get, post } from "./api.js";
-import { Loaded } from "./hooks.js";
+import { Loaded, QUIET_SECONDS } from "./hooks.js";
 import { badge, counted, dollars, field, fold, form, h, muted, number, Opener, when } from "./ui.js";
 
 const TONES = { completed: "good", success: "good", failed: "bad", cancelled: "plain" };
@@ -71,7 +71,7 @@ function callsAndChecks({ calls, verdicts }) {
 
 // Only the latest step is followed, since the others have ended.
 export function stepRow(agent, step, { isRecent, isLatest }) {
-  const details = () => h(Loaded, { load: () => get(`/steps/${step.id}`), about: [step.id, isLatest], seconds: isLatest ? 10 : 0, draw: callsAndChecks });
+  const details = () => h(Loaded, { load: () => get(`/steps/${step.id}`), about: [step.id, isLatest], seconds: isLatest ? QUIET_SECONDS : 0, draw: callsAndChecks });
   const cached = step.prompt_tokens && Math.round((100 * step.cached_input_tokens) / step.prompt_tokens);
   const figures = [
     step.completed_at && duration(Date.parse(step.completed_at) - Date.parse(step.created_at)),

@@ -1,7 +1,7 @@
 // Each template's rollout, how its canary compares, and its budget and checks.
 import { get, post, send } from "./api.js";
 import { auditOf } from "./audit.js";
-import { Loaded, shown, useLive } from "./hooks.js";
+import { Loaded, QUIET_SECONDS, shown, useLive } from "./hooks.js";
 import { limits } from "./limits.js";
 import { badge, button, counted, dollars, empty, field, fold, form, h, muted, number, Opener, table } from "./ui.js";
 
@@ -63,13 +63,13 @@ function card({ name, version, canary, rollout, agents, paused, latest, changed_
         button("Promote", moveAll(canary, "/promote"), "primary"),
       ],
     ),
-    canary && h(Loaded, { load: () => get(`${route}/comparison`), about: [version, canary], seconds: 15, isCostly: true, draw: comparison }),
+    canary && h(Loaded, { load: () => get(`${route}/comparison`), about: [version, canary], seconds: QUIET_SECONDS, isCostly: true, draw: comparison }),
     fold(".history", "Budget and checks", () => h(Loaded, { load: current, about: version, draw: editor })),
     auditOf(`template:${name}`),
   );
 }
 
 export const Templates = () =>
-  shown(useLive(() => get("/templates/"), "templates", { seconds: 15 }), (all) =>
+  shown(useLive(() => get("/templates/"), "templates"), (all) =>
     all.length ? all.toSorted((a, b) => b.paused - a.paused).map(card) : empty("No templates yet. “perdure apply” makes one."),
   );
