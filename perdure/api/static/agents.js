@@ -2,7 +2,7 @@
 import { get, post, storedKey, upload } from "./api.js";
 import { shown, useList, useLive, useState } from "./hooks.js";
 import { signOut } from "./sign-in.js";
-import { badge, bound, button, Dialog, empty, field, form, h, muted, Opener, picker } from "./ui.js";
+import { badge, bound, button, Dialog, empty, field, form, h, muted, Opener, picker, skip } from "./ui.js";
 
 const MEMORY_TOOLS = ["archival_memory_insert", "archival_memory_search", "fact_assert", "fact_retract", "fact_search"];
 const MOST_COUNTED = 100;
@@ -74,6 +74,7 @@ export function AgentList({ place }) {
   return h(
     "nav.side",
     { "aria-label": "Agents" },
+    skip("Skip to the page", "main"),
     h("a.brand", { href: "#/" }, h("img", { src: "/inspector/icon.svg", alt: "" }), "Perdure"),
     h(
       ".places",

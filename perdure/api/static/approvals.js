@@ -1,7 +1,7 @@
 // Calls that wait for an answer: one card, and the inbox of all.
 import { get, post } from "./api.js";
 import { shown, useDraft, useLive, usePaged, useRef, useState } from "./hooks.js";
-import { badge, bound, button, empty, h, muted, pretty, when } from "./ui.js";
+import { badge, bound, button, empty, h, muted, pretty, toggle, when } from "./ui.js";
 import { useLayoutEffect } from "./vendor/preact-hooks.js";
 
 const SETTLING_MILLISECONDS = 700;
@@ -46,7 +46,7 @@ export function Approval({ approval, namesAgent }) {
   const card = useRef();
   const hasMoved = useHasJustMoved(card);
   const asker = [approval.sender, approval.context && JSON.stringify(approval.context)].filter(Boolean).join(" · ");
-  const edit = edited === null ? button("Edit", () => setEdited(pretty(approval.arguments))) : button("Undo edits", () => setEdited(null));
+  const edit = edited === null ? toggle("Edit", () => setEdited(pretty(approval.arguments))) : toggle("Undo edits", () => setEdited(null));
   return h(
     ".card.approval",
     { ref: card },

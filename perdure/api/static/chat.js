@@ -120,8 +120,8 @@ function Composer({ agent, conversation, onSent, stop, disabled }) {
   );
 }
 
-export function Chat({ agent, conversation, choose }) {
-  const [[part, setPart], [isLeaving, setLeaving]] = [useState({ wanted: PAGE, fromStart: false }), useState(false)];
+function Conversation({ agent, conversation, isLeaving }) {
+  const [part, setPart] = useState({ wanted: PAGE, fromStart: false });
   const { data, error, pieces } = useConversation(agent, conversation, part);
   const { messages = [], runs = new Map(), approvals = [], queued = [], active, standing, hasMore } = data ?? {};
   const [log, place] = [useRef(), useRef({ atEnd: true }).current];
@@ -145,10 +145,7 @@ export function Chat({ agent, conversation, choose }) {
   const stored = new Set(messages.map(({ id }) => id));
   const stop = active?.status === "running" && (() => post(`/agents/${agent.id}/messages/cancel`, { run_ids: [active.id] }));
   const isBlank = data && !runs.size && !active && messages.every(({ message_type }) => message_type === "system_message");
-  return h(
-    "section.chat",
-    {},
-    h(Threads, { agent, conversation, choose, setLeaving }),
+  return [
     h(
       ".log",
       { role: "log", tabindex: 0, ref: log, onScroll },
@@ -163,5 +160,10 @@ export function Chat({ agent, conversation, choose }) {
       error && h("p.note.over", {}, `${error.message} Trying again…`),
     ),
     conversation !== ALL && h(Composer, { agent, conversation, onSent: goTo(false), stop, disabled: isLeaving }),
-  );
+  ];
+}
+
+export function Chat({ agent, conversation, choose }) {
+  const [isLeaving, setLeaving] = useState(false);
+  return h("section.chat", {}, h(Threads, { agent, conversation, choose, setLeaving }), h(Conversation, { key: conversation, agent, conversation, isLeaving }));
 }

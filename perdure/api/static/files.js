@@ -1,7 +1,7 @@
 // An agent's folders, with uploads and their progress.
 import { get, post, send, upload } from "./api.js";
 import { Loaded, shown, useLive, useDraft, usePaged } from "./hooks.js";
-import { badge, button, counted, empty, fold, h, muted, number, picker } from "./ui.js";
+import { badge, button, counted, empty, fold, h, muted, number, picker, toggle } from "./ui.js";
 
 const SHOWN_CHARS = 50_000;
 
@@ -17,13 +17,13 @@ function fileRow(agent, file, isOpen) {
   const status = file.processing_status;
   const progress = status === "embedding" ? `${file.chunks_embedded} / ${file.total_chunks}` : `${file.pages_read} / ${file.pages ?? "?"}`;
   const state = { completed: () => muted(`${number(file.lines)} lines`), error: () => badge(status, "bad") }[status];
-  const toggle = () => send("PATCH", `/agents/${agent.id}/files/${file.id}/${isOpen ? "close" : "open"}`);
+  const openOrClose = () => send("PATCH", `/agents/${agent.id}/files/${file.id}/${isOpen ? "close" : "open"}`);
   const load = () => get(`/folders/${file.source_id}/files/${file.id}`, { include_content: true });
   const remove = async () =>
     confirm(`Delete ${file.file_name} for good?`) && (await mayChange(agent, file.source_id, "Deleting it")) && send("DELETE", `/folders/${file.source_id}/${file.id}`);
   const draw = ({ content }) =>
     content && [
-      button(isOpen ? "Take out of its view" : "Put in its view", toggle),
+      toggle(isOpen ? "Take out of its view" : "Put in its view", openOrClose),
       content.length > SHOWN_CHARS && h("p.waits", {}, `These are the first ${number(SHOWN_CHARS)} of ${number(content.length)} characters. The agent has them all.`),
       h("pre", {}, content.slice(0, SHOWN_CHARS)),
     ];

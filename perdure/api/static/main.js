@@ -8,8 +8,9 @@ import { Chat } from "./chat.js";
 import { Context } from "./context.js";
 import { Facts } from "./facts.js";
 import { Files } from "./files.js";
+import { focusOn, keepFocusIn } from "./focus.js";
 import { Home } from "./home.js";
-import { useDraft, useEffect, useFeed, useLive, useState } from "./hooks.js";
+import { useDraft, useEffect, useFeed, useLive, useRef, useState } from "./hooks.js";
 import { Rules } from "./rules.js";
 import { Runs } from "./runs.js";
 import { Schedules } from "./schedules.js";
@@ -17,12 +18,12 @@ import { Search } from "./search.js";
 import { Settings } from "./settings.js";
 import { isBackFromProvider, SignIn } from "./sign-in.js";
 import { Skills } from "./skills.js";
-import { badge, button, empty, h, muted } from "./ui.js";
+import { badge, button, empty, h, muted, skip, toggle } from "./ui.js";
 import { render } from "./vendor/preact.js";
 
 const PANELS = { Context, Blocks, Search, Facts, Files, Skills, Runs, Rules, Schedules, Settings };
 const PAGES = new Map([["approvals", ["Approvals", Inbox]], ["audit", ["Audit log", Audit]]]);
-const back = h("a.back", { href: "#/", "aria-label": "All agents" }, "‹");
+const back = h("a.back", { href: "#/", "aria-label": "All agents", onClick: () => focusOn(document.querySelector(".side")) }, "‹");
 
 function page(title, content) {
   document.title = `${title} · Perdure`;
@@ -55,14 +56,15 @@ function AgentPage({ id, view, linked }) {
       "header.top",
       {},
       back,
+      skip("Skip to the end of the chat", ".chat :is(.composer textarea, .log:last-child)"),
       h(".title", {}, h("h1", {}, agent.name), muted(agent.model, h("span.wide", {}, ` · ${id}`))),
       agent.paused && badge("paused", "warn"),
-      button(agent.paused ? "Resume" : "Pause", agent.paused ? resume : () => post(`/agents/${id}/pause`)),
+      toggle(agent.paused ? "Resume" : "Pause", agent.paused ? resume : () => post(`/agents/${id}/pause`)),
       button("Export", () => download(`/agents/${id}/export`, `${agent.name}.af`)),
     ),
     h("nav.tabs", { "aria-label": "Views" }, ["Chat", ...Object.keys(PANELS)].map(tab)),
-    h(Chat, { key: conversation, agent, conversation, choose }),
     h("section.panel", { tabindex: 0 }, h(Panel, { agent, conversation })),
+    h(Chat, { agent, conversation, choose }),
   );
 }
 
@@ -76,10 +78,16 @@ function App() {
   const [, place = "", view = "chat", linked] = hash.match(/^#\/([\w-]+)(?:\/(\w+)(?:\/([\w-]+))?)?$/) ?? [];
   const isAgent = place.startsWith("agent-");
   useFeed(isAgent ? `/agents/${place}/events` : "/events", isAgent ? 0.5 : 3);
+  const lastPlace = useRef(place);
+  useEffect(() => {
+    if (place !== lastPlace.current && !needsKey) focusOn(document.querySelector(place ? "main" : ".side"));
+    lastPlace.current = place;
+  }, [place]);
   if (needsKey) return h(SignIn);
   const [title, View] = PAGES.get(place) ?? ["Overview", Home];
   const content = isAgent ? h(AgentPage, { key: place, id: place, view, linked }) : page(title, h(View));
   return h(".frame", { class: place && "has-page" }, h(AgentList, { place }), content);
 }
 
+keepFocusIn(document.getElementById("app"));
 render(h(App), document.getElementById("app"));

@@ -22,7 +22,9 @@ export function Settings({ agent }) {
   const wishes = Object.entries(draft.tools ?? {}).filter(([name, isWanted]) => isWanted !== attached.has(name));
   const named = (wanted) => wishes.filter(([, isWanted]) => isWanted === wanted).map(([name]) => name);
   const changed = TEXTS.filter((name) => name in draft && draft[name] !== agent[name]);
+  const isChanged = changed.length + wishes.length > 0;
   const save = async () => {
+    if (!isChanged) return;
     const stored = await get(route); // The page may be behind, since a change of settings has no event.
     const clashes = changed.filter((name) => draft.from[name] !== stored[name]);
     if (clashes.length && !confirm(`Someone has changed its ${clashes.join(" and ").replace("system", "instructions")} since you began. Overwrite that?`)) return;
@@ -46,7 +48,6 @@ export function Settings({ agent }) {
   };
   const change = (fields) => send("PATCH", route, { ...fields, if_version: agent.version });
   const overridden = (name) => button(`${name} ✕`, () => confirm(`Drop its own ${name}, and follow the template again?`) && change({ drop_overrides: [name] }));
-  const isChanged = changed.length + wishes.length > 0;
   return [
     form(
       ".card",
@@ -58,7 +59,7 @@ export function Settings({ agent }) {
       field("Instructions", h("textarea", text("system"))),
       h("strong", {}, "Tools"),
       shown(known, boxes),
-      h(".row", {}, h("button.primary", { disabled: !isChanged }, "Save"), isChanged && button("Discard", () => setDraft(null))),
+      h(".row", {}, h("button.primary", { "aria-disabled": !isChanged }, "Save"), isChanged && button("Discard", () => setDraft(null))),
     ),
     h(".card", {}, limits(agent.name, agent, change), auditOf(agent.id)),
     h(".row", {}, button("Delete this agent", remove, "danger")),

@@ -3,7 +3,7 @@ import { get, post, send } from "./api.js";
 import { auditOf } from "./audit.js";
 import { Loaded, QUIET_SECONDS, shown, useLive } from "./hooks.js";
 import { limits } from "./limits.js";
-import { badge, button, counted, dollars, empty, field, fold, form, h, muted, number, Opener, table } from "./ui.js";
+import { badge, button, counted, dollars, empty, field, fold, form, h, muted, number, Opener, table, toggle } from "./ui.js";
 
 const COLUMNS = {
   Failed: (each) => `${((100 * each.failed_runs) / each.runs).toFixed(1)}%`,
@@ -26,7 +26,7 @@ function card({ name, version, canary, rollout, agents, paused, latest, changed_
     await send(method, route + path, body);
   };
   const moveAll = (to, path, body) => () => confirm(`Put all ${all} on version ${to}?`) && change("POST", path, body);
-  const toggle = () => confirm(`${paused ? "Resume" : "Pause"} all ${all}?`) && post(`${route}/${paused ? "resume" : "pause"}`);
+  const pauseOrResume = () => confirm(`${paused ? "Resume" : "Pause"} all ${all}?`) && post(`${route}/${paused ? "resume" : "pause"}`);
   const widen = (close) =>
     form(
       ".stack",
@@ -55,7 +55,7 @@ function card({ name, version, canary, rollout, agents, paused, latest, changed_
       canary && badge(`v${canary} for ${Math.round(100 * rollout)}%`, "warn"),
       paused && badge("paused", "warn"),
       h("span.grow", {}, muted(counted(agents, "agent"))),
-      button(paused ? "Resume" : "Pause", toggle),
+      toggle(paused ? "Resume" : "Pause", pauseOrResume),
       !canary && latest > 1 && h(Opener, { label: "Roll back", title: `Put ${name} on another version`, body: rollBack }),
       canary && [
         h(Opener, { label: "Widen", title: `Give version ${canary} to more agents`, body: widen }),

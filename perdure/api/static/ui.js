@@ -1,6 +1,7 @@
 // The parts that views are made of. Nothing here parses markup, so whatever a user, a model or a tool wrote stays text.
+import { focusOn } from "./focus.js";
 import { h as element } from "./vendor/preact.js";
-import { useEffect, useRef, useState } from "./vendor/preact-hooks.js";
+import { useLayoutEffect, useRef, useState } from "./vendor/preact-hooks.js";
 
 // `kind` is a component, or a tag with its classes, as in "span.muted".
 export function h(kind, props, ...children) {
@@ -48,7 +49,7 @@ export function diff(lines) {
 }
 
 export function toast(text) {
-  const note = Object.assign(document.createElement("div"), { className: "toast", textContent: text, onclick: () => note.remove() });
+  const note = Object.assign(document.createElement("div"), { className: "toast", role: "alert", textContent: text, onclick: () => note.remove() });
   (document.querySelector("dialog[open]") ?? document.getElementById("toasts")).append(note);
   setTimeout(() => note.remove(), 9000);
 }
@@ -97,7 +98,7 @@ function Picker({ label, action, ...options }) {
     if (files.length) act(files);
   };
   return [
-    h("button", { type: "button", "aria-busy": isBusy, disabled: isBusy, onClick: () => input.current.click() }, label),
+    h("button", { type: "button", "aria-busy": isBusy, onClick: () => isBusy || input.current.click() }, label),
     h("input", { type: "file", hidden: true, ref: input, onChange, ...options }),
   ];
 }
@@ -110,11 +111,13 @@ function Fold({ selector, summary, body, startsOpen }) {
 
 export function Dialog({ title, onClose, large, children }) {
   const box = useRef();
-  useEffect(() => {
-    box.current.showModal();
-    box.current.querySelector("input, textarea")?.focus();
+  useLayoutEffect(() => {
+    const dialog = box.current;
+    dialog.showModal();
+    dialog.querySelector("input, textarea")?.focus();
+    return () => dialog.close(); // That gives the focus back to its button.
   }, []);
-  const hasText = () => [...box.current.querySelectorAll("textarea")].some(({ value }) => value);
+  const hasText = () => [...box.current.querySelectorAll("textarea")].some(({ value, defaultValue }) => value !== defaultValue);
   const mayClose = () => !box.current.querySelector('form[aria-busy="true"]') && (!hasText() || confirm("Discard what you have typed?"));
   const header = h("header", {}, h("h2", {}, title), button("Close", () => mayClose() && onClose()));
   return h("dialog", { ref: box, onClose, onCancel: (event) => mayClose() || event.preventDefault(), class: large && "large", "aria-label": title }, header, children);
@@ -128,6 +131,10 @@ export function Opener({ label, title, kind, large, body }) {
 }
 
 export const button = (label, action, kind = "quiet", isOff) => h(Button, { key: label, action, kind, isOff }, label);
+// A button that stays the same element, and so keeps the focus, when its label changes.
+export const toggle = (label, action) => h(Button, { action, kind: "quiet" }, label);
+// It shows only to the keyboard, and takes that past a long list to what `selector` finds.
+export const skip = (label, selector) => h("button.skip", { type: "button", onClick: () => focusOn(document.querySelector(selector)) }, label);
 export const form = (selector, action, ...children) => h(Form, { selector, action }, children);
 export const picker = (label, action, options) => h(Picker, { label, action, ...options });
 // `body` is called only while it is open.
