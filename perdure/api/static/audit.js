@@ -8,7 +8,7 @@ const HEAD = ["When", "Who", "What", "Outcome", "About", "From"];
 const cells = (entry) => [when(entry.created_at), entry.actor, `${entry.action} ${entry.fields.join(", ")}`, entry.outcome, entry.ids.join(" "), entry.address];
 
 const Entries = ({ wanted }) =>
-  shown(usePaged("/audit", wanted, { size: 20 }), ({ items, more }) => (items.length ? [table("Audit log", HEAD, items.map(cells)), more] : empty("Nothing is logged.")));
+  shown(usePaged("/audit", wanted, { size: 20 }), ({ items, more }) => (items.length ? [h(".audit", {}, table("Audit log", HEAD, items.map(cells))), more] : empty("Nothing is logged.")));
 
 export const auditOf = (about) => fold(".history", "Who has changed it", () => h(Entries, { wanted: { about } }));
 
