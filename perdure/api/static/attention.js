@@ -21,7 +21,11 @@ const failure = (run) =>
   );
 
 const FailedRuns = ({ stop_reason }) =>
-  shown(usePaged("/runs/", { statuses: "failed", stop_reason }, { size: 3 }), ({ items, more }) => [items.map(failure), more]);
+  shown(usePaged("/runs/", { statuses: "failed", stop_reason }, { size: 3 }), ({ items, more }) => [
+    muted("The latest that failed this way, retried or not:"),
+    items.map(failure),
+    more,
+  ]);
 
 function failures({ stop_reason, runs, agents, templates }, since) {
   const retryAll = async () => {
