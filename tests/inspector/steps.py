@@ -10,6 +10,13 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).last.click()
 
 
+def confirm(page, name):
+    """Presses a button that asks first, and gives its question."""
+    with page.expect_event("dialog") as asked:
+        press(page, name)
+    return asked.value.message
+
+
 def tab(page, name):
     page.get_by_role("link", name=name, exact=True).click()
 

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from perdure.testing import Answer, Call, Fault
-from tests.inspector.steps import REMEMBER, press, say, tab, text_file
+from tests.inspector.steps import REMEMBER, confirm, press, say, tab, text_file
 from tests.support.helpers import eventually, prepared
 
 GATE = [{"type": "requires_approval", "tool_name": REMEMBER.name}]
@@ -134,7 +134,7 @@ def test_a_card_that_slides_under_the_pointer_takes_no_click(page, make_agent, h
         }"""
     )
     expect(page.locator(".approval")).to_contain_text("expires")
-    press(page, "Cancel run")
+    assert "1 waiting call?" in confirm(page, "Cancel run")
     expect(page.locator(".approval")).to_have_count(0)
     decided = http.get("/approvals/", params={"agent_id": agent.id, "status": "any"}).json()
     assert [each["status"] for each in decided] == ["approved", "cancelled"]
@@ -158,6 +158,10 @@ def test_a_shared_folder_asks_first_and_a_skill_keeps_its_encoding(page, make_ag
         {"name": "SKILL.md", "mimeType": "text/plain", "buffer": skill}
     )
     expect(page.locator(".panel summary")).to_contain_text("très chaud à Genève")
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.locator(".panel summary .grow").bounding_box()["width"] > 100
+    page.locator(".panel summary").click()
+    assert "deleted with its 1 version" in confirm(page, "Remove")
 
 
 @pytest.mark.parametrize(("width", "scheme"), [(1400, "light"), (390, "dark")])

@@ -9,7 +9,7 @@ import httpx2
 from playwright.sync_api import expect
 
 from perdure.testing import Answer, Fault
-from tests.inspector.steps import MARKUP, come_back, press, say, tab, text_file
+from tests.inspector.steps import MARKUP, come_back, confirm, press, say, tab, text_file
 from tests.support.helpers import eventually
 from tests.support.tenants import keys, own_server
 
@@ -43,10 +43,10 @@ def test_an_agent_is_edited_given_a_skill_and_a_schedule_and_deleted(page, make_
     page.get_by_label("Or by cron").fill("0 9 1 6 *")
     press(page, "Schedule")
     expect(page.locator(".schedule")).to_contain_text(MARKUP)
-    press(page, "Delete")
+    assert "this one schedule" in confirm(page, "Delete")
     expect(page.get_by_text("Nothing is scheduled.")).to_be_visible()
     tab(page, "Settings")
-    press(page, "Delete this agent")
+    assert re.search(r"2 messages.*1 block and 0 passages", confirm(page, "Delete this agent"))
     expect(page.locator("h1")).to_have_text("Overview")
     assert http.get(f"/agents/{agent.id}").status_code == 404
 

@@ -1,7 +1,7 @@
 // Calls that wait for an answer: one card, and the inbox of all.
 import { get, post } from "./api.js";
 import { shown, useDraft, useLive, usePaged, useRef, useState } from "./hooks.js";
-import { badge, bound, button, empty, h, muted, pretty, toggle, when } from "./ui.js";
+import { badge, bound, button, counted, empty, h, muted, pretty, toggle, when } from "./ui.js";
 import { useLayoutEffect } from "./vendor/preact-hooks.js";
 
 const SETTLING_MILLISECONDS = 700;
@@ -42,7 +42,11 @@ export function Approval({ approval, namesAgent }) {
     const verdict = { approve, reason: reason || null, approver: "inspector", arguments: approve ? edited : null };
     await post(`/approvals/${approval.id}`, verdict);
   };
-  const cancel = () => confirm("Cancel this run? None of its waiting calls is made.") && post(`/agents/${approval.agent_id}/messages/cancel`, { run_ids: [approval.run_id] });
+  const cancel = async () => {
+    const waiting = await get("/approvals/", { run_id: approval.run_id, limit: 1000 });
+    if (!confirm(`Cancel this run, with its ${counted(waiting.length, "waiting call")}?`)) return;
+    await post(`/agents/${approval.agent_id}/messages/cancel`, { run_ids: [approval.run_id] });
+  };
   const card = useRef();
   const hasMoved = useHasJustMoved(card);
   const asker = [approval.sender, approval.context && JSON.stringify(approval.context)].filter(Boolean).join(" · ");

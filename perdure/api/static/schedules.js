@@ -24,6 +24,8 @@ function newSchedule(agent, close) {
 export function Schedules({ agent }) {
   const own = `/agents/${agent.id}/schedule`;
   const schedules = useList(async (limit, last) => (await get(own, { limit, after: last?.id })).scheduled_messages, agent.id);
+  const remove = (id, { cron_expression }) =>
+    confirm(`Delete this one schedule? ${agent.name} will not get its message${cron_expression ? " again" : ""}.`) && send("DELETE", `${own}/${id}`);
   const card = ({ id, schedule, message, next_scheduled_time, by_agent }) =>
     h(
       ".card.schedule",
@@ -33,7 +35,7 @@ export function Schedules({ agent }) {
         {},
         badge(schedule.cron_expression ?? (by_agent ? "its own wake-up" : "once")),
         h("span.grow", {}, muted(`Next: ${when(next_scheduled_time, agent.timezone)}, ${agent.timezone}`)),
-        button("Delete", () => send("DELETE", `${own}/${id}`), "danger"),
+        button("Delete", () => remove(id, schedule), "danger"),
       ),
       message.messages.map(({ content }) => h(".text", {}, textIn(content))),
     );

@@ -4,9 +4,17 @@ import { get, send } from "./api.js";
 import { auditOf } from "./audit.js";
 import { shown, useDraft, useList } from "./hooks.js";
 import { limits } from "./limits.js";
-import { bound, button, field, form, h, muted } from "./ui.js";
+import { bound, button, counted, field, form, h, muted } from "./ui.js";
 
 const TEXTS = ["name", "model", "system"];
+
+async function whatGoesWith(agent) {
+  if (agent.agent_type === "sleeptime_agent") return "The agent that it serves keeps its memory, and has no more sleep-time passes.";
+  const now = await get(`/agents/${agent.id}/context`).catch(() => null); // An agent that is too broken to count can still be deleted.
+  const [messages, passages] = now ? [counted(now.num_recall_memory, "message"), counted(now.num_archival_memory, "passage")] : ["messages", "passages"];
+  const own = `Its conversations go, with their ${messages} in recall, and so do its facts and schedules.`;
+  return `${own} Of its ${counted(agent.blocks.length, "block")} and ${passages}, those go that were made for it and are not shared.`;
+}
 
 export function Settings({ agent }) {
   const route = `/agents/${agent.id}`;
@@ -33,7 +41,7 @@ export function Settings({ agent }) {
     setDraft((now) => (JSON.stringify(now) === JSON.stringify(draft) ? null : { ...now, from: { ...now.from, ...texts } }));
   };
   const remove = async () => {
-    if (!confirm(`Delete ${agent.name}, with all that it remembers? This cannot be undone.`)) return;
+    if (!confirm(`Delete ${agent.name}? ${await whatGoesWith(agent)} This cannot be undone.`)) return;
     await send("DELETE", route);
     location.hash = "#/";
   };

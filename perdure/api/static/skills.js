@@ -1,7 +1,7 @@
 // An agent's skills, to add, read and remove.
 import { get, send, upload } from "./api.js";
 import { Loaded, shown, useLive } from "./hooks.js";
-import { badge, button, empty, fold, h, muted, picker } from "./ui.js";
+import { badge, button, counted, empty, fold, h, muted, picker } from "./ui.js";
 
 const FRONT_MATTER_NAME = /^name:\s*["']?([\w-]+)/m;
 
@@ -14,8 +14,9 @@ export function Skills({ agent }) {
     if (mayReplace && !confirm("This replaces all the files of any skill of the same name, for all who share it. Go on?")) return;
     await upload(`${own}/upload`, file);
   };
-  const row = ({ id, name, description, version }) => {
-    const remove = () => confirm(`Remove ${name}? Unless it is shared, it is deleted with its history.`) && send("DELETE", `${own}/${name}`);
+  const row = ({ id, name, description, version, created_with }) => {
+    const fate = created_with === agent.id ? `Unless another agent has it, it is deleted with its ${counted(version, "version")}.` : "It stays for other agents.";
+    const remove = () => confirm(`Remove ${name}? ${fate}`) && send("DELETE", `${own}/${name}`);
     const file = ([path, text]) => fold(".event", h("code", {}, path), () => h("pre", {}, text), { startsOpen: path === "SKILL.md" });
     const draw = ({ files, binary_files }) => [Object.entries(files).map(file), Object.keys(binary_files ?? {}).map((path) => h("code", {}, path))];
     const body = () => [h(Loaded, { load: () => get(`${own}/${name}`), about: version, draw }), button("Remove", remove, "danger")];
