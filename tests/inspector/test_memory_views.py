@@ -71,6 +71,10 @@ def test_memory_is_searched_and_facts_and_files_are_shown_on_a_narrow_screen(pag
     expect(page.locator(".holds .muted")).to_contain_text("1 Jan 2024")
     page.get_by_label("As of, in UTC").fill("2022-06-01")
     expect(page.locator(".holds .object, .closed")).to_have_text(["Lisbon"])
+    assert page.locator(".holds .object").bounding_box()["width"] > 100
+    agent.tell("Ada", "lives in", "Porto", valid_from="2025-01-01T18:00:00Z", replaces=True)
+    page.get_by_label("As of, in UTC").fill("2025-01-01")
+    expect(page.locator(".holds .object")).to_have_text(["Porto"])  # The day's end.
     tab(page, "Files")
     files = [text_file(f"{number}.txt", text) for number, text in enumerate([MARKUP, "", "c", "d"])]
     page.locator(".panel input[type=file]").set_input_files(files)
