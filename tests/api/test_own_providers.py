@@ -170,6 +170,8 @@ def test_the_secret_key_is_changed_while_turns_wait_and_every_secret_opens_after
 
     restart(PERDURE_SECRET_KEY="second", PERDURE_OLD_SECRET_KEYS="unused, first")
     assert tenant.request("GET", "/webhooks/secret") == webhook_secret
+    mistyped = reseal(PERDURE_SECRET_KEY="secnod")
+    assert (mistyped.returncode, "nothing was resealed" in mistyped.stderr) == (1, True)
     blind = reseal(PERDURE_OLD_SECRET_KEYS="")
     assert (blind.returncode, "No key opens" in blind.stderr) == (1, True)
     with connect(server) as blocking:

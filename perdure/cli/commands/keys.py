@@ -131,6 +131,7 @@ def reseal(data_dir: DataDir = None) -> None:
     vault = secrets.Vault(load_settings(data_dir=data_dir))
 
     async def until_done(database: "Database") -> None:
+        await resealing.require_key_in_use(database, vault)
         resealed = 0
         async with audit.recording(
             database, Entry(tenant_id=DEFAULT_TENANT, actor=OPERATOR.id, action="perdure keys reseal")

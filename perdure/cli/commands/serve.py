@@ -74,6 +74,7 @@ async def _host(
     from perdure.api.app import open_api, serving
     from perdure.runtime import open_runtime
     from perdure.setup import installation
+    from perdure.store.agents import resealing
     from perdure.worker import running_worker
 
     stop, hurry = _stop_signals(leashed)
@@ -85,6 +86,7 @@ async def _host(
         )
         await installation.check_secret_key(runtime.database, runtime.vault)
         await installation.check_task_queue(runtime.database, runtime.workflows)
+        await resealing.note_key(runtime.database, runtime.vault)
         # A worker has the API too, though on no port: it is what its Python tools' `client` talks to.
         services = await stack.enter_async_context(open_api(runtime))
         if "worker" in roles:

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import JSON, Column, ColumnElement, LargeBinary, Text, cast, func, select, tuple_, update
+from sqlalchemy.dialects.postgresql import insert
 
+from perdure.domain.errors import SetupError
 from perdure.store.agents.secrets import SEALED_COLUMNS, Vault
 from perdure.store.db.database import AnyRow, Database
-from perdure.store.db.schema import api_keys, runs, waits
+from perdure.store.db.schema import api_keys, runs, secret_key_marks, waits
 
 # Each column that may hold a requester, and where in its JSON that is.
 _REQUESTERS = (
@@ -31,6 +33,24 @@ class Tally:
     resealed: int = 0
     current: int = 0
     unreadable: int = 0
+
+
+async def note_key(database: Database, vault: Vault) -> None:
+    """Records that a server seals with a new key."""
+    if mark := vault.new_key_mark:
+        async with database.connection() as conn:
+            await conn.execute(insert(secret_key_marks).values(id=mark).on_conflict_do_nothing())
+
+
+async def require_key_in_use(database: Database, vault: Vault) -> None:
+    """Resealing with a mistyped key would lock every server out of every secret."""
+    async with database.connection() as conn:
+        marks = list(await conn.scalars(select(secret_key_marks.c.id)))
+    if vault.new_key_mark not in (None, *marks):
+        raise SetupError(
+            "No server has started with this PERDURE_SECRET_KEY, so nothing was resealed. "
+            "Check it for a typing error, or deploy it first."
+        )
 
 
 async def reseal(database: Database, vault: Vault) -> Tally:

@@ -77,6 +77,11 @@ class Vault:
         """All that its attempts may have been given, if the key has changed between them."""
         return [_callback_token(key, call_key) for key in (self._key, *self._old_keys)]
 
+    @property
+    def new_key_mark(self) -> str | None:
+        """Stands for the present key, while it is replacing others."""
+        return hmac.new(self._key, b"mark of a key", sha256).hexdigest() if self._old_keys else None
+
     def secrets_of(self, requester: Requester | None) -> dict[str, str]:
         sealed = requester and requester.sealed_secrets
         return json.loads(self.open(sealed.encode())) if sealed else {}

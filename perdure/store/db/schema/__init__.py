@@ -61,6 +61,7 @@ from perdure.store.db.schema.tenant_tables import (
     api_keys,
     audit,
     provider_shares,
+    secret_key_marks,
     signal_receipts,
     sweep_leases,
     tenant_providers,

@@ -84,6 +84,9 @@ tombstones = Table(
     stamp("deleted_at"),
 )
 
+# One for each secret key that a server has taken over with. It does not give the key away.
+secret_key_marks = Table("secret_key_marks", metadata, id_column())
+
 sweep_leases = Table(
     "sweep_leases", metadata, id_column(), Column("holder", Text), required("position"), stamp("free_at")
 )

@@ -1,4 +1,4 @@
-"""Adds keys' scopes and groups, the audit log, and tenants' own providers."""
+"""Adds keys' scopes and groups, the audit log, tenants' own providers, and marks of secret keys."""
 
 from alembic import op
 
@@ -35,4 +35,5 @@ CREATE TABLE tenant_providers (
 def upgrade() -> None:
     op.execute(_AUDIT)
     op.execute(_PROVIDERS)
+    op.execute("CREATE TABLE secret_key_marks (id text PRIMARY KEY)")
     op.execute("ALTER TABLE api_keys ADD scopes json NOT NULL DEFAULT '[]', ADD groups json NOT NULL DEFAULT '[]'")
