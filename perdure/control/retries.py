@@ -19,16 +19,20 @@ from perdure.store.db.database import Connection
 from perdure.store.runs import closing, conversations, inbox, messages, runs, steps, turns
 from perdure.store.runs.run_lifecycle import LockedRun
 
+_CAN_BE_RETRIED = (RunStatus.FAILED, RunStatus.CANCELLED)
 _SHOWN_AGAIN = 40  # Of the messages of a turn that has left the window.
 
 
 async def retry(
     conn: Connection, failed: Run, given: Requester | None, *, limit: int, max_steps: int | None = None
 ) -> Run:
-    """Returns the run that goes on. If there is one already, it returns that."""
+    """Returns the run that goes on. If there is one already, it returns that, unless it has failed too."""
     await conversations.get(conn, failed.conversation_id, lock=True)
     failed = await runs.get(conn, failed.tenant_id, failed.served_by)
     if first := await inbox.with_key(conn, failed.conversation_id, runs.RETRY_KEY + failed.id):
+        latest = (await turns.of_run(conn, failed.id)).latest(failed.id)
+        if latest.status in _CAN_BE_RETRIED:
+            raise Conflict(f"{failed.id} has been retried, and {latest.id} is {latest.status} too. Retry that one.")
         return first
     requester = await requester_for(conn, failed, given)
     assert failed.plan
@@ -57,7 +61,7 @@ def _if_still_listening(listener: Listener) -> Listener:
 
 async def requester_for(conn: Connection, failed: Run, given: Requester | None) -> Requester | None:
     """Who a retry would act for. Raises Conflict, with the reason, if there can be none."""
-    if failed.status not in (RunStatus.FAILED, RunStatus.CANCELLED):
+    if failed.status not in _CAN_BE_RETRIED:
         raise Conflict(f"Only a failed or cancelled run can be retried, and {failed.id} is {failed.status}.")
     if failed.kind is not RunKind.TURN or failed.options.is_task or failed.options.reflection:
         raise Conflict(f"{failed.id} is a task, an aside or upkeep, and cannot be retried by itself.")

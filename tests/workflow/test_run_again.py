@@ -116,3 +116,18 @@ def test_all_that_a_bad_version_failed_is_retried_on_the_good_one(model, server,
         assert perdure.retry_all(since=began, template="redo").retried == {}
         assert [perdure.wait(run).text for run in sent] == ["Fine."] * 5
         assert (len(good.requests), [body["text"] for body in receiver.await_bodies(10)].count("Fine.")) == (5, 5)
+
+
+def test_asking_again_after_the_retry_has_failed_too_names_the_run_to_retry(make_agent, http):
+    agent = make_agent(BAD_KEY, BAD_KEY)
+    outcome(http, failed := agent.post())
+    outcome(http, again := retry(http, failed).json()["id"])
+    refused = retry(http, failed)
+    assert (refused.status_code, again in refused.text) == (409, True)
+    assert outcome(http, retry(http, again).json()["id"])["text"] == "OK."
+    assert retry(http, failed).json()["id"] == again
+
+
+def test_retrying_the_runs_of_a_misspelt_template_is_refused(http):
+    refused = http.post("/runs/retry", json={"template": "on-cal"})
+    assert (refused.status_code, "on-cal" in refused.text) == (404, True)

@@ -15,6 +15,7 @@ from perdure.domain.runs.limits import MaxSteps
 from perdure.domain.runs.requesters import RequestContext, RequestSecrets
 from perdure.domain.runs.runs import Run
 from perdure.domain.runs.stop_reasons import StopReason
+from perdure.store.agents import templates
 from perdure.store.runs import runs
 from perdure.store.runs.runs import Failures
 
@@ -88,6 +89,8 @@ async def retry_runs(caller: Caller, body: RetryAllRequest) -> RetriedAll:
     """Retries the runs that failed in a period, oldest first. One that needs its secrets again is skipped."""
     async with caller.database.connection() as conn:
         found, count = await runs.not_retried(conn, caller.tenant_id, Failures(**dict(body)), body.after, body.limit)
+        if body.template and not found:  # A misspelt name must not look like nothing to do.
+            await templates.get(conn, caller.tenant_id, body.template)
     done = RetriedAll(retried=[], skipped=[], remaining=count - len(found), last_id=found[-1].id if found else None)
     for failed in found:
         try:
