@@ -18,6 +18,9 @@ class Outcome(StrEnum):
     SET_ASIDE = "set_aside"  # It runs on, and its result will come as a message. For rules, it is as the last.
 
 
+WAS_MADE = (Outcome.SUCCESS, Outcome.ERROR, Outcome.SET_ASIDE)
+
+
 class Consent(StrEnum):
     """Where a call stands that must wait for someone."""
 

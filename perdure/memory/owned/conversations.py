@@ -27,7 +27,7 @@ from perdure.memory.owned.ids import NewIds
 from perdure.memory.owned.spool import Spool, batches
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, columns, load
-from perdure.store.runs import conversations
+from perdure.store.runs import closing, conversations
 from perdure.store.runs.messages import WITH_FILES
 from perdure.store.runs.run_lifecycle import result_message
 
@@ -75,6 +75,8 @@ async def _pack(conn: Connection, conversation: Conversation) -> ConversationCop
     )
     stored = await Spool.of_rows(conn, Message, every.order_by(schema.messages.c.position))
     await asyncio.to_thread(_close_open_calls, stored)
+    if stored and (notice := await closing.left_behind(conn, conversation.id)):
+        stored.append(notice.but(position=max(stored[-1].position + 1, conversation.window.start)))
     read_until = await conn.scalar(select(schema.reflections.c.read_until).filter_by(conversation_id=conversation.id))
     return ConversationCopy(conversation=conversation, messages=stored, read_until=read_until)
 

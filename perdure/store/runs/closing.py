@@ -2,13 +2,15 @@
 
 from collections import Counter
 
-from perdure.domain.runs.calls import Outcome
+from perdure.domain.runs.approvals import Approval
+from perdure.domain.runs.calls import WAS_MADE
 from perdure.domain.runs.conversations import Conversation
 from perdure.domain.runs.messages import Closing, Message, Role, Text
 from perdure.domain.runs.runs import Run
 from perdure.domain.runs.stop_reasons import StopReason
+from perdure.domain.runs.waits import LateCall
 from perdure.store.db.database import Connection
-from perdure.store.runs import deferred_calls, inner_calls, messages, steps
+from perdure.store.runs import deferred_calls, inner_calls, messages, steps, waits
 
 _ENDINGS = {StopReason.CANCELLED: "was cancelled", StopReason.MAX_STEPS: "ran out of steps", None: "goes on elsewhere"}
 _MOST_TOOLS = 20
@@ -38,20 +40,35 @@ async def notice(conn: Connection, run: Run, conversation: Conversation, reason:
     )
 
 
+async def left_behind(conn: Connection, conversation_id: str) -> Message | None:
+    """For a copy of a conversation, in which the model would wait for results that go to the original."""
+    here = {"conversation_id": conversation_id}
+    tools = [late.key for late in await waits.find(conn, LateCall, waits.IS_LATE, **here)]
+    tools += [each.tool for each in await waits.find(conn, Approval, waits.IS_APPROVAL, **here) if each.is_open]
+    if not tools:
+        return None
+    text = (
+        f"This is a copy of the conversation, and no result will come here for your open calls to {_listed(tools)}. "
+        "They may still take effect, so do not make them again unasked."
+    )
+    return Message(role=Role.NOTICE, parts=[Text(text=text)], tokens=_FRAME_TOKENS + len(text) // _CHARS_IN_A_TOKEN)
+
+
+def _listed(tools: list[str]) -> str:
+    counts = Counter(tools).most_common(_MOST_TOOLS)
+    return ", ".join(tool if count == 1 else f"{tool} ({count} times)" for tool, count in counts)
+
+
 async def calls_in_words(conn: Connection, run: Run) -> str:
-    counts = Counter(await _tools_run(conn, run)).most_common(_MOST_TOOLS)
-    listed = ", ".join(tool if count == 1 else f"{tool} ({count} times)" for tool, count in counts)
+    listed = _listed(await _tools_run(conn, run))
     return f"These of its calls have already run: {listed}." if listed else "None of its calls ran."
 
 
 async def _tools_run(conn: Connection, run: Run) -> list[str]:
     """One for each call that has run, or has begun to."""
-    calls = [call for reply in await steps.replies(conn, run.chain) for call in reply.calls]
-    begun = [each.call for each in await steps.open_calls(conn, run.chain) if each.started_by]
+    calls = await steps.calls_of(conn, run.chain)
     if deferred := await deferred_calls.of_verdict(conn, run):
-        calls.append(deferred.call)
-        if deferred.started_by and not deferred.call.outcome:
-            begun.append(deferred.call)
-    ended = [call for call in calls if call.outcome in (Outcome.SUCCESS, Outcome.ERROR, Outcome.SET_ASIDE)]
-    in_scripts = await inner_calls.tools_run(conn, run.chain) if any(call.script for call in calls) else []
-    return [*(call.tool for call in (*ended, *begun) if call.tool), *in_scripts]
+        calls.append(deferred)
+    made = [each.call for each in calls if each.started_by or each.call.outcome in WAS_MADE]
+    in_scripts = await inner_calls.tools_run(conn, run.chain) if any(call.script for call in made) else []
+    return [*(call.tool for call in made if call.tool), *in_scripts]

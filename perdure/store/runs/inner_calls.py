@@ -8,7 +8,7 @@ from sqlalchemy import case, cast, func, null, select, update
 from sqlalchemy.dialects.postgresql import JSONB, array
 
 from perdure.domain.base import Json, Record, now
-from perdure.domain.runs.calls import Call, Consent, Outcome
+from perdure.domain.runs.calls import WAS_MADE, Call, Consent, Outcome
 from perdure.domain.runs.messages import ERASED
 from perdure.store.db.database import Connection, Database, columns, load
 from perdure.store.db.schema import inner_calls, steps
@@ -98,7 +98,7 @@ async def close(conn: Connection, script: StoredCall) -> list[str]:
 
 async def tools_run(conn: Connection, run_ids: Sequence[str], step_id: str | None = None) -> list[str]:
     """One for each call that has run, or has begun to."""
-    has_run = _ROW.outcome.in_([Outcome.SUCCESS, Outcome.ERROR]) | _ROW.started_by.is_not(None)
+    has_run = _ROW.outcome.in_(WAS_MADE) | _ROW.started_by.is_not(None)
     found = select(_ROW.tool).join(steps).where(steps.c.run_id.in_(run_ids), has_run)
     return list(await conn.scalars(found.where(_ROW.step_id == step_id) if step_id else found))
 

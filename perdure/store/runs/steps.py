@@ -170,6 +170,11 @@ async def count_replies(conn: Connection, run_ids: Sequence[str]) -> int:
     return (await conn.execute(select(func.count()).where(steps.c.run_id.in_(run_ids), _ANSWERED))).scalar_one()
 
 
+async def calls_of(conn: Connection, run_ids: Sequence[str]) -> list[StoredCall]:
+    query = _STORED_CALLS.where(steps.c.run_id.in_(run_ids))
+    return [*map(_stored_call, await conn.execute(query.order_by(steps.c.ordinal, calls.c.index)))]
+
+
 async def open_calls(conn: Connection, run_ids: Sequence[str]) -> list[StoredCall]:
     query = _STORED_CALLS.where(steps.c.run_id.in_(run_ids), calls.c.outcome.is_(None))
     return [*map(_stored_call, await conn.execute(query.order_by(calls.c.index)))]
