@@ -154,7 +154,7 @@ class ClaimActivities:
             found = await late_results.held(conn, ref.conversation_id)
         return [
             HeldCall(
-                request=CallRequest(run_id=each.run_id, step=each.step, index=each.index, prefills=each.prefills),
+                request=CallRequest(**each.model_dump(include={"run_id", "step", "index", "part", "prefills"})),
                 kind=each.tool_kind,
             )
             for each in found

@@ -36,7 +36,7 @@ class InnerCall(OpenCall):
         return as_written(self.row).but(prefilled=self.locked.plan.prefilled(self.row.tool, self.request.prefills))
 
     async def must_give_way(self) -> bool:
-        """A steer stops the script between two calls instead."""
+        """A steer stops the script between two calls instead, or sets a slow one aside."""
         return False
 
     async def settle(self, result: Result, limit: int = RETURN_CHARS, outcome: Outcome | None = None) -> Call:

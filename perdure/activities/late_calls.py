@@ -15,7 +15,7 @@ from perdure.control import late_results
 from perdure.domain.base import Json
 from perdure.domain.errors import RunOver
 from perdure.domain.runs.calls import Call, Objection, Outcome
-from perdure.domain.runs.messages import OUTCOME_NOTICE, Message, Role, Text
+from perdure.domain.runs.messages import OUTCOME_NOTICE, Message, Role, Text, ToolCall
 from perdure.domain.runs.protocol import CallRequest
 from perdure.domain.runs.waits import LateCall, StartedCall, late_call_id
 from perdure.domain.tools.tools import RETURN_CHARS
@@ -33,20 +33,26 @@ async def lock_call(database: Database, request: CallRequest) -> AsyncIterator[O
     async with lock_run(database, request.run_id, even_if_over=True) as locked:
         found = None
         if not locked.run.status.finished:
-            found = await (_of_verdict(locked, request) if request.of_verdict else OpenCall.find(locked, request))
+            found = await _find(locked, request)
         if found is None or found.stored.call.outcome is Outcome.SET_ASIDE:
             found = await _set_aside(locked, request) or found
         if found is None:
             raise RunOver
-        yield await InnerCall.of(found, request) if request.part else found
+        yield found
+
+
+async def _find(locked: LockedRun, request: CallRequest) -> OpenCall:
+    found = await (_of_verdict(locked, request) if request.of_verdict else OpenCall.find(locked, request))
+    return await InnerCall.of(found, request) if request.part else found
 
 
 async def _set_aside(locked: LockedRun, request: CallRequest) -> OpenCall | None:
-    for late in await waits.find(locked.conn, LateCall, id=late_call_id(request.run_id, request.step, request.index)):
+    late_id = late_call_id(request.run_id, request.step, request.index, request.part)
+    for late in await waits.find(locked.conn, LateCall, id=late_id):
         locked.run = locked.run.but(requester=late.requester)
-        found = await OpenCall.find(locked, request)
+        found = await _find(locked, request)
         stored = replace(found.stored, call=found.stored.call.but(outcome=None))
-        return SetAsideCall(locked, request, stored, found.reply, found.pinned, late)
+        return SetAsideCall(locked, request, stored, found.reply, found.pinned, late, found.written)
     return None
 
 
@@ -87,6 +93,11 @@ class SetAsideCall(OpenCall):
     """Its run has gone on without it, and may be over."""
 
     late: LateCall
+    as_made: ToolCall  # By the model or by a script.
+
+    @property
+    def written(self) -> ToolCall:
+        return self.as_made
 
     async def must_give_way(self) -> bool:
         return False

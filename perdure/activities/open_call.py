@@ -172,9 +172,9 @@ class OpenCall:
         """Answers the call at once, and leaves it to run on."""
         run, request, key = self.locked.run, self.request, self.stored.idempotency_key
         late = LateCall(
-            **request.model_dump(include={"step", "index", "prefills"}),
+            **request.model_dump(include={"step", "index", "part", "prefills"}),
             **place_of(run),
-            id=late_call_id(run.id, request.step, request.index),
+            id=late_call_id(run.id, request.step, request.index, request.part),
             call_key=key,
             key=self.written.name,
             tool_kind=next(pin.kind for pin in self.locked.plan.tools if pin.name == self.written.name),

@@ -18,7 +18,7 @@ from perdure.domain.errors import Refusal, RunOver
 from perdure.domain.rules.checks import CheckVerdict, Ruling
 from perdure.domain.runs import activities
 from perdure.domain.runs.attachments import MAX_BYTES, MAX_FILES
-from perdure.domain.runs.calls import Call, Consent, Objection, call_key
+from perdure.domain.runs.calls import Call, Consent, Objection, Outcome, call_key
 from perdure.domain.runs.messages import File
 from perdure.domain.runs.protocol import CallRequest, ScriptStep
 from perdure.domain.text import to_json_text
@@ -35,6 +35,7 @@ from perdure.tools.scripts import Answer, Interpreter, Script, Wanted
 
 _NOT_FOR_SCRIPTS = (RUN_SCRIPT, SEND_MESSAGE, TELL_CUSTOMER)  # What is said must be in a message.
 _STEERED = "The script was stopped, because a new message has come. Read that before you go on."
+_RUNS_ON = "Its call to {tool} is still running, and that result will come later, as a message."
 _SENT_BACK = "The script was stopped, because a check has refused its call to {tool}. Put this right: {reason}"
 _ERASED = "The script was stopped, because something that it had read or written has been erased."
 
@@ -58,6 +59,8 @@ class ScriptActivities:
                 return _next(found, last)
             if last and last.is_erased:
                 return await _end(found, failure(_ERASED))
+            if last and last.outcome is Outcome.SET_ASIDE:
+                return await _end(found, failure(f"{_STEERED} {_RUNS_ON.format(tool=last.tool)}"))
             if last and await joining.is_steered(found.locked):
                 return await _end(found, failure(_STEERED))
             await found.stop_if_paused()
@@ -151,9 +154,9 @@ async def _consent(script: OpenCall, wanted: Wanted) -> Consent | None:
 def _next(script: OpenCall, row: InnerCallRow) -> ScriptStep:
     outer = script.request
     request = CallRequest.judged_by(machine_in(script), row.call, outer.run_id, outer.step, outer.index)
-    return ScriptStep(
-        call=row.call, request=request.but(part=row.part, of_verdict=outer.of_verdict, may_set_aside=False)
-    )
+    may_set_aside = request.may_set_aside and outer.may_set_aside
+    request = request.but(part=row.part, of_verdict=outer.of_verdict, may_set_aside=may_set_aside)
+    return ScriptStep(call=row.call, request=request)
 
 
 async def _end(script: OpenCall, result: Result) -> ScriptStep:
@@ -165,7 +168,7 @@ async def _end(script: OpenCall, result: Result) -> ScriptStep:
         if not result.ok:
             counts = Counter(await inner_calls.tools_run(conn, [stored.run_id], stored.step_id))
             made = ", ".join(f"{tool} ({count})" for tool, count in counts.most_common()) or "none"
-            note = f"The calls that it had made by then, which have taken effect: {made}. {note}".strip()
+            note = f"The calls that it had made, with any that failed: {made}. They are not undone. {note}".strip()
         result = replace(result, cites=await inner_calls.close(conn, stored), files=files, note=note)
     return ScriptStep(call=await script.settle(result))
 

@@ -13,7 +13,7 @@ from perdure.domain.runs.submissions import OF_THE_TURN, Submission
 from perdure.domain.runs.waits import LateCall, Question, StartedCall, late_result_id
 from perdure.domain.tools.tools import ToolKind
 from perdure.memory.context import prompt_texts
-from perdure.store.db import schema
+from perdure.store.db import notifications, schema
 from perdure.store.db.database import Connection
 from perdure.store.runs import events, inbox, messages, run_lifecycle, started_calls, waits
 from perdure.store.runs.run_lifecycle import LockedRun
@@ -27,7 +27,7 @@ async def deliver(asking: LockedRun, late: LateCall, result: Result, limit: int)
     await asking.stop_waiting(call_key=late.call_key)
     await events.add_ending(conn, late, Outcome.SUCCESS if result.ok else Outcome.ERROR)
     replies = await messages.with_ids(conn, [late.message_id])
-    call = replies[0].calls[late.index] if replies else None
+    call = replies[0].calls[late.index] if replies and not late.part else None
     lines = result.told(limit).split("\n")
     notice = Message(
         id=late_result_id(late.call_key),
@@ -52,6 +52,7 @@ async def deliver(asking: LockedRun, late: LateCall, result: Result, limit: int)
     )
     await inbox.submit(conn, submission)
     await waits.end_sleep(conn, late.conversation_id)
+    notifications.announce(conn, run.id)
 
 
 async def collect(conn: Connection, conversation_id: str) -> None:

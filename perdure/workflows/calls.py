@@ -91,7 +91,7 @@ class Calls:
                 return await self._run_script(run, request, call, machine)
             case _ if not run.steerable and request.place not in self._held:
                 return await self._run_slow(request, kind)
-            case _ if call.tool in run.background_tools and request.may_set_aside:
+            case _ if call.tool in run.background_tools and request.may_set_aside and not request.part:
                 return await self._start_in_background(request, kind)
             case _:
                 held = self.hold(request, kind)

@@ -1,6 +1,7 @@
 """`run_script`: a model's Python calls its other tools."""
 
 import json
+import threading
 
 import pytest
 
@@ -24,7 +25,14 @@ from tests.support.workers import user_service
 
 class Shop:
     def __init__(self):
-        self.calls, self.keys = [], []
+        self.calls, self.keys, self.has_counted = [], [], threading.Event()
+
+    @tool
+    def count_stock(self, aisle: int):
+        """Takes a while."""
+        self.calls.append("counting")
+        self.has_counted.wait(60)
+        return f"12 in aisle {aisle}"
 
     @tool
     def get_order(self, number: int):
@@ -49,7 +57,7 @@ class Shop:
 
 @pytest.fixture
 def shop(server):
-    with user_service(server, tools=[(made := Shop()).get_order, made.refund, made.ask_bank]):
+    with user_service(server, tools=[(made := Shop()).get_order, made.refund, made.ask_bank, made.count_stock]):
         yield made
 
 
@@ -96,7 +104,7 @@ except RuntimeError as error:
         ("get_order(number='one')", "Wrong arguments"),
         ("open('/etc/passwd').read()", "Error"),
         ("'x' * 2**31", "MemoryError"),
-        ("refund(number=1)\n1 / 0", "have taken effect: refund (1)"),
+        ("refund(number=1)\n1 / 0", "with any that failed: refund (1)"),
         ("x = []\nx.append(x)\nrefund(number=x)", "Error"),
     ],
 )
@@ -144,16 +152,29 @@ def test_its_calls_pass_rules_which_remember_them_afterwards(make_agent, shop):
     assert (shop.calls, response.stop_reason.stop_reason) == ([0, 1, ("refund", 1, 0)], "tool_rule")
 
 
-def test_it_waits_for_a_late_result_and_a_steer_stops_it_at_its_next_call(make_agent, shop, http):
-    agent = make_agent(script("ask_bank()\nask_bank()\nrefund(1)"), tools=TOOLS)
+def test_it_waits_for_a_late_result_and_a_steer_stops_it_and_sets_that_call_aside(make_agent, shop, http):
+    agent = make_agent(script("ask_bank()\nask_bank()\nrefund(1)"), "Stopped.", "The bank agrees.", tools=TOOLS)
     run = agent.post()
-    for count in (1, 2):
-        eventually(lambda: len(shop.keys) == count and wait_kinds(http, run) == ["callback"])  # noqa: B023
-        if count == 2:
-            agent.post("Stop", if_busy="steer")
-        http.post(f"/calls/{shop.keys[-1]}/result", json={"value": "yes"}).raise_for_status()
-    outcome(http, run)
-    assert ("ask_bank (2)" in tool_results(agent.requests[-1])[0], shop.calls) == (True, [])
+    eventually(lambda: wait_kinds(http, run) == ["callback"])
+    http.post(f"/calls/{shop.keys[0]}/result", json={"value": "first"}).raise_for_status()
+    eventually(lambda: len(shop.keys) == 2 and wait_kinds(http, run) == ["callback"])
+    assert outcome(http, agent.post("Stop", if_busy="steer"))["text"] == "Stopped."
+    (told,) = tool_results(agent.requests[-1])
+    assert ("ask_bank (2)" in told, "ask_bank is still running" in told) == (True, True)
+    http.post(f"/calls/{shop.keys[1]}/result", json={"value": "second"}).raise_for_status()
+    eventually(lambda: "> second" in agent.requests[-1].last.text)
+    assert ("Your call to ask_bank" in agent.requests[-1].last.text, shop.calls) == (True, [])
+
+
+def test_a_steer_sets_aside_its_call_that_a_worker_is_slow_with(make_agent, shop, http, server, check_replay):
+    agent = make_agent(script("count_stock(aisle=7)\nrefund(1)"), "Stopped.", tools=[*TOOLS, "count_stock"])
+    agent.post()
+    eventually(lambda: shop.calls)
+    assert outcome(http, agent.post("Stop", if_busy="steer"))["text"] == "Stopped."
+    shop.has_counted.set()
+    eventually(lambda: "> 12 in aisle 7" in agent.requests[-1].last.text)
+    assert shop.calls == ["counting"]
+    check_replay(*histories_of(server, agent))
 
 
 def test_a_cancel_names_the_calls_that_it_had_made(make_agent, shop, http, letta):

@@ -185,13 +185,14 @@ class LateCall(Wait):
     tool_kind: ToolKind
     step: int
     index: int
+    part: int = 0  # Of the calls that a script makes.
     prefills: list[int]
     message_id: str  # The reply that made it.
     requester: Requester | None = None
 
 
-def late_call_id(run_id: str, step: int, index: int) -> str:
-    return derived_id("late", run_id, step, index)
+def late_call_id(run_id: str, step: int, index: int, part: int) -> str:
+    return derived_id("late", run_id, step, index, part)
 
 
 def late_result_id(call_key: str) -> str:

@@ -93,7 +93,8 @@ async def _call_keys(conn: Connection, group: Sequence[Message]) -> set[str]:
         keys |= {each.key for each in await inner_calls.of_step(conn, step_id)}
     for notice in (m for m in group if m.role is Role.NOTICE and m.cites):
         for reply in await messages.with_ids(conn, notice.cites[:1]):
-            its_calls = (call_key(reply.step_id or "", index) for index in range(len(reply.calls)))
+            its_calls = [call_key(reply.step_id or "", index) for index in range(len(reply.calls))]
+            its_calls += [each.key for each in await inner_calls.of_step(conn, reply.step_id or "")]
             keys |= {key for key in its_calls if late_result_id(key) == notice.id}
     return keys
 
