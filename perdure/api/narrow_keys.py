@@ -38,7 +38,8 @@ _OF_TALK = re.compile(
 _TALK_FIELDS = {
     *("agent_id", "conversation_id", "messages", "input", "streaming", "stream_tokens", "background", "include_pings"),
     *("limit", "after", "before", "order", "order_by", "run_id", "otid", "starting_after", "wait_seconds"),
-    *("through_approvals", "files", "since", "until", "if_busy", "stream", "run_ids", "feedback"),
+    *("through_approvals", "through_late_results"),
+    *("files", "since", "until", "if_busy", "stream", "run_ids", "feedback"),
     *("summary", "archived", "archive_status", "summary_search"),
 }
 _TALK_MESSAGE_FIELDS = {"type", "role", "content", "otid", "files"}

@@ -163,16 +163,27 @@ def send(agent_id: Name, text: str, **options: Unpack[MessageOptions]) -> Steps[
     return str((yield Request("POST", route, body, {"conversation_id": options.get("conversation_id")}))["id"])
 
 
-def wait(run_id: Name, *, timeout: float | timedelta | None = None, through_approvals: bool = False) -> Steps[Reply]:
+def wait(
+    run_id: Name,
+    *,
+    timeout: float | timedelta | None = None,
+    through_approvals: bool = False,
+    through_late_results: bool = False,
+) -> Steps[Reply]:
     """Waits until the run ends or, unless `through_approvals`, pauses. It follows a run that goes on after a pause.
 
     With `through_approvals` it also waits for the verdicts on deferred calls, and returns the reply to the last.
+    `through_late_results` does the same for calls that go on in the background.
     """
     timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     while True:
         seconds = min(max(deadline - time.monotonic(), 0), LONG_POLL_SECONDS)
-        query = {"wait_seconds": seconds, "through_approvals": through_approvals}
+        query = {
+            "wait_seconds": seconds,
+            "through_approvals": through_approvals,
+            "through_late_results": through_late_results,
+        }
         report = yield Request("GET", path("runs", run_id, "outcome"), query=query)
         if report["status"] != "running" and not (through_approvals and report["status"] == "awaiting_approval"):
             return Reply.from_json(report)

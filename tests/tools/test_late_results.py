@@ -127,13 +127,40 @@ def test_a_result_for_a_cancelled_or_an_unknown_call_is_told_so(make_agent, desk
         Perdure(server.url).deliver_result(run.id.replace("run", "call"))
 
 
-def test_a_steer_sets_a_pending_call_aside(make_agent, desk, http):
+def test_a_steer_sets_a_pending_call_aside_and_a_caller_can_wait_for_what_comes_of_it(make_agent, desk, http, server):
     agent = make_agent(Call("ask_legal"), "Still waiting.", "Legal agrees.", tools=["ask_legal"])
     run = agent.post()
     eventually(lambda: wait_kinds(http, run) == ["callback"])
     assert outcome(http, agent.post("Any news?", if_busy="steer"))["text"] == "Still waiting."
-    deliver(http, desk.calls[0], value="Agreed.")
-    eventually(lambda: "> Agreed." in agent.requests[-1].last.text)
+    with Perdure(server.url) as perdure:
+        with pytest.raises(TimeoutError, match="ask_legal"):
+            perdure.wait(run.id, timeout=0.2, through_late_results=True)
+        deliver(http, desk.calls[0], value="Agreed.")
+        last = perdure.wait(run.id, timeout=30, through_late_results=True)
+        assert (last.text, perdure.wait(run.id).text) == ("Legal agrees.", "Still waiting.")
+    assert "> Agreed." in agent.requests[-1].last.text
+    assert http.get(f"/runs/{last.run_id}").json()["turn_id"] == run.id
+
+
+def test_a_retry_after_a_cancel_names_the_call_that_was_pending(make_agent, desk, http, letta):
+    agent = make_agent(Call("ask_legal"), tools=["ask_legal"])
+    run = agent.post()
+    eventually(lambda: wait_kinds(http, run) == ["callback"])
+    letta.agents.messages.cancel(agent.id)
+    outcome(http, http.post(f"/runs/{run.id}/retry").json()["id"])
+    assert "already run: ask_legal" in agent.requests[-1].last.text
+
+
+def test_a_copy_is_told_that_no_late_result_will_reach_it(make_agent, desk, http, letta):
+    agent = make_agent(Call("start_export", {"name": "big"}), "Started.", tools=["start_export"])
+    outcome(http, agent.post())
+    fork = http.post("/conversations/default/fork", params={"agent_id": agent.id}).raise_for_status().json()
+    (imported,) = letta.agents.import_file(file=http.get(f"/agents/{agent.id}/export").content).agent_ids
+    told = []
+    for owner in (f"conversations/{fork['id']}", f"agents/{imported}", f"agents/{agent.id}"):
+        http.post(f"/{owner}/messages", json={"input": "Any news?"}).raise_for_status()
+        told.append("your open calls to start_export" in agent.requests[-1].text)
+    assert told == [True, True, False]
 
 
 def test_an_agent_starts_several_things_goes_on_talking_and_hears_of_each(make_agent, desk, http, server, check_replay):

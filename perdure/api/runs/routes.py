@@ -98,9 +98,10 @@ async def retrieve_run_outcome(
     run_id: RunId,
     wait_seconds: Annotated[float, Query(ge=0, le=60)] = 0,
     through_approvals: bool = False,
+    through_late_results: bool = False,
 ) -> Report:
     """What the agent said, or why it did not. It follows the run across its pauses, and can wait for it."""
-    return await turns.outcome(caller, await caller.run(run_id), wait_seconds, through_approvals)
+    return await turns.outcome(caller, await caller.run(run_id), wait_seconds, through_approvals, through_late_results)
 
 
 @routes.get("/runs/{run_id}/standing")

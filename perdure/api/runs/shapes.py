@@ -120,6 +120,7 @@ class RunResponse(BaseModel):
     callback_status_code: int | None
     callback_error: str | None
     request_config: Json
+    turn_id: str = Field(description="Ours. The first run of its turn. Pauses, retries and late results add more.")
     merged_into: str | None = Field(description="Ours. The run whose turn it has joined, and whose outcome it gets.")
     retry_of: str | None = Field(description="Ours.")
     regenerates: str | None = Field(description="Ours.")

@@ -33,8 +33,8 @@ async def waits_of(conn: Connection, run: Run) -> list[RunWait]:
     return [await _work(conn, run), *found]
 
 
-def in_words(found: Sequence[RunWait]) -> str | None:
-    return "; ".join(each.description for each in found if not each.deferred) or None
+def in_words(found: Sequence[RunWait], *, with_deferred: bool = False) -> str | None:
+    return "; ".join(each.description for each in found if with_deferred or not each.deferred) or None
 
 
 def shown_wait(row: AnyRow) -> RunWait:

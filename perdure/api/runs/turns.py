@@ -223,7 +223,9 @@ def shown_failure(scope: Scope, failure: Failure) -> Failure:
     return failure.but(message="The agent could not answer.") if scope.talk_key else failure
 
 
-async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: bool) -> Report:
+async def outcome(
+    scope: Scope, run: Run, seconds: float, through_approvals: bool, through_late_results: bool
+) -> Report:
     """How the run stands after at most `seconds`, following it across its pauses.
 
     Asked after its end, or `through_approvals`, this follows the verdicts on its deferred calls too.
@@ -237,7 +239,13 @@ async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: boo
                 run = turn.latest(first.id)
                 if follows_verdicts:
                     run = run_listeners.foremost([run, *turn.verdict_runs(run)])
+                unanswered = None
+                if through_late_results and run.status is RunStatus.COMPLETED:
+                    run = run_listeners.foremost([run, *turn.late_result_runs(run)])
+                    unanswered = await turns.with_late_call(conn, turn)
                 report = await run_listeners.report_on(conn, run)
+            if unanswered and report.status is ReportStatus.COMPLETED:
+                run, report = unanswered, report.but(status=ReportStatus.RUNNING)
             if through_approvals and report.status is ReportStatus.COMPLETED and report.approvals:
                 report = report.but(status=ReportStatus.AWAITING_APPROVAL)
             if report.status not in unsettled or time.monotonic() >= deadline or scope.services.closing:
@@ -246,7 +254,8 @@ async def outcome(scope: Scope, run: Run, seconds: float, through_approvals: boo
                     report = report.but(approvals=[call for call in report.approvals or () if call.name in own] or None)
                 elif report.status in unsettled:
                     async with scope.database.snapshot() as conn:
-                        report = report.but(waits_for=standing.in_words(await standing.waits_of(conn, run)))
+                        waits = await standing.waits_of(conn, run)
+                    report = report.but(waits_for=standing.in_words(waits, with_deferred=run is unanswered))
                 return report.but(error=shown_failure(scope, run.error).message) if run.error else report
             while run.id == watched and not (
                 subscription.take_news() or time.monotonic() >= deadline or scope.services.closing

@@ -8,6 +8,7 @@ from perdure.domain.errors import NotFound
 from perdure.domain.runs.approvals import Approval
 from perdure.domain.runs.runs import Run
 from perdure.domain.runs.turns import Turn
+from perdure.domain.runs.waits import LateCall
 from perdure.store.db import schema
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import Condition
@@ -34,3 +35,10 @@ async def of_run(conn: Connection, run_id: str) -> Turn:
         raise NotFound(f"Run {run_id} was not found.")
     asked_in_it = schema.waits.c.run_id.in_([run.id for run in found])
     return Turn(found, await waits.find(conn, Approval, waits.IS_APPROVAL, asked_in_it))
+
+
+async def with_late_call(conn: Connection, turn: Turn) -> Run | None:
+    """A run of the turn that has set a call aside, whose result is yet to come."""
+    by_id = {run.id: run for run in turn.runs}
+    late = await waits.find(conn, LateCall, waits.IS_LATE, schema.waits.c.run_id.in_(by_id))
+    return by_id[late[0].run_id] if late else None
