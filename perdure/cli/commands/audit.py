@@ -1,7 +1,7 @@
 """`perdure audit`"""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -16,6 +16,7 @@ def audit(
     action: Annotated[str | None, typer.Option(help="Any part of it, such as DELETE or verdict.")] = None,
     agent: Annotated[str | None, typer.Option(help="An agent's id, name or key:KEY.")] = None,
     about: Annotated[str | None, typer.Option(help="Any other id, or template:NAME.")] = None,
+    outcome: Annotated[Literal["done", "failed", "refused"] | None, typer.Option(help="How it ended.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=1000)] = 50,
     export: Annotated[bool, typer.Option("--export", help="Print all that match as JSON lines, oldest first.")] = False,
     as_json: AsJson = False,
@@ -25,7 +26,7 @@ def audit(
 ) -> None:
     """Show who did what, newest first."""
     with connected(url, api_key, data_dir) as client:
-        wanted = {"since": since, "until": until, "actor": actor, "action": action, "about": about}
+        wanted = {"since": since, "until": until, "actor": actor, "action": action, "about": about, "outcome": outcome}
         wanted["agent_id"] = agent and client.agent_id(agent)
         if export:
             sys.stdout.buffer.writelines(client.chunks("/audit/export", **wanted))

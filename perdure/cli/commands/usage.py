@@ -1,6 +1,7 @@
 """`perdure usage` and `perdure budget`"""
 
 import csv
+import math
 import sys
 from typing import Annotated, Any, Literal
 
@@ -81,6 +82,8 @@ def budget(
     from perdure.domain.base import given
 
     changes = given(per_run=per_run, per_day=per_day, on_limit=on_limit)
+    if not all(math.isfinite(amount or 0) for amount in (per_run, per_day)):
+        raise typer.BadParameter("an amount must be a number of dollars")
     if remove and changes:
         raise typer.BadParameter("--remove goes with no amount")
     with connected(url, api_key, data_dir) as client:
