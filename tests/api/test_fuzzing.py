@@ -26,6 +26,8 @@ OUTWARD = (
     "agent",
     "retention",
 )
+# With these, a later message would rightly wait for longer than the test does.
+HOLDING = ("merge_seconds", "budget", "on_limit")
 
 
 @pytest.fixture(scope="module")
@@ -58,14 +60,16 @@ def test_no_request_gets_a_500(server, tenants):
             def attempt(case):
                 case.path_parameters = {name: real[name] for name in case.path_parameters or ()}
                 if isinstance(case.body, dict):
-                    case.body = {name: value for name, value in case.body.items() if name not in OUTWARD}
+                    case.body = {name: value for name, value in case.body.items() if name not in OUTWARD + HOLDING}
                     case.body |= {
                         "/v1/agents/": {"model": tenant.script.handle},
                         "/v1/agents/{agent_id}/erase": {"before": "2000-01-01"},
                         "/v1/chat/completions": {"model": real["agent_id"]},
                         "/v1/responses": {"model": real["agent_id"]},
                     }.get(case.path, {})
-                answer = case.call(headers={"authorization": tenant.http.headers["authorization"]}, timeout=120)
+                if case.path.endswith("/events") and case.query:
+                    case.query.pop("stream", None)  # It never ends.
+                answer = case.call(headers={"authorization": tenant.http.headers["authorization"]}, timeout=90)
                 statuses.append(answer.status_code)
                 # The scripted model only ever speaks, and a forced call that never comes is a 500 by design.
                 if answer.status_code >= 500 and "call that `tool_choice` asks for" not in answer.text:
@@ -73,6 +77,8 @@ def test_no_request_gets_a_500(server, tenants):
 
             with suppress(Unsatisfiable, SkipTest):  # Nothing that such a route takes can be wrong.
                 attempt()
+        if operation.path.endswith("/pause"):
+            tenant.http.post(operation.path.removeprefix("/v1").replace("pause", "resume").format(**real))
     print(sorted(Counter(statuses).items()))
     assert not failures, "\n".join(map(repr, failures.items()))
     assert '"level": "error"' not in server.log.read_text()
