@@ -34,7 +34,7 @@ def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=0.5, pause=5.0, s
             chores.stopping.set()
             wait(loops[1:])  # Approvals go on.
             sent = sum(map(len, senders.acknowledged.values()))
-            _settle(running, agent_ids, sent)
+            _settle(running, agent_ids, sent, is_sabotaged=bool(sabotage))
         stored = checker.Stored(running, agent_ids)
         found = [
             *checker.violations(stored, senders.acknowledged),
@@ -73,7 +73,7 @@ async def _torment(senders, faults, kinds, gap):
         senders.stopping.set()
 
 
-def _settle(running, agent_ids, sent):
+def _settle(running, agent_ids, sent, is_sabotaged):
     taken = "SELECT count(idempotency_key) FROM runs WHERE agent_id = ANY(%s)"
     left = [
         "runs WHERE stop_reason IS NULL",
@@ -83,7 +83,9 @@ def _settle(running, agent_ids, sent):
         "reflections WHERE due_at IS NOT NULL",
         "agents WHERE tenant_id <> 'default'",
     ]
+    if is_sabotaged:  # With no fence, calls leave waits behind, and the chores' jobs never end.
+        left = ["runs WHERE stop_reason IS NULL AND agent_id = ANY(%s)"]
     progress = f"SELECT ({taken}), EXISTS ({' UNION '.join(f'SELECT 1 FROM {rows}' for rows in left)})"
-    deadline = time.monotonic() + SETTLING_SECONDS
-    while running.sql(progress, agent_ids) != [(sent, False)] and time.monotonic() < deadline:
+    deadline, parameters = time.monotonic() + SETTLING_SECONDS, [agent_ids] * progress.count("%s")
+    while running.sql(progress, *parameters) != [(sent, False)] and time.monotonic() < deadline:
         time.sleep(0.5)
