@@ -392,3 +392,24 @@ def test_texts_are_embedded_again_when_their_model_changes_its_width(make_agent,
     assert len(agent.search("hive")) == 1
     eventually(lambda: sql(server, widths, agent.id) == [(48,)])
     assert "gives 48 dimensions, and gave 32 before" in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("query", "sought", "other"),
+    [
+        (
+            "cache timeout",
+            "The cache timeout is wrong." + " log line" * 40,
+            "log line " * 40 + "the cache timeout is wrong",
+        ),
+        ("red wine glass", "I broke a red wine glass there", "I broke a glass, wine red there"),
+        ("holiday plans", "My holiday plans are for Lisbon", "My holiday plans are for nothing"),
+    ],
+    ids=["said first", "a phrase", "a particular"],
+)
+def test_of_two_messages_with_the_same_words_the_more_telling_comes_first(make_agent, letta, query, sought, other):
+    agent, texts = make_agent(), [f"Some idle talk about the {query.split()[0]}"] * 60
+    texts[20], texts[40] = sought, other
+    agent.import_history([{"role": "user", "content": text} for text in texts])
+    found = letta.messages.search(query=query, agent_id=agent.id, search_mode="fts", limit=2)
+    assert [hit.content for hit in found] == [sought, other]

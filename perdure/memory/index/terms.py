@@ -31,15 +31,24 @@ _STOP_WORDS = frozenset(
 
 def terms_of(text: str) -> Counter[str]:
     text = _folded(text)
+    codes = [EXACT + code for code in _identifiers(text)]
+    terms = Counter(term[:LONGEST_TERM] for term in (*_stems(text), *codes))
+    return terms + other_forms(terms)
+
+
+def stems_in_order(text: str) -> list[str]:
+    """The terms of a text's words, as they follow each other."""
+    return _stems(_folded(text))
+
+
+def _stems(folded: str) -> list[str]:
     words, pieces = [], list[str]()
-    for match in _WORD.finditer(text):
+    for match in _WORD.finditer(folded):
         if run := match["unspaced"]:  # With no spaces to go by, characters and their pairs stand in for words.
             pieces += [*run, *(run[at : at + 2] for at in range(len(run) - 1))]
         elif match[0] not in _STOP_WORDS:
             words.append(match[0])
-    stems: list[str] = stemmer("english").stemWords(words)
-    terms = Counter(term[:LONGEST_TERM] for term in (*stems, *pieces, *(EXACT + code for code in _identifiers(text))))
-    return terms + other_forms(terms)
+    return [*stemmer("english").stemWords(words), *pieces]
 
 
 def other_forms(terms: Mapping[str, int]) -> Counter[str]:

@@ -54,6 +54,7 @@ class Found:
 
     scores: dict[str, float]  # By id, best first.
     words_only: bool = False  # An embedding model did not answer.
+    question: Question | None = None  # None: the newest come first.
 
 
 async def search(
@@ -94,7 +95,8 @@ async def search(
             ranked |= {found: score for found, score in deeper if found not in ranked and found not in left_out}
             if exhausted or len(ranked) >= end:
                 break
-    return Found(dict([*ranked.items()][query.offset : end]), words_only=any(s.model not in embedded for s in serving))
+    words_only = any(space.model not in embedded for space in serving)
+    return Found(dict([*ranked.items()][query.offset : end]), words_only, question)
 
 
 async def _likeliest(conn: Connection, every: list[Corpus], text: str) -> list[Corpus]:
@@ -136,7 +138,7 @@ async def _question(
     rarest = dict(sorted(weights.items(), key=lambda item: (-item[1], item[0]))[:MAX_TERMS])
     mean_length = sum(corpus.total_length for corpus in searched) / max(size, 1)
     period = period_in(text, query.timezone)
-    return Question(rarest, speaker, period, max(mean_length, 1), bool(_ABOUT_THE_AGENT.search(text)))
+    return Question(text, rarest, speaker, period, max(mean_length, 1), bool(_ABOUT_THE_AGENT.search(text)))
 
 
 async def _ranked(

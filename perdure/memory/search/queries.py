@@ -1,7 +1,8 @@
 """Searching recall and archives, with the filters that each has."""
 
+import asyncio
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from sqlalchemy import select
@@ -11,8 +12,10 @@ from perdure.domain.runs.messages import Message, Role
 from perdure.domain.runs.requesters import Audience
 from perdure.memory import recall
 from perdure.memory.archival import PASSAGES
+from perdure.memory.search import second_look
 from perdure.memory.search.hybrid import Query, search
 from perdure.memory.search.indexer import Indexer
+from perdure.memory.search.second_look import MESSAGES_READ
 from perdure.store.db.database import Connection, load
 from perdure.store.db.paging import Condition, tagged
 from perdure.store.db.schema import entries, messages, passages
@@ -60,13 +63,25 @@ async def find_messages(
     async with indexer.database.connection() as conn:
         own_input = select(messages.c.id).filter_by(run_id=asking_run_id, role=Role.USER)
         but_for = set(await conn.scalars(own_input)) if asking_run_id else set()
-    found = await search(indexer, keys, query, conditions, but_for)
+    end = query.offset + query.limit
+    found = await search(indexer, keys, replace(query, offset=0, limit=max(end, MESSAGES_READ)), conditions, but_for)
+    ranked = [*found.scores]
+    # Every page reads the same messages, so that pages neither overlap nor leave one out.
+    read = ranked[:MESSAGES_READ] if found.question and query.offset < MESSAGES_READ else []
     async with indexer.database.connection() as conn:
-        rows = await conn.execute(
-            MESSAGES.add_columns(messages.c.agent_id, messages.c.conversation_id).where(messages.c.id.in_(found.scores))
-        )
+        wanted = MESSAGES.where(messages.c.id.in_({*read, *ranked[query.offset : end]}))
+        rows = await conn.execute(wanted.add_columns(messages.c.agent_id, messages.c.conversation_id))
     by_id = {row.id: Recalled(load(Message, row), row.agent_id, row.conversation_id) for row in rows}
-    return Results([(by_id[each], score) for each, score in found.scores.items() if each in by_id], found.words_only)
+    scores = dict(found.scores)
+    if found.question:
+        said = [by_id[each].message for each in read if each in by_id]
+        texts, speakers = [message.spoken for message in said], {message.name for message in said if message.name}
+        corrections = await asyncio.to_thread(second_look.corrections, texts, found.question, speakers)
+        for message, correction in zip(said, corrections, strict=True):
+            scores[message.id] += correction
+        ranked[: len(read)] = sorted(read, key=lambda each: -scores[each])
+    page = ranked[query.offset : end]
+    return Results([(by_id[each], scores[each]) for each in page if each in by_id], found.words_only)
 
 
 async def neighbours(conn: Connection, message_id: str, count: int, audience: Audience) -> list[Message]:

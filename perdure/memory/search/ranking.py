@@ -50,6 +50,7 @@ class Entry(NamedTuple):
 class Question:
     """What the candidates are scored against."""
 
+    text: str
     weights: Mapping[str, float]
     speaker: str | None
     period: tuple[datetime, datetime] | None
