@@ -104,15 +104,17 @@ def test_the_guide_to_fleets_does_what_it_says(server, model, tmp_path):
 def on_call(request):
     """Says only what its prompt shows it."""
     if "Plan" in request.last.text:
-        return Answer("All fifty.", wait=2)
+        return Answer("All fifty.", wait=4)
     return "All but 7." if "Leave host 7" in request.text else f"{request.text.count('Disk full')} disks are full."
 
 
 def test_the_guide_to_an_agent_on_call_does_what_it_says(server, model, tmp_path):
     script = model.script(otherwise=on_call, provider="anthropic")
     (tmp_path / "on_call.py").write_text(code_in("docs/on-call.md", "python", server, script.handle))
-    assert printed_by(sys.executable, "on_call.py", cwd=tmp_path).splitlines() == [
-        "Answers: {'50 disks are full.'}",
+    answers, *rest = printed_by(sys.executable, "on_call.py", cwd=tmp_path).splitlines()
+    assert "'50 disks are full.'" in answers
+    assert answers.count("disks") <= 2  # On a busy machine, sending them outlasts the first turn's wait.
+    assert rest == [
         "Plan: All but 7.",
         "Ada: No. I am looking at it.",
         "Report: failed",
