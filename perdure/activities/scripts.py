@@ -81,6 +81,8 @@ class ScriptActivities:
                 raise TryAgain(0.01)  # Another attempt has got further.
             if isinstance(wanted, Result):
                 return await _end(found, wanted)
+            if last and await joining.is_steered(found.locked):  # While it computed.
+                return await _end(found, failure(_STEERED))
             if objection and objection.verdict is Ruling.RETRY:
                 return await _end(found, failure(_SENT_BACK.format(tool=wanted.tool, reason=objection.reason)))
             if objection:

@@ -76,7 +76,9 @@ class Calls:
             return call
         return await locally(activities.COLLECT_CALL, request)
 
-    async def make(self, run: ClaimedRun, request: CallRequest, call: Call, machine: RuleMachine) -> Call:
+    async def make(
+        self, run: ClaimedRun, request: CallRequest, call: Call, machine: RuleMachine, *, was_alerted: bool = False
+    ) -> Call:
         if call.outcome:
             return call
         if request.objection or call.consent is Consent.RETURNED:
@@ -95,7 +97,8 @@ class Calls:
                 return await self._start_in_background(request, kind)
             case _:
                 held = self.hold(request, kind)
-                if call.consent is Consent.APPROVED:  # It begins even if a steer waits, so it looks for one unalerted.
+                # Such a call begins even if a steer waits, so it looks for one with no new alert.
+                if was_alerted or call.consent is Consent.APPROVED:
                     held = held._replace(alerts=-1)
                 made = await self._wait(run, request, held, is_patient=True)
                 # It was started ahead, before the run was last parked.
@@ -105,12 +108,13 @@ class Calls:
         """The activity judges each inner call, since a script is taken up again from Postgres at any point."""
         request = request.but(script_start=None if call.script else machine.in_script(call).progress())
         while True:
+            alerts = self._execution.alerts
             step = await self._execution.run_activity(activities.RUN_SCRIPT, request)
             if not step.request:
                 return step.call
             if gives_a_task(run, step.call) and not step.request.objection:
                 await start_task(step.request)
-            await self.make(run, step.request, step.call, machine)
+            await self.make(run, step.request, step.call, machine, was_alerted=self._execution.alerts > alerts)
             await self._execution.continue_as_new_if_long()
             request = request.but(script_start=None)
 

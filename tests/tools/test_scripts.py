@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 
 import pytest
 
@@ -175,6 +176,17 @@ def test_a_steer_sets_aside_its_call_that_a_worker_is_slow_with(make_agent, shop
     eventually(lambda: "> 12 in aisle 7" in agent.requests[-1].last.text)
     assert shop.calls == ["counting"]
     check_replay(*histories_of(server, agent))
+
+
+def test_a_steer_that_comes_while_it_computes_stops_it_before_its_next_call(make_agent, shop, http):
+    code = "get_order(1)\nfor n in range(30_000_000):\n    pass\ncount_stock(7)"
+    agent = make_agent(script(code), "Stopped.", tools=[*TOOLS, "count_stock"])
+    agent.post()
+    eventually(lambda: shop.calls)
+    time.sleep(0.3)  # Into the loop, of which nothing outside shows a sign.
+    assert outcome(http, agent.post("Stop", if_busy="steer"))["text"] == "Stopped."
+    shop.has_counted.set()
+    assert not any("12 in aisle" in each for each in tool_results(agent.requests[1]))
 
 
 def test_a_cancel_names_the_calls_that_it_had_made(make_agent, shop, http, letta):
