@@ -75,7 +75,7 @@ async def _pack(conn: Connection, conversation: Conversation) -> ConversationCop
     )
     stored = await Spool.of_rows(conn, Message, every.order_by(schema.messages.c.position))
     await asyncio.to_thread(_close_open_calls, stored)
-    if stored and (notice := await closing.left_behind(conn, conversation.id)):
+    if stored and (notice := await closing.left_behind(conn, conversation.id, stored[-1].position)):
         stored.append(notice.but(position=max(stored[-1].position + 1, conversation.window.start)))
     read_until = await conn.scalar(select(schema.reflections.c.read_until).filter_by(conversation_id=conversation.id))
     return ConversationCopy(conversation=conversation, messages=stored, read_until=read_until)

@@ -40,12 +40,15 @@ async def notice(conn: Connection, run: Run, conversation: Conversation, reason:
     )
 
 
-async def left_behind(conn: Connection, conversation_id: str) -> Message | None:
-    """For a copy of a conversation, in which the model would wait for results that go to the original."""
+async def left_behind(conn: Connection, conversation_id: str, last: int) -> Message | None:
+    """For a copy up to the position `last`, in which the model would wait for results that go to the original."""
     here = {"conversation_id": conversation_id}
-    tools = [late.key for late in await waits.find(conn, LateCall, waits.IS_LATE, **here)]
-    tools += [each.tool for each in await waits.find(conn, Approval, waits.IS_APPROVAL, **here) if each.is_open]
-    if not tools:
+    calls = [(late.message_id, late.key) for late in await waits.find(conn, LateCall, waits.IS_LATE, **here)]
+    asked = await waits.find(conn, Approval, waits.IS_APPROVAL, **here)
+    calls += [(each.message_id, each.tool) for each in asked if each.is_open]
+    replies = await messages.with_ids(conn, [message_id for message_id, _ in calls])
+    copied = {reply.id for reply in replies if reply.position <= last}
+    if not (tools := [tool for message_id, tool in calls if message_id in copied]):
         return None
     text = (
         f"This is a copy of the conversation, and no result will come here for your open calls to {_listed(tools)}. "

@@ -25,7 +25,7 @@ async def fork(conn: Connection, source: Conversation, new: Conversation, throug
             window, summary_id = await _window_at(conn, source, last)
     await copy_window(conn, source, new, window, summary_id, last)
     await _close_turn_in_progress(conn, source, new, last)
-    if not through and (notice := await closing.left_behind(conn, source.id)):
+    if notice := await closing.left_behind(conn, source.id, last):
         await conversations.append(conn, new, [notice])
 
 
