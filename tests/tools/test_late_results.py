@@ -142,6 +142,21 @@ def test_a_steer_sets_a_pending_call_aside_and_a_caller_can_wait_for_what_comes_
     assert http.get(f"/runs/{last.run_id}").json()["turn_id"] == run.id
 
 
+def test_a_caller_can_wait_through_an_approval_that_a_late_result_leads_to(make_agent, desk, http):
+    gate = {"type": "requires_approval", "tool_name": "ask_legal", "deferred": True}
+    steps = Call("start_export", {"name": "big"}), "Started.", Call("ask_legal"), "Asked.", "Signed."
+    agent = make_agent(*steps, tools=["start_export", "ask_legal"], extra_body={"tool_rules": [gate]})
+    outcome(http, run := agent.post())
+    deliver(http, eventually(lambda: desk.calls)[0], value="Exported.")
+    (approval,) = eventually(lambda: len(agent.requests) == 4 and http.get(f"/approvals/?agent_id={agent.id}").json())
+    http.post(f"/approvals/{approval['id']}", json={"approve": True}).raise_for_status()
+    eventually(lambda: len(desk.calls) == 2)
+    whole = f"/runs/{run.id}/outcome?through_approvals=true&through_late_results=true"
+    assert http.get(whole).json()["status"] == "running"
+    deliver(http, desk.calls[1], value="Agreed.")
+    assert http.get(f"{whole}&wait_seconds=30").json()["text"] == "Signed."
+
+
 def test_a_retry_after_a_cancel_names_the_call_that_was_pending(make_agent, desk, http, letta):
     agent = make_agent(Call("ask_legal"), tools=["ask_legal"])
     run = agent.post()
