@@ -34,7 +34,6 @@ function Chat({ id, history, onChange }) {
     id,
     transport,
     messages: history,
-    resume: true,
     sendAutomaticallyWhen: lastAssistantMessageIsCompleteWithToolCalls,
     onToolCall({ toolCall: { toolName, toolCallId } }) {
       if (toolName === "page_title") chat.addToolOutput({ tool: toolName, toolCallId, output: document.title });
@@ -47,15 +46,24 @@ function Chat({ id, history, onChange }) {
   const isBusy = chat.status === "submitted" || chat.status === "streaming";
   const lastAsked = chat.messages.findLast((message) => message.role === "user");
 
+  const readHistory = () => call("GET", `${api}/${encodeURIComponent(id)}`);
+  useEffect(() => void resume(history), []);
+
+  // As `resume: true`. But a reply that ends just after the history was read has no stream left, so read that again.
+  async function resume(known) {
+    await chat.resumeStream();
+    if (known.at(-1)?.role !== "user") return;
+    const latest = await readHistory().catch(() => known);
+    chat.setMessages((shown) => (shown.at(-1)?.id === known.at(-1).id ? latest : shown));
+  }
+
   // The reply goes on without us, and may have ended by the time that the server is back.
   async function reconnect() {
-    try {
-      chat.setMessages(await call("GET", `${api}/${encodeURIComponent(id)}`));
-    } catch {
-      return setTimeout(reconnect, 1000);
-    }
+    const known = await readHistory().catch(() => null);
+    if (!known) return setTimeout(reconnect, 1000);
+    chat.setMessages(known);
     chat.clearError();
-    chat.resumeStream();
+    await resume(known);
   }
 
   function send(event) {

@@ -129,3 +129,18 @@ def test_a_reply_is_stopped_is_resumed_after_a_reload_and_outlasts_the_server(cu
     server.start()
     customer.sees("Stop this", "Reload this", slow, "Kill this", "Once more.")
     never.set()
+
+
+def test_a_reply_that_ends_between_the_history_and_the_resuming_is_shown(customer):
+    customer.script.add(Answer("Just in time.", stall=(go_on := threading.Event())))
+    customer.press("Send", "Hello")
+    expect(customer.texts).to_have_count(2)
+
+    def once_it_has_ended(route):
+        go_on.set()
+        eventually(lambda: customer.get("runs")[0]["status"] == "completed")
+        route.continue_()
+
+    customer.page.route("**/stream", once_it_has_ended)
+    customer.page.reload()
+    customer.sees("Hello", "Just in time.")
