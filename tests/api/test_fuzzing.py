@@ -12,7 +12,7 @@ from schemathesis import GenerationMode
 
 from tests.support.tenants import own_server, two_tenants
 
-EXAMPLES = 8  # For each route and mode. CI has no time for more.
+EXAMPLES = 12
 # With these, the server would call out to whichever host, program or package was made up.
 OUTWARD = (
     "callback_url",
