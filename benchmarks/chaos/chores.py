@@ -64,7 +64,7 @@ class Chores:
     def loops(self):
         agents = [partial(each.act, stopping=self.stopping) for each in (self.on_call, self.jobs)]
         chores = (*agents, self._schedule, self._note, self._erase, self._erase_past, self._delete, self._roll_out)
-        return [self._approve, *(lambda chore=chore: self._repeat(chore) for chore in chores)]
+        return [partial(self._repeat, chore) for chore in chores]
 
     def _create(self, key, **fields):
         return self._api("POST", "/agents/", model=self.script.handle, key=key, **fields)["id"]
@@ -80,7 +80,7 @@ class Chores:
             if self.stopping.wait(self._random.uniform(0, self._pause * 2)):
                 return
 
-    def _approve(self):
+    def approve(self):
         while not self.settled.wait(1):
             self.jobs.deliver()
             for approval in self._api("GET", "/approvals/"):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -49,7 +50,13 @@ class Cluster:
             return cursor.fetchall() if cursor.description else None
 
     def effects(self):
-        return [line for file in self.folder.glob("effects/*/effects") for line in file.read_text().split()]
+        return self._marks_in("effects")
+
+    def unfinished_effects(self):
+        return Counter(self.effects()) - Counter(self._marks_in("ended"))
+
+    def _marks_in(self, name):
+        return [line for file in self.folder.glob(f"effects/*/{name}") for line in file.read_text().split()]
 
     def log_lines(self):
         return [line for process in (*self.apis, *self.workers) for line in process.log.read_text().splitlines()]

@@ -33,6 +33,7 @@ WEIGHTS = {
 _FAILURES = [Fault(500), Fault(503), Fault(429, headers={"retry-after": "1"}), Answer("Half a reply", drop=True)]
 _BLOCKED_BY = "SELECT 1 FROM pg_stat_activity WHERE %s = ANY(pg_blocking_pids(pid))"
 LONGEST_AMBUSH_SECONDS = 45  # A worker's first turn is slow on a busy machine.
+AMBUSHES = 3
 LONGEST_FREEZE_SECONDS = 150
 # Left to themselves, faults come faster than processes start, and then strike a system that is doing nothing.
 PACED_SHARE, RUNS_BETWEEN, LONGEST_STALL_SECONDS = 0.7, 4, 180
@@ -101,9 +102,18 @@ class Faults:
         self.kill_worker(worker, _)
 
     def kill_worker_in_a_tool(self, worker, _):
-        before = len(self._cluster.effects())
-        _wait_until(lambda: len(self._cluster.effects()) > before, LONGEST_AMBUSH_SECONDS)
-        self.kill_worker(worker, _)
+        """On a busy machine the tool may end before the kill comes, and then it is tried again."""
+        for _attempt in range(AMBUSHES):
+            if self._ambush(worker):
+                return
+
+    def _ambush(self, worker):
+        before = self._cluster.unfinished_effects()
+        _wait_until(lambda: self._cluster.unfinished_effects() - before, LONGEST_AMBUSH_SECONDS)
+        worker.kill()
+        cut_short = self._cluster.unfinished_effects() - before
+        self.kill_worker(worker, None)
+        return bool(cut_short)
 
     def freeze_worker(self, worker, _):
         """Until every run that was under way has been finished by the other."""

@@ -20,7 +20,10 @@ class Verdict(NamedTuple):
 
 
 def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=0.5, pause=5.0, sabotage=None, **processes):
-    """`gap` is the mean seconds between faults, and `pause` between chores and between bursts of messages."""
+    """`gap` is the mean seconds between faults, and `pause` between chores and between bursts of messages.
+
+    With `sabotage` no chores are done, so that a fault that lies in wait strikes one of `tasks` and nothing else.
+    """
     with ScriptedModel() as model, cluster.running(folder, model, sabotage, **processes) as running:
         provider = Provider(model)
         senders = Senders(running, create_agents(running, provider.script.handle, agents), seed, tasks, pause)
@@ -29,18 +32,18 @@ def run_trial(folder, kinds, *, agents, seed, tasks=TASKS, gap=0.5, pause=5.0, s
         with chores.jobs.served(running), ThreadPoolExecutor(12) as pool, ExitStack() as ending:
             ending.callback(chores.settled.set)
             ending.callback(chores.stopping.set)
-            loops = [pool.submit(loop) for loop in chores.loops()]
+            approving = pool.submit(chores.approve)
+            loops = [] if sabotage else [pool.submit(loop) for loop in chores.loops()]
             asyncio.run(_torment(senders, faults, kinds, gap))
             chores.stopping.set()
-            wait(loops[1:])  # Approvals go on.
+            wait(loops)
             sent = sum(map(len, senders.acknowledged.values()))
             _settle(running, agent_ids, sent, is_sabotaged=bool(sabotage))
         stored = checker.Stored(running, agent_ids)
-        found = [
-            *checker.violations(stored, senders.acknowledged),
-            *checker.chore_violations(running, chores, agent_ids),
-        ]
-    found += [f"chore: {loop.exception()!r}" for loop in loops if loop.exception()]
+        found = checker.violations(stored, senders.acknowledged)
+        if not sabotage:
+            found += checker.chore_violations(running, chores, agent_ids)
+    found += [f"chore: {loop.exception()!r}" for loop in (approving, *loops) if loop.exception()]
     found += [
         f"prompt: {refusal}"
         for script in (provider.script, chores.script, chores.on_call.script, chores.jobs.script)
@@ -83,7 +86,7 @@ def _settle(running, agent_ids, sent, is_sabotaged):
         "reflections WHERE due_at IS NOT NULL",
         "agents WHERE tenant_id <> 'default'",
     ]
-    if is_sabotaged:  # With no fence, calls leave waits behind, and the chores' jobs never end.
+    if is_sabotaged:  # With no fence, calls leave waits behind.
         left = ["runs WHERE stop_reason IS NULL AND agent_id = ANY(%s)"]
     progress = f"SELECT ({taken}), EXISTS ({' UNION '.join(f'SELECT 1 FROM {rows}' for rows in left)})"
     deadline, parameters = time.monotonic() + SETTLING_SECONDS, [agent_ids] * progress.count("%s")

@@ -25,6 +25,8 @@ def effect(mark: str):
     with open("effects", "a") as file:
         file.write(mark + "\\n")
     time.sleep(1)
+    with open("ended", "a") as file:
+        file.write(mark + "\\n")
 '''
 _ORDER = re.compile(r"ORDER (\w+) (\S+) (\S+)")
 

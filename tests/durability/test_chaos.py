@@ -31,8 +31,8 @@ def test_each_kind_of_fault_breaks_no_promise(tmp_path):
     [("fence", "effect", "kill_worker_in_a_tool"), ("receipt", "edit", "kill_worker_between_edits")],
 )
 def test_the_checker_notices_a_safeguard_that_is_taken_out(tmp_path, safeguard, task, fault):
-    faults = [fault] * 2  # A kill can come a moment too late.
+    faults = [fault] * 2
     verdict = run_trial(
         tmp_path, faults, agents=3, seed=1, tasks=[task], gap=0, pause=0.1, sabotage=safeguard, apis=1, workers=1
     )
-    assert any(re.fullmatch(rf"{task}: .* [23] times", found) for found in verdict.violations), verdict
+    assert any(re.fullmatch(rf"{task}: .* [2-9] times", found) for found in verdict.violations), verdict.violations
