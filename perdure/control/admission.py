@@ -6,13 +6,19 @@ from perdure.domain.runs.busy import Busy, IfBusy
 from perdure.domain.runs.runs import Run, RunKind
 from perdure.domain.runs.submissions import Submission
 from perdure.domain.runs.waits import WaitKind
-from perdure.store.agents import agents, templates
+from perdure.store.agents import agents, audit, templates
 from perdure.store.db.database import Connection
 from perdure.store.runs import approvals, conversations, holds, inbox, outbox, run_lifecycle, runs, waits
 
 
 async def queue(
-    conn: Connection, asked: Submission, *, limit: int | None, unless_paused: bool = False, wake: bool
+    conn: Connection,
+    asked: Submission,
+    *,
+    limit: int | None,
+    unless_paused: bool = False,
+    wake: bool,
+    recording: audit.Recording | None = None,
 ) -> Run | None:
     """Stores a message in one statement, if all that it can do is queue."""
     wanted = _wanted(asked)
@@ -20,7 +26,13 @@ async def queue(
         return None
     with suppress(inbox.HasDefaults):
         return await inbox.submit(
-            conn, asked, limit=limit, unless_paused=unless_paused, unless_defaults=not wanted, wake=wake
+            conn,
+            asked,
+            limit=limit,
+            unless_paused=unless_paused,
+            unless_defaults=not wanted,
+            wake=wake,
+            recording=recording,
         )
     return None
 

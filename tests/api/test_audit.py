@@ -86,6 +86,16 @@ def test_a_change_whose_entry_cannot_be_stored_is_not_made_and_an_export_is_not_
     assert sql(server, "SELECT count(*) FROM runs WHERE agent_id = %s", agent) == runs
 
 
+def test_a_send_has_one_entry_that_names_its_run_and_a_refused_one_has_none(tenant):
+    agent = tenant.post("/agents/", model=tenant.script.handle)["id"]
+    path, message = f"/agents/{agent}/messages/async", {"role": "user", "content": "Hi", "otid": "first"}
+    plain = tenant.post(path, messages=[message])["id"]
+    assert tenant.http.post(path, json={"messages": [message | {"content": "Other"}]}).status_code == 409
+    merged = tenant.post(path, input="Hi", if_busy="merge")["id"]
+    entries = exported(tenant, agent_id=agent, action="/messages")
+    assert [(each["ids"], each["outcome"]) for each in entries] == [([agent, plain], "done"), ([agent, merged], "done")]
+
+
 def test_reads_are_logged_if_that_is_turned_on(server, tenant):
     environment = {**server.environment, "PERDURE_AUDIT_READS": "true"}
     with ServerProcess(server.data_dir, free_port(), environment, "api") as api:

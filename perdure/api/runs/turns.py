@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from fastapi import HTTPException
 from sqlalchemy.exc import SQLAlchemyError
@@ -24,6 +25,7 @@ from perdure.domain.runs.runs import Failure, Run, RunKind, RunOptions, RunStatu
 from perdure.domain.runs.submissions import Submission
 from perdure.domain.tools.tools import ToolCaller
 from perdure.setup import asides
+from perdure.store.agents import audit
 from perdure.store.db.database import Connection, is_transient
 from perdure.store.runs import approvals, conversations, inbox, mail, outputs, run_listeners, runs, token_usage, turns
 from perdure.store.runs.outputs import Output
@@ -55,8 +57,8 @@ async def submit(scope: Scope, asked: Submission, keys: Sequence[str] = ()) -> R
         asked = asked.but(options=asked.options.but(audience=Audience.CUSTOMER, allowance=scope.talk_key.allowance))
     run = None
     if not (scope.tool or asked.options.aside_of or asked.listeners):  # One statement may do.
-        async with scope.database.connection() as conn:
-            run = await _store(conn, scope, asked, admission.queue)
+        async with scope.database.unwitnessed_connection() as conn:
+            run = await _store(conn, scope, asked, partial(admission.queue, recording=audit.waiting()))
     if run is None:
         async with scope.database.transaction() as conn:
             if scope.tool:

@@ -1,6 +1,7 @@
 """The audit log: who did what, when and from where. It holds ids and names of fields, and nothing that was said.
 
 A way in wraps its work in `recording`. The first transaction there that writes anything then writes the entry too.
+A plain send has no transaction, so its one statement carries the entry: see `added_with`.
 """
 
 import re
@@ -10,7 +11,7 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from pydantic import Field
-from sqlalchemy import bindparam, delete, func, select, update
+from sqlalchemy import CTE, bindparam, delete, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -45,7 +46,7 @@ class Entry(Record):
     created_at: datetime = Field(default_factory=now)
 
 
-_VALUES = {name: bindparam(name, type_=audit.c[name].type) for name in Entry.model_fields}
+_VALUES = {name: bindparam(f"entry_{name}", type_=audit.c[name].type) for name in Entry.model_fields}
 _OF_AGENT = select(agents.c.tenant_id).where(agents.c.id == bindparam("first_id")).scalar_subquery()
 _TENANT = func.coalesce(_VALUES["tenant_id"], _OF_AGENT)
 _ROW = select(*{**_VALUES, "tenant_id": _TENANT}.values()).where(_TENANT.is_not(None))
@@ -56,12 +57,18 @@ _ADD_IF_CHANGED = (
 )
 
 
-def _parameters(entry: Entry) -> dict[str, object]:
-    return {**dict(entry), "first_id": entry.ids[0] if entry.ids else ""}
+def added_with(change: CTE) -> CTE:
+    """The part of a statement that adds an entry if `change` returns a row. Its values are from `parameters`."""
+    return insert(audit).from_select([*_VALUES], _ROW.where(select(change).exists())).on_conflict_do_nothing().cte()
+
+
+def parameters(entry: Entry) -> dict[str, object]:
+    values = {f"entry_{name}": value for name, value in entry}
+    return {**values, "first_id": entry.ids[0] if entry.ids else ""}
 
 
 async def add(conn: Connection, entry: Entry) -> None:
-    await conn.execute(_ADD, _parameters(entry))
+    await conn.execute(_ADD, parameters(entry))
 
 
 async def add_verdict(conn: Connection, approval: Approval, actor: Actor) -> None:
@@ -87,7 +94,7 @@ class Recording:
         self._stored: Entry | None = None
 
     async def write_if_changed(self, conn: Connection) -> bool:
-        if is_written := await conn.scalar(_ADD_IF_CHANGED, _parameters(self.entry)) is not None:
+        if is_written := await conn.scalar(_ADD_IF_CHANGED, parameters(self.entry)) is not None:
             self._stored = self.entry
         return is_written
 
@@ -95,7 +102,12 @@ class Recording:
         if self.is_waiting:
             async with database.connection() as conn:
                 await add(conn, self.entry)
-            self.is_waiting, self._stored = False, self.entry
+            self.mark_stored(self.entry)
+
+    def mark_stored(self, entry: Entry) -> None:
+        """Says that the entry has been committed, in this form."""
+        self.entry = self._stored = entry
+        self.is_waiting = False
 
     async def end(self, database: Database, outcome: Outcome) -> None:
         """What has failed without changing anything leaves no entry."""
@@ -150,6 +162,12 @@ def _extend(current: Recording, ids: list[str], fields: list[str]) -> None:
     entry = current.entry
     all_ids, all_fields = [*dict.fromkeys([*entry.ids, *ids])], [*dict.fromkeys([*entry.fields, *fields])]
     current.entry = entry.but(ids=all_ids[:MAX_IDS], fields=all_fields[:MAX_IDS])
+
+
+def waiting() -> Recording | None:
+    """The entry that is being recorded, unless it is stored already."""
+    current = _current()
+    return current if current and current.is_waiting else None
 
 
 def _current() -> Recording | None:

@@ -75,6 +75,10 @@ class Database:
             return _transaction(self._engine)
         return _without_a_transaction(self._engine)
 
+    def unwitnessed_connection(self) -> AbstractAsyncContextManager[Connection]:
+        """As `connection`, for a write whose own statement carries what the witness would add."""
+        return _without_a_transaction(self._engine)
+
     def snapshot(self) -> AbstractAsyncContextManager[Connection]:
         """Begins a transaction whose reads all see the same moment."""
         return _transaction(self._engine, snapshot=True)

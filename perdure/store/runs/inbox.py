@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from psycopg.errors import ForeignKeyViolation
 from sqlalchemy import Boolean, Integer, bindparam, exc, func, or_, select
 from sqlalchemy.dialects.postgresql import insert
 
@@ -10,6 +11,7 @@ from perdure.domain.runs.busy import IfBusy
 from perdure.domain.runs.reports import Webhook
 from perdure.domain.runs.runs import Run
 from perdure.domain.runs.submissions import Submission
+from perdure.store.agents import audit
 from perdure.store.db.database import Connection, load
 from perdure.store.db.schema import UNFINISHED, agents, conversations, runs, templates
 from perdure.store.runs import outbox, run_listeners, waits
@@ -53,6 +55,7 @@ _INSERT = (
     .cte()
 )
 _SUBMIT = select(select(_INSERT).exists(), _INBOX.c.is_full, _INBOX.c.is_paused, _INBOX.c.has_defaults)
+_SUBMIT_AND_LOG = _SUBMIT.add_cte(audit.added_with(_INSERT))
 
 
 class Paused(Exception):
@@ -71,11 +74,12 @@ async def submit(
     unless_paused: bool = False,
     unless_defaults: bool = False,
     wake: bool = True,
+    recording: audit.Recording | None = None,
 ) -> Run:
     """Queues a run. If one already has its key, it returns that, and its listeners join it.
 
     It is refused if the inbox holds `limit` unfinished runs. Without `wake`, the caller sees to waking the workflow.
-    With a wake or listeners, it needs a transaction.
+    With a wake or listeners, it needs a transaction. Without one, `recording` is logged by the same statement.
     """
     run, key = submission.as_run(), submission.idempotency_key
     if not submission.turn_id:
@@ -83,12 +87,20 @@ async def submit(
     row = {name: getattr(run, name) for name in STORED_FIELDS}
     row |= {"input": [*submission.preamble, *submission.said]}
     row |= {"others": limit and limit - 1, "unless_paused": unless_paused, "unless_defaults": unless_defaults}
+    statement, entry = _SUBMIT, None
+    if recording:
+        entry = recording.entry.but(ids=[*recording.entry.ids, run.id])
+        statement, row = _SUBMIT_AND_LOG, row | audit.parameters(entry)
     await conn.flush()  # So that an earlier write's error is not taken for this one's.
     try:
-        is_stored, is_full, is_paused, has_defaults = (await conn.execute(_SUBMIT, row)).one()
-    except (exc.NoResultFound, exc.IntegrityError):
+        is_stored, is_full, is_paused, has_defaults = (await conn.execute(statement, row)).one()
+    except (exc.NoResultFound, exc.IntegrityError) as error:
+        if isinstance(error, exc.IntegrityError) and not isinstance(error.orig, ForeignKeyViolation):
+            raise
         raise not_found(run.conversation_id) from None
     if is_stored:
+        if recording and entry:
+            recording.mark_stored(entry)
         if wake:
             await outbox.wake(conn, run.tenant_id, [submission.to], only_input=True)
         return run
