@@ -17,6 +17,10 @@ class PrivateHost(Invalid):
     """A URL leads to a private address that the operator has not allowed."""
 
 
+class AnswerTooLarge(Invalid):
+    """A server that a user chose has sent more than any real answer holds."""
+
+
 class BadArguments(Invalid):
     """The tool was never reached, so no rule counts it as called."""
 

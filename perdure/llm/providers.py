@@ -20,7 +20,7 @@ from opentelemetry.trace import SpanKind
 
 from perdure import metrics, tracing
 from perdure.domain.base import Json
-from perdure.domain.errors import Invalid, NotFound, PrivateHost
+from perdure.domain.errors import AnswerTooLarge, Invalid, NotFound, PrivateHost
 from perdure.domain.models.models import Model
 from perdure.domain.models.profiles import Profile
 from perdure.llm import conventions, prices, sdks
@@ -247,9 +247,8 @@ def _fault_from(error: Exception, endpoint: Endpoint, profile: Profile, module: 
         if isinstance(each, ProviderFault):
             return each
         if isinstance(each, Invalid):  # From the guard. A name that was not found may be found later.
-            return ProviderFault(
-                FaultKind.MISCONFIGURED if isinstance(each, PrivateHost) else FaultKind.PASSING, str(each)
-            )
+            is_lasting = isinstance(each, PrivateHost | AnswerTooLarge)
+            return ProviderFault(FaultKind.MISCONFIGURED if is_lasting else FaultKind.PASSING, str(each))
     if fault := sdks.sign_in_fault(endpoint, error) or sdks.sign_in_fault(endpoint, cause):
         return fault
     if isinstance(error, module.APITimeoutError | httpx2.TimeoutException | TimeoutError):

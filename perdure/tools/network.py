@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
 from functools import cache
 from ipaddress import IPv6Address, ip_address, ip_network
@@ -11,8 +11,9 @@ from urllib.request import getproxies, proxy_bypass
 
 import httpx2
 
-from perdure.domain.errors import Invalid, PrivateHost
+from perdure.domain.errors import AnswerTooLarge, Invalid, PrivateHost
 
+MAX_ANSWER_BYTES = 64 * 2**20  # Once it is decompressed. Libraries read most answers whole.
 _NAT64 = ip_network("64:ff9b::/96")
 _PRIVATE_DOMAINS = {
     *("localhost", "local", "localdomain", "internal", "intranet", "private", "corp", "home", "lan", "arpa"),
@@ -85,6 +86,35 @@ def _is_public_name(host: str) -> bool:
 certificates = cache(httpx2.create_ssl_context)  # They take as long to load as a turn.
 
 
+class _BoundedBody(httpx2.AsyncByteStream):
+    """An answer's decompressed body, which raises AnswerTooLarge at the limit."""
+
+    def __init__(self, response: httpx2.Response) -> None:
+        self._response = response
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._response.aiter_bytes():
+            size += len(chunk)
+            if size > MAX_ANSWER_BYTES:
+                raise AnswerTooLarge(f"The server's answer is over the limit of {MAX_ANSWER_BYTES // 2**20} MB.")
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._response.aclose()
+
+
+def _bounded(request: httpx2.Request, response: httpx2.Response) -> httpx2.Response:
+    kinds = request.headers.get("accept", ""), response.headers.get("content-type", "")
+    if request.method == "GET" and all("text/event-stream" in kind for kind in kinds):
+        return response  # It lasts for an MCP session, and the SDK bounds each event.
+    headers = response.headers.copy()
+    headers.pop("content-encoding", None)
+    return httpx2.Response(
+        response.status_code, headers=headers, stream=_BoundedBody(response), extensions=response.extensions
+    )
+
+
 class _CheckedTransport(httpx2.AsyncBaseTransport):
     """Checks every request, redirects included, and sends it by the route that it checked."""
 
@@ -100,7 +130,7 @@ class _CheckedTransport(httpx2.AsyncBaseTransport):
             request = httpx2.Request(
                 request.method, pinned, headers=request.headers, stream=request.stream, extensions=extensions
             )
-        return await self._transport(route.proxy).handle_async_request(request)
+        return _bounded(request, await self._transport(route.proxy).handle_async_request(request))
 
     def _transport(self, proxy: str | None) -> httpx2.AsyncHTTPTransport:
         if proxy not in self._by_proxy:

@@ -1,5 +1,6 @@
 """Tenants' own provider keys, and changing the key that seals every secret."""
 
+import gzip
 import json
 import threading
 
@@ -127,6 +128,23 @@ def test_a_url_that_the_guard_refuses_is_neither_saved_nor_called(server, own_mo
     tenant.http.put("/providers/groq", json={"api_key": "k", "base_url": own_model.url}).raise_for_status()
     answer = tenant.http.post(f"/agents/{agent.id}/messages", json={"input": "Hi"})
     assert ("private address" in answer.text, script.requests) == (True, [])
+
+
+def test_a_tenant_s_url_and_mcp_server_cannot_fill_the_server_s_memory(new_tenant):
+    tenant, swollen = new_tenant("swollen"), gzip.compress(b" " * 65 * 2**20)
+
+    def answer(request):
+        status = 500 if request.path.endswith("/completions") else 200
+        return status, {"content-type": "application/json", "content-encoding": "gzip"}, swollen
+
+    with raw_server(answer) as own:
+        tenant.http.put("/providers/lab", json={"api_key": "k", "base_url": f"{own.url}/v1"}).raise_for_status()
+        agent = tenant.create_agent(model="lab/any")
+        turn = tenant.http.post(f"/agents/{agent.id}/messages", json={"input": "Hi"}, timeout=60)
+        config = {"mcp_server_type": "streamable_http", "server_url": own.url}
+        mcp = tenant.http.post("/mcp-servers/", json={"server_name": "swollen", "config": config}, timeout=60)
+    assert "over the limit of 64 MB" in turn.text
+    assert "over the limit of 64 MB" in mcp.text
 
 
 def test_a_tenant_s_limits_hold_its_own_calls_and_nobody_else_s(model, new_tenant):
