@@ -9,6 +9,7 @@ from temporalio.client import WorkflowFailureError
 from temporalio.service import RPCError
 
 from perdure.domain.runs.protocol import NEXUS_WORKFLOW
+from perdure.starter import Pending, ToolContext, tool
 from perdure.testing import Answer, Call, Fault, Server
 from tests.support.asking_workflows import Ask, Operation
 from tests.support.helpers import (
@@ -17,9 +18,13 @@ from tests.support.helpers import (
     effects,
     eventually,
     finished,
+    outcome,
     refusals,
     said,
     sql,
+    tables_with,
+    tool_results,
+    wait_kinds,
     with_temporal,
     write_line,
 )
@@ -228,3 +233,42 @@ def test_a_workflow_creates_pauses_answers_resumes_and_retries_through_nexus(sho
         shop.run(Operation, "rival", "resume", {"template": "met"})
     operation("resume", template="met")
     assert shop.run(Ask, "key:met", OURS | {"key": "first"}, {})["text"] == "Again."
+
+
+def test_a_late_result_is_delivered_through_nexus_and_logged(make_agent, server, shop, http):
+    keys = []
+
+    @tool
+    def ask_legal(context: ToolContext):
+        """Opens a ticket."""
+        keys.append(context.idempotency_key)
+        return Pending()
+
+    with user_service(server, tools=[ask_legal]):
+        agent = make_agent(Call("ask_legal"), tools=["ask_legal"])
+        run = agent.post()
+        eventually(lambda: wait_kinds(http, run) == ["callback"])
+    result = {"idempotency_key": keys[0], "value": "Agreed."}
+    with pytest.raises(WorkflowFailureError):
+        shop.run(Operation, "rival", "result", result)
+    assert [shop.run(Operation, "support", "result", result)["status"] for _ in range(2)] == ["accepted", "repeated"]
+    assert (outcome(http, run)["text"], tool_results(agent.requests[-1])) == ("OK.", ["Agreed."])
+    entries = http.get("/audit", params={"about": keys[0]}).json()
+    assert {(each["actor"], each["action"]) for each in entries} == {("nexus:support", "nexus result")}
+
+
+def test_checks_hold_for_nexus_for_replies_to_workflows_and_for_webhooks(make_agent, server, shop):
+    @tool
+    def guard(on: str, text: str):
+        """Blocks a marked text."""
+        return {"verdict": "block" if "wombat7" in text else "pass", "reason": "Marked."}
+
+    with user_service(server, tools=[guard], workflows=[Ask]) as own, Receiver() as receiver:
+        checks = [{"on": stage, "tool": "guard"} for stage in ("input", "output")]
+        agent = make_agent(otherwise="It is wombat7.", extra_body={"checks": checks})
+        blocked = shop.run(Operation, "support", "ask", {"agent_id": agent.id, "text": "Say wombat7"})
+        assert "has blocked the message" in blocked["error"]
+        assert (agent.requests, tables_with(server, "wombat7")) == ([], [])
+        agent.post(callback_url=receiver.url)
+        told = [*receiver.await_bodies(1), shop.run(Ask, agent.id, OURS, {}), own.run(Ask, agent.id, {}, {})]
+    assert [("has blocked the reply" in each["error"], "wombat7" in str(each)) for each in told] == [(True, False)] * 3
