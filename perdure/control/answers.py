@@ -33,7 +33,7 @@ async def answer(database: Database, run: Run, text: str, name: str) -> Run:
             run.kind is not RunKind.TURN
             or options.verdict
             or options.reflection
-            or options.is_late_result
+            or options.late_result_of
             or run.plan
             or not options.respond
         ):

@@ -53,7 +53,7 @@ async def steers(locked: LockedRun, *, look_again: bool = False) -> list[Run]:
 
 async def is_steered(locked: LockedRun, *, look_again: bool = False) -> bool:
     """Whether a message waits to which the run's calls must give way."""
-    return any(not run.options.is_late_result for run in await steers(locked, look_again=look_again))
+    return any(not run.options.late_result_of for run in await steers(locked, look_again=look_again))
 
 
 async def take_steers(locked: LockedRun) -> bool:
@@ -77,7 +77,7 @@ async def _join(locked: LockedRun, joining: Sequence[Run], taken: int) -> None:
 
 async def _share(locked: LockedRun, joining: Run) -> None:
     turn, listeners = locked.run, joining.listeners
-    if joining.options.is_late_result:
+    if joining.options.late_result_of:
         listeners = [each for each in listeners if each not in turn.listeners]
     await runs.change(
         locked.conn,

@@ -40,7 +40,7 @@ async def deliver(asking: LockedRun, late: LateCall, result: Result, limit: int)
         file_data=[data for _, data in result.files] or None,
         cites=result.cites_after(late.message_id, lines),
     )
-    own: Json = {"is_late_result": True, "max_steps": None, "verdict": None, "client_tools": []}
+    own: Json = {"late_result_of": run.turn_id, "max_steps": None, "verdict": None, "client_tools": []}
     submission = Submission(
         **run.model_dump(include=OF_THE_TURN),
         to=ConversationRef.of(asking.conversation),

@@ -142,6 +142,21 @@ def test_a_steer_sets_a_pending_call_aside_and_a_caller_can_wait_for_what_comes_
     assert http.get(f"/runs/{last.run_id}").json()["turn_id"] == run.id
 
 
+def test_a_caller_gets_the_reply_to_a_late_result_that_joined_another_turn(make_agent, desk, http, server):
+    go_on = threading.Event()
+    steps = Call("start_export", {"name": "big"}), "Started.", Call("wait", {"seconds": 600})
+    agent = make_agent(*steps, Answer("It is out.", wait=go_on), tools=["start_export", "wait"])
+    outcome(http, first := agent.post())
+    other = agent.post("Take your time")
+    eventually(lambda: wait_kinds(http, other) == ["sleep"])
+    deliver(http, eventually(lambda: desk.calls)[0], value="Exported.")
+    agent.script.wait_for_requests(4)
+    whole = f"/runs/{first.id}/outcome?through_late_results=true"
+    assert http.get(whole).json()["status"] == "running"
+    go_on.set()
+    assert (http.get(f"{whole}&wait_seconds=30").json()["text"], outcome(http, other)["text"]) == ("It is out.",) * 2
+
+
 def test_a_caller_can_wait_through_an_approval_that_a_late_result_leads_to(make_agent, desk, http):
     gate = {"type": "requires_approval", "tool_name": "ask_legal", "deferred": True}
     steps = Call("start_export", {"name": "big"}), "Started.", Call("ask_legal"), "Asked.", "Signed."

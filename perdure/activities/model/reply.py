@@ -25,7 +25,7 @@ async def store_reply(locked: LockedRun, request: StepRequest, bill: Bill, paid:
     step, message, violation, consents = bill.step, paid.message, paid.violation, paid.consents
     await bill.count_for_the_day(locked.conn)
     steers = await joining.steers(locked)
-    if any(not steer.options.is_late_result for steer in steers):  # Nobody is asked about a call that will be skipped.
+    if any(not steer.options.late_result_of for steer in steers):  # Nobody is asked about a call that will be skipped.
         consents = [None if consent in (Consent.PENDING, Consent.DEFERRED) else consent for consent in consents]
     marked = iter(
         [_marked(call, index, consents[index], request, locked.plan) for index, call in enumerate(message.calls)]

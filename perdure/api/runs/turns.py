@@ -243,7 +243,8 @@ async def outcome(
                     run = run_listeners.foremost([run, *turn.verdict_runs(run)])
                 unanswered = None
                 if through_late_results and run.status is RunStatus.COMPLETED:
-                    run = run_listeners.foremost([run, *turn.late_result_runs(run, follows_verdicts)])
+                    elsewhere = await turns.late_results_elsewhere(conn, turn)
+                    run = run_listeners.foremost([run, *turn.late_result_runs(run, follows_verdicts, elsewhere)])
                     unanswered = await turns.with_late_call(conn, turn)
                 report = await run_listeners.report_on(conn, run)
             if unanswered and report.status is ReportStatus.COMPLETED:

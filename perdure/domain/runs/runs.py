@@ -108,7 +108,7 @@ class RunOptions(Record):
     effects: Effects | None = None
     needs_reader: bool = False  # It is cancelled once no page has its stream open.
     answered_by: str | None = None  # A person, in the agent's place.
-    is_late_result: bool = False  # It steers, but makes no call give way.
+    late_result_of: str | None = None  # The turn that made the call. It steers, but makes no call give way.
     is_checked: bool = False  # Its input has passed its agent's checks.
     audience: Audience = Audience.INTERNAL
     allowance: Allowance | None = None
@@ -330,7 +330,7 @@ class Run(Record):
         mine, theirs = self.options, other.options
         if self.kind is not RunKind.TURN or mine.reflection or mine.is_task or not mine.respond:
             return False
-        if other.origin_id and not theirs.is_late_result:  # Or agents could get round the budget of their exchange.
+        if other.origin_id and not theirs.late_result_of:  # Or agents could get round the budget of their exchange.
             return False
         if theirs.allowance and theirs.allowance.holder != (mine.allowance and mine.allowance.holder):
             return False

@@ -33,12 +33,15 @@ class Turn:
         askers = self.following(run_ids)
         return [each for each in self.approvals if each.deferral and each.run_id in askers]
 
-    def late_result_runs(self, run: Run, with_verdicts: bool) -> list[Run]:
-        """The runs after this one that late results have started, in order, each followed across its pauses."""
-        found = [self.latest(each.id) for each in self.runs if each.options.is_late_result and not each.merged_into]
+    def late_result_runs(self, run: Run, with_verdicts: bool, elsewhere: Collection[Run]) -> list[Run]:
+        """The runs after this one that late results have started, in order, each followed across its pauses.
+
+        `elsewhere` are those of results that have joined other turns.
+        """
+        found = [self.latest(each.id) for each in self.runs if each.options.late_result_of and not each.merged_into]
         if with_verdicts:
             found += [verdict for each in found for verdict in self.verdict_runs(each)]
-        later = (each for each in found if not each.status.finished or each.created_at > run.created_at)
+        later = (each for each in (*found, *elsewhere) if not each.status.finished or each.created_at > run.created_at)
         return sorted(later, key=lambda each: each.created_at)
 
     def verdict_runs(self, run: Run) -> list[Run]:

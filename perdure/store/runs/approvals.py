@@ -333,7 +333,7 @@ async def withdraw(conn: Connection, conversation_id: str, run_id: str) -> None:
     """Cancels a run and all that has come of it. The model is told of each deferred call that will now not be made."""
     await conversations.get(conn, conversation_id, lock=True)
     turn = await turns.of_run(conn, run_id)
-    if any(run.merged_into and not run.options.is_late_result for run in turn.runs):
+    if any(run.merged_into and not run.options.late_result_of for run in turn.runs):
         return  # Other callers share the turn, and still want its outcome.
     asked = turn.deferred([run_id])
     await cancel_runs_and_pause(conn, conversation_id, [run_id, *filter(None, (each.next_run_id for each in asked))])

@@ -42,3 +42,16 @@ async def with_late_call(conn: Connection, turn: Turn) -> Run | None:
     by_id = {run.id: run for run in turn.runs}
     late = await waits.find(conn, LateCall, waits.IS_LATE, schema.waits.c.run_id.in_(by_id))
     return by_id[late[0].run_id] if late else None
+
+
+async def late_results_elsewhere(conn: Connection, turn: Turn) -> list[Run]:
+    """The runs of its late results that have joined other turns, each followed across that turn's pauses."""
+    first = turn.runs[0]
+    since = select(runs.c.ordinal).filter_by(id=first.id).scalar_subquery().correlate(None)
+    joined = select(runs.c.id).where(
+        runs.c.conversation_id == first.conversation_id,
+        runs.c.ordinal > since,
+        runs.c.turn_id != first.turn_id,
+        runs.c.options["late_result_of"].as_string() == first.turn_id,
+    )
+    return [(await of_run(conn, run_id)).latest(run_id) for run_id in await conn.scalars(joined)]
