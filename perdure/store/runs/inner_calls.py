@@ -97,9 +97,10 @@ async def close(conn: Connection, script: StoredCall) -> list[str]:
 
 
 async def tools_run(conn: Connection, run_ids: Sequence[str], step_id: str | None = None) -> list[str]:
-    """One for each call that has run, or has begun to."""
+    """One for each call that has run, or has begun to, in order."""
     has_run = _ROW.outcome.in_(WAS_MADE) | _ROW.started_by.is_not(None)
     found = select(_ROW.tool).join(steps).where(steps.c.run_id.in_(run_ids), has_run)
+    found = found.order_by(steps.c.ordinal, _ROW.index, _ROW.part)
     return list(await conn.scalars(found.where(_ROW.step_id == step_id) if step_id else found))
 
 
