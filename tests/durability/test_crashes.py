@@ -317,7 +317,7 @@ def test_an_erasure_of_the_past_survives_a_kill(make_agent, http, server):
     assert (receipt["status"], receipt["removed"]["messages"], said(agent.history(), "user")) == ("completed", 700, [])
 
 
-@pytest.mark.slow
+@pytest.mark.timeout(420)
 def test_a_script_of_500_calls_is_killed_twice_waits_for_an_approval_and_repeats_none(make_agent, letta, server):
     made = []
 
