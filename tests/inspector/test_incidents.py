@@ -123,6 +123,16 @@ def test_the_chat_steers_retries_and_shows_only_the_edits_that_were_made(page, m
     expect(page.locator(".step .row.wrap .badge")).to_have_text(["memory_replace: error", "memory_rethink: success"])
 
 
+def test_a_card_that_moves_while_it_has_the_focus_still_takes_a_key(page, make_agent):
+    (agent := make_agent(REMEMBER, tool_rules=GATE)).send()
+    page.goto(f"/#/{agent.id}")
+    (approve := page.get_by_role("button", name="Approve")).focus()
+    page.evaluate("setInterval(() => dispatchEvent(new Event('card-gone')), 50)")
+    expect(approve).to_be_disabled()
+    page.keyboard.press("Enter")
+    expect(page.locator(".bubble").last).to_have_text("OK.")
+
+
 def test_a_card_that_slides_under_the_pointer_takes_no_click(page, make_agent, http):
     (agent := make_agent(Answer(calls=[REMEMBER, REMEMBER]), tool_rules=GATE)).send()
     page.goto(f"/#/{agent.id}")
@@ -130,7 +140,7 @@ def test_a_card_that_slides_under_the_pointer_takes_no_click(page, make_agent, h
     page.evaluate(
         """async () => {
           while (document.querySelectorAll(".approval").length > 1) await new Promise(requestAnimationFrame);
-          document.querySelector(".approval .primary").click();
+          document.querySelector(".approval .primary").dispatchEvent(new MouseEvent("click", { detail: 1 }));
         }"""
     )
     expect(page.locator(".approval")).to_contain_text("expires")

@@ -75,10 +75,14 @@ function useAction(action) {
   return [act, isBusy];
 }
 
-function Button({ action, kind, isOff, children }) {
+function Button({ action, kind, hasMoved, children }) {
   const [act, isBusy] = useAction(action);
-  // A quick action is over before the second click of a double click.
-  return h(`button.${kind}`, { type: "button", "aria-busy": isBusy, "aria-disabled": isOff, onClick: (event) => event.detail < 2 && !isOff && act() }, children);
+  const onClick = ({ detail: clicks }) => {
+    if (clicks > 1) return; // A quick action is over before the second click of a double click.
+    if (clicks === 1 && hasMoved) return; // A key counts as no click, and goes to the focus wherever that has moved.
+    act();
+  };
+  return h(`button.${kind}`, { type: "button", "aria-busy": isBusy, "aria-disabled": hasMoved, onClick }, children);
 }
 
 function Form({ selector, action, children }) {
@@ -130,7 +134,7 @@ export function Opener({ label, title, kind, large, body }) {
   return [button(label, () => setOpen(true), kind), isOpen && h(Dialog, { title, onClose, large }, body(onClose))];
 }
 
-export const button = (label, action, kind = "quiet", isOff) => h(Button, { key: label, action, kind, isOff }, label);
+export const button = (label, action, kind = "quiet", hasMoved) => h(Button, { key: label, action, kind, hasMoved }, label);
 // A button that stays the same element, and so keeps the focus, when its label changes.
 export const toggle = (label, action) => h(Button, { action, kind: "quiet" }, label);
 // It shows only to the keyboard, and takes that past a long list to what `selector` finds.
